@@ -1,0 +1,96 @@
+"""The job and the daemon, as the benchmark drives them."""
+
+import importlib.util
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import IO, Any
+
+BINARIES = Path(os.environ["SYSTRACE_BIN"])
+RANKS = 2
+
+
+def stream(pipe: IO[str] | None) -> IO[str]:
+    assert pipe is not None
+    return pipe
+
+
+class Job:
+    def __init__(self, size: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launch = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "torch.distributed.run", *launch, "bench/job.py", size],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.train(20)
+
+    def begin(self, steps: int) -> None:
+        print(steps, file=stream(self.process.stdin), flush=True)
+
+    def step_times(self) -> list[float]:
+        return list(json.loads(stream(self.process.stdout).readline()))
+
+    def train(self, steps: int) -> list[float]:
+        self.begin(steps)
+        return self.step_times()
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+class Daemon:
+    """Starts tracing `job`, and returns once the probes are attached."""
+
+    def __init__(self, job: Job, output: Path, *flags: str) -> None:
+        self.output, self.started_ns = output, time.time_ns()
+        command = [f"{BINARIES}/systrace-daemon", f"--pid={job.process.pid}", f"--output={output}"]
+        self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
+        self.expect("tracing ")
+
+    def expect(self, start: str) -> None:
+        line = stream(self.process.stderr).readline()
+        if not line.startswith(start):
+            self.process.kill()
+            raise SystemExit(f"the daemon said: {line}")
+
+    def stop(self) -> tuple[float, float]:
+        """Seconds until the recording is complete, and until the daemon has detached."""
+        asked = time.monotonic()
+        self.process.send_signal(signal.SIGINT)
+        self.expect("recorded ")
+        complete = time.monotonic()
+        self.process.communicate()
+        return complete - asked, time.monotonic() - asked
+
+    def cpu_seconds(self) -> float:
+        """From the process's CPU clock, which unlike /proc is not rounded to ticks."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+    def events(self) -> list[dict[str, Any]]:
+        export = [f"{BINARIES}/systrace", "export", str(self.output), "-f", "jsonl", "-o", "-"]
+        return [json.loads(line) for line in subprocess.check_output(export).splitlines()]
+
+    def recorded_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.output.rglob("*.seg"))
+
+
+def evict_symbol_tables() -> None:
+    """Drops from the page cache what no process maps, as on a node that has never been traced."""
+    torch = importlib.util.find_spec("torch")
+    assert torch and torch.origin
+    with (Path(torch.origin).parent / "lib/libtorch_cpu.so").open("rb") as library:
+        os.posix_fadvise(library.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -1,0 +1,193 @@
+//! `--format perfetto`: Perfetto's own protobuf, as track events.
+
+mod lanes;
+mod packets;
+mod schema;
+mod tracks;
+
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+    ops::Range,
+};
+
+use systrace_timeline::{
+    End, Event, Frame, Job, Kind, Role, Value,
+    proto::{Loss, Process},
+};
+
+use self::{
+    packets::{Label, Packets},
+    schema::{AnnotationValue, COUNTER, INSTANT, SLICE_BEGIN, SLICE_END, TrackEvent},
+    tracks::{Row, Tracks},
+};
+use super::{Place, Sink};
+use crate::json_name;
+
+/// The end of a slice that Perfetto shows as not ended.
+const OPEN: u64 = u64::MAX;
+
+pub struct Perfetto<W> {
+    packets: Packets<W>,
+    tracks: Tracks,
+    categories: HashMap<Role, std::rc::Rc<str>>,
+    /// The end of the whole trace.
+    last_unix_ns: u64,
+}
+
+impl<W: Write> Perfetto<W> {
+    pub fn new(output: W, jobs: &[Job]) -> io::Result<Self> {
+        let last_unix_ns = jobs.iter().map(|job| job.unix_ns(job.end_ns)).max().unwrap_or(0);
+        Ok(Self {
+            packets: Packets::new(output)?,
+            tracks: Tracks::default(),
+            categories: HashMap::new(),
+            last_unix_ns,
+        })
+    }
+
+    fn slice(
+        &mut self,
+        owner: (&Job, &Process),
+        row: Row,
+        span: Range<u64>,
+        label: Label<'_>,
+    ) -> io::Result<()> {
+        let track_uuid = self.tracks.track(&mut self.packets, owner, row, Some(span.clone()))?;
+        let edge = |r#type| TrackEvent { r#type, track_uuid, ..TrackEvent::default() };
+        self.packets.event(owner.0.unix_ns(span.start), edge(SLICE_BEGIN), Some(label))?;
+        if span.end != OPEN {
+            self.packets.event(owner.0.unix_ns(span.end), edge(SLICE_END), None)?;
+        }
+        Ok(())
+    }
+
+    fn point(
+        &mut self,
+        owner: (&Job, &Process),
+        row: Row,
+        time_ns: u64,
+        event: TrackEvent,
+        label: Option<Label<'_>>,
+    ) -> io::Result<()> {
+        let track_uuid = self.tracks.track(&mut self.packets, owner, row, None)?;
+        self.packets.event(owner.0.unix_ns(time_ns), TrackEvent { track_uuid, ..event }, label)
+    }
+}
+
+impl<W: Write> Sink for Perfetto<W> {
+    fn event(&mut self, Place { job, process, step }: Place<'_>, event: &Event) -> io::Result<()> {
+        let owner = (job, process);
+        let row = match event.role() {
+            Some(Role::Step) => Row::Beside(event.tid, "steps"),
+            Some(Role::Collective) => Row::Beside(event.tid, "collectives"),
+            Some(Role::OffCpu | Role::RunQueue) => Row::Beside(event.tid, "waits"),
+            _ if event.tid == 0 => Row::Shared("Process"),
+            _ => Row::Calls(event.tid),
+        };
+        let role = event.role().map(|role| {
+            self.categories.entry(role).or_insert_with(|| json_name(role).into()).clone()
+        });
+        let numbered =
+            step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
+        let name = numbered.as_deref().unwrap_or(&event.name);
+        let label = |category| Label { name, category, annotations: annotations(event, step) };
+
+        let category = match event.kind {
+            Kind::Span { end_ns, end, .. } => {
+                let category = role.as_deref().unwrap_or_default();
+                // Perfetto draws an open slice to the end of the trace, which may be another job's.
+                let ends_last = job.unix_ns(job.end_ns) == self.last_unix_ns;
+                let open_until_ns = if ends_last { OPEN } else { job.end_ns.max(event.start_ns) };
+                match end_ns.or((end == End::Open).then_some(open_until_ns)) {
+                    Some(end_ns) => {
+                        return self.slice(owner, row, event.start_ns..end_ns, label(category));
+                    }
+                    // Any length would be invented, and none at all would look like a hang.
+                    None => category,
+                }
+            }
+            Kind::Counter { value, ref unit } => {
+                let row = Row::Counter { name: event.name.clone(), unit: unit.clone() };
+                let reading = TrackEvent {
+                    r#type: COUNTER,
+                    double_counter_value: Some(value),
+                    ..TrackEvent::default()
+                };
+                return self.point(owner, row, event.start_ns, reading, None);
+            }
+            Kind::Instant { .. } => "instant",
+            Kind::Sample => "sample",
+            Kind::Alloc(_) => "alloc",
+            Kind::Free(_) => "free",
+        };
+        self.point(
+            owner,
+            row,
+            event.start_ns,
+            TrackEvent { r#type: INSTANT, ..TrackEvent::default() },
+            Some(label(category)),
+        )
+    }
+
+    fn loss(&mut self, job: &Job, process: Option<&Process>, loss: &Loss) -> io::Result<()> {
+        let daemon = Process { name: "systrace-daemon".into(), ..Process::default() };
+        let annotations = vec![
+            ("count", AnnotationValue::Int(loss.count.cast_signed())),
+            ("cause", AnnotationValue::String(json_name(loss.cause()))),
+            ("collector", AnnotationValue::String(loss.collector.clone())),
+        ];
+        let label = Label { name: "events lost", category: "loss", annotations };
+        let span = loss.start_ns..loss.end_ns.max(loss.start_ns);
+        self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label)
+    }
+}
+
+fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)> {
+    let integer = |number: u64| AnnotationValue::Int(number.cast_signed());
+    let mut all = Vec::new();
+    all.extend(step.map(|step| ("step", integer(step))));
+    all.extend(event.estimated.then_some(("estimated", AnnotationValue::Bool(true))));
+    match event.kind {
+        Kind::Span { end, .. } if end != End::Returned => {
+            all.push(("end", AnnotationValue::String(json_name(end))))
+        }
+        Kind::Instant { size } => all.extend(size.map(|size| ("size", integer(size)))),
+        Kind::Alloc(memory) | Kind::Free(memory) => {
+            all.extend(
+                memory.address.map(|address| ("address", AnnotationValue::Pointer(address))),
+            );
+            all.extend(memory.size.map(|size| ("size", integer(size))));
+            all.extend(memory.device.map(|device| ("device", integer(device.into()))));
+            all.push(("space", AnnotationValue::String(json_name(memory.space()))));
+        }
+        _ => {}
+    }
+    if let Some(stack) = &event.stack {
+        all.push((
+            "stack",
+            AnnotationValue::String(stack.iter().map(describe).collect::<Vec<_>>().join("\n")),
+        ));
+    }
+    all.extend(event.args.iter().map(|(key, value)| {
+        let value = match value {
+            Value::Integer(integer) => AnnotationValue::Int(*integer),
+            Value::Real(real) => AnnotationValue::Double(*real),
+            Value::Text(text) => AnnotationValue::String(text.to_string()),
+            Value::Flag(flag) => AnnotationValue::Bool(*flag),
+        };
+        (&**key, value)
+    }));
+    all
+}
+
+fn describe(frame: &Frame) -> String {
+    let function = frame.function.as_deref().unwrap_or("(unknown)");
+    match frame {
+        Frame { file: Some(file), line: Some(line), .. } => format!("{function} ({file}:{line})"),
+        Frame { module: Some(module), offset: Some(offset), .. } => {
+            format!("{function} ({module}+{offset:#x})")
+        }
+        _ => function.into(),
+    }
+}

@@ -1,0 +1,166 @@
+//! The tree of tracks: a group for each process, and in it a few rows for each thread.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io::{self, Write},
+    ops::Range,
+    sync::Arc,
+};
+
+use systrace_timeline::{
+    Job,
+    proto::{Process, process::Part},
+};
+
+use super::{
+    lanes::{Lanes, Nesting},
+    packets::Packets,
+    schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor},
+};
+
+/// Linux's pids are below this, so adding it gives a number that no real process has.
+const PID_LIMIT: u32 = 1 << 22;
+
+/// A line of the timeline within one process. Spans that cross take several tracks of one row.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub enum Row {
+    /// One for the whole process, by name.
+    Shared(&'static str),
+    /// A thread's own.
+    Calls(u32),
+    /// One more for a thread, by name.
+    Beside(u32, &'static str),
+    Counter {
+        name: Arc<str>,
+        unit: Arc<str>,
+    },
+}
+
+/// A process is known by the start of its recording and its id there.
+type ProcessKey = (u64, u32);
+
+#[derive(Default)]
+pub struct Tracks {
+    /// The uuid and the pid that Perfetto knows each by.
+    processes: HashMap<ProcessKey, (u64, u32)>,
+    threads: HashMap<(ProcessKey, u32), u64>,
+    rows: HashMap<(ProcessKey, Row), (Lanes, Vec<u64>)>,
+    /// Perfetto would merge processes or threads that have the same number, as they can across
+    /// hosts and over time.
+    numbers_in_use: HashSet<u32>,
+}
+
+impl Tracks {
+    /// The uuid of the track for `span`, or for an instant if there is none.
+    pub fn track(
+        &mut self,
+        packets: &mut Packets<impl Write>,
+        (job, process): (&Job, &Process),
+        row: Row,
+        span: Option<Range<u64>>,
+    ) -> io::Result<u64> {
+        let key = ((job.origin.realtime_ns, process.id), row);
+        let nesting = if let Row::Calls(_) = key.1 { Nesting::Nested } else { Nesting::Flat };
+        let (lanes, uuids) = self.rows.entry(key.clone()).or_default();
+        let lane = span.map_or(0, |span| lanes.place(span, nesting));
+        if let Some(&uuid) = uuids.get(lane) {
+            return Ok(uuid);
+        }
+
+        let (group, _) = self.process(packets, job, process)?;
+        let child = |parent_uuid, name: &str| TrackDescriptor {
+            parent_uuid,
+            name: name.into(),
+            ..TrackDescriptor::default()
+        };
+        let uuid = match &key.1 {
+            Row::Shared(name) => packets.track(child(group, name))?,
+            Row::Counter { name, unit } => {
+                let counter = Some(CounterDescriptor { unit_name: unit.to_string() });
+                packets.track(TrackDescriptor { counter, ..child(group, name) })?
+            }
+            &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?,
+            &Row::Calls(tid) | &Row::Beside(tid, _) => {
+                let thread = self.thread(packets, job, process, tid)?;
+                let what = if let Row::Beside(_, what) = key.1 { what } else { "overlapping" };
+                packets
+                    .track(child(thread, &format!("{} {what}", thread_name(job, process, tid))))?
+            }
+        };
+        self.rows.entry(key).or_default().1.push(uuid);
+        Ok(uuid)
+    }
+
+    fn process(
+        &mut self,
+        packets: &mut Packets<impl Write>,
+        job: &Job,
+        process: &Process,
+    ) -> io::Result<(u64, u32)> {
+        let key = (job.origin.realtime_ns, process.id);
+        if let Some(&known) = self.processes.get(&key) {
+            return Ok(known);
+        }
+        let pid = self.unused(process.pid);
+        let descriptor =
+            Some(ProcessDescriptor { pid, process_name: process_name(job, process, pid) });
+        let uuid =
+            packets.track(TrackDescriptor { process: descriptor, ..TrackDescriptor::default() })?;
+        Ok(*self.processes.entry(key).or_insert((uuid, pid)))
+    }
+
+    fn thread(
+        &mut self,
+        packets: &mut Packets<impl Write>,
+        job: &Job,
+        process: &Process,
+        tid: u32,
+    ) -> io::Result<u64> {
+        let key = ((job.origin.realtime_ns, process.id), tid);
+        if let Some(&uuid) = self.threads.get(&key) {
+            return Ok(uuid);
+        }
+        let (_, pid) = self.process(packets, job, process)?;
+        let thread_name = thread_name(job, process, tid).into();
+        let thread = Some(ThreadDescriptor {
+            pid,
+            tid: if tid == process.pid { pid } else { self.unused(tid) },
+            thread_name,
+        });
+        let uuid = packets.track(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
+        Ok(*self.threads.entry(key).or_insert(uuid))
+    }
+
+    fn unused(&mut self, number: u32) -> u32 {
+        let fresh = PID_LIMIT + self.numbers_in_use.len() as u32;
+        let number = if (1..PID_LIMIT).contains(&number) && !self.numbers_in_use.contains(&number) {
+            number
+        } else {
+            fresh
+        };
+        self.numbers_in_use.insert(number);
+        number
+    }
+}
+
+fn thread_name<'a>(job: &'a Job, process: &Process, tid: u32) -> &'a str {
+    job.threads.get(&(process.id, tid)).map_or("thread", String::as_str)
+}
+
+fn process_name(job: &Job, process: &Process, shown_pid: u32) -> String {
+    let rank = process.rank.as_ref().map(|rank| {
+        format!("rank {}{}", rank.number, if rank.guessed { " (guessed)" } else { "" })
+    });
+    let who = match (process.part(), rank) {
+        (Part::Worker, Some(rank)) => format!("{rank} worker: "),
+        (Part::Worker, None) => "worker: ".into(),
+        (_, Some(rank)) => format!("{rank}: "),
+        (_, None) => String::new(),
+    };
+    let true_pid = if shown_pid == process.pid || process.pid == 0 {
+        String::new()
+    } else {
+        format!(" (pid {})", process.pid)
+    };
+    format!("{who}{} on {}{true_pid}", process.name, job.host)
+}

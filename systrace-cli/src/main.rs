@@ -1,0 +1,115 @@
+//! `systrace`: reports on recordings and exports them. It needs no privilege.
+
+mod export;
+mod filter;
+mod report;
+
+use std::{
+    io::{self, Write as _},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Parser;
+use systrace_timeline::{Printable, Recording};
+
+use crate::{export::Format, filter::Filter, report::Report};
+
+/// Reads the recordings that systrace-daemon makes, also while they are being written.
+#[derive(Parser)]
+#[command(name = "systrace", version)]
+enum Command {
+    /// Print each rank's step times and where that time went
+    Report {
+        /// A daemon's --output, or one job's folder in it
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a timeline for another tool
+    Export {
+        /// A daemon's --output, or one job's folder in it
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+        /// [default: perfetto, or jsonl if the output's name ends in .jsonl]
+        #[arg(long, short)]
+        format: Option<Format>,
+        /// The file to write, or - for standard output
+        #[arg(long, short, value_name = "PATH")]
+        output: PathBuf,
+        #[command(flatten)]
+        filter: Filter,
+    },
+}
+
+fn main() -> ExitCode {
+    let is_closed_pipe = |error: &anyhow::Error| {
+        error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    };
+    match run(Command::parse()) {
+        Err(error) if !is_closed_pipe(&error) => {
+            say("error", &format!("{error:#}"));
+            ExitCode::from(2)
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    let (Command::Report { folders, .. } | Command::Export { folders, .. }) = &command;
+    let mut recording = Recording::open(folders)?;
+    match command {
+        Command::Report { json, .. } => {
+            let report = Report::of(&recording);
+            let text = if json {
+                serde_json::to_string_pretty(&report)? + "\n"
+            } else {
+                report.to_string()
+            };
+            io::stdout().write_all(text.as_bytes())?;
+        }
+        Command::Export { format, output, filter, .. } => {
+            export::run(
+                &mut recording,
+                format.unwrap_or_else(|| Format::for_file(&output)),
+                &output,
+                &filter,
+            )?;
+            let lost = report::lost_events(&recording.jobs);
+            if lost > 0 {
+                say(
+                    "warning",
+                    &format!("{lost} events are not in the recording. `systrace report` says why"),
+                );
+            }
+        }
+    }
+    if let Some(first) = recording.damage.first() {
+        let others = match recording.damage.len() - 1 {
+            0 => String::new(),
+            count => format!(" (and {count} more; `systrace report` lists them)"),
+        };
+        say(
+            "warning",
+            &format!("{first}{others}. The rest was read; if this is a copy, copy it again"),
+        );
+    }
+    Ok(())
+}
+
+fn say(level: &str, message: &str) {
+    let _ = writeln!(io::stderr(), "{level}: {}", Printable(message));
+}
+
+/// The name that an enumeration of the schema has in JSON, such as `peer_wait`.
+fn json_name(value: impl serde::Serialize) -> String {
+    serde_json::to_value(value)
+        .ok()
+        .and_then(|name| Some(name.as_str()?.to_owned()))
+        .unwrap_or_default()
+}

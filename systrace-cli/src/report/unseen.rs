@@ -1,0 +1,139 @@
+//! What a recording does not show, in sentences.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use systrace_timeline::{
+    Job, Recording,
+    proto::{Process, collector_status::State, loss::Cause},
+};
+
+const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
+const NOT_MEASURED: &str = "device activity and NCCL, RCCL and HCCL collectives are not measured, \
+    nor are waits for a device, the GIL, locks, I/O, paging or GC: that time is in running or unexplained";
+const NO_VERDICT: &str = "this report gives no verdict";
+
+pub fn list(recording: &Recording) -> Vec<String> {
+    let mut sentences = recording.damage.clone();
+    for job in &recording.jobs {
+        let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
+        let of_job = [losses(job), blind_spots(job), whole_job(job)].concat().into_iter();
+        sentences.extend(of_job.map(|sentence| {
+            if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
+        }));
+    }
+    if recording.jobs.len() > 1 {
+        sentences.push("each recording numbers its steps on its own".into());
+    }
+    sentences.extend([NOT_MEASURED, NO_VERDICT].map(String::from));
+    sentences
+}
+
+fn losses(job: &Job) -> Vec<String> {
+    let mut totals: BTreeMap<Cause, u64> = BTreeMap::new();
+    for loss in &job.losses {
+        let total = totals.entry(loss.cause()).or_default();
+        *total = total.saturating_add(loss.count);
+    }
+    let sentence = |(cause, count)| match cause {
+        Cause::RingFull => format!(
+            "{count} events were lost to a full ring buffer (raise --ring-size); \
+             steps that this touched are left out, and later step numbers are estimates"
+        ),
+        Cause::WriteFailed => format!("{count} events could not be written to the disk"),
+        Cause::DiskCap => {
+            format!("the oldest {count} events were deleted to stay within --max-disk")
+        }
+        Cause::TooManyProcesses => {
+            format!("{count} processes were not followed, because there were too many")
+        }
+        Cause::Unspecified => format!("{count} events were lost"),
+    };
+    totals.into_iter().map(sentence).collect()
+}
+
+/// Ranks that share a blind spot share a sentence.
+fn blind_spots(job: &Job) -> Vec<String> {
+    let ranks = job.ranks();
+    let mut affected: BTreeMap<String, Vec<&Process>> = BTreeMap::new();
+    for &process in &ranks {
+        let mut note = |sentence: String| affected.entry(sentence).or_default().push(process);
+        for status in job.statuses_of(process.id) {
+            match status.state() {
+                State::Attached => {}
+                State::Disabled => note(format!(
+                    "{} not recorded, as `{}` was turned off",
+                    status.subject, status.collector
+                )),
+                _ => note(format!("{} not recorded: {}", status.subject, status.reason)),
+            }
+        }
+        if !job.statuses_of(process.id).any(|status| status.collector == "stages") {
+            note("no steps, as no framework that the catalog knows was loaded".into());
+        } else if !job.ledger(process.id).iter().any(|row| row.is_whole_step()) {
+            note("no whole step was seen; one runs from the end of an optimizer step to the end of the next".into());
+        }
+        match &process.rank {
+            Some(rank) if rank.guessed => {
+                note(format!("the number is a guess, from {}", rank.source))
+            }
+            Some(_) => {}
+            None => note("no launcher's variable gives a rank number".into()),
+        }
+    }
+    let sentence = |(sentence, processes): (String, Vec<&Process>)| {
+        let label = |process: &&Process| {
+            process
+                .rank
+                .as_ref()
+                .map_or(format!("pid {}", process.pid), |rank| format!("rank {}", rank.number))
+        };
+        let who = if processes.len() == ranks.len() && ranks.len() > 1 {
+            "all ranks".into()
+        } else {
+            processes.iter().map(label).collect::<Vec<_>>().join(", ")
+        };
+        format!("{who}: {sentence}")
+    };
+    affected.into_iter().map(sentence).collect()
+}
+
+fn whole_job(job: &Job) -> Vec<String> {
+    let mut sentences = Vec::new();
+    let mut present: BTreeMap<_, BTreeSet<u32>> = BTreeMap::new();
+    for rank in job.ranks().into_iter().filter_map(|process| process.rank.as_ref()) {
+        present.entry((&rank.job, rank.world_size.unwrap_or(0))).or_default().insert(rank.number);
+    }
+    for ((_, size), numbers) in
+        present.into_iter().filter(|((_, size), numbers)| numbers.len() < *size as usize)
+    {
+        sentences.push(format!(
+            "only {} of the job's {size} ranks are in this recording",
+            numbers.len()
+        ));
+    }
+    let mut rows = job.ledgers.values().flatten();
+    if job.ranks().len() > 1 && rows.all(|row| row.synchronised_ns.is_none()) {
+        sentences.push(
+            "no gloo collective was seen, so peer_wait does not tell which rank waits for which"
+                .into(),
+        );
+    }
+    let late: BTreeSet<_> =
+        job.statuses.values().filter(|status| status.late).map(|status| status.process).collect();
+    if !late.is_empty() {
+        sentences.push(format!(
+            "{} of the processes started or loaded a library during the recording; \
+             calls in the moment before it was probed are neither recorded nor counted",
+            late.len()
+        ));
+    }
+    if !job.finished {
+        sentences
+            .push("the recording is unfinished: the daemon is still running, or was killed".into());
+    }
+    if job.clock_shift_ns > NOTABLE_CLOCK_SHIFT_NS {
+        let seconds = job.clock_shift_ns as f64 / 1e9;
+        sentences.push(format!("the wall clock was set by {seconds:.3} s meanwhile; times follow it as it was at the start"));
+    }
+    sentences
+}

@@ -1,0 +1,119 @@
+//! Events in the ring buffer. Each starts with a [`Header`], whose kind tells what follows.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::probe::MAX_VALUES;
+
+/// Bytes of text that a call can carry, including the terminating NUL.
+pub const MAX_TEXT: usize = 256;
+
+/// What happened.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Kind(u32);
+
+impl Kind {
+    /// A followed process forked this one: a [`Fork`].
+    pub const FORK: Self = Self(1);
+    /// The process replaced its image.
+    pub const EXEC: Self = Self(2);
+    /// A thread ended, and others remain.
+    pub const THREAD_EXIT: Self = Self(3);
+    /// The last thread ended.
+    pub const PROCESS_EXIT: Self = Self(4);
+    /// The thread left the CPU to wait: a [`SwitchOut`].
+    pub const BLOCKED: Self = Self(5);
+    /// The thread left the CPU while it could still run: a [`SwitchOut`].
+    pub const PREEMPTED: Self = Self(6);
+    /// The thread joined a run queue.
+    pub const WOKEN: Self = Self(7);
+    /// The thread got a CPU.
+    pub const SCHEDULED: Self = Self(8);
+    /// The thread entered a probed function: a [`Call`] or a [`CallWithText`].
+    pub const ENTER: Self = Self(9);
+    /// The thread reached a return instruction or tail call of a probed function: a [`Call`].
+    pub const RETURN: Self = Self(10);
+}
+
+/// The start of every event.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// `CLOCK_BOOTTIME`.
+    pub time_ns: u64,
+    /// The process, as numbered in the daemon's pid namespace.
+    pub pid: u32,
+    /// The thread, likewise.
+    pub tid: u32,
+    /// What happened.
+    pub kind: Kind,
+    /// The process's [`drops`](crate::process::Followed::drops) so far. A rise places a gap
+    /// exactly between two events, which the ring itself cannot do.
+    pub drops: u32,
+}
+
+/// A new process.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fork {
+    /// Names the child.
+    pub header: Header,
+    /// The child's start time, which tells it from others that have had its pid.
+    pub start_ns: u64,
+    /// The process that forked.
+    pub parent: u32,
+    /// Padding.
+    pub _reserved: u32,
+}
+
+/// A thread leaving its CPU.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SwitchOut {
+    /// Names the thread.
+    pub header: Header,
+    /// All the CPU time that it has had, by the scheduler's own account.
+    pub cpu_ns: u64,
+    /// Its current name, padded with NULs.
+    pub name: [u8; 16],
+}
+
+/// The entry to, or a return from, a probed function.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Call {
+    /// Names the thread.
+    pub header: Header,
+    /// The same at the entry and at the return, so it pairs them.
+    pub stack_pointer: u64,
+    /// The return address, at an entry.
+    pub caller: u64,
+    /// At an entry, what the site fetches. At a return, [`Self::RETURNED`] and [`Self::OUTPUT`].
+    pub values: [u64; MAX_VALUES],
+    /// The catalog's number for the probe.
+    pub probe: u32,
+    /// Bit `n` is set if `values[n]` was read.
+    pub valid: u32,
+}
+
+impl Call {
+    /// Index of the return register.
+    pub const RETURNED: usize = 0;
+    /// Index of the word that the function stored through its output pointer.
+    pub const OUTPUT: usize = 1;
+
+    /// The value at `index`, unless it was unreadable or not asked for.
+    pub fn value(&self, index: usize) -> Option<u64> {
+        self.values.get(index).copied().filter(|_| self.valid & (1 << index) != 0)
+    }
+}
+
+/// An entry whose site also fetches a string.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CallWithText {
+    /// The entry.
+    pub call: Call,
+    /// NUL-terminated; empty if it was unreadable.
+    pub text: [u8; MAX_TEXT],
+}

@@ -1,0 +1,56 @@
+//! Byte offsets into kernel structures. rustc emits no CO-RE relocations, so the daemon looks
+//! them up in the kernel's BTF and sets them as globals.
+
+use bytemuck::{Pod, Zeroable};
+
+/// What following a process needs.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct TaskLayout {
+    /// `task_struct.pid`
+    pub pid: u32,
+    /// `task_struct.tgid`
+    pub tgid: u32,
+    /// `task_struct.start_boottime`
+    pub start_boottime: u32,
+    /// `task_struct.signal`
+    pub signal: u32,
+    /// `signal_struct.live`
+    pub signal_live: u32,
+}
+
+/// What the scheduler's programs need besides.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SchedLayout {
+    /// `task_struct.__state`, or `state` before Linux 5.14
+    pub state: u32,
+    /// `task_struct.flags`
+    pub flags: u32,
+    /// `task_struct.se.sum_exec_runtime`
+    pub cpu_time: u32,
+}
+
+/// What a daemon inside a pid namespace needs to number tasks as its `/proc` does.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PidNamespace {
+    /// The namespace's inode number; zero for the initial one, which needs none of the rest.
+    pub inode: u32,
+    /// `task_struct.group_leader`
+    pub group_leader: u32,
+    /// `task_struct.thread_pid`
+    pub thread_pid: u32,
+    /// `pid.level`
+    pub level: u32,
+    /// `pid.numbers`
+    pub numbers: u32,
+    /// The size of `upid`
+    pub upid_size: u32,
+    /// `upid.nr`
+    pub upid_nr: u32,
+    /// `upid.ns`
+    pub upid_ns: u32,
+    /// `pid_namespace.ns.inum`
+    pub ns_inode: u32,
+}

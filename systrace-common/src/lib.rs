@@ -1,0 +1,8 @@
+//! What the eBPF programs and the daemon must agree on, byte for byte.
+
+#![no_std]
+
+pub mod event;
+pub mod kernel;
+pub mod probe;
+pub mod process;

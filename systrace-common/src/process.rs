@@ -1,0 +1,32 @@
+//! The kernel-side table of followed processes.
+//!
+//! Events can be dropped but this table cannot, so the daemon checks its view against it.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Processes that can be followed at once.
+pub const MAX_PROCESSES: u32 = 4096;
+/// Loss counters per process, one for each collector.
+pub const COUNTERS: usize = 16;
+/// The loss counter of the scheduler's events.
+pub const SCHED_COUNTER: u16 = 0;
+/// Stands for no counter. Only an event that begins a record is counted, so that recorded plus
+/// lost equals produced.
+pub const UNCOUNTED: u16 = u16::MAX;
+
+/// A followed process.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Followed {
+    /// When it started, on `CLOCK_BOOTTIME`.
+    pub start_ns: u64,
+    /// The followed process that forked it, or zero.
+    pub parent: u32,
+    /// Set by the kernel side, so that a later owner of the pid is not traced. The daemon removes
+    /// the entry once it has read the counters.
+    pub exited: u32,
+    /// Events of any kind that did not fit in the ring.
+    pub drops: u64,
+    /// Records that were never begun because of that, by collector.
+    pub lost: [u64; COUNTERS],
+}

@@ -1,0 +1,215 @@
+//! Looking up symbols without holding their tables in memory: libtorch_cpu's take 90 MB.
+
+use std::{fs::File, os::unix::fs::FileExt as _};
+
+use anyhow::{Context as _, Result, ensure};
+use object::{
+    LittleEndian as LE, Pod,
+    elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64},
+    read::elf::{FileHeader as _, Sym as _},
+};
+
+#[cfg(target_arch = "x86_64")]
+const MACHINE: u16 = elf::EM_X86_64;
+#[cfg(target_arch = "aarch64")]
+const MACHINE: u16 = elf::EM_AARCH64;
+
+const MAX_TABLE_BYTES: u64 = 1 << 30;
+const MAX_SYMBOLS: u64 = 4 << 20;
+const SYMBOLS_PER_READ: u64 = 16 << 10;
+const STRING_WINDOW_BYTES: u64 = 1 << 20;
+/// Longer names are cut to this, which still serves a pattern that names a prefix.
+const MAX_NAME_BYTES: u64 = 4096;
+const MAX_MATCHES: usize = 4096;
+
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Symbol {
+    pub address: u64,
+    pub size: u64,
+    pub name: Vec<u8>,
+}
+
+pub struct Elf<'a> {
+    file: &'a File,
+    segments: Vec<ProgramHeader64<LE>>,
+    sections: Vec<SectionHeader64<LE>>,
+}
+
+impl<'a> Elf<'a> {
+    pub fn open(file: &'a File) -> Result<Self> {
+        let header: FileHeader64<LE> = read_array(file, 0, 1)?[0];
+        ensure!(
+            header.is_supported() && header.is_little_endian() && header.e_machine(LE) == MACHINE,
+            "it is not a 64-bit ELF file for this architecture"
+        );
+        let mut segments: Vec<ProgramHeader64<LE>> =
+            read_array(file, header.e_phoff(LE), header.e_phnum(LE).into())?;
+        segments.retain(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
+        Ok(Self {
+            file,
+            segments,
+            sections: read_array(file, header.e_shoff(LE), header.e_shnum(LE).into())?,
+        })
+    }
+
+    pub fn is_stripped(&self) -> bool {
+        self.table(elf::SHT_SYMTAB).is_none()
+    }
+
+    /// The functions whose names are `wanted`, exported or not.
+    pub fn functions(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+        let mut found = self.search(elf::SHT_DYNSYM, elf::STT_FUNC, &wanted)?;
+        found.extend(self.search(elf::SHT_SYMTAB, elf::STT_FUNC, &wanted)?);
+        found.sort();
+        found.dedup();
+        Ok(found)
+    }
+
+    /// The address of an exported variable.
+    pub fn variable(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<u64>> {
+        Ok(self
+            .search(elf::SHT_DYNSYM, elf::STT_OBJECT, &wanted)?
+            .first()
+            .map(|symbol| symbol.address))
+    }
+
+    /// Where `size` bytes of code at `address` are in the file.
+    pub fn code_offset(&self, address: u64, size: u64) -> Option<u64> {
+        self.code_segments().find_map(|segment| {
+            let inside = address.checked_sub(segment.p_vaddr.get(LE))?;
+            (inside.checked_add(size)? <= segment.p_filesz.get(LE)).then_some(())?;
+            segment.p_offset.get(LE).checked_add(inside)
+        })
+    }
+
+    /// What was added to the file's addresses, given that its code from `offset` is at `start`.
+    pub fn load_bias(&self, start: u64, offset: u64) -> Option<u64> {
+        let ends_after = |segment: &&ProgramHeader64<LE>| {
+            segment.p_offset.get(LE).saturating_add(segment.p_filesz.get(LE)) > offset
+        };
+        let segment = self.code_segments().find(ends_after)?;
+        let address =
+            segment.p_vaddr.get(LE).wrapping_add(offset).wrapping_sub(segment.p_offset.get(LE));
+        Some(start.wrapping_sub(address))
+    }
+
+    pub fn bytes(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        read_array(self.file, offset, length)
+    }
+
+    fn code_segments(&self) -> impl Iterator<Item = &ProgramHeader64<LE>> {
+        self.segments.iter().filter(|segment| segment.p_flags.get(LE) & elf::PF_X != 0)
+    }
+
+    fn table(&self, kind: u32) -> Option<&SectionHeader64<LE>> {
+        self.sections.iter().find(|section| section.sh_type.get(LE) == kind)
+    }
+
+    fn search(&self, table: u32, kind: u8, wanted: &impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+        let Some(table) = self.table(table) else { return Ok(Vec::new()) };
+        let strings = self
+            .sections
+            .get(table.sh_link.get(LE) as usize)
+            .context("its symbols have no names")?;
+        let (strings_offset, strings_length) = (strings.sh_offset.get(LE), strings.sh_size.get(LE));
+        let count = table.sh_size.get(LE) / size_of::<Sym64<LE>>() as u64;
+        ensure!(
+            count <= MAX_SYMBOLS && strings_length <= MAX_TABLE_BYTES,
+            "its symbol table is too large"
+        );
+
+        let mut candidates = Vec::new();
+        for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
+            let offset =
+                table.sh_offset.get(LE).saturating_add(first * size_of::<Sym64<LE>>() as u64);
+            let symbols: Vec<Sym64<LE>> =
+                read_array(self.file, offset, SYMBOLS_PER_READ.min(count - first))?;
+            let defined = symbols
+                .iter()
+                .filter(|symbol| symbol.st_type() == kind && !symbol.is_undefined(LE));
+            candidates.extend(
+                defined.map(|symbol| (symbol.st_name(LE), symbol.st_value(LE), symbol.st_size(LE))),
+            );
+        }
+        // In the order of their names, one pass over the strings reads them all.
+        candidates.sort_unstable_by_key(|&(name, ..)| name);
+
+        let mut found = Vec::new();
+        let (mut window, mut window_start) = (Vec::new(), 0);
+        for (name, address, size) in candidates {
+            let start = u64::from(name).min(strings_length);
+            let end = (start + MAX_NAME_BYTES).min(strings_length);
+            if end > window_start + window.len() as u64 {
+                let length = STRING_WINDOW_BYTES.min(strings_length - start);
+                (window, window_start) =
+                    (self.bytes(strings_offset.saturating_add(start), length)?, start);
+            }
+            let name = &window[(start - window_start) as usize..(end - window_start) as usize];
+            let name =
+                std::ffi::CStr::from_bytes_until_nul(name).map_or(name, |name| name.to_bytes());
+            if wanted(name) {
+                ensure!(
+                    found.len() < MAX_MATCHES,
+                    "more than {MAX_MATCHES} of its symbols match the catalog"
+                );
+                found.push(Symbol { address, size, name: name.into() });
+            }
+        }
+        Ok(found)
+    }
+}
+
+fn read_array<T: Pod>(file: &File, offset: u64, count: u64) -> Result<Vec<T>> {
+    let mut bytes = vec![0; count as usize * size_of::<T>()];
+    file.read_exact_at(&mut bytes, offset).ok().context("it is shorter than its headers say")?;
+    object::pod::slice_from_all_bytes(&bytes).map(<[T]>::to_vec).ok().context("it is malformed")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[inline(never)]
+    fn needle_in_this_program() -> usize {
+        std::hint::black_box(0x5eed)
+    }
+
+    fn is_needle(name: &[u8]) -> bool {
+        String::from_utf8_lossy(name).contains("needle_in_this_program")
+    }
+
+    #[test]
+    fn finds_a_local_function_where_the_loader_put_it() {
+        let file = File::open("/proc/self/exe").unwrap();
+        let elf = Elf::open(&file).unwrap();
+        let [symbol] = &elf.functions(is_needle).unwrap()[..] else { panic!("not exactly one") };
+        let loaded_at = needle_in_this_program as *const () as u64;
+        let maps = procfs::process::Process::myself().unwrap().maps().unwrap();
+        let map =
+            maps.iter().find(|map| (map.address.0..map.address.1).contains(&loaded_at)).unwrap();
+        assert_eq!(
+            elf.code_offset(symbol.address, symbol.size),
+            Some(loaded_at - map.address.0 + map.offset)
+        );
+        assert_eq!(elf.load_bias(map.address.0, map.offset), Some(loaded_at - symbol.address));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn damaged_headers_never_panic(damage in prop::collection::vec((any::<bool>(), 0..2048_usize, any::<u8>()), 1..40)) {
+            let mut bytes = std::fs::read("/bin/true").unwrap();
+            for (at_the_end, offset, byte) in damage {
+                let offset = if at_the_end { bytes.len() - 1 - offset } else { offset };
+                bytes[offset] = byte;
+            }
+            let file = tempfile::tempfile().unwrap();
+            file.write_all_at(&bytes, 0).unwrap();
+            let found = Elf::open(&file).and_then(|elf| elf.functions(is_needle));
+            prop_assert!(found.unwrap_or_default().is_empty());
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Finding the instructions at which a function is left.
+//!
+//! A uretprobe swaps the return address, which aborts the process when an exception passes. A
+//! probe on the instruction itself changes nothing, provided that it is on an instruction's
+//! first byte: anywhere else it corrupts the code. So whatever does not decode cleanly is refused.
+//!
+//! A tail call is recognised as an outward jump after an epilogue. A jump that only looks like one
+//! does no harm, because the stack pointer there is not that of the entry.
+
+use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic, OpKind};
+use systrace_common::probe::Edge;
+
+/// The exits in one whole stretch of `code`, by offset. `None` if it does not decode cleanly.
+pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+    if cfg!(target_arch = "aarch64") { aarch64(code) } else { x86_64(code) }
+}
+
+fn x86_64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+    let (mut starts, mut targets, mut exits) = (Vec::new(), Vec::new(), Vec::new());
+    let mut after_epilogue = false;
+    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
+        let is_branch = instruction.op0_kind() == OpKind::NearBranch64;
+        let inward = is_branch
+            .then(|| instruction.near_branch64())
+            .filter(|&target| target < code.len() as u64);
+        match (instruction.code(), instruction.mnemonic()) {
+            (Code::INVALID, _) => return None,
+            (Code::Retnq, _) => exits.push((instruction.ip(), Edge::RETURN)),
+            (_, Mnemonic::Jmp) if after_epilogue && inward.is_none() => {
+                exits.push((instruction.ip(), Edge::TAIL_CALL))
+            }
+            _ => {}
+        }
+        after_epilogue = matches!(instruction.mnemonic(), Mnemonic::Pop | Mnemonic::Leave);
+        starts.push(instruction.ip());
+        targets.extend(inward);
+    }
+    // Data among the code can decode without an error, but then branches miss the boundaries.
+    targets.iter().all(|target| starts.binary_search(target).is_ok()).then_some(exits)
+}
+
+/// `retaa` and `retab` are left out, since the kernel cannot step or simulate them.
+fn aarch64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+    const RET: u32 = 0xd65f_03c0;
+    /// The compiler may put other instructions between an epilogue and its jump.
+    const EPILOGUE_REACH: usize = 4;
+    let (words, []) = code.as_chunks::<4>() else { return None };
+    let words: Vec<u32> = words.iter().copied().map(u32::from_le_bytes).collect();
+    // `ldp …, [sp], #n` or `add sp, sp, #n`
+    let frees_frame =
+        |word: &u32| word & 0xffc0_03e0 == 0xa8c0_03e0 || word & 0xff80_03ff == 0x9100_03ff;
+    let exit = |(index, &word): (usize, &u32)| {
+        let target = index.wrapping_add_signed(((word << 6).cast_signed() >> 6) as isize);
+        // `b` to outside, or `br`
+        let leaves =
+            (word >> 26 == 0b101 && target >= words.len()) || word & 0xffff_fc1f == 0xd61f_0000;
+        let is_tail_call =
+            leaves && words[index.saturating_sub(EPILOGUE_REACH)..index].iter().any(frees_frame);
+        let edge =
+            if word == RET { Some(Edge::RETURN) } else { is_tail_call.then_some(Edge::TAIL_CALL) };
+        Some((4 * index as u64, edge?))
+    };
+    Some(words.iter().enumerate().filter_map(exit).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_return_byte_inside_an_instruction_is_not_a_return() {
+        // mov %rax,%rbx; je +1; ret; mov $0xc3,%eax; rep ret
+        let code = [0x48, 0x89, 0xc3, 0x74, 0x01, 0xc3, 0xb8, 0xc3, 0, 0, 0, 0xf3, 0xc3];
+        assert_eq!(x86_64(&code), Some(vec![(5, Edge::RETURN), (11, Edge::RETURN)]));
+    }
+
+    #[test]
+    fn only_an_outward_jump_after_an_epilogue_is_a_tail_call() {
+        // jmp far away; pop %rbx; jmp to the start; pop %rbx; jmp far away
+        let code = [0xeb, 0x70, 0x5b, 0xeb, 0xfb, 0x5b, 0xeb, 0x70];
+        assert_eq!(x86_64(&code), Some(vec![(6, Edge::TAIL_CALL)]));
+    }
+
+    #[test]
+    fn code_that_cannot_be_trusted_is_refused() {
+        let cut_short = [0x90, 0xc3, 0xb8, 0x01];
+        // The jump skips a byte of data, which would decode as the start of a `mov`.
+        let data_inside = [0xeb, 0x01, 0xb0, 0x90, 0xc3];
+        assert_eq!(
+            [x86_64(&cut_short), x86_64(&data_inside), aarch64(&[0; 6])],
+            [None, None, None]
+        );
+    }
+
+    #[test]
+    fn finds_plain_returns_and_tail_calls_on_aarch64() {
+        let (ret, retaa, ldp) = (0xd65f_03c0_u32, 0xd65f_0bff, 0xa8c1_7bfd);
+        let (b_back_one, b_back_far) = (0x17ff_ffff, 0x17ff_ff00);
+        let code =
+            [b_back_far, ret, retaa, ldp, b_back_one, b_back_far].map(u32::to_le_bytes).concat();
+        assert_eq!(aarch64(&code), Some(vec![(4, Edge::RETURN), (20, Edge::TAIL_CALL)]));
+    }
+}

@@ -1,0 +1,158 @@
+//! `--check`: tries each thing that tracing needs, on the daemon itself.
+
+use std::{
+    io::{self, Write as _},
+    path::Path,
+    process::ExitCode,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use nix::{
+    sys::statvfs::statvfs,
+    unistd::{AccessFlags, access},
+};
+use systrace_common::{probe::Site, process::UNCOUNTED};
+use systrace_timeline::MIN_DISK_CAP;
+
+use crate::{
+    binary::Libraries,
+    catalog::Catalog,
+    clock,
+    kernel::{Kernel, Layout, Payload, host},
+    options::Options,
+    target::Target,
+    trace::unwritable,
+};
+
+#[derive(Default)]
+struct Checklist {
+    failed: bool,
+}
+
+impl Checklist {
+    fn line(&mut self, subject: &str, outcome: Result<String>) -> bool {
+        let (mark, text) = outcome
+            .as_ref()
+            .map_or_else(|error| ("FAIL", format!("{error:#}")), |text| ("ok", text.clone()));
+        let _ = writeln!(io::stdout(), "{mark:<5}{subject:<11}{text}");
+        self.failed |= outcome.is_err();
+        outcome.is_ok()
+    }
+
+    fn value<T>(
+        &mut self,
+        subject: &str,
+        outcome: Result<T>,
+        text: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
+        match outcome {
+            Ok(value) => self.line(subject, Ok(text(&value))).then_some(value),
+            Err(error) => self.line(subject, Err(error)).then_some(None)?,
+        }
+    }
+}
+
+pub fn run(options: &Options) -> ExitCode {
+    let mut list = Checklist::default();
+    let is_safe = list.line(
+        "kernel",
+        host::check_kernel().map(|version| format!("Linux {version}, {}", std::env::consts::ARCH)),
+    );
+    let is_allowed = list.line(
+        "privilege",
+        host::check_privileges().map(|()| "CAP_SYS_ADMIN and CAP_SYS_PTRACE".into()),
+    );
+    let layout =
+        list.value("BTF", Layout::read(&options.btf), |_| options.btf.display().to_string());
+    list.value("catalog", Catalog::load(&options.catalog), |catalog| {
+        format!("collectors {}", catalog.collectors.join(", "))
+    });
+    list.line("output", free_space(&options.output));
+
+    if let Some(layout) = layout.filter(|_| is_safe && is_allowed) {
+        let kernel =
+            list.value("eBPF", Kernel::load(layout, options.kernel_settings(true)), |_| {
+                "the programs load".into()
+            });
+        if let Some(mut kernel) = kernel {
+            list.line("uprobes", probe_myself(&mut kernel));
+            list.line("sched", watch_myself_sleep(&mut kernel));
+        }
+    } else {
+        let _ = writeln!(
+            io::stdout(),
+            "eBPF, uprobes and sched cannot be tried until those failures are mended."
+        );
+    }
+    if list.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+}
+
+fn free_space(output: &Path) -> Result<String> {
+    let existing = output.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let free = || -> io::Result<u64> {
+        existing.read_dir()?;
+        access(existing, AccessFlags::W_OK)?;
+        let disk = statvfs(existing)?;
+        Some(disk.blocks_available() * disk.fragment_size())
+            .filter(|&free| free >= MIN_DISK_CAP)
+            .ok_or(io::ErrorKind::StorageFull.into())
+    };
+    Ok(format!(
+        "{} has {} free",
+        output.display(),
+        ByteSize(free().map_err(|error| unwritable(output, &error))?)
+    ))
+}
+
+#[inline(never)]
+fn probed_function() {
+    std::hint::black_box(clock::now_ns());
+}
+
+fn probe_myself(kernel: &mut Kernel) -> Result<String> {
+    let myself = Target::open(std::process::id())?;
+    kernel.table.follow(myself.pid, myself.start_ns, 0)?;
+    let address = probed_function as *const () as u64;
+    let code = myself.refresh_code();
+    let mapping = code
+        .iter()
+        .find(|mapping| mapping.addresses.contains(&address))
+        .context("/proc does not show this program")?;
+    let program = myself.library(mapping, &Libraries::default())?;
+    let offset = address - mapping.addresses.start + mapping.offset;
+    let _attached = kernel
+        .uprobes
+        .attach(&program.path(), &[offset], myself.pid)
+        .map_err(|error| anyhow!("{error:#}. Use a kernel built with CONFIG_UPROBE_EVENTS=y"))?;
+    kernel.uprobes.arm(myself.pid, address, Site { counter: UNCOUNTED, ..Site::default() })?;
+    std::hint::black_box(probed_function as fn())();
+    ensure!(
+        saw(kernel, |payload| matches!(payload, Payload::Enter { .. })),
+        "a probe attached but did not fire. If you gave --btf, make sure that it is this kernel's"
+    );
+    Ok(if kernel.uprobes.detaches_quickly() {
+        "a probe fires".into()
+    } else {
+        "a probe fires. Detaching takes seconds for each rank, without uprobe_multi (Linux 6.10)"
+            .into()
+    })
+}
+
+fn watch_myself_sleep(kernel: &mut Kernel) -> Result<String> {
+    kernel.sched.take().transpose()?;
+    thread::sleep(Duration::from_millis(10));
+    ensure!(
+        saw(kernel, |payload| matches!(payload, Payload::Woken)),
+        "no scheduler event came. If you gave --btf, make sure that it is this kernel's"
+    );
+    Ok("scheduler events arrive".into())
+}
+
+fn saw(kernel: &mut Kernel, is_it: impl Fn(Payload<'_>) -> bool) -> bool {
+    let mut seen = false;
+    kernel.ring.drain(clock::now_ns(), |event| seen |= is_it(event.payload));
+    seen
+}

@@ -1,0 +1,189 @@
+//! The `sched` collector: when each thread was blocked, and when it waited for a CPU.
+
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use systrace_timeline::{
+    End, Event, Role,
+    ledger::{InFlight, OnCpu},
+};
+
+use super::Output;
+use crate::{
+    kernel::{KernelEvent, Payload},
+    target::ThreadState,
+};
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum State {
+    Running,
+    Blocked,
+    Queued,
+}
+
+#[derive(Clone, Copy)]
+struct Spell {
+    state: State,
+    since_ns: u64,
+    /// Read from `/proc`, so it began at some earlier time that is not known.
+    assumed: bool,
+}
+
+#[derive(Default)]
+struct Thread {
+    /// `None` until the thread's next event shows what it is doing.
+    spell: Option<Spell>,
+    /// A wait whose end brought no event: some kernels leave out a switch now and then. The CPU
+    /// time at the next switch tells when it ended.
+    unended: Option<Spell>,
+    /// As of the last time that it left a CPU.
+    cpu_ns: Option<u64>,
+    name: Vec<u8>,
+}
+
+pub struct Sched {
+    threads: BTreeMap<u32, Thread>,
+    spans: Spans,
+}
+
+/// Makes the records of spells.
+struct Spans {
+    process: u32,
+    off_cpu: Arc<str>,
+    run_queue: Arc<str>,
+}
+
+impl Sched {
+    pub fn new(process: u32) -> Self {
+        let spans = Spans { process, off_cpu: "off CPU".into(), run_queue: "run queue".into() };
+        Self { threads: BTreeMap::new(), spans }
+    }
+
+    /// Without this, a thread that is stuck from before the attach would never show.
+    pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
+        let state = if thread.runnable { State::Running } else { State::Blocked };
+        let spell = Some(Spell { state, since_ns, assumed: true });
+        self.threads.entry(thread.tid).or_insert_with(|| Thread {
+            spell,
+            name: thread.name.clone().into(),
+            ..Thread::default()
+        });
+    }
+
+    pub fn handle(&mut self, event: &KernelEvent<'_>, out: &mut Vec<Output>) {
+        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        if matches!(event.payload, Payload::Fork { .. } | Payload::ProcessExit) {
+            return;
+        }
+        let thread = self.threads.entry(tid).or_default();
+        let before = thread.spell.filter(|spell| !spell.assumed || spell.since_ns <= time_ns);
+        let wait = before.filter(|spell| spell.state != State::Running);
+        let begin = |state| Some(Spell { state, since_ns: time_ns, assumed: false });
+
+        match event.payload {
+            // One that is woken before it has left the CPU just runs on.
+            Payload::Woken if before.is_some_and(|spell| spell.state != State::Blocked) => {}
+            Payload::Woken | Payload::Scheduled => {
+                let is_queued = matches!(event.payload, Payload::Woken);
+                thread.spell = begin(if is_queued { State::Queued } else { State::Running });
+                out.extend(
+                    wait.map(|wait| self.spans.end(tid, wait, End::Returned, Some(time_ns))),
+                );
+            }
+            // A thread must be running to make any other event.
+            _ if wait.is_some() || before.is_none() => {
+                thread.unended = wait.filter(|wait| !wait.assumed);
+                thread.spell = begin(State::Running);
+            }
+            _ => {}
+        }
+
+        if let Payload::SwitchOut { runnable, cpu_ns, name } = event.payload {
+            if thread.name != name {
+                thread.name = name.into();
+                out.push(Output::ThreadNamed { tid, name: String::from_utf8_lossy(name).into() });
+            }
+            let ran_ns =
+                thread.cpu_ns.replace(cpu_ns).map(|before_ns| cpu_ns.saturating_sub(before_ns));
+            self.spans.leave_cpu(tid, thread, time_ns, ran_ns, out);
+            thread.spell = begin(if runnable { State::Queued } else { State::Blocked });
+        } else if let Payload::ThreadExit = event.payload {
+            self.spans.end_thread(tid, thread, End::Exited, Some(time_ns), out);
+            self.threads.remove(&tid);
+        }
+    }
+
+    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        for (tid, thread) in mem::take(&mut self.threads) {
+            self.spans.end_thread(tid, &thread, how, time_ns, out);
+        }
+    }
+
+    pub fn in_flight(&self) -> InFlight {
+        let mut in_flight = InFlight::default();
+        for (&tid, thread) in &self.threads {
+            match thread.spell {
+                Some(Spell { state: State::Running, since_ns, .. }) => {
+                    in_flight.on_cpu.push(OnCpu { tid, start_ns: since_ns, end_ns: u64::MAX });
+                }
+                wait => in_flight.spans.extend(wait.map(|wait| self.spans.open(tid, wait))),
+            }
+        }
+        in_flight
+    }
+}
+
+impl Spans {
+    /// Ends the thread's run, which took `ran_ns` of CPU time if that is known.
+    fn leave_cpu(
+        &self,
+        tid: u32,
+        thread: &mut Thread,
+        time_ns: u64,
+        ran_ns: Option<u64>,
+        out: &mut Vec<Output>,
+    ) {
+        let mut start_ns = thread.spell.map_or(time_ns, |run| run.since_ns.min(time_ns));
+        if let Some(wait) = thread.unended.take() {
+            let end_ns = ran_ns
+                .map(|ran_ns| time_ns.saturating_sub(ran_ns).min(start_ns).max(wait.since_ns));
+            let span = self
+                .open(tid, wait)
+                .ended(if end_ns.is_some() { End::Returned } else { End::Lost }, end_ns);
+            out.push(Output::Event(Event { estimated: end_ns.is_some(), ..span }));
+            start_ns = end_ns.unwrap_or(start_ns);
+        }
+        out.push(Output::Ran(OnCpu { tid, start_ns, end_ns: time_ns }));
+    }
+
+    fn end_thread(
+        &self,
+        tid: u32,
+        thread: &Thread,
+        how: End,
+        time_ns: Option<u64>,
+        out: &mut Vec<Output>,
+    ) {
+        out.extend(thread.unended.map(|wait| self.end(tid, wait, End::Lost, None)));
+        out.extend(match thread.spell {
+            Some(Spell { state: State::Running, since_ns, .. }) => time_ns
+                .map(|end_ns| Output::Ran(OnCpu { tid, start_ns: since_ns.min(end_ns), end_ns })),
+            wait => wait.map(|wait| self.end(tid, wait, how, time_ns)),
+        });
+    }
+
+    fn end(&self, tid: u32, wait: Spell, how: End, time_ns: Option<u64>) -> Output {
+        Output::Event(self.open(tid, wait).ended(how, time_ns))
+    }
+
+    fn open(&self, tid: u32, wait: Spell) -> Event {
+        let (name, role) = if wait.state == State::Blocked {
+            (&self.off_cpu, Role::OffCpu)
+        } else {
+            (&self.run_queue, Role::RunQueue)
+        };
+        Event {
+            estimated: wait.assumed,
+            ..Event::open_span(self.process, tid, wait.since_ns, name.clone(), role)
+        }
+    }
+}

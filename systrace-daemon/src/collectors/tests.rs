@@ -1,0 +1,247 @@
+//! Events in, records out, on the built-in catalog.
+
+use systrace_common::event::{Call, Header, Kind as EventKind};
+use systrace_timeline::Kind;
+
+use super::*;
+
+const MAIN: u32 = 1;
+const WORKER: u32 = 2;
+const BACKWARD: &str = "Engine7execute";
+const DDP_WAIT: &str = "finalize_backward";
+
+/// Plays events at the times 10, 20, 30 and so on.
+struct Player {
+    catalog: Catalog,
+    collectors: Collectors,
+    time_ns: u64,
+    outputs: Vec<Output>,
+}
+
+impl Player {
+    fn new(with_sched: bool) -> Self {
+        Self {
+            catalog: Catalog::load(&[]).unwrap(),
+            collectors: Collectors::new(1, with_sched),
+            time_ns: 0,
+            outputs: Vec::new(),
+        }
+    }
+
+    fn header(&self, tid: u32) -> Header {
+        Header { time_ns: self.time_ns + 10, pid: MAIN, tid, kind: EventKind::ENTER, drops: 0 }
+    }
+
+    fn play(&mut self, tid: u32, payload: Payload<'_>) -> &mut Self {
+        let event = KernelEvent { header: self.header(tid), payload };
+        let mut context = Context { catalog: &self.catalog, caller: &mut |_| Stack::default() };
+        self.collectors.handle(&event, &mut context, &mut self.outputs);
+        self.time_ns += 10;
+        self
+    }
+
+    /// A call to the probe that has `symbol` in its name, `depth` frames down the stack.
+    fn call(&self, tid: u32, symbol: &str, depth: u64, values: [u64; 2]) -> Call {
+        let mut probes = self.catalog.groups.iter().flat_map(|group| &group.probes);
+        let probe =
+            probes.find(|probe| probe.symbols[0].as_str().contains(symbol)).unwrap().site.probe;
+        Call {
+            header: self.header(tid),
+            stack_pointer: 0x9000 - 16 * depth,
+            caller: 1,
+            values,
+            probe,
+            valid: 0b11,
+        }
+    }
+
+    fn enter(&mut self, tid: u32, symbol: &str, depth: u64, value: u64) -> &mut Self {
+        self.play(
+            tid,
+            Payload::Enter { call: self.call(tid, symbol, depth, [value, 0]), text: b"" },
+        )
+    }
+
+    fn leave(&mut self, symbol: &str, depth: u64, values: [u64; 2]) -> &mut Self {
+        self.play(MAIN, Payload::Return { call: self.call(MAIN, symbol, depth, values) })
+    }
+
+    fn open(&mut self, name: &str, handle: u64) -> &mut Self {
+        let call = self.call(MAIN, "enter_new", 5, [0, 0]);
+        self.play(MAIN, Payload::Enter { call, text: name.as_bytes() }).leave(
+            "enter_new",
+            5,
+            [0, handle],
+        )
+    }
+
+    fn close(&mut self, handle: u64) -> &mut Self {
+        self.enter(MAIN, "exit_new", 5, handle)
+    }
+
+    fn switch_out(&mut self, runnable: bool, cpu_ns: u64) -> &mut Self {
+        self.play(MAIN, Payload::SwitchOut { runnable, cpu_ns, name: b"" })
+    }
+
+    /// What has been recorded, and then what is in flight. `~` marks an estimate.
+    fn records(&self) -> Vec<String> {
+        let describe = |event: &Event| match event.kind {
+            Kind::Span { role, end_ns, end } => {
+                let (mark, end_ns) =
+                    (if event.estimated { "~" } else { "" }, end_ns.map(|ns| ns.to_string()));
+                format!(
+                    "{mark}{role:?} {} {}..{} {end:?}",
+                    event.name,
+                    event.start_ns,
+                    end_ns.unwrap_or_default()
+                )
+            }
+            ref other => {
+                format!("{} {} {other:?} {:?}", event.name, event.start_ns, &event.args[1..])
+            }
+        };
+        let recorded = self.outputs.iter().filter_map(|output| match output {
+            Output::Event(event) => Some(describe(event)),
+            Output::Ran(on_cpu) => Some(format!("ran {}..{}", on_cpu.start_ns, on_cpu.end_ns)),
+            _ => None,
+        });
+        recorded.chain(self.collectors.in_flight().spans.iter().map(describe)).collect()
+    }
+}
+
+#[test]
+fn ranges_pair_by_handle_and_not_by_order() {
+    let mut player = Player::new(false);
+    player
+        .close(9)
+        .open("a", 1)
+        .open("Optimizer.step#SGD.step", 2)
+        .close(1)
+        .close(2)
+        .open("b", 1)
+        .open("c", 1);
+    let expected = [
+        "Range a 20..60 Returned",
+        "Optimizer Optimizer.step#SGD.step 40..70 Returned",
+        "Range b 80.. Lost",
+        "Range c 100.. Open",
+    ];
+    assert_eq!(player.records(), expected);
+}
+
+#[test]
+fn an_exception_unwinds_only_the_calls_below_its_catcher() {
+    let mut player = Player::new(false);
+    player.enter(MAIN, BACKWARD, 1, 0).enter(MAIN, DDP_WAIT, 3, 0);
+    player.enter(WORKER, "begin_catch", 0, 0).enter(MAIN, "begin_catch", 4, 0).enter(
+        MAIN,
+        "begin_catch",
+        3,
+        0,
+    );
+    assert_eq!(
+        player.records(),
+        ["PeerWait wait for gradients 20..50 Unwound", "Backward backward 10.. Open"]
+    );
+}
+
+#[test]
+fn a_call_that_left_unseen_is_lost_and_not_a_hang() {
+    let mut player = Player::new(false);
+    player
+        .leave(BACKWARD, 1, [0, 0])
+        .enter(MAIN, BACKWARD, 1, 0)
+        .enter(MAIN, DDP_WAIT, 3, 0)
+        .leave(BACKWARD, 1, [0, 0]);
+    assert_eq!(
+        player.records(),
+        ["PeerWait wait for gradients 30.. Lost", "Backward backward 20..40 Returned"]
+    );
+}
+
+#[test]
+fn a_collective_runs_from_its_call_until_a_worker_finishes_it() {
+    let mut player = Player::new(false);
+    player
+        .enter(MAIN, "9allreduce", 1, 0)
+        .enter(MAIN, "enqueue", 2, 7)
+        .enter(MAIN, "enqueue", 2, 8);
+    player.enter(WORKER, "finishWorkGlooError", 1, 8).enter(WORKER, "finishWorkGlooEv", 1, 7);
+    assert_eq!(
+        player.records(),
+        ["Collective collective 30..40 Unwound", "Collective all_reduce 10..50 Returned"]
+    );
+}
+
+#[test]
+fn only_the_low_half_of_a_status_counts() {
+    let mut player = Player::new(false);
+    player.enter(MAIN, "hipMalloc", 1, 64).leave("hipMalloc", 1, [0xdead << 32, 4096]);
+    player.enter(MAIN, "hipMalloc", 1, 99).leave("hipMalloc", 1, [2, 4096]);
+    let expected = [
+        "hipMalloc 20 Alloc(Memory { address: Some(4096), size: Some(64), space: Device, device: None }) []",
+        "hipMalloc 40 Instant { size: Some(99) } [(\"status\", Integer(2))]",
+    ];
+    assert_eq!(player.records(), expected);
+}
+
+#[test]
+fn an_inferred_forward_pass_nests_with_the_users_ranges() {
+    let forward = |player: &mut Player| {
+        player.enter(MAIN, BACKWARD, 1, 0).enter(MAIN, BACKWARD, 2, 0);
+        player.records().into_iter().filter(|record| record.starts_with('~')).collect::<Vec<_>>()
+    };
+    let data = "enumerate(DataLoader)#Iter.__next__";
+    assert_eq!(
+        forward(Player::new(false).open(data, 1).close(1)),
+        ["~Forward forward 30..40 Returned"]
+    );
+    assert_eq!(
+        forward(Player::new(false).open("load", 2).open(data, 1).close(1).close(2)),
+        ["~Forward forward 60..70 Returned"]
+    );
+    assert_eq!(
+        forward(Player::new(false).open(data, 1).close(1).open("train", 2)),
+        ["~Forward forward 41..60 Returned"]
+    );
+    assert!(
+        forward(Player::new(false).open(data, 1).close(1).open("DataParallel.forward", 2).close(2))
+            .is_empty()
+    );
+}
+
+#[test]
+fn a_sleep_is_off_cpu_then_queued_and_a_preemption_only_queued() {
+    let mut player = Player::new(true);
+    player.play(MAIN, Payload::Scheduled).play(MAIN, Payload::Woken).switch_out(false, 0);
+    player.play(MAIN, Payload::Woken).play(MAIN, Payload::Scheduled).switch_out(true, 10);
+    let expected = [
+        "ran 10..30",
+        "OffCpu off CPU 30..40 Returned",
+        "RunQueue run queue 40..50 Returned",
+        "ran 50..60",
+        "RunQueue run queue 60.. Open",
+    ];
+    assert_eq!(player.records(), expected);
+}
+
+#[test]
+fn a_switch_that_the_kernel_left_out_is_placed_by_cpu_time() {
+    let mut player = Player::new(true);
+    player.switch_out(true, 100).close(1).switch_out(false, 117);
+    assert_eq!(player.records()[1..3], ["~RunQueue run queue 10..13 Returned", "ran 13..30"]);
+}
+
+#[test]
+fn a_thread_that_was_blocked_before_the_attach_shows_as_an_estimate() {
+    let mut player = Player::new(true);
+    let blocked = |tid| ThreadState { tid, name: String::new(), runnable: false };
+    player.collectors.adopt(vec![blocked(MAIN), blocked(WORKER)], 5, &mut Vec::new());
+    player.play(MAIN, Payload::Woken);
+    let expected = [
+        "~OffCpu off CPU 5..10 Returned",
+        "RunQueue run queue 10.. Open",
+        "~OffCpu off CPU 5.. Open",
+    ];
+    assert_eq!(player.records(), expected);
+}

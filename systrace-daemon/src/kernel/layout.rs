@@ -1,0 +1,67 @@
+//! The offsets that the programs need, from the kernel's BTF.
+
+use std::{fs, os::unix::fs::MetadataExt as _, path::Path};
+
+use anyhow::{Context as _, Result, anyhow};
+use bytemuck::Zeroable as _;
+use systrace_common::kernel::{PidNamespace, SchedLayout, TaskLayout};
+
+use super::btf::Btf;
+
+pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+/// `PROC_PID_INIT_INO`, which is the same on every kernel.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+pub struct Layout {
+    pub task: TaskLayout,
+    pub namespace: PidNamespace,
+    /// Without this, only the `sched` collector is lost.
+    pub sched: Result<SchedLayout>,
+}
+
+impl Layout {
+    pub fn read(path: &Path) -> Result<Self> {
+        let unusable = |error: &dyn std::error::Error| {
+            anyhow!(
+                "cannot read the kernel's BTF from {}: {error}. Use a kernel built with \
+                 CONFIG_DEBUG_INFO_BTF=y, or give --btf a BTF file made for this very kernel",
+                path.display()
+            )
+        };
+        let bytes = fs::read(path).map_err(|error| unusable(&error))?;
+        let btf = Btf::parse(&bytes).map_err(|error| unusable(&error))?;
+        let missing = |what: &str| {
+            format!("the BTF in {} has no {what}: is it this kernel's?", path.display())
+        };
+        let at = |field| btf.offset(field).with_context(|| missing(field));
+
+        let task = TaskLayout {
+            pid: at("task_struct.pid")?,
+            tgid: at("task_struct.tgid")?,
+            start_boottime: at("task_struct.start_boottime")?,
+            signal: at("task_struct.signal")?,
+            signal_live: at("signal_struct.live")?,
+        };
+        let namespace = match fs::metadata("/proc/self/ns/pid").map(|namespace| namespace.ino()) {
+            // A kernel without pid namespaces has no such file.
+            Ok(INITIAL_PID_NAMESPACE) | Err(_) => PidNamespace::zeroed(),
+            Ok(inode) => PidNamespace {
+                inode: inode as u32,
+                group_leader: at("task_struct.group_leader")?,
+                thread_pid: at("task_struct.thread_pid")?,
+                level: at("pid.level")?,
+                numbers: at("pid.numbers")?,
+                upid_size: btf.size("upid").with_context(|| missing("upid"))?,
+                upid_nr: at("upid.nr")?,
+                upid_ns: at("upid.ns")?,
+                ns_inode: at("pid_namespace.ns.inum")?,
+            },
+        };
+        let sched =
+            at("task_struct.__state").or_else(|_| at("task_struct.state")).and_then(|state| {
+                let cpu_time = at("task_struct.se.sum_exec_runtime")?;
+                Ok(SchedLayout { state, flags: at("task_struct.flags")?, cpu_time })
+            });
+        Ok(Self { task, namespace, sched })
+    }
+}

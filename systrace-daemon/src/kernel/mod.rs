@@ -1,0 +1,122 @@
+//! The eBPF side: loading the programs, and typed handles to their maps.
+
+mod btf;
+pub mod host;
+mod layout;
+mod multi;
+mod ring;
+mod table;
+mod uprobes;
+
+use std::io;
+
+use anyhow::{Context as _, Result, anyhow};
+use aya::{Ebpf, EbpfLoader, maps::Map, programs::RawTracePoint};
+use aya_log::EbpfLogger;
+use bytemuck::{Zeroable as _, bytes_of};
+pub use layout::{KERNEL_BTF, Layout};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+pub use ring::{KernelEvent, Payload, Ring};
+use systrace_common::kernel::SchedLayout;
+pub use table::ProcessTable;
+pub use uprobes::{Attachment, Uprobes};
+
+#[cfg(target_arch = "x86_64")]
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
+#[cfg(target_arch = "aarch64")]
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/aarch64.o");
+
+/// An LRU map hands its entries to CPUs in batches of 128, and evicts early if those run out.
+const OUTPUTS_PER_CPU: u32 = 256;
+const MIN_OUTPUTS: u32 = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// A power of two, and at least a page.
+    pub ring_bytes: u32,
+    pub with_sched: bool,
+    /// Do without `uprobe_multi`, even where the kernel has it.
+    pub classic_uprobes: bool,
+}
+
+/// The loaded programs. They ignore every process that is not in the table.
+pub struct Kernel {
+    pub ring: Ring,
+    pub table: ProcessTable,
+    /// Also keeps the tracepoints attached.
+    pub uprobes: Uprobes,
+    /// Whether scheduler events come, if they were asked for.
+    pub sched: Option<Result<()>>,
+}
+
+impl Kernel {
+    pub fn load(layout: Layout, settings: Settings) -> Result<Self> {
+        // Before Linux 5.11, maps count as locked memory. If this is refused, loading says so.
+        let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        Self::try_load(layout, settings).map_err(|error| {
+            let is_refusal = |cause: &(dyn std::error::Error + 'static)| {
+                cause
+                    .downcast_ref::<io::Error>()
+                    .is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
+            };
+            if error.chain().any(is_refusal) {
+                anyhow!(
+                    "the kernel does not permit this process to load eBPF. Run it as root on the \
+                     host or in a privileged container, with kernel lockdown off"
+                )
+            } else {
+                error.context("cannot load the eBPF programs")
+            }
+        })
+    }
+
+    fn try_load(layout: Layout, settings: Settings) -> Result<Self> {
+        let Settings { ring_bytes, with_sched, classic_uprobes } = settings;
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("TASK_LAYOUT", bytes_of(&layout.task), true)
+            .override_global("PID_NAMESPACE", bytes_of(&layout.namespace), true)
+            .override_global("SCHED_LAYOUT", bytes_of(&sched_layout), true)
+            .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
+            .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
+            .map_max_entries("EVENTS", ring_bytes)
+            .map_max_entries("OUTPUTS", (cpus * OUTPUTS_PER_CPU).max(MIN_OUTPUTS))
+            .load(OBJECT)?;
+
+        for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
+            attach_tracepoint(&mut ebpf, name, &[name])?;
+        }
+        let sched = with_sched.then(|| {
+            layout.sched?;
+            attach_tracepoint(&mut ebpf, "sched_wakeup", &["sched_wakeup", "sched_wakeup_new"])?;
+            attach_tracepoint(&mut ebpf, "sched_switch", &["sched_switch"])
+        });
+        let method = uprobes::load(&mut ebpf, classic_uprobes)?;
+
+        let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
+        let table = ProcessTable::new(
+            take_map(&mut ebpf, "PROCESSES")?,
+            take_map(&mut ebpf, "UNFOLLOWED")?,
+        )?;
+        let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, ebpf, method)?;
+        Ok(Self { ring, table, uprobes, sched })
+    }
+}
+
+fn attach_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoints: &[&str]) -> Result<()> {
+    let program: &mut RawTracePoint =
+        ebpf.program_mut(name).context("a program is missing")?.try_into()?;
+    program.load().with_context(|| format!("loading {name}"))?;
+    for tracepoint in tracepoints {
+        program
+            .attach(tracepoint)
+            .with_context(|| format!("attaching to the tracepoint {tracepoint}"))?;
+    }
+    Ok(())
+}
+
+fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
+    ebpf.take_map(name).with_context(|| format!("the map {name} is missing"))
+}

@@ -1,0 +1,108 @@
+//! `uprobe_multi` links, which aya does not offer.
+//!
+//! Detaching waits for a grace period, once for each classic uprobe but once for a whole link.
+//! That is the difference between seconds and a blink for each process.
+
+#![expect(unsafe_code, reason = "two bpf() commands that aya does not wrap")]
+
+use std::{
+    collections::HashSet,
+    ffi::{CStr, CString},
+    io, mem,
+    os::{
+        fd::{AsFd as _, AsRawFd as _, FromRawFd as _, OwnedFd},
+        unix::ffi::OsStrExt as _,
+    },
+    path::Path,
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use aya::{Ebpf, maps::Map};
+use aya_obj::{
+    Object,
+    generated::{
+        bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd,
+        bpf_prog_type::BPF_PROG_TYPE_KPROBE,
+    },
+};
+
+/// A program loaded for such links. The kernel wants to know that at load time.
+pub struct MultiProgram(OwnedFd);
+
+impl MultiProgram {
+    /// Loads the program `name` of `object` once more, on the maps that `ebpf` has made for it.
+    pub fn load(object: &[u8], name: &str, ebpf: &Ebpf) -> Result<Self> {
+        let mut object = Object::parse(object)?;
+        let definitions = mem::take(&mut object.maps);
+        let mut maps = Vec::new();
+        for (name, definition) in &definitions {
+            let Some(
+                Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::RingBuf(map),
+            ) = ebpf.map(name)
+            else {
+                bail!("the map {name} is missing, or of a new type");
+            };
+            maps.push((name.as_str(), map.fd().as_fd().as_raw_fd(), definition));
+        }
+        let text_sections: HashSet<_> =
+            object.functions.keys().map(|&(section, _)| section).collect();
+        object.relocate_maps(maps.into_iter(), &text_sections)?;
+        object.relocate_calls(&text_sections)?;
+        let program = object.programs.get(name).context("the program is missing")?;
+        let instructions = &object.functions[&program.function_key()].instructions;
+
+        let mut attributes = zeroed_attributes();
+        attributes.__bindgen_anon_3.prog_type = BPF_PROG_TYPE_KPROBE as u32;
+        attributes.__bindgen_anon_3.expected_attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+        attributes.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+        attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
+        attributes.__bindgen_anon_3.license = program.license.as_ptr() as u64;
+        // SAFETY: the instructions and the licence outlive the call.
+        let program = Self(unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &attributes) }?);
+
+        // The first kernels with these links fired for the main thread only. The commit that
+        // fixed it also began to refuse a negative pid, before it looks at the path.
+        let refusal =
+            |pid| program.link(c"/", &[0], pid).err().and_then(|error| error.raw_os_error());
+        ensure!(refusal(0) == Some(libc::EBADF), "this kernel has no uprobe_multi");
+        ensure!(
+            refusal(u32::MAX) == Some(libc::EINVAL),
+            "this kernel's uprobe_multi misses threads"
+        );
+        Ok(program)
+    }
+
+    pub fn attach(&self, file: &Path, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
+        self.link(&CString::new(file.as_os_str().as_bytes())?, offsets, pid)
+    }
+
+    fn link(&self, file: &CStr, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
+        let mut attributes = zeroed_attributes();
+        attributes.link_create.__bindgen_anon_1.prog_fd = self.0.as_raw_fd().cast_unsigned();
+        attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.path = file.as_ptr() as u64;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
+        // SAFETY: the path and the offsets outlive the call.
+        unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &attributes) }
+    }
+}
+
+fn zeroed_attributes() -> bpf_attr {
+    // SAFETY: the union holds only integers, and the kernel wants the unused ones zero.
+    unsafe { mem::zeroed() }
+}
+
+/// # Safety
+///
+/// `command` must return a descriptor, and the pointers in `attributes` must be valid for it.
+unsafe fn bpf(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>()) }
+    {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
+    }
+}

@@ -1,0 +1,98 @@
+//! Events out of the ring buffer.
+
+use std::{ffi::CStr, os::fd::AsFd as _, time::Duration};
+
+use anyhow::Result;
+use aya::maps::{Map, MapData, RingBuf};
+use aya_log::EbpfLogger;
+use bytemuck::{Pod, try_pod_read_unaligned};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use systrace_common::event::{Call, Fork, Header, Kind, SwitchOut};
+
+#[derive(Clone, Copy, Debug)]
+pub struct KernelEvent<'a> {
+    pub header: Header,
+    pub payload: Payload<'a>,
+}
+
+/// See [`Kind`] for what each means.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    Fork { start_ns: u64, parent: u32 },
+    Exec,
+    ThreadExit,
+    ProcessExit,
+    SwitchOut { runnable: bool, cpu_ns: u64, name: &'a [u8] },
+    Woken,
+    Scheduled,
+    Enter { call: Call, text: &'a [u8] },
+    Return { call: Call },
+}
+
+impl<'a> KernelEvent<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let header: Header = start_of(bytes)?;
+        let payload = match header.kind {
+            Kind::FORK => start_of(bytes)
+                .map(|Fork { start_ns, parent, .. }| Payload::Fork { start_ns, parent })?,
+            Kind::EXEC => Payload::Exec,
+            Kind::THREAD_EXIT => Payload::ThreadExit,
+            Kind::PROCESS_EXIT => Payload::ProcessExit,
+            Kind::BLOCKED | Kind::PREEMPTED => Payload::SwitchOut {
+                runnable: header.kind == Kind::PREEMPTED,
+                cpu_ns: start_of::<SwitchOut>(bytes)?.cpu_ns,
+                name: text_at(bytes, std::mem::offset_of!(SwitchOut, name)),
+            },
+            Kind::WOKEN => Payload::Woken,
+            Kind::SCHEDULED => Payload::Scheduled,
+            Kind::ENTER => {
+                Payload::Enter { call: start_of(bytes)?, text: text_at(bytes, size_of::<Call>()) }
+            }
+            Kind::RETURN => Payload::Return { call: start_of(bytes)? },
+            _ => return None,
+        };
+        Some(Self { header, payload })
+    }
+}
+
+fn start_of<T: Pod>(bytes: &[u8]) -> Option<T> {
+    try_pod_read_unaligned(bytes.get(..size_of::<T>())?).ok()
+}
+
+fn text_at(bytes: &[u8], offset: usize) -> &[u8] {
+    bytes
+        .get(offset..)
+        .and_then(|text| CStr::from_bytes_until_nul(text).ok())
+        .map_or(&[], CStr::to_bytes)
+}
+
+pub struct Ring {
+    events: RingBuf<MapData>,
+    logger: EbpfLogger<&'static dyn log::Log>,
+}
+
+impl Ring {
+    pub(super) fn new(events: Map, logger: EbpfLogger<&'static dyn log::Log>) -> Result<Self> {
+        Ok(Self { events: events.try_into()?, logger })
+    }
+
+    /// Sleeps if the ring is empty, until the programs ask for attention or `timeout` passes.
+    pub fn wait(&mut self, timeout: Duration) {
+        self.logger.flush();
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        // A signal only cuts the sleep short.
+        let _ = poll(&mut [PollFd::new(self.events.as_fd(), PollFlags::POLLIN)], timeout);
+    }
+
+    /// Hands out the events up to `until_ns`, and one later at most, so that a busy job cannot
+    /// keep the caller here.
+    pub fn drain(&mut self, until_ns: u64, mut handle: impl FnMut(KernelEvent<'_>)) {
+        while let Some(item) = self.events.next() {
+            let Some(event) = KernelEvent::parse(&item) else { continue };
+            handle(event);
+            if event.header.time_ns > until_ns {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The kernel-side table of followed processes.
+
+use anyhow::{Context as _, Result};
+use aya::maps::{Array, HashMap, Map, MapData};
+use bytemuck::{Zeroable as _, cast};
+use systrace_common::process::{Followed, MAX_PROCESSES};
+
+const BPF_NOEXIST: u64 = 1;
+
+pub struct ProcessTable {
+    processes: HashMap<MapData, u32, [u8; size_of::<Followed>()]>,
+    unfollowed: Array<MapData, u64>,
+}
+
+impl ProcessTable {
+    pub(super) fn new(processes: Map, unfollowed: Map) -> Result<Self> {
+        Ok(Self { processes: processes.try_into()?, unfollowed: unfollowed.try_into()? })
+    }
+
+    /// Starts following a process, unless the programs already do.
+    pub fn follow(&mut self, pid: u32, start_ns: u64, parent: u32) -> Result<()> {
+        let entry = Followed { start_ns, parent, ..Followed::zeroed() };
+        let inserted = self.processes.insert(pid, cast::<_, [u8; _]>(entry), BPF_NOEXIST);
+        inserted.or_else(|error| self.get(pid).map(drop).ok_or(error)).with_context(|| {
+            format!("cannot follow more than {MAX_PROCESSES} processes. Name the job's own launcher with --pid")
+        })
+    }
+
+    pub fn get(&self, pid: u32) -> Option<Followed> {
+        self.processes.get(&pid, 0).ok().map(cast)
+    }
+
+    pub fn all(&self) -> Vec<(u32, Followed)> {
+        self.processes.iter().flatten().map(|(pid, entry)| (pid, cast(entry))).collect()
+    }
+
+    /// Removes the entry, unless its pid has gone to a process with another start time.
+    pub fn forget(&mut self, pid: u32, start_ns: u64) {
+        if self.get(pid).is_some_and(|entry| entry.start_ns == start_ns) {
+            let _ = self.processes.remove(&pid);
+        }
+    }
+
+    /// How many children have not fitted in the table.
+    pub fn unfollowed(&self) -> u64 {
+        self.unfollowed.get(&0, 0).unwrap_or(0)
+    }
+}

@@ -1,0 +1,96 @@
+//! `systrace-daemon`: records a running training job from outside, with eBPF.
+//!
+//! `docs/architecture.md` shows how the parts fit together.
+
+mod binary;
+mod caller;
+mod catalog;
+mod check;
+mod clock;
+mod collectors;
+mod kernel;
+mod options;
+mod recorder;
+mod supervise;
+mod symbolize;
+mod target;
+mod trace;
+mod tracker;
+
+use std::{
+    fmt,
+    io::{self, Write as _},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Parser as _;
+
+use crate::{
+    caller::Caller,
+    options::Options,
+    supervise::{Signals, supervise},
+    target::{Target, tree},
+};
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let options = Options::parse();
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),
+    )
+    .format(|out, record| {
+        let level = if record.level() == log::Level::Warn {
+            "warning".into()
+        } else {
+            record.level().as_str().to_lowercase()
+        };
+        writeln!(out, "{level}: {}", record.args())
+    })
+    .init();
+    if options.check {
+        return check::run(&options);
+    }
+    run(&options).await.unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(options: &Options) -> Result<ExitCode> {
+    let caller = Caller::identify();
+    let named = options.pid.iter().map(|&pid| tree::open_named(pid)).collect::<Result<Vec<_>>>()?;
+    let Some((program, arguments)) = options.command.split_first() else {
+        let signals = Signals::listen(false)?;
+        let tracing = trace::prepare(options, caller.owner)?.start(named);
+        return supervise(tracing, signals, options.duration, None).await;
+    };
+
+    let prepared = trace::prepare(options, caller.owner)?;
+    let job = match caller.spawn(program, arguments) {
+        Ok(job) => job,
+        Err(error) => {
+            prepared.discard();
+            say(format_args!(
+                "error: cannot start {}: {error}. Check its name and your PATH",
+                program.display()
+            ));
+            // As a shell would.
+            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
+        }
+    };
+    let signals = Signals::listen(true)?;
+    let tracing =
+        Target::open(job.id()).map_err(Into::into).and_then(|target| prepared.start(vec![target]));
+    supervise(tracing, signals, options.duration, Some(job)).await
+}
+
+/// Writes a line to standard error in one piece, as a job may share it. Unlike `eprintln!`, this
+/// survives a closed pipe.
+fn say(line: fmt::Arguments<'_>) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}

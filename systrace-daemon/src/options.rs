@@ -1,0 +1,125 @@
+//! The command line.
+
+use std::{collections::BTreeSet, ffi::OsString, path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use clap::{ArgGroup, Parser};
+use systrace_timeline::MIN_DISK_CAP;
+
+use crate::{
+    catalog::Catalog,
+    kernel::{KERNEL_BTF, Settings},
+};
+
+const MAX_RING_BYTES: u64 = 1 << 30;
+
+/// Records a running training job from outside, with eBPF. Read the recording with `systrace`.
+#[derive(Debug, Parser)]
+#[command(version, group = ArgGroup::new("target").required(true))]
+pub struct Options {
+    /// A rank, or a launcher whose descendants are followed. Repeatable
+    #[arg(long, group = "target", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Vec<u32>,
+
+    /// Say what works on this host, and the remedy for what does not
+    #[arg(long, group = "target")]
+    pub check: bool,
+
+    /// Where the recording goes
+    #[arg(long, short, value_name = "DIR", default_value = "systrace-out")]
+    pub output: PathBuf,
+
+    /// Stop recording after this long, such as 30s or 5min
+    #[arg(long, value_parser = duration)]
+    pub duration: Option<Duration>,
+
+    /// Collectors to turn on. All are on by default: stages, collectives, sched, memory
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    enable: Vec<String>,
+
+    /// Collectors to turn off
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    disable: Vec<String>,
+
+    /// The most that this recording may take. Its oldest events are deleted first
+    #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = disk_cap)]
+    pub max_disk: u64,
+
+    /// The kernel's buffer for events, rounded up to a power of two
+    #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = ring_size)]
+    ring_size: u32,
+
+    /// Attach probes one by one, as on kernels without uprobe_multi. They detach slowly
+    #[arg(long)]
+    classic_uprobes: bool,
+
+    /// A catalog file with more probes or launchers. Repeatable
+    #[arg(long, value_name = "FILE")]
+    pub catalog: Vec<PathBuf>,
+
+    /// The running kernel's type information
+    #[arg(long, value_name = "FILE", default_value = KERNEL_BTF)]
+    pub btf: PathBuf,
+
+    /// A job to start as the calling user, and trace. The daemon exits with its status
+    #[arg(last = true, group = "target")]
+    pub command: Vec<OsString>,
+}
+
+impl Options {
+    pub fn kernel_settings(&self, with_sched: bool) -> Settings {
+        Settings { ring_bytes: self.ring_size, with_sched, classic_uprobes: self.classic_uprobes }
+    }
+
+    /// The collectors that are turned off.
+    pub fn disabled(&self, catalog: &Catalog) -> Result<BTreeSet<String>> {
+        let [enabled, disabled] = [&self.enable, &self.disable].map(|names| {
+            names
+                .iter()
+                .map(|name| name.trim().to_owned())
+                .filter(|name| !name.is_empty())
+                .collect::<BTreeSet<_>>()
+        });
+        for name in enabled.union(&disabled) {
+            ensure!(
+                catalog.collectors.contains(name),
+                "there is no collector `{name}`. Choose from {}",
+                catalog.collectors.join(", ")
+            );
+            ensure!(
+                !enabled.contains(name) || !disabled.contains(name),
+                "`{name}` is in both --enable and --disable"
+            );
+        }
+        Ok(disabled)
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "write a time above zero, such as 30s or 5min".into())
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    text.trim()
+        .parse()
+        .map(|ByteSize(bytes)| bytes)
+        .map_err(|_| "write a size such as 512KiB or 10GiB".into())
+}
+
+fn disk_cap(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|&bytes| bytes >= MIN_DISK_CAP)
+        .ok_or_else(|| format!("the least is {}", ByteSize(MIN_DISK_CAP)))
+}
+
+fn ring_size(text: &str) -> Result<u32, String> {
+    match size(text)? {
+        bytes @ ..=MAX_RING_BYTES => Ok(bytes.max(procfs::page_size()).next_power_of_two() as u32),
+        _ => Err(format!("the most is {}", ByteSize(MAX_RING_BYTES))),
+    }
+}

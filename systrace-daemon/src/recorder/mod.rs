@@ -1,0 +1,178 @@
+//! The recorder empties the ring into the recording. It never waits for the tracker.
+
+mod processes;
+mod traced;
+
+use std::{
+    io,
+    sync::{
+        atomic::{AtomicBool, Ordering},
+        mpsc::{Receiver, TryRecvError},
+    },
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+pub use processes::Processes;
+use systrace_timeline::proto::{Loss, loss::Cause};
+pub use traced::Shared;
+
+use crate::{clock, kernel::Ring, tracker::Finding};
+
+/// With the wait for a step's end to be certain, a killed daemon loses less than a second.
+const FLUSH_INTERVAL_NS: u64 = 400_000_000;
+const CLOCK_INTERVAL_NS: u64 = 10_000_000_000;
+/// How long a stop can go unnoticed.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// Events get their time before their place in the ring, so the ledger stays this far behind.
+const REORDER_SLACK_NS: u64 = 50_000_000;
+
+pub struct Recorder {
+    ring: Ring,
+    findings: Receiver<Finding>,
+    processes: Processes,
+    disk: Disk,
+    flushed_ns: u64,
+    clocked_ns: u64,
+    unfollowed: u64,
+}
+
+impl Recorder {
+    pub fn new(ring: Ring, findings: Receiver<Finding>, processes: Processes) -> Self {
+        let now_ns = clock::now_ns();
+        Self {
+            ring,
+            findings,
+            processes,
+            disk: Disk::default(),
+            flushed_ns: now_ns,
+            clocked_ns: now_ns,
+            unfollowed: 0,
+        }
+    }
+
+    /// Records until the job is gone or `stop` is set, and seals the recording. Once `attached`
+    /// is set, calls `announce` with the numbers of ranks and processes.
+    pub fn run(
+        mut self,
+        stop: &AtomicBool,
+        attached: &AtomicBool,
+        announce: impl FnOnce(usize, usize),
+    ) -> Result<()> {
+        let mut announce = Some(announce);
+        let mut tracker_lives = true;
+        while tracker_lives && !stop.load(Ordering::Relaxed) && !self.processes.are_gone() {
+            let until_flush_ns =
+                (self.flushed_ns + FLUSH_INTERVAL_NS).saturating_sub(clock::now_ns());
+            let longest = if announce.is_some() { LONGEST_SLEEP / 20 } else { LONGEST_SLEEP };
+            self.ring.wait(longest.min(Duration::from_millis(until_flush_ns.div_ceil(1_000_000))));
+            let is_attached = attached.load(Ordering::Acquire);
+            tracker_lives = self.learn();
+            if let Some(announce) = announce.take_if(|_| is_attached) {
+                announce(self.processes.ranks(), self.processes.len());
+            }
+            if clock::now_ns() - self.flushed_ns < FLUSH_INTERVAL_NS {
+                self.drain(clock::now_ns());
+            } else {
+                let now_ns = self.catch_up();
+                self.disk.flush(&mut self.processes, now_ns);
+                self.flushed_ns = now_ns;
+            }
+        }
+        self.finish();
+        ensure!(
+            tracker_lives,
+            "tracing stopped because of a fault in the daemon. Please report it"
+        );
+        Ok(())
+    }
+
+    /// Takes in the tracker's findings, and returns whether more can come.
+    fn learn(&mut self) -> bool {
+        loop {
+            match self.findings.try_recv() {
+                Ok(finding) => self.processes.learn(finding),
+                Err(error) => return error == TryRecvError::Empty,
+            }
+        }
+    }
+
+    fn drain(&mut self, until_ns: u64) {
+        self.ring.drain(until_ns, |event| {
+            self.processes.handle(&event);
+            if self.processes.shared.writer.is_full() {
+                self.disk.flush(&mut self.processes, event.header.time_ns);
+            }
+        });
+    }
+
+    /// Takes in all that has happened, dropped or not, and returns the time that this holds for.
+    fn catch_up(&mut self) -> u64 {
+        // In this order: whatever the table counts happened before the events that are left.
+        let before_ns = clock::now_ns();
+        let entries = self.processes.table().all();
+        let unfollowed = self.processes.table().unfollowed();
+        let now_ns = clock::now_ns();
+        self.drain(now_ns);
+        self.processes.reconcile(entries, before_ns);
+
+        let facts = self.processes.shared.writer.facts();
+        if unfollowed > self.unfollowed {
+            let count = unfollowed - std::mem::replace(&mut self.unfollowed, unfollowed);
+            let cause = Cause::TooManyProcesses.into();
+            facts.losses.push(Loss {
+                cause,
+                count,
+                start_ns: self.flushed_ns,
+                end_ns: now_ns,
+                ..Loss::default()
+            });
+        }
+        if now_ns - self.clocked_ns >= CLOCK_INTERVAL_NS {
+            facts.clocks.push(clock::snapshot());
+            self.clocked_ns = now_ns;
+        }
+        now_ns
+    }
+
+    fn finish(mut self) {
+        self.learn();
+        let now_ns = self.catch_up();
+        let in_flight = self.processes.gather(|traced, shared| traced.stop(now_ns, shared));
+        let Shared { mut writer, lost, .. } = self.processes.shared;
+        writer.facts().clocks.push(clock::snapshot());
+        let path = writer.path().to_owned();
+        self.disk.report(writer.finish(now_ns, in_flight), &path);
+        if lost > 0 {
+            log::warn!(
+                "{lost} events were lost because the ring buffer was full. Raise --ring-size"
+            );
+        }
+    }
+}
+
+/// Tells the user of each sort of write failure once, not at every flush.
+#[derive(Default)]
+struct Disk {
+    reported: Vec<io::ErrorKind>,
+}
+
+impl Disk {
+    fn flush(&mut self, processes: &mut Processes, now_ns: u64) {
+        let certain_ns = now_ns.saturating_sub(REORDER_SLACK_NS);
+        let in_flight = processes.gather(|traced, shared| traced.advance(certain_ns, shared));
+        let writer = &mut processes.shared.writer;
+        self.report(writer.flush(now_ns, in_flight), writer.path());
+    }
+
+    fn report(&mut self, result: io::Result<()>, path: &std::path::Path) {
+        if let Some(error) = result.err().filter(|error| !self.reported.contains(&error.kind())) {
+            self.reported.push(error.kind());
+            log::warn!(
+                "cannot write to {}: {error}. Make room there, or change --max-disk or --output. \
+                 What is recorded stays readable, and what is dropped meanwhile is counted",
+                path.display()
+            );
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The recorder's view of which processes there are.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, mpsc::Sender},
+};
+
+use systrace_common::process::Followed;
+use systrace_timeline::{
+    End, Event, Printable,
+    proto::{Process, collector_status::State, process::Part},
+};
+
+use super::traced::{Shared, Traced};
+use crate::{
+    kernel::{KernelEvent, Payload, ProcessTable},
+    target::{Target, tick_of},
+    tracker::{Finding, Identity, Notice},
+};
+
+pub struct Processes {
+    table: ProcessTable,
+    notices: Sender<Notice>,
+    with_sched: bool,
+    by_pid: HashMap<u32, Traced>,
+    last_id: u32,
+    /// The ids of the processes that the user named.
+    roots: BTreeSet<u32>,
+    warned: BTreeSet<String>,
+    pub shared: Shared,
+}
+
+impl Processes {
+    pub fn new(
+        table: ProcessTable,
+        notices: Sender<Notice>,
+        with_sched: bool,
+        shared: Shared,
+    ) -> Self {
+        let (by_pid, roots, warned) = Default::default();
+        Self { table, notices, with_sched, by_pid, last_id: 0, roots, warned, shared }
+    }
+
+    pub fn table(&self) -> &ProcessTable {
+        &self.table
+    }
+
+    /// Takes in a process that was already running.
+    pub fn adopt(&mut self, target: Target, parent: u32, now_ns: u64) {
+        let pid = target.pid;
+        self.add(pid, target.start_ns, parent, Some(target), now_ns);
+        if let Some(traced) = self.by_pid.get_mut(&pid) {
+            traced.adopt_threads(&mut self.shared);
+            self.roots
+                .extend((traced.process.lead == traced.process.id).then_some(traced.process.id));
+        }
+    }
+
+    /// Whether the named processes are gone, and all ranks. A helper that lingers is no job.
+    pub fn are_gone(&self) -> bool {
+        let matters = |traced: &&Traced| {
+            self.roots.contains(&traced.process.id) || traced.process.part() == Part::Rank
+        };
+        self.by_pid.values().filter(matters).all(Traced::has_exited)
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.by_pid.values().filter(|traced| traced.process.part() == Part::Rank).count()
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_pid.len()
+    }
+
+    pub fn handle(&mut self, event: &KernelEvent<'_>) {
+        let (pid, time_ns) = (event.header.pid, event.header.time_ns);
+        if let Payload::Fork { start_ns, parent } = event.payload {
+            self.ensure(pid, start_ns, parent, time_ns);
+        } else if self.by_pid.get(&pid).is_none_or(Traced::has_exited)
+            && let Some(entry) = self.table.get(pid).filter(|entry| entry.start_ns <= time_ns)
+        {
+            // Its fork was dropped.
+            self.ensure(pid, entry.start_ns, entry.parent, time_ns);
+        }
+        let Some(traced) = self.by_pid.get_mut(&pid).filter(|traced| !traced.has_exited()) else {
+            return;
+        };
+
+        let activity = traced.activity;
+        traced.handle(event, &mut self.shared);
+        let id = traced.process.id;
+        let notice = match event.payload {
+            Payload::Exec => Notice::Execed(id),
+            Payload::ProcessExit => {
+                traced.exit(time_ns, End::Exited, &mut self.shared);
+                Notice::Exited(id)
+            }
+            _ if traced.activity != activity => Notice::Active(id, traced.activity),
+            _ => return,
+        };
+        let _ = self.notices.send(notice);
+    }
+
+    pub fn learn(&mut self, finding: Finding) {
+        match finding {
+            Finding::Identity { id, name, identity: Identity { part, lead, rank } } => {
+                let Some(Traced { process, .. }) = self.by_id(id) else { return };
+                (process.name, process.part, process.lead, process.rank) =
+                    (name, part.into(), lead, rank);
+                let process = process.clone();
+                self.shared.writer.facts().processes.push(process);
+            }
+            Finding::Status(status) => {
+                let warning =
+                    format!("cannot see {}: {}", status.subject, Printable(&status.reason));
+                if status.state() != State::Attached && self.warned.insert(warning.clone()) {
+                    log::warn!("{warning}");
+                }
+                if self.by_id(status.process).is_some() {
+                    self.shared.writer.facts().statuses.push(status);
+                }
+            }
+            Finding::Gone(id) => {
+                self.by_id(id).into_iter().for_each(|traced| traced.is_gone = true)
+            }
+        }
+    }
+
+    /// Catches up with the kernel's `entries`, which know of forks, exits and losses that events
+    /// may not have told. All events from before they were read must be handled.
+    pub fn reconcile(&mut self, mut entries: Vec<(u32, Followed)>, read_ns: u64) {
+        entries.sort_by_key(|(_, entry)| entry.start_ns);
+        for (pid, entry) in entries {
+            self.ensure(pid, entry.start_ns, entry.parent, read_ns);
+            let is_same = |traced: &&mut Traced| traced.process.start_ns == tick_of(entry.start_ns);
+            let Some(traced) = self.by_pid.get_mut(&pid).filter(is_same) else { continue };
+            traced.count_losses(&entry, read_ns, &mut self.shared);
+            // An exit that is newer than the entry waits a round, for its last counts.
+            if entry.exited != 0
+                || (traced.is_gone
+                    && traced.process.exit_ns.is_none_or(|exit_ns| exit_ns < read_ns))
+            {
+                self.retire(pid, read_ns, End::Exited);
+                self.table.forget(pid, entry.start_ns);
+            }
+        }
+    }
+
+    /// Calls `each` on every process, and gathers the spans that it returns.
+    pub fn gather(
+        &mut self,
+        mut each: impl FnMut(&mut Traced, &mut Shared) -> Vec<Event>,
+    ) -> Vec<Event> {
+        self.by_pid.values_mut().flat_map(|traced| each(traced, &mut self.shared)).collect()
+    }
+
+    /// Makes `pid` mean the process that started at `start_ns`, unless a later one has it.
+    fn ensure(&mut self, pid: u32, start_ns: u64, parent: u32, now_ns: u64) {
+        if self.by_pid.get(&pid).is_none_or(|known| known.process.start_ns < tick_of(start_ns)) {
+            self.retire(pid, now_ns, End::Lost);
+            self.add(
+                pid,
+                start_ns,
+                parent,
+                Target::open_exactly(pid, start_ns),
+                start_ns.min(now_ns),
+            );
+        }
+    }
+
+    /// Until the tracker says better, a child is what its parent is, or that one's worker.
+    fn add(&mut self, pid: u32, start_ns: u64, parent: u32, target: Option<Target>, since_ns: u64) {
+        self.last_id += 1;
+        let id = self.last_id;
+        let parent = self.by_pid.get(&parent).map(|parent| &parent.process);
+        let mut process =
+            parent.cloned().unwrap_or_else(|| Process { lead: id, ..Process::default() });
+        (process.id, process.pid, process.start_ns, process.exit_ns) =
+            (id, pid, tick_of(start_ns), None);
+        if process.part() == Part::Rank {
+            process.set_part(Part::Worker);
+        }
+        let target = target.map(Arc::new);
+        let _ = self.notices.send(Notice::Appeared {
+            id,
+            parent: parent.map(|parent| parent.id),
+            target: target.clone(),
+        });
+        self.shared.writer.facts().processes.push(process.clone());
+        self.by_pid.insert(pid, Traced::new(process, target, since_ns, self.with_sched));
+    }
+
+    /// Forgets a process, ending it first if its exit was not seen.
+    fn retire(&mut self, pid: u32, time_ns: u64, how: End) {
+        if let Some(mut traced) = self.by_pid.remove(&pid).filter(|traced| !traced.has_exited()) {
+            traced.exit(time_ns, how, &mut self.shared);
+            let _ = self.notices.send(Notice::Exited(traced.process.id));
+        }
+    }
+
+    fn by_id(&mut self, id: u32) -> Option<&mut Traced> {
+        self.by_pid.values_mut().find(|traced| traced.process.id == id)
+    }
+}

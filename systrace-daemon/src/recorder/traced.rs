@@ -1,0 +1,226 @@
+//! One process on its way into the recording: its collectors, its ledger and its losses.
+
+use std::{ops::Range, sync::Arc};
+
+use systrace_common::process::Followed;
+use systrace_timeline::{
+    End, Event, Role, Writer,
+    ledger::Ledger,
+    proto::{LedgerRow, Loss, Process, Thread, loss::Cause},
+};
+
+use crate::{
+    catalog::{Catalog, Pattern},
+    clock,
+    collectors::{Collectors, Context, Output},
+    kernel::{KernelEvent, Payload},
+    symbolize::Symbolizer,
+    target::Target,
+    tracker::Activity,
+};
+
+/// What all processes share.
+pub struct Shared {
+    pub catalog: Arc<Catalog>,
+    pub symbolizer: Symbolizer,
+    pub writer: Writer,
+    /// Records lost to a full ring so far.
+    pub lost: u64,
+}
+
+pub struct Traced {
+    /// As last written.
+    pub process: Process,
+    pub activity: Activity,
+    /// `/proc` shows that it has exited, whether or not an event says so.
+    pub is_gone: bool,
+    target: Option<Arc<Target>>,
+    collectors: Collectors,
+    ledger: Ledger,
+    outputs: Vec<Output>,
+    /// Nothing before this time was dropped unnoticed.
+    seen_until_ns: u64,
+    drops_seen: u32,
+    /// Encloses the drops that are not recorded as a loss yet.
+    blind: Option<Range<u64>>,
+    /// The kernel's counters as last recorded.
+    counted: Followed,
+}
+
+impl Traced {
+    pub fn new(
+        process: Process,
+        target: Option<Arc<Target>>,
+        since_ns: u64,
+        with_sched: bool,
+    ) -> Self {
+        Self {
+            activity: Activity::None,
+            is_gone: false,
+            target,
+            collectors: Collectors::new(process.id, with_sched),
+            ledger: Ledger::new(process.id, process.pid, since_ns),
+            outputs: Vec::new(),
+            seen_until_ns: since_ns,
+            drops_seen: 0,
+            blind: None,
+            counted: Followed::default(),
+            process,
+        }
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.process.exit_ns.is_some()
+    }
+
+    /// Reads from `/proc` what the threads are doing, for those that events have not shown.
+    pub fn adopt_threads(&mut self, shared: &mut Shared) {
+        let threads = self.target.as_deref().map(Target::threads).unwrap_or_default();
+        self.collectors.adopt(threads, clock::now_ns(), &mut self.outputs);
+        self.record_outputs(shared);
+    }
+
+    pub fn handle(&mut self, event: &KernelEvent<'_>, shared: &mut Shared) {
+        let header = event.header;
+        self.notice_drops(header.drops, header.time_ns, shared);
+        let mut caller = |address| shared.symbolizer.caller(self.target.as_deref(), address);
+        let mut context = Context { catalog: &shared.catalog, caller: &mut caller };
+        self.collectors.handle(event, &mut context, &mut self.outputs);
+        self.record_outputs(shared);
+        if let Payload::ThreadExit = event.payload {
+            self.ledger.thread_ended(header.tid);
+            shared.writer.thread_ended(self.process.id, header.tid);
+        }
+    }
+
+    /// Records what `counters` add. All events from before they were read must be handled.
+    pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
+        self.notice_drops(counters.drops as u32, read_ns, shared);
+        let Some(blind) = self.blind.clone().filter(|_| counters.drops > self.counted.drops) else {
+            return;
+        };
+        let counts = counters
+            .lost
+            .iter()
+            .zip(self.counted.lost)
+            .map(|(now, before)| now.saturating_sub(before));
+        let mut lost: Vec<_> = shared
+            .catalog
+            .collectors
+            .iter()
+            .cloned()
+            .zip(counts)
+            .filter(|&(_, count)| count > 0)
+            .collect();
+        if lost.is_empty() {
+            lost.push((String::new(), 0));
+        }
+        for (collector, count) in lost {
+            let (process, cause) = (self.process.id, Cause::RingFull.into());
+            shared.lost += count;
+            shared.writer.facts().losses.push(Loss {
+                process,
+                collector,
+                cause,
+                count,
+                start_ns: blind.start,
+                end_ns: blind.end,
+            });
+        }
+        self.counted = *counters;
+        if self.drops_seen == counters.drops as u32 {
+            self.blind = None;
+            // A thread that is stuck would send no event to show it again.
+            if !self.has_exited() {
+                self.adopt_threads(shared);
+            }
+        }
+    }
+
+    /// Brings the ledger up to `now_ns`, and returns the spans in flight.
+    pub fn advance(&mut self, now_ns: u64, shared: &mut Shared) -> Vec<Event> {
+        if self.has_exited() {
+            return Vec::new();
+        }
+        let in_flight = self.collectors.in_flight();
+        // Events that were dropped after the last one may be known only to the kernel as yet.
+        let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
+        self.record_rows(rows, shared);
+        in_flight.spans
+    }
+
+    /// Closes the ledger as the recording ends, and returns the spans in flight.
+    pub fn stop(&mut self, now_ns: u64, shared: &mut Shared) -> Vec<Event> {
+        if self.has_exited() { Vec::new() } else { self.interrupt_ledger(now_ns..now_ns, shared) }
+    }
+
+    pub fn exit(&mut self, time_ns: u64, how: End, shared: &mut Shared) {
+        self.interrupt_ledger(time_ns..time_ns, shared);
+        self.collectors.end_all(how, (how == End::Exited).then_some(time_ns), &mut self.outputs);
+        self.record_outputs(shared);
+        self.process.exit_ns = Some(time_ns);
+        shared.writer.facts().processes.push(self.process.clone());
+    }
+
+    /// Any span in flight may have ended among dropped events, and its handle be in use again.
+    fn notice_drops(&mut self, drops: u32, time_ns: u64, shared: &mut Shared) {
+        // Another thread's event can bring an older count.
+        if drops.wrapping_sub(self.drops_seen).cast_signed() > 0 {
+            let gap = self.seen_until_ns..time_ns.max(self.seen_until_ns);
+            self.drops_seen = drops;
+            self.blind = Some(self.blind.as_ref().map_or(gap.start, |blind| blind.start)..gap.end);
+            if !self.has_exited() {
+                self.interrupt_ledger(gap, shared);
+                self.collectors.end_all(End::Lost, None, &mut self.outputs);
+                self.record_outputs(shared);
+            }
+        }
+        self.seen_until_ns = self.seen_until_ns.max(time_ns);
+    }
+
+    fn interrupt_ledger(&mut self, gap: Range<u64>, shared: &mut Shared) -> Vec<Event> {
+        let in_flight = self.collectors.in_flight();
+        let rows = self.ledger.interrupt(gap.start, gap.end, &in_flight);
+        self.record_rows(rows, shared);
+        in_flight.spans
+    }
+
+    fn record_rows(&self, rows: Vec<LedgerRow>, shared: &mut Shared) {
+        let leads = self.process.lead == self.process.id;
+        shared
+            .writer
+            .facts()
+            .rows
+            .extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
+    }
+
+    fn record_outputs(&mut self, shared: &mut Shared) {
+        for output in self.outputs.drain(..) {
+            match output {
+                Output::Began { role, tid, .. } => {
+                    self.activity = self.activity.max(match role {
+                        Role::Optimizer => Activity::Steps,
+                        Role::Collective => Activity::Communicates,
+                        _ => Activity::None,
+                    });
+                    self.ledger.began(role, tid);
+                }
+                Output::Event(event) => {
+                    self.ledger.ended(&event);
+                    shared.writer.event(event);
+                }
+                Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
+                Output::ThreadNamed { tid, name } => {
+                    if Pattern::any(&shared.catalog.backward_threads, name.as_bytes()) {
+                        self.ledger.add_helper(tid);
+                    }
+                    shared.writer.facts().threads.push(Thread {
+                        process: self.process.id,
+                        tid,
+                        name: name.to_string(),
+                    });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The files that a process has mapped as code.
+
+use std::{
+    io,
+    ops::Range,
+    sync::{Arc, OnceLock, PoisonError},
+};
+
+use super::Target;
+use crate::binary::{Libraries, Library};
+
+const MAX_MAPS_BYTES: u64 = 64 << 20;
+const MAX_MAPPINGS: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    pub addresses: Range<u64>,
+    /// Of its first byte, in the file.
+    pub offset: u64,
+    /// As the process sees it, so only a label.
+    pub path: Arc<str>,
+    inode: u64,
+    library: OnceLock<Arc<Library>>,
+}
+
+impl Mapping {
+    /// procfs's parser gives up on a whole file if one path in it is not UTF-8.
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        fields.next().filter(|permissions| permissions.contains('x'))?;
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (offset, inode) = (hex(fields.next()?)?, fields.nth(1)?.parse().ok()?);
+        let path = fields.next()?.trim_start().trim_end_matches(" (deleted)");
+        // To open a device, as a driver's mapping would have us do, is to act on it.
+        let is_file = inode != 0
+            && path.starts_with('/')
+            && (!path.starts_with("/dev/") || path.starts_with("/dev/shm/"));
+        is_file.then_some(())?;
+        Some(Self {
+            addresses: hex(start)?..hex(end)?,
+            offset,
+            path: path.into(),
+            inode,
+            library: OnceLock::new(),
+        })
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// The address of the byte at `offset` in the file, if it is mapped here.
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let address = self.addresses.start.checked_add(offset.checked_sub(self.offset)?)?;
+        self.addresses.contains(&address).then_some(address)
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        (&self.addresses, self.offset, self.inode) == (&other.addresses, other.offset, other.inode)
+    }
+}
+
+impl Target {
+    /// Reads the code mappings anew. Those of a process that has exited stay as they were.
+    pub fn refresh_code(&self) -> Arc<[Mapping]> {
+        let maps = self.read("maps", MAX_MAPS_BYTES).unwrap_or_default();
+        let known = self.code();
+        if maps.is_empty() {
+            return known;
+        }
+        let keep_open_file = |mapping: Mapping| {
+            let index = known.partition_point(|old| old.addresses.start < mapping.addresses.start);
+            known.get(index).filter(|old| old.is_same(&mapping)).cloned().unwrap_or(mapping)
+        };
+        let maps = String::from_utf8_lossy(&maps);
+        let code: Arc<[_]> = maps
+            .lines()
+            .filter_map(Mapping::parse)
+            .take(MAX_MAPPINGS)
+            .map(keep_open_file)
+            .collect();
+        *self.code.lock().unwrap_or_else(PoisonError::into_inner) = code.clone();
+        code
+    }
+
+    /// Opens the very file behind `mapping`, be it deleted, replaced or in a container.
+    pub fn library(&self, mapping: &Mapping, libraries: &Libraries) -> io::Result<Arc<Library>> {
+        if let Some(library) = mapping.library.get() {
+            return Ok(library.clone());
+        }
+        let Range { start, end } = mapping.addresses;
+        let link = format!("map_files/{start:x}-{end:x}");
+        if !std::fs::metadata(format!("/proc/{}/{link}", self.pid))?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let library =
+            libraries.share(self.process.open_relative(&link).map_err(io::Error::other)?)?;
+        Ok(mapping.library.get_or_init(|| library).clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_only_code_in_files() {
+        let mapping =
+            Mapping::parse("7000-9000 r-xp 00001000 fe:00 42     /my libs/libx.so (deleted)")
+                .unwrap();
+        assert_eq!((mapping.file_name(), mapping.address_of(0x1010)), ("libx.so", Some(0x7010)));
+        assert_eq!([mapping.address_of(0xfff), mapping.address_of(0x3000)], [None, None]);
+        for line in [
+            "7000-9000 rw-p 00001000 fe:00 42     /lib/libx.so",
+            "7000-9000 r-xp 00000000 00:00 0      [vdso]",
+            "7000-9000 rwxp 00000000 00:00 0 ",
+            "7000-9000 rwxs 00000000 00:05 7      /dev/davinci0",
+        ] {
+            assert!(Mapping::parse(line).is_none(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! One traced process, as `/proc` shows it. Everything here only reads, and with bounds.
+
+mod code;
+mod environ;
+mod title;
+pub mod tree;
+
+use std::{
+    io::Read as _,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+pub use code::Mapping;
+pub use environ::LiveEnvironment;
+use procfs::{ProcResult, process::Process};
+
+/// A handle to one process. It never comes to mean another that is given the same pid.
+#[derive(Debug)]
+pub struct Target {
+    pub pid: u32,
+    /// To the resolution of [`tick_of`].
+    pub start_ns: u64,
+    /// Holds the process's folder in `/proc` open.
+    process: Process,
+    code: Mutex<Arc<[Mapping]>>,
+}
+
+/// A thread as it was when its process was adopted.
+#[derive(Debug)]
+pub struct ThreadState {
+    pub tid: u32,
+    pub name: String,
+    pub runnable: bool,
+}
+
+/// Rounds a start time down to what `/proc` can tell apart.
+pub fn tick_of(start_ns: u64) -> u64 {
+    start_ns - start_ns % tick_ns()
+}
+
+fn tick_ns() -> u64 {
+    1_000_000_000 / procfs::ticks_per_second()
+}
+
+impl Target {
+    pub fn open(pid: u32) -> ProcResult<Self> {
+        let process = Process::new(pid.cast_signed())?;
+        Ok(Self {
+            pid,
+            start_ns: process.stat()?.starttime * tick_ns(),
+            process,
+            code: Mutex::default(),
+        })
+    }
+
+    /// Opens `pid` only if it is still the process that started at `start_ns`.
+    pub fn open_exactly(pid: u32, start_ns: u64) -> Option<Self> {
+        Self::open(pid).ok().filter(|target| target.start_ns == tick_of(start_ns))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.code_size().is_some()
+    }
+
+    /// A number that changes when code is loaded or unloaded, and is far cheaper to read than
+    /// the mappings. `None` once the process has exited.
+    pub fn code_size(&self) -> Option<u64> {
+        let status = match self.read("status", 16 << 10) {
+            Ok(status) => status,
+            Err(procfs::ProcError::NotFound(_)) => return None,
+            Err(procfs::ProcError::Io(error, _)) if error.raw_os_error() == Some(libc::ESRCH) => {
+                return None;
+            }
+            // A shortage in the daemon says nothing about the process.
+            Err(_) => return Some(0),
+        };
+        // The name in it need not be UTF-8, which procfs's own parser insists on.
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| {
+            status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
+        };
+        let kilobytes = |name| field(name).and_then(|value| value.parse().ok()).unwrap_or(0_u64);
+        let has_exited = matches!(field("State:"), Some("Z" | "X"))
+            && matches!(field("Threads:"), Some("0" | "1"));
+        (!has_exited).then(|| kilobytes("VmExe:") + kilobytes("VmLib:"))
+    }
+
+    pub fn threads(&self) -> Vec<ThreadState> {
+        let tasks = self.process.tasks().into_iter().flatten().flatten();
+        let live = tasks
+            .filter_map(|task| task.stat().ok())
+            .filter(|stat| !matches!(stat.state, 'Z' | 'X'));
+        live.map(|stat| ThreadState {
+            tid: stat.pid.cast_unsigned(),
+            runnable: stat.state == 'R',
+            name: stat.comm,
+        })
+        .collect()
+    }
+
+    /// The code mappings as they were last read.
+    pub fn code(&self) -> Arc<[Mapping]> {
+        self.code.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn read(&self, name: &str, limit: u64) -> ProcResult<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(2048);
+        self.process.open_relative(name)?.take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_handle_is_to_one_process_only() {
+        let mut child = Command::new("sleep").arg("60").spawn().unwrap();
+        let target = Target::open(child.id()).unwrap();
+        assert!(target.is_alive());
+        assert!(Target::open_exactly(child.id(), target.start_ns + 1).is_some());
+        assert!(Target::open_exactly(child.id(), target.start_ns + tick_ns()).is_none());
+        child.kill().unwrap();
+        child.wait().unwrap();
+        assert!(!target.is_alive());
+    }
+}

@@ -1,0 +1,375 @@
+//! Which processes are ranks, which work for one, and what their numbers are.
+//!
+//! Variables alone do not tell: workers inherit `RANK`, and a launcher or a wrapping shell may
+//! have one too. So this weighs who set a variable, who has loaded a framework, and who trains.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use systrace_timeline::proto::{Rank, process::Part};
+
+const START_ORDER: &str = "start order";
+/// Bounds a process that keeps changing its variables.
+const MAX_PAST_CLAIMS: usize = 1024;
+
+/// The most that a process has been seen to do.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Activity {
+    #[default]
+    None,
+    /// It has entered a collective, which a rank's checkpoint writer does too.
+    Communicates,
+    /// It has stepped an optimizer.
+    Steps,
+}
+
+/// What is known of one process.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Evidence {
+    /// The ranks that its variables give it, the likeliest first.
+    pub claims: Vec<Rank>,
+    /// It has loaded a library that the catalog knows.
+    pub has_framework: bool,
+    pub activity: Activity,
+    /// It runs its parent's program, or an interpreter that `multiprocessing` spawned.
+    pub is_forked: bool,
+    pub is_spawned: bool,
+    /// It has named itself as a worker.
+    pub says_worker: bool,
+}
+
+impl Evidence {
+    fn trains(&self) -> bool {
+        self.activity > Activity::None
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Identity {
+    pub part: Part,
+    pub lead: u32,
+    pub rank: Option<Rank>,
+}
+
+#[derive(Default)]
+struct Node {
+    parent: Option<u32>,
+    evidence: Evidence,
+    /// All that its children can have inherited.
+    past_claims: Vec<Rank>,
+    /// Once it has exited, the first id that it did not live beside.
+    outlived_from: Option<u32>,
+}
+
+/// The traced processes by id. Ids rise in start order, so parents come first.
+#[derive(Default)]
+pub struct Family {
+    nodes: BTreeMap<u32, Node>,
+    next_id: u32,
+}
+
+/// The claim that counts for a process.
+#[derive(Clone, Copy, Default)]
+struct Claim<'a> {
+    rank: Option<&'a Rank>,
+    /// Its parent never had it, so a launcher or the process itself set it.
+    is_own: bool,
+}
+
+impl Family {
+    pub fn add(&mut self, id: u32, parent: Option<u32>) {
+        let parent = parent.filter(|parent| self.nodes.contains_key(parent));
+        self.nodes.insert(id, Node { parent, ..Node::default() });
+        self.next_id = self.next_id.max(id + 1);
+    }
+
+    pub fn update(&mut self, id: u32, evidence: Evidence) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        for claim in &evidence.claims {
+            if !node.past_claims.iter().any(|past| is_same(past, claim))
+                && node.past_claims.len() < MAX_PAST_CLAIMS
+            {
+                node.past_claims.push(claim.clone());
+            }
+        }
+        node.evidence = evidence;
+    }
+
+    /// A rank is remembered while its parent is, because it shows that to be a launcher and
+    /// keeps its siblings' numbers in place. Others are, only while they have descendants.
+    pub fn exited(&mut self, id: u32, was_rank: bool) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        node.outlived_from = Some(self.next_id);
+        if !was_rank {
+            node.evidence = Evidence::default();
+        }
+        let mut needed: BTreeSet<u32> = BTreeSet::new();
+        for (&id, _) in self.nodes.iter().filter(|(_, node)| node.outlived_from.is_none()) {
+            needed.extend(self.ancestors(id).chain([id]));
+        }
+        self.nodes.retain(|id, node| {
+            let was_rank = node.evidence != Evidence::default();
+            if was_rank && node.parent.is_some_and(|parent| needed.contains(&parent)) {
+                return true;
+            }
+            needed.contains(id)
+        });
+    }
+
+    pub fn identities(&self) -> BTreeMap<u32, Identity> {
+        let claims = self.claims();
+        let (mut launchers, mut wrappers) = (BTreeSet::new(), BTreeSet::new());
+        for (&id, node) in &self.nodes {
+            if node.evidence.trains() || claims[&id].is_own {
+                launchers.extend(self.ancestors(id));
+            } else if node.evidence.has_framework {
+                wrappers.extend(self.ancestors(id));
+            }
+        }
+        let has_named_child = |parent: Option<u32>| {
+            self.nodes.iter().any(|(id, node)| node.parent == parent && claims[id].is_own)
+        };
+
+        let mut identities: BTreeMap<u32, Identity> = BTreeMap::new();
+        for (&id, Node { parent, evidence, .. }) in &self.nodes {
+            let above = parent.and_then(|parent| identities.get(&parent));
+            let rank_above = above.filter(|above| above.part != Part::Other);
+            let claim = claims[&id];
+            let repeats_above = rank_above
+                .and_then(|above| Some(is_same(above.rank.as_ref()?, claim.rank?)))
+                == Some(true);
+            let is_rank = match evidence.activity {
+                Activity::Steps => true,
+                Activity::Communicates => !repeats_above,
+                Activity::None if rank_above.is_some() || launchers.contains(&id) => false,
+                Activity::None if evidence.says_worker && parent.is_some() => false,
+                Activity::None if claim.rank.is_some() => {
+                    evidence.has_framework || (claim.is_own && !wrappers.contains(&id))
+                }
+                Activity::None => {
+                    evidence.is_spawned
+                        && evidence.has_framework
+                        && parent.is_some()
+                        && !has_named_child(*parent)
+                }
+            };
+            let identity = if is_rank {
+                Identity {
+                    part: Part::Rank,
+                    lead: id,
+                    rank: self.number(id, &claims).filter(|_| !repeats_above),
+                }
+            } else if let Some(above) = rank_above {
+                Identity { part: Part::Worker, ..above.clone() }
+            } else {
+                Identity {
+                    part: Part::Other,
+                    lead: above.map_or(id, |above| above.lead),
+                    rank: None,
+                }
+            };
+            identities.insert(id, identity);
+        }
+        identities
+    }
+
+    /// The innermost launcher is the one whose claim the parent never had, or gave each child in
+    /// turn, as a shell does that exports a variable in a loop.
+    fn claims(&self) -> BTreeMap<u32, Claim<'_>> {
+        let mut handed_out: BTreeMap<_, BTreeSet<u32>> = BTreeMap::new();
+        for node in self.nodes.values() {
+            for claim in &node.evidence.claims {
+                handed_out.entry((node.parent, &claim.source)).or_default().insert(claim.number);
+            }
+        }
+        let mut claims: BTreeMap<u32, Claim<'_>> = BTreeMap::new();
+        for (&id, node) in &self.nodes {
+            let all = &node.evidence.claims;
+            let inherited = node.parent.map_or(&[][..], |parent| &self.nodes[&parent].past_claims);
+            let own = all.iter().find(|claim| {
+                !inherited.iter().any(|past| is_same(past, claim))
+                    || handed_out[&(node.parent, &claim.source)].len() > 1
+            });
+            let parents = node.parent.and_then(|parent| claims[&parent].rank);
+            let like_parents =
+                || all.iter().find(|claim| Some(&claim.source) == parents.map(|rank| &rank.source));
+            claims.insert(
+                id,
+                Claim { rank: own.or_else(like_parents).or(all.first()), is_own: own.is_some() },
+            );
+        }
+        claims
+    }
+
+    /// The claim of a rank, unless it is one of several that `multiprocessing` made with the
+    /// same one or with none. Those are numbered in the order in which they started.
+    fn number(&self, id: u32, claims: &BTreeMap<u32, Claim<'_>>) -> Option<Rank> {
+        let (node, claim) = (&self.nodes[&id], claims[&id].rank);
+        let is_alike = |&(other_id, other): &(&u32, &Node)| {
+            let Evidence { is_forked, is_spawned, says_worker, .. } = other.evidence;
+            let overlaps = other.outlived_from.is_none_or(|from| id < from)
+                && node.outlived_from.is_none_or(|from| *other_id < from);
+            other.parent == node.parent
+                && claims[other_id].rank == claim
+                && overlaps
+                && !says_worker
+                && (is_spawned || (is_forked && other.evidence.trains()))
+        };
+        let siblings: Vec<u32> = self.nodes.iter().filter(is_alike).map(|(&id, _)| id).collect();
+        let order = siblings.iter().position(|&sibling| sibling == id);
+        let (Some(parent), Some(order), true) =
+            (node.parent, order, claim.is_none() || siblings.len() > 1)
+        else {
+            return claim.cloned();
+        };
+        let (order, count) = (order as u32, siblings.len() as u32);
+        Some(Rank {
+            number: claim
+                .map_or(0, |claim| claim.number)
+                .saturating_mul(count)
+                .saturating_add(order),
+            guessed: true,
+            source: START_ORDER.into(),
+            local: Some(order),
+            world_size: None,
+            job: claim
+                .map_or_else(|| format!("children of process {parent}"), |claim| claim.job.clone()),
+            restarts: 0,
+        })
+    }
+
+    fn ancestors(&self, id: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(self.nodes[&id].parent, |parent| self.nodes[parent].parent)
+    }
+}
+
+/// A helper of a rank may meet its peers at another port, and is still that rank's.
+fn is_same(one: &Rank, other: &Rank) -> bool {
+    (&one.source, one.number, one.local) == (&other.source, other.number, other.local)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::Catalog;
+
+    /// A line for each process, with ids from 1: its parent's id, then variables and traits.
+    fn family(processes: &[&str]) -> Family {
+        let launchers = Catalog::load(&[]).unwrap().launchers;
+        let mut family = Family::default();
+        for (id, line) in (1..).zip(processes) {
+            let words: Vec<_> = line.split(' ').collect();
+            let has = |word| words.contains(&word);
+            family.add(id, words[0].parse().ok());
+            let evidence = Evidence {
+                claims: launchers.claims(&launchers.select(&words)),
+                has_framework: has("torch") || has("trains") || has("spawned"),
+                activity: if has("trains") {
+                    Activity::Steps
+                } else if has("talks") {
+                    Activity::Communicates
+                } else {
+                    Activity::None
+                },
+                is_forked: has("forked"),
+                is_spawned: has("spawned"),
+                says_worker: has("worker"),
+            };
+            family.update(id, evidence);
+        }
+        family
+    }
+
+    /// `R` is a rank, `w` a worker and `-` neither; then the number, with `?` for a guess.
+    fn verdict(family: &Family) -> String {
+        let describe = |identity: Identity| {
+            let number = identity
+                .rank
+                .map(|rank| format!("{}{}", rank.number, if rank.guessed { "?" } else { "" }));
+            format!("{}{}", ["-", "R", "w"][identity.part as usize], number.unwrap_or_default())
+        };
+        family.identities().into_values().map(describe).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn tells_ranks_from_launchers_and_workers() {
+        let cases: &[(&str, &[&str], &str)] = &[
+            (
+                "torchrun",
+                &["- torch", "1 RANK=0 trains", "1 RANK=1 trains", "3 RANK=1 torch forked"],
+                "- R0 R1 w1",
+            ),
+            ("torchrun, hung", &["- torch", "1 RANK=1 torch", "2 RANK=1 torch spawned"], "- R1 w1"),
+            ("one rank", &["- RANK=3 torch", "1 RANK=3 torch forked"], "R3 w3"),
+            ("no launcher", &["- trains", "1 torch spawned", "1 torch forked"], "R w w"),
+            ("srun torchrun", &["- SLURM_PROCID=1 torch", "1 SLURM_PROCID=1 RANK=8"], "- R8"),
+            (
+                "Kubeflow",
+                &["- RANK=0 torch", "1 RANK=0 LOCAL_RANK=0 torch", "1 RANK=1 LOCAL_RANK=1 torch"],
+                "- R0 R1",
+            ),
+            (
+                "mpirun in a pod",
+                &["- RANK=0", "1 RANK=0 PMI_RANK=5", "2 RANK=0 PMI_RANK=5 forked"],
+                "- R5 w5",
+            ),
+            ("wrapper script", &["- torch", "1 RANK=1", "2 RANK=1 torch", "2 RANK=1"], "- - R1 -"),
+            (
+                "mp.spawn",
+                &["- torch", "1", "1 spawned", "1 spawned", "4 spawned worker"],
+                "- - R0? R1? w1?",
+            ),
+            (
+                "mp.spawn that sets RANK",
+                &["- torch", "1 spawned RANK=1", "1 spawned RANK=0"],
+                "- R1 R0",
+            ),
+            (
+                "forked trainers",
+                &["- torch", "1 forked", "1 forked trains", "1 forked trains"],
+                "- - R0? R1?",
+            ),
+            (
+                "srun mp.spawn",
+                &[
+                    "- SLURM_PROCID=1 torch",
+                    "1 SLURM_PROCID=1 spawned trains",
+                    "1 SLURM_PROCID=1 spawned trains",
+                ],
+                "- R2? R3?",
+            ),
+            ("export in a loop", &["- RANK_ID=1", "1 RANK_ID=0", "1 RANK_ID=1"], "- R0 R1"),
+            (
+                "checkpoint writer",
+                &["- RANK=1 trains", "1 RANK=1 MASTER_PORT=9 spawned talks"],
+                "R1 w1",
+            ),
+            ("hung, with a helper", &["- RANK=1 torch", "1 RANK=1 MASTER_PORT=9"], "R1 w1"),
+            ("a manager", &["- torch", "1 spawned", "1 spawned RANK=0"], "- - R0"),
+            ("a rank that starts the others", &["- RANK=0 trains", "1 RANK=0 trains"], "R0 R"),
+            ("two jobs from a shell", &["-", "1 trains", "1 trains"], "- R R"),
+        ];
+        for (launch, processes, expected) in cases {
+            assert_eq!(verdict(&family(processes)), *expected, "{launch}");
+        }
+    }
+
+    #[test]
+    fn numbers_stay_when_a_sibling_exits_and_restart_with_a_new_round() {
+        let mut family = family(&["- torch", "1 spawned", "1 spawned"]);
+        family.exited(2, true);
+        assert_eq!(verdict(&family), "- R0? R1?");
+        family.exited(3, true);
+        family.add(4, Some(1));
+        family.update(4, Evidence { is_spawned: true, has_framework: true, ..Evidence::default() });
+        assert_eq!(verdict(&family), "- R0? R1? R0?");
+    }
+
+    #[test]
+    fn helpers_that_exit_are_forgotten() {
+        let mut family = family(&["- RANK=0 trains", "1 RANK=0", "2 RANK=0"]);
+        family.exited(2, false);
+        assert_eq!(family.identities()[&3].lead, 1);
+        family.exited(3, false);
+        assert_eq!(family.nodes.len(), 1);
+    }
+}

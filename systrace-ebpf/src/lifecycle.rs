@@ -1,0 +1,71 @@
+//! Fork, exec and exit. Children are followed here, so that none escapes a busy daemon.
+
+use aya_ebpf::{
+    macros::{map, raw_tracepoint},
+    maps::Array,
+    programs::RawTracePointContext,
+};
+use aya_log_ebpf::debug;
+use systrace_common::{
+    event::{Fork, Kind},
+    process::{Followed, UNCOUNTED},
+};
+
+use crate::{
+    ring,
+    sys::{self, TASK_LAYOUT, read_kernel},
+    task::{PROCESSES, Task, Thread},
+};
+
+/// Children that did not fit in the process table.
+#[map]
+static UNFOLLOWED: Array<u64> = Array::with_max_entries(1, 0);
+
+#[raw_tracepoint]
+fn sched_process_fork(ctx: RawTracePointContext) {
+    follow_child(&ctx, Task(ctx.arg(1)));
+}
+
+#[raw_tracepoint]
+fn sched_process_exec(_: RawTracePointContext) {
+    if let Some(thread) = Thread::current() {
+        ring::send_now(&thread.header(Kind::EXEC), thread.process);
+    }
+}
+
+#[raw_tracepoint]
+fn sched_process_exit(ctx: RawTracePointContext) {
+    let Some(thread) = Thread::current() else { return };
+    if live_threads(Task(ctx.arg(0))) == Some(0) {
+        ring::send_now(&thread.header(Kind::PROCESS_EXIT), thread.process);
+        thread.process.mark_exited();
+    } else {
+        ring::send(&thread.header(Kind::THREAD_EXIT), thread.process, UNCOUNTED);
+    }
+}
+
+#[inline(always)]
+fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
+    let parent = Thread::current()?.pid;
+    let pid = child.pid()?;
+    if child.tid()? != pid {
+        return None;
+    }
+    let start_ns = read_kernel(child.0, TASK_LAYOUT.load().start_boottime)?;
+    if PROCESSES.insert(pid, Followed { start_ns, parent, ..Followed::default() }, 0).is_err() {
+        debug!(ctx, "no room to follow {}, child of {}", pid, parent);
+        sys::increment(UNFOLLOWED.get_ptr_mut(0)?);
+        return None;
+    }
+    let thread = Thread::of(child)?;
+    let header = thread.header(Kind::FORK);
+    ring::send_now(&Fork { header, start_ns, parent, _reserved: 0 }, thread.process);
+    Some(())
+}
+
+/// The kernel has already taken the exiting thread off this count.
+#[inline(always)]
+fn live_threads(task: Task) -> Option<u32> {
+    let layout = TASK_LAYOUT.load();
+    read_kernel(read_kernel(task.0, layout.signal)?, layout.signal_live)
+}

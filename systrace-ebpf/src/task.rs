@@ -1,0 +1,91 @@
+//! Kernel tasks, and which of them are followed.
+
+use aya_ebpf::{helpers::bpf_get_current_pid_tgid, macros::map, maps::HashMap};
+use systrace_common::{
+    event::{Header, Kind},
+    process::{Followed, MAX_PROCESSES},
+};
+
+use crate::sys::{self, PID_NAMESPACE, Process, TASK_LAYOUT, read_kernel};
+
+#[map]
+pub static PROCESSES: HashMap<u32, Followed> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+/// How deep the daemon's own pid namespace can be nested.
+const MAX_NAMESPACE_LEVEL: u32 = 4;
+
+/// The address of a `task_struct`.
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn pid(self) -> Option<u32> {
+        let namespace = PID_NAMESPACE.load();
+        if namespace.inode == 0 {
+            return read_kernel(self.0, TASK_LAYOUT.load().tgid);
+        }
+        Self(read_kernel(self.0, namespace.group_leader)?).number_in_namespace()
+    }
+
+    #[inline(always)]
+    pub fn tid(self) -> Option<u32> {
+        if PID_NAMESPACE.load().inode == 0 {
+            return read_kernel(self.0, TASK_LAYOUT.load().pid);
+        }
+        self.number_in_namespace()
+    }
+
+    /// `bpf_get_ns_current_pid_tgid` serves only the current task, and fails for one in a deeper
+    /// namespace, so this walks the task's numbers itself.
+    #[inline(always)]
+    fn number_in_namespace(self) -> Option<u32> {
+        let layout = PID_NAMESPACE.load();
+        let pid: u64 = read_kernel(self.0, layout.thread_pid)?;
+        let deepest: u32 = read_kernel(pid, layout.level)?;
+        for level in 1..MAX_NAMESPACE_LEVEL + 1 {
+            if level > deepest {
+                break;
+            }
+            let upid = pid + u64::from(layout.numbers + level * layout.upid_size);
+            let namespace = read_kernel(upid, layout.upid_ns)?;
+            if read_kernel::<u32>(namespace, layout.ns_inode)? == layout.inode {
+                return read_kernel(upid, layout.upid_nr);
+            }
+        }
+        None
+    }
+}
+
+/// A thread of a followed process.
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+    pub process: Process,
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn of(task: Task) -> Option<Self> {
+        let pid = task.pid()?;
+        let process = Process::live(&PROCESSES, pid)?;
+        Some(Self { pid, tid: task.tid()?, process })
+    }
+
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        if PID_NAMESPACE.load().inode != 0 {
+            return Self::of(Task(sys::current_task()));
+        }
+        let ids = bpf_get_current_pid_tgid();
+        let pid = (ids >> 32) as u32;
+        Some(Self { pid, tid: ids as u32, process: Process::live(&PROCESSES, pid)? })
+    }
+
+    #[inline(always)]
+    pub fn header(self, kind: Kind) -> Header {
+        let Self { pid, tid, process } = self;
+        Header { time_ns: sys::now_ns(), pid, tid, kind, drops: process.drops() }
+    }
+}

@@ -1,0 +1,219 @@
+//! All that is known of one run of the daemon, short of its events.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf};
+
+use super::{
+    Stream,
+    files::{JobFiles, SegmentFile},
+    hindsight::demote_helpers,
+    line_up::line_up,
+};
+use crate::{
+    proto::{
+        Chunk, ClockSnapshot, CollectorStatus, LedgerRow, Loss, Process, loss::Cause, process::Part,
+    },
+    segment::Fault,
+};
+
+/// One run of the daemon on one host.
+#[derive(Debug, Default)]
+pub struct Job {
+    /// Where it is.
+    pub folder: PathBuf,
+    /// The host's name.
+    pub host: String,
+    /// The clocks as it began.
+    pub origin: ClockSnapshot,
+    /// The last moment that is recorded.
+    pub end_ns: u64,
+    /// False while the daemon runs, and if it was killed.
+    pub finished: bool,
+    /// The furthest that the wall clock moved from where the origin puts it.
+    pub clock_shift_ns: u64,
+    /// The last word on each process, by id.
+    pub processes: BTreeMap<u32, Process>,
+    /// Names by process id and tid.
+    pub threads: BTreeMap<(u32, u32), String>,
+    /// The last word on each collector, by process id, collector and subject.
+    pub statuses: BTreeMap<(u32, String, String), CollectorStatus>,
+    /// All that was dropped.
+    pub losses: Vec<Loss>,
+    /// Rows by process id, in order, with steps lined up across ranks.
+    pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
+    /// The events, in one stream for each rank and one for each launcher.
+    pub streams: Vec<Stream>,
+    has_header: bool,
+}
+
+impl Job {
+    /// Converts a recorded time to Unix nanoseconds.
+    pub fn unix_ns(&self, time_ns: u64) -> u64 {
+        time_ns.wrapping_sub(self.origin.boottime_ns).wrapping_add(self.origin.realtime_ns)
+    }
+
+    /// The ranks, in order. If no process looked like one, those that the daemon was pointed at.
+    pub fn ranks(&self) -> Vec<&Process> {
+        let mut ranks: Vec<_> =
+            self.processes.values().filter(|process| process.part() == Part::Rank).collect();
+        if ranks.is_empty() {
+            ranks.extend(self.processes.values().filter(|process| process.lead == process.id));
+        }
+        ranks.sort_by_key(|process| {
+            process.rank.as_ref().map(|rank| (&rank.job, rank.restarts, rank.number))
+        });
+        ranks
+    }
+
+    /// The rows of a process.
+    pub fn ledger(&self, process: u32) -> &[LedgerRow] {
+        self.ledgers.get(&process).map_or(&[], Vec::as_slice)
+    }
+
+    /// The collectors' statuses that hold for a process.
+    pub fn statuses_of(&self, process: u32) -> impl Iterator<Item = &CollectorStatus> {
+        let of = |id: u32| {
+            let from_id = self.statuses.range((id, String::new(), String::new())..);
+            from_id.map(|(_, status)| status).take_while(move |status| status.process == id)
+        };
+        of(0).chain(of(process))
+    }
+
+    /// The step that `process`, or the rank that it works for, was in at `time_ns`.
+    pub fn step_at(&self, process: &Process, time_ns: u64) -> Option<u64> {
+        let rows =
+            self.ledger(if process.part() == Part::Worker { process.lead } else { process.id });
+        let begun = rows.partition_point(|row| row.start_ns <= time_ns);
+        let row = rows[..begun].last()?;
+        if time_ns < row.end_ns {
+            row.step
+        } else if begun == rows.len() && !row.partial && !self.finished {
+            row.step?.checked_add(1)
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn read(files: JobFiles, damage: &mut Vec<String>) -> Option<Self> {
+        let JobFiles { folder, ledger, streams } = files;
+        let mut job = Self { folder, ..Self::default() };
+        let known_damage = damage.len();
+
+        // Event segments repeat the facts, so they can fill whatever hole the ledger has.
+        let mut holes: Vec<RangeInclusive<u64>> = Vec::new();
+        let mut hole_from = ledger.is_empty().then_some(0);
+        for (index, segment) in ledger.iter().enumerate() {
+            if index > 0 && segment.number != ledger[index - 1].number + 1 {
+                hole_from.get_or_insert(job.end_ns.saturating_add(1));
+            }
+            let read = each_chunk(segment, |chunk| {
+                holes.extend(hole_from.take().map(|from| from..=chunk.time_ns.saturating_sub(1)));
+                job.absorb(chunk);
+            });
+            match read {
+                Ok(()) => {}
+                Err(Fault::Unsealed) if index + 1 == ledger.len() && job.has_header => {}
+                Err(fault) => {
+                    damage.push(segment.describe(&fault));
+                    hole_from.get_or_insert(job.end_ns.saturating_add(1));
+                }
+            }
+        }
+        holes.extend(hole_from.map(|from| from..=u64::MAX));
+        if !holes.is_empty() {
+            for segment in streams.iter().flatten() {
+                // `Stream::new` reports the faults of these.
+                let _ = each_chunk(segment, |chunk| {
+                    if holes.iter().any(|hole| hole.contains(&chunk.time_ns)) {
+                        job.absorb(chunk);
+                    }
+                });
+            }
+        }
+
+        let capped = job.losses.iter().any(|loss| loss.cause() == Cause::DiskCap);
+        for run in streams.iter().chain([&ledger]) {
+            damage.extend(missing_segment(run, capped));
+        }
+        if ledger.is_empty() {
+            damage.push(format!("{} has lost its ledger files", job.folder.display()));
+        }
+        job.streams = streams
+            .into_iter()
+            .map(|segments| Stream::new(segments, job.finished, damage))
+            .collect();
+        if !job.has_header {
+            if damage.len() == known_damage {
+                damage.push(format!("{} is truncated", job.folder.display()));
+            }
+            return None;
+        }
+        let has_steps =
+            |id| job.ledgers.get(&id).is_some_and(|rows| rows.iter().any(|row| row.step.is_some()));
+        demote_helpers(&mut job.processes, has_steps);
+        job.order_ledgers();
+        Some(job)
+    }
+
+    fn absorb(&mut self, chunk: Chunk) {
+        if let Some(header) = chunk.header {
+            (self.host, self.origin, self.has_header) =
+                (header.host, header.origin.unwrap_or_default(), true);
+        }
+        let is_latest = chunk.time_ns >= self.end_ns;
+        self.end_ns = self.end_ns.max(chunk.time_ns);
+        self.finished |= chunk.finished;
+        let facts = chunk.facts.unwrap_or_default();
+        for clock in facts.clocks {
+            let shift_ns = clock.realtime_ns.abs_diff(self.unix_ns(clock.boottime_ns));
+            self.clock_shift_ns = self.clock_shift_ns.max(shift_ns);
+        }
+        for process in facts.processes {
+            if is_latest
+                || self.processes.get(&process.id).is_none_or(|known| known.exit_ns.is_none())
+            {
+                self.processes.insert(process.id, process);
+            }
+        }
+        self.threads.extend(
+            facts.threads.into_iter().map(|thread| ((thread.process, thread.tid), thread.name)),
+        );
+        for status in facts.statuses {
+            self.statuses
+                .insert((status.process, status.collector.clone(), status.subject.clone()), status);
+        }
+        self.losses.extend(facts.losses);
+        for row in facts.rows.into_iter().filter(|row| row.start_ns <= row.end_ns) {
+            self.ledgers.entry(row.process).or_default().push(row);
+        }
+    }
+
+    fn order_ledgers(&mut self) {
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (id, rows) in &mut self.ledgers {
+            rows.sort_by_key(|row| row.start_ns);
+            rows.dedup();
+            let process = self.processes.get(id).filter(|process| process.part() == Part::Rank);
+            if let Some(rank) = process.and_then(|process| process.rank.as_ref()) {
+                groups.entry((&rank.job, rank.restarts)).or_default().push(rows.as_mut_slice());
+            }
+        }
+        groups.into_values().for_each(line_up);
+    }
+}
+
+fn each_chunk(segment: &SegmentFile, mut visit: impl FnMut(Chunk)) -> Result<(), Fault> {
+    let mut chunks = segment.open()?;
+    while let Some(chunk) = chunks.next()? {
+        visit(chunk);
+    }
+    Ok(())
+}
+
+/// The disk cap deletes from the front, and records that as a loss.
+fn missing_segment(run: &[SegmentFile], capped: bool) -> Option<String> {
+    let first = if capped { run.first()?.number } else { 1 };
+    let (_, after_gap) = (u64::from(first)..)
+        .zip(run)
+        .find(|(number, segment)| *number != u64::from(segment.number))?;
+    Some(format!("the segment before {} is missing", after_gap.path.display()))
+}

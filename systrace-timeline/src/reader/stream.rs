@@ -1,0 +1,124 @@
+//! Reading the events of one rank, a chunk at a time.
+
+use std::collections::BTreeMap;
+
+use super::{Job, files::SegmentFile};
+use crate::{
+    End, Event,
+    codec::{Decoder, Malformed},
+    proto::loss::Cause,
+    segment::Fault,
+};
+
+/// The events of one rank and its workers, or of a launcher and its helpers.
+#[derive(Debug)]
+pub struct Stream {
+    segments: Vec<SegmentFile>,
+}
+
+/// What the chunks of one segment leave in flight.
+#[derive(Default)]
+struct InFlight {
+    spans: BTreeMap<u64, Event>,
+    as_of_ns: u64,
+    is_final: bool,
+}
+
+impl Stream {
+    /// Checks the two ends of each segment, which is cheap, and adds what is wrong to `damage`.
+    pub(super) fn new(
+        segments: Vec<SegmentFile>,
+        finished: bool,
+        damage: &mut Vec<String>,
+    ) -> Self {
+        for (index, segment) in segments.iter().enumerate() {
+            let may_be_growing = !finished && index + 1 == segments.len();
+            match segment.open() {
+                Ok(chunks) if chunks.is_sealed() || may_be_growing => {}
+                Err(Fault::Unsealed) if may_be_growing => {}
+                Ok(_) => damage.push(segment.describe(&Fault::Torn)),
+                Err(fault) => damage.push(segment.describe(&fault)),
+            }
+        }
+        Self { segments }
+    }
+
+    /// Its size on disk.
+    pub fn bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.length).sum()
+    }
+
+    /// Gives `visit` each chunk's events and the bytes that they took on disk, and at last the
+    /// spans still in flight. What cannot be read is skipped, and told in `damage`.
+    pub fn read<E>(
+        &self,
+        job: &Job,
+        damage: &mut Vec<String>,
+        mut visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut in_flight = InFlight::default();
+        let mut is_intact = true;
+        for segment in &self.segments {
+            let fault = read_segment(segment, &mut in_flight, &mut visit)?.err();
+            is_intact = matches!(fault, None | Some(Fault::Unsealed));
+            let named = format!("{} ", segment.path.display());
+            if let Some(fault) = fault.filter(|_| !is_intact)
+                && !damage.iter().any(|sentence| sentence.starts_with(&named))
+            {
+                damage.push(segment.describe(&fault));
+            }
+        }
+
+        // `open` is evidence of a hang, so it is given only if no end can have gone missing.
+        let InFlight { spans, as_of_ns, is_final } = in_flight;
+        let unwritten = job
+            .losses
+            .iter()
+            .any(|loss| loss.cause() == Cause::WriteFailed && loss.end_ns > as_of_ns);
+        let end = if is_final || (is_intact && !job.finished && !unwritten) {
+            End::Open
+        } else {
+            End::Lost
+        };
+        visit(spans.into_values().map(|span| span.ended(end, None)).collect(), 0)
+    }
+}
+
+/// The outer error is the visitor's, and the inner one the segment's.
+fn read_segment<E>(
+    segment: &SegmentFile,
+    in_flight: &mut InFlight,
+    visit: &mut impl FnMut(Vec<Event>, u64) -> Result<(), E>,
+) -> Result<Result<(), Fault>, E> {
+    let mut chunks = match segment.open() {
+        Ok(chunks) => chunks,
+        Err(fault) => return Ok(Err(fault)),
+    };
+    let mut decoder = Decoder::default();
+    let mut numbers = 0..;
+    loop {
+        let position = chunks.position();
+        let chunk = match chunks.next() {
+            Ok(Some(chunk)) => chunk,
+            ended => return Ok(ended.map(drop)),
+        };
+        let decoded = decoder
+            .learn(&chunk)
+            .and_then(|()| Ok((decoder.events(&chunk.events)?, decoder.events(&chunk.opened)?)));
+        let (events, opened) = match decoded {
+            Ok(lists) => lists,
+            Err(Malformed) => return Ok(Err(Fault::Corrupt)),
+        };
+        if chunk.header.is_some() {
+            in_flight.spans.clear();
+        }
+        for number in &chunk.closed {
+            in_flight.spans.remove(number);
+        }
+        in_flight
+            .spans
+            .extend(opened.into_iter().zip(&mut numbers).map(|(span, number)| (number, span)));
+        (in_flight.as_of_ns, in_flight.is_final) = (chunk.time_ns, chunk.finished);
+        visit(events, chunks.position() - position)?;
+    }
+}

@@ -1,0 +1,136 @@
+//! The framing of a segment file, and the names of such files.
+
+use std::{
+    fs::File,
+    io::{self, BufReader, Read, Take},
+    os::unix::fs::FileExt as _,
+    path::Path,
+};
+
+use prost::Message as _;
+
+use crate::proto::Chunk;
+
+/// The version of the recording format that this crate writes.
+pub const VERSION: u32 = 1;
+pub const SEAL: &[u8; 8] = b"\0\0\0\0SEAL";
+/// What the segments of the two kinds of run are called.
+pub const LEDGER: &str = "ledger";
+pub const EVENTS: &str = "events";
+
+const MAGIC: &[u8; 8] = b"SYSTRACE";
+const PREAMBLE_BYTES: usize = 12;
+const MAX_CHUNK_BYTES: u64 = 64 << 20;
+const COMPRESSION_LEVEL: i32 = 3;
+
+pub fn file_name(run: &str, number: u32) -> String {
+    format!("{run}-{number:06}.seg")
+}
+
+/// The inverse of [`file_name`].
+pub fn number(run: &str, path: &Path) -> Option<u32> {
+    let name = path.file_name()?.to_str()?;
+    name.strip_prefix(run)?.strip_prefix('-')?.strip_suffix(".seg")?.parse().ok()
+}
+
+/// The bytes that add `chunk` to a segment, or that start one if it has the header.
+pub fn frame(chunk: &Chunk) -> io::Result<Vec<u8>> {
+    let payload = zstd::bulk::compress(&chunk.encode_to_vec(), COMPRESSION_LEVEL)?;
+    let mut bytes = Vec::with_capacity(PREAMBLE_BYTES + 8 + payload.len());
+    if chunk.header.is_some() {
+        bytes.extend(MAGIC);
+        bytes.extend(VERSION.to_le_bytes());
+    }
+    bytes.extend((payload.len() as u32).to_le_bytes());
+    bytes.extend(crc32fast::hash(&payload).to_le_bytes());
+    bytes.extend(payload);
+    Ok(bytes)
+}
+
+/// Why a segment has no more chunks to give, other than its seal.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// It stops after a whole chunk, as it does while it is being written.
+    #[error("is cut short")]
+    Unsealed,
+    #[error("is truncated")]
+    Torn,
+    #[error("is corrupt")]
+    Corrupt,
+    #[error("is not a systrace segment")]
+    Foreign,
+    #[error("has format version {0}, and this systrace reads version {VERSION}: upgrade systrace")]
+    Version(u32),
+    #[error("cannot be read: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The chunks of one segment.
+pub struct Chunks {
+    input: Take<BufReader<File>>,
+    length: u64,
+}
+
+impl Chunks {
+    /// Will read no further than `length`, so a file that grows meanwhile gives a steady view.
+    pub fn open(path: &Path, length: u64) -> Result<Self, Fault> {
+        let mut chunks = Self { input: BufReader::new(File::open(path)?).take(length), length };
+        let preamble = chunks.up_to(PREAMBLE_BYTES as u64)?;
+        let (magic, version) = preamble.split_at(preamble.len().min(MAGIC.len()));
+        if !MAGIC.starts_with(magic) {
+            return Err(Fault::Foreign);
+        }
+        match version.try_into().map(u32::from_le_bytes) {
+            Ok(VERSION) => Ok(chunks),
+            Ok(other) => Err(Fault::Version(other)),
+            Err(_) if preamble.is_empty() => Err(Fault::Unsealed),
+            Err(_) => Err(Fault::Torn),
+        }
+    }
+
+    /// The next chunk, or `None` at the seal.
+    pub fn next(&mut self) -> Result<Option<Chunk>, Fault> {
+        let head = self.up_to(8)?;
+        let [length, checksum] = match head.as_chunks::<4>().0 {
+            _ if head == SEAL => return Ok(None),
+            _ if head.is_empty() => return Err(Fault::Unsealed),
+            &[length, checksum] => [length, checksum].map(u32::from_le_bytes),
+            _ => return Err(Fault::Torn),
+        };
+        if length == 0 || u64::from(length) > MAX_CHUNK_BYTES {
+            return Err(Fault::Corrupt);
+        }
+        let payload = self.up_to(length.into())?;
+        if payload.len() < length as usize {
+            return Err(Fault::Torn);
+        }
+        if crc32fast::hash(&payload) != checksum {
+            return Err(Fault::Corrupt);
+        }
+        let inflated = match zstd::zstd_safe::get_frame_content_size(&payload) {
+            Ok(Some(size @ ..=MAX_CHUNK_BYTES)) => {
+                zstd::bulk::decompress(&payload, size as usize).ok()
+            }
+            _ => None,
+        };
+        inflated.and_then(|bytes| Chunk::decode(&*bytes).ok()).map(Some).ok_or(Fault::Corrupt)
+    }
+
+    /// Whether the segment ends in a seal, without reading what is before it.
+    pub fn is_sealed(&self) -> bool {
+        let mut tail = [0; SEAL.len()];
+        let offset = self.length.saturating_sub(SEAL.len() as u64);
+        self.input.get_ref().get_ref().read_exact_at(&mut tail, offset).is_ok() && tail == *SEAL
+    }
+
+    /// Bytes read so far.
+    pub fn position(&self) -> u64 {
+        self.length - self.input.limit()
+    }
+
+    fn up_to(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length.min(self.input.limit()) as usize);
+        (&mut self.input).take(length).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,79 @@
+//! The facts that still hold, which each new segment repeats so that it stands alone.
+
+use std::collections::BTreeMap;
+
+use crate::proto::{CollectorStatus, Facts, Process, Thread};
+
+#[derive(Default)]
+pub struct Roster {
+    processes: BTreeMap<u32, Process>,
+    threads: BTreeMap<(u32, u32), Thread>,
+    statuses: BTreeMap<(u32, String, String), CollectorStatus>,
+}
+
+impl Roster {
+    pub fn learn(&mut self, facts: &Facts) {
+        for process in &facts.processes {
+            self.processes.insert(process.id, process.clone());
+        }
+        for thread in &facts.threads {
+            self.threads.insert((thread.process, thread.tid), thread.clone());
+        }
+        for status in &facts.statuses {
+            let key = (status.process, status.collector.clone(), status.subject.clone());
+            self.statuses.insert(key, status.clone());
+        }
+    }
+
+    pub fn process(&self, id: u32) -> Option<&Process> {
+        self.processes.get(&id)
+    }
+
+    pub fn forget_thread(&mut self, process: u32, tid: u32) {
+        self.threads.remove(&(process, tid));
+    }
+
+    /// Forgets the processes that have exited, but not one that still leads a live process.
+    pub fn forget_exited(&mut self) {
+        let live = self.processes.values().filter(|process| process.exit_ns.is_none());
+        let needed: std::collections::BTreeSet<_> =
+            live.flat_map(|process| [process.id, process.lead]).collect();
+        if needed.len() != self.processes.len() {
+            self.processes.retain(|id, _| needed.contains(id));
+            self.threads.retain(|(id, _), _| needed.contains(id));
+            self.statuses.retain(|(id, ..), _| *id == 0 || needed.contains(id));
+        }
+    }
+
+    /// `news`, after everything that still holds.
+    pub fn before(&self, news: &Facts) -> Facts {
+        let mut facts = news.clone();
+        facts.processes.retain(|process| !self.processes.contains_key(&process.id));
+        facts.processes.extend(self.processes.values().cloned());
+        facts.threads.retain(|thread| !self.threads.contains_key(&(thread.process, thread.tid)));
+        facts.threads.extend(self.threads.values().cloned());
+        facts
+            .statuses
+            .retain(|status| status.process != 0 && !self.processes.contains_key(&status.process));
+        facts.statuses.extend(self.statuses.values().cloned());
+        facts
+    }
+
+    /// Those of `facts` that are about the processes under `lead`.
+    pub fn under(&self, lead: u32, facts: &Facts) -> Facts {
+        let belongs = |id| self.process(id).is_some_and(|process| process.lead == lead);
+        fn select<T: Clone>(all: &[T], keep: impl Fn(&T) -> bool) -> Vec<T> {
+            all.iter().filter(|fact| keep(fact)).cloned().collect()
+        }
+        Facts {
+            clocks: facts.clocks.clone(),
+            processes: select(&facts.processes, |process| belongs(process.id)),
+            threads: select(&facts.threads, |thread| belongs(thread.process)),
+            statuses: select(&facts.statuses, |status| {
+                status.process == 0 || belongs(status.process)
+            }),
+            losses: select(&facts.losses, |loss| belongs(loss.process)),
+            rows: select(&facts.rows, |row| belongs(row.process)),
+        }
+    }
+}

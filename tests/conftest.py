@@ -1,0 +1,82 @@
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from harness import DAEMON, Rig, build_puppet, events, output_of, wait_for
+
+
+def pytest_sessionstart():
+    if os.geteuid() != 0 or not DAEMON.exists():
+        pytest.exit("these tests need root and a release build: run `cargo xtask test`", 1)
+    # The daemon would run jobs as that user, who cannot enter the tests' folders.
+    os.environ.pop("SUDO_UID", None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    result = yield
+    if result.skipped:
+        result.outcome, result.longrepr = "failed", f"a skip is a failure: {result.longrepr}"
+    return result
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = Rig(tmp_path)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture(scope="session")
+def puppet_program(tmp_path_factory):
+    return build_puppet(tmp_path_factory.mktemp("puppet"))
+
+
+@pytest.fixture
+def puppet(rig, puppet_program):
+    """A running job on the stand-in libraries, as rank 3."""
+    job = rig.start(puppet_program, env={"RANK": "3"})
+    job.ask()
+    return job
+
+
+@pytest.fixture
+def public_folder():
+    """A folder that an unprivileged user can reach, unlike pytest's own."""
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    output_of("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder)
+    yield folder
+    output_of("umount", "--lazy", folder)
+
+
+@pytest.fixture(scope="session")
+def ddp(tmp_path_factory):
+    """The recording of a torchrun job that was attached to while it trained, and the job's logs."""
+    rig = Rig(tmp_path_factory.mktemp("ddp"))
+    try:
+        job = rig.torchrun("ddp.py", rig.folder)
+        logs = [rig.folder / f"rank{rank}.jsonl" for rank in (0, 1)]
+        wait_for(
+            lambda: all(log.exists() and log.read_text().count("\n") > 3 for log in logs), "steps"
+        )
+        daemon = rig.trace(job)
+        (rig.folder / "finish").touch()
+        assert job.finish() == 0
+        daemon.wait()
+    finally:
+        rig.close()
+    logs = [[json.loads(line) for line in log.read_text().splitlines()] for log in logs]
+    return SimpleNamespace(launcher=job.pid, daemon=daemon, logs=logs, events=events(daemon.output))

@@ -1,0 +1,196 @@
+"""Starting jobs and daemons, and reading what they record."""
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+WORKLOADS = TESTS / "workloads"
+BINARIES = Path(os.environ.get("SYSTRACE_BIN", TESTS.parent / "target/release"))
+DAEMON, SYSTRACE = BINARIES / "systrace-daemon", BINARIES / "systrace"
+# Only a bound on how long a failure takes. No test measures speed.
+PATIENCE_S = 120
+
+
+def wait_for(condition, what):
+    """Returns the first true value of `condition`."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+def run(*command, **options):
+    options = {"capture_output": True, "text": True, "timeout": PATIENCE_S} | options
+    return subprocess.run([str(word) for word in command], **options)
+
+
+def output_of(*command, **options):
+    result = run(*command, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def report(folder):
+    return json.loads(output_of(SYSTRACE, "report", folder, "--json"))
+
+
+def events(folder, *filters):
+    lines = output_of(SYSTRACE, "export", folder, "--format=jsonl", "--output=-", *filters)
+    return [json.loads(line) for line in lines.split("\n")[:-1]]
+
+
+def select(records, **fields):
+    chosen = [record for record in records if fields.items() <= record.items()]
+    return sorted(chosen, key=lambda record: record["start_ns"])
+
+
+def assert_steps_match(steps, edges):
+    """`edges` are the job's own times before and after each step's end, one more than steps."""
+    assert len(steps) == len(edges) - 1
+    for step, opening, closing in zip(steps, edges, edges[1:], strict=False):
+        assert opening[0] <= step["start_ns"] <= opening[1]
+        assert closing[0] <= step["end_ns"] <= closing[1]
+    assert [step["step"] - steps[0]["step"] for step in steps] == list(range(len(steps)))
+
+
+def build_puppet(folder, compiler="g++"):
+    """Builds the puppet and the stand-in libraries in `folder`, and returns the program."""
+    compile_ = [compiler, "-O2", "-g", "-std=c++17"]
+    # As distributions build: functions then start with a landing pad, or sign their return address.
+    compile_ += ["-mbranch-protection=standard" if "aarch64" in compiler else "-fcf-protection"]
+    for source, library in [("torch.cpp", "libtorch_cpu.so"), ("hip.cpp", "libamdhip64.so")]:
+        source = TESTS / "stand_ins" / source
+        output_of(*compile_, "-shared", "-fPIC", source, "-o", folder / library)
+    linking = [f"-L{folder}", "-ltorch_cpu", "-ldl", "-pthread", "-Wl,-rpath,$ORIGIN"]
+    output_of(*compile_, WORKLOADS / "puppet.cpp", "-o", folder / "puppet", *linking)
+    return folder / "puppet"
+
+
+def enter_private_network():
+    """torchrun's store listens on every address, so it gets a network with only a loopback."""
+    clone_newnet, siocsifflags, iff_up = 0x40000000, 0x8914, 1
+    assert ctypes.CDLL(None).unshare(clone_newnet) == 0
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, siocsifflags, struct.pack("16sH22x", b"lo", iff_up))
+
+
+class Process(subprocess.Popen):
+    def ask(self, line=""):
+        self.tell(line)
+        return self.answer()
+
+    def tell(self, line=""):
+        self.stdin.write(line + "\n")
+        self.stdin.flush()
+
+    def answer(self):
+        line = self.stdout.readline()
+        assert line, "the process closed its output"
+        return line.strip()
+
+    def finish(self):
+        self.stdin.close()
+        return self.wait(PATIENCE_S)
+
+
+class Daemon:
+    def __init__(self, process, output, log):
+        self.process, self.output, self.log = process, output, log
+
+    def messages(self):
+        return self.log.read_text()
+
+    def wait_until_tracing(self):
+        def is_tracing():
+            has_exited = self.process.poll() is not None
+            found = any(line.startswith("tracing ") for line in self.messages().splitlines())
+            assert found or not has_exited, self.messages()
+            return found
+
+        wait_for(is_tracing, "the daemon to attach")
+        return self
+
+    def wait(self, status=0):
+        assert self.process.wait(PATIENCE_S) == status, self.messages()
+
+    def stop(self, how=signal.SIGINT):
+        self.process.send_signal(how)
+        self.wait(-how if how == signal.SIGKILL else 0)
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        yield
+        self.process.send_signal(signal.SIGCONT)
+
+    def repeat_until_seen(self, action, **fields):
+        """What a process loads or starts is probed a moment later, so this keeps trying."""
+
+        def attempt():
+            action()
+            return select(events(self.output), **fields)
+
+        return wait_for(attempt, f"an event with {fields}")
+
+
+class Rig:
+    """Owns the processes of a test. Each leads a process group, which is killed at the end."""
+
+    def __init__(self, folder):
+        self.folder, self.processes = folder, []
+
+    def start(self, *command, env=None, **options):
+        quiet = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONDONTWRITEBYTECODE": "1"}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = Process(
+            [str(word) for word in command],
+            env=os.environ | quiet | (env or {}),
+            text=True,
+            errors="surrogateescape",
+            start_new_session=True,
+            **(pipes | options),
+        )
+        self.processes.append(process)
+        return process
+
+    def python(self, script, *arguments, **options):
+        return self.start(sys.executable, WORKLOADS / script, *arguments, **options)
+
+    def torchrun(self, script, *arguments):
+        launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+        command = [sys.executable, *launch, WORKLOADS / script, *arguments]
+        return self.start(*command, preexec_fn=enter_private_network)
+
+    def daemon(self, *arguments, output=None, before=(), program=DAEMON, **options):
+        number = len(self.processes)
+        output, log = output or self.folder / f"out{number}", self.folder / f"daemon{number}.log"
+        with log.open("w") as stderr:
+            command = [*before, program, "--output", output, *arguments]
+            return Daemon(self.start(*command, stderr=stderr, **options), output, log)
+
+    def trace(self, job, *arguments, **options):
+        return self.daemon("--pid", job.pid, *arguments, **options).wait_until_tracing()
+
+    def close(self):
+        # torchrun passes SIGTERM on to its ranks, which lead groups of their own.
+        for how in (signal.SIGTERM, signal.SIGKILL):
+            for process in self.processes:
+                if process.poll() is None:
+                    os.killpg(process.pid, how)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(5)
+        for process in self.processes:
+            with contextlib.suppress(OSError):
+                process.stdin.close()

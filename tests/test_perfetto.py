@@ -1,0 +1,88 @@
+"""The export, as Perfetto's own schema and its own UI read it."""
+
+import os
+import pty
+import signal
+
+import perfetto_ui
+import pytest
+from harness import SYSTRACE, events, output_of, run, select, wait_for
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
+
+PROBLEMS = "SELECT name, value FROM stats WHERE value > 0 AND severity IN ('error', 'data_loss')"
+SLICES = """
+    SELECT process.pid, slice.category, slice.name, slice.ts, slice.dur
+    FROM slice
+    LEFT JOIN thread_track ON thread_track.id = slice.track_id
+    LEFT JOIN process_track ON process_track.id = slice.track_id
+    LEFT JOIN thread ON thread.utid = thread_track.utid
+    JOIN process ON process.upid = coalesce(thread.upid, process_track.upid)
+"""
+
+
+def export(folder, trace):
+    output_of(SYSTRACE, "export", folder, "--output", trace)
+    return trace
+
+
+def as_slice(event):
+    name = f"step {event['step']}" if event["role"] == "step" else event["name"]
+    unended = -1 if event["args"].get("end") == "open" else 0
+    length = event["end_ns"] - event["start_ns"] if event["end_ns"] else unended
+    return event["pid"], event["role"] or event["kind"], name, event["start_ns"], length
+
+
+def test_every_field_is_one_that_perfetto_defines(ddp, tmp_path):
+    trace = Trace.FromString(export(ddp.daemon.output, tmp_path / "t").read_bytes())
+    size = trace.ByteSize()
+    trace.DiscardUnknownFields()
+    assert trace.ByteSize() == size
+    begun = [packet for packet in trace.packet if packet.track_event.HasField("name_iid")]
+    assert len(begun) == len(ddp.events)
+
+
+@pytest.mark.slow
+def test_the_ui_shows_every_span_of_a_ddp_job(ddp, tmp_path):
+    with perfetto_ui.opened(export(ddp.daemon.output, tmp_path / "job.pftrace")) as page:
+        assert perfetto_ui.query(page, PROBLEMS) == []
+        slices = perfetto_ui.query(page, SLICES)
+        names = dict(perfetto_ui.query(page, "SELECT pid, name FROM process"))
+    assert sorted(slices) == sorted(map(as_slice, ddp.events))
+    for rank in (0, 1):
+        pid = ddp.logs[rank][0]["pid"]
+        assert names[pid].startswith(f"rank {rank}: ddp.py")
+        assert {category for owner, category, *_ in slices if owner == pid} == {
+            *("step", "data", "forward", "backward", "optimizer", "range"),
+            *("collective", "peer_wait", "off_cpu", "run_queue"),
+        }
+
+
+@pytest.mark.slow
+def test_the_ui_shows_a_hang_a_loss_and_an_allocation(rig, puppet, puppet_program):
+    puppet.ask(f"load {puppet_program.parent}/libamdhip64.so")
+    daemon = rig.trace(puppet, "--ring-size=4KiB")
+    with daemon.frozen():
+        puppet.ask("ranges 100")
+    wait_for(lambda: select(events(daemon.output), kind="loss"), "the loss")
+    daemon.repeat_until_seen(lambda: puppet.ask("allocate 64"), kind="alloc")
+    puppet.ask("hang <b>stuck</b>")
+    daemon.stop(signal.SIGTERM)
+
+    with perfetto_ui.opened(export(daemon.output, rig.folder / "job.pftrace")) as page:
+        assert perfetto_ui.query(page, PROBLEMS) == []
+        slices = perfetto_ui.query(page, SLICES)
+    recorded = events(daemon.output)
+    expected = [as_slice(event) for event in recorded if event["kind"] != "loss"]
+    assert sorted(row for row in slices if row[1] != "loss") == sorted(expected)
+    assert len(slices) == len(recorded)
+    assert [row[4] for row in slices if row[2] == "<b>stuck</b>"] == [-1]
+
+
+def test_progress_is_drawn_on_a_terminal_only(ddp, tmp_path):
+    command = [SYSTRACE, "export", ddp.daemon.output, "--output", tmp_path / "t"]
+    assert run(*command).stderr == ""
+    screen, terminal = pty.openpty()
+    run(*command, capture_output=False, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+    os.close(terminal)
+    assert b"exporting" in os.read(screen, 4096)
+    os.close(screen)

@@ -1,0 +1,42 @@
+//! `cargo xtask test`: lints first, then unit tests, then the real daemon on real jobs.
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::{generated, setup, vm, workspace::Workspace};
+
+const QUICK_PACKAGES: &[&str] = &["g++", "libamdhip64-5", "sudo", "util-linux"];
+const SLOW_PACKAGES: &[&str] =
+    &["chromium", "cpio", "g++-aarch64-linux-gnu", "qemu-system-arm", "qemu-system-x86"];
+
+pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> {
+    let shell = &workspace.shell;
+    setup::debian_packages(workspace, QUICK_PACKAGES)?;
+    let python = setup::test_python(workspace)?;
+
+    if pytest.is_empty() {
+        cmd!(shell, "cargo fmt --all --check").run()?;
+        cmd!(shell, "cargo fmt --manifest-path systrace-ebpf/Cargo.toml --check").run()?;
+        cmd!(shell, "{python} -m ruff check --no-cache").run()?;
+        cmd!(shell, "{python} -m ruff format --no-cache --check").run()?;
+        let mypy_cache = workspace.cache.join("mypy");
+        cmd!(shell, "{python} -m mypy --cache-dir {mypy_cache}").run()?;
+        cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+        for architecture in generated::ARCHITECTURES {
+            generated::ebpf_cargo(workspace, "clippy", architecture)?
+                .args(["--locked", "--", "--deny", "warnings"])
+                .run()?;
+        }
+        cmd!(shell, "cargo test --locked --workspace").run()?;
+    }
+
+    let mut arguments = vec!["-m", "pytest"];
+    if quick {
+        arguments.extend(["-m", "not slow"]);
+    } else {
+        setup::debian_packages(workspace, SLOW_PACKAGES)?;
+        vm::prepare(workspace)?;
+    }
+    let arguments = arguments.into_iter().map(String::from).chain(pytest.iter().cloned());
+    workspace.run_as_root(&python, &arguments.collect::<Vec<_>>())
+}

@@ -1,0 +1,135 @@
+//! Generated files that are committed, so that users need nothing but cargo.
+//!
+//! Each set has a hash of its sources and of itself beside it. A test fails when that is stale.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use sha2::{Digest as _, Sha256};
+use xshell::Cmd;
+
+use crate::{setup, workspace::Workspace};
+
+pub const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+
+struct Generated {
+    /// Files and folders, both sources and results.
+    paths: &'static [&'static str],
+    hash_file: &'static str,
+}
+
+const EBPF: Generated = Generated {
+    paths: &[
+        "systrace-common/src",
+        "systrace-ebpf/src",
+        "systrace-ebpf/Cargo.toml",
+        "systrace-ebpf/Cargo.lock",
+        "systrace-daemon/objects/x86_64.o",
+        "systrace-daemon/objects/aarch64.o",
+    ],
+    hash_file: "systrace-daemon/objects/sources.sha256",
+};
+
+const PROTOBUF: Generated = Generated {
+    paths: &["proto/recording.proto", "systrace-timeline/src/proto/systrace.rs"],
+    hash_file: "systrace-timeline/src/proto/sources.sha256",
+};
+
+impl Generated {
+    fn hash(&self, root: &Path) -> Result<String> {
+        let mut hash = Sha256::new();
+        let mut remaining: Vec<PathBuf> = self.paths.iter().map(PathBuf::from).collect();
+        while let Some(path) = remaining.pop() {
+            if root.join(&path).is_dir() {
+                for entry in fs::read_dir(root.join(&path))? {
+                    remaining.push(path.join(entry?.file_name()));
+                }
+                remaining.sort();
+            } else {
+                hash.update(path.as_os_str().as_encoded_bytes());
+                hash.update(fs::read(root.join(&path))?);
+            }
+        }
+        Ok(format!("{:x}\n", hash.finalize()))
+    }
+
+    fn stamp(&self, workspace: &Workspace) -> Result<()> {
+        let hash = self.hash(&workspace.shell.current_dir())?;
+        Ok(workspace.shell.write_file(self.hash_file, hash)?)
+    }
+}
+
+/// Runs a cargo subcommand on the eBPF crate, as built for hosts of `architecture`.
+pub fn ebpf_cargo<'a>(
+    workspace: &'a Workspace,
+    subcommand: &str,
+    architecture: &str,
+) -> Result<Cmd<'a>> {
+    // Without debug information the objects hold no path of the machine that built them.
+    let flags = format!("--cfg=bpf_target_arch=\"{architecture}\"");
+    Ok(setup::cargo_building_std(workspace, subcommand, "core")?
+        .args([
+            "--manifest-path=systrace-ebpf/Cargo.toml",
+            "--release",
+            "--target=bpfel-unknown-none",
+        ])
+        .env("CARGO_TARGET_DIR", ebpf_target(workspace, architecture))
+        .env("AYA_BPF_TARGET_ARCH", architecture)
+        .env("CARGO_ENCODED_RUSTFLAGS", flags))
+}
+
+fn ebpf_target(workspace: &Workspace, architecture: &str) -> PathBuf {
+    workspace.target.join("ebpf").join(architecture)
+}
+
+pub fn build_ebpf(workspace: &Workspace) -> Result<()> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let path = [setup::bpf_linker(workspace)?].into_iter().chain(env::split_paths(&inherited));
+    let path = env::join_paths(path)?;
+    for architecture in ARCHITECTURES {
+        ebpf_cargo(workspace, "build", architecture)?.env("PATH", &path).run()?;
+        let built =
+            ebpf_target(workspace, architecture).join("bpfel-unknown-none/release/systrace-ebpf");
+        let object = workspace.shell.read_binary_file(built)?;
+        workspace.shell.write_file(format!("systrace-daemon/objects/{architecture}.o"), object)?;
+    }
+    EBPF.stamp(workspace)
+}
+
+pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
+    let root = workspace.shell.current_dir();
+    let mut config = prost_build::Config::new();
+    config.out_dir(workspace.shell.create_dir("systrace-timeline/src/proto")?);
+    for name in ["Role", "End", "Column", "Space", "Language", "Process.Part", "Loss.Cause"] {
+        config.type_attribute(
+            format!("systrace.{name}"),
+            "#[derive(serde::Deserialize, serde::Serialize)] #[serde(rename_all = \"snake_case\")]",
+        );
+    }
+    config.compile_fds(protox::compile(["recording.proto"], [root.join("proto")])?)?;
+    PROTOBUF.stamp(workspace)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_fresh(generated: &Generated) -> bool {
+        let root = Workspace::locate().unwrap().shell.current_dir();
+        generated.hash(&root).unwrap()
+            == fs::read_to_string(root.join(generated.hash_file)).unwrap()
+    }
+
+    #[test]
+    fn ebpf_objects_match_their_sources() {
+        assert!(is_fresh(&EBPF), "the eBPF objects are stale: run `cargo xtask build-ebpf`");
+    }
+
+    #[test]
+    fn protobuf_code_matches_the_schema() {
+        assert!(is_fresh(&PROTOBUF), "the generated code is stale: run `cargo xtask codegen`");
+    }
+}

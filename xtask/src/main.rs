@@ -1,0 +1,61 @@
+//! `cargo xtask`: everything that building and checking systrace takes beyond `cargo build`.
+
+mod checks;
+mod demo;
+mod generated;
+mod setup;
+mod vm;
+mod workspace;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::workspace::Workspace;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Trace a real 2-rank PyTorch job, print the report and leave a timeline
+    Demo,
+    /// Install what is missing and run every check
+    Test {
+        /// Leave out the virtual machines, the browser and the install test
+        #[arg(long)]
+        quick: bool,
+        /// Run only the end-to-end tests, with these arguments for pytest
+        #[arg(last = true)]
+        pytest: Vec<String>,
+    },
+    /// Measure what tracing costs
+    Bench {
+        /// Arguments for the benchmark; try `-- --help`
+        #[arg(last = true)]
+        arguments: Vec<String>,
+    },
+    /// Rebuild the committed eBPF objects
+    BuildEbpf,
+    /// Regenerate the committed Rust code for proto/
+    Codegen,
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(task: Task) -> Result<()> {
+    let workspace = Workspace::locate()?;
+    match task {
+        Task::Demo => demo::run(&workspace),
+        Task::Test { quick, pytest } => checks::run(&workspace, quick, &pytest),
+        Task::Bench { mut arguments } => {
+            arguments.insert(0, "bench/bench.py".into());
+            workspace.run_as_root(&setup::test_python(&workspace)?, &arguments)
+        }
+        Task::BuildEbpf => generated::build_ebpf(&workspace),
+        Task::Codegen => generated::generate_protobuf(&workspace),
+    }
+}
