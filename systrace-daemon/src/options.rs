@@ -16,6 +16,9 @@ const MAX_RING_BYTES: u64 = 1 << 30;
 
 /// Records a running training job from outside, with eBPF. Read the recording with `systrace`.
 #[derive(Debug, Parser)]
+#[command(override_usage = "systrace-daemon [OPTIONS] --pid <PID>
+       systrace-daemon [OPTIONS] -- <COMMAND>...
+       systrace-daemon [OPTIONS] --check")]
 #[command(version, group = ArgGroup::new("target").required(true))]
 pub struct Options {
     /// A rank, or a launcher whose descendants are followed. Repeatable

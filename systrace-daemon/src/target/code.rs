@@ -1,10 +1,15 @@
 //! The files that a process has mapped as code.
 
 use std::{
+    fs::File,
     io,
     ops::Range,
+    os::fd::AsRawFd as _,
     sync::{Arc, OnceLock, PoisonError},
 };
+
+use procfs::ProcError;
+use rustix::fs::OFlags;
 
 use super::Target;
 use crate::binary::{Libraries, Library};
@@ -32,11 +37,7 @@ impl Mapping {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let (offset, inode) = (hex(fields.next()?)?, fields.nth(1)?.parse().ok()?);
         let path = fields.next()?.trim_start().trim_end_matches(" (deleted)");
-        // To open a device, as a driver's mapping would have us do, is to act on it.
-        let is_file = inode != 0
-            && path.starts_with('/')
-            && (!path.starts_with("/dev/") || path.starts_with("/dev/shm/"));
-        is_file.then_some(())?;
+        (inode != 0 && path.starts_with('/')).then_some(())?;
         Some(Self {
             addresses: hex(start)?..hex(end)?,
             offset,
@@ -90,12 +91,20 @@ impl Target {
             return Ok(library.clone());
         }
         let Range { start, end } = mapping.addresses;
-        let link = format!("map_files/{start:x}-{end:x}");
-        if !std::fs::metadata(format!("/proc/{}/{link}", self.pid))?.is_file() {
+        // O_PATH first, because drivers map their devices too, and to open one is to act on it.
+        let link = self.process.open_relative_flags(
+            format!("map_files/{start:x}-{end:x}"),
+            OFlags::PATH | OFlags::CLOEXEC,
+        );
+        let link = link.map_err(|error| match error {
+            ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
+            other => io::Error::other(other),
+        })?;
+        if !link.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         let library =
-            libraries.share(self.process.open_relative(&link).map_err(io::Error::other)?)?;
+            libraries.share(File::open(format!("/proc/self/fd/{}", link.as_raw_fd()))?)?;
         Ok(mapping.library.get_or_init(|| library).clone())
     }
 }
@@ -115,7 +124,6 @@ mod tests {
             "7000-9000 rw-p 00001000 fe:00 42     /lib/libx.so",
             "7000-9000 r-xp 00000000 00:00 0      [vdso]",
             "7000-9000 rwxp 00000000 00:00 0 ",
-            "7000-9000 rwxs 00000000 00:05 7      /dev/davinci0",
         ] {
             assert!(Mapping::parse(line).is_none(), "{line}");
         }

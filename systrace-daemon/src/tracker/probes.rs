@@ -102,7 +102,7 @@ impl Prober {
 
         // A process that is on its way out fails in all sorts of ways that are not news.
         outcomes.retain(|group, outcome| {
-            probed.reported.get(group) != Some(outcome) && target.is_alive()
+            probed.reported.get(group) != Some(outcome) && target.code_size() > Some(0)
         });
         probed.reported.extend(outcomes.clone());
         let status = |(group, (state, reason)): (usize, (State, String))| {
@@ -158,6 +158,8 @@ impl Prober {
                         .plan_file(&library, &groups, index)
                         .map(|sites| (library, sites))
                         .map_err(|reason| (State::Absent, reason)),
+                    // Unmapped since the mappings were read.
+                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
                     Err(error) => Err((State::Broken, error.to_string())),
                 };
                 match planned {
