@@ -16,44 +16,44 @@ from pathlib import Path
 from rig import RANKS, Daemon, Job, evict_symbol_tables
 
 REFERENCE_STEP_S = 0.050
-BLOCK_STEPS = {"tiny": 150, "transformer": 12}
+# Long enough to hold one flush of the recording.
+BLOCK_S = 0.45
 STEADY_STEPS = {"tiny": 500, "transformer": 400}
-ATTACHES = 5
+ATTACHES = 3
 
 
 def row(measure: str, result: str, target: str = "") -> None:
     print(f"| {measure} | {result} | {target} |", flush=True)
 
 
-def with_interval(differences: list[float], step_s: float) -> str:
-    """The mean and its 95% interval, in microseconds and as a share of `step_s`."""
+def with_interval(differences: list[float]) -> str:
+    """The mean and its 95% interval, in microseconds and as a share of the reference step."""
     mean = statistics.fmean(differences)
     margin = 1.96 * statistics.stdev(differences) / len(differences) ** 0.5
-    return (
-        f"{mean * 1e6:+.0f} ± {margin * 1e6:.0f} µs, {mean / step_s:+.2%} ± {margin / step_s:.2%}"
-    )
+    share = f"{mean / REFERENCE_STEP_S:+.2%} ± {margin / REFERENCE_STEP_S:.2%}"
+    return f"{mean * 1e6:+.0f} ± {margin * 1e6:.0f} µs, {share} of 50 ms"
 
 
-def added_per_step(job: Job, size: str, rounds: int, folders: Iterator[Path]) -> None:
+def added_per_step(job: Job, label: str, rounds: int, folders: Iterator[Path]) -> None:
     """Each round has a traced block and two untraced ones, in random order, on one running job."""
-    means: dict[str, list[float]] = collections.defaultdict(list)
+    block = round(BLOCK_S / statistics.fmean(job.train(50)))
     order = random.Random(1)
+    untraced, added, control = [], [], []
     for _ in range(rounds):
-        for arm in order.sample(["traced", "untraced", "control"], 3):
+        means = {}
+        for arm in order.sample(["traced", "first", "second"], 3):
             daemon = Daemon(job, next(folders)) if arm == "traced" else None
-            job.train(BLOCK_STEPS[size] // 5)
-            means[arm].append(statistics.fmean(job.train(BLOCK_STEPS[size])))
+            job.train(block // 4 + 1)
+            means[arm] = statistics.fmean(job.train(block))
             if daemon:
                 daemon.stop()
+        untraced.append((means["first"] + means["second"]) / 2)
+        added.append(means["traced"] - untraced[-1])
+        control.append(means["first"] - means["second"])
 
-    step_s = statistics.fmean(means["untraced"])
-    base_s, target = (REFERENCE_STEP_S, "1%") if size == "tiny" else (step_s, "")
-    for arm, label in [("traced", "added by tracing"), ("control", "untraced against untraced")]:
-        differences = [
-            one - other for one, other in zip(means[arm], means["untraced"], strict=True)
-        ]
-        result = f"{with_interval(differences, base_s)} of {base_s * 1e3:.0f} ms"
-        row(f"`{size}`, {step_s * 1e3:.1f} ms a step: {label}", result, target * (arm == "traced"))
+    label = f"{label}, {statistics.fmean(untraced) * 1e3:.1f} ms a step, {rounds} rounds"
+    row(f"{label}: added", with_interval(added), "1%")
+    row("The same, untraced against untraced", with_interval(control))
 
 
 def steady_state(job: Job, size: str, folder: Path) -> None:
@@ -108,21 +108,23 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60, help="rounds of each comparison")
-    rounds = max(parser.parse_args().rounds, 2)
+    parser.add_argument("--rounds", type=int, default=200, help="rounds of the main comparison")
+    rounds = max(parser.parse_args().rounds, 20)
 
-    host = f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs"
-    print(f"{host}, {rounds} rounds\n")
+    print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
     print("| Measure | Result | At most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
-        for size in ("tiny", "transformer"):
-            with contextlib.closing(Job(size)) as job:
-                added_per_step(job, size, rounds, folders)
-                steady_state(job, size, next(folders))
-                if size == "transformer":
-                    start_and_stop(job, folders, "")
-                    start_and_stop(job, folders, ", `--classic-uprobes`", "--classic-uprobes")
+        with contextlib.closing(Job("tiny", ranks=1)) as job:
+            added_per_step(job, "`tiny`, 1 rank", rounds // 4, folders)
+        with contextlib.closing(Job("tiny")) as job:
+            added_per_step(job, "`tiny`, 2 ranks", rounds, folders)
+            steady_state(job, "tiny", next(folders))
+        with contextlib.closing(Job("transformer")) as job:
+            added_per_step(job, "`transformer`, 2 ranks", rounds // 10, folders)
+            steady_state(job, "transformer", next(folders))
+            start_and_stop(job, folders, "")
+            start_and_stop(job, folders, ", `--classic-uprobes`", "--classic-uprobes")
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ def stream(pipe: IO[str] | None) -> IO[str]:
 
 
 class Job:
-    def __init__(self, size: str) -> None:
+    def __init__(self, size: str, ranks: int = RANKS) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        launch = [f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *launch, "bench/job.py", size],
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},

@@ -74,11 +74,17 @@ def query(page, sql):
 
 
 def take_picture(trace, picture):
-    with opened(trace, viewport={"width": 1500, "height": 900}) as page:
+    with opened(trace, viewport={"width": 1400, "height": 800}) as page:
+        page.wait_for_function("() => window.app.trace.workspace.flatTracks.length > 5")
+        page.evaluate("""() => {
+          window.app.sidebar.toggleVisibility();
+          for (const group of window.app.trace.workspace.children) {
+            if (/^rank \\d+:/.test(group.name)) group.expand();
+          }
+          window.app.raf.scheduleFullRedraw();
+        }""")
         page.wait_for_timeout(3000)
-        page.evaluate("window.app.commands.runCommand('dev.perfetto.ExpandTracksByRegex', '^rank')")
-        page.wait_for_timeout(3000)
-        page.screenshot(path=picture)
+        page.screenshot(path=picture, clip={"x": 0, "y": 95, "width": 1400, "height": 640})
 
 
 if __name__ == "__main__":

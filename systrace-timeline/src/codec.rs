@@ -1,6 +1,8 @@
 //! Between [`Event`]s and their protobuf form, which refers to the tables of one segment.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use crate::{
     Event, Frame, Kind, Stack, Value,

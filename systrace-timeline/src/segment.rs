@@ -21,7 +21,8 @@ pub const EVENTS: &str = "events";
 const MAGIC: &[u8; 8] = b"SYSTRACE";
 const PREAMBLE_BYTES: usize = 12;
 const MAX_CHUNK_BYTES: u64 = 64 << 20;
-const COMPRESSION_LEVEL: i32 = 3;
+/// Most of a chunk is the low bits of times, on which higher levels gain little.
+const COMPRESSION_LEVEL: i32 = 1;
 
 pub fn file_name(run: &str, number: u32) -> String {
     format!("{run}-{number:06}.seg")

@@ -87,8 +87,10 @@ impl Collectors {
             Payload::Exec => self.end_calls(End::Exited, Some(time_ns), out),
             _ => {}
         }
-        let inferred = self.forward.infer(&out[first..], self.calls.in_flight());
-        out.extend(inferred.map(Output::Event));
+        if out.len() > first {
+            let inferred = self.forward.infer(&out[first..], self.calls.in_flight());
+            out.extend(inferred.map(Output::Event));
+        }
         if let Some(sched) = &mut self.sched {
             sched.handle(event, out);
         }

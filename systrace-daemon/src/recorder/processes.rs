@@ -1,10 +1,11 @@
 //! The recorder's view of which processes there are.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::{Arc, mpsc::Sender},
 };
 
+use foldhash::HashMap;
 use systrace_common::process::Followed;
 use systrace_timeline::{
     End, Event, Printable,

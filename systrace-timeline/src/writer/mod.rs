@@ -52,9 +52,9 @@ pub struct Writer {
 }
 
 #[derive(Default)]
-struct Batch {
-    events: Vec<Event>,
-    in_flight: Vec<Event>,
+struct Batch<'a> {
+    events: Vec<&'a Event>,
+    in_flight: Vec<&'a Event>,
 }
 
 impl Writer {
@@ -127,7 +127,7 @@ impl Writer {
 
     /// Writes what has gathered, and which spans are `in_flight` at `now_ns`.
     pub fn flush(&mut self, now_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
-        let result = self.write(now_ns, in_flight, false);
+        let result = self.write(now_ns, &in_flight, false);
         if result.is_err() && self.store.release(&RESERVES[..1]) {
             // If this fails too, the loss stays in the backlog.
             let _ = self.write_ledger(now_ns, false);
@@ -137,7 +137,7 @@ impl Writer {
 
     /// Flushes for the last time and seals the recording.
     pub fn finish(mut self, now_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
-        let flushed = self.write(now_ns, in_flight, true);
+        let flushed = self.write(now_ns, &in_flight, true);
         self.store.seal_all_but(Some(Run::Ledger));
         self.store.release(&RESERVES);
         let mut finished = self.write_last_ledger(now_ns);
@@ -155,21 +155,22 @@ impl Writer {
         let _ = std::fs::remove_dir(self.path);
     }
 
-    fn write(&mut self, now_ns: u64, in_flight: Vec<Event>, finished: bool) -> io::Result<()> {
+    fn write(&mut self, now_ns: u64, in_flight: &[Event], finished: bool) -> io::Result<()> {
         let facts = mem::take(&mut self.facts);
         self.roster.learn(&facts);
         append(&mut self.backlog, facts.clone());
         // The ledger goes first, so that a reader who sees an event also sees its process and step.
         let mut result = self.write_ledger(now_ns, false);
 
-        let mut batches: BTreeMap<u32, Batch> = BTreeMap::new();
+        let mut batches: BTreeMap<u32, Batch<'_>> = BTreeMap::new();
+        let mut events = mem::take(&mut self.events);
         let lead_of =
             |event: &Event| self.roster.process(event.process).map_or(0, |process| process.lead);
-        for event in self.events.drain(..) {
-            batches.entry(lead_of(&event)).or_default().events.push(event);
+        for event in &events {
+            batches.entry(lead_of(event)).or_default().events.push(event);
         }
         for span in in_flight {
-            batches.entry(lead_of(&span)).or_default().in_flight.push(span);
+            batches.entry(lead_of(span)).or_default().in_flight.push(span);
         }
         for run in self.streams.keys() {
             if let Run::Events { lead, .. } = run {
@@ -179,6 +180,9 @@ impl Writer {
         for (lead, batch) in batches {
             result = result.and(self.write_events(lead, &batch, &facts, now_ns, finished));
         }
+        // Its memory serves the next flush.
+        events.clear();
+        self.events = events;
 
         for (process, tid) in self.ended_threads.drain(..) {
             self.roster.forget_thread(process, tid);
@@ -199,7 +203,7 @@ impl Writer {
     fn write_events(
         &mut self,
         lead: u32,
-        batch: &Batch,
+        batch: &Batch<'_>,
         news: &Facts,
         now_ns: u64,
         finished: bool,

@@ -24,18 +24,18 @@ impl Stream {
     }
 
     /// Whether the segment's spans in flight are exactly these.
-    pub fn is_up_to_date(&self, in_flight: &[Event]) -> bool {
+    pub fn is_up_to_date(&self, in_flight: &[&Event]) -> bool {
         self.announced.len() == in_flight.len()
             && in_flight.iter().all(|span| self.announced.contains_key(&key(span)))
     }
 
     /// Adds `events` to `chunk`, and how the spans in flight have changed since the last one.
-    pub fn encode(&mut self, events: &[Event], in_flight: &[Event], chunk: &mut Chunk) {
-        chunk.events = self.encoder.events(events, chunk);
+    pub fn encode(&mut self, events: &[&Event], in_flight: &[&Event], chunk: &mut Chunk) {
+        chunk.events = self.encoder.events(events.iter().copied(), chunk);
 
         let mut before = std::mem::take(&mut self.announced);
         let mut opened = Vec::new();
-        for span in in_flight {
+        for &span in in_flight {
             self.announced.entry(key(span)).or_insert_with_key(|key| {
                 before.remove(key).unwrap_or_else(|| {
                     opened.push(span);
