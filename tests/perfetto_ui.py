@@ -84,7 +84,7 @@ def take_picture(trace, picture):
           window.app.raf.scheduleFullRedraw();
         }""")
         page.wait_for_timeout(3000)
-        page.screenshot(path=picture, clip={"x": 0, "y": 95, "width": 1400, "height": 640})
+        page.screenshot(path=picture, clip={"x": 0, "y": 110, "width": 1400, "height": 571})
 
 
 if __name__ == "__main__":

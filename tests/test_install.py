@@ -5,56 +5,36 @@ import shutil
 import pytest
 from harness import BINARIES, TESTS, output_of
 
+GIT = ["git", "-c", "safe.directory=*", "-c", "user.name=test", "-c", "user.email=test@example.com"]
 
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-def test_installed_binaries_run_without_the_checkout(rig, puppet, public_folder):
-    repository = public_folder / "repository"
-    git = [
-        "git",
-        "-c",
-        "safe.directory=*",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.com",
-    ]
-    listed = output_of(
-        *git, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=TESTS.parent
-    )
-    for name in listed.split("\0"):
+
+def snapshot(repository):
+    """Commits what git would take of the checkout, and returns its URL."""
+    listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in output_of(*GIT, *listing, cwd=TESTS.parent).split("\0"):
         if (TESTS.parent / name).is_file():
             (repository / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(TESTS.parent / name, repository / name)
     for arguments in (["init"], ["add", "."], ["commit", "--message", "Snapshot"]):
-        output_of(*git, *arguments, cwd=repository)
+        output_of(*GIT, *arguments, cwd=repository)
+    return repository.as_uri()
 
-    # A folder of its own, since the build would replace the binaries that other tests use.
-    target = BINARIES.parent / "install"
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_installed_binaries_run_without_the_checkout(rig, puppet, public_folder):
+    url = snapshot(public_folder / "repository")
+    install = ["cargo", "install", "--locked", "--git", url, "systrace-daemon", "systrace-cli"]
+    # A target folder of its own, since the build would replace the binaries that other tests use.
+    places = ["--root", public_folder, "--target-dir", BINARIES.parent / "install"]
     # Root would leave files in cargo's folders that their owner cannot delete.
-    owner = BINARIES.stat()
-    output_of("chown", "-R", f"{owner.st_uid}:{owner.st_gid}", public_folder)
-    output_of(
-        *(
-            "cargo",
-            "install",
-            "--locked",
-            "--git",
-            repository.as_uri(),
-            "systrace-daemon",
-            "systrace-cli",
-        ),
-        *("--root", public_folder, "--target-dir", target),
-        user=owner.st_uid,
-        group=owner.st_gid,
-        cwd=public_folder,
-        timeout=1700,
-    )
-    shutil.rmtree(repository)
+    user, group = BINARIES.stat().st_uid, BINARIES.stat().st_gid
+    output_of("chown", "-R", f"{user}:{group}", public_folder)
+    output_of(*install, *places, user=user, group=group, cwd=public_folder, timeout=1700)
+    shutil.rmtree(public_folder / "repository")
 
     daemon = rig.trace(puppet, program=public_folder / "bin/systrace-daemon", cwd="/")
     puppet.ask("train 4")
     daemon.stop()
-    assert '"steps": 3' in output_of(
-        public_folder / "bin/systrace", "report", "--json", daemon.output, cwd="/"
-    )
+    summary = output_of(public_folder / "bin/systrace", "report", "--json", daemon.output, cwd="/")
+    assert '"steps": 3' in summary

@@ -106,32 +106,49 @@ def in_pid_namespace(rig, script, *arguments):
     return stdout, events(output)
 
 
-def test_a_reused_pid_is_another_process_also_inside_a_pid_namespace(rig, puppet_program):
+def test_a_stranger_that_gets_a_targets_pid_is_not_traced(rig, puppet_program):
     script = """
         mkfifo first keep
-        RANK=0 "$3" <first >/dev/null & old=$!
+        RANK=0 "$3" <first >answers & old=$!
         exec 3>first
-        RANK=1 "$3" <keep >/dev/null 3>&- & other=$!
+        cat keep 3>&- & other=$!
         exec 4>keep
+        echo >&3; until [ -s answers ]; do sleep 0.05; done
         "$1" --pid $old --pid $other --output "$2" 2>log 3>&- 4>&- & daemon=$!
         until grep -qs ^tracing log; do sleep 0.05; done
         kill -STOP $daemon
         echo "range old" >&3; exec 3>&-; wait $old
+        echo $old $(date +%s%N)
         echo $((old - 1)) >/proc/sys/kernel/ns_last_pid
         RANK=2 "$3" <<<"range new" >/dev/null & [ $! = $old ]
         wait $!
         kill -CONT $daemon
         exec 4>&-; wait $daemon
-        echo $old
     """
     stdout, recorded = in_pid_namespace(rig, script, puppet_program)
-    of_pid = select(recorded, pid=int(stdout))
-    assert [span["name"] for span in select(of_pid, role="range")] == ["old"]
-    exited = select(of_pid, name="old")[0]["end_ns"]
-    assert {event["rank"] for event in of_pid} == {0}
-    assert (
-        len([span for span in select(of_pid, role="run_queue") if span["start_ns"] > exited]) < 20
-    )
+    pid, exited_ns = map(int, stdout.split())
+    assert [span["name"] for span in select(recorded, pid=pid, role="range")] == ["old"]
+    assert all(event["start_ns"] < exited_ns for event in select(recorded, pid=pid))
+
+
+def test_two_ranks_that_have_the_same_pid_in_turn_stay_apart(rig, puppet_program):
+    (rig.folder / "launch").write_text("""
+        # The daemon's threads take pids too.
+        until grep -qs ^tracing log; do sleep 0.05; done
+        for rank in 0 1; do
+            mkfifo orders$rank
+            echo 9999 >/proc/sys/kernel/ns_last_pid
+            RANK=$rank "$1" <orders$rank >/dev/null &
+            until "$2" export out -f jsonl -o - --ranks $rank 2>&1 | grep "by $rank" >&2; do
+                echo "range by $rank"
+            done >orders$rank
+            wait
+        done
+    """)
+    script = '"$1" --output "$2" -- bash -e launch "$3" "$4" 2>log'
+    _, recorded = in_pid_namespace(rig, script, puppet_program, SYSTRACE)
+    seen = {(span["pid"], span["rank"], span["name"]) for span in select(recorded, role="range")}
+    assert seen == {(10000, 0, "by 0"), (10000, 1, "by 1")}
 
 
 def test_a_job_in_a_pid_namespace_of_its_own(rig, puppet_program):

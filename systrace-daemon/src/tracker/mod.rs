@@ -26,7 +26,7 @@ use self::{
 use crate::{
     binary::{Libraries, LibraryId},
     catalog::{Catalog, Pattern},
-    target::{LiveEnvironment, Target},
+    target::{LiveEnvironment, Mapping, Target},
 };
 
 /// The kernel has no cheap event for a loaded library or a set variable, so they are polled:
@@ -139,7 +139,6 @@ impl Tracker {
             }
             Notice::Execed(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
-                self.prober.disarm(process.target.pid, &mut process.probed);
                 (process.environment, process.code_size) = Default::default();
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
@@ -230,9 +229,7 @@ impl Tracker {
                     .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
             });
             // Addresses are random, so only a fork has its parent's.
-            let last = |code: &[crate::target::Mapping]| {
-                code.last().map(|mapping| mapping.addresses.clone())
-            };
+            let last = |code: &[Mapping]| code.last().map(|mapping| mapping.addresses.clone());
             evidence.is_forked = parents_code.is_some_and(|parents| last(&parents) == last(&code));
             (process.looked_fully, process.needs_probing) = (now, true);
         }

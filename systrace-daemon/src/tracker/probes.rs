@@ -121,8 +121,7 @@ impl Prober {
         outcomes.into_iter().filter_map(status).collect()
     }
 
-    /// Stops recording an image that is gone, whose addresses now mean something else.
-    pub fn disarm(&mut self, pid: u32, probed: &mut Probed) {
+    fn disarm(&mut self, pid: u32, probed: &mut Probed) {
         std::mem::take(&mut probed.armed)
             .into_keys()
             .for_each(|address| self.uprobes.disarm(pid, address));

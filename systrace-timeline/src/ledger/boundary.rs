@@ -9,7 +9,7 @@ use std::mem;
 use crate::Role;
 
 /// Rounds of passes and optimizer steps that one batch can feed and still be one iteration.
-const MAX_ROUNDS_PER_BATCH: usize = 3;
+const MAX_ROUNDS_PER_BATCH: usize = 4;
 /// Optimizer steps with no pass in sight, after which each is taken as an iteration.
 const MAX_BARE_OPTIMIZERS: usize = 8;
 /// An iteration that has had its usual optimizer steps is over after this much quiet, so that a
@@ -141,7 +141,7 @@ impl Boundaries {
                 return self.keep_last_round();
             }
             Pace::Undecided => 1,
-            Pace::ByData => MAX_ROUNDS_PER_BATCH,
+            Pace::ByData => MAX_ROUNDS_PER_BATCH - 1,
             Pace::ByPass => 0,
         };
         if self.rounds.len() > patience || self.pace == Pace::ByPass {
