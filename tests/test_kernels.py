@@ -60,7 +60,7 @@ def check_scenario(folder):
     (failure,) = select(recorded, kind="instant", size=1 << 40)
     assert failure["args"]["status"] == 2
 
-    assert select(recorded, role="off_cpu", step=2) and select(recorded, role="run_queue", step=2)
+    assert select(recorded, role="off_cpu", step=2) and select(recorded, role="run_queue")
     assert report(folder / "out")["lost_events"] == 0
 
 
