@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::probe::MAX_VALUES;
+use crate::{
+    probe::MAX_VALUES,
+    watch::{GENERATIONS, GenerationStats, Reference},
+};
 
 /// Bytes of text that a call can carry, including the terminating NUL.
 pub const MAX_TEXT: usize = 256;
@@ -33,6 +36,28 @@ impl Kind {
     pub const ENTER: Self = Self(9);
     /// The thread reached a return instruction or tail call of a probed function: a [`Call`].
     pub const RETURN: Self = Self(10);
+    /// A [`StackStart`](crate::stack::StackStart).
+    pub const STACK_START: Self = Self(11);
+    /// A [`StackPage`](crate::stack::StackPage).
+    pub const STACK_PAGE: Self = Self(12);
+    /// A [`PythonFrames`](crate::stack::PythonFrames).
+    pub const PYTHON_FRAMES: Self = Self(13);
+    /// The sampling timer found the thread on a CPU.
+    pub const SAMPLE: Self = Self(14);
+    /// The count of a watched code object rose: a [`CountChange`].
+    pub const CODE_TAKEN: Self = Self(15);
+    /// It fell: a [`CountChange`].
+    pub const CODE_DROPPED: Self = Self(16);
+    /// It jumped, so a write went unseen: a [`CountChange`] without a reference.
+    pub const CODE_JUMPED: Self = Self(17);
+    /// It fell to zero, and the watch is over: a [`CountChange`] without a reference.
+    pub const CODE_FREED: Self = Self(18);
+    /// The garbage collector started: a [`Collection`].
+    pub const GC_BEGIN: Self = Self(19);
+    /// It stopped: a [`Collection`].
+    pub const GC_END: Self = Self(20);
+    /// A thread started another. It names the new one.
+    pub const THREAD_START: Self = Self(21);
 }
 
 /// The start of every event.
@@ -86,8 +111,6 @@ pub struct Call {
     pub header: Header,
     /// The same at the entry and at the return, so it pairs them.
     pub stack_pointer: u64,
-    /// The return address, at an entry.
-    pub caller: u64,
     /// At an entry, what the site fetches. At a return, [`Self::RETURNED`] and [`Self::OUTPUT`].
     pub values: [u64; MAX_VALUES],
     /// The catalog's number for the probe.
@@ -116,4 +139,28 @@ pub struct CallWithText {
     pub call: Call,
     /// NUL-terminated; empty if it was unreadable.
     pub text: [u8; MAX_TEXT],
+}
+
+/// A write to the reference count of a watched code object.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct CountChange {
+    /// Names the thread.
+    pub header: Header,
+    /// The code object.
+    pub code: u64,
+    /// The native instruction that wrote.
+    pub writer: u64,
+    /// What the thread was doing.
+    pub reference: Reference,
+}
+
+/// Either end of a garbage collection.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Collection {
+    /// Names the thread.
+    pub header: Header,
+    /// The collector's totals, whose change tells what it did.
+    pub stats: [GenerationStats; GENERATIONS],
 }

@@ -31,6 +31,34 @@ pub struct SchedLayout {
     pub cpu_time: u32,
 }
 
+/// What reading stacks needs besides.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct StackLayout {
+    /// `task_struct.stack`
+    pub stack: u32,
+    /// `task_struct.thread.fsbase`, or `thread.uw.tp_value` on aarch64
+    pub thread_pointer: u32,
+    /// `task_struct.mm`
+    pub mm: u32,
+    /// `mm_struct.start_stack`
+    pub mm_start_stack: u32,
+    /// `task_struct.on_cpu`
+    pub on_cpu: u32,
+    /// `task_struct.nvcsw`
+    pub voluntary_switches: u32,
+    /// `task_struct.nivcsw`
+    pub involuntary_switches: u32,
+    /// `task_struct.group_leader`
+    pub group_leader: u32,
+    /// `task_struct.tasks`
+    pub process_node: u32,
+    /// `task_struct.thread_node`
+    pub thread_node: u32,
+    /// `signal_struct.thread_head`
+    pub signal_threads: u32,
+}
+
 /// What a daemon inside a pid namespace needs to number tasks as its `/proc` does.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

@@ -6,3 +6,6 @@ pub mod event;
 pub mod kernel;
 pub mod probe;
 pub mod process;
+pub mod python;
+pub mod stack;
+pub mod watch;

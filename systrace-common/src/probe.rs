@@ -25,6 +25,8 @@ pub struct Site {
     pub probe: u32,
     /// Where in its function the instruction is.
     pub edge: Edge,
+    /// What to send.
+    pub report: Report,
     /// The [`lost`](crate::process::Followed::lost) counter to raise if the ring is full, or
     /// [`UNCOUNTED`](crate::process::UNCOUNTED).
     pub counter: u16,
@@ -39,7 +41,7 @@ pub struct Site {
 /// A way into or out of a function.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct Edge(u16);
+pub struct Edge(u8);
 
 impl Edge {
     /// Its first instruction.
@@ -48,6 +50,20 @@ impl Edge {
     pub const RETURN: Self = Self(1);
     /// A jump to another function, which will return for it. There is no result yet.
     pub const TAIL_CALL: Self = Self(2);
+}
+
+/// What a [`Site`] sends.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Report(u8);
+
+impl Report {
+    /// A [`Call`](crate::event::Call).
+    pub const CALL: Self = Self(0);
+    /// That, and the thread's stack.
+    pub const CALL_AND_STACK: Self = Self(1);
+    /// A [`Collection`](crate::event::Collection).
+    pub const COLLECTION: Self = Self(2);
 }
 
 /// A register, followed through up to [`MAX_LOADS`] pointers.
@@ -80,6 +96,8 @@ pub struct Registers {
     /// Where to build a returned C++ object. Where there is no such register, that address is
     /// a hidden first argument.
     pub result: Option<u8>,
+    /// All general registers, in the order of their numbers in DWARF.
+    pub dwarf: &'static [u8],
 }
 
 /// System V on x86-64.
@@ -90,6 +108,7 @@ pub const X86_64: Registers = Registers {
     instruction: 16,
     link: None,
     result: None,
+    dwarf: &[10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0],
 };
 
 /// AAPCS64.
@@ -100,4 +119,8 @@ pub const AARCH64: Registers = Registers {
     instruction: 32,
     link: Some(30),
     result: Some(8),
+    dwarf: &[
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
+        25, 26, 27, 28, 29, 30, 31,
+    ],
 };

@@ -7,9 +7,15 @@ use bytemuck::{Pod, Zeroable};
 /// Processes that can be followed at once.
 pub const MAX_PROCESSES: u32 = 4096;
 /// Loss counters per process, one for each collector.
-pub const COUNTERS: usize = 16;
+pub const COUNTERS: usize = 24;
 /// The loss counter of the scheduler's events.
 pub const SCHED_COUNTER: u16 = 0;
+/// That of samples.
+pub const STACKS_COUNTER: u16 = 1;
+/// That of Python calls.
+pub const PYTHON_COUNTER: u16 = 2;
+/// That of garbage collections.
+pub const GC_COUNTER: u16 = 3;
 /// Stands for no counter. Only an event that begins a record is counted, so that recorded plus
 /// lost equals produced.
 pub const UNCOUNTED: u16 = u16::MAX;

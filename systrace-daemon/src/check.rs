@@ -1,6 +1,7 @@
 //! `--check`: tries each thing that tracing needs, on the daemon itself.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write as _},
     path::Path,
     process::ExitCode,
@@ -8,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use nix::{
     sys::statvfs::statvfs,
@@ -37,7 +38,7 @@ impl Checklist {
         let (mark, text) = outcome
             .as_ref()
             .map_or_else(|error| ("FAIL", format!("{error:#}")), |text| ("ok", text.clone()));
-        let _ = writeln!(io::stdout(), "{mark:<5}{subject:<11}{text}");
+        print(mark, subject, &text);
         self.failed |= outcome.is_err();
         outcome.is_ok()
     }
@@ -53,6 +54,10 @@ impl Checklist {
             Err(error) => self.line(subject, Err(error)).then_some(None)?,
         }
     }
+}
+
+fn print(mark: &str, subject: &str, text: &str) {
+    let _ = writeln!(io::stdout(), "{mark:<5}{subject:<11}{text}");
 }
 
 pub fn run(options: &Options) -> ExitCode {
@@ -73,18 +78,28 @@ pub fn run(options: &Options) -> ExitCode {
     list.line("output", free_space(&options.output));
 
     if let Some(layout) = layout.filter(|_| is_safe && is_allowed) {
-        let kernel =
-            list.value("eBPF", Kernel::load(layout, options.kernel_settings(true)), |_| {
-                "the programs load".into()
-            });
+        let kernel = list.value(
+            "eBPF",
+            Kernel::load(layout, options.kernel_settings(&BTreeSet::new())),
+            |_| "the programs load".into(),
+        );
         if let Some(mut kernel) = kernel {
             list.line("uprobes", probe_myself(&mut kernel));
             list.line("sched", watch_myself_sleep(&mut kernel));
+            list.line("stacks", sample_myself(&mut kernel, options.sample_period()));
+            // Much works without them, and some hosts can never have them.
+            match kernel.watchpoints {
+                Some(Ok(_)) => print("ok", "watch", "a hardware watchpoint can be set, and passed"),
+                Some(Err(error)) => {
+                    print("warn", "watch", &format!("{error:#}. Python spans will be estimates"))
+                }
+                None => {}
+            }
         }
     } else {
         let _ = writeln!(
             io::stdout(),
-            "eBPF, uprobes and sched cannot be tried until those failures are mended."
+            "eBPF and the collectors cannot be tried until those failures are mended."
         );
     }
     if list.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
@@ -149,6 +164,18 @@ fn watch_myself_sleep(kernel: &mut Kernel) -> Result<String> {
         "no scheduler event came. If you gave --btf, make sure that it is this kernel's"
     );
     Ok("scheduler events arrive".into())
+}
+
+fn sample_myself(kernel: &mut Kernel, period: Duration) -> Result<String> {
+    let tasks = kernel.tasks.take().context("sampling is off")??;
+    let is_listed = tasks.processes().any(|process| process.tid == std::process::id());
+    let deadline_ns = clock::now_ns() + 100 * period.as_nanos() as u64;
+    while is_listed && clock::now_ns() < deadline_ns {
+        if saw(kernel, |payload| matches!(payload, Payload::Sample)) {
+            return Ok("samples arrive".into());
+        }
+    }
+    bail!("no sample came. If you gave --btf, make sure that it is this kernel's")
 }
 
 fn saw(kernel: &mut Kernel, is_it: impl Fn(Payload<'_>) -> bool) -> bool {

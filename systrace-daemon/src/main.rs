@@ -10,9 +10,10 @@ mod clock;
 mod collectors;
 mod kernel;
 mod options;
+mod python;
 mod recorder;
+mod stacks;
 mod supervise;
-mod symbolize;
 mod target;
 mod trace;
 mod tracker;
@@ -36,6 +37,9 @@ use crate::{
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let options = Options::parse();
+    if options.symbol_server {
+        return stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),
     )

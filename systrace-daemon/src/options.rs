@@ -2,14 +2,15 @@
 
 use std::{collections::BTreeSet, ffi::OsString, path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Parser};
-use systrace_timeline::MIN_DISK_CAP;
+use systrace_timeline::{MIN_DISK_CAP, Role};
 
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Entry, Function, GC, PYTHON, SCHED, STACKS, STAGES},
     kernel::{KERNEL_BTF, Settings},
+    stacks::symbol_server,
 };
 
 const MAX_RING_BYTES: u64 = 1 << 30;
@@ -37,13 +38,29 @@ pub struct Options {
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
 
-    /// Collectors to turn on. All are on by default: stages, collectives, sched, memory
+    /// Collectors to turn on. All are on by default: stages, collectives, sched, memory, stacks, python, gc
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
     /// Collectors to turn off
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     disable: Vec<String>,
+
+    /// A Python function to time, as module@function or module@Class@method. Repeatable
+    #[arg(long, value_name = "ENTRY", value_delimiter = ',')]
+    py_func: Vec<Entry>,
+
+    /// A file with one such entry a line, as sysTrace's PyFuncList. Repeatable
+    #[arg(long, value_name = "FILE")]
+    py_func_list: Vec<PathBuf>,
+
+    /// The Python function that runs one training step. Each call then ends a step
+    #[arg(long, value_name = "ENTRY")]
+    py_step: Option<Entry>,
+
+    /// Stack samples a second, for each thread
+    #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    sample_rate: u32,
 
     /// The most that this recording may take. Its oldest events are deleted first
     #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = disk_cap)]
@@ -57,6 +74,10 @@ pub struct Options {
     #[arg(long)]
     classic_uprobes: bool,
 
+    /// Set no hardware watchpoints, as on hosts that have none. Python spans are then estimates
+    #[arg(long)]
+    no_watchpoints: bool,
+
     /// A catalog file with more probes or launchers. Repeatable
     #[arg(long, value_name = "FILE")]
     pub catalog: Vec<PathBuf>,
@@ -65,14 +86,66 @@ pub struct Options {
     #[arg(long, value_name = "FILE", default_value = KERNEL_BTF)]
     pub btf: PathBuf,
 
+    #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
+    pub symbol_server: bool,
+
     /// A job to start as the calling user, and trace. The daemon exits with its status
     #[arg(last = true, group = "target")]
     pub command: Vec<OsString>,
 }
 
 impl Options {
-    pub fn kernel_settings(&self, with_sched: bool) -> Settings {
-        Settings { ring_bytes: self.ring_size, with_sched, classic_uprobes: self.classic_uprobes }
+    pub fn kernel_settings(&self, disabled: &BTreeSet<String>) -> Settings {
+        Settings {
+            ring_bytes: self.ring_size,
+            with_sched: !disabled.contains(SCHED),
+            sample_period: (!disabled.contains(STACKS)).then(|| self.sample_period()),
+            with_watchpoints: !self.no_watchpoints
+                && (!disabled.contains(PYTHON) || !disabled.contains(GC)),
+            classic_uprobes: self.classic_uprobes,
+        }
+    }
+
+    pub fn sample_period(&self) -> Duration {
+        Duration::from_secs(1) / self.sample_rate
+    }
+
+    /// The Python functions to time: the user's, and then the catalog's.
+    pub fn functions(
+        &self,
+        catalog: &Catalog,
+        disabled: &BTreeSet<String>,
+    ) -> Result<Vec<Function>> {
+        let mut entries: Vec<_> = self.py_step.iter().chain(&self.py_func).cloned().collect();
+        for path in &self.py_func_list {
+            let listed =
+                std::fs::read(path).map_err(Into::into).and_then(|bytes| Entry::list(&bytes));
+            entries.extend(
+                listed
+                    .with_context(|| format!("cannot use the function list {}", path.display()))?,
+            );
+        }
+        if disabled.contains(PYTHON) {
+            ensure!(
+                entries.is_empty(),
+                "Python functions are named, but `{PYTHON}` is in --disable. Leave out one of the two"
+            );
+            return Ok(Vec::new());
+        }
+        let mut functions: Vec<Function> = Vec::new();
+        for entry in entries {
+            let role = (self.py_step.as_ref() == Some(&entry)).then_some(Role::Step);
+            if functions.iter().all(|function| function.entry != entry) {
+                functions.push(Function::asked_for(entry, role));
+            }
+        }
+        let is_wanted = |function: &&Function| match function.role {
+            Some(Role::Step) if self.py_step.is_some() => false,
+            // It would stand in for probes that the user has turned off.
+            _ => !(function.fallback && disabled.contains(STAGES)),
+        };
+        functions.extend(catalog.functions.iter().filter(is_wanted).cloned());
+        Ok(functions)
     }
 
     /// The collectors that are turned off.

@@ -1,6 +1,7 @@
 //! Setting up a recording, and the threads that make it.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -8,7 +9,7 @@ use std::{
         mpsc,
     },
     thread,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Result, anyhow};
@@ -21,20 +22,24 @@ use tokio::sync::oneshot;
 
 use crate::{
     binary::Libraries,
-    catalog::{Catalog, SCHED},
-    clock,
+    catalog::{Catalog, Function, GC, PYTHON, SCHED, STACKS},
+    clock, collectors,
     kernel::{Kernel, Layout, host},
     options::Options,
-    recorder::{Processes, Recorder, Shared},
-    symbolize::Symbolizer,
+    recorder::{Outbox, Processes, Recorder, Shared},
+    stacks::{Sampler, Stacks},
     target::{Target, tree},
-    tracker::{Prober, Tracker},
+    tracker::{Prober, Pythons, Tracker, Wanted, status},
 };
+
+const NO_PYTHON: &str = "no process ran a Python that systrace can read";
 
 /// All that can fail, done before any process is touched or started.
 pub struct Prepared {
     catalog: Arc<Catalog>,
-    disabled: std::collections::BTreeSet<String>,
+    disabled: BTreeSet<String>,
+    functions: Vec<Function>,
+    sample_period: Duration,
     kernel: Kernel,
     writer: Writer,
 }
@@ -51,49 +56,60 @@ pub struct Tracing {
 pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     let catalog = Arc::new(Catalog::load(&options.catalog)?);
     let disabled = options.disabled(&catalog)?;
+    let functions = options.functions(&catalog, &disabled)?;
     host::check_privileges()?;
     host::check_kernel()?;
     let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors)?;
-    let kernel = Kernel::load(
-        Layout::read(&options.btf)?,
-        options.kernel_settings(!disabled.contains(SCHED)),
-    )?;
+    let kernel = Kernel::load(Layout::read(&options.btf)?, options.kernel_settings(&disabled))?;
     let mut writer = create_writer(&options.output, options.max_disk, owner)?;
 
-    let status = |collector: &str, subject: &str, state: State, reason: String| {
-        let (collector, subject, since_ns) = (collector.into(), subject.into(), clock::now_ns());
-        CollectorStatus {
-            process: 0,
-            collector,
-            subject,
-            state: state.into(),
-            reason,
-            since_ns,
-            late: false,
-        }
-    };
-    let (state, reason) = match &kernel.sched {
-        None => (State::Disabled, String::new()),
-        Some(Ok(())) => (State::Attached, String::new()),
-        Some(Err(error)) => {
-            log::warn!("the sched collector is off: {error:#}");
-            (State::Broken, format!("{error:#}"))
-        }
-    };
-    writer.facts().statuses.push(status(
-        SCHED,
-        "running, off-CPU and run-queue time",
-        state,
-        reason,
-    ));
-    for group in &catalog.groups {
-        let collector = group.collector.as_ref().filter(|&name| disabled.contains(name));
-        writer.facts().statuses.extend(
-            collector.map(|name| status(name, &group.sees, State::Disabled, String::new())),
-        );
+    writer.facts().statuses = host_statuses(&catalog, &disabled, &kernel);
+    Ok(Prepared {
+        catalog,
+        disabled,
+        functions,
+        sample_period: options.sample_period(),
+        kernel,
+        writer,
+    })
+}
+
+/// What holds for all processes.
+fn host_statuses(
+    catalog: &Catalog,
+    disabled: &BTreeSet<String>,
+    kernel: &Kernel,
+) -> Vec<CollectorStatus> {
+    let host_wide = [
+        (
+            SCHED,
+            "running, off-CPU and run-queue time",
+            kernel.sched.as_ref().and_then(|sched| sched.as_ref().err()),
+        ),
+        (STACKS, "samples of stacks", kernel.tasks.as_ref().and_then(|tasks| tasks.as_ref().err())),
+    ];
+    let mut statuses = Vec::new();
+    for (collector, subject, error) in host_wide {
+        let outcome = match error {
+            _ if disabled.contains(collector) => (State::Disabled, String::new()),
+            None => (State::Attached, String::new()),
+            Some(error) => {
+                log::warn!("the {collector} collector is off: {error:#}");
+                (State::Broken, format!("{error:#}"))
+            }
+        };
+        statuses.push(status(0, collector, subject, outcome));
     }
-    Ok(Prepared { catalog, disabled, kernel, writer })
+    let groups =
+        catalog.groups.iter().filter_map(|group| Some((group.collector.as_deref()?, &*group.sees)));
+    let turned_off = groups
+        .chain([(PYTHON, "Python functions")])
+        .filter(|(collector, _)| disabled.contains(*collector));
+    statuses.extend(turned_off.map(|(collector, subject)| {
+        status(0, collector, subject, (State::Disabled, String::new()))
+    }));
+    statuses
 }
 
 fn create_writer(output: &Path, disk_cap: u64, owner: Option<Owner>) -> Result<Writer> {
@@ -125,8 +141,8 @@ impl Prepared {
 
     /// Starts recording `roots` and their descendants.
     pub fn start(self, roots: Vec<Target>) -> Result<Tracing> {
-        let Self { catalog, disabled, kernel: Kernel { ring, mut table, uprobes, sched }, writer } =
-            self;
+        let Self { catalog, disabled, functions, sample_period, kernel, writer } = self;
+        let Kernel { ring, mut table, uprobes, sched, interpreters, tasks, watchpoints } = kernel;
         let folder = writer.path().to_owned();
         let libraries = Arc::new(Libraries::default());
         let (notices, noticed) = mpsc::channel();
@@ -136,15 +152,32 @@ impl Prepared {
         let followed = tree::follow(roots, &mut table)?;
         let since_ns = clock::now_ns();
 
+        let stacks = Stacks::start(libraries.clone())?;
+        let sampler = tasks
+            .and_then(Result::ok)
+            .map(|tasks| Sampler::start(tasks, stacks.clone(), sample_period))
+            .transpose()?;
+        let asked_for = functions.iter().filter(|function| function.is_asked_for);
+        let unmatched =
+            asked_for.map(|function| (function.entry.to_string(), NO_PYTHON.into())).collect();
+        let wanted =
+            Wanted { functions, with_gc: !disabled.contains(GC), with_samples: sampler.is_some() };
+        let watchpoints = watchpoints
+            .unwrap_or_else(|| Err(anyhow!("watchpoints are turned off")))
+            .map_err(|error| format!("{error:#}"));
+        let pythons = Pythons::new(interpreters, watchpoints, wanted, libraries.clone());
         let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), disabled);
-        let tracker = Tracker::new(catalog.clone(), libraries.clone(), prober, findings);
+        let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
+
+        let settings = collectors::Settings {
+            with_sched: matches!(sched, Some(Ok(()))),
+            sample_period_ns: sample_period.as_nanos() as u64,
+        };
+        let shared =
+            Shared { catalog, settings, stacks, outbox: Outbox::default(), writer, lost: 0 };
+        let mut processes = Processes::new(table, notices, sampler, unmatched, shared);
         let (is_stopped, path) = (stop.clone(), folder.clone());
-        // The symboliser cannot move between threads, so the recorder is built on its own.
         let record = move || {
-            let shared =
-                Shared { catalog, symbolizer: Symbolizer::new(libraries), writer, lost: 0 };
-            let mut processes =
-                Processes::new(table, notices, matches!(sched, Some(Ok(()))), shared);
             for (target, parent) in followed {
                 processes.adopt(target, parent, since_ns);
             }

@@ -9,15 +9,16 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use systrace_common::{
     event::{Call, Kind},
-    probe::{Edge, Fetch, MAX_VALUES, Registers, Site, SiteKey},
+    probe::{Edge, Fetch, MAX_VALUES, Report, Site, SiteKey},
 };
 
-use crate::{ring, sys, task::Thread};
-
-#[cfg(bpf_target_arch = "x86_64")]
-const REGISTERS: Registers = systrace_common::probe::X86_64;
-#[cfg(bpf_target_arch = "aarch64")]
-const REGISTERS: Registers = systrace_common::probe::AARCH64;
+use crate::{
+    ring,
+    stack::{self, INTERPRETERS, Stack},
+    sys::{self, REGISTERS},
+    task::Thread,
+    watch,
+};
 
 #[map]
 static SITES: HashMap<SiteKey, Site> = HashMap::with_max_entries(16384, 0);
@@ -43,7 +44,6 @@ fn handle(ctx: &ProbeContext) -> Option<()> {
     let mut call = Call {
         header: thread.header(if site.edge == Edge::ENTRY { Kind::ENTER } else { Kind::RETURN }),
         stack_pointer: register(ctx, REGISTERS.stack)?,
-        caller: 0,
         values: [0; MAX_VALUES],
         probe: site.probe,
         valid: 0,
@@ -51,7 +51,6 @@ fn handle(ctx: &ProbeContext) -> Option<()> {
     let frame = [thread.tid.into(), call.stack_pointer];
 
     if site.edge == Edge::ENTRY {
-        call.caller = return_address(ctx, call.stack_pointer).unwrap_or(0);
         for (index, value) in site.values.iter().enumerate() {
             store(&mut call, index, fetch(ctx, value));
         }
@@ -69,7 +68,22 @@ fn handle(ctx: &ProbeContext) -> Option<()> {
             store(&mut call, Call::OUTPUT, sys::take(&OUTPUTS, &frame).and_then(sys::read_user));
         }
     }
-    ring::send(&call, thread.process, site.counter);
+    let is_collection = site.report == Report::COLLECTION;
+    let with_stack =
+        site.report == Report::CALL_AND_STACK || (is_collection && site.edge == Edge::ENTRY);
+    let stack =
+        if with_stack { stack::send(&call.header, !is_collection) } else { Stack::Familiar };
+    if is_collection {
+        call.header.kind = if site.edge == Edge::ENTRY { Kind::GC_BEGIN } else { Kind::GC_END };
+        watch::send_collection(
+            stack,
+            call.header,
+            sys::get(&INTERPRETERS, &thread.pid)?.collecting,
+            thread,
+        );
+    } else {
+        ring::send_after(stack, &call, thread.process, site.counter);
+    }
     Some(())
 }
 
@@ -77,14 +91,6 @@ fn handle(ctx: &ProbeContext) -> Option<()> {
 #[inline(always)]
 fn register(ctx: &ProbeContext, index: u8) -> Option<u64> {
     sys::read_kernel(ctx.as_ptr() as u64, u32::from(index) * 8)
-}
-
-#[inline(always)]
-fn return_address(ctx: &ProbeContext, stack_pointer: u64) -> Option<u64> {
-    match REGISTERS.link {
-        Some(link) => register(ctx, link),
-        None => sys::read_user(stack_pointer),
-    }
 }
 
 #[inline(always)]

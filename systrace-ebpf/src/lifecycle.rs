@@ -13,6 +13,7 @@ use systrace_common::{
 
 use crate::{
     ring,
+    stack::INTERPRETERS,
     sys::{self, TASK_LAYOUT, read_kernel},
     task::{PROCESSES, Task, Thread},
 };
@@ -29,6 +30,7 @@ fn sched_process_fork(ctx: RawTracePointContext) {
 #[raw_tracepoint]
 fn sched_process_exec(_: RawTracePointContext) {
     if let Some(thread) = Thread::current() {
+        let _ = INTERPRETERS.remove(thread.pid);
         ring::send_now(&thread.header(Kind::EXEC), thread.process);
     }
 }
@@ -37,6 +39,7 @@ fn sched_process_exec(_: RawTracePointContext) {
 fn sched_process_exit(ctx: RawTracePointContext) {
     let Some(thread) = Thread::current() else { return };
     if live_threads(Task(ctx.arg(0))) == Some(0) {
+        let _ = INTERPRETERS.remove(thread.pid);
         ring::send_now(&thread.header(Kind::PROCESS_EXIT), thread.process);
         thread.process.mark_exited();
     } else {
@@ -49,6 +52,8 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
     let parent = Thread::current()?.pid;
     let pid = child.pid()?;
     if child.tid()? != pid {
+        let thread = Thread::of(child)?;
+        ring::send(&thread.header(Kind::THREAD_START), thread.process, UNCOUNTED);
         return None;
     }
     let start_ns = read_kernel(child.0, TASK_LAYOUT.load().start_boottime)?;
@@ -56,6 +61,9 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
         debug!(ctx, "no room to follow {}, child of {}", pid, parent);
         sys::increment(UNFOLLOWED.get_ptr_mut(0)?);
         return None;
+    }
+    if let Some(interpreter) = sys::get(&INTERPRETERS, &parent) {
+        let _ = INTERPRETERS.insert(pid, interpreter, 0);
     }
     let thread = Thread::of(child)?;
     let header = thread.header(Kind::FORK);

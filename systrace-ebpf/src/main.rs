@@ -6,12 +6,15 @@
 #![expect(internal_features, reason = "the BPF target has no stable atomic add")]
 
 mod call;
+mod inspect;
 mod lifecycle;
 mod ring;
 mod sched;
+mod stack;
 #[expect(unsafe_code, reason = "the one place that touches raw memory")]
 mod sys;
 mod task;
+mod watch;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

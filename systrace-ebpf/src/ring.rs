@@ -1,16 +1,25 @@
 //! The one way out to the daemon.
 
 use aya_ebpf::{
-    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
-    maps::RingBuf,
+    maps::{Array, RingBuf},
 };
+use bytemuck::Pod;
 use systrace_common::{
     event::{Call, CallWithText},
     process::UNCOUNTED,
+    stack::StackPage,
 };
 
-use crate::sys::{self, Process, WAKE_AT_BYTES};
+use crate::{
+    stack::Stack,
+    sys::{self, Process, WAKE_AT_BYTES},
+};
+
+/// How far the daemon had read when it was last woken because the ring was filling.
+#[map]
+static WOKEN_AT: Array<u64> = Array::with_max_entries(1, 0);
 
 /// The loader sets the size.
 #[map]
@@ -19,17 +28,35 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 /// Sends an event for the daemon's next round, or counts it as dropped.
 #[inline(always)]
 pub fn send<T>(event: &T, process: Process, counter: u16) {
-    if EVENTS.output::<T>(event, wake_if_filling()).is_err() {
-        process.count_drop(counter);
-    }
+    send_after(Stack::Familiar, event, process, counter);
 }
 
 /// Sends an event that the daemon should act on at once.
 #[inline(always)]
 pub fn send_now<T>(event: &T, process: Process) {
-    if EVENTS.output::<T>(event, BPF_RB_FORCE_WAKEUP.into()).is_err() {
-        process.count_drop(UNCOUNTED);
+    send_after(Stack::Novel, event, process, UNCOUNTED);
+}
+
+/// Sends the event that a stack belongs to.
+#[inline(always)]
+pub fn send_after<T>(stack: Stack, event: &T, process: Process, counter: u16) {
+    let flags = match stack {
+        Stack::Familiar => wake_if_filling(),
+        Stack::Novel => BPF_RB_FORCE_WAKEUP.into(),
+    };
+    if EVENTS.output::<T>(event, flags).is_err() {
+        process.count_drop(counter);
     }
+}
+
+/// Sends a piece of a stack, if `fill` says so. Stacks get only half of the ring, so that they
+/// are shed before any event is. Returns whether there was room.
+#[inline(always)]
+pub fn send_piece<T: Pod>(fill: impl FnOnce(&mut T) -> bool) -> bool {
+    let used = EVENTS.query(BPF_RB_AVAIL_DATA.into());
+    // Its event wakes the daemon if need be.
+    used + size_of::<StackPage>() as u64 <= 2 * WAKE_AT_BYTES.load()
+        && sys::build_in(&EVENTS, BPF_RB_NO_WAKEUP.into(), fill)
 }
 
 /// Sends `call` with the string at `text` in the current process.
@@ -44,10 +71,17 @@ pub fn send_with_text(call: &Call, text: u64, process: Process, counter: u16) {
 }
 
 /// A wake-up costs the traced thread an interrupt, so the daemon reads on a timer, and is woken
-/// only as the ring fills past a mark.
+/// only when the ring is filled past a mark, and once for as long as it reads nothing.
 #[inline(always)]
 fn wake_if_filling() -> u64 {
-    const WIDER_THAN_ANY_EVENT: u64 = 2 * size_of::<CallWithText>() as u64;
-    let past_mark = EVENTS.query(BPF_RB_AVAIL_DATA.into()).wrapping_sub(WAKE_AT_BYTES.load());
-    if past_mark < WIDER_THAN_ANY_EVENT { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into()
+    if EVENTS.query(BPF_RB_AVAIL_DATA.into()) >= WAKE_AT_BYTES.load()
+        && let Some(woken_at) = sys::only(&WOKEN_AT)
+    {
+        // One more, so that a ring that was never read differs from the map's first value.
+        let position = EVENTS.query(BPF_RB_CONS_POS.into()) + 1;
+        if core::mem::replace(woken_at, position) != position {
+            return BPF_RB_FORCE_WAKEUP.into();
+        }
+    }
+    BPF_RB_NO_WAKEUP.into()
 }

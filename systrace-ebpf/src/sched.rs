@@ -15,9 +15,6 @@ use crate::{
     task::{Task, Thread},
 };
 
-const TASK_RUNNING: u32 = 0;
-const PF_EXITING: u32 = 0x4;
-
 #[raw_tracepoint]
 fn sched_switch(ctx: RawTracePointContext) {
     switch_out(Task(ctx.arg(1)), ctx.arg::<u8>(0) != 0);
@@ -32,11 +29,10 @@ fn sched_wakeup(ctx: RawTracePointContext) {
 
 #[inline(always)]
 fn switch_out(task: Task, preempted: bool) -> Option<()> {
-    let thread = Thread::current().filter(|_| !is_exiting(task))?;
+    let thread = Thread::current().filter(|_| !task.is_exiting())?;
     // A thread that yields, or is preempted on its way back to user space, is not flagged as
     // preempted, but its state shows that it can still run.
-    let runnable =
-        preempted || read_kernel::<u32>(task.0, SCHED_LAYOUT.load().state)? == TASK_RUNNING;
+    let runnable = preempted || task.can_run()?;
     let header = thread.header(if runnable { Kind::PREEMPTED } else { Kind::BLOCKED });
     let name = bpf_get_current_comm().ok()?;
     let cpu_ns = read_kernel(task.0, SCHED_LAYOUT.load().cpu_time)?;
@@ -46,14 +42,7 @@ fn switch_out(task: Task, preempted: bool) -> Option<()> {
 
 #[inline(always)]
 fn report(task: Task, kind: Kind, counter: u16) {
-    if let Some(thread) = Thread::of(task).filter(|_| !is_exiting(task)) {
+    if let Some(thread) = Thread::of(task).filter(|_| !task.is_exiting()) {
         ring::send(&thread.header(kind), thread.process, counter);
     }
-}
-
-/// A thread still switches after its exit event, and would look blocked forever.
-#[inline(always)]
-fn is_exiting(task: Task) -> bool {
-    read_kernel::<u32>(task.0, SCHED_LAYOUT.load().flags)
-        .is_none_or(|flags| flags & PF_EXITING != 0)
 }

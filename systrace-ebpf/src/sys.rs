@@ -9,18 +9,27 @@ use core::{
 use aya_ebpf::{
     Global,
     helpers::{bpf_probe_read_kernel, bpf_probe_read_user, generated},
-    maps::{HashMap, LruHashMap, ring_buf::RingBufEntry},
+    maps::{Array, HashMap, LruHashMap, RingBuf, ring_buf::RingBufEntry},
+    programs::PerfEventContext,
 };
+use bytemuck::Pod;
 use systrace_common::{
     event::{Call, CallWithText, MAX_TEXT},
-    kernel::{PidNamespace, SchedLayout, TaskLayout},
+    kernel::{PidNamespace, SchedLayout, StackLayout, TaskLayout},
+    probe::Registers,
     process::Followed,
+    python::Memory,
 };
 
 /// The kernel offers its memory-reading helpers only to GPL-compatible programs.
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[cfg(bpf_target_arch = "x86_64")]
+pub const REGISTERS: Registers = systrace_common::probe::X86_64;
+#[cfg(bpf_target_arch = "aarch64")]
+pub const REGISTERS: Registers = systrace_common::probe::AARCH64;
 
 macro_rules! set_by_the_loader {
     ($($name:ident: $type:ty),*) => {$(
@@ -33,12 +42,14 @@ macro_rules! set_by_the_loader {
 set_by_the_loader!(
     TASK_LAYOUT: TaskLayout,
     SCHED_LAYOUT: SchedLayout,
+    STACK_LAYOUT: StackLayout,
     PID_NAMESPACE: PidNamespace,
     WAKE_AT_BYTES: u64
 );
 
 /// An integer, for which any bytes are a valid value.
 pub trait Word {}
+impl Word for u8 {}
 impl Word for u32 {}
 impl Word for u64 {}
 
@@ -62,6 +73,71 @@ pub fn read_kernel<T: Word>(base: u64, offset: u32) -> Option<T> {
 pub fn read_user(address: u64) -> Option<u64> {
     // SAFETY: the helper turns a fault into an error.
     unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+/// Fills `into` from the kernel's memory, or with zeros.
+#[inline(always)]
+pub fn copy_kernel<T: Pod>(into: &mut [T], address: u64) {
+    let (bytes, into) = (size_of_val(into) as u32, into.as_mut_ptr().cast());
+    // SAFETY: the helper turns a fault into an error, and any bytes are a valid `T`.
+    unsafe { generated::bpf_probe_read_kernel(into, bytes, address as *const _) };
+}
+
+/// Fills `into` from the current process's memory, or with zeros. Returns whether it could read.
+#[inline(always)]
+pub fn copy_user<T: Pod>(into: &mut T, address: u64) -> bool {
+    let (bytes, into) = (size_of::<T>() as u32, core::ptr::from_mut(into).cast());
+    // SAFETY: as in `copy_kernel`.
+    unsafe { generated::bpf_probe_read_user(into, bytes, address as *const _) == 0 }
+}
+
+/// The memory of the current process.
+pub struct UserMemory;
+
+impl Memory for UserMemory {
+    #[inline(always)]
+    fn word(&self, address: u64) -> u64 {
+        let mut word = MaybeUninit::<u64>::uninit();
+        // SAFETY: the helper writes all of the word, with zeros if it cannot read.
+        unsafe {
+            generated::bpf_probe_read_user(word.as_mut_ptr().cast(), 8, address as *const _);
+            word.assume_init()
+        }
+    }
+}
+
+/// Builds an event in the ring itself. `fill` returns whether to keep it.
+#[inline(always)]
+pub fn build_in<T: Pod>(ring: &RingBuf, flags: u64, fill: impl FnOnce(&mut T) -> bool) -> bool {
+    let Some(mut slot) = ring.reserve::<T>(0) else { return false };
+    // SAFETY: the slot holds zeros or earlier events, and any bytes are a valid `T`.
+    if fill(unsafe { slot.assume_init_mut() }) {
+        slot.submit(flags);
+    } else {
+        slot.discard(flags);
+    }
+    true
+}
+
+/// The address of the watchpoint that fired.
+#[inline(always)]
+pub fn watched_address(ctx: &PerfEventContext) -> u64 {
+    // SAFETY: the kernel passes a valid context.
+    unsafe { (*ctx.ctx).addr }
+}
+
+/// The one element of a map that no two programs write at once.
+#[inline(always)]
+pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
+    // SAFETY: an array's memory lives as long as the program.
+    map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
+}
+
+/// A value whose writers take turns, or can live with a lost update.
+#[inline(always)]
+pub fn get_mut<K, V: Pod>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    // SAFETY: as in `get`, and any bytes are a valid `V`.
+    map.get_ptr_mut(key).map(|value| unsafe { &mut *value })
 }
 
 /// Fills `slot` in place, since the text is too large to pass through the 512-byte stack.

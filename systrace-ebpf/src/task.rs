@@ -6,13 +6,15 @@ use systrace_common::{
     process::{Followed, MAX_PROCESSES},
 };
 
-use crate::sys::{self, PID_NAMESPACE, Process, TASK_LAYOUT, read_kernel};
+use crate::sys::{self, PID_NAMESPACE, Process, SCHED_LAYOUT, TASK_LAYOUT, read_kernel};
 
 #[map]
 pub static PROCESSES: HashMap<u32, Followed> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 
 /// How deep the daemon's own pid namespace can be nested.
 const MAX_NAMESPACE_LEVEL: u32 = 4;
+const TASK_RUNNING: u32 = 0;
+const PF_EXITING: u32 = 0x4;
 
 /// The address of a `task_struct`.
 #[derive(Clone, Copy)]
@@ -34,6 +36,18 @@ impl Task {
             return read_kernel(self.0, TASK_LAYOUT.load().pid);
         }
         self.number_in_namespace()
+    }
+
+    #[inline(always)]
+    pub fn can_run(self) -> Option<bool> {
+        Some(read_kernel::<u32>(self.0, SCHED_LAYOUT.load().state)? == TASK_RUNNING)
+    }
+
+    /// A thread still runs and switches after its exit event, and would look alive forever.
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        read_kernel::<u32>(self.0, SCHED_LAYOUT.load().flags)
+            .is_none_or(|flags| flags & PF_EXITING != 0)
     }
 
     /// `bpf_get_ns_current_pid_tgid` serves only the current task, and fails for one in a deeper

@@ -9,18 +9,27 @@ use crate::{
     proto::{self, Chunk, arg, event},
 };
 
+const FRAMES_PER_ENTRY: usize = 16;
+
 /// The tables of a segment that is being written.
 #[derive(Default)]
 pub struct Encoder {
     strings: HashMap<Arc<str>, u32>,
     frames: HashMap<Frame, u32>,
-    stacks: HashMap<Stack, u32>,
+    /// By their frames' references, which take a twentieth of the frames' memory.
+    stacks: HashMap<Vec<u32>, u32>,
+    stacked_frames: usize,
+    /// The stacks of the events in hand, which are often the same ones, by address.
+    seen: HashMap<usize, u32>,
 }
 
 impl Encoder {
-    /// Entries in all tables.
+    /// Entries in all tables. A long stack counts as several.
     pub fn entries(&self) -> usize {
-        self.strings.len() + self.frames.len() + self.stacks.len()
+        self.strings.len()
+            + self.frames.len()
+            + self.stacks.len()
+            + self.stacked_frames / FRAMES_PER_ENTRY
     }
 
     /// Encodes one list of events, adding the table entries that are new to `chunk`.
@@ -30,6 +39,7 @@ impl Encoder {
         chunk: &mut Chunk,
     ) -> Vec<proto::Event> {
         let mut previous_ns = 0;
+        self.seen.clear();
         let encode = |event: &Event| {
             let start_delta_ns = event.start_ns.wrapping_sub(previous_ns).cast_signed();
             previous_ns = event.start_ns;
@@ -83,12 +93,17 @@ impl Encoder {
     }
 
     fn stack(&mut self, stack: &Stack, chunk: &mut Chunk) -> u32 {
-        if let Some(&known) = self.stacks.get(stack) {
+        let address = Arc::as_ptr(stack).addr();
+        if let Some(&known) = self.seen.get(&address) {
             return known;
         }
-        let frames = stack.iter().map(|frame| self.frame(frame, chunk)).collect();
-        chunk.stacks.push(proto::Stack { frames });
-        append(&mut self.stacks, stack.clone())
+        let frames: Vec<_> = stack.iter().map(|frame| self.frame(frame, chunk)).collect();
+        let reference = self.stacks.get(&frames).copied().unwrap_or_else(|| {
+            self.stacked_frames += frames.len();
+            chunk.stacks.push(proto::Stack { frames: frames.clone() });
+            append(&mut self.stacks, frames)
+        });
+        *self.seen.entry(address).or_insert(reference)
     }
 
     fn frame(&mut self, frame: &Frame, chunk: &mut Chunk) -> u32 {
@@ -125,7 +140,8 @@ pub struct Malformed;
 pub struct Decoder {
     strings: Vec<Arc<str>>,
     frames: Vec<Frame>,
-    stacks: Vec<Stack>,
+    /// As frame references. Only those that a chunk uses are spelled out.
+    stacks: Vec<Vec<u32>>,
 }
 
 impl Decoder {
@@ -142,16 +158,14 @@ impl Decoder {
                 offset: frame.offset,
             });
         }
-        for stack in &chunk.stacks {
-            let frames = stack.frames.iter().map(|&frame| required(&self.frames, frame));
-            self.stacks.push(frames.collect::<Result<_, _>>()?);
-        }
+        self.stacks.extend(chunk.stacks.iter().map(|stack| stack.frames.clone()));
         Ok(())
     }
 
     /// Decodes one list of events.
     pub fn events(&self, events: &[proto::Event]) -> Result<Vec<Event>, Malformed> {
         let mut start_ns = 0_u64;
+        let mut stacks = HashMap::default();
         let decode = |event: &proto::Event| {
             start_ns = start_ns.wrapping_add_signed(event.start_delta_ns);
             Ok(Event {
@@ -160,12 +174,26 @@ impl Decoder {
                 start_ns,
                 name: required(&self.strings, event.name)?,
                 estimated: event.estimated,
-                stack: optional(&self.stacks, event.stack)?,
+                stack: self.stack(event.stack, &mut stacks)?,
                 args: event.args.iter().map(|arg| self.arg(arg)).collect::<Result<_, _>>()?,
                 kind: self.kind(event.kind.ok_or(Malformed)?, start_ns)?,
             })
         };
         events.iter().map(decode).collect()
+    }
+
+    fn stack(
+        &self,
+        reference: u32,
+        spelled_out: &mut HashMap<u32, Stack>,
+    ) -> Result<Option<Stack>, Malformed> {
+        if let Some(known) = spelled_out.get(&reference) {
+            return Ok(Some(known.clone()));
+        }
+        let Some(frames) = optional(&self.stacks, reference)? else { return Ok(None) };
+        let stack: Stack =
+            frames.iter().map(|&frame| required(&self.frames, frame)).collect::<Result<_, _>>()?;
+        Ok(Some(spelled_out.entry(reference).or_insert(stack).clone()))
     }
 
     fn kind(&self, kind: event::Kind, start_ns: u64) -> Result<Kind, Malformed> {

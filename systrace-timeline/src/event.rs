@@ -59,6 +59,21 @@ pub enum Kind {
     Free(Memory),
 }
 
+/// What a [`Kind::Sample`] stands for.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Sample {
+    /// The thread was waiting, not running.
+    pub is_blocked: bool,
+    /// The time from one sample to the next.
+    pub period_ns: u64,
+    /// How many in a row found it in the same wait.
+    pub count: u64,
+}
+
+const BLOCKED: &str = "blocked";
+const PERIOD: &str = "period_ns";
+const COUNT: &str = "count";
+
 /// The value of one of an event's `args`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
@@ -101,6 +116,47 @@ impl Event {
     /// A span that has begun and not ended.
     pub fn open_span(process: u32, tid: u32, start_ns: u64, name: Arc<str>, role: Role) -> Self {
         Self::new(process, tid, start_ns, name, Kind::Span { role, end_ns: None, end: End::Open })
+    }
+
+    /// A sample, as yet without its stack.
+    pub fn sample(process: u32, tid: u32, start_ns: u64, sample: Sample) -> Self {
+        let name = if sample.is_blocked { BLOCKED } else { "running" };
+        let mut event = Self::new(process, tid, start_ns, name.into(), Kind::Sample);
+        let arg = |name: &str, value: u64| (name.into(), Value::Integer(value.cast_signed()));
+        event.args.push(arg(PERIOD, sample.period_ns));
+        event.args.extend((sample.count != 1).then(|| arg(COUNT, sample.count)));
+        event
+    }
+
+    /// What it stands for, if it is a sample.
+    pub fn as_sample(&self) -> Option<Sample> {
+        let number = |name| match self.arg(name)? {
+            &Value::Integer(integer) => u64::try_from(integer).ok(),
+            _ => None,
+        };
+        (self.kind == Kind::Sample).then(|| Sample {
+            is_blocked: &*self.name == BLOCKED,
+            period_ns: number(PERIOD).unwrap_or(0),
+            count: number(COUNT).unwrap_or(1),
+        })
+    }
+
+    /// Calls `visit` with the event, or with each of the samples that it stands for.
+    pub fn each_sample<E>(&self, mut visit: impl FnMut(&Self) -> Result<(), E>) -> Result<(), E> {
+        let Some(sample) = self.as_sample().filter(|sample| sample.count != 1) else {
+            return visit(self);
+        };
+        let mut single = self.clone();
+        single.args.retain(|(name, _)| &**name != COUNT);
+        (0..sample.count).try_for_each(|index| {
+            single.start_ns = self.start_ns.saturating_add(index.saturating_mul(sample.period_ns));
+            visit(&single)
+        })
+    }
+
+    /// One of its `args`.
+    pub fn arg(&self, name: &str) -> Option<&Value> {
+        self.args.iter().find(|(key, _)| **key == *name).map(|(_, value)| value)
     }
 
     /// Ends a span, never before its start. Other events are returned as they are.

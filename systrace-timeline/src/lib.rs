@@ -19,7 +19,7 @@ pub mod proto {
     include!("proto/systrace.rs");
 }
 
-pub use event::{Event, Frame, Kind, Stack, Value};
+pub use event::{Event, Frame, Kind, Sample, Stack, Value};
 pub use proto::{Column, End, Language, Memory, Role, Space};
 pub use reader::{Job, OpenError, Recording, Stream};
 pub use segment::VERSION as FORMAT_VERSION;

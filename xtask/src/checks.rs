@@ -3,11 +3,18 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{generated, setup, vm, workspace::Workspace};
+use crate::{generated, pythons, setup, vm, workspace::Workspace};
 
-const QUICK_PACKAGES: &[&str] = &["g++", "libamdhip64-5", "sudo", "util-linux"];
-const SLOW_PACKAGES: &[&str] =
-    &["chromium", "cpio", "g++-aarch64-linux-gnu", "qemu-system-arm", "qemu-system-x86"];
+const QUICK_PACKAGES: &[&str] = &["g++", "libamdhip64-5", "python3", "sudo", "util-linux"];
+const SLOW_PACKAGES: &[&str] = &[
+    "chromium",
+    "cpio",
+    "g++-aarch64-linux-gnu",
+    "golang-go",
+    "qemu-system-arm",
+    "qemu-system-x86",
+    "qemu-user",
+];
 
 pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> {
     let shell = &workspace.shell;
@@ -35,6 +42,7 @@ pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> 
         arguments.extend(["-m", "not slow"]);
     } else {
         setup::debian_packages(workspace, SLOW_PACKAGES)?;
+        pythons::install(workspace)?;
         vm::prepare(workspace)?;
     }
     let arguments = arguments.into_iter().map(String::from).chain(pytest.iter().cloned());

@@ -3,6 +3,7 @@
 mod checks;
 mod demo;
 mod generated;
+mod pythons;
 mod setup;
 mod vm;
 mod workspace;
@@ -21,7 +22,7 @@ enum Task {
     Demo,
     /// Install what is missing and run every check
     Test {
-        /// Leave out the virtual machines, the browser and the install test
+        /// Leave out the virtual machines, the browser, most Pythons and the install test
         #[arg(long)]
         quick: bool,
         /// Run only the end-to-end tests, with these arguments for pytest
@@ -36,7 +37,7 @@ enum Task {
     },
     /// Rebuild the committed eBPF objects
     BuildEbpf,
-    /// Regenerate the committed Rust code for proto/
+    /// Regenerate the committed Rust code for proto/, and the data file of each CPython
     Codegen,
 }
 
@@ -56,6 +57,7 @@ fn run(task: Task) -> Result<()> {
             workspace.run_as_root(&setup::test_python(&workspace)?, &arguments)
         }
         Task::BuildEbpf => generated::build_ebpf(&workspace),
-        Task::Codegen => generated::generate_protobuf(&workspace),
+        Task::Codegen => generated::generate_protobuf(&workspace)
+            .and_then(|()| pythons::generate_layouts(&workspace)),
     }
 }

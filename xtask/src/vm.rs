@@ -9,13 +9,25 @@ use crate::{setup, workspace::Workspace};
 
 /// The Debian release whose kernel is 5.10, with BTF.
 const SUITE: &str = "bullseye";
+/// Its Python, which is static and stripped, and what that and its `ctypes` link to.
+const PYTHON: [&str; 7] = [
+    "python3.9-minimal",
+    "libpython3.9-minimal",
+    "libpython3.9-stdlib",
+    "libcrypt1",
+    "libexpat1",
+    "libffi7",
+    "zlib1g",
+];
+/// What a download leaves last.
+const LAST_FILE: &str = "python";
 
-/// Leaves `vmlinuz`, `busybox` and `systrace-daemon` in `vm/ARCHITECTURE` in the cache.
+/// Leaves `vmlinuz`, `busybox`, `python` and `systrace-daemon` in `vm/ARCHITECTURE` in the cache.
 pub fn prepare(workspace: &Workspace) -> Result<()> {
     let shell = &workspace.shell;
     for (architecture, debian_name) in [("x86_64", "amd64"), ("aarch64", "arm64")] {
         let folder = workspace.cache.join("vm").join(architecture);
-        if !folder.join("vmlinuz").exists() {
+        if !folder.join(LAST_FILE).exists() {
             download(workspace, debian_name, &folder)?;
         }
     }
@@ -82,14 +94,21 @@ fn download(workspace: &Workspace, architecture: &str, folder: &Path) -> Result<
         .lines()
         .find_map(|line| line.trim().strip_prefix("Depends: "))
         .with_context(|| format!("Debian {SUITE} has no kernel for {architecture}"))?;
-    cmd!(shell, "apt-get {options...} -qq download {kernel} busybox-static").quiet().run()?;
-    for package in
-        shell.read_dir(".")?.iter().filter(|path| path.extension() == Some("deb".as_ref()))
-    {
-        cmd!(shell, "dpkg-deb --extract {package} root").quiet().run()?;
-    }
+    let unpack = |packages: &[&str], root: &str| {
+        cmd!(shell, "apt-get {options...} -qq download {packages...}").quiet().run()?;
+        for package in
+            shell.read_dir(".")?.iter().filter(|path| path.extension() == Some("deb".as_ref()))
+        {
+            cmd!(shell, "dpkg-deb --extract {package} {root}").quiet().run()?;
+            shell.remove_path(package)?;
+        }
+        anyhow::Ok(())
+    };
+    unpack(&[kernel, "busybox-static"], "root")?;
+    unpack(&PYTHON, LAST_FILE)?;
     shell.create_dir(folder)?;
     shell.copy_file("root/bin/busybox", folder)?;
     shell.copy_file(kernel.replace("linux-image", "root/boot/vmlinuz"), folder.join("vmlinuz"))?;
+    cmd!(shell, "mv {LAST_FILE} {folder}").quiet().run()?;
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Looking up symbols without holding their tables in memory: libtorch_cpu's take 90 MB.
 
-use std::{fs::File, os::unix::fs::FileExt as _};
+use std::{fs::File, ops::Range, os::unix::fs::FileExt as _};
 
 use anyhow::{Context as _, Result, ensure};
 use object::{
@@ -42,12 +42,9 @@ impl<'a> Elf<'a> {
             header.is_supported() && header.is_little_endian() && header.e_machine(LE) == MACHINE,
             "it is not a 64-bit ELF file for this architecture"
         );
-        let mut segments: Vec<ProgramHeader64<LE>> =
-            read_array(file, header.e_phoff(LE), header.e_phnum(LE).into())?;
-        segments.retain(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
         Ok(Self {
             file,
-            segments,
+            segments: read_array(file, header.e_phoff(LE), header.e_phnum(LE).into())?,
             sections: read_array(file, header.e_shoff(LE), header.e_shnum(LE).into())?,
         })
     }
@@ -58,8 +55,17 @@ impl<'a> Elf<'a> {
 
     /// The functions whose names are `wanted`, exported or not.
     pub fn functions(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
-        let mut found = self.search(elf::SHT_DYNSYM, elf::STT_FUNC, &wanted)?;
-        found.extend(self.search(elf::SHT_SYMTAB, elf::STT_FUNC, &wanted)?);
+        self.search_both(&[elf::STT_FUNC], &wanted)
+    }
+
+    /// Likewise, the functions and variables.
+    pub fn symbols(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+        self.search_both(&[elf::STT_FUNC, elf::STT_OBJECT], &wanted)
+    }
+
+    fn search_both(&self, kinds: &[u8], wanted: &impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+        let mut found = self.search(elf::SHT_DYNSYM, kinds, wanted)?;
+        found.extend(self.search(elf::SHT_SYMTAB, kinds, wanted)?);
         found.sort();
         found.dedup();
         Ok(found)
@@ -68,7 +74,7 @@ impl<'a> Elf<'a> {
     /// The address of an exported variable.
     pub fn variable(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<u64>> {
         Ok(self
-            .search(elf::SHT_DYNSYM, elf::STT_OBJECT, &wanted)?
+            .search(elf::SHT_DYNSYM, &[elf::STT_OBJECT], &wanted)?
             .first()
             .map(|symbol| symbol.address))
     }
@@ -97,15 +103,40 @@ impl<'a> Elf<'a> {
         read_array(self.file, offset, length)
     }
 
+    /// The address and the file's bytes of the index of its call frame information.
+    pub fn frame_index(&self) -> Option<(u64, Range<u64>)> {
+        let segment = self.segments(elf::PT_GNU_EH_FRAME).next()?;
+        let start = segment.p_offset.get(LE);
+        Some((segment.p_vaddr.get(LE), start..start.checked_add(segment.p_filesz.get(LE))?))
+    }
+
+    /// The file's bytes from `address` to the end of its segment.
+    pub fn rest_of_segment(&self, address: u64) -> Option<Range<u64>> {
+        self.segments(elf::PT_LOAD).find_map(|segment| {
+            let (start, length) = (segment.p_offset.get(LE), segment.p_filesz.get(LE));
+            let inside = address.checked_sub(segment.p_vaddr.get(LE)).filter(|&n| n < length)?;
+            Some(start.checked_add(inside)?..start.checked_add(length)?)
+        })
+    }
+
+    fn segments(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader64<LE>> {
+        self.segments.iter().filter(move |segment| segment.p_type.get(LE) == kind)
+    }
+
     fn code_segments(&self) -> impl Iterator<Item = &ProgramHeader64<LE>> {
-        self.segments.iter().filter(|segment| segment.p_flags.get(LE) & elf::PF_X != 0)
+        self.segments(elf::PT_LOAD).filter(|segment| segment.p_flags.get(LE) & elf::PF_X != 0)
     }
 
     fn table(&self, kind: u32) -> Option<&SectionHeader64<LE>> {
         self.sections.iter().find(|section| section.sh_type.get(LE) == kind)
     }
 
-    fn search(&self, table: u32, kind: u8, wanted: &impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+    fn search(
+        &self,
+        table: u32,
+        kinds: &[u8],
+        wanted: &impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<Symbol>> {
         let Some(table) = self.table(table) else { return Ok(Vec::new()) };
         let strings = self
             .sections
@@ -126,7 +157,7 @@ impl<'a> Elf<'a> {
                 read_array(self.file, offset, SYMBOLS_PER_READ.min(count - first))?;
             let defined = symbols
                 .iter()
-                .filter(|symbol| symbol.st_type() == kind && !symbol.is_undefined(LE));
+                .filter(|symbol| kinds.contains(&symbol.st_type()) && !symbol.is_undefined(LE));
             candidates.extend(
                 defined.map(|symbol| (symbol.st_name(LE), symbol.st_value(LE), symbol.st_size(LE))),
             );

@@ -15,6 +15,35 @@ pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
     if cfg!(target_arch = "aarch64") { aarch64(code) } else { x86_64(code) }
 }
 
+/// How an instruction calls.
+#[derive(Debug, PartialEq)]
+pub enum Callee {
+    /// It is this far from the next instruction.
+    Direct(i64),
+    Indirect,
+}
+
+/// The call that the last instruction in `code` may be.
+pub fn last_call(code: [u8; 8]) -> Option<Callee> {
+    if cfg!(target_arch = "aarch64") {
+        let word = (u64::from_le_bytes(code) >> 32) as u32;
+        let distance = i64::from((word << 6).cast_signed() >> 4) - 4;
+        // `bl`, or `blr` and its signing forms
+        let direct = (word >> 26 == 0b10_0101).then_some(Callee::Direct(distance));
+        return direct.or((word & 0xfeff_f000 == 0xd63f_0000).then_some(Callee::Indirect));
+    }
+    // The length of a direct call comes first, since its last bytes can look like another.
+    [5, 2, 3, 4, 6, 7].into_iter().find_map(|length| {
+        let call = Decoder::new(64, &code[code.len() - length..], DecoderOptions::NONE).decode();
+        (call.mnemonic() == Mnemonic::Call && call.len() == length).then(|| match call.op0_kind() {
+            OpKind::NearBranch64 => {
+                Callee::Direct(call.near_branch64().cast_signed() - length as i64)
+            }
+            _ => Callee::Indirect,
+        })
+    })
+}
+
 fn x86_64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
     let (mut starts, mut targets, mut exits) = (Vec::new(), Vec::new(), Vec::new());
     let mut after_epilogue = false;

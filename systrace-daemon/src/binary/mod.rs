@@ -3,11 +3,14 @@
 //! A file is untrusted. It is read with bounds and never mapped, since a truncation would then
 //! be a signal to the daemon.
 
+mod cfi;
 mod elf;
 mod exits;
 mod library;
 mod plan;
 
+pub use cfi::{CallFrames, Cfa, Rule, Saved};
 pub use elf::Elf;
-pub use library::{Libraries, Library, LibraryId};
+pub use exits::{Callee, last_call};
+pub use library::{Libraries, Library, LibraryId, path_of};
 pub use plan::{Plan, plan};

@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use systrace_common::{
-    probe::{Edge, Site},
-    process::UNCOUNTED,
-};
+use systrace_common::probe::{Edge, Site};
 
 use super::{Elf, Library, elf::Symbol, exits};
 use crate::catalog::{Group, Pattern, Probe};
@@ -19,12 +16,9 @@ pub type Plan = Result<BTreeMap<u64, Site>, String>;
 
 /// A plan for each of `groups`, from one pass over the library's symbols.
 pub fn plan(library: &Library, groups: &[&Group]) -> Vec<Plan> {
-    let patterns: Vec<_> =
-        groups.iter().flat_map(|group| &group.probes).flat_map(|probe| &probe.symbols).collect();
-    let wanted = |name: &[u8]| {
-        let function = hot_part(name).unwrap_or(name);
-        patterns.iter().any(|pattern| pattern.matches(function)) && is_whole_function(function)
-    };
+    let probes: Vec<_> = groups.iter().flat_map(|group| &group.probes).collect();
+    let wanted =
+        |name: &[u8]| probes.iter().any(|probe| is_for(probe, hot_part(name).unwrap_or(name)));
     let searched = Elf::open(&library.file).and_then(|elf| Ok((elf.functions(wanted)?, elf)));
     let plan_one = |group: &&Group| match &searched {
         Ok((symbols, elf)) => plan_group(elf, symbols, group).map_err(|error| format!("{error:#}")),
@@ -33,12 +27,18 @@ pub fn plan(library: &Library, groups: &[&Group]) -> Vec<Plan> {
     groups.iter().map(plan_one).collect()
 }
 
+fn is_for(probe: &Probe, name: &[u8]) -> bool {
+    Pattern::any(&probe.symbols, name) && is_whole_function(name, probe.takes_clones())
+}
+
 /// Compilers name the pieces that they split off or specialise `f.cold`, `f.part.0` or `f.isra.0`.
 /// Those do not take the function's arguments. Link-time optimisation only renames.
-fn is_whole_function(name: &[u8]) -> bool {
+fn is_whole_function(name: &[u8], or_a_clone: bool) -> bool {
     let mut suffixes = name.split(|&byte| byte == b'.').skip(1);
     suffixes.all(|suffix| {
-        matches!(suffix, b"lto_priv" | b"llvm") || suffix.iter().all(u8::is_ascii_digit)
+        matches!(suffix, b"lto_priv" | b"llvm")
+            || suffix.iter().all(u8::is_ascii_digit)
+            || (or_a_clone && matches!(suffix, b"constprop" | b"isra"))
     })
 }
 
@@ -54,12 +54,7 @@ fn hot_part(name: &[u8]) -> Option<&[u8]> {
 fn plan_group(elf: &Elf<'_>, symbols: &[Symbol], group: &Group) -> Result<BTreeMap<u64, Site>> {
     let mut sites = BTreeMap::new();
     for probe in &group.probes {
-        let mut matching = symbols
-            .iter()
-            .filter(|symbol| {
-                Pattern::any(&probe.symbols, &symbol.name) && is_whole_function(&symbol.name)
-            })
-            .peekable();
+        let mut matching = symbols.iter().filter(|symbol| is_for(probe, &symbol.name)).peekable();
         if matching.peek().is_none() && !probe.is_optional() {
             let hint =
                 if elf.is_stripped() { ", and is stripped of its local symbols" } else { "" };
@@ -104,7 +99,7 @@ fn plan_function<'a>(
             .context("its machine code does not decode cleanly")?;
         for (offset, edge) in found {
             ensure!(start + offset != entry, "it returns at once");
-            sites.insert(start + offset, Site { edge, counter: UNCOUNTED, ..probe.site });
+            sites.insert(start + offset, probe.exit_site(edge));
             returns |= edge == Edge::RETURN;
         }
     }
@@ -129,12 +124,12 @@ mod tests {
         assert!(
             ["f", "f.lto_priv.0", "f.llvm.123"]
                 .iter()
-                .all(|name| is_whole_function(name.as_bytes()))
+                .all(|name| is_whole_function(name.as_bytes(), false))
         );
         assert!(
             !["f.cold", "f.isra.0", "f.lto_priv.0.cold"]
                 .iter()
-                .any(|name| is_whole_function(name.as_bytes()))
+                .any(|name| is_whole_function(name.as_bytes(), false))
         );
     }
 }

@@ -1,5 +1,6 @@
 //! What the daemon knows of frameworks, vendors and launchers. All of it is data, in TOML.
 
+mod function;
 mod launcher;
 mod location;
 mod probe;
@@ -7,16 +8,25 @@ mod probe;
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
+pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
 pub use probe::{Action, Probe};
 use serde::Deserialize;
-use systrace_common::process::{COUNTERS, SCHED_COUNTER, UNCOUNTED};
+use systrace_common::process::{
+    COUNTERS, GC_COUNTER, PYTHON_COUNTER, SCHED_COUNTER, STACKS_COUNTER, UNCOUNTED,
+};
 use systrace_timeline::Role;
 
 pub const SCHED: &str = "sched";
+pub const STAGES: &str = "stages";
+pub const STACKS: &str = "stacks";
+pub const PYTHON: &str = "python";
+pub const GC: &str = "gc";
 
-const BUILT_IN: [&str; 4] = [
+const BUILT_IN: [&str; 6] = [
+    include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
+    include_str!("../../catalog/functions.toml"),
     include_str!("../../catalog/launchers.toml"),
     include_str!("../../catalog/pytorch.toml"),
     include_str!("../../catalog/rocm.toml"),
@@ -51,7 +61,11 @@ pub struct Group {
     pub collector: Option<String>,
     /// What it records, in words for the user.
     pub sees: String,
+    #[serde(default)]
     pub libraries: Vec<Pattern>,
+    /// It is for the file that holds CPython, and only where the collector cannot be watched.
+    #[serde(default)]
+    pub in_python: bool,
     /// Whether it is also attached to a rank's workers, which come and go with each epoch.
     #[serde(default)]
     pub in_workers: bool,
@@ -67,6 +81,8 @@ struct File {
     roles: BTreeMap<Pattern, Role>,
     not_a_rank: BTreeMap<String, String>,
     launcher: Vec<launcher::Launcher>,
+    spawner: Vec<Spawner>,
+    function: Vec<Function>,
     group: Vec<Group>,
 }
 
@@ -74,6 +90,8 @@ struct File {
 pub struct Catalog {
     pub groups: Vec<Group>,
     pub launchers: Launchers,
+    pub spawners: Vec<Spawner>,
+    pub functions: Vec<Function>,
     /// Names of threads that run backward for another.
     pub backward_threads: Vec<Pattern>,
     /// Names of processes that are never ranks.
@@ -89,7 +107,14 @@ impl Catalog {
     /// The user's `files`, whose entries win, and then the built-in ones.
     pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut catalog = Self::default();
-        catalog.collectors.insert(SCHED_COUNTER.into(), SCHED.into());
+        for (counter, name) in [
+            (SCHED_COUNTER, SCHED),
+            (STACKS_COUNTER, STACKS),
+            (PYTHON_COUNTER, PYTHON),
+            (GC_COUNTER, GC),
+        ] {
+            catalog.collectors.insert(counter.into(), name.into());
+        }
         for path in files {
             let text = fs::read_to_string(path).map_err(anyhow::Error::from);
             text.and_then(|text| catalog.add(&text))
@@ -105,6 +130,11 @@ impl Catalog {
             anyhow!("line {line}: {}", error.message())
         })?;
         for (index, group) in (self.groups.len()..).zip(&mut file.group) {
+            ensure!(
+                group.in_python || !group.libraries.is_empty(),
+                "the group for {} needs `libraries`",
+                group.sees
+            );
             self.collectors
                 .extend(group.collector.clone().filter(|name| !self.collectors.contains(name)));
             ensure!(
@@ -122,6 +152,8 @@ impl Catalog {
         }
         self.groups.extend(file.group);
         self.launchers.extend(file.launcher, file.not_a_rank);
+        self.spawners.extend(file.spawner);
+        self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
         self.roles.extend(file.roles);
@@ -132,6 +164,12 @@ impl Catalog {
     pub fn probe(&self, number: u32) -> Option<&Probe> {
         let &(group, position) = self.numbered.get(number as usize)?;
         Some(&self.groups[group].probes[position])
+    }
+
+    /// The stages that the probes of a group can give.
+    pub fn roles_of(&self, group: usize) -> impl Iterator<Item = Role> {
+        let probes = self.groups[group].probes.iter();
+        probes.flat_map(|probe| probe.roles(self.roles.iter().map(|&(_, role)| role)))
     }
 
     /// The stage that a range of this name stands for.
@@ -160,7 +198,7 @@ mod tests {
     fn a_file_saved_on_windows_reads_like_a_clean_one() {
         let saved = format!("\u{feff}\r\n{}", EXTRA.replace('\n', "  \r\n"));
         assert_eq!(format!("{:?}", load(&saved).unwrap()), format!("{:?}", load(EXTRA).unwrap()));
-        assert_eq!(load(&saved).unwrap().collectors[..2], [SCHED, "sync"]);
+        assert_eq!(load(&saved).unwrap().collectors[..5], [SCHED, STACKS, PYTHON, GC, "sync"]);
     }
 
     #[test]

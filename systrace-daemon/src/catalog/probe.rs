@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
-use systrace_common::probe::{Fetch, Registers, Site};
+use systrace_common::{
+    probe::{Edge, Fetch, Report, Site},
+    process::UNCOUNTED,
+};
 use systrace_timeline::{End, Role, Space};
 
 use super::{Pattern, location::Location};
-
-#[cfg(target_arch = "x86_64")]
-const REGISTERS: &Registers = &systrace_common::probe::X86_64;
-#[cfg(target_arch = "aarch64")]
-const REGISTERS: &Registers = &systrace_common::probe::AARCH64;
+use crate::kernel::REGISTERS;
 
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "Entry")]
@@ -54,17 +53,41 @@ pub enum Action {
     },
     /// An exception has arrived in the caller.
     Catch,
+    /// A garbage collection of Python's, from the entry to the return.
+    Collect,
 }
 
 impl Probe {
     pub fn needs_returns(&self) -> bool {
-        matches!(self.action, Action::Call { .. })
-            || self.needs_caller()
-            || self.site.output.wanted != 0
+        matches!(
+            self.action,
+            Action::Call { .. } | Action::Alloc { .. } | Action::Free { .. } | Action::Collect
+        ) || self.site.output.wanted != 0
     }
 
-    pub fn needs_caller(&self) -> bool {
-        matches!(self.action, Action::Alloc { .. } | Action::Free { .. })
+    /// The kernel's instructions for one of the functions' exits.
+    pub fn exit_site(&self, edge: Edge) -> Site {
+        let report = match self.action {
+            // An allocation is timed at its return, and its stack is taken then.
+            Action::Alloc { .. } if edge == Edge::RETURN => Report::CALL_AND_STACK,
+            Action::Collect => Report::COLLECTION,
+            _ => Report::CALL,
+        };
+        Site { edge, report, counter: UNCOUNTED, ..self.site }
+    }
+
+    /// Whether a compiler's specialised copy of a function will do, as no argument is read.
+    pub fn takes_clones(&self) -> bool {
+        matches!(self.action, Action::Collect)
+    }
+
+    /// The stages that it can give, if `named` are those of named ranges.
+    pub fn roles(&self, named: impl Iterator<Item = Role>) -> Vec<Role> {
+        match self.action {
+            Action::Open { .. } if self.site.text.wanted != 0 => named.collect(),
+            Action::Call { role, .. } | Action::Open { role, .. } => vec![role],
+            _ => Vec::new(),
+        }
     }
 
     pub fn begins_a_record(&self) -> bool {
@@ -106,6 +129,7 @@ enum Verb {
     Alloc,
     Free,
     Catch,
+    Collect,
 }
 
 impl TryFrom<Entry> for Probe {
@@ -146,6 +170,7 @@ impl TryFrom<Entry> for Probe {
                 Action::Free { space: need!(space), name: need!(name) }
             }
             Verb::Catch => Action::Catch,
+            Verb::Collect => Action::Collect,
         };
 
         macro_rules! refuse {
@@ -167,6 +192,11 @@ impl TryFrom<Entry> for Probe {
         };
         let mut site = Site { text: compile(text)?, output: compile(output)?, ..Site::default() };
         site.values[0] = compile(value)?;
+        site.report = match action {
+            Action::Free { .. } => Report::CALL_AND_STACK,
+            Action::Collect => Report::COLLECTION,
+            _ => Report::CALL,
+        };
         Ok(Self { symbols: entry.symbols, action, site })
     }
 }

@@ -7,11 +7,14 @@ use std::{
     sync::Arc,
 };
 
-use systrace_common::event::{Call, MAX_TEXT};
+use systrace_common::{
+    event::{Call, MAX_TEXT},
+    probe::Report,
+};
 use systrace_timeline::{End, Event, Kind, Memory, Role, Space, Value};
 
 use super::{Context, Output};
-use crate::catalog::{Action, Catalog};
+use crate::{catalog::Action, stacks::Ticket};
 
 /// Bounds what a job that never closes its ranges can make the daemon hold.
 const MAX_OPEN_HANDLES: usize = 4096;
@@ -20,6 +23,7 @@ const MAX_OPEN_HANDLES: usize = 4096;
 struct Frame {
     entry: Call,
     span: Event,
+    stack: Option<Ticket>,
 }
 
 pub struct Calls {
@@ -54,7 +58,7 @@ impl Calls {
         self.abandon(tid, call.stack_pointer, how, when, out);
 
         let (role, name, start_ns) = match &probe.action {
-            Action::Catch => return,
+            Action::Catch | Action::Collect => return,
             Action::Label { name } => {
                 return drop(self.labels.insert(tid, (name.clone(), time_ns)));
             }
@@ -80,26 +84,23 @@ impl Calls {
             }
         };
         out.push(Output::Began { role, tid, time_ns: start_ns });
-        let mut span = Event::open_span(self.process, tid, start_ns, name, role);
-        if probe.needs_caller() && call.caller != 0 {
-            span.stack = Some((context.caller)(call.caller));
-            span.args.push(("stack_cut".into(), Value::Flag(true)));
-        }
+        let span = Event::open_span(self.process, tid, start_ns, name, role);
         if probe.needs_returns() {
-            self.frames.entry(tid).or_default().push(Frame { entry: *call, span });
+            let stack = (probe.site.report == Report::CALL_AND_STACK).then(&mut context.stack);
+            self.frames.entry(tid).or_default().push(Frame { entry: *call, span, stack });
         } else {
             self.hold(call.value(0), span, out);
         }
     }
 
-    pub fn leave(&mut self, call: &Call, catalog: &Catalog, out: &mut Vec<Output>) {
+    pub fn leave(&mut self, call: &Call, context: &mut Context<'_>, out: &mut Vec<Output>) {
         let (tid, time_ns) = (call.header.tid, call.header.time_ns);
         self.abandon(tid, call.stack_pointer.saturating_sub(1), End::Lost, None, out);
         let is_this_call = |frame: &mut Frame| {
             (frame.entry.stack_pointer, frame.entry.probe) == (call.stack_pointer, call.probe)
         };
         // Without a frame, the call began before the attach or its entry is counted as lost.
-        let Some(Frame { entry, span }) =
+        let Some(Frame { entry, span, stack }) =
             self.frames.get_mut(&tid).and_then(|frames| frames.pop_if(is_this_call))
         else {
             return;
@@ -110,7 +111,7 @@ impl Calls {
             space: (*space).into(),
             device: None,
         };
-        match catalog.probe(call.probe).map(|probe| &probe.action) {
+        match context.catalog.probe(call.probe).map(|probe| &probe.action) {
             // A tail call: the function's own work is done, but not that of the one it jumps to.
             Some(Action::Call { .. }) if call.value(Call::RETURNED).is_none() => {
                 out.push(Output::Event(Event {
@@ -131,11 +132,14 @@ impl Calls {
                     kind: Kind::Alloc(memory(space, address, size)),
                     ..span
                 };
-                out.push(Output::Event(unless_failed(event, call, size)));
+                out.push(Output::Stacked(unless_failed(event, call, size), (context.stack)()));
             }
             Some(Action::Free { space, .. }) => {
                 let event = Event { kind: Kind::Free(memory(space, entry.value(0), None)), ..span };
-                out.push(Output::Event(unless_failed(event, call, None)));
+                out.push(Output::Stacked(
+                    unless_failed(event, call, None),
+                    stack.unwrap_or_else(Ticket::shed),
+                ));
             }
             _ => out.push(Output::Event(span.ended(End::Returned, Some(time_ns)))),
         }

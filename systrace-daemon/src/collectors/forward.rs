@@ -35,7 +35,7 @@ impl Forward {
                 Output::Began { role: Role::Backward, tid, time_ns } => {
                     backward = Some((tid, time_ns))
                 }
-                Output::Event(ref span) => self.ended(span),
+                Output::Event(ref span) | Output::Stacked(ref span, _) => self.ended(span),
                 _ => {}
             }
         }

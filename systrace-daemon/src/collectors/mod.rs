@@ -4,19 +4,27 @@
 
 mod calls;
 mod forward;
+mod gc;
+mod python;
+mod samples;
 mod sched;
 
 use std::sync::Arc;
 
+pub use python::{Function, Functions};
 use systrace_timeline::{
-    End, Event, Role, Stack,
+    End, Event, Role,
     ledger::{InFlight, OnCpu},
 };
 
-use self::{calls::Calls, forward::Forward, sched::Sched};
+use self::{
+    calls::Calls, forward::Forward, gc::Gc, python::PythonCalls, samples::Samples, sched::Sched,
+};
 use crate::{
     catalog::Catalog,
     kernel::{KernelEvent, Payload},
+    python::Frames,
+    stacks::{Tick, Ticket},
     target::ThreadState,
 };
 
@@ -29,6 +37,19 @@ pub enum Output {
         time_ns: u64,
     },
     Event(Event),
+    /// An event that is to get a stack.
+    Stacked(Event, Ticket),
+    /// Likewise, a span from samples. They miss short calls, so the ledger must not go by it.
+    Estimate(Event, Ticket),
+    /// The function that makes up a step has ended.
+    Stepped {
+        tid: u32,
+        time_ns: u64,
+    },
+    MissedCollections {
+        count: u64,
+        since_ns: u64,
+    },
     Ran(OnCpu),
     ThreadNamed {
         tid: u32,
@@ -36,26 +57,50 @@ pub enum Output {
     },
 }
 
+#[cfg(test)]
+impl Output {
+    pub fn event(&self) -> Option<&Event> {
+        match self {
+            Self::Event(event) | Self::Stacked(event, _) | Self::Estimate(event, _) => Some(event),
+            _ => None,
+        }
+    }
+}
+
 /// What collectors may consult.
 pub struct Context<'a> {
     pub catalog: &'a Catalog,
-    /// Symbolises a return address.
-    pub caller: &'a mut dyn FnMut(u64) -> Stack,
+    /// The Python frames that came with the event.
+    pub python: Option<&'a Frames>,
+    /// Has the event's stack resolved.
+    pub stack: &'a mut dyn FnMut() -> Ticket,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub with_sched: bool,
+    pub sample_period_ns: u64,
 }
 
 /// All the collectors of one process.
 pub struct Collectors {
     calls: Calls,
     forward: Forward,
+    gc: Gc,
+    python: PythonCalls,
+    samples: Samples,
     sched: Option<Sched>,
 }
 
 impl Collectors {
-    pub fn new(process: u32, with_sched: bool) -> Self {
+    pub fn new(process: u32, settings: Settings) -> Self {
         Self {
             calls: Calls::new(process),
             forward: Forward::new(process),
-            sched: with_sched.then(|| Sched::new(process)),
+            gc: Gc::new(process),
+            python: PythonCalls::new(process, settings.sample_period_ns),
+            samples: Samples::new(process, settings.sample_period_ns),
+            sched: settings.with_sched.then(|| Sched::new(process)),
         }
     }
 
@@ -69,6 +114,10 @@ impl Collectors {
         }
     }
 
+    pub fn define(&mut self, functions: Functions, out: &mut Vec<Output>) {
+        self.python.define(functions, out);
+    }
+
     pub fn handle(
         &mut self,
         event: &KernelEvent<'_>,
@@ -79,12 +128,27 @@ impl Collectors {
         let first = out.len();
         match event.payload {
             Payload::Enter { call, text } => self.calls.enter(&call, text, context, out),
-            Payload::Return { call } => self.calls.leave(&call, context.catalog, out),
+            Payload::Return { call } => self.calls.leave(&call, context, out),
+            Payload::Sample => {
+                let stack = (context.stack)();
+                if let Some(frames) = context.python {
+                    self.python.sample(tid, time_ns, frames, &stack, out);
+                }
+                out.push(self.samples.running(tid, time_ns, stack));
+            }
+            Payload::Count(change) => self.python.count_changed(change, &mut context.stack, out),
+            Payload::Gc { is_begin: true, collection } => {
+                self.gc.begin(collection, &mut context.stack, out)
+            }
+            Payload::Gc { is_begin: false, collection } => self.gc.end(collection, out),
             Payload::ThreadExit => {
                 self.calls.thread_exited(tid, time_ns, out);
+                self.python.thread_exited(tid, time_ns, out);
                 self.forward.thread_exited(tid);
             }
             Payload::Exec => self.end_calls(End::Exited, Some(time_ns), out),
+            // The new thread has not run yet.
+            Payload::ThreadStart => return,
             _ => {}
         }
         if out.len() > first {
@@ -96,9 +160,24 @@ impl Collectors {
         }
     }
 
+    pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
+        for wait in &tick.waits {
+            if let Some(frames) = &wait.python {
+                self.python.sample(wait.tid, tick.time_ns, frames, &wait.stack, out);
+            }
+        }
+        self.samples.tick(tick, out);
+    }
+
+    /// Gives out what is held back only to save space.
+    pub fn flush(&mut self, out: &mut Vec<Output>) {
+        self.samples.flush(out);
+    }
+
     /// Ends all that is in flight, because the process exited or events were dropped.
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
         self.end_calls(how, time_ns, out);
+        self.flush(out);
         if let Some(sched) = &mut self.sched {
             sched.end_all(how, time_ns, out);
         }
@@ -107,11 +186,20 @@ impl Collectors {
     pub fn in_flight(&self) -> InFlight {
         let mut in_flight = self.sched.as_ref().map(Sched::in_flight).unwrap_or_default();
         in_flight.spans.extend(self.calls.in_flight().cloned());
+        in_flight.spans.extend(self.gc.in_flight());
+        in_flight.spans.extend(self.python.in_flight(false));
         in_flight
+    }
+
+    /// See [`Output::Estimate`].
+    pub fn estimates_in_flight(&self) -> impl Iterator<Item = Event> {
+        self.python.in_flight(true)
     }
 
     fn end_calls(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
         self.calls.end_all(how, time_ns, out);
+        self.gc.end_all(how, time_ns, out);
+        self.python.end_all(how, time_ns, out);
         self.forward.forget();
     }
 }

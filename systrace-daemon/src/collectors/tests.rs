@@ -22,7 +22,7 @@ impl Player {
     fn new(with_sched: bool) -> Self {
         Self {
             catalog: Catalog::load(&[]).unwrap(),
-            collectors: Collectors::new(1, with_sched),
+            collectors: Collectors::new(1, Settings { with_sched, sample_period_ns: 10 }),
             time_ns: 0,
             outputs: Vec::new(),
         }
@@ -34,7 +34,8 @@ impl Player {
 
     fn play(&mut self, tid: u32, payload: Payload<'_>) -> &mut Self {
         let event = KernelEvent { header: self.header(tid), payload };
-        let mut context = Context { catalog: &self.catalog, caller: &mut |_| Stack::default() };
+        let mut context =
+            Context { catalog: &self.catalog, python: None, stack: &mut Ticket::missed };
         self.collectors.handle(&event, &mut context, &mut self.outputs);
         self.time_ns += 10;
         self
@@ -48,7 +49,6 @@ impl Player {
         Call {
             header: self.header(tid),
             stack_pointer: 0x9000 - 16 * depth,
-            caller: 1,
             values,
             probe,
             valid: 0b11,
@@ -101,7 +101,7 @@ impl Player {
             }
         };
         let recorded = self.outputs.iter().filter_map(|output| match output {
-            Output::Event(event) => Some(describe(event)),
+            Output::Event(event) | Output::Stacked(event, _) => Some(describe(event)),
             Output::Ran(on_cpu) => Some(format!("ran {}..{}", on_cpu.start_ns, on_cpu.end_ns)),
             _ => None,
         });

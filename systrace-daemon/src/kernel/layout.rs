@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt as _, path::Path};
 
 use anyhow::{Context as _, Result, anyhow};
 use bytemuck::Zeroable as _;
-use systrace_common::kernel::{PidNamespace, SchedLayout, TaskLayout};
+use systrace_common::kernel::{PidNamespace, SchedLayout, StackLayout, TaskLayout};
 
 use super::btf::Btf;
 
@@ -12,11 +12,19 @@ pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 /// `PROC_PID_INIT_INO`, which is the same on every kernel.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
+const THREAD_POINTER: &str = if cfg!(target_arch = "x86_64") {
+    "task_struct.thread.fsbase"
+} else {
+    "task_struct.thread.uw.tp_value"
+};
+
 pub struct Layout {
     pub task: TaskLayout,
     pub namespace: PidNamespace,
-    /// Without this, only the `sched` collector is lost.
+    /// Without this, scheduler events and stacks are lost.
     pub sched: Result<SchedLayout>,
+    /// Without this, stacks and all that watchpoints see are lost.
+    pub stack: Result<StackLayout>,
 }
 
 impl Layout {
@@ -62,6 +70,22 @@ impl Layout {
                 let cpu_time = at("task_struct.se.sum_exec_runtime")?;
                 Ok(SchedLayout { state, flags: at("task_struct.flags")?, cpu_time })
             });
-        Ok(Self { task, namespace, sched })
+        let stack = || {
+            sched.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+            Ok(StackLayout {
+                stack: at("task_struct.stack")?,
+                thread_pointer: at(THREAD_POINTER)?,
+                mm: at("task_struct.mm")?,
+                mm_start_stack: at("mm_struct.start_stack")?,
+                on_cpu: at("task_struct.on_cpu")?,
+                voluntary_switches: at("task_struct.nvcsw")?,
+                involuntary_switches: at("task_struct.nivcsw")?,
+                group_leader: at("task_struct.group_leader")?,
+                process_node: at("task_struct.tasks")?,
+                thread_node: at("task_struct.thread_node")?,
+                signal_threads: at("signal_struct.thread_head")?,
+            })
+        };
+        Ok(Self { task, namespace, stack: stack(), sched })
     }
 }

@@ -5,26 +5,44 @@ pub mod host;
 mod layout;
 mod multi;
 mod ring;
+mod sampling;
+mod sys;
 mod table;
+mod tasks;
 mod uprobes;
+mod watchpoints;
 
-use std::io;
+use std::{io, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow};
-use aya::{Ebpf, EbpfLoader, maps::Map, programs::RawTracePoint};
+use aya::{
+    Ebpf, EbpfLoader,
+    maps::Map,
+    programs::{Program, ProgramError, RawTracePoint},
+};
 use aya_log::EbpfLogger;
-use bytemuck::{Zeroable as _, bytes_of};
+use bytemuck::{Zeroable as _, bytes_of, cast};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-pub use ring::{KernelEvent, Payload, Ring};
-use systrace_common::kernel::SchedLayout;
-pub use table::ProcessTable;
+pub use ring::{KernelEvent, Payload, Piece, Ring};
+use systrace_common::{
+    kernel::{SchedLayout, StackLayout},
+    probe::{Registers, SiteKey},
+};
+pub use table::{Interpreters, ProcessTable};
+pub use tasks::Tasks;
 pub use uprobes::{Attachment, Uprobes};
+pub use watchpoints::{WATCHPOINTS, Watchpoints};
 
 #[cfg(target_arch = "x86_64")]
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/aarch64.o");
+
+#[cfg(target_arch = "x86_64")]
+pub const REGISTERS: &Registers = &systrace_common::probe::X86_64;
+#[cfg(target_arch = "aarch64")]
+pub const REGISTERS: &Registers = &systrace_common::probe::AARCH64;
 
 /// An LRU map hands its entries to CPUs in batches of 128, and evicts early if those run out.
 const OUTPUTS_PER_CPU: u32 = 256;
@@ -35,6 +53,9 @@ pub struct Settings {
     /// A power of two, and at least a page.
     pub ring_bytes: u32,
     pub with_sched: bool,
+    /// How often to sample stacks, if at all.
+    pub sample_period: Option<Duration>,
+    pub with_watchpoints: bool,
     /// Do without `uprobe_multi`, even where the kernel has it.
     pub classic_uprobes: bool,
 }
@@ -47,6 +68,10 @@ pub struct Kernel {
     pub uprobes: Uprobes,
     /// Whether scheduler events come, if they were asked for.
     pub sched: Option<Result<()>>,
+    pub interpreters: Interpreters,
+    /// Samples of running threads come if this is there to read blocked ones.
+    pub tasks: Option<Result<Tasks>>,
+    pub watchpoints: Option<Result<Watchpoints>>,
 }
 
 impl Kernel {
@@ -71,14 +96,17 @@ impl Kernel {
     }
 
     fn try_load(layout: Layout, settings: Settings) -> Result<Self> {
-        let Settings { ring_bytes, with_sched, classic_uprobes } = settings;
+        let Settings { ring_bytes, with_sched, sample_period, with_watchpoints, classic_uprobes } =
+            settings;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
+        let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("TASK_LAYOUT", bytes_of(&layout.task), true)
             .override_global("PID_NAMESPACE", bytes_of(&layout.namespace), true)
             .override_global("SCHED_LAYOUT", bytes_of(&sched_layout), true)
+            .override_global("STACK_LAYOUT", bytes_of(&stack_layout), true)
             .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
             .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
             .map_max_entries("EVENTS", ring_bytes)
@@ -94,20 +122,29 @@ impl Kernel {
             attach_tracepoint(&mut ebpf, "sched_switch", &["sched_switch"])
         });
         let method = uprobes::load(&mut ebpf, classic_uprobes)?;
+        let registers = layout.stack.and_then(|_| sampling::locate_registers(&mut ebpf));
+        let needs_registers = || registers.as_ref().map_err(|error| anyhow!("{error:#}"));
+        let tasks = sample_period.map(|period| {
+            needs_registers()?;
+            let tasks = Tasks::load(&mut ebpf)?;
+            sampling::start_timers(&mut ebpf, period).map(|()| tasks)
+        });
+        let watchpoints =
+            with_watchpoints.then(|| needs_registers().and_then(|()| Watchpoints::load(&mut ebpf)));
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
         let table = ProcessTable::new(
             take_map(&mut ebpf, "PROCESSES")?,
             take_map(&mut ebpf, "UNFOLLOWED")?,
         )?;
+        let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, ebpf, method)?;
-        Ok(Self { ring, table, uprobes, sched })
+        Ok(Self { ring, table, uprobes, sched, interpreters, tasks, watchpoints })
     }
 }
 
 fn attach_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoints: &[&str]) -> Result<()> {
-    let program: &mut RawTracePoint =
-        ebpf.program_mut(name).context("a program is missing")?.try_into()?;
+    let program: &mut RawTracePoint = program(ebpf, name)?;
     program.load().with_context(|| format!("loading {name}"))?;
     for tracepoint in tracepoints {
         program
@@ -115,6 +152,20 @@ fn attach_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoints: &[&str]) -> Resul
             .with_context(|| format!("attaching to the tracepoint {tracepoint}"))?;
     }
     Ok(())
+}
+
+fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
+where
+    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the program {name} is missing"))?
+        .try_into()?)
+}
+
+fn site_key(pid: u32, address: u64) -> [u8; size_of::<SiteKey>()] {
+    cast(SiteKey { address, pid: pid.into() })
 }
 
 fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {

@@ -10,7 +10,7 @@ use std::{
     ffi::{CStr, CString},
     io, mem,
     os::{
-        fd::{AsFd as _, AsRawFd as _, FromRawFd as _, OwnedFd},
+        fd::{AsFd as _, AsRawFd as _, OwnedFd},
         unix::ffi::OsStrExt as _,
     },
     path::Path,
@@ -21,10 +21,11 @@ use aya::{Ebpf, maps::Map};
 use aya_obj::{
     Object,
     generated::{
-        bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd,
-        bpf_prog_type::BPF_PROG_TYPE_KPROBE,
+        bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_cmd, bpf_prog_type::BPF_PROG_TYPE_KPROBE,
     },
 };
+
+use super::sys::{bpf_open, zeroed_attributes};
 
 /// A program loaded for such links. The kernel wants to know that at load time.
 pub struct MultiProgram(OwnedFd);
@@ -58,7 +59,7 @@ impl MultiProgram {
         attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
         attributes.__bindgen_anon_3.license = program.license.as_ptr() as u64;
         // SAFETY: the instructions and the licence outlive the call.
-        let program = Self(unsafe { bpf(bpf_cmd::BPF_PROG_LOAD, &attributes) }?);
+        let program = Self(unsafe { bpf_open(bpf_cmd::BPF_PROG_LOAD, &attributes) }?);
 
         // The first kernels with these links fired for the main thread only. The commit that
         // fixed it also began to refuse a negative pid, before it looks at the path.
@@ -85,24 +86,6 @@ impl MultiProgram {
         attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
         // SAFETY: the path and the offsets outlive the call.
-        unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, &attributes) }
-    }
-}
-
-fn zeroed_attributes() -> bpf_attr {
-    // SAFETY: the union holds only integers, and the kernel wants the unused ones zero.
-    unsafe { mem::zeroed() }
-}
-
-/// # Safety
-///
-/// `command` must return a descriptor, and the pointers in `attributes` must be valid for it.
-unsafe fn bpf(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>()) }
-    {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),
+        unsafe { bpf_open(bpf_cmd::BPF_LINK_CREATE, &attributes) }
     }
 }

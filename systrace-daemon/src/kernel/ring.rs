@@ -5,9 +5,12 @@ use std::{ffi::CStr, os::fd::AsFd as _, time::Duration};
 use anyhow::Result;
 use aya::maps::{Map, MapData, RingBuf};
 use aya_log::EbpfLogger;
-use bytemuck::{Pod, try_pod_read_unaligned};
+use bytemuck::{Pod, try_from_bytes};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use systrace_common::event::{Call, Fork, Header, Kind, SwitchOut};
+use systrace_common::{
+    event::{Call, Collection, CountChange, Fork, Header, Kind, SwitchOut},
+    stack::{PythonFrames, StackPage, StackStart},
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct KernelEvent<'a> {
@@ -18,23 +21,52 @@ pub struct KernelEvent<'a> {
 /// See [`Kind`] for what each means.
 #[derive(Clone, Copy, Debug)]
 pub enum Payload<'a> {
-    Fork { start_ns: u64, parent: u32 },
+    Fork {
+        start_ns: u64,
+        parent: u32,
+    },
     Exec,
     ThreadExit,
     ProcessExit,
-    SwitchOut { runnable: bool, cpu_ns: u64, name: &'a [u8] },
+    SwitchOut {
+        runnable: bool,
+        cpu_ns: u64,
+        name: &'a [u8],
+    },
     Woken,
     Scheduled,
-    Enter { call: Call, text: &'a [u8] },
-    Return { call: Call },
+    Enter {
+        call: Call,
+        text: &'a [u8],
+    },
+    Return {
+        call: Call,
+    },
+    ThreadStart,
+    Sample,
+    /// The header's kind says how the count changed.
+    Count(&'a CountChange),
+    Gc {
+        is_begin: bool,
+        collection: &'a Collection,
+    },
+    /// Part of the stack of an event that is about to come.
+    Piece(Piece<'a>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Piece<'a> {
+    Start(&'a StackStart),
+    Page(&'a StackPage),
+    Python(&'a PythonFrames),
 }
 
 impl<'a> KernelEvent<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let header: Header = start_of(bytes)?;
+        let header: Header = *start_of(bytes)?;
         let payload = match header.kind {
             Kind::FORK => start_of(bytes)
-                .map(|Fork { start_ns, parent, .. }| Payload::Fork { start_ns, parent })?,
+                .map(|&Fork { start_ns, parent, .. }| Payload::Fork { start_ns, parent })?,
             Kind::EXEC => Payload::Exec,
             Kind::THREAD_EXIT => Payload::ThreadExit,
             Kind::PROCESS_EXIT => Payload::ProcessExit,
@@ -46,17 +78,30 @@ impl<'a> KernelEvent<'a> {
             Kind::WOKEN => Payload::Woken,
             Kind::SCHEDULED => Payload::Scheduled,
             Kind::ENTER => {
-                Payload::Enter { call: start_of(bytes)?, text: text_at(bytes, size_of::<Call>()) }
+                Payload::Enter { call: *start_of(bytes)?, text: text_at(bytes, size_of::<Call>()) }
             }
-            Kind::RETURN => Payload::Return { call: start_of(bytes)? },
+            Kind::RETURN => Payload::Return { call: *start_of(bytes)? },
+            Kind::THREAD_START => Payload::ThreadStart,
+            Kind::SAMPLE => Payload::Sample,
+            Kind::CODE_TAKEN | Kind::CODE_DROPPED | Kind::CODE_JUMPED | Kind::CODE_FREED => {
+                Payload::Count(start_of(bytes)?)
+            }
+            Kind::GC_BEGIN | Kind::GC_END => Payload::Gc {
+                is_begin: header.kind == Kind::GC_BEGIN,
+                collection: start_of(bytes)?,
+            },
+            Kind::STACK_START => Payload::Piece(Piece::Start(start_of(bytes)?)),
+            Kind::STACK_PAGE => Payload::Piece(Piece::Page(start_of(bytes)?)),
+            Kind::PYTHON_FRAMES => Payload::Piece(Piece::Python(start_of(bytes)?)),
             _ => return None,
         };
         Some(Self { header, payload })
     }
 }
 
-fn start_of<T: Pod>(bytes: &[u8]) -> Option<T> {
-    try_pod_read_unaligned(bytes.get(..size_of::<T>())?).ok()
+/// The ring aligns each event to eight bytes.
+fn start_of<T: Pod>(bytes: &[u8]) -> Option<&T> {
+    try_from_bytes(bytes.get(..size_of::<T>())?).ok()
 }
 
 fn text_at(bytes: &[u8], offset: usize) -> &[u8] {

@@ -1,9 +1,12 @@
-//! The kernel-side table of followed processes.
+//! The kernel-side tables of followed processes and of their Python interpreters.
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, Map, MapData};
 use bytemuck::{Zeroable as _, cast};
-use systrace_common::process::{Followed, MAX_PROCESSES};
+use systrace_common::{
+    process::{Followed, MAX_PROCESSES},
+    python::Interpreter,
+};
 
 const BPF_NOEXIST: u64 = 1;
 
@@ -44,5 +47,22 @@ impl ProcessTable {
     /// How many children have not fitted in the table.
     pub fn unfollowed(&self) -> u64 {
         self.unfollowed.get(&0, 0).unwrap_or(0)
+    }
+}
+
+/// The programs copy an entry at a fork, and remove it at an exec or exit.
+pub struct Interpreters(HashMap<MapData, u32, [u8; size_of::<Interpreter>()]>);
+
+impl Interpreters {
+    pub(super) fn new(map: Map) -> Result<Self> {
+        Ok(Self(map.try_into()?))
+    }
+
+    pub fn insert(&mut self, pid: u32, interpreter: Interpreter) -> Result<()> {
+        self.0.insert(pid, cast::<_, [u8; _]>(interpreter), 0).context("there are too many Pythons")
+    }
+
+    pub fn remove(&mut self, pid: u32) {
+        let _ = self.0.remove(&pid);
     }
 }

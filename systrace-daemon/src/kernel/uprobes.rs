@@ -20,7 +20,7 @@ use bytemuck::cast;
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::probe::{Site, SiteKey};
 
-use super::{OBJECT, multi::MultiProgram};
+use super::{OBJECT, multi::MultiProgram, program, site_key};
 
 const PROGRAM: &str = "call";
 const MAX_LINKS: u64 = 16384;
@@ -60,7 +60,7 @@ pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
 }
 
 fn classic(ebpf: &mut Ebpf) -> Result<&mut UProbe> {
-    Ok(ebpf.program_mut(PROGRAM).context("the call probe is missing")?.try_into()?)
+    program(ebpf, PROGRAM)
 }
 
 impl Uprobes {
@@ -127,14 +127,12 @@ impl Uprobes {
 
     pub fn arm(&mut self, pid: u32, address: u64, site: Site) -> Result<()> {
         let site: [u8; _] = cast(site);
-        self.sites.insert(key(pid, address), site, 0).context("the table of probe sites is full")
+        self.sites
+            .insert(site_key(pid, address), site, 0)
+            .context("the table of probe sites is full")
     }
 
     pub fn disarm(&mut self, pid: u32, address: u64) {
-        let _ = self.sites.remove(&key(pid, address));
+        let _ = self.sites.remove(&site_key(pid, address));
     }
-}
-
-fn key(pid: u32, address: u64) -> [u8; size_of::<SiteKey>()] {
-    cast(SiteKey { address, pid: pid.into() })
 }

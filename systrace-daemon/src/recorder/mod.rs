@@ -1,5 +1,6 @@
 //! The recorder empties the ring into the recording. It never waits for the tracker.
 
+mod outbox;
 mod processes;
 mod traced;
 
@@ -13,6 +14,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+pub use outbox::Outbox;
 pub use processes::Processes;
 use systrace_timeline::proto::{Loss, loss::Cause};
 pub use traced::Shared;
@@ -26,6 +28,8 @@ const CLOCK_INTERVAL_NS: u64 = 10_000_000_000;
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Events get their time before their place in the ring, so the ledger stays this far behind.
 const REORDER_SLACK_NS: u64 = 50_000_000;
+/// How long the end of a recording waits for its last stacks.
+const LAST_STACKS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Recorder {
     ring: Ring,
@@ -98,12 +102,16 @@ impl Recorder {
     }
 
     fn drain(&mut self, until_ns: u64) {
+        self.processes.fetch_ticks();
         self.ring.drain(until_ns, |event| {
             self.processes.handle(&event);
             if self.processes.shared.writer.is_full() {
                 self.disk.flush(&mut self.processes, event.header.time_ns);
             }
         });
+        self.processes.handle_ticks(until_ns);
+        let Shared { outbox, writer, .. } = &mut self.processes.shared;
+        outbox.release(false, writer);
     }
 
     /// Takes in all that has happened, dropped or not, and returns the time that this holds for.
@@ -138,8 +146,13 @@ impl Recorder {
     fn finish(mut self) {
         self.learn();
         let now_ns = self.catch_up();
+        self.processes.shared.stacks.catch_up(LAST_STACKS_PATIENCE);
         let in_flight = self.processes.gather(|traced, shared| traced.stop(now_ns, shared));
-        let Shared { mut writer, lost, .. } = self.processes.shared;
+        let Shared { mut writer, mut outbox, lost, .. } = self.processes.shared;
+        outbox.release(true, &mut writer);
+        for (entry, reason) in &self.processes.unmatched {
+            log::warn!("{entry} never matched a function: {reason}");
+        }
         writer.facts().clocks.push(clock::snapshot());
         let path = writer.path().to_owned();
         self.disk.report(writer.finish(now_ns, in_flight), &path);
@@ -161,7 +174,8 @@ impl Disk {
     fn flush(&mut self, processes: &mut Processes, now_ns: u64) {
         let certain_ns = now_ns.saturating_sub(REORDER_SLACK_NS);
         let in_flight = processes.gather(|traced, shared| traced.advance(certain_ns, shared));
-        let writer = &mut processes.shared.writer;
+        let Shared { outbox, writer, .. } = &mut processes.shared;
+        outbox.release(false, writer);
         self.report(writer.flush(now_ns, in_flight), writer.path());
     }
 

@@ -1,20 +1,22 @@
 //! The recorder's view of which processes there are.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::{Arc, mpsc::Sender},
 };
 
 use foldhash::HashMap;
-use systrace_common::process::Followed;
+use systrace_common::{event::Kind, process::Followed};
 use systrace_timeline::{
     End, Event, Printable,
-    proto::{Process, collector_status::State, process::Part},
+    proto::{CollectorStatus, Process, collector_status::State, process::Part},
 };
 
 use super::traced::{Shared, Traced};
 use crate::{
+    catalog::PYTHON,
     kernel::{KernelEvent, Payload, ProcessTable},
+    stacks::{Sampler, Tick},
     target::{Target, tick_of},
     tracker::{Finding, Identity, Notice},
 };
@@ -22,12 +24,16 @@ use crate::{
 pub struct Processes {
     table: ProcessTable,
     notices: Sender<Notice>,
-    with_sched: bool,
+    sampler: Option<Sampler>,
+    /// They wait for the events from before them.
+    ticks: VecDeque<Tick>,
     by_pid: HashMap<u32, Traced>,
     last_id: u32,
     /// The ids of the processes that the user named.
     roots: BTreeSet<u32>,
     warned: BTreeSet<String>,
+    /// The user's entries that no process has matched, and why not.
+    pub unmatched: BTreeMap<String, String>,
     pub shared: Shared,
 }
 
@@ -35,11 +41,23 @@ impl Processes {
     pub fn new(
         table: ProcessTable,
         notices: Sender<Notice>,
-        with_sched: bool,
+        sampler: Option<Sampler>,
+        unmatched: BTreeMap<String, String>,
         shared: Shared,
     ) -> Self {
-        let (by_pid, roots, warned) = Default::default();
-        Self { table, notices, with_sched, by_pid, last_id: 0, roots, warned, shared }
+        let (ticks, by_pid, roots, warned) = Default::default();
+        Self {
+            table,
+            notices,
+            sampler,
+            ticks,
+            by_pid,
+            last_id: 0,
+            roots,
+            warned,
+            unmatched,
+            shared,
+        }
     }
 
     pub fn table(&self) -> &ProcessTable {
@@ -73,8 +91,24 @@ impl Processes {
         self.by_pid.len()
     }
 
+    /// Fetches the sampler's ticks, for [`Self::handle`] to take in among the events.
+    pub fn fetch_ticks(&mut self) {
+        self.ticks.extend(self.sampler.iter().flat_map(|sampler| sampler.ticks.try_iter()));
+    }
+
+    pub fn handle_ticks(&mut self, until_ns: u64) {
+        while let Some(tick) = self.ticks.pop_front_if(|tick| tick.time_ns <= until_ns) {
+            let is_its =
+                |traced: &&mut Traced| traced.process.id == tick.process && !traced.has_exited();
+            if let Some(traced) = self.by_pid.get_mut(&tick.pid).filter(is_its) {
+                traced.tick(&tick, &mut self.shared);
+            }
+        }
+    }
+
     pub fn handle(&mut self, event: &KernelEvent<'_>) {
         let (pid, time_ns) = (event.header.pid, event.header.time_ns);
+        self.handle_ticks(time_ns);
         if let Payload::Fork { start_ns, parent } = event.payload {
             self.ensure(pid, start_ns, parent, time_ns);
         } else if self.by_pid.get(&pid).is_none_or(Traced::has_exited)
@@ -92,6 +126,10 @@ impl Processes {
         let id = traced.process.id;
         let notice = match event.payload {
             Payload::Exec => Notice::Execed(id),
+            Payload::ThreadStart => Notice::ThreadStarted(id),
+            Payload::Count(change) if event.header.kind == Kind::CODE_FREED => {
+                Notice::CodeFreed(id, change.code)
+            }
             Payload::ProcessExit => {
                 traced.exit(time_ns, End::Exited, &mut self.shared);
                 Notice::Exited(id)
@@ -109,16 +147,18 @@ impl Processes {
                 (process.name, process.part, process.lead, process.rank) =
                     (name, part.into(), lead, rank);
                 let process = process.clone();
-                self.shared.writer.facts().processes.push(process);
+                self.shared.outbox.process(process, &mut self.shared.writer);
             }
             Finding::Status(status) => {
-                let warning =
-                    format!("cannot see {}: {}", status.subject, Printable(&status.reason));
-                if status.state() != State::Attached && self.warned.insert(warning.clone()) {
-                    log::warn!("{warning}");
-                }
+                self.tell_user(&status);
                 if self.by_id(status.process).is_some() {
                     self.shared.writer.facts().statuses.push(status);
+                }
+            }
+            Finding::Functions(id, functions) => {
+                let is_its = |traced: &&mut Traced| traced.process.id == id;
+                if let Some(traced) = self.by_pid.values_mut().find(is_its) {
+                    traced.define(functions, &mut self.shared);
                 }
             }
             Finding::Gone(id) => {
@@ -155,6 +195,31 @@ impl Processes {
         self.by_pid.values_mut().flat_map(|traced| each(traced, &mut self.shared)).collect()
     }
 
+    fn tell_user(&mut self, status: &CollectorStatus) {
+        let (subject, reason) = (&status.subject, Printable(&status.reason));
+        let warning = match status.state() {
+            // The job may yet import it, or it may be meant for another process.
+            State::Absent if status.collector == PYTHON => {
+                return self
+                    .unmatched
+                    .get_mut(subject)
+                    .into_iter()
+                    .for_each(|why| *why = reason.to_string());
+            }
+            State::Attached => {
+                self.unmatched.remove(subject);
+                (!status.reason.is_empty()).then(|| format!("{subject}: {reason}"))
+            }
+            _ => {
+                self.unmatched.remove(subject);
+                Some(format!("cannot see {subject}: {reason}"))
+            }
+        };
+        if let Some(warning) = warning.filter(|warning| self.warned.insert(warning.clone())) {
+            log::warn!("{warning}");
+        }
+    }
+
     /// Makes `pid` mean the process that started at `start_ns`, unless a later one has it.
     fn ensure(&mut self, pid: u32, start_ns: u64, parent: u32, now_ns: u64) {
         if self.by_pid.get(&pid).is_none_or(|known| known.process.start_ns < tick_of(start_ns)) {
@@ -173,7 +238,19 @@ impl Processes {
     fn add(&mut self, pid: u32, start_ns: u64, parent: u32, target: Option<Target>, since_ns: u64) {
         self.last_id += 1;
         let id = self.last_id;
-        let parent = self.by_pid.get(&parent).map(|parent| &parent.process);
+        let target = target.map(Arc::new);
+        let parent = self.by_pid.get(&parent);
+        if let Some(target) = &target {
+            // Until it calls exec it runs its parent's program, whose files are open already.
+            if let Some(parent) = parent.and_then(|parent| parent.target.as_ref()) {
+                let image = parent.image().clone();
+                *target.image() = image;
+            }
+            self.sampler
+                .iter()
+                .for_each(|sampler| drop(sampler.processes.send((id, Arc::downgrade(target)))));
+        }
+        let parent = parent.map(|parent| &parent.process);
         let mut process =
             parent.cloned().unwrap_or_else(|| Process { lead: id, ..Process::default() });
         (process.id, process.pid, process.start_ns, process.exit_ns) =
@@ -181,14 +258,13 @@ impl Processes {
         if process.part() == Part::Rank {
             process.set_part(Part::Worker);
         }
-        let target = target.map(Arc::new);
         let _ = self.notices.send(Notice::Appeared {
             id,
             parent: parent.map(|parent| parent.id),
             target: target.clone(),
         });
         self.shared.writer.facts().processes.push(process.clone());
-        self.by_pid.insert(pid, Traced::new(process, target, since_ns, self.with_sched));
+        self.by_pid.insert(pid, Traced::new(process, target, since_ns, self.shared.settings));
     }
 
     /// Forgets a process, ending it first if its exit was not seen.

@@ -2,6 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
+use foldhash::HashMap;
 use systrace_common::process::Followed;
 use systrace_timeline::{
     End, Event, Role, Writer,
@@ -9,20 +10,26 @@ use systrace_timeline::{
     proto::{LedgerRow, Loss, Process, Thread, loss::Cause},
 };
 
+use super::outbox::Outbox;
 use crate::{
-    catalog::{Catalog, Pattern},
+    catalog::{Catalog, GC, Pattern},
     clock,
-    collectors::{Collectors, Context, Output},
+    collectors::{Collectors, Context, Functions, Output, Settings},
     kernel::{KernelEvent, Payload},
-    symbolize::Symbolizer,
-    target::Target,
+    stacks::{Capture, Stacks, Tick, Ticket},
+    target::{Image, Target},
     tracker::Activity,
 };
+
+/// Stacks whose events have yet to come. Each CPU can be sending a few at once.
+const MAX_CAPTURES: usize = 1024;
 
 /// What all processes share.
 pub struct Shared {
     pub catalog: Arc<Catalog>,
-    pub symbolizer: Symbolizer,
+    pub settings: Settings,
+    pub stacks: Stacks,
+    pub outbox: Outbox,
     pub writer: Writer,
     /// Records lost to a full ring so far.
     pub lost: u64,
@@ -34,7 +41,9 @@ pub struct Traced {
     pub activity: Activity,
     /// `/proc` shows that it has exited, whether or not an event says so.
     pub is_gone: bool,
-    target: Option<Arc<Target>>,
+    pub target: Option<Arc<Target>>,
+    /// By the thread and time of their events.
+    captures: HashMap<(u32, u64), Capture>,
     collectors: Collectors,
     ledger: Ledger,
     outputs: Vec<Output>,
@@ -52,13 +61,14 @@ impl Traced {
         process: Process,
         target: Option<Arc<Target>>,
         since_ns: u64,
-        with_sched: bool,
+        settings: Settings,
     ) -> Self {
         Self {
             activity: Activity::None,
             is_gone: false,
             target,
-            collectors: Collectors::new(process.id, with_sched),
+            captures: HashMap::default(),
+            collectors: Collectors::new(process.id, settings),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
@@ -83,14 +93,51 @@ impl Traced {
     pub fn handle(&mut self, event: &KernelEvent<'_>, shared: &mut Shared) {
         let header = event.header;
         self.notice_drops(header.drops, header.time_ns, shared);
-        let mut caller = |address| shared.symbolizer.caller(self.target.as_deref(), address);
-        let mut context = Context { catalog: &shared.catalog, caller: &mut caller };
+        let key = (header.tid, header.time_ns);
+        if let Payload::Piece(piece) = event.payload {
+            if self.captures.len() >= MAX_CAPTURES {
+                self.captures.clear();
+            }
+            return self.captures.entry(key).or_default().add(piece);
+        }
+
+        let mut capture = self.captures.remove(&key);
+        let python = capture
+            .as_ref()
+            .filter(|_| matches!(event.payload, Payload::Sample))
+            .map(|capture| capture.python.clone());
+        let is_at_probe = matches!(event.payload, Payload::Enter { .. } | Payload::Return { .. });
+        let mut stack = || match (&self.target, capture.take()) {
+            (Some(target), Some(capture)) => {
+                shared.stacks.resolve(target, Capture { is_at_probe, ..capture })
+            }
+            _ => Ticket::shed(),
+        };
+        let mut context =
+            Context { catalog: &shared.catalog, python: python.as_ref(), stack: &mut stack };
         self.collectors.handle(event, &mut context, &mut self.outputs);
         self.record_outputs(shared);
-        if let Payload::ThreadExit = event.payload {
-            self.ledger.thread_ended(header.tid);
-            shared.writer.thread_ended(self.process.id, header.tid);
+        match (event.payload, &self.target) {
+            (Payload::ThreadExit, _) => {
+                self.ledger.thread_ended(header.tid);
+                shared.writer.thread_ended(self.process.id, header.tid);
+            }
+            (Payload::Exec, Some(target)) => *target.image() = Image::default(),
+            _ => {}
         }
+    }
+
+    pub fn tick(&mut self, tick: &Tick, shared: &mut Shared) {
+        self.collectors.tick(tick, &mut self.outputs);
+        self.record_outputs(shared);
+    }
+
+    pub fn define(&mut self, functions: Functions, shared: &mut Shared) {
+        if functions.names_steps {
+            self.ledger.expect_step_calls();
+        }
+        self.collectors.define(functions, &mut self.outputs);
+        self.record_outputs(shared);
     }
 
     /// Records what `counters` add. All events from before they were read must be handled.
@@ -142,16 +189,24 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
+        self.collectors.flush(&mut self.outputs);
+        self.record_outputs(shared);
         let in_flight = self.collectors.in_flight();
         // Events that were dropped after the last one may be known only to the kernel as yet.
         let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
         self.record_rows(rows, shared);
-        in_flight.spans
+        in_flight.spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
     }
 
     /// Closes the ledger as the recording ends, and returns the spans in flight.
     pub fn stop(&mut self, now_ns: u64, shared: &mut Shared) -> Vec<Event> {
-        if self.has_exited() { Vec::new() } else { self.interrupt_ledger(now_ns..now_ns, shared) }
+        if self.has_exited() {
+            return Vec::new();
+        }
+        self.collectors.flush(&mut self.outputs);
+        self.record_outputs(shared);
+        let spans = self.interrupt_ledger(now_ns..now_ns, shared);
+        spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
     }
 
     pub fn exit(&mut self, time_ns: u64, how: End, shared: &mut Shared) {
@@ -159,7 +214,7 @@ impl Traced {
         self.collectors.end_all(how, (how == End::Exited).then_some(time_ns), &mut self.outputs);
         self.record_outputs(shared);
         self.process.exit_ns = Some(time_ns);
-        shared.writer.facts().processes.push(self.process.clone());
+        shared.outbox.process(self.process.clone(), &mut shared.writer);
     }
 
     /// Any span in flight may have ended among dropped events, and its handle be in use again.
@@ -208,6 +263,27 @@ impl Traced {
                 Output::Event(event) => {
                     self.ledger.ended(&event);
                     shared.writer.event(event);
+                }
+                Output::Stacked(event, stack) => {
+                    self.ledger.ended(&event);
+                    shared.outbox.event(event, stack, &mut shared.writer);
+                }
+                Output::Estimate(event, stack) => {
+                    shared.outbox.event(event, stack, &mut shared.writer)
+                }
+                Output::Stepped { tid, time_ns } => {
+                    self.activity = Activity::Steps;
+                    self.ledger.step_call_ended(tid, time_ns);
+                }
+                Output::MissedCollections { count, since_ns } => {
+                    shared.writer.facts().losses.push(Loss {
+                        process: self.process.id,
+                        collector: GC.into(),
+                        cause: Cause::Unwatched.into(),
+                        count,
+                        start_ns: since_ns,
+                        end_ns: self.seen_until_ns,
+                    })
                 }
                 Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
                 Output::ThreadNamed { tid, name } => {

@@ -1,11 +1,9 @@
 //! The files that a process has mapped as code.
 
 use std::{
-    fs::File,
     io,
     ops::Range,
-    os::fd::AsRawFd as _,
-    sync::{Arc, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
 use procfs::ProcError;
@@ -16,6 +14,7 @@ use crate::binary::{Libraries, Library};
 
 const MAX_MAPS_BYTES: u64 = 64 << 20;
 const MAX_MAPPINGS: usize = 4096;
+const VDSO: &str = "[vdso]";
 
 #[derive(Clone, Debug)]
 pub struct Mapping {
@@ -37,7 +36,7 @@ impl Mapping {
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let (offset, inode) = (hex(fields.next()?)?, fields.nth(1)?.parse().ok()?);
         let path = fields.next()?.trim_start().trim_end_matches(" (deleted)");
-        (inode != 0 && path.starts_with('/')).then_some(())?;
+        (inode != 0 && path.starts_with('/') || path == VDSO).then_some(())?;
         Some(Self {
             addresses: hex(start)?..hex(end)?,
             offset,
@@ -57,14 +56,38 @@ impl Mapping {
         self.addresses.contains(&address).then_some(address)
     }
 
+    /// Where in the file the byte at `address` is.
+    pub fn offset_of(&self, address: u64) -> u64 {
+        (address - self.addresses.start).wrapping_add(self.offset)
+    }
+
     fn is_same(&self, other: &Self) -> bool {
         (&self.addresses, self.offset, self.inode) == (&other.addresses, other.offset, other.inode)
     }
 }
 
+/// The one of the ordered mappings in `code` that holds `address`.
+pub fn mapping_at(code: &[Mapping], address: u64) -> Option<&Mapping> {
+    let index = code.partition_point(|mapping| mapping.addresses.end <= address);
+    code.get(index).filter(|mapping| mapping.addresses.contains(&address))
+}
+
 impl Target {
+    /// Tells whether a mapping is of the program itself.
+    pub fn is_program(&self) -> impl Fn(&Mapping) -> bool {
+        let program = self.process.exe().unwrap_or_default().to_string_lossy().into_owned();
+        move |mapping| *mapping.path == *program.trim_end_matches(" (deleted)")
+    }
+
+    /// The code mappings, read anew only if their size has changed.
+    pub fn current_code(&self) -> Arc<[Mapping]> {
+        let (size, known) = (self.code_size(), self.image().clone());
+        if size == known.code_size { known.code } else { self.refresh_code() }
+    }
+
     /// Reads the code mappings anew. Those of a process that has exited stay as they were.
     pub fn refresh_code(&self) -> Arc<[Mapping]> {
+        let code_size = self.code_size();
         let maps = self.read("maps", MAX_MAPS_BYTES).unwrap_or_default();
         let known = self.code();
         if maps.is_empty() {
@@ -81,7 +104,8 @@ impl Target {
             .take(MAX_MAPPINGS)
             .map(keep_open_file)
             .collect();
-        *self.code.lock().unwrap_or_else(PoisonError::into_inner) = code.clone();
+        let mut image = self.image();
+        (image.code, image.code_size) = (code.clone(), code_size);
         code
     }
 
@@ -89,6 +113,9 @@ impl Target {
     pub fn library(&self, mapping: &Mapping, libraries: &Libraries) -> io::Result<Arc<Library>> {
         if let Some(library) = mapping.library.get() {
             return Ok(library.clone());
+        }
+        if &*mapping.path == VDSO {
+            return libraries.vdso();
         }
         let Range { start, end } = mapping.addresses;
         // O_PATH first, because drivers map their devices too, and to open one is to act on it.
@@ -100,11 +127,7 @@ impl Target {
             ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
             other => io::Error::other(other),
         })?;
-        if !link.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let library =
-            libraries.share(File::open(format!("/proc/self/fd/{}", link.as_raw_fd()))?)?;
+        let library = libraries.open(&link)?;
         Ok(mapping.library.get_or_init(|| library).clone())
     }
 }
@@ -122,7 +145,7 @@ mod tests {
         assert_eq!([mapping.address_of(0xfff), mapping.address_of(0x3000)], [None, None]);
         for line in [
             "7000-9000 rw-p 00001000 fe:00 42     /lib/libx.so",
-            "7000-9000 r-xp 00000000 00:00 0      [vdso]",
+            "7000-8000 --xp 00000000 00:00 0      [uprobes]",
             "7000-9000 rwxp 00000000 00:00 0 ",
         ] {
             assert!(Mapping::parse(line).is_none(), "{line}");

@@ -47,10 +47,7 @@ impl LiveEnvironment {
             Some(elf.load_bias(mapping.addresses.start, mapping.offset)?.wrapping_add(symbol))
         };
         // A program that refers to the variable has its own copy, and libc then uses that one.
-        let program = target.process.exe().unwrap_or_default();
-        let program = program.to_string_lossy();
-        let is_program =
-            |mapping: &&Mapping| *mapping.path == *program.trim_end_matches(" (deleted)");
+        let is_program = target.is_program();
         let is_libc = |mapping: &&Mapping| {
             ["libc.so", "libc-2.", "ld-musl"]
                 .iter()
@@ -58,7 +55,7 @@ impl LiveEnvironment {
         };
         let address = code
             .iter()
-            .find(is_program)
+            .find(|mapping| is_program(mapping))
             .into_iter()
             .chain(code.iter().find(is_libc))
             .find_map(in_file);

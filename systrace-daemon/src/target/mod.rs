@@ -2,17 +2,21 @@
 
 mod code;
 mod environ;
+mod memory;
 mod title;
 pub mod tree;
 
 use std::{
     io::Read as _,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-pub use code::Mapping;
+pub use code::{Mapping, mapping_at};
 pub use environ::LiveEnvironment;
+pub use memory::Remote;
 use procfs::{ProcResult, process::Process};
+
+use crate::python::Python;
 
 /// A handle to one process. It never comes to mean another that is given the same pid.
 #[derive(Debug)]
@@ -22,7 +26,17 @@ pub struct Target {
     pub start_ns: u64,
     /// Holds the process's folder in `/proc` open.
     process: Process,
-    code: Mutex<Arc<[Mapping]>>,
+    image: Mutex<Image>,
+}
+
+/// What is known of the program that a process runs.
+#[derive(Clone, Debug, Default)]
+pub struct Image {
+    /// Its code mappings, in order.
+    pub code: Arc<[Mapping]>,
+    /// The [`Target::code_size`] that they were read at.
+    code_size: Option<u64>,
+    pub python: Option<Arc<Python>>,
 }
 
 /// A thread as it was when its process was adopted.
@@ -49,7 +63,7 @@ impl Target {
             pid,
             start_ns: process.stat()?.starttime * tick_ns(),
             process,
-            code: Mutex::default(),
+            image: Mutex::default(),
         })
     }
 
@@ -100,7 +114,28 @@ impl Target {
 
     /// The code mappings as they were last read.
     pub fn code(&self) -> Arc<[Mapping]> {
-        self.code.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.image().code.clone()
+    }
+
+    pub fn image(&self) -> MutexGuard<'_, Image> {
+        self.image.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn tids(&self) -> Vec<u32> {
+        let tasks = self.process.tasks().into_iter().flatten().flatten();
+        tasks.map(|task| task.tid.cast_unsigned()).collect()
+    }
+
+    pub fn has_thread(&self, tid: u32) -> bool {
+        self.process.task_from_tid(tid.cast_signed()).is_ok()
+    }
+
+    /// The kernel's functions that a blocked thread is in, innermost first.
+    pub fn kernel_stack(&self, tid: u32) -> Vec<Arc<str>> {
+        let lines = self.read(&format!("task/{tid}/stack"), 16 << 10).unwrap_or_default();
+        // As in `[<0>] do_nanosleep+0x5f/0x140`.
+        let function = |line: &str| Some(line.split_once("] ")?.1.split_once('+')?.0.into());
+        String::from_utf8_lossy(&lines).lines().filter_map(function).collect()
     }
 
     fn read(&self, name: &str, limit: u64) -> ProcResult<Vec<u8>> {

@@ -4,6 +4,7 @@
 //! of its own, and the recorder never waits for it.
 
 mod probes;
+mod python;
 mod ranks;
 
 use std::{
@@ -16,16 +17,20 @@ use std::{
 };
 
 pub use probes::Prober;
+pub use python::{Pythons, Wanted};
 pub use ranks::{Activity, Identity};
-use systrace_timeline::proto::{CollectorStatus, process::Part};
+use systrace_timeline::proto::{CollectorStatus, collector_status::State, process::Part};
 
 use self::{
     probes::Probed,
+    python::{Occasion, Watched},
     ranks::{Evidence, Family},
 };
 use crate::{
     binary::{Libraries, LibraryId},
     catalog::{Catalog, Pattern},
+    clock,
+    collectors::Functions,
     target::{LiveEnvironment, Mapping, Target},
 };
 
@@ -35,6 +40,8 @@ const FASTEST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
 /// Catches what leaves the size of the code as it was, such as a library that is loaded anew.
 const FULL_LOOK_INTERVAL: Duration = Duration::from_secs(10);
+/// A process that a launcher has numbered gets to that call before long.
+const SPAWN_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_FILES: usize = 4096;
 
 /// From the recorder. Processes go by their ids.
@@ -47,6 +54,9 @@ pub enum Notice {
     },
     Execed(u32),
     Active(u32, Activity),
+    ThreadStarted(u32),
+    /// A watched code object at this address.
+    CodeFreed(u32, u64),
     Exited(u32),
 }
 
@@ -58,6 +68,7 @@ pub enum Finding {
         identity: Identity,
     },
     Status(CollectorStatus),
+    Functions(u32, Functions),
     /// `/proc` shows that it has exited.
     Gone(u32),
 }
@@ -69,10 +80,13 @@ struct Tracked {
     evidence: Evidence,
     environment: LiveEnvironment,
     probed: Probed,
+    watched: Watched,
     /// As last sent.
     identity: Option<(String, Identity)>,
     code_size: Option<u64>,
     needs_probing: bool,
+    /// Its Python is to be looked at, and whether in full.
+    needs_watching: Option<bool>,
     changed: Instant,
     looked_fully: Instant,
     due: Instant,
@@ -82,6 +96,7 @@ pub struct Tracker {
     catalog: Arc<Catalog>,
     libraries: Arc<Libraries>,
     prober: Prober,
+    pythons: Pythons,
     findings: Sender<Finding>,
     processes: BTreeMap<u32, Tracked>,
     family: Family,
@@ -94,6 +109,7 @@ impl Tracker {
         catalog: Arc<Catalog>,
         libraries: Arc<Libraries>,
         prober: Prober,
+        pythons: Pythons,
         findings: Sender<Finding>,
     ) -> Self {
         let (processes, family, environ_symbols) = Default::default();
@@ -101,6 +117,7 @@ impl Tracker {
             catalog,
             libraries,
             prober,
+            pythons,
             findings,
             processes,
             family,
@@ -131,15 +148,21 @@ impl Tracker {
     }
 
     fn note(&mut self, notice: Notice) {
-        self.family_changed = true;
+        self.family_changed |= !matches!(notice, Notice::ThreadStarted(_) | Notice::CodeFreed(..));
         match notice {
             Notice::Appeared { id, parent, target } => {
                 self.family.add(id, parent);
-                self.processes.extend(target.map(|target| (id, Tracked::new(target, parent))));
+                let forker = parent.and_then(|parent| self.processes.get(&parent));
+                let watched = forker.map(|parent| parent.watched.forked()).unwrap_or_default();
+                self.processes
+                    .extend(target.map(|target| (id, Tracked::new(target, parent, watched))));
             }
             Notice::Execed(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
-                (process.environment, process.code_size) = Default::default();
+                (process.environment, process.code_size, process.evidence.spawn_index) =
+                    Default::default();
+                self.pythons.release(&process.target, &mut process.watched);
+                let _ = self.findings.send(Finding::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
             Notice::Active(id, activity) => {
@@ -147,13 +170,25 @@ impl Tracker {
                 (process.evidence.activity, process.due) = (activity, Instant::now());
                 self.family.update(id, process.evidence.clone());
             }
+            Notice::ThreadStarted(id) => {
+                let Some(process) = self.processes.get_mut(&id) else { return };
+                if self.pythons.thread_started(&mut process.watched) {
+                    process.needs_watching.get_or_insert(false);
+                }
+            }
+            Notice::CodeFreed(id, address) => {
+                let Some(process) = self.processes.get_mut(&id) else { return };
+                self.pythons.code_freed(&process.target, &mut process.watched, address);
+                process.needs_watching.get_or_insert(false);
+            }
             Notice::Exited(id) => {
                 let process = self.processes.remove(&id);
                 self.family.exited(
                     id,
                     process.as_ref().is_some_and(|process| process.part() == Part::Rank),
                 );
-                if let Some(process) = process {
+                if let Some(mut process) = process {
+                    self.pythons.release(&process.target, &mut process.watched);
                     self.prober.release(process.target.pid, process.probed);
                 }
             }
@@ -187,14 +222,32 @@ impl Tracker {
                 }
             }
         }
-        for (&id, process) in self.processes.iter_mut().filter(|(_, process)| process.needs_probing)
-        {
-            process.needs_probing = false;
+        let send = |finding| {
+            let _ = self.findings.send(match finding {
+                Finding::Status(status) => Finding::Status(CollectorStatus { late, ..status }),
+                other => other,
+            });
+        };
+        for (&id, process) in &mut self.processes {
             // A child that runs a program of its own may be a job in its own right.
             let is_worker = process.part() == Part::Worker && process.evidence.is_forked
                 || process.evidence.says_worker;
-            for status in self.prober.update(id, &process.target, is_worker, &mut process.probed) {
-                let _ = self.findings.send(Finding::Status(CollectorStatus { late, ..status }));
+            let mut probe = |process: &mut Tracked| {
+                let statuses =
+                    self.prober.update(id, &process.target, is_worker, &mut process.probed);
+                statuses.into_iter().map(Finding::Status).for_each(send);
+            };
+            if std::mem::take(&mut process.needs_probing) {
+                probe(process);
+            }
+            if let Some(is_full) = process.needs_watching.take() {
+                let native_roles = &process.probed.roles(&self.catalog);
+                let occasion = Occasion { id, is_worker, is_full, native_roles };
+                self.pythons.update(&process.target, &mut process.watched, &occasion, send);
+                let to_probe = process.watched.to_probe();
+                if std::mem::replace(&mut process.probed.python, to_probe) != to_probe {
+                    probe(process);
+                }
             }
         }
     }
@@ -211,8 +264,13 @@ impl Tracker {
         let mut evidence = process.evidence.clone();
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
-        if code_changed || now - process.looked_fully >= FULL_LOOK_INTERVAL {
+        let is_overdue = now - process.looked_fully >= FULL_LOOK_INTERVAL;
+        process.needs_watching = Some(is_overdue);
+        if code_changed || is_overdue {
             let code = process.target.refresh_code();
+            // Opened now, they can still be unwound and named after the process has exited.
+            code.iter().for_each(|mapping| drop(process.target.library(mapping, &self.libraries)));
+            self.pythons.locate(&process.target, &code, &mut process.watched);
             if self.environ_symbols.len() >= MAX_REMEMBERED_FILES {
                 self.environ_symbols.clear();
             }
@@ -245,6 +303,16 @@ impl Tracker {
             self.family_changed |= std::mem::replace(&mut process.name, title.name) != process.name;
         }
 
+        let may_be_numbered = (evidence.is_spawned || evidence.is_forked) && !evidence.says_worker;
+        if let Some(python) = process.watched.python()
+            && may_be_numbered
+            && evidence.spawn_index.is_none()
+            && now - process.changed < SPAWN_PATIENCE
+        {
+            let found = python.spawn_index(&process.target.memory(), &self.catalog.spawners);
+            evidence.spawn_index = found.map(|(index, name)| (index, name.into()));
+        }
+
         if code_changed {
             process.changed = now;
         }
@@ -257,8 +325,27 @@ impl Tracker {
     }
 }
 
+/// Process 0 stands for all.
+pub fn status(
+    process: u32,
+    collector: &str,
+    subject: &str,
+    (state, reason): (State, String),
+) -> CollectorStatus {
+    let (collector, subject, state) = (collector.into(), subject.into(), state.into());
+    CollectorStatus {
+        process,
+        collector,
+        subject,
+        state,
+        reason,
+        since_ns: clock::now_ns(),
+        late: false,
+    }
+}
+
 impl Tracked {
-    fn new(target: Arc<Target>, parent: Option<u32>) -> Self {
+    fn new(target: Arc<Target>, parent: Option<u32>, watched: Watched) -> Self {
         let now = Instant::now();
         Self {
             target,
@@ -267,9 +354,11 @@ impl Tracked {
             evidence: Evidence::default(),
             environment: LiveEnvironment::default(),
             probed: Probed::default(),
+            watched,
             identity: None,
             code_size: None,
             needs_probing: true,
+            needs_watching: None,
             changed: now,
             looked_fully: now,
             due: now,

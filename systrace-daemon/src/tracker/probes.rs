@@ -7,12 +7,14 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use systrace_common::probe::{Edge, Site};
-use systrace_timeline::proto::{CollectorStatus, collector_status::State};
+use systrace_timeline::{
+    Role,
+    proto::{CollectorStatus, collector_status::State},
+};
 
 use crate::{
     binary::{self, Libraries, Library, LibraryId, Plan},
     catalog::{Catalog, Group, Pattern},
-    clock,
     kernel::{Attachment, Uprobes},
     target::{Mapping, Target},
 };
@@ -22,6 +24,8 @@ const MAX_REMEMBERED_PLANS: usize = 4096;
 /// The probes of one process.
 #[derive(Default)]
 pub struct Probed {
+    /// An address in the code of a CPython whose collector needs probes.
+    pub python: Option<u64>,
     /// Kept until the process exits: the kernel puts them back if it maps the file again, even
     /// after an exec.
     attachments: Vec<Attachment>,
@@ -29,6 +33,14 @@ pub struct Probed {
     armed: BTreeMap<u64, Site>,
     /// What was last reported of each group.
     reported: HashMap<usize, (State, String)>,
+}
+
+impl Probed {
+    /// The stages that they give.
+    pub fn roles(&self, catalog: &Catalog) -> BTreeSet<Role> {
+        let attached = self.reported.iter().filter(|(_, (state, _))| *state == State::Attached);
+        attached.flat_map(|(&group, _)| catalog.roles_of(group)).collect()
+    }
 }
 
 /// A group of the catalog, in a file that the process has mapped.
@@ -67,7 +79,7 @@ impl Prober {
     ) -> Vec<CollectorStatus> {
         let code = target.code();
         let mut outcomes: BTreeMap<usize, (State, String)> = BTreeMap::new();
-        let wanted = self.plan(target, &code, is_worker, &mut outcomes);
+        let wanted = self.plan(target, &code, is_worker, probed.python, &mut outcomes);
 
         let mut sites = BTreeMap::new();
         for same_file in wanted.chunk_by(|one, other| one.library.id == other.library.id) {
@@ -88,13 +100,6 @@ impl Prober {
                 );
             }
         }
-        if sites
-            .values()
-            .any(|site| self.catalog.probe(site.probe).is_some_and(|probe| probe.needs_caller()))
-        {
-            // Opened now, callers can still be named after the process has exited.
-            code.iter().for_each(|mapping| drop(target.library(mapping, &self.libraries)));
-        }
         if let Err(error) = self.arm(target.pid, sites, probed) {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);
             attached.for_each(|outcome| *outcome = (State::Broken, error.to_string()));
@@ -105,18 +110,9 @@ impl Prober {
             probed.reported.get(group) != Some(outcome) && target.code_size() > Some(0)
         });
         probed.reported.extend(outcomes.clone());
-        let status = |(group, (state, reason)): (usize, (State, String))| {
+        let status = |(group, outcome): (usize, (State, String))| {
             let Group { collector, sees, .. } = &self.catalog.groups[group];
-            let (collector, subject, state) = (collector.clone()?, sees.clone(), state.into());
-            Some(CollectorStatus {
-                process: id,
-                collector,
-                subject,
-                state,
-                reason,
-                since_ns: clock::now_ns(),
-                late: false,
-            })
+            Some(super::status(id, collector.as_ref()?, sees, outcome))
         };
         outcomes.into_iter().filter_map(status).collect()
     }
@@ -137,6 +133,7 @@ impl Prober {
         target: &Target,
         code: &'a [Mapping],
         is_worker: bool,
+        python: Option<u64>,
         outcomes: &mut BTreeMap<usize, (State, String)>,
     ) -> Vec<Wanted<'a>> {
         let catalog = self.catalog.clone();
@@ -144,6 +141,8 @@ impl Prober {
         for mapping in code {
             let in_file = |(_, group): &(usize, &Group)| {
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
+                    || group.in_python
+                        && python.is_some_and(|address| mapping.addresses.contains(&address))
             };
             let groups: Vec<_> = catalog.groups.iter().enumerate().filter(in_file).collect();
             for &(index, group) in &groups {

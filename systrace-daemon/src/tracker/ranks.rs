@@ -33,6 +33,8 @@ pub struct Evidence {
     /// It runs its parent's program, or an interpreter that `multiprocessing` spawned.
     pub is_forked: bool,
     pub is_spawned: bool,
+    /// The number that a launcher passed it as an argument, and that launcher's name.
+    pub spawn_index: Option<(u32, String)>,
     /// It has named itself as a worker.
     pub says_worker: bool,
 }
@@ -146,9 +148,14 @@ impl Family {
                     evidence.has_framework || (claim.is_own && !wrappers.contains(&id))
                 }
                 Activity::None => {
-                    evidence.is_spawned
-                        && evidence.has_framework
-                        && parent.is_some()
+                    let has_numbered_sibling = || {
+                        self.nodes.iter().any(|(&other, node)| {
+                            node.parent == *parent && self.spawn_index(other).is_some()
+                        })
+                    };
+                    let looks_spawned =
+                        evidence.is_spawned && evidence.has_framework && parent.is_some();
+                    (self.spawn_index(id).is_some() || looks_spawned && !has_numbered_sibling())
                         && !has_named_child(*parent)
                 }
             };
@@ -201,9 +208,11 @@ impl Family {
     }
 
     /// The claim of a rank, unless it is one of several that `multiprocessing` made with the
-    /// same one or with none. Those are numbered in the order in which they started.
+    /// same one or with none. Those go by the number that they were passed, or else by the order
+    /// in which they started.
     fn number(&self, id: u32, claims: &BTreeMap<u32, Claim<'_>>) -> Option<Rank> {
         let (node, claim) = (&self.nodes[&id], claims[&id].rank);
+        let passed = self.spawn_index(id);
         let is_alike = |&(other_id, other): &(&u32, &Node)| {
             let Evidence { is_forked, is_spawned, says_worker, .. } = other.evidence;
             let overlaps = other.outlived_from.is_none_or(|from| id < from)
@@ -212,29 +221,45 @@ impl Family {
                 && claims[other_id].rank == claim
                 && overlaps
                 && !says_worker
-                && (is_spawned || (is_forked && other.evidence.trains()))
+                && self.spawn_index(*other_id).is_some() == passed.is_some()
+                && (is_spawned || passed.is_some() || (is_forked && other.evidence.trains()))
         };
         let siblings: Vec<u32> = self.nodes.iter().filter(is_alike).map(|(&id, _)| id).collect();
-        let order = siblings.iter().position(|&sibling| sibling == id);
-        let (Some(parent), Some(order), true) =
-            (node.parent, order, claim.is_none() || siblings.len() > 1)
-        else {
+        let started =
+            || Some((siblings.iter().position(|&sibling| sibling == id)? as u32, START_ORDER));
+        let place = passed.map(|(index, launcher)| (*index, launcher.as_str())).or_else(started);
+        let is_numbered_here = if claim.is_some() {
+            siblings.len() > 1
+        } else {
+            node.parent.is_some() || passed.is_some()
+        };
+        let Some((order, source)) = place.filter(|_| is_numbered_here) else {
             return claim.cloned();
         };
-        let (order, count) = (order as u32, siblings.len() as u32);
+        let count = siblings.len() as u32;
         Some(Rank {
             number: claim
                 .map_or(0, |claim| claim.number)
                 .saturating_mul(count)
                 .saturating_add(order),
-            guessed: true,
-            source: START_ORDER.into(),
+            // With a claim, this takes every host to run as many.
+            guessed: passed.is_none() || claim.is_some(),
+            source: source.into(),
             local: Some(order),
             world_size: None,
-            job: claim
-                .map_or_else(|| format!("children of process {parent}"), |claim| claim.job.clone()),
+            job: claim.map_or_else(
+                || format!("children of process {}", node.parent.unwrap_or(0)),
+                |claim| claim.job.clone(),
+            ),
             restarts: 0,
         })
+    }
+
+    /// A forked child has its parent's frames, and so its number too.
+    fn spawn_index(&self, id: u32) -> Option<&(u32, String)> {
+        let Node { parent, evidence, .. } = &self.nodes[&id];
+        let parents = parent.and_then(|parent| self.nodes[&parent].evidence.spawn_index.as_ref());
+        evidence.spawn_index.as_ref().filter(|&own| !evidence.is_forked || parents != Some(own))
     }
 
     fn ancestors(&self, id: u32) -> impl Iterator<Item = u32> {
@@ -272,6 +297,9 @@ mod tests {
                 },
                 is_forked: has("forked"),
                 is_spawned: has("spawned"),
+                spawn_index: words.iter().find_map(|word| {
+                    Some((word.strip_prefix("i=")?.parse().ok()?, "spawn".into()))
+                }),
                 says_worker: has("worker"),
             };
             family.update(id, evidence);
@@ -318,6 +346,12 @@ mod tests {
                 &["- torch", "1", "1 spawned", "1 spawned", "4 spawned worker"],
                 "- - R0? R1? w1?",
             ),
+            (
+                "mp.spawn after a manager",
+                &["- torch", "1 spawned", "1 spawned i=1", "1 spawned i=0", "3 torch forked i=1"],
+                "- - R1 R0 w1",
+            ),
+            ("one process of mp.spawn", &["- spawned i=3"], "R3"),
             (
                 "mp.spawn that sets RANK",
                 &["- torch", "1 spawned RANK=1", "1 spawned RANK=0"],

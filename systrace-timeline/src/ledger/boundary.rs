@@ -3,6 +3,8 @@
 //! Which one is the last shows only in what follows it. Loading data starts a new iteration. So
 //! does a forward or backward pass, except in a job that has just been loading data: that may be
 //! the second half of an iteration, as in a GAN.
+//!
+//! A job that has a step function needs none of that: each of its calls ends a step.
 
 use std::mem;
 
@@ -39,6 +41,7 @@ enum Pace {
 #[derive(Debug, Default)]
 pub struct Boundaries {
     decided: Vec<Boundary>,
+    goes_by_calls: bool,
     /// The end of each round of optimizer steps since the last decision.
     rounds: Vec<Boundary>,
     /// Whether the next optimizer step extends the last round.
@@ -80,12 +83,22 @@ impl Boundaries {
             Role::Backward => self.open_backwards = self.open_backwards.saturating_sub(1),
             Role::Optimizer => {
                 self.open_optimizers = self.open_optimizers.saturating_sub(1);
-                if let (0, Some(end)) = (self.open_optimizers, end) {
+                if let (0, Some(end), false) = (self.open_optimizers, end, self.goes_by_calls) {
                     self.optimizer_ended(end);
                 }
             }
             _ => {}
         }
+    }
+
+    pub fn go_by_calls(&mut self) {
+        self.goes_by_calls = true;
+        self.rounds.clear();
+    }
+
+    pub fn call_ended(&mut self, end: Boundary) {
+        self.go_by_calls();
+        self.decided.push(end);
     }
 
     /// Decides what has waited long enough.

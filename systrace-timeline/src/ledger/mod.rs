@@ -111,6 +111,16 @@ impl Ledger {
         }
     }
 
+    /// From now on, only [`Self::step_call_ended`] ends a step.
+    pub fn expect_step_calls(&mut self) {
+        self.boundaries.go_by_calls();
+    }
+
+    /// Notes that the function which makes up a step has ended. Optimizers end none after that.
+    pub fn step_call_ended(&mut self, tid: u32, time_ns: u64) {
+        self.boundaries.call_ended(Boundary { time_ns, tid });
+    }
+
     /// Notes time that a thread spent on a CPU.
     pub fn ran(&mut self, on_cpu: OnCpu) {
         if self.candidates.contains(&on_cpu.tid) {

@@ -17,7 +17,8 @@ pub struct Chunk {
     pub frames: ::prost::alloc::vec::Vec<Frame>,
     #[prost(message, repeated, tag = "6")]
     pub stacks: ::prost::alloc::vec::Vec<Stack>,
-    /// In the order in which they became known, which for spans is by their end.
+    /// In the order in which they became known. For spans that is by their end, except that one
+    /// with a stack can come later.
     #[prost(message, repeated, tag = "7")]
     pub events: ::prost::alloc::vec::Vec<Event>,
     /// Spans in flight at time_ns that this segment has not listed yet. They take the segment's
@@ -186,6 +187,7 @@ pub struct CollectorStatus {
     pub subject: ::prost::alloc::string::String,
     #[prost(enumeration = "collector_status::State", tag = "4")]
     pub state: i32,
+    /// Why it cannot. With STATE_ATTACHED, a limit of what it sees.
     #[prost(string, tag = "5")]
     pub reason: ::prost::alloc::string::String,
     /// Nothing before this time was seen.
@@ -293,6 +295,10 @@ pub mod loss {
         DiskCap = 3,
         /// The count is of processes that were not followed at all.
         TooManyProcesses = 4,
+        /// The count is of events that are recorded, but without their stacks.
+        StackShed = 5,
+        /// They happened on a thread that had no watchpoint yet.
+        Unwatched = 6,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -306,6 +312,8 @@ pub mod loss {
                 Self::WriteFailed => "CAUSE_WRITE_FAILED",
                 Self::DiskCap => "CAUSE_DISK_CAP",
                 Self::TooManyProcesses => "CAUSE_TOO_MANY_PROCESSES",
+                Self::StackShed => "CAUSE_STACK_SHED",
+                Self::Unwatched => "CAUSE_UNWATCHED",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -316,6 +324,8 @@ pub mod loss {
                 "CAUSE_WRITE_FAILED" => Some(Self::WriteFailed),
                 "CAUSE_DISK_CAP" => Some(Self::DiskCap),
                 "CAUSE_TOO_MANY_PROCESSES" => Some(Self::TooManyProcesses),
+                "CAUSE_STACK_SHED" => Some(Self::StackShed),
+                "CAUSE_UNWATCHED" => Some(Self::Unwatched),
                 _ => None,
             }
         }
@@ -422,6 +432,8 @@ pub struct Counter {
     #[prost(uint32, tag = "2")]
     pub unit: u32,
 }
+/// Its name is "running" or "blocked". It stands for the time in its argument period_ns. With an
+/// argument count, it stands for that many samples of one wait, a period apart.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Sample {}
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]

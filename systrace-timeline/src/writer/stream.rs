@@ -1,14 +1,14 @@
 //! What the open segment of one rank's events already holds.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use crate::{Event, Role, codec::Encoder, proto::Chunk};
 
 /// Bounds the memory of the tables when names never repeat.
 const MAX_TABLE_ENTRIES: usize = 100_000;
 
-/// Tells one span in flight from another.
-type SpanKey = (u32, u32, u64, Option<Role>);
+/// Tells one span in flight from another. One is listed anew when its stack arrives.
+type SpanKey = (u32, u32, u64, Option<Role>, Arc<str>, usize);
 
 #[derive(Default)]
 pub struct Stream {
@@ -51,5 +51,12 @@ impl Stream {
 }
 
 fn key(span: &Event) -> SpanKey {
-    (span.process, span.tid, span.start_ns, span.role())
+    (
+        span.process,
+        span.tid,
+        span.start_ns,
+        span.role(),
+        span.name.clone(),
+        span.args.len() + usize::from(span.stack.is_some()),
+    )
 }

@@ -1,0 +1,162 @@
+//! Reading CPython's threads and frames. The same code runs in eBPF and in the daemon.
+//!
+//! It hardly branches, since the verifier follows every path through every frame of a walk.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Thread states that are searched for one thread.
+pub const MAX_THREADS: usize = 512;
+/// Frames that are read of one stack.
+pub const MAX_FRAMES: usize = 1024;
+/// `pthread_self` is the thread pointer on x86-64, and this close below it on aarch64.
+const MAX_PTHREAD_BYTES: u64 = 4096;
+/// From 3.14, the low bit of a reference in a frame says whether it is counted.
+const REFERENCE_TAG: u64 = 1;
+
+/// The memory of a process.
+pub trait Memory {
+    /// The eight bytes at `address`, or zero if they cannot be read.
+    fn word(&self, address: u64) -> u64;
+
+    /// The word at `offset` into `object`.
+    #[inline(always)]
+    fn field(&self, object: u64, offset: u32) -> u64 {
+        self.word(object.wrapping_add(offset.into()))
+    }
+}
+
+/// Byte offsets into CPython's structures. Where a version lacks a field, its offset is zero.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize))]
+#[repr(C)]
+pub struct FrameLayout {
+    /// `PyThreadState.next`
+    pub thread_next: u32,
+    /// `PyThreadState.thread_id`
+    pub thread_id: u32,
+    /// `PyThreadState.frame`, `cframe` or `current_frame`
+    pub thread_frame: u32,
+    /// `PyThreadState.datastack_top`, from 3.11
+    pub thread_frames_end: u32,
+    /// `PyThreadState.curexc_type` or `current_exception`
+    pub thread_exception: u32,
+    /// 1 where `thread_frame` leads to a `_PyCFrame`: in 3.11 and 3.12
+    pub has_cframe: u32,
+    /// `_PyCFrame.current_frame`
+    pub cframe_frame: u32,
+    /// A frame's `f_back` or `previous`
+    pub frame_previous: u32,
+    /// A frame's `f_code` or `f_executable`
+    pub frame_code: u32,
+    /// A frame's `f_lasti`, `prev_instr` or `instr_ptr`
+    pub frame_instruction: u32,
+    /// A frame's `is_entry` in 3.11, and its `owner` later
+    pub frame_marker: u32,
+    /// `PyCodeObject.co_name`
+    pub code_name: u32,
+    /// `PyCodeObject.co_filename`
+    pub code_file: u32,
+    /// `PyCodeObject.co_firstlineno`
+    pub code_first_line: u32,
+    /// `PyCodeObject.co_zombieframe`, up to 3.10
+    pub code_spare_frame: u32,
+    /// `PyASCIIObject.hash`
+    pub string_hash: u32,
+}
+
+/// The main interpreter of a process.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Interpreter {
+    /// Where it keeps the head of its list of thread states.
+    pub threads: u64,
+    /// Its collector's `collecting` flag, or zero.
+    pub collecting: u64,
+    /// Its version's offsets.
+    pub layout: FrameLayout,
+}
+
+/// A frame as it was at one moment. Its names are read later.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct RawFrame {
+    /// Where it is.
+    pub address: u64,
+    /// Its code object, or zero if the frame was unreadable.
+    pub code: u64,
+    /// A pointer into the bytecode from 3.11; before, an index in the low half.
+    pub instruction: u64,
+    /// Tells the code object from others that have had its address.
+    pub fingerprint: u32,
+    /// The byte at [`FrameLayout::frame_marker`].
+    pub marker: u32,
+}
+
+impl Interpreter {
+    /// The thread state of the thread whose thread pointer is given, or zero.
+    ///
+    /// Searching the list needs no knowledge of libc's thread-local storage. A state that is made
+    /// for a new thread bears its maker's id at first, but has no frame yet.
+    #[inline(always)]
+    pub fn thread(&self, memory: &impl Memory, thread_pointer: u64) -> u64 {
+        let mut thread = memory.word(self.threads);
+        let mut frameless = 0;
+        for _ in 0..MAX_THREADS {
+            if thread == 0 {
+                break;
+            }
+            let id = memory.field(thread, self.layout.thread_id);
+            let is_its_own = u64::from(thread_pointer.wrapping_sub(id) < MAX_PTHREAD_BYTES);
+            if is_its_own != 0 {
+                if self.layout.innermost(memory, thread) != 0 {
+                    return thread;
+                }
+                frameless = thread;
+            }
+            thread = memory.field(thread, self.layout.thread_next);
+        }
+        frameless
+    }
+}
+
+impl FrameLayout {
+    /// The frame that `thread` is running, or zero.
+    #[inline(always)]
+    pub fn innermost(&self, memory: &impl Memory, thread: u64) -> u64 {
+        let frame = memory.field(thread, self.thread_frame);
+        if self.has_cframe == 0 { frame } else { memory.field(frame, self.cframe_frame) }
+    }
+
+    /// The caller of `frame`, or zero.
+    #[inline(always)]
+    pub fn previous(&self, memory: &impl Memory, frame: u64) -> u64 {
+        memory.field(frame, self.frame_previous)
+    }
+
+    /// Reads a frame, all but its fingerprint.
+    #[inline(always)]
+    pub fn frame(&self, memory: &impl Memory, address: u64) -> RawFrame {
+        RawFrame {
+            address,
+            code: memory.field(address, self.frame_code) & !REFERENCE_TAG,
+            instruction: memory.field(address, self.frame_instruction),
+            fingerprint: 0,
+            marker: (memory.field(address, self.frame_marker) as u8).into(),
+        }
+    }
+
+    /// See [`RawFrame::fingerprint`]. A name is interned, so its hash is set.
+    #[inline(always)]
+    pub fn fingerprint(&self, memory: &impl Memory, code: u64) -> u32 {
+        let name = memory.field(memory.field(code, self.code_name), self.string_hash);
+        let file = memory.field(code, self.code_file) >> 4;
+        let line = memory.field(code, self.code_first_line) as u32;
+        name as u32 ^ file as u32 ^ line.wrapping_mul(0x9e37_79b9)
+    }
+
+    /// Whether frames lie on a stack of the thread's, as from 3.11, and are not objects.
+    #[inline(always)]
+    pub fn has_frame_stack(&self) -> bool {
+        self.thread_frames_end != 0
+    }
+}

@@ -1,0 +1,145 @@
+//! The `gc` collector: a span from each write of the collector's `collecting` flag to the next.
+//!
+//! CPython also sets that flag to see whether a collection is due. Its statistics tell whether
+//! there was one, and of which generation.
+
+use std::sync::Arc;
+
+use systrace_common::{
+    event::Collection,
+    watch::{GENERATIONS, GenerationStats},
+};
+use systrace_timeline::{End, Event, Role, Value};
+
+use super::Output;
+use crate::stacks::Ticket;
+
+type Stats = [GenerationStats; GENERATIONS];
+
+struct Attempt {
+    span: Event,
+    stats: Stats,
+    stack: Ticket,
+}
+
+pub struct Gc {
+    process: u32,
+    name: Arc<str>,
+    /// From 3.13, a thread writes the flag also when it finds that another collects already.
+    attempts: Vec<Attempt>,
+    /// Collections in all at the last end, and its time.
+    total: Option<(u64, u64)>,
+}
+
+impl Gc {
+    pub fn new(process: u32) -> Self {
+        Self { process, name: "garbage collection".into(), attempts: Vec::new(), total: None }
+    }
+
+    pub fn begin(
+        &mut self,
+        event: &Collection,
+        stack: impl FnOnce() -> Ticket,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, stats) = (event.header.tid, event.stats);
+        if self.attempts.iter().any(|attempt| attempt.span.tid == tid) {
+            return;
+        }
+        if let Some((before, since_ns)) =
+            self.total.take().filter(|&(before, _)| total(&stats) > before)
+        {
+            out.push(Output::MissedCollections { count: total(&stats) - before, since_ns });
+        }
+        let span =
+            Event::open_span(self.process, tid, event.header.time_ns, self.name.clone(), Role::Gc);
+        self.attempts.push(Attempt { span, stats, stack: stack() });
+    }
+
+    pub fn end(&mut self, event: &Collection, out: &mut Vec<Output>) {
+        let is_its_own = |attempt: &Attempt| attempt.span.tid == event.header.tid;
+        let Some(index) = self.attempts.iter().position(is_its_own) else { return };
+        let Attempt { mut span, stats, stack } = self.attempts.swap_remove(index);
+        self.attempts.clear();
+        self.total = Some((total(&event.stats), event.header.time_ns));
+
+        let mut generations = (0..).zip(stats.iter().zip(event.stats));
+        let Some((generation, (before, after))) = generations
+            .find(|(_, (before, after))| after.collections == before.collections.wrapping_add(1))
+        else {
+            return;
+        };
+        let counts = [
+            ("generation", generation),
+            ("collected", after.collected.wrapping_sub(before.collected)),
+            ("uncollectable", after.uncollectable.wrapping_sub(before.uncollectable)),
+        ];
+        span.args
+            .extend(counts.map(|(name, count)| (name.into(), Value::Integer(count.cast_signed()))));
+        out.push(Output::Stacked(span.ended(End::Returned, Some(event.header.time_ns)), stack));
+    }
+
+    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        self.total = None;
+        let first = self.attempts.drain(..).next();
+        out.extend(
+            first.map(|attempt| Output::Stacked(attempt.span.ended(how, time_ns), attempt.stack)),
+        );
+    }
+
+    pub fn in_flight(&self) -> Option<Event> {
+        self.attempts.first().map(|attempt| attempt.stack.attach_if_ready(attempt.span.clone()))
+    }
+}
+
+fn total(stats: &Stats) -> u64 {
+    stats.iter().fold(0, |total, generation| total.wrapping_add(generation.collections))
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable as _;
+
+    use super::*;
+
+    /// Plays a thread's begin (`+`) or end, with the collections of generation 1 so far.
+    fn play(writes: &[(u32, char, u64)]) -> Vec<String> {
+        let (mut gc, mut out) = (Gc::new(1), Vec::new());
+        for (time_ns, &(tid, edge, collections)) in (0..).zip(writes) {
+            let mut event = Collection::zeroed();
+            (event.header.tid, event.header.time_ns) = (tid, time_ns);
+            event.stats[1] =
+                GenerationStats { collections, collected: 10 * collections, uncollectable: 0 };
+            if edge == '+' {
+                gc.begin(&event, Ticket::missed, &mut out);
+            } else {
+                gc.end(&event, &mut out);
+            }
+        }
+        let describe = |output: &Output| match output.event() {
+            Some(span) => format!(
+                "{} {}..{:?} {:?}",
+                span.tid,
+                span.start_ns,
+                span.end_ns(),
+                [&span.args[0].1, &span.args[1].1]
+            ),
+            None => format!("{output:?}"),
+        };
+        out.iter().map(describe).collect()
+    }
+
+    #[test]
+    fn only_what_changes_the_statistics_is_a_collection() {
+        let writes = [(1, '+', 5), (1, '-', 5), (1, '+', 5), (2, '+', 5), (1, '+', 5), (1, '-', 6)];
+        assert_eq!(play(&writes), ["1 2..Some(5) [Integer(1), Integer(10)]"]);
+    }
+
+    #[test]
+    fn collections_on_a_thread_that_is_not_watched_are_counted() {
+        assert_eq!(
+            play(&[(1, '+', 5), (1, '-', 5), (1, '+', 8)]),
+            ["MissedCollections { count: 3, since_ns: 1 }"]
+        );
+    }
+}

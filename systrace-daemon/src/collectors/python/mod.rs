@@ -1,0 +1,218 @@
+//! The `python` collector: spans for the calls of listed functions.
+//!
+//! Writes to a watched code object's count give exact edges, and samples estimate the rest. A
+//! rise may be any new reference, so it is only a candidate until a fall shows a frame that has
+//! ended in the same slot. What is not proven so is marked as an estimate, or left out.
+
+mod sampled;
+mod watched;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+use systrace_common::python::RawFrame;
+use systrace_timeline::{End, Event, Role, Value};
+
+use super::Output;
+use crate::stacks::Ticket;
+
+/// Bounds a recursion, and references that are never dropped.
+const MAX_CALLS_PER_THREAD: usize = 4096;
+/// From 3.11, a caller may step over a call's inline caches while the callee runs.
+const MAX_CACHE_BYTES: u32 = 20;
+
+/// The listed functions that one process has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Functions {
+    /// The 11 of Python 3.11.
+    pub minor: u8,
+    pub by_code: BTreeMap<u64, Function>,
+    /// The user's step function is among them, so optimizers end no steps.
+    pub names_steps: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Function {
+    pub name: Arc<str>,
+    pub fingerprint: u32,
+    pub role: Role,
+    pub is_watched: bool,
+    /// Each outermost call ends a step.
+    pub ends_steps: bool,
+}
+
+struct Call {
+    code: u64,
+    /// See [`Reference::slot`](systrace_common::watch::Reference::slot).
+    slot: u64,
+    caller: RawFrame,
+    span: Event,
+    stack: Ticket,
+    origin: Origin,
+    /// It is known to be a call, and has its number.
+    is_proven: bool,
+    /// When it was last known to run.
+    seen_ns: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Sample,
+    Write {
+        /// The native instruction.
+        writer: u64,
+        /// It could as well be the reference that a frame object takes over as a call ends.
+        may_be_an_end: bool,
+    },
+}
+
+#[derive(Default)]
+struct Thread {
+    /// In the order of their starts.
+    calls: Vec<Call>,
+    /// Of the last write or sample.
+    seen_ns: u64,
+    /// Where the last call ended.
+    free_slot: u64,
+}
+
+pub struct PythonCalls {
+    threads: BTreeMap<u32, Thread>,
+    book: Book,
+}
+
+/// All that is not one thread's.
+struct Book {
+    process: u32,
+    period_ns: u64,
+    functions: Functions,
+    numbers: HashMap<Arc<str>, i64>,
+    /// Native instructions that have been seen to begin a call.
+    call_writers: HashSet<u64>,
+}
+
+impl PythonCalls {
+    pub fn new(process: u32, period_ns: u64) -> Self {
+        let (functions, numbers, call_writers) = Default::default();
+        Self {
+            threads: BTreeMap::new(),
+            book: Book { process, period_ns, functions, numbers, call_writers },
+        }
+    }
+
+    /// Calls of a function that is no longer seen as it was are given up.
+    pub fn define(&mut self, functions: Functions, out: &mut Vec<Output>) {
+        let before = self.book.functions.by_code.iter();
+        let changed: Vec<_> = before
+            .filter(|(code, function)| functions.by_code.get(code) != Some(function))
+            .map(|(&code, _)| code)
+            .collect();
+        self.end_where(|call| changed.contains(&call.code), End::Lost, None, out);
+        self.book.functions = functions;
+    }
+
+    pub fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
+        self.end_where(|call| call.span.tid == tid, End::Exited, Some(time_ns), out);
+        self.threads.remove(&tid);
+    }
+
+    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        self.end_where(|_| true, how, time_ns, out);
+        self.threads.clear();
+    }
+
+    /// The calls under way whose start was seen, or else those that samples have found.
+    pub fn in_flight(&self, are_sampled: bool) -> impl Iterator<Item = Event> {
+        let calls = self.threads.values().flat_map(|thread| &thread.calls);
+        calls
+            .filter(move |call| call.is_proven && (call.origin == Origin::Sample) == are_sampled)
+            .map(|call| call.stack.attach_if_ready(call.span.clone()))
+    }
+
+    fn end_where(
+        &mut self,
+        is_over: impl Fn(&Call) -> bool,
+        how: End,
+        time_ns: Option<u64>,
+        out: &mut Vec<Output>,
+    ) {
+        for thread in self.threads.values_mut() {
+            let over: Vec<_> = thread.calls.extract_if(.., |call| is_over(call)).collect();
+            out.extend(over.into_iter().rev().filter_map(|call| call.ended(how, time_ns)));
+        }
+    }
+}
+
+impl Thread {
+    fn push(&mut self, call: Call, out: &mut Vec<Output>) {
+        if self.calls.len() >= MAX_CALLS_PER_THREAD {
+            let oldest = self.calls.iter().position(|call| !call.is_proven).unwrap_or(0);
+            out.extend(self.calls.remove(oldest).ended(End::Lost, None));
+        }
+        self.calls.push(call);
+    }
+
+    /// Ends the calls that are shown to be over, though their ends were not seen.
+    fn outlive(
+        &mut self,
+        book: &Book,
+        is_over: impl Fn(&Call) -> bool,
+        time_ns: u64,
+        out: &mut Vec<Output>,
+    ) {
+        while let Some(index) = self.calls.iter().rposition(&is_over) {
+            let mut call = self.calls.remove(index);
+            call.span.estimated = true;
+            // Up to 3.11, the frame of a call that raises lives on in the traceback.
+            let how = if call.origin == Origin::Sample { End::Returned } else { End::Lost };
+            let end_ns = time_ns.max(call.seen_ns);
+            self.finish(book, call, how, end_ns, out);
+        }
+    }
+
+    fn finish(&self, book: &Book, call: Call, how: End, time_ns: u64, out: &mut Vec<Output>) {
+        let ends_step = call.is_proven
+            && book.functions.by_code.get(&call.code).is_some_and(|function| function.ends_steps)
+            && !self.calls.iter().any(|outer| outer.is_proven && outer.code == call.code);
+        out.extend(ends_step.then_some(Output::Stepped { tid: call.span.tid, time_ns }));
+        out.extend(call.ended(how, Some(time_ns)));
+    }
+}
+
+impl Book {
+    fn span(&self, function: &Function, tid: u32, start_ns: u64) -> Event {
+        Event::open_span(self.process, tid, start_ns, function.name.clone(), function.role)
+    }
+
+    fn prove(&mut self, call: &mut Call, out: &mut Vec<Output>) {
+        if std::mem::replace(&mut call.is_proven, true) {
+            return;
+        }
+        let number = self.numbers.entry(call.span.name.clone()).or_default();
+        *number += 1;
+        call.span.args.push(("call".into(), Value::Integer(*number)));
+        if let (Origin::Write { .. }, Some(role)) = (call.origin, call.span.role()) {
+            out.push(Output::Began { role, tid: call.span.tid, time_ns: call.span.start_ns });
+        }
+    }
+
+    /// Whether `frame` is the caller of `call`, still at that very call.
+    fn is_calling(&self, frame: &RawFrame, call: &Call) -> bool {
+        let reach = if self.functions.minor >= 11 { MAX_CACHE_BYTES } else { 0 };
+        (frame.address, frame.code) == (call.caller.address, call.caller.code)
+            && frame.instruction.wrapping_sub(call.caller.instruction) as u32 <= reach
+    }
+}
+
+impl Call {
+    fn ended(self, how: End, time_ns: Option<u64>) -> Option<Output> {
+        let span = self.span.ended(how, time_ns);
+        self.is_proven.then(|| match self.origin {
+            Origin::Sample => Output::Estimate(span, self.stack),
+            Origin::Write { .. } => Output::Stacked(span, self.stack),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,95 @@
+//! The `stacks` collector: a sample for each tick that finds a thread running or blocked.
+//!
+//! Most threads of a job sleep in one place for long, so ticks in one wait share a record.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use systrace_timeline::{Event, Sample};
+
+use super::Output;
+use crate::stacks::{Tick, Ticket, Wait};
+
+struct Run {
+    wait: Arc<Wait>,
+    /// Of the first tick that is not recorded yet.
+    start_ns: u64,
+    count: u64,
+}
+
+pub struct Samples {
+    process: u32,
+    period_ns: u64,
+    /// By thread.
+    runs: BTreeMap<u32, Run>,
+}
+
+impl Samples {
+    pub fn new(process: u32, period_ns: u64) -> Self {
+        Self { process, period_ns, runs: BTreeMap::new() }
+    }
+
+    pub fn running(&self, tid: u32, time_ns: u64, stack: Ticket) -> Output {
+        let sample = Sample { is_blocked: false, period_ns: self.period_ns, count: 1 };
+        Output::Stacked(Event::sample(self.process, tid, time_ns, sample), stack)
+    }
+
+    pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
+        let mut before = std::mem::take(&mut self.runs);
+        for wait in &tick.waits {
+            let mut run = match before.remove(&wait.tid) {
+                Some(run) if Arc::ptr_eq(&run.wait, wait) => run,
+                ended => {
+                    out.extend(ended.and_then(|run| self.record(&run)));
+                    Run { wait: wait.clone(), start_ns: tick.time_ns, count: 0 }
+                }
+            };
+            // A tick that the daemon was too busy for would have found the same wait.
+            run.count = (tick.time_ns + self.period_ns * 3 / 2).saturating_sub(run.start_ns)
+                / self.period_ns;
+            self.runs.insert(wait.tid, run);
+        }
+        out.extend(before.values().filter_map(|run| self.record(run)));
+    }
+
+    /// Records the waits that go on, as far as they have come.
+    pub fn flush(&mut self, out: &mut Vec<Output>) {
+        out.extend(self.runs.values().filter_map(|run| self.record(run)));
+        for run in self.runs.values_mut() {
+            run.start_ns += std::mem::take(&mut run.count) * self.period_ns;
+        }
+    }
+
+    fn record(&self, run: &Run) -> Option<Output> {
+        let sample = Sample { is_blocked: true, period_ns: self.period_ns, count: run.count };
+        let event = Event::sample(self.process, run.wait.tid, run.start_ns, sample);
+        (run.count > 0).then(|| Output::Stacked(event, run.wait.stack.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_tick_of_a_wait_is_recorded_once() {
+        let wait = || Arc::new(Wait { tid: 7, python: None, stack: Ticket::missed() });
+        let (long, short) = (wait(), wait());
+        let (mut samples, mut out) = (Samples::new(1, 10), Vec::new());
+        // The tick at 130 is missed.
+        for (time_ns, wait) in
+            [(100, &long), (111, &long), (119, &long), (140, &long), (150, &short)]
+        {
+            samples
+                .tick(&Tick { pid: 1, process: 1, time_ns, waits: vec![wait.clone()] }, &mut out);
+            if time_ns == 111 {
+                samples.flush(&mut out);
+                samples.flush(&mut out);
+            }
+        }
+        samples.flush(&mut out);
+        let events = out.iter().filter_map(Output::event);
+        let runs: Vec<_> =
+            events.map(|event| (event.start_ns, event.as_sample().unwrap().count)).collect();
+        assert_eq!(runs, [(100, 2), (120, 3), (150, 1)]);
+    }
+}

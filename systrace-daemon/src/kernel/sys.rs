@@ -1,0 +1,93 @@
+//! The few system calls that aya does not wrap.
+
+#![expect(unsafe_code, reason = "raw bpf() and perf_event_open() calls")]
+
+use std::{
+    io, mem,
+    os::fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
+};
+
+use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr, perf_type_id::PERF_TYPE_BREAKPOINT};
+
+const HW_BREAKPOINT_W: u32 = 2;
+const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
+const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
+
+pub fn zeroed_attributes() -> bpf_attr {
+    // SAFETY: the union holds only integers, and the kernel wants the unused ones zero.
+    unsafe { mem::zeroed() }
+}
+
+/// # Safety
+///
+/// `command` must return a descriptor, and the pointers in `attributes` must be valid for it.
+pub unsafe fn bpf_open(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    unsafe { own(libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>())) }
+}
+
+/// Runs a raw tracepoint program once, on this thread.
+pub fn run(program: BorrowedFd<'_>, argument: u64) -> io::Result<()> {
+    let mut attributes = zeroed_attributes();
+    attributes.test.prog_fd = program.as_raw_fd().cast_unsigned();
+    attributes.test.ctx_in = &raw const argument as u64;
+    attributes.test.ctx_size_in = size_of_val(&argument) as u32;
+    let command = bpf_cmd::BPF_PROG_TEST_RUN as u32;
+    // SAFETY: the argument outlives the call, which writes only to the attributes.
+    checked(unsafe {
+        libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>())
+    })
+    .map(drop)
+}
+
+/// Runs `program` whenever thread `tid` writes the four bytes at `address`, and with `inherit`,
+/// also the threads that it goes on to start. That needs Linux 5.13: plain inheritance would
+/// follow into child processes, where the address means something else.
+pub fn watch(
+    program: BorrowedFd<'_>,
+    tid: u32,
+    address: u64,
+    inherit: bool,
+) -> io::Result<OwnedFd> {
+    // SAFETY: as in `zeroed_attributes`.
+    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
+    attributes.size = size_of::<perf_event_attr>() as u32;
+    attributes.type_ = PERF_TYPE_BREAKPOINT as u32;
+    attributes.bp_type = HW_BREAKPOINT_W;
+    attributes.__bindgen_anon_1.sample_period = 1;
+    attributes.__bindgen_anon_3.bp_addr = address;
+    attributes.__bindgen_anon_4.bp_len = 4;
+    attributes.set_exclude_kernel(1);
+    attributes.set_exclude_hv(1);
+    attributes.set_inherit(inherit.into());
+    attributes.set_inherit_thread(inherit.into());
+    attributes.set_remove_on_exec(inherit.into());
+    let (any_cpu, no_group) = (-1, -1);
+    // SAFETY: the attributes outlive the call, which returns a descriptor.
+    let event = unsafe {
+        own(libc::syscall(
+            libc::SYS_perf_event_open,
+            &raw mut attributes,
+            tid,
+            any_cpu,
+            no_group,
+            PERF_FLAG_FD_CLOEXEC,
+        ))
+    }?;
+    // SAFETY: the request takes a descriptor by value.
+    let status =
+        unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) };
+    checked(status.into()).map(|_| event)
+}
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// # Safety
+///
+/// `result` must be an error or a new descriptor.
+unsafe fn own(result: libc::c_long) -> io::Result<OwnedFd> {
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    checked(result).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+}

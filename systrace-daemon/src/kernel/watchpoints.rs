@@ -1,0 +1,92 @@
+//! Hardware watchpoints on words of a traced process.
+
+use std::{
+    io,
+    os::fd::{AsFd as _, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use aya::{
+    Ebpf,
+    maps::{HashMap, MapData},
+    programs::{PerfEvent, ProgramFd},
+};
+use bytemuck::cast;
+use systrace_common::{probe::SiteKey, watch::Watch};
+
+use super::{program, site_key, sys};
+
+/// x86-64 has four debug registers, and aarch64 at least as many in practice. One is left for a
+/// debugger.
+pub const WATCHPOINTS: usize = 3;
+const TRIAL_PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Watchpoints {
+    program: ProgramFd,
+    watches: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Watch>()]>,
+    /// Whether a new thread gets the watchpoints of the one that started it.
+    pub are_inherited: bool,
+}
+
+impl Watchpoints {
+    pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
+        let handler: &mut PerfEvent = program(ebpf, "watch")?;
+        handler.load().context("loading the watchpoint handler")?;
+        let program = handler.fd()?.try_clone()?;
+        let watches = super::take_map(ebpf, "WATCHES")?.try_into()?;
+        let mut watchpoints = Self { program, watches, are_inherited: true };
+        if watchpoints.try_on_a_thread().is_err() {
+            watchpoints.are_inherited = false;
+            watchpoints.try_on_a_thread()?;
+        }
+        Ok(watchpoints)
+    }
+
+    /// Makes thread `tid` trap on writes to `address`, until the result is dropped.
+    pub fn attach(&self, tid: u32, address: u64) -> io::Result<OwnedFd> {
+        sys::watch(self.program.as_fd(), tid, address, self.are_inherited)
+    }
+
+    /// Makes those traps events.
+    pub fn arm(&mut self, pid: u32, address: u64, watch: Watch) -> Result<()> {
+        let watch: [u8; _] = cast(watch);
+        self.watches.insert(site_key(pid, address), watch, 0).context("too much is watched")
+    }
+
+    pub fn disarm(&mut self, pid: u32, address: u64) {
+        let _ = self.watches.remove(&site_key(pid, address));
+    }
+
+    /// On aarch64 kernels from before 2023, a thread never gets past a watched write. Taking the
+    /// watchpoint away frees it.
+    fn try_on_a_thread(&self) -> Result<()> {
+        let word = Arc::new(AtomicU32::new(0));
+        let (tell, told) = mpsc::channel();
+        let (go, gate) = mpsc::channel();
+        let its_word = word.clone();
+        thread::Builder::new().name("trial".into()).spawn(move || {
+            let tid = nix::unistd::gettid().as_raw().cast_unsigned();
+            let _ = tell.send(tid);
+            if gate.recv().is_ok() {
+                its_word.store(1, Ordering::Relaxed);
+                let _ = tell.send(tid);
+            }
+        })?;
+        let _event = self
+            .attach(told.recv()?, word.as_ptr() as u64)
+            .context("this host offers no hardware watchpoints")?;
+        go.send(())?;
+        ensure!(
+            told.recv_timeout(TRIAL_PATIENCE).is_ok(),
+            "on this kernel, a hardware watchpoint hangs the thread. Linux 6.6 has the fix"
+        );
+        Ok(())
+    }
+}

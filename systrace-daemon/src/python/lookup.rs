@@ -1,0 +1,177 @@
+//! From an entry such as `module@Class@method` to its code object, by way of `sys.modules`.
+
+use std::collections::HashMap;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use systrace_common::{
+    python::Memory as _,
+    watch::{Subject, Watch},
+};
+
+use super::{
+    Python,
+    objects::{Family, Objects},
+};
+use crate::{catalog::Entry, target::Remote};
+
+/// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
+const RESUMABLE: u32 = 0x20 | 0x80 | 0x200;
+/// From 3.12, a count with this bit is never written.
+const IMMORTAL: u32 = 1 << 31;
+const MAX_WRAPPERS: usize = 16;
+const MAX_BASES: usize = 64;
+
+/// The modules of one process. There are thousands, so each name is read once.
+#[derive(Clone, Default)]
+pub struct Modules {
+    /// The dictionary's keys and length when it was last read.
+    shape: (u64, u64),
+    names: HashMap<u64, String>,
+    by_name: HashMap<String, u64>,
+}
+
+/// The code that an entry names.
+#[derive(Clone, Debug)]
+pub struct Callable {
+    pub code: u64,
+    pub fingerprint: u32,
+    /// How to watch it, or why its calls would not show.
+    pub watch: Result<Watch, &'static str>,
+}
+
+impl Modules {
+    /// Catches up with `sys.modules`.
+    pub fn refresh(&mut self, python: &Python, memory: &Remote) {
+        let (layout, objects) = (&python.layout, python.objects(memory));
+        let dict = memory.field(python.address, layout.interpreter_modules);
+        let shape = (memory.field(dict, layout.dict_keys), memory.field(dict, layout.dict_used));
+        if shape == self.shape {
+            return;
+        }
+        let Some(entries) = objects.entries(dict) else { return };
+        let mut known = std::mem::take(&mut self.names);
+        self.by_name.clear();
+        for (key, module) in entries {
+            if let Some(name) = known.remove(&key).or_else(|| objects.string(key)) {
+                self.by_name.insert(name.clone(), module);
+                self.names.insert(key, name);
+            }
+        }
+        self.shape = shape;
+    }
+
+    pub fn has(&self, module: &str) -> bool {
+        self.by_name.contains_key(module)
+    }
+
+    pub fn find(&self, python: &Python, memory: &Remote, entry: &Entry) -> Result<Callable> {
+        let objects = python.objects(memory);
+        let mut path = entry.module.clone();
+        let mut object = *self.by_name.get(&path).with_context(|| {
+            format!("the module {path} is not imported. A script that is run is called __main__")
+        })?;
+        for name in &entry.names {
+            let owner = path.clone();
+            path = format!("{owner}.{name}");
+            object = attribute(objects, object, name)
+                .or_else(|| self.by_name.get(&path).copied())
+                .with_context(|| format!("{owner} has no {name}"))?;
+        }
+        let name = entry.names.last().map_or("", String::as_str);
+        let code =
+            code_of(objects, object, name).with_context(|| format!("{path} cannot be timed"))?;
+        Ok(Callable {
+            code,
+            fingerprint: python.fingerprint(memory, code),
+            watch: watch(python, objects, code),
+        })
+    }
+}
+
+/// Looks in a class and its bases, in an object's own dictionary, or among the functions that a
+/// function defines.
+fn attribute(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
+    let Objects { layout, memory, .. } = objects;
+    if objects.is_in(object, Family::Type) {
+        let mut bases = objects.items(memory.field(object, layout.type_mro)).take(MAX_BASES);
+        return bases.find_map(|base| objects.get(memory.field(base, layout.type_dict), name));
+    }
+    own_attribute(objects, object, name).or_else(|| {
+        let code = code_of(objects, object, "").ok()?;
+        let mut constants = objects.items(memory.field(code, layout.code_constants));
+        constants
+            .find(|&constant| objects.is_a(constant, "code") && is_called(objects, constant, name))
+    })
+}
+
+fn own_attribute(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
+    let offset = objects.pointer(objects.type_of(object), objects.layout.type_dict_offset)?;
+    objects.get(objects.pointer(object, offset.try_into().ok()?)?, name)
+}
+
+/// The code behind any decorators. A wrapper's own code is shared by all that it wraps.
+fn code_of(objects: Objects<'_>, mut object: u64, name: &str) -> Result<u64> {
+    let Objects { layout, memory, .. } = objects;
+    for _ in 0..MAX_WRAPPERS {
+        let is_descriptor = ["staticmethod", "classmethod", "method", "property"]
+            .iter()
+            .any(|r#type| objects.is_a(object, r#type));
+        let wrapped = if is_descriptor {
+            objects.first_field(object)
+        } else {
+            own_attribute(objects, object, "__wrapped__")
+        };
+        if let Some(wrapped) = wrapped {
+            object = wrapped;
+            continue;
+        }
+        if objects.is_a(object, "code") {
+            return Ok(object);
+        }
+        ensure!(objects.is_a(object, "function"), "it is not a function written in Python");
+        let code = memory.field(object, layout.function_code);
+        if name.is_empty() || is_called(objects, code, name) {
+            return Ok(code);
+        }
+        // Under another name it is an alias, or a wrapper that did without `functools.wraps`.
+        let cells = objects.items(memory.field(object, layout.function_closure));
+        let held: Vec<_> = cells
+            .filter_map(|cell| objects.first_field(cell))
+            .filter(|&held| objects.is_a(held, "function"))
+            .collect();
+        let is_it =
+            |&&held: &&u64| is_called(objects, memory.field(held, layout.function_code), name);
+        object = match (held.iter().find(is_it), &held[..]) {
+            (Some(&held), _) | (None, &[held]) => held,
+            (None, []) => return Ok(code),
+            (None, _) => bail!("its decorator hides it. Have that use functools.wraps"),
+        };
+    }
+    bail!("it has more than {MAX_WRAPPERS} decorators")
+}
+
+fn is_called(objects: Objects<'_>, code: u64, name: &str) -> bool {
+    objects.string(objects.memory.field(code, objects.layout.frames.code_name)).as_deref()
+        == Some(name)
+}
+
+fn watch(python: &Python, objects: Objects<'_>, code: u64) -> Result<Watch, &'static str> {
+    let layout = objects.layout;
+    if python.is_free_threaded {
+        return Err("a free-threaded Python does not count references to code");
+    } else if objects.int(code, layout.code_flags) & RESUMABLE != 0 {
+        return Err("it is a generator or coroutine");
+    } else if objects.int(code, 0) & IMMORTAL != 0 {
+        return Err("its code is frozen into the interpreter");
+    }
+    let slots = objects
+        .int(code, layout.code_locals)
+        .wrapping_add(objects.int(code, layout.code_stack_size));
+    Ok(Watch {
+        subject: Subject::CODE,
+        bytecode: code.wrapping_add(layout.code_bytecode.into()),
+        bytecode_bytes: objects.int(code, layout.object_size).wrapping_mul(2),
+        frame_bytes: slots.wrapping_mul(8).wrapping_add(layout.frame_locals),
+        ..Watch::default()
+    })
+}

@@ -1,0 +1,119 @@
+//! Reading a running CPython from outside.
+//!
+//! Its memory is untrusted, and changes meanwhile. Every read is bounded, and what makes no
+//! sense comes back as `None`.
+
+mod code;
+mod detect;
+mod layout;
+mod lines;
+mod lookup;
+mod objects;
+
+pub use code::Code;
+pub use detect::{Build, Runtime};
+pub use lookup::{Callable, Modules};
+use systrace_common::python::{Interpreter, MAX_FRAMES, MAX_THREADS, Memory as _, RawFrame};
+
+use self::{layout::Layout, objects::Objects};
+use crate::{binary::LibraryId, catalog::Spawner, target::Remote};
+
+/// The main interpreter of a process, once it has started.
+#[derive(Debug)]
+pub struct Python {
+    /// The 11 of 3.11.
+    pub minor: u8,
+    pub is_free_threaded: bool,
+    pub address: u64,
+    /// The address of its collector's `collecting` flag.
+    pub collecting: Option<u64>,
+    layout: Layout,
+    runtime: u64,
+    eval_loop: (LibraryId, Vec<u64>),
+}
+
+/// The Python frames of one thread, innermost first.
+#[derive(Clone, Debug, Default)]
+pub struct Frames {
+    pub frames: Vec<RawFrame>,
+    /// There are more, which could not be read.
+    pub is_cut: bool,
+}
+
+impl Python {
+    pub fn interpreter(&self) -> Interpreter {
+        let threads = self.address.wrapping_add(self.layout.interpreter_threads.into());
+        Interpreter {
+            threads,
+            collecting: self.collecting.unwrap_or(0),
+            layout: self.layout.frames,
+        }
+    }
+
+    /// Whether the native function that starts at `address` of `library` runs Python frames.
+    pub fn is_eval_loop(&self, library: LibraryId, address: u64) -> bool {
+        self.eval_loop.0 == library && self.eval_loop.1.contains(&address)
+    }
+
+    /// Whether `frame` is no function's, but only marks a native call of the eval loop. It then
+    /// lies on the native stack.
+    pub fn is_shim(&self, frame: &RawFrame) -> bool {
+        self.minor >= 12 && frame.marker >= self.layout.first_shim_owner
+    }
+
+    /// Whether `frame` is the outermost that its native call of the eval loop runs.
+    pub fn is_entry(&self, frame: &RawFrame) -> bool {
+        match self.minor {
+            ..=10 => true,
+            11 => frame.marker != 0,
+            _ => self.is_shim(frame),
+        }
+    }
+
+    /// The frames of `thread`, without their fingerprints.
+    pub fn frames(&self, memory: &Remote, thread: u64) -> Frames {
+        let layout = &self.layout.frames;
+        let mut frames = Vec::new();
+        let mut next = layout.innermost(memory, thread);
+        while next != 0 && frames.len() < MAX_FRAMES {
+            frames.push(layout.frame(memory, next));
+            next = layout.previous(memory, next);
+        }
+        Frames { frames, is_cut: next != 0 }
+    }
+
+    pub fn fingerprint(&self, memory: &Remote, code: u64) -> u32 {
+        self.layout.frames.fingerprint(memory, code)
+    }
+
+    /// The number that one of `spawners` was called with on the main thread, and its name.
+    pub fn spawn_index<'a>(
+        &self,
+        memory: &Remote,
+        spawners: &'a [Spawner],
+    ) -> Option<(u32, &'a str)> {
+        let (layout, objects) = (&self.layout, self.objects(memory));
+        let follow = |&thread: &u64| objects.pointer(thread, layout.frames.thread_next);
+        // New threads are put first.
+        let first = objects.pointer(self.interpreter().threads, 0);
+        let main = std::iter::successors(first, follow).take(MAX_THREADS).last()?;
+        self.frames(memory, main).frames.iter().filter(|frame| !self.is_shim(frame)).find_map(
+            |frame| {
+                let text = |field| objects.string(memory.field(frame.code, field));
+                let function = text(layout.frames.code_name)?;
+                let spawner = spawners.iter().find(|spawner| {
+                    spawner.function == function
+                        && text(layout.frames.code_file)
+                            .is_some_and(|file| file.ends_with(&spawner.file))
+                })?;
+                let argument = memory
+                    .field(frame.address, layout.frame_locals + 8 * u32::from(spawner.argument));
+                Some((objects.small_integer(argument & !1)?, &*spawner.name))
+            },
+        )
+    }
+
+    fn objects<'a>(&'a self, memory: &'a Remote) -> Objects<'a> {
+        Objects { minor: self.minor, layout: &self.layout, memory }
+    }
+}

@@ -1,0 +1,72 @@
+//! Events that wait for their stacks on the way to the writer.
+
+use std::collections::BTreeMap;
+
+use systrace_timeline::{
+    Event, Writer,
+    proto::{Loss, Process, loss::Cause},
+};
+
+use crate::stacks::Ticket;
+
+/// Beyond this, events go without.
+const MAX_WAITING: usize = 50_000;
+
+#[derive(Default)]
+pub struct Outbox {
+    waiting: Vec<(Event, Ticket)>,
+    /// The writer takes no events of a process after its exit.
+    exits: Vec<Process>,
+    /// By process, the stacks that were lost and are not recorded as such yet.
+    losses: BTreeMap<u32, Loss>,
+}
+
+impl Outbox {
+    pub fn event(&mut self, event: Event, stack: Ticket, writer: &mut Writer) {
+        if stack.is_ready() || self.waiting.len() >= MAX_WAITING {
+            self.write(event, &stack, writer);
+        } else {
+            self.waiting.push((event, stack));
+        }
+    }
+
+    pub fn process(&mut self, process: Process, writer: &mut Writer) {
+        if process.exit_ns.is_some() {
+            self.exits.push(process);
+        } else {
+            writer.facts().processes.push(process);
+        }
+    }
+
+    /// Hands over what is ready, or with `is_last`, everything.
+    pub fn release(&mut self, is_last: bool, writer: &mut Writer) {
+        for (event, stack) in std::mem::take(&mut self.waiting) {
+            if is_last {
+                self.write(event, &stack, writer);
+            } else {
+                self.event(event, stack, writer);
+            }
+        }
+        let is_settled = |process: &mut Process| {
+            self.waiting.iter().all(|(event, _)| event.process != process.id)
+        };
+        writer.facts().processes.extend(self.exits.extract_if(.., is_settled));
+        writer.facts().losses.extend(std::mem::take(&mut self.losses).into_values());
+    }
+
+    fn write(&mut self, event: Event, stack: &Ticket, writer: &mut Writer) {
+        if stack.is_a_loss() {
+            let (process, time_ns) = (event.process, event.start_ns);
+            let first = || Loss {
+                process,
+                cause: Cause::StackShed.into(),
+                start_ns: time_ns,
+                ..Loss::default()
+            };
+            let loss = self.losses.entry(process).or_insert_with(first);
+            (loss.count, loss.start_ns, loss.end_ns) =
+                (loss.count + 1, loss.start_ns.min(time_ns), loss.end_ns.max(time_ns));
+        }
+        writer.event(stack.attach(event));
+    }
+}

@@ -1,0 +1,94 @@
+//! From a copy of a thread's stack to its frames, with names.
+//!
+//! That reads the job's memory and files, and can be slow. So it has a thread of its own, and
+//! whoever wants a stack gets a [`Ticket`] for it at once.
+
+mod blocked;
+mod capture;
+mod merge;
+mod native;
+mod resolve;
+pub mod symbol_server;
+mod symbols;
+mod ticket;
+mod unwind;
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+pub use blocked::{Sampler, Tick, Wait};
+pub use capture::Capture;
+pub use ticket::Ticket;
+
+use self::resolve::Resolver;
+use crate::{
+    binary::Libraries,
+    target::{Image, Target},
+};
+
+/// Copies that may wait their turn. More are shed.
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+
+enum Order {
+    Resolve { target: Arc<Target>, image: Image, capture: Box<Capture>, ticket: Ticket },
+    Answer(mpsc::Sender<()>),
+}
+
+/// A handle to the thread that resolves stacks.
+#[derive(Clone)]
+pub struct Stacks {
+    orders: mpsc::Sender<Order>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+impl Stacks {
+    pub fn start(libraries: Arc<Libraries>) -> io::Result<Self> {
+        let (orders, queue) = mpsc::channel();
+        let stacks = Self { orders, queued_bytes: Arc::default() };
+        let queued_bytes = stacks.queued_bytes.clone();
+        thread::Builder::new().name("stacks".into()).spawn(move || {
+            let mut resolver = Resolver::new(libraries);
+            for order in queue {
+                match order {
+                    Order::Resolve { target, image, capture, ticket } => {
+                        ticket.fill(resolver.resolve(&target, image, &capture));
+                        queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
+                    }
+                    Order::Answer(answer) => drop(answer.send(())),
+                }
+            }
+        })?;
+        Ok(stacks)
+    }
+
+    pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> Ticket {
+        if self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES {
+            return Ticket::shed();
+        }
+        self.queued_bytes.fetch_add(capture.bytes(), Ordering::Relaxed);
+        let (ticket, image) = (Ticket::default(), target.image().clone());
+        let order = Order::Resolve {
+            target: target.clone(),
+            image,
+            capture: capture.into(),
+            ticket: ticket.clone(),
+        };
+        self.orders.send(order).map_or_else(|_| Ticket::shed(), |()| ticket)
+    }
+
+    /// Waits until all tickets so far are filled, or `patience` is spent.
+    pub fn catch_up(&self, patience: Duration) {
+        let (answer, answered) = mpsc::channel();
+        if self.orders.send(Order::Answer(answer)).is_ok() {
+            let _ = answered.recv_timeout(patience);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! A process's native code, as unwinding and naming need it. What is learned of a file serves
+//! every process that maps it, and outlives them.
+
+use std::{os::unix::fs::FileExt as _, rc::Rc, sync::Arc};
+
+use foldhash::HashMap;
+use systrace_timeline::Frame;
+
+use super::{
+    symbols::Symbols,
+    unwind::{Code, NativeFrame},
+};
+use crate::{
+    binary::{CallFrames, Callee, Elf, Libraries, Library, LibraryId, Rule, last_call},
+    target::{Mapping, Target, mapping_at},
+};
+
+const MAX_FILES: usize = 256;
+const MAX_ADDRESSES: usize = 100_000;
+
+/// The functions at one address, innermost first: those that were inlined, and then the real one.
+pub type Functions = Rc<[Frame]>;
+
+pub struct Files {
+    libraries: Arc<Libraries>,
+    symbols: Symbols,
+    call_frames: HashMap<LibraryId, Option<CallFrames>>,
+    /// These go by offset in the file.
+    rules: HashMap<(LibraryId, u64), Option<Rc<Rule>>>,
+    functions: HashMap<(LibraryId, u64, bool), Functions>,
+}
+
+pub struct Process<'a> {
+    pub files: &'a mut Files,
+    pub target: &'a Target,
+    pub code: Arc<[Mapping]>,
+}
+
+impl Files {
+    pub fn new(libraries: Arc<Libraries>) -> Self {
+        let (symbols, call_frames, rules, functions) = Default::default();
+        Self { libraries, symbols, call_frames, rules, functions }
+    }
+
+    fn make_room(&mut self) {
+        if self.call_frames.len() > MAX_FILES
+            || self.rules.len().max(self.functions.len()) > MAX_ADDRESSES
+        {
+            *self = Self::new(self.libraries.clone());
+        }
+    }
+}
+
+impl Process<'_> {
+    /// A library can run before the tracker has noticed it. Returns whether the code has changed.
+    pub fn refresh(&mut self) -> bool {
+        let code = self.target.current_code();
+        !Arc::ptr_eq(&std::mem::replace(&mut self.code, code), &self.code)
+    }
+
+    pub fn library_of(&self, frame: &NativeFrame) -> Option<LibraryId> {
+        Some(self.locate(frame.address?)?.1.id)
+    }
+
+    /// What cannot be found out is left empty.
+    pub fn names(&mut self, frames: &[NativeFrame]) -> Vec<Functions> {
+        frames.iter().map(|frame| self.name(frame)).collect()
+    }
+
+    fn name(&mut self, frame: &NativeFrame) -> Functions {
+        let Some((address, mapping)) =
+            frame.address.and_then(|at| Some((at, mapping_at(&self.code, at)?)))
+        else {
+            return [Frame::default()].into();
+        };
+        let offset = mapping.offset_of(address);
+        let place = || Frame {
+            module: Some(mapping.path.clone()),
+            offset: Some(offset),
+            ..Frame::default()
+        };
+        let Ok(library) = self.target.library(mapping, &self.files.libraries) else {
+            return [place()].into();
+        };
+        let Files { functions, symbols, .. } = &mut *self.files;
+        let look_up = || {
+            // One byte back is inside the call, which may be its line's last instruction.
+            let found = symbols.look_up(&library, offset.saturating_sub(frame.is_return.into()));
+            if found.is_empty() {
+                return [place()].into();
+            }
+            found
+                .into_iter()
+                .map(|symbol| Frame {
+                    function: symbol.function,
+                    file: symbol.file,
+                    line: symbol.line,
+                    ..place()
+                })
+                .collect()
+        };
+        functions.entry((library.id, offset, frame.is_return)).or_insert_with(look_up).clone()
+    }
+
+    fn locate(&self, address: u64) -> Option<(&Mapping, Arc<Library>)> {
+        let mapping = mapping_at(&self.code, address)?;
+        Some((mapping, self.target.library(mapping, &self.files.libraries).ok()?))
+    }
+}
+
+impl Code for Process<'_> {
+    fn contains(&self, address: u64) -> bool {
+        mapping_at(&self.code, address).is_some()
+    }
+
+    fn rule(&mut self, address: u64) -> Option<Rc<Rule>> {
+        let (mapping, library) = self.locate(address)?;
+        let key = (library.id, mapping.offset_of(address));
+        if let Some(known) = self.files.rules.get(&key) {
+            return known.clone();
+        }
+        let bias = Elf::open(&library.file)
+            .ok()
+            .and_then(|elf| elf.load_bias(mapping.addresses.start, mapping.offset));
+        self.files.make_room();
+        let frames =
+            self.files.call_frames.entry(library.id).or_insert_with(|| CallFrames::open(library));
+        let rule = frames
+            .as_mut()
+            .zip(bias)
+            .and_then(|(frames, bias)| frames.rule(address.wrapping_sub(bias)));
+        self.files.rules.entry(key).or_insert(rule.map(Rc::new)).clone()
+    }
+
+    fn call_before(&self, address: u64) -> Option<Callee> {
+        let mut before = [0; 8];
+        let (mapping, library) = self.locate(address)?;
+        library.file.read_exact_at(&mut before, mapping.offset_of(address).wrapping_sub(8)).ok()?;
+        last_call(before)
+    }
+}

@@ -1,0 +1,83 @@
+//! Reading another process's memory.
+//!
+//! `process_vm_readv` refuses a device's mappings, so a wild pointer cannot touch hardware.
+
+use std::{cell::RefCell, io::IoSliceMut};
+
+use foldhash::HashMap;
+use nix::{
+    sys::uio::{RemoteIoVec, process_vm_readv},
+    unistd::Pid,
+};
+use systrace_common::python::Memory;
+
+use super::Target;
+
+/// Fields of one object lie close together, so one system call fetches them all.
+const LINE_WORDS: usize = 64;
+const LINE_BYTES: u64 = 8 * LINE_WORDS as u64;
+const MAX_LINES: usize = 4096;
+
+/// A view for one short piece of work: it does not read the same words twice.
+pub struct Remote {
+    pid: Pid,
+    lines: RefCell<HashMap<u64, Box<[u64; LINE_WORDS]>>>,
+}
+
+impl Target {
+    pub fn memory(&self) -> Remote {
+        Remote { pid: Pid::from_raw(self.pid.cast_signed()), lines: RefCell::default() }
+    }
+}
+
+impl Remote {
+    /// Fills `into` as far as the memory can be read, and returns how far that is.
+    pub fn read(&self, address: u64, into: &mut [u8]) -> usize {
+        let remote = RemoteIoVec { base: address as usize, len: into.len() };
+        process_vm_readv(self.pid, &mut [IoSliceMut::new(into)], &[remote]).unwrap_or(0)
+    }
+
+    pub fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        (self.read(address, &mut bytes) == length).then_some(bytes)
+    }
+
+    fn aligned_word(&self, address: u64) -> u64 {
+        let mut lines = self.lines.borrow_mut();
+        if lines.len() >= MAX_LINES {
+            lines.clear();
+        }
+        let line = lines.entry(address / LINE_BYTES).or_insert_with_key(|number| {
+            let mut line = Box::new([0; LINE_WORDS]);
+            self.read(number * LINE_BYTES, bytemuck::bytes_of_mut(&mut *line));
+            line
+        });
+        line[(address % LINE_BYTES / 8) as usize]
+    }
+}
+
+impl Memory for Remote {
+    fn word(&self, address: u64) -> u64 {
+        let (low, shift) = (self.aligned_word(address), address % 8 * 8);
+        if shift == 0 {
+            return low;
+        }
+        low >> shift | self.aligned_word(address.wrapping_add(8)) << (64 - shift)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_words_at_any_alignment_and_zero_where_there_is_no_memory() {
+        let bytes: Vec<u8> = (0..=255).cycle().take(1200).collect();
+        let memory = Target::open(std::process::id()).unwrap().memory();
+        for (address, expected) in (bytes.as_ptr() as u64..).zip(bytes.windows(8)) {
+            assert_eq!(memory.word(address).to_le_bytes(), expected);
+        }
+        assert_eq!([memory.word(0), memory.word(u64::MAX - 3)], [0, 0]);
+        assert_eq!(memory.bytes(8, 1), None);
+    }
+}

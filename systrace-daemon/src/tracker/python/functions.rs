@@ -1,0 +1,178 @@
+//! Which of the listed functions a process has, and how each is timed.
+
+use std::collections::BTreeMap;
+
+use systrace_common::watch::Watch;
+use systrace_timeline::{Role, proto::collector_status::State};
+
+use super::{Occasion, Outcomes, watches::Attached};
+use crate::{
+    catalog::{Function, PYTHON},
+    collectors::{self, Functions},
+    python::{Callable, Modules, Python},
+    target::Remote,
+};
+
+#[derive(Clone, Default)]
+pub struct Listed {
+    modules: Modules,
+    /// By index in the list. One that does not apply to the process has no entry.
+    searches: BTreeMap<usize, Search>,
+}
+
+#[derive(Clone)]
+struct Search {
+    found: Result<Callable, String>,
+    role: Option<Role>,
+    /// It has been found at some time. A function that is then freed is not a mistake to report.
+    has_matched: bool,
+    /// Looks that are to be skipped, and how many have failed.
+    pause: u32,
+    failures: u32,
+}
+
+impl Listed {
+    /// Code at `address` has been freed, so an entry that led to it leads elsewhere or nowhere.
+    pub fn forget(&mut self, address: u64) {
+        for search in self.searches.values_mut() {
+            if search.found.as_ref().is_ok_and(|callable| callable.code == address) {
+                search.found = Err(String::new());
+            }
+        }
+    }
+
+    pub fn look(
+        &mut self,
+        python: &Python,
+        memory: &Remote,
+        functions: &[Function],
+        occasion: &Occasion<'_>,
+    ) {
+        let is_native = |role: Option<Role>| {
+            let role = role.map(|role| if role == Role::Step { Role::Optimizer } else { role });
+            role.is_some_and(|role| occasion.native_roles.contains(&role))
+        };
+        let role_of = |function: &Function| {
+            function.role.filter(|_| !(function.fallback && is_native(function.role)))
+        };
+        let applies = |function: &Function| {
+            function.is_asked_for || !occasion.is_worker && role_of(function) == function.role
+        };
+        self.searches.retain(|&index, _| applies(&functions[index]));
+        if !functions.iter().any(applies) {
+            return;
+        }
+        if occasion.is_full {
+            self.modules = Modules::default();
+        }
+        self.modules.refresh(python, memory);
+
+        for (index, function) in
+            functions.iter().enumerate().filter(|(_, function)| applies(function))
+        {
+            if !function.is_asked_for && !self.modules.has(&function.entry.module) {
+                continue;
+            }
+            let new = || Search {
+                found: Err(String::new()),
+                role: None,
+                has_matched: false,
+                pause: 0,
+                failures: 0,
+            };
+            let search = self.searches.entry(index).or_insert_with(new);
+            search.role = role_of(function);
+            let is_due = match &search.found {
+                Ok(callable) => python.fingerprint(memory, callable.code) != callable.fingerprint,
+                Err(_) => search.pause.checked_sub(1).map(|left| search.pause = left).is_none(),
+            };
+            if is_due || occasion.is_full {
+                search.found = self
+                    .modules
+                    .find(python, memory, &function.entry)
+                    .map_err(|error| format!("{error:#}"));
+                search.has_matched |= search.found.is_ok();
+                // A built-in entry for another version of its module will never match.
+                search.failures += u32::from(search.found.is_err() && !function.is_asked_for);
+                search.pause = search.failures;
+            }
+        }
+    }
+
+    /// The code objects that should get a watchpoint, the most deserving first.
+    pub fn watchable(&self, functions: &[Function]) -> impl Iterator<Item = (u64, Watch)> {
+        let searches = self.searches.iter().filter(|&(&index, _)| !functions[index].sampled);
+        searches.filter_map(|(_, search)| {
+            let callable = search.found.as_ref().ok()?;
+            Some((callable.code, callable.watch.ok()?))
+        })
+    }
+
+    /// What the recorder is to time. Adds to `outcomes` what the user should know of that.
+    pub fn define(
+        &self,
+        python: &Python,
+        functions: &[Function],
+        attached: &Attached,
+        with_samples: bool,
+        outcomes: &mut Outcomes,
+    ) -> Functions {
+        let mut defined = Functions { minor: python.minor, ..Functions::default() };
+        for (&index, search) in &self.searches {
+            let function = &functions[index];
+            let mut report = |state, reason| {
+                drop(outcomes.insert((PYTHON, function.entry.to_string()), (state, reason)))
+            };
+            let callable = match &search.found {
+                Ok(callable) => callable,
+                Err(reason) if function.is_asked_for && !search.has_matched => {
+                    report(State::Absent, reason.clone());
+                    continue;
+                }
+                Err(_) => continue,
+            };
+            let exactness = callable.watch.map_err(String::from).and_then(|_| {
+                attached
+                    .get(&callable.code)
+                    .cloned()
+                    .unwrap_or(Err("it is not worth a watchpoint".into()))
+            });
+            let (is_watched, is_step) = (exactness.is_ok(), search.role == Some(Role::Step));
+            let timed =
+                defined.by_code.entry(callable.code).or_insert_with(|| collectors::Function {
+                    name: function.entry.to_string().into(),
+                    fingerprint: callable.fingerprint,
+                    role: Role::Python,
+                    is_watched,
+                    ends_steps: false,
+                });
+            timed.ends_steps |= is_step && is_watched;
+            defined.names_steps |= timed.ends_steps && function.is_asked_for;
+            if let (Role::Python, Some(role), false) = (timed.role, search.role, is_step) {
+                timed.role = role;
+            }
+
+            let alias = (*timed.name != function.entry.to_string())
+                .then(|| format!("it is recorded as {}, which is the same function", timed.name));
+            let marks_steps = matches!(search.role, Some(Role::Step | Role::Optimizer));
+            match exactness {
+                Ok(()) if function.is_asked_for || search.role.is_some() => {
+                    report(State::Attached, alias.unwrap_or_default())
+                }
+                Err(reason) if function.is_asked_for || marks_steps => {
+                    let steps = if marks_steps { ", which give no steps," } else { "," };
+                    if with_samples {
+                        report(
+                            State::Attached,
+                            format!("its spans are estimates from samples{steps} as {reason}"),
+                        );
+                    } else {
+                        report(State::Broken, format!("there are no samples, and {reason}"));
+                    }
+                }
+                _ => {}
+            }
+        }
+        defined
+    }
+}

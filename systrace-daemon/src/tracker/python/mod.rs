@@ -1,0 +1,262 @@
+//! Keeping up with each process's Python: its interpreter, its listed functions, and what is
+//! watched of them.
+
+mod functions;
+mod watches;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use systrace_common::watch::{Subject, Watch};
+use systrace_timeline::{Role, proto::collector_status::State};
+
+use self::{functions::Listed, watches::Watches};
+use super::{Finding, MAX_REMEMBERED_FILES};
+use crate::{
+    binary::{Elf, Libraries, LibraryId},
+    catalog::{Function, GC, STACKS},
+    collectors::Functions,
+    kernel::{Interpreters, Watchpoints},
+    python::{Build, Python, Runtime},
+    target::{Mapping, Remote, Target},
+};
+
+const FRAMES: &str = "Python's frames, functions and garbage collections";
+/// As in the catalog's group, whose status stands in for this one.
+const COLLECTIONS: &str = "garbage collections";
+
+/// A state and its reason, by collector and subject.
+type Outcomes = BTreeMap<(&'static str, String), (State, String)>;
+
+/// What the user wants of Python.
+pub struct Wanted {
+    /// The first have the first right to a watchpoint.
+    pub functions: Vec<Function>,
+    pub with_gc: bool,
+    pub with_samples: bool,
+}
+
+/// What a look at one process should take into account.
+pub struct Occasion<'a> {
+    pub id: u32,
+    pub is_worker: bool,
+    /// Look again at what is known already.
+    pub is_full: bool,
+    /// The stages that native probes give.
+    pub native_roles: &'a BTreeSet<Role>,
+}
+
+/// The Python of one process.
+#[derive(Default)]
+pub struct Watched {
+    runtime: Option<Runtime>,
+    python: Option<Arc<Python>>,
+    /// Why it could not be read at the last look.
+    refusal: Option<String>,
+    listed: Listed,
+    watches: Watches,
+    defined: Functions,
+    /// Its collector cannot be watched, so probes are to stand in.
+    probes_gc: bool,
+    /// What was last reported.
+    reported: Outcomes,
+}
+
+pub struct Pythons {
+    interpreters: Interpreters,
+    /// Or why there are none.
+    watchpoints: Result<Watchpoints, String>,
+    wanted: Wanted,
+    libraries: Arc<Libraries>,
+    builds: HashMap<LibraryId, Option<Arc<Build>>>,
+}
+
+impl Watched {
+    /// For a forked child, which has the same objects at the same addresses.
+    pub fn forked(&self) -> Self {
+        Self { listed: self.listed.clone(), ..Self::default() }
+    }
+
+    /// An address in its code, if its collector needs probes.
+    pub fn to_probe(&self) -> Option<u64> {
+        self.runtime.as_ref().filter(|_| self.probes_gc)?.code_address()
+    }
+
+    pub fn python(&self) -> Option<&Python> {
+        self.python.as_deref()
+    }
+}
+
+impl Pythons {
+    pub fn new(
+        interpreters: Interpreters,
+        watchpoints: Result<Watchpoints, String>,
+        wanted: Wanted,
+        libraries: Arc<Libraries>,
+    ) -> Self {
+        Self { interpreters, watchpoints, wanted, libraries, builds: HashMap::new() }
+    }
+
+    /// Looks for CPython in the program itself, and in a `libpython`.
+    pub fn locate(&mut self, target: &Target, code: &[Mapping], watched: &mut Watched) {
+        if watched.runtime.is_some() {
+            return;
+        }
+        if self.builds.len() >= MAX_REMEMBERED_FILES {
+            self.builds.clear();
+        }
+        let is_program = target.is_program();
+        let mut candidates = code
+            .iter()
+            .filter(|mapping| is_program(mapping) || mapping.file_name().starts_with("libpython"));
+        watched.runtime = candidates.find_map(|mapping| {
+            let library = target.library(mapping, &self.libraries).ok()?;
+            let build = self
+                .builds
+                .entry(library.id)
+                .or_insert_with(|| Build::of(&library).map(Arc::new))
+                .clone()?;
+            let load_bias = Elf::open(&library.file)
+                .ok()?
+                .load_bias(mapping.addresses.start, mapping.offset)?;
+            Some(Runtime { build, load_bias })
+        });
+    }
+
+    /// Catches up with the process, and passes on the news.
+    pub fn update(
+        &mut self,
+        target: &Target,
+        watched: &mut Watched,
+        occasion: &Occasion<'_>,
+        mut send: impl FnMut(Finding),
+    ) {
+        let memory = target.memory();
+        let mut outcomes = Outcomes::new();
+        match self.start(target, &memory, watched) {
+            Ok(Some(python)) => {
+                outcomes.insert((STACKS, FRAMES.into()), (State::Attached, String::new()));
+                watched.listed.look(&python, &memory, &self.wanted.functions, occasion);
+                let defined = self.watch(target, &python, watched, occasion.is_full, &mut outcomes);
+                // The recorder must know a function before its first event.
+                if defined != watched.defined {
+                    watched.defined = defined.clone();
+                    send(Finding::Functions(occasion.id, defined));
+                }
+                if let Ok(watchpoints) = &mut self.watchpoints {
+                    watched.watches.arm(watchpoints, target);
+                }
+            }
+            Ok(None) => {}
+            // While a library is being mapped, it can look wrong for a moment.
+            Err(error) => {
+                let reason = format!("{error:#}");
+                if watched.refusal.replace(reason.clone()).as_ref() == Some(&reason) {
+                    outcomes.insert((STACKS, FRAMES.into()), (State::Broken, reason));
+                }
+            }
+        }
+
+        // A process that is on its way out fails in all sorts of ways that are not news.
+        outcomes.retain(|subject, outcome| {
+            watched.reported.get(subject) != Some(outcome) && target.code_size() > Some(0)
+        });
+        watched.reported.extend(outcomes.clone());
+        for ((collector, subject), outcome) in outcomes {
+            send(Finding::Status(super::status(occasion.id, collector, &subject, outcome)));
+        }
+    }
+
+    /// Notes that the process has a new thread. Returns whether that needs a look.
+    pub fn thread_started(&self, watched: &mut Watched) -> bool {
+        let is_unwatched =
+            self.watchpoints.as_ref().is_ok_and(|watchpoints| !watchpoints.are_inherited);
+        watched.watches.threads_changed |= is_unwatched;
+        is_unwatched
+    }
+
+    /// The address is about to be another object's, perhaps that of the function's next code.
+    pub fn code_freed(&mut self, target: &Target, watched: &mut Watched, address: u64) {
+        watched.listed.forget(address);
+        if let Ok(watchpoints) = &mut self.watchpoints {
+            watched.watches.release(watchpoints, target.pid, address);
+        }
+    }
+
+    /// Lets go of a process that has exited, or runs another program.
+    pub fn release(&mut self, target: &Target, watched: &mut Watched) {
+        if let Ok(watchpoints) = &mut self.watchpoints {
+            watched.watches.keep(watchpoints, target.pid, &[]);
+        }
+        // The kernel side has, unless this raced with it.
+        if watched.python.is_some() {
+            self.interpreters.remove(target.pid);
+        }
+        *watched = Watched::default();
+    }
+
+    /// The interpreter, if it is running. The programs are told of it once.
+    fn start(
+        &mut self,
+        target: &Target,
+        memory: &Remote,
+        watched: &mut Watched,
+    ) -> Result<Option<Arc<Python>>> {
+        if let Some(python) = watched.python.as_ref().filter(|python| python.is_running(memory)) {
+            return Ok(Some(python.clone()));
+        }
+        // One that has shut down leaves memory that will be used for other things.
+        if let (Some(_), Ok(watchpoints)) = (&watched.python, &mut self.watchpoints) {
+            watched.watches.keep(watchpoints, target.pid, &[]);
+            watched.listed = Listed::default();
+        }
+        let Some(runtime) = &watched.runtime else { return Ok(None) };
+        let Some(python) = runtime.python(memory)?.map(Arc::new) else { return Ok(None) };
+        target.image().python = Some(python.clone());
+        self.interpreters.insert(target.pid, python.interpreter())?;
+        watched.python = Some(python.clone());
+        Ok(Some(python))
+    }
+
+    /// Hands out the watchpoints, and returns what the recorder is to time.
+    fn watch(
+        &mut self,
+        target: &Target,
+        python: &Python,
+        watched: &mut Watched,
+        retry: bool,
+        outcomes: &mut Outcomes,
+    ) -> Functions {
+        let Wanted { functions, with_gc, with_samples } = &self.wanted;
+        // From 3.13 the flag is swapped atomically. On aarch64, a trap between an exclusive load
+        // and its store would make that store fail for ever.
+        let is_safe = !cfg!(target_arch = "aarch64") || python.minor < 13;
+        let flag = python.collecting.filter(|_| *with_gc && is_safe && !watched.probes_gc);
+        let gc =
+            flag.map(|flag| (flag, Watch { subject: Subject::COLLECTING, ..Watch::default() }));
+        let wishes: Vec<_> = gc.into_iter().chain(watched.listed.watchable(functions)).collect();
+        let attached = match &mut self.watchpoints {
+            Ok(watchpoints) => watched.watches.attach(watchpoints, target, &wishes, retry),
+            Err(reason) => {
+                wishes.iter().map(|&(address, _)| (address, Err(reason.clone()))).collect()
+            }
+        };
+
+        let mut report = |state, reason: &str| {
+            drop(outcomes.insert((GC, COLLECTIONS.into()), (state, reason.into())))
+        };
+        match (flag, python.collecting) {
+            _ if !with_gc => {}
+            (Some(flag), _) if attached[&flag].is_ok() => report(State::Attached, ""),
+            (_, None) => report(
+                State::Broken,
+                "this build of Python keeps its collector in an unusual place",
+            ),
+            _ => watched.probes_gc = true,
+        }
+        watched.listed.define(python, functions, &attached, *with_samples, outcomes)
+    }
+}

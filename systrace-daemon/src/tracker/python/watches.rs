@@ -1,0 +1,143 @@
+//! The watchpoints of one process.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::fd::OwnedFd,
+};
+
+use systrace_common::{python::Memory as _, watch::Watch};
+
+use crate::{
+    kernel::{WATCHPOINTS, Watchpoints},
+    target::Target,
+};
+
+/// Each takes a descriptor for each watchpoint.
+const MAX_THREADS: usize = 2048;
+
+/// By address, whether it is watched, or else why not.
+pub type Attached = BTreeMap<u64, Result<(), String>>;
+
+#[derive(Default)]
+pub struct Watches {
+    by_address: BTreeMap<u64, Point>,
+    /// Not tried again until the next full look.
+    failures: BTreeMap<u64, String>,
+    /// There are threads that have inherited nothing.
+    pub threads_changed: bool,
+}
+
+struct Point {
+    /// By thread.
+    events: BTreeMap<u32, OwnedFd>,
+    /// Until it is armed.
+    watch: Option<Watch>,
+}
+
+impl Watches {
+    /// Makes all threads trap on as many of `wishes` as there are registers for, from the first.
+    pub fn attach(
+        &mut self,
+        watchpoints: &mut Watchpoints,
+        target: &Target,
+        wishes: &[(u64, Watch)],
+        retry: bool,
+    ) -> Attached {
+        if retry {
+            self.failures.clear();
+        }
+        let mut seen = BTreeSet::new();
+        let distinct = wishes
+            .iter()
+            .filter(|(address, _)| seen.insert(*address) && !self.failures.contains_key(address));
+        let chosen: Vec<_> = distinct.take(WATCHPOINTS).collect();
+        self.keep(
+            watchpoints,
+            target.pid,
+            &chosen.iter().map(|(address, _)| *address).collect::<Vec<_>>(),
+        );
+
+        let threads_changed = std::mem::take(&mut self.threads_changed);
+        for &(address, watch) in chosen {
+            if self.by_address.contains_key(&address) && !threads_changed {
+                continue;
+            }
+            let point = self
+                .by_address
+                .entry(address)
+                .or_insert(Point { events: BTreeMap::new(), watch: Some(watch) });
+            if let Err(error) = point.cover(watchpoints, target, address) {
+                self.release(watchpoints, target.pid, address);
+                let reason = match error.raw_os_error() {
+                    Some(libc::ENOSPC) => "another tool holds the debug registers".into(),
+                    _ => format!("a watchpoint could not be set: {error}"),
+                };
+                self.failures.insert(address, reason);
+            }
+        }
+
+        let outcome = |&(address, _): &(u64, Watch)| {
+            let all_taken = || format!("all {WATCHPOINTS} watchpoints are taken");
+            let reason = || self.failures.get(&address).cloned().unwrap_or_else(all_taken);
+            (address, self.by_address.contains_key(&address).then_some(()).ok_or_else(reason))
+        };
+        wishes.iter().map(outcome).collect()
+    }
+
+    /// Makes events of the traps that are new.
+    pub fn arm(&mut self, watchpoints: &mut Watchpoints, target: &Target) {
+        for (&address, point) in &mut self.by_address {
+            // Read as late as can be: the first write is told to be a rise or a fall by it.
+            let current = |watch| Watch { value: target.memory().word(address) as u32, ..watch };
+            if point
+                .watch
+                .is_some_and(|watch| watchpoints.arm(target.pid, address, current(watch)).is_ok())
+            {
+                point.watch = None;
+            }
+        }
+    }
+
+    /// Releases all but `addresses`.
+    pub fn keep(&mut self, watchpoints: &mut Watchpoints, pid: u32, addresses: &[u64]) {
+        let unwanted: Vec<_> = self
+            .by_address
+            .keys()
+            .filter(|address| !addresses.contains(address))
+            .copied()
+            .collect();
+        unwanted.into_iter().for_each(|address| self.release(watchpoints, pid, address));
+    }
+
+    pub fn release(&mut self, watchpoints: &mut Watchpoints, pid: u32, address: u64) {
+        watchpoints.disarm(pid, address);
+        self.by_address.remove(&address);
+    }
+}
+
+impl Point {
+    /// A count makes sense only if the writes of all threads are seen.
+    fn cover(
+        &mut self,
+        watchpoints: &Watchpoints,
+        target: &Target,
+        address: u64,
+    ) -> io::Result<()> {
+        let tids = target.tids();
+        if tids.len() > MAX_THREADS {
+            return Err(io::Error::other(format!("there are more than {MAX_THREADS} threads")));
+        }
+        self.events.retain(|tid, _| tids.contains(tid));
+        for tid in tids.into_iter().filter(|tid| !self.events.contains_key(tid)).collect::<Vec<_>>()
+        {
+            match watchpoints.attach(tid, address) {
+                // The kernel took a number, which may have gone to another process meanwhile.
+                Ok(event) => self.events.extend(target.has_thread(tid).then_some((tid, event))),
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Programs that the daemon runs itself, to look at threads that are not running.
+//!
+//! They follow the kernel's lists without a lock. A task that has gone gives garbage or nothing,
+//! which the daemon tells by its number.
+
+use aya_ebpf::{
+    macros::{map, raw_tracepoint},
+    maps::Array,
+    programs::RawTracePointContext,
+};
+use systrace_common::stack::{Inspection, TaskList, TaskState};
+
+use crate::{
+    sys::{self, STACK_LAYOUT, TASK_LAYOUT, read_kernel},
+    task::Task,
+};
+
+#[map]
+static TASKS: Array<TaskList> = Array::with_max_entries(1, 0);
+
+#[map]
+static INSPECTED: Array<Inspection> = Array::with_max_entries(1, 0);
+
+/// Lists processes from the given one, or from the caller's. The list is a ring.
+#[raw_tracepoint]
+fn list_processes(ctx: RawTracePointContext) {
+    let layout = STACK_LAYOUT.load();
+    let first = match ctx.arg(0) {
+        0 => read_kernel(sys::current_task(), layout.group_leader).unwrap_or(0),
+        task => task,
+    };
+    list(first, layout.process_node, 0);
+}
+
+/// Lists a process's threads from the given one.
+#[raw_tracepoint]
+fn list_threads(ctx: RawTracePointContext) {
+    let (layout, first) = (STACK_LAYOUT.load(), ctx.arg(0));
+    let signal: u64 = read_kernel(first, TASK_LAYOUT.load().signal).unwrap_or(0);
+    list(first, layout.thread_node, signal.wrapping_add(layout.signal_threads.into()));
+}
+
+#[raw_tracepoint]
+fn inspect(ctx: RawTracePointContext) {
+    let task = Task(ctx.arg(0));
+    if let Some(Inspection { state, user }) = sys::only(&INSPECTED) {
+        task.read_user_state(task.registers().unwrap_or(0), user);
+        *state = state_of(task).unwrap_or_default();
+    }
+}
+
+/// Follows the links at `node` in each task, until one leads to `head`.
+#[inline(always)]
+fn list(mut task: u64, node: u32, head: u64) {
+    let Some(list) = sys::only(&TASKS) else { return };
+    for slot in &mut list.tasks {
+        *slot = TaskState { task, ..state_of(Task(task)).unwrap_or_default() };
+        if task == 0 {
+            break;
+        }
+        let next = read_kernel::<u64>(task, node).filter(|&next| next != head);
+        task = next.map_or(0, |next| next.wrapping_sub(node.into()));
+    }
+    list.next = task;
+}
+
+#[inline(always)]
+fn state_of(task: Task) -> Option<TaskState> {
+    let layout = STACK_LAYOUT.load();
+    let is_blocked = !task.can_run()? && !task.is_exiting();
+    // In this order: a thread counts a switch before it gives up its CPU.
+    let is_on_cpu = read_kernel::<u8>(task.0, layout.on_cpu)? != 0;
+    let switches = read_kernel::<u64>(task.0, layout.voluntary_switches)?
+        .wrapping_add(read_kernel(task.0, layout.involuntary_switches)?);
+    Some(TaskState {
+        task: task.0,
+        switches,
+        tid: task.tid()?,
+        is_on_cpu: is_on_cpu.into(),
+        is_blocked: is_blocked.into(),
+    })
+}
