@@ -19,6 +19,10 @@ impl Filter {
         !self.ranks.is_empty() || self.steps.is_some()
     }
 
+    pub fn has_steps(&self) -> bool {
+        self.steps.is_some()
+    }
+
     pub fn has_process(&self, process: &Process) -> bool {
         let is_listed = |number| self.ranks.iter().any(|ranks| ranks.contains(&number));
         self.ranks.is_empty() || process.rank.as_ref().is_some_and(|rank| is_listed(rank.number))

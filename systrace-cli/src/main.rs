@@ -1,8 +1,11 @@
 //! `systrace`: reports on recordings and exports them. It needs no privilege.
 
 mod export;
+mod feed;
 mod filter;
+mod labels;
 mod report;
+mod stacks;
 
 use std::{
     io::{self, Write as _},
@@ -14,7 +17,12 @@ use anyhow::Result;
 use clap::Parser;
 use systrace_timeline::{Printable, Recording};
 
-use crate::{export::Format, filter::Filter, report::Report};
+use crate::{
+    export::{Format, ProfileOptions},
+    filter::Filter,
+    report::Report,
+    stacks::Stacks,
+};
 
 /// Reads the recordings that systrace-daemon makes, also while they are being written.
 #[derive(Parser)]
@@ -29,12 +37,26 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Write a timeline for another tool
+    /// Print each thread's last known stack, with alike ranks together
+    Stacks {
+        /// A daemon's --output, or one job's folder in it
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+        /// Print every native and kernel frame, not only the innermost
+        #[arg(long)]
+        full: bool,
+        /// Print JSON, with every frame
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        filter: Filter,
+    },
+    /// Write a timeline or a profile for another tool
     Export {
         /// A daemon's --output, or one job's folder in it
         #[arg(value_name = "DIR", required = true)]
         folders: Vec<PathBuf>,
-        /// [default: perfetto, or jsonl if the output's name ends in .jsonl]
+        /// [default: perfetto, unless the output's name ends in .jsonl, .pprof or .svg]
         #[arg(long, short)]
         format: Option<Format>,
         /// The file to write, or - for standard output
@@ -42,6 +64,8 @@ enum Command {
         output: PathBuf,
         #[command(flatten)]
         filter: Filter,
+        #[command(flatten)]
+        profile: ProfileOptions,
     },
 }
 
@@ -61,24 +85,22 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    let (Command::Report { folders, .. } | Command::Export { folders, .. }) = &command;
+    let (Command::Report { folders, .. }
+    | Command::Stacks { folders, .. }
+    | Command::Export { folders, .. }) = &command;
     let mut recording = Recording::open(folders)?;
     match command {
-        Command::Report { json, .. } => {
-            let report = Report::of(&recording);
-            let text = if json {
-                serde_json::to_string_pretty(&report)? + "\n"
-            } else {
-                report.to_string()
-            };
-            io::stdout().write_all(text.as_bytes())?;
+        Command::Report { json, .. } => print(&Report::of(&recording), json)?,
+        Command::Stacks { full, json, filter, .. } => {
+            print(&Stacks::of(&mut recording, &filter, full)?, json)?
         }
-        Command::Export { format, output, filter, .. } => {
+        Command::Export { format, output, filter, profile, .. } => {
             export::run(
                 &mut recording,
                 format.unwrap_or_else(|| Format::for_file(&output)),
                 &output,
                 &filter,
+                profile,
             )?;
             let lost = report::lost_events(&recording.jobs);
             if lost > 0 {
@@ -100,6 +122,11 @@ fn run(command: Command) -> Result<()> {
         );
     }
     Ok(())
+}
+
+fn print(what: &(impl serde::Serialize + std::fmt::Display), as_json: bool) -> Result<()> {
+    let text = if as_json { serde_json::to_string_pretty(what)? + "\n" } else { what.to_string() };
+    Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
 fn say(level: &str, message: &str) {

@@ -11,8 +11,10 @@ use systrace_timeline::{
     proto::{Loss, Process},
 };
 
-use super::{Place, Sink};
-use crate::json_name;
+use crate::{
+    feed::{Place, Sink},
+    json_name,
+};
 
 pub struct Jsonl<W>(W);
 
@@ -115,6 +117,10 @@ impl<W: Write> Sink for Jsonl<W> {
             args: Args { end, others: &event.args },
             ..Line::about(job, Some(process))
         })
+    }
+
+    fn takes_single_samples(&self) -> bool {
+        true
     }
 
     fn loss(&mut self, job: &Job, process: Option<&Process>, loss: &Loss) -> io::Result<()> {

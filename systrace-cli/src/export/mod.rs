@@ -1,23 +1,26 @@
 //! Streaming a recording into another format.
 
+mod flamegraph;
 mod jsonl;
 mod perfetto;
+mod pprof;
+mod profile;
 
 use std::{
+    collections::HashMap,
     fs::{File, Permissions},
+    hash::Hash,
     io::{self, BufWriter, Write},
     os::unix::fs::PermissionsExt as _,
     path::Path,
 };
 
 use anyhow::{Context as _, Result, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use systrace_timeline::{
-    End, Event, Job, Recording, Role, Stream, Value,
-    proto::{LedgerRow, Loss, Process, process::Part},
-};
+use systrace_timeline::Recording;
 
-use crate::{filter::Filter, json_name};
+use self::profile::Profile;
+pub use self::profile::ProfileOptions;
+use crate::{feed::feed, filter::Filter};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -25,40 +28,35 @@ pub enum Format {
     Perfetto,
     /// One JSON object a line
     Jsonl,
+    /// Sampled stacks, for `pprof` and its kin
+    Pprof,
+    /// Sampled stacks, as an interactive SVG
+    Flamegraph,
 }
 
 impl Format {
     pub fn for_file(path: &Path) -> Self {
-        if path.extension().is_some_and(|extension| extension == "jsonl") {
-            Self::Jsonl
-        } else {
-            Self::Perfetto
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("jsonl") => Self::Jsonl,
+            Some("pprof") => Self::Pprof,
+            Some("svg") => Self::Flamegraph,
+            _ => Self::Perfetto,
         }
     }
 }
 
-/// Where in a recording something happened.
-#[derive(Clone, Copy)]
-struct Place<'a> {
-    job: &'a Job,
-    process: &'a Process,
-    step: Option<u64>,
-}
-
-/// An export format.
-trait Sink {
-    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
-    /// `process` is `None` for a loss that concerns the whole job.
-    fn loss(&mut self, job: &Job, process: Option<&Process>, loss: &Loss) -> io::Result<()>;
-}
-
-/// Adds to the recording's `damage` what only shows on reading the events.
 pub fn run(
     recording: &mut Recording,
     format: Format,
     output: &Path,
     filter: &Filter,
+    options: ProfileOptions,
 ) -> Result<()> {
+    ensure!(
+        matches!(format, Format::Pprof | Format::Flamegraph)
+            || options == ProfileOptions::default(),
+        "--time and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
+    );
     let cannot_write = || {
         format!("cannot write {}. Give --output a writable place with free space", output.display())
     };
@@ -68,6 +66,12 @@ pub fn run(
             Format::Perfetto => perfetto::Perfetto::new(&mut buffer, &recording.jobs)
                 .and_then(|mut sink| feed(recording, filter, &mut sink)),
             Format::Jsonl => feed(recording, filter, &mut jsonl::Jsonl::new(&mut buffer)),
+            Format::Pprof | Format::Flamegraph => {
+                let profile = Profile::of(recording, filter, options)?;
+                let write =
+                    if let Format::Pprof = format { pprof::write } else { flamegraph::write };
+                write(&profile, &mut buffer).map(|()| profile.samples.len() as u64)
+            }
         };
         let count =
             exported.and_then(|count| buffer.flush().map(|()| count)).with_context(cannot_write)?;
@@ -95,68 +99,11 @@ pub fn run(
     draft.persist(output).map(drop).with_context(cannot_write)
 }
 
-/// Returns the number of events that passed the filter.
-fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> io::Result<u64> {
-    let Recording { jobs, damage } = recording;
-    // It draws only on a terminal.
-    let progress =
-        ProgressBar::new(jobs.iter().flat_map(|job| &job.streams).map(Stream::bytes).sum())
-            .with_style(
-                ProgressStyle::with_template("exporting {wide_bar} {percent}%, {eta} left")
-                    .map_err(io::Error::other)?,
-            )
-            .with_finish(ProgressFinish::AndClear);
-    let mut count = 0;
-    for job in jobs.iter() {
-        // A loss is told whatever the steps, since it may be why one is missing.
-        for loss in &job.losses {
-            let process = job.processes.get(&loss.process);
-            if process.is_none_or(|process| filter.has_process(process)) {
-                sink.loss(job, process, loss)?;
-            }
-        }
-        let mut offer = |event: &Event| {
-            let undescribed;
-            let process = match job.processes.get(&event.process) {
-                Some(process) => process,
-                None => {
-                    undescribed = Process { id: event.process, ..Process::default() };
-                    &undescribed
-                }
-            };
-            let step = job.step_at(process, event.start_ns);
-            if filter.has_process(process) && filter.has_step(step) {
-                count += 1;
-                sink.event(Place { job, process, step }, event)?;
-            }
-            io::Result::Ok(())
-        };
-        for process in job.processes.values().filter(|process| process.part() != Part::Worker) {
-            job.ledger(process.id)
-                .iter()
-                .filter(|row| row.is_whole_step())
-                .try_for_each(|row| offer(&step_span(row)))?;
-        }
-        for stream in &job.streams {
-            stream.read(job, damage, |events, bytes| {
-                progress.inc(bytes);
-                events.iter().try_for_each(&mut offer)
-            })?;
-        }
-    }
-    Ok(count)
-}
-
-fn step_span(row: &LedgerRow) -> Event {
-    let mut span = Event::open_span(row.process, row.tid, row.start_ns, "step".into(), Role::Step);
-    for share in &row.shares {
-        span.args.push((
-            format!("{}_ms", json_name(share.column())).into(),
-            Value::Real(share.ns as f64 / 1e6),
-        ));
-    }
-    if row.after_loss {
-        span.args.push(("after_loss".into(), Value::Flag(true)));
-    }
-    span.ended(End::Returned, Some(row.end_ns))
+/// The number of `key`, counting from 1. Calls `announce` if it is new.
+fn number<K: Eq + Hash>(table: &mut HashMap<K, u64>, key: K, announce: impl FnOnce(u64)) -> u64 {
+    let next = table.len() as u64 + 1;
+    *table.entry(key).or_insert_with(|| {
+        announce(next);
+        next
+    })
 }

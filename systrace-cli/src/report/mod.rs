@@ -14,9 +14,12 @@ use systrace_timeline::{
     proto::{LedgerRow, Process, collector_status::State, loss::Cause},
 };
 
+pub use self::unseen::of_stacks as unseen_of_stacks;
+
 /// The collector that each column depends on. A column that was not measured is left out,
 /// because a zero would say that the time was looked for.
-const MEASURED_BY: [(Column, &str); 4] = [
+const MEASURED_BY: [(Column, &str); 5] = [
+    (Column::Gc, "gc"),
     (Column::PeerWait, "collectives"),
     (Column::RunQueue, "sched"),
     (Column::Data, "stages"),
@@ -84,7 +87,7 @@ pub fn lost_events(jobs: &[Job]) -> u64 {
     let of_events = jobs
         .iter()
         .flat_map(|job| &job.losses)
-        .filter(|loss| loss.cause() != Cause::TooManyProcesses);
+        .filter(|loss| !matches!(loss.cause(), Cause::TooManyProcesses | Cause::StackShed));
     of_events.fold(0, |total, loss| total.saturating_add(loss.count))
 }
 

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_timeline::{
     Job, Recording,
-    proto::{Process, collector_status::State, loss::Cause},
+    proto::{CollectorStatus, Process, collector_status::State, loss::Cause},
 };
 
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
 const NOT_MEASURED: &str = "device activity and NCCL, RCCL and HCCL collectives are not measured, \
-    nor are waits for a device, the GIL, locks, I/O, paging or GC: that time is in running or unexplained";
+    nor are waits for a device, the GIL, locks, I/O or paging: that time is in running or unexplained";
 const NO_VERDICT: &str = "this report gives no verdict";
 
 pub fn list(recording: &Recording) -> Vec<String> {
@@ -26,6 +26,19 @@ pub fn list(recording: &Recording) -> Vec<String> {
     }
     sentences.extend([NOT_MEASURED, NO_VERDICT].map(String::from));
     sentences
+}
+
+/// What keeps frames out of the stacks.
+pub fn of_stacks(recording: &Recording) -> Vec<String> {
+    let statuses = recording.jobs.iter().flat_map(|job| job.statuses.values());
+    let broken =
+        statuses.filter(|status| status.collector == "stacks" && status.state() == State::Broken);
+    let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
+    sentences.into_iter().collect()
+}
+
+fn not_recorded(status: &CollectorStatus) -> String {
+    format!("{} not recorded: {}", status.subject, status.reason)
 }
 
 fn losses(job: &Job) -> Vec<String> {
@@ -46,6 +59,12 @@ fn losses(job: &Job) -> Vec<String> {
         Cause::TooManyProcesses => {
             format!("{count} processes were not followed, because there were too many")
         }
+        Cause::StackShed => format!(
+            "{count} events have no stack, as there were too many at once (raise --ring-size, or lower --sample-rate)"
+        ),
+        Cause::Unwatched => {
+            format!("{count} garbage collections were missed, on threads that had just started")
+        }
         Cause::Unspecified => format!("{count} events were lost"),
     };
     totals.into_iter().map(sentence).collect()
@@ -59,18 +78,22 @@ fn blind_spots(job: &Job) -> Vec<String> {
         let mut note = |sentence: String| affected.entry(sentence).or_default().push(process);
         for status in job.statuses_of(process.id) {
             match status.state() {
-                State::Attached => {}
+                State::Attached if status.reason.is_empty() => {}
+                State::Attached => note(format!("{}: {}", status.subject, status.reason)),
                 State::Disabled => note(format!(
                     "{} not recorded, as `{}` was turned off",
                     status.subject, status.collector
                 )),
-                _ => note(format!("{} not recorded: {}", status.subject, status.reason)),
+                _ => note(not_recorded(status)),
             }
         }
-        if !job.statuses_of(process.id).any(|status| status.collector == "stages") {
-            note("no steps, as no framework that the catalog knows was loaded".into());
-        } else if !job.ledger(process.id).iter().any(|row| row.is_whole_step()) {
-            note("no whole step was seen; one runs from the end of an optimizer step to the end of the next".into());
+        let has_framework = job.statuses_of(process.id).any(|status| status.collector == "stages");
+        if !job.ledger(process.id).iter().any(|row| row.is_whole_step()) {
+            note(if has_framework {
+                "no whole step was seen; one runs from the end of an optimizer step to the end of the next".into()
+            } else {
+                "no steps, as no framework that the catalog knows was loaded (--py-step names a step function)".into()
+            });
         }
         match &process.rank {
             Some(rank) if rank.guessed => {

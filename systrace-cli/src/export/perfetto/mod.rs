@@ -1,5 +1,6 @@
 //! `--format perfetto`: Perfetto's own protobuf, as track events.
 
+mod interned;
 mod lanes;
 mod packets;
 mod schema;
@@ -12,7 +13,7 @@ use std::{
 };
 
 use systrace_timeline::{
-    End, Event, Frame, Job, Kind, Role, Value,
+    End, Event, Job, Kind, Role, Value,
     proto::{Loss, Process},
 };
 
@@ -21,8 +22,10 @@ use self::{
     schema::{AnnotationValue, COUNTER, INSTANT, SLICE_BEGIN, SLICE_END, TrackEvent},
     tracks::{Row, Tracks},
 };
-use super::{Place, Sink};
-use crate::json_name;
+use crate::{
+    feed::{Place, Sink},
+    json_name,
+};
 
 /// The end of a slice that Perfetto shows as not ended.
 const OPEN: u64 = u64::MAX;
@@ -82,6 +85,11 @@ impl<W: Write> Sink for Perfetto<W> {
             Some(Role::Step) => Row::Beside(event.tid, "steps"),
             Some(Role::Collective) => Row::Beside(event.tid, "collectives"),
             Some(Role::OffCpu | Role::RunQueue) => Row::Beside(event.tid, "waits"),
+            // Their edges are rough, and would cross those of exact spans.
+            Some(_) if event.estimated && event.arg("call").is_some() => {
+                Row::Beside(event.tid, "estimated calls")
+            }
+            None if event.kind == Kind::Sample => Row::Beside(event.tid, "samples"),
             _ if event.tid == 0 => Row::Shared("Process"),
             _ => Row::Calls(event.tid),
         };
@@ -91,7 +99,9 @@ impl<W: Write> Sink for Perfetto<W> {
         let numbered =
             step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
         let name = numbered.as_deref().unwrap_or(&event.name);
-        let label = |category| Label { name, category, annotations: annotations(event, step) };
+        let stack = event.stack.as_ref();
+        let label =
+            |category| Label { name, category, annotations: annotations(event, step), stack };
 
         let category = match event.kind {
             Kind::Span { end_ns, end, .. } => {
@@ -117,7 +127,16 @@ impl<W: Write> Sink for Perfetto<W> {
                 return self.point(owner, row, event.start_ns, reading, None);
             }
             Kind::Instant { .. } => "instant",
-            Kind::Sample => "sample",
+            Kind::Sample => {
+                // These give the flame graph of a selected area. It counts each as one.
+                if let Some(stack) =
+                    stack.filter(|_| event.as_sample().is_some_and(|sample| !sample.is_blocked))
+                {
+                    let thread = self.tracks.numbers(&mut self.packets, owner, event.tid)?;
+                    self.packets.sample(job.unix_ns(event.start_ns), thread, stack)?;
+                }
+                "sample"
+            }
             Kind::Alloc(_) => "alloc",
             Kind::Free(_) => "free",
         };
@@ -137,7 +156,7 @@ impl<W: Write> Sink for Perfetto<W> {
             ("cause", AnnotationValue::String(json_name(loss.cause()))),
             ("collector", AnnotationValue::String(loss.collector.clone())),
         ];
-        let label = Label { name: "events lost", category: "loss", annotations };
+        let label = Label { name: "events lost", category: "loss", annotations, stack: None };
         let span = loss.start_ns..loss.end_ns.max(loss.start_ns);
         self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label)
     }
@@ -163,12 +182,6 @@ fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)>
         }
         _ => {}
     }
-    if let Some(stack) = &event.stack {
-        all.push((
-            "stack",
-            AnnotationValue::String(stack.iter().map(describe).collect::<Vec<_>>().join("\n")),
-        ));
-    }
     all.extend(event.args.iter().map(|(key, value)| {
         let value = match value {
             Value::Integer(integer) => AnnotationValue::Int(*integer),
@@ -179,15 +192,4 @@ fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)>
         (&**key, value)
     }));
     all
-}
-
-fn describe(frame: &Frame) -> String {
-    let function = frame.function.as_deref().unwrap_or("(unknown)");
-    match frame {
-        Frame { file: Some(file), line: Some(line), .. } => format!("{function} ({file}:{line})"),
-        Frame { module: Some(module), offset: Some(offset), .. } => {
-            format!("{function} ({module}+{offset:#x})")
-        }
-        _ => function.into(),
-    }
 }

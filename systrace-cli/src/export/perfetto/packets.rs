@@ -1,55 +1,41 @@
 //! One sequence of Perfetto packets, with its interned names.
 
-use std::{
-    collections::HashMap,
-    io::{self, Write},
-};
+use std::io::{self, Write};
 
-use super::schema::{
-    AnnotationValue, CLOCK_REALTIME, Clock, ClockSnapshot, DebugAnnotation, InternedData,
-    InternedName, SEQ_INCREMENTAL_STATE_CLEARED, SEQ_NEEDS_INCREMENTAL_STATE, TRACE_PACKET_FIELD,
-    TracePacket, TracePacketDefaults, TrackDescriptor, TrackEvent,
+use prost::Message as _;
+use systrace_timeline::Stack;
+
+use super::{
+    interned::Interned,
+    schema::{
+        AnnotationValue, CLOCK_REALTIME, Clock, ClockSnapshot, DebugAnnotation, InternedData,
+        PerfSample, SEQ_INCREMENTAL_STATE_CLEARED, SEQ_NEEDS_INCREMENTAL_STATE, TRACE_PACKET_FIELD,
+        TracePacket, TracePacketDefaults, TrackDescriptor, TrackEvent,
+    },
 };
 
 const SEQUENCE: u32 = 1;
-/// Names that never repeat, such as those of steps, must not grow without bound.
-const MAX_INTERNED: usize = 1 << 16;
 
 /// What a slice or an instant says.
 pub struct Label<'a> {
     pub name: &'a str,
     pub category: &'a str,
     pub annotations: Vec<(&'a str, AnnotationValue)>,
-}
-
-#[derive(Default)]
-struct Names(HashMap<String, u64>);
-
-impl Names {
-    fn intern(&mut self, name: &str, new: &mut Vec<InternedName>) -> u64 {
-        self.0.get(name).copied().unwrap_or_else(|| {
-            let iid = self.0.len() as u64 + 1;
-            self.0.insert(name.into(), iid);
-            new.push(InternedName { iid, name: name.into() });
-            iid
-        })
-    }
+    pub stack: Option<&'a Stack>,
 }
 
 pub struct Packets<W> {
     output: W,
     buffer: Vec<u8>,
-    names: Names,
-    categories: Names,
-    annotations: Names,
+    interned: Interned,
     last_uuid: u64,
 }
 
 impl<W: Write> Packets<W> {
     /// Starts a trace whose times are Unix nanoseconds.
     pub fn new(output: W) -> io::Result<Self> {
-        let (buffer, names, categories, annotations) = Default::default();
-        let mut packets = Self { output, buffer, names, categories, annotations, last_uuid: 0 };
+        let mut packets =
+            Self { output, buffer: Vec::new(), interned: Interned::default(), last_uuid: 0 };
         let clocks = vec![Clock { clock_id: CLOCK_REALTIME, timestamp: 0 }];
         let clock_snapshot = Some(ClockSnapshot { clocks, primary_trace_clock: CLOCK_REALTIME });
         packets.write(TracePacket { clock_snapshot, ..TracePacket::default() })?;
@@ -71,32 +57,63 @@ impl<W: Write> Packets<W> {
         mut event: TrackEvent,
         label: Option<Label<'_>>,
     ) -> io::Result<()> {
-        if self.names.0.len() >= MAX_INTERNED {
-            self.clear_names()?;
-        }
-        let mut new = InternedData::default();
-        if let Some(Label { name, category, annotations }) = label {
-            event.name_iid = Some(self.names.intern(name, &mut new.event_names));
-            event.category_iid = Some(self.categories.intern(category, &mut new.event_categories));
+        let mut new = self.make_room()?;
+        if let Some(Label { name, category, mut annotations, stack }) = label {
+            let interned = &mut self.interned;
+            event.name_iid = Some(interned.names.intern(name, &mut new.event_names));
+            event.category_iid =
+                Some(interned.categories.intern(category, &mut new.event_categories));
+            annotations.extend(stack.map(|stack| {
+                ("stack", AnnotationValue::InternedString(interned.stack_text(stack, &mut new)))
+            }));
             for (name, value) in annotations {
-                let name_iid = self.annotations.intern(name, &mut new.debug_annotation_names);
+                let name_iid = interned.annotations.intern(name, &mut new.debug_annotation_names);
                 event.debug_annotations.push(DebugAnnotation { name_iid, value: Some(value) });
             }
         }
-        let has_new =
-            new.event_names.len() + new.event_categories.len() + new.debug_annotation_names.len()
-                > 0;
+        self.write_with(
+            time_ns,
+            new,
+            TracePacket { track_event: Some(event), ..TracePacket::default() },
+        )
+    }
+
+    pub fn sample(
+        &mut self,
+        time_ns: u64,
+        (pid, tid): (u32, u32),
+        stack: &Stack,
+    ) -> io::Result<()> {
+        let mut new = self.make_room()?;
+        let callstack_iid = self.interned.callstack(stack, &mut new);
+        let perf_sample = Some(PerfSample { pid, tid, callstack_iid });
+        self.write_with(time_ns, new, TracePacket { perf_sample, ..TracePacket::default() })
+    }
+
+    /// Returns a place for what the next packet interns.
+    fn make_room(&mut self) -> io::Result<InternedData> {
+        if self.interned.is_full() {
+            self.clear_names()?;
+        }
+        Ok(InternedData::default())
+    }
+
+    fn write_with(
+        &mut self,
+        time_ns: u64,
+        new: InternedData,
+        packet: TracePacket,
+    ) -> io::Result<()> {
         self.write(TracePacket {
             timestamp: Some(time_ns),
-            track_event: Some(event),
-            interned_data: has_new.then_some(new),
+            interned_data: (new.encoded_len() > 0).then_some(new),
             sequence_flags: SEQ_NEEDS_INCREMENTAL_STATE,
-            ..TracePacket::default()
+            ..packet
         })
     }
 
     fn clear_names(&mut self) -> io::Result<()> {
-        (self.names, self.categories, self.annotations) = Default::default();
+        self.interned = Interned::default();
         self.write(TracePacket {
             sequence_flags: SEQ_INCREMENTAL_STATE_CLEARED,
             trace_packet_defaults: Some(TracePacketDefaults { timestamp_clock_id: CLOCK_REALTIME }),

@@ -29,6 +29,8 @@ pub struct TracePacket {
     pub trace_packet_defaults: Option<TracePacketDefaults>,
     #[prost(message, optional, tag = "60")]
     pub track_descriptor: Option<TrackDescriptor>,
+    #[prost(message, optional, tag = "66")]
+    pub perf_sample: Option<PerfSample>,
 }
 
 #[derive(Message)]
@@ -113,7 +115,7 @@ pub struct TrackEvent {
 pub struct DebugAnnotation {
     #[prost(uint64, tag = "1")]
     pub name_iid: u64,
-    #[prost(oneof = "AnnotationValue", tags = "2, 4, 5, 6, 7")]
+    #[prost(oneof = "AnnotationValue", tags = "2, 4, 5, 6, 7, 17")]
     pub value: Option<AnnotationValue>,
 }
 
@@ -129,6 +131,8 @@ pub enum AnnotationValue {
     String(String),
     #[prost(uint64, tag = "7")]
     Pointer(u64),
+    #[prost(uint64, tag = "17")]
+    InternedString(u64),
 }
 
 #[derive(Message)]
@@ -139,6 +143,18 @@ pub struct InternedData {
     pub event_names: Vec<InternedName>,
     #[prost(message, repeated, tag = "3")]
     pub debug_annotation_names: Vec<InternedName>,
+    #[prost(message, repeated, tag = "5")]
+    pub function_names: Vec<InternedName>,
+    #[prost(message, repeated, tag = "6")]
+    pub frames: Vec<Frame>,
+    #[prost(message, repeated, tag = "7")]
+    pub callstacks: Vec<Callstack>,
+    #[prost(message, repeated, tag = "17")]
+    pub mapping_paths: Vec<InternedName>,
+    #[prost(message, repeated, tag = "19")]
+    pub mappings: Vec<Mapping>,
+    #[prost(message, repeated, tag = "29")]
+    pub debug_annotation_string_values: Vec<InternedName>,
 }
 
 #[derive(Message)]
@@ -147,4 +163,40 @@ pub struct InternedName {
     pub iid: u64,
     #[prost(string, tag = "2")]
     pub name: String,
+}
+
+#[derive(Message)]
+pub struct PerfSample {
+    #[prost(uint32, tag = "2")]
+    pub pid: u32,
+    #[prost(uint32, tag = "3")]
+    pub tid: u32,
+    #[prost(uint64, tag = "4")]
+    pub callstack_iid: u64,
+}
+
+#[derive(Message)]
+pub struct Callstack {
+    #[prost(uint64, tag = "1")]
+    pub iid: u64,
+    #[prost(uint64, repeated, packed = "false", tag = "2")]
+    pub frame_ids: Vec<u64>,
+}
+
+#[derive(Message)]
+pub struct Frame {
+    #[prost(uint64, tag = "1")]
+    pub iid: u64,
+    #[prost(uint64, tag = "2")]
+    pub function_name_id: u64,
+    #[prost(uint64, tag = "3")]
+    pub mapping_id: u64,
+}
+
+#[derive(Message)]
+pub struct Mapping {
+    #[prost(uint64, tag = "1")]
+    pub iid: u64,
+    #[prost(uint64, repeated, packed = "false", tag = "7")]
+    pub path_string_ids: Vec<u64>,
 }

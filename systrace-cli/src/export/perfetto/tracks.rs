@@ -18,6 +18,8 @@ use super::{
     schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor},
 };
 
+use crate::labels::thread_name;
+
 /// Linux's pids are below this, so adding it gives a number that no real process has.
 const PID_LIMIT: u32 = 1 << 22;
 
@@ -43,7 +45,8 @@ type ProcessKey = (u64, u32);
 pub struct Tracks {
     /// The uuid and the pid that Perfetto knows each by.
     processes: HashMap<ProcessKey, (u64, u32)>,
-    threads: HashMap<(ProcessKey, u32), u64>,
+    /// Likewise, the uuid and the tid.
+    threads: HashMap<(ProcessKey, u32), (u64, u32)>,
     rows: HashMap<(ProcessKey, Row), (Lanes, Vec<u64>)>,
     /// Perfetto would merge processes or threads that have the same number, as they can across
     /// hosts and over time.
@@ -79,9 +82,9 @@ impl Tracks {
                 let counter = Some(CounterDescriptor { unit_name: unit.to_string() });
                 packets.track(TrackDescriptor { counter, ..child(group, name) })?
             }
-            &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?,
+            &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?.0,
             &Row::Calls(tid) | &Row::Beside(tid, _) => {
-                let thread = self.thread(packets, job, process, tid)?;
+                let (thread, _) = self.thread(packets, job, process, tid)?;
                 let what = if let Row::Beside(_, what) = key.1 { what } else { "overlapping" };
                 packets
                     .track(child(thread, &format!("{} {what}", thread_name(job, process, tid))))?
@@ -89,6 +92,16 @@ impl Tracks {
         };
         self.rows.entry(key).or_default().1.push(uuid);
         Ok(uuid)
+    }
+
+    /// The pid and the tid that Perfetto knows a thread by.
+    pub fn numbers(
+        &mut self,
+        packets: &mut Packets<impl Write>,
+        (job, process): (&Job, &Process),
+        tid: u32,
+    ) -> io::Result<(u32, u32)> {
+        Ok((self.process(packets, job, process)?.1, self.thread(packets, job, process, tid)?.1))
     }
 
     fn process(
@@ -115,20 +128,17 @@ impl Tracks {
         job: &Job,
         process: &Process,
         tid: u32,
-    ) -> io::Result<u64> {
+    ) -> io::Result<(u64, u32)> {
         let key = ((job.origin.realtime_ns, process.id), tid);
-        if let Some(&uuid) = self.threads.get(&key) {
-            return Ok(uuid);
+        if let Some(&known) = self.threads.get(&key) {
+            return Ok(known);
         }
         let (_, pid) = self.process(packets, job, process)?;
         let thread_name = thread_name(job, process, tid).into();
-        let thread = Some(ThreadDescriptor {
-            pid,
-            tid: if tid == process.pid { pid } else { self.unused(tid) },
-            thread_name,
-        });
+        let tid = if tid == process.pid { pid } else { self.unused(tid) };
+        let thread = Some(ThreadDescriptor { pid, tid, thread_name });
         let uuid = packets.track(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
-        Ok(*self.threads.entry(key).or_insert(uuid))
+        Ok(*self.threads.entry(key).or_insert((uuid, tid)))
     }
 
     fn unused(&mut self, number: u32) -> u32 {
@@ -141,10 +151,6 @@ impl Tracks {
         self.numbers_in_use.insert(number);
         number
     }
-}
-
-fn thread_name<'a>(job: &'a Job, process: &Process, tid: u32) -> &'a str {
-    job.threads.get(&(process.id, tid)).map_or("thread", String::as_str)
 }
 
 fn process_name(job: &Job, process: &Process, shown_pid: u32) -> String {

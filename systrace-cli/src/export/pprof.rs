@@ -1,0 +1,163 @@
+//! `--format pprof`: gzipped `perftools.profiles.Profile`.
+
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+};
+
+use flate2::{Compression, write::GzEncoder};
+use prost::Message;
+use systrace_timeline::Language;
+
+use super::{
+    number,
+    profile::{Profile, Time},
+};
+use crate::labels;
+
+#[derive(Message)]
+struct Pprof {
+    #[prost(message, repeated, tag = "1")]
+    sample_type: Vec<ValueType>,
+    #[prost(message, repeated, tag = "2")]
+    sample: Vec<Sample>,
+    #[prost(message, repeated, tag = "3")]
+    mapping: Vec<Mapping>,
+    #[prost(message, repeated, tag = "4")]
+    location: Vec<Location>,
+    #[prost(message, repeated, tag = "5")]
+    function: Vec<Function>,
+    #[prost(string, repeated, tag = "6")]
+    string_table: Vec<String>,
+    #[prost(uint64, tag = "9")]
+    time_nanos: u64,
+    #[prost(uint64, tag = "10")]
+    duration_nanos: u64,
+    #[prost(message, optional, tag = "11")]
+    period_type: Option<ValueType>,
+    #[prost(uint64, tag = "12")]
+    period: u64,
+}
+
+#[derive(Clone, Copy, Message)]
+struct ValueType {
+    #[prost(uint64, tag = "1")]
+    r#type: u64,
+    #[prost(uint64, tag = "2")]
+    unit: u64,
+}
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = "1")]
+    location_id: Vec<u64>,
+    #[prost(uint64, repeated, tag = "2")]
+    value: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    label: Vec<Label>,
+}
+
+#[derive(Message)]
+struct Label {
+    #[prost(uint64, tag = "1")]
+    key: u64,
+    #[prost(uint64, tag = "2")]
+    str: u64,
+}
+
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "5")]
+    filename: u64,
+    /// Keeps pprof from looking for the file.
+    #[prost(bool, tag = "7")]
+    has_functions: bool,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    mapping_id: u64,
+    #[prost(uint64, tag = "3")]
+    address: u64,
+    #[prost(message, repeated, tag = "4")]
+    line: Vec<Line>,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = "1")]
+    function_id: u64,
+    #[prost(uint32, tag = "2")]
+    line: u32,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(uint64, tag = "2")]
+    name: u64,
+    #[prost(uint64, tag = "4")]
+    filename: u64,
+}
+
+pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
+    let (mut strings, mut string_table) = (HashMap::new(), Vec::new());
+    let mut string = |text: &str| {
+        number(&mut strings, text.to_owned(), |_| string_table.push(text.to_owned())) - 1
+    };
+    // The format wants it first.
+    string("");
+    let time = if profile.time == Time::Cpu { "cpu" } else { "wall" };
+    let [count, time] = [("samples", "count"), (time, "nanoseconds")]
+        .map(|(name, unit)| ValueType { r#type: string(name), unit: string(unit) });
+    let mut pprof = Pprof {
+        sample_type: vec![count, time],
+        time_nanos: profile.start_ns,
+        duration_nanos: profile.end_ns - profile.start_ns,
+        period_type: Some(time),
+        period: profile.period_ns,
+        ..Pprof::default()
+    };
+
+    let (mut functions, mut mappings) = (HashMap::new(), HashMap::new());
+    for (id, frame) in (1..).zip(&profile.frames) {
+        let name = match (&frame.function, frame.lang) {
+            (Some(function), Language::Python) => string(function),
+            _ => string(&labels::summed(frame)),
+        };
+        let filename = string(frame.file.as_deref().unwrap_or_default());
+        let function_id = number(&mut functions, (name, filename), |id| {
+            pprof.function.push(Function { id, name, filename })
+        });
+        let mapping_id = frame.module.as_deref().map(&mut string).map_or(0, |filename| {
+            number(&mut mappings, filename, |id| {
+                pprof.mapping.push(Mapping { id, filename, has_functions: true })
+            })
+        });
+        let line = vec![Line { function_id, line: frame.line.unwrap_or(0) }];
+        pprof.location.push(Location { id, mapping_id, address: frame.offset.unwrap_or(0), line });
+    }
+    for (key, total) in &profile.samples {
+        let rank = key.rank.map(|rank| rank.to_string());
+        let state = if key.is_blocked { "blocked" } else { "running" };
+        let labels = [("process", &*key.process), ("thread", &key.thread), ("state", state)];
+        let labels = labels.into_iter().chain(rank.as_deref().map(|rank| ("rank", rank)));
+        let label =
+            labels.map(|(key, text)| Label { key: string(key), str: string(text) }).collect();
+        pprof.sample.push(Sample {
+            location_id: key.frames.clone(),
+            value: vec![total.count, total.ns],
+            label,
+        });
+    }
+
+    let mut gzip = GzEncoder::new(output, Compression::default());
+    gzip.write_all(&Pprof { string_table, ..pprof }.encode_to_vec())?;
+    gzip.finish().map(drop)
+}

@@ -1,0 +1,105 @@
+//! Streaming the events of a recording to whatever consumes them.
+
+use std::io;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use systrace_timeline::{
+    End, Event, Job, Recording, Role, Stream, Value,
+    proto::{LedgerRow, Loss, Process, loss::Cause, process::Part},
+};
+
+use crate::{filter::Filter, json_name};
+
+/// Where in a recording something happened.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub job: &'a Job,
+    pub process: &'a Process,
+    pub step: Option<u64>,
+}
+
+pub trait Sink {
+    /// A sample may stand for [several](systrace_timeline::Sample::count).
+    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
+
+    /// `process` is `None` for a loss that concerns the whole job.
+    fn loss(&mut self, _job: &Job, _process: Option<&Process>, _loss: &Loss) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether it wants the samples of a long wait one by one.
+    fn takes_single_samples(&self) -> bool {
+        false
+    }
+}
+
+/// Returns the number of events that passed the filter. Adds to the recording's `damage` what
+/// only shows on reading them.
+pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> io::Result<u64> {
+    let Recording { jobs, damage } = recording;
+    // It draws only on a terminal.
+    let progress =
+        ProgressBar::new(jobs.iter().flat_map(|job| &job.streams).map(Stream::bytes).sum())
+            .with_style(
+                ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left")
+                    .map_err(io::Error::other)?,
+            )
+            .with_finish(ProgressFinish::AndClear);
+    let mut count = 0;
+    let splits_samples = sink.takes_single_samples() || filter.has_steps();
+    for job in jobs.iter() {
+        // A loss is told whatever the steps, since it may be why one is missing.
+        // An event that has lost only its stack says so itself.
+        for loss in job.losses.iter().filter(|loss| loss.cause() != Cause::StackShed) {
+            let process = job.processes.get(&loss.process);
+            if process.is_none_or(|process| filter.has_process(process)) {
+                sink.loss(job, process, loss)?;
+            }
+        }
+        let mut offer = |event: &Event| {
+            let undescribed;
+            let process = match job.processes.get(&event.process) {
+                Some(process) => process,
+                None => {
+                    undescribed = Process { id: event.process, ..Process::default() };
+                    &undescribed
+                }
+            };
+            let step = job.step_at(process, event.start_ns);
+            if filter.has_process(process) && filter.has_step(step) {
+                count += 1;
+                sink.event(Place { job, process, step }, event)?;
+            }
+            io::Result::Ok(())
+        };
+        for process in job.processes.values().filter(|process| process.part() != Part::Worker) {
+            job.ledger(process.id)
+                .iter()
+                .filter(|row| row.is_whole_step())
+                .try_for_each(|row| offer(&step_span(row)))?;
+        }
+        for stream in &job.streams {
+            stream.read(job, damage, |events, bytes| {
+                progress.inc(bytes);
+                events.iter().try_for_each(|event| {
+                    if splits_samples { event.each_sample(&mut offer) } else { offer(event) }
+                })
+            })?;
+        }
+    }
+    Ok(count)
+}
+
+fn step_span(row: &LedgerRow) -> Event {
+    let mut span = Event::open_span(row.process, row.tid, row.start_ns, "step".into(), Role::Step);
+    for share in &row.shares {
+        span.args.push((
+            format!("{}_ms", json_name(share.column())).into(),
+            Value::Real(share.ns as f64 / 1e6),
+        ));
+    }
+    if row.after_loss {
+        span.args.push(("after_loss".into(), Value::Flag(true)));
+    }
+    span.ended(End::Returned, Some(row.end_ns))
+}

@@ -1,0 +1,160 @@
+//! `systrace stacks`: where each thread was last seen.
+
+mod text;
+
+use std::{collections::BTreeMap, io};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use systrace_timeline::{Event, Recording, Stack, proto::process::Part};
+
+use crate::{
+    feed::{Place, Sink, feed},
+    filter::Filter,
+    labels, report,
+};
+
+/// A live thread is sampled many times a second, unless it never gets a CPU.
+const GONE_AFTER_NS: u64 = 1_000_000_000;
+
+#[derive(Serialize)]
+pub struct Stacks {
+    groups: Vec<Group>,
+    unseen: Vec<String>,
+}
+
+/// Threads whose stacks print alike.
+#[derive(Serialize)]
+struct Group {
+    threads: Vec<Thread>,
+    #[serde(skip)]
+    likeness: Likeness,
+}
+
+/// Groups are listed in this order too.
+#[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
+struct Likeness {
+    /// Ranks, then their workers, then the rest.
+    tier: u8,
+    is_helper: bool,
+    has_ended: bool,
+    thread: String,
+    is_blocked: bool,
+    lines: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Thread {
+    host: String,
+    rank: Option<u32>,
+    part: Part,
+    pid: u32,
+    tid: u32,
+    process: String,
+    name: String,
+    state: &'static str,
+    /// Unix times of the first and the last in a row of samples with this stack.
+    since_ns: u64,
+    seen_ns: u64,
+    /// From then to the end of its recording.
+    age_ns: u64,
+    stack: Stack,
+    stack_cut: bool,
+    stack_guessed: bool,
+    #[serde(skip)]
+    kind: String,
+}
+
+/// By the start of its recording, its process and its tid.
+#[derive(Default)]
+struct Latest(BTreeMap<(u64, u32, u32), Thread>);
+
+impl Sink for Latest {
+    fn event(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
+        let (Some(sample), Some(stack)) = (event.as_sample(), &event.stack) else { return Ok(()) };
+        let last_ns = event
+            .start_ns
+            .saturating_add(sample.count.saturating_sub(1).saturating_mul(sample.period_ns));
+        let (key, seen_ns) =
+            ((job.origin.realtime_ns, process.id, event.tid), job.unix_ns(last_ns));
+        let before = self.0.get(&key);
+        if before.is_some_and(|before| before.seen_ns > seen_ns) {
+            return Ok(());
+        }
+        let thread = Thread {
+            host: job.host.clone(),
+            rank: process.rank.as_ref().map(|rank| rank.number),
+            part: process.part(),
+            pid: process.pid,
+            tid: event.tid,
+            process: process.name.clone(),
+            name: labels::thread_name(job, process, event.tid).into(),
+            state: if sample.is_blocked { BLOCKED } else { "running" },
+            since_ns: before
+                .filter(|before| before.stack == *stack)
+                .map_or(job.unix_ns(event.start_ns), |before| before.since_ns),
+            seen_ns,
+            age_ns: job.end_ns.saturating_sub(last_ns),
+            stack: stack.clone(),
+            stack_cut: event.arg("stack_cut").is_some(),
+            stack_guessed: event.arg("stack_guessed").is_some(),
+            kind: labels::thread_kind(job, process, event.tid),
+        };
+        self.0.insert(key, thread);
+        Ok(())
+    }
+}
+
+const BLOCKED: &str = "blocked";
+
+impl Stacks {
+    pub fn of(recording: &mut Recording, filter: &Filter, is_full: bool) -> Result<Self> {
+        let mut latest = Latest::default();
+        feed(recording, filter, &mut latest)?;
+        let remedy = if filter.is_set() {
+            "`systrace report` shows which ranks and steps there are"
+        } else {
+            "Record with the `stacks` collector on"
+        };
+        ensure!(!latest.0.is_empty(), "there are no such stacks. {remedy}");
+
+        let mut unseen = report::unseen_of_stacks(recording);
+        for job in &recording.jobs {
+            let has_stack = |id| {
+                latest.0.keys().any(|&(start_ns, process, _)| {
+                    (start_ns, process) == (job.origin.realtime_ns, id)
+                })
+            };
+            let missing = job
+                .ranks()
+                .into_iter()
+                .filter(|process| filter.has_process(process) && !has_stack(process.id));
+            unseen.extend(
+                missing.map(|process| format!("pid {} on {} has no stack", process.pid, job.host)),
+            );
+        }
+
+        let mut groups: BTreeMap<Likeness, Vec<Thread>> = BTreeMap::new();
+        for thread in latest.0.into_values() {
+            let likeness = Likeness {
+                tier: [Part::Rank, Part::Worker]
+                    .iter()
+                    .position(|&part| part == thread.part)
+                    .unwrap_or(2) as u8,
+                is_helper: thread.tid != thread.pid,
+                has_ended: thread.age_ns > GONE_AFTER_NS && !filter.has_steps(),
+                thread: thread.kind.clone(),
+                is_blocked: thread.state == BLOCKED,
+                lines: text::lines(&thread, is_full),
+            };
+            groups.entry(likeness).or_default().push(thread);
+        }
+        let mut groups: Vec<_> =
+            groups.into_iter().map(|(likeness, threads)| Group { threads, likeness }).collect();
+        // The odd one out is the likeliest culprit of a hang.
+        groups.sort_by_key(|Group { likeness, threads }| {
+            (likeness.tier, likeness.is_helper, threads.len(), threads[0].rank)
+        });
+        Ok(Self { groups, unseen })
+    }
+}

@@ -1,0 +1,140 @@
+//! Stacks for a terminal.
+
+use std::{collections::BTreeSet, fmt};
+
+use systrace_timeline::{Frame, Language, Printable, proto::process::Part};
+
+use super::{BLOCKED, Group, Stacks, Thread};
+use crate::labels;
+
+/// Of the innermost frames, this many are shown unless all are asked for.
+const KERNEL_FRAMES: usize = 2;
+const NATIVE_FRAMES: usize = 10;
+const NATIVE_NAME_CHARS: usize = 100;
+
+/// Innermost first. In brief, that is all the Python frames and what the innermost waits in.
+pub fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
+    let is_python = |frame: &&Frame| frame.lang == Language::Python;
+    let mut lines: Vec<_> = if is_full {
+        thread.stack.iter().map(labels::located).collect()
+    } else {
+        let inner = |lang| {
+            thread
+                .stack
+                .iter()
+                .take_while(|frame| !is_python(frame))
+                .filter(move |frame| frame.lang == lang)
+        };
+        // Where in native code a running thread happens to be would keep alike ranks apart.
+        let is_chance =
+            thread.state != BLOCKED && thread.stack.iter().any(|frame| is_python(&frame));
+        let native = inner(Language::Native).take(if is_chance { 0 } else { NATIVE_FRAMES });
+        let left_out =
+            (!is_chance && inner(Language::Native).count() > NATIVE_FRAMES).then(|| "…".into());
+        let kernel = inner(Language::Kernel).take(KERNEL_FRAMES).map(labels::located);
+        kernel
+            .chain(native.map(brief))
+            .chain(left_out)
+            .chain(thread.stack.iter().filter(is_python).map(labels::located))
+            .collect()
+    };
+    lines.extend(thread.stack_cut.then(|| "(cut: the outer frames could not be read)".into()));
+    lines.extend(
+        (thread.stack_guessed && is_full)
+            .then(|| "(guessed: some native code could not be unwound)".into()),
+    );
+    lines
+}
+
+fn brief(frame: &Frame) -> String {
+    let name = frame.function.as_deref().unwrap_or("(unknown)");
+    let name = match name.char_indices().nth(NATIVE_NAME_CHARS) {
+        Some((end, _)) => format!("{}…", &name[..end]),
+        None => name.into(),
+    };
+    match frame {
+        Frame { file: Some(file), line: Some(line), .. } => {
+            format!("{name} ({}:{line})", labels::file_name(file))
+        }
+        Frame { module: Some(module), .. } => format!("{name} ({})", labels::file_name(module)),
+        _ => name,
+    }
+}
+
+impl fmt::Display for Stacks {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for group in &self.groups {
+            writeln!(out, "{}", Printable(&group.heading()))?;
+            group
+                .likeness
+                .lines
+                .iter()
+                .try_for_each(|line| writeln!(out, "    {}", Printable(line)))?;
+            writeln!(out)?;
+        }
+        self.unseen.iter().try_for_each(|sentence| writeln!(out, "UNSEEN  {}", Printable(sentence)))
+    }
+}
+
+impl Group {
+    fn heading(&self) -> String {
+        let Self { threads, likeness } = self;
+        let first = &threads[0];
+        let seconds =
+            |ns: fn(&Thread) -> u64| threads.iter().map(ns).min().unwrap_or(0) as f64 / 1e9;
+        let mut heading = format!("{}: {}", self.owners(), likeness.thread);
+        heading += &match threads.len() {
+            1 => format!(" ({}, tid {}), {}", first.host, first.tid, first.state),
+            count => format!(" ({count} of them), {}", first.state),
+        };
+        let stay_s = seconds(|thread| thread.seen_ns.saturating_sub(thread.since_ns));
+        if stay_s >= 1.0 {
+            heading += &format!(", seen only here for {stay_s:.1} s");
+        }
+        if likeness.has_ended {
+            heading +=
+                &format!(", last seen {:.1} s before the end", seconds(|thread| thread.age_ns));
+        }
+        heading
+    }
+
+    fn owners(&self) -> String {
+        let ranks: BTreeSet<_> = self.threads.iter().filter_map(|thread| thread.rank).collect();
+        let unnumbered = self.threads.iter().filter(|thread| thread.rank.is_none());
+        let unnumbered: BTreeSet<_> =
+            unnumbered.map(|thread| (&thread.process, thread.pid)).collect();
+        let whose = if self.threads[0].part == Part::Worker { "workers of " } else { "" };
+        let mut owners = Vec::new();
+        owners.extend((!ranks.is_empty()).then(|| {
+            format!("{whose}rank{} {}", if ranks.len() > 1 { "s" } else { "" }, ranges(ranks))
+        }));
+        for alike in Vec::from_iter(unnumbered).chunk_by(|one, other| one.0 == other.0) {
+            owners.push(match alike {
+                [(name, pid)] => format!("{name} (pid {pid})"),
+                _ => format!("{} processes of {}", alike.len(), alike[0].0),
+            });
+        }
+        owners.join(", ")
+    }
+}
+
+/// As `--ranks` takes them.
+fn ranges(numbers: BTreeSet<u32>) -> String {
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    Vec::from_iter(numbers)
+        .chunk_by(|one, next| one + 1 == *next)
+        .map(range)
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn ranks_are_written_as_ranges() {
+        assert_eq!(super::ranges([0, 2, 3, 4, 7, 8].into()), "0,2-4,7-8");
+    }
+}
