@@ -1,12 +1,14 @@
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import DAEMON, Rig, build_puppet, events, output_of, wait_for
+import pythons
+from harness import DAEMON, WORKLOADS, Rig, build_chain, build_puppet, events, output_of, wait_for
 
 
 def pytest_sessionstart():
@@ -42,6 +44,34 @@ def puppet(rig, puppet_program):
     job = rig.start(puppet_program, env={"RANK": "3"})
     job.ask()
     return job
+
+
+@pytest.fixture(scope="session")
+def chain(tmp_path_factory):
+    return build_chain(tmp_path_factory.mktemp("chain"))
+
+
+@pytest.fixture
+def scripted(rig, chain):
+    """Starts scripted.py, and returns once it waits for its first line."""
+
+    def start(python=sys.executable, library=chain, **options):
+        job = rig.start(python, WORKLOADS / "scripted.py", library, **options)
+        job.answer()
+        return job
+
+    return start
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(name, marks=[] if name in pythons.QUICK else pytest.mark.slow)
+        for name in pythons.SUPPORTED
+    ],
+)
+def python(request, tmp_path_factory):
+    return pythons.prepare(request.param, tmp_path_factory.mktemp("python"))
 
 
 @pytest.fixture

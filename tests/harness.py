@@ -64,6 +64,27 @@ def assert_steps_match(steps, edges):
     assert [step["step"] - steps[0]["step"] for step in steps] == list(range(len(steps)))
 
 
+def python_frames(stack):
+    """As scripted.py's `here` gives them."""
+    frames = [frame for frame in stack if frame["lang"] == "python"]
+    return [[frame["file"], frame["function"], frame["line"]] for frame in frames]
+
+
+def functions(stack):
+    return [frame["function"] for frame in stack]
+
+
+def is_in_order(wanted, names):
+    remaining = iter(names)
+    return all(name in remaining for name in wanted)
+
+
+def build_chain(folder, compiler="gcc"):
+    flags = ["-O2", "-g", "-fomit-frame-pointer", "-shared", "-fPIC"]
+    output_of(compiler, *flags, WORKLOADS / "chain.c", "-o", folder / "libchain.so")
+    return folder / "libchain.so"
+
+
 def build_puppet(folder, compiler="g++"):
     """Builds the puppet and the stand-in libraries in `folder`, and returns the program."""
     compile_ = [compiler, "-O2", "-g", "-std=c++17"]
@@ -98,6 +119,13 @@ class Process(subprocess.Popen):
         line = self.stdout.readline()
         assert line, "the process closed its output"
         return line.strip()
+
+    def evaluate(self, expression):
+        return json.loads(self.ask(expression))
+
+    def resume(self):
+        """Lets a function of scripted.py that waits for a byte go on, and returns its result."""
+        return self.evaluate("")
 
     def finish(self):
         self.stdin.close()
@@ -134,6 +162,16 @@ class Daemon:
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
         yield
         self.process.send_signal(signal.SIGCONT)
+
+    def blocked_sample(self, since_ns, is_it=bool, **fields):
+        """A sample from after `since_ns` of a thread that stays where it is."""
+
+        def latest():
+            samples = select(events(self.output), kind="sample", name="blocked", **fields)
+            found = [s for s in samples if s["start_ns"] > since_ns and is_it(s.get("stack", []))]
+            return found and found[-1]
+
+        return wait_for(latest, "a sample of a blocked thread")
 
     def repeat_until_seen(self, action, **fields):
         """What a process loads or starts is probed a moment later, so this keeps trying."""

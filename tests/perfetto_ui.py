@@ -38,19 +38,28 @@ class QuietHandler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
+def browser_page(**page_options):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        try:
+            page = browser.new_page(service_workers="block", **page_options)
+            page.set_default_timeout(120_000)
+            yield page
+        finally:
+            browser.close()
+
+
+@contextlib.contextmanager
 def opened(trace, **page_options):
     """Yields the page once it has loaded `trace`."""
     handler = functools.partial(QuietHandler, directory=UI)
     with (
         http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as playwright,
+        browser_page(**page_options) as page,
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         origin = f"http://127.0.0.1:{server.server_port}/"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         try:
-            page = browser.new_page(service_workers="block", **page_options)
-            page.set_default_timeout(120_000)
             # The UI also looks for a trace processor on a fixed local port, which is not ours.
             page.route(
                 lambda url: not url.startswith((origin, "blob:", "data:")),
@@ -62,7 +71,6 @@ def opened(trace, **page_options):
             page.wait_for_function("() => window.app?.trace?.engine !== undefined")
             yield page
         finally:
-            browser.close()
             server.shutdown()
 
 

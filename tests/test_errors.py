@@ -91,11 +91,11 @@ def test_truncated_events_cost_only_their_tail(ddp, copy):
     segment.write_bytes(segment.read_bytes()[: segment.stat().st_size * 2 // 3])
     for result in read_both_ways(copy):
         assert_one_message(result, 0, str(segment), "truncated")
-    kept = events(copy)
+    kept, spans = events(copy), select(ddp.events, kind="span")
     ended = [event for event in kept if event["end_ns"]]
-    assert len(ddp.events) / 2 < len(ended) < len(ddp.events)
+    assert len(spans) / 2 < len(ended) < len(spans)
     assert set(map(repr, ended)) <= set(map(repr, ddp.events))
-    assert {event["args"]["end"] for event in kept if not event["end_ns"]} == {"lost"}
+    assert {span["args"]["end"] for span in select(kept, kind="span", end_ns=None)} == {"lost"}
 
 
 def test_a_truncated_ledger_is_made_good_from_the_events(ddp, copy):

@@ -51,7 +51,7 @@ def test_killing_the_daemon_inside_a_probed_call_changes_nothing(rig, untraced):
 
     assert run_rough(rig, lambda job: daemons.append(rig.trace(job)), kill) == untraced
     recorded = events(daemons[0].output)
-    in_flight = {span["name"] for span in recorded if span["args"]["end"] == "open"}
+    in_flight = {span["name"] for span in recorded if span["args"].get("end") == "open"}
     assert in_flight - {"off CPU", "run queue"} == {"lingering", "doomed", "backward"}
     summary = report(daemons[0].output)
     assert summary["ranks"][0]["steps"] == 9

@@ -1,6 +1,7 @@
 """One scenario on this kernel, and on Linux 5.10 for x86-64 and for aarch64 in QEMU."""
 
 import io
+import json
 import os
 import re
 import shutil
@@ -12,9 +13,13 @@ from harness import (
     DAEMON,
     TESTS,
     assert_steps_match,
+    build_chain,
     build_puppet,
     events,
+    functions,
+    is_in_order,
     output_of,
+    python_frames,
     report,
     run,
     select,
@@ -31,12 +36,12 @@ MACHINES = {
 }
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
-export PATH=/bin LD_LIBRARY_PATH=/lib
+export PATH=/bin LD_LIBRARY_PATH=/lib:$(echo /lib/*-linux-gnu):$(echo /usr/lib/*-linux-gnu)
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
-cd /job && sh -e /scenario.sh /systrace-daemon
+cd /job && sh -e /scenario.sh /systrace-daemon /usr/bin/python3.9
 echo "status $? on $(uname -rm)"
-cat daemon.log
-echo BEGIN; tar c -f - out answers | gzip | xxd -p; echo END
+cat out.log python-out.log
+echo BEGIN; tar c -f - out answers python-out python-answers | gzip | xxd -p; echo END
 poweroff -f
 """
 
@@ -64,10 +69,37 @@ def check_scenario(folder):
     assert report(folder / "out")["lost_events"] == 0
 
 
+def check_python(folder, has_watchpoints):
+    recorded = events(folder / "python-out")
+    traceback = json.loads((folder / "python-answers").read_text().splitlines()[2])
+    blocked = select(recorded, kind="sample", name="blocked")
+    stacks = [[s for s in blocked if python_frames(s.get("stack", [])) == traceback][-1]]
+    stacks += select(recorded, role="gc")
+    assert len(stacks) == 1 + has_watchpoints
+    for event in stacks:
+        assert python_frames(event["stack"]) == traceback
+        assert not [name for name in event["args"] if name.startswith("stack_")]
+        names = [name and name.rpartition(".")[2] for name in functions(event["stack"])]
+        assert is_in_order(["called_from_c", "middle", "call_back", "forward", "Py_RunMain"], names)
+    assert stacks[0]["stack"][0]["lang"] == "kernel"
+
+    running = select(recorded, kind="sample", name="running")
+    assert any("spin" in functions(s["stack"]) and "stack_cut" not in s["args"] for s in running)
+    spans = select(recorded, name="__main__@spin")
+    assert [span["estimated"] for span in spans] == [not has_watchpoints]
+
+
+def build_jobs(folder, compiler):
+    shutil.copy(TESTS / "workloads/scripted.py", folder)
+    build_chain(folder, compiler.replace("g++", "gcc"))
+    return build_puppet(folder, compiler)
+
+
 def test_on_this_kernel(tmp_path):
-    build_puppet(tmp_path)
-    output_of("sh", "-e", SCENARIO, DAEMON, cwd=tmp_path)
+    build_jobs(tmp_path, "g++")
+    output_of("sh", "-e", SCENARIO, DAEMON, "/usr/bin/python3", cwd=tmp_path)
     check_scenario(tmp_path)
+    check_python(tmp_path, has_watchpoints=True)
 
 
 def copy_libraries(program, compiler, root):
@@ -87,13 +119,15 @@ def test_on_linux_5_10(architecture, tmp_path):
     compiler, machine, console = MACHINES[architecture]
     parts = Path(os.environ["SYSTRACE_CACHE"]) / "vm" / architecture
     root = tmp_path / "root"
+    shutil.copytree(parts / "python", root, symlinks=True)
     for name in ("bin", "dev", "job", "proc", "sys"):
-        (root / name).mkdir(parents=True)
+        (root / name).mkdir()
     shutil.copy(parts / "busybox", root / "bin")
     shutil.copy(SCENARIO, root)
     for program in (
         shutil.copy(parts / "systrace-daemon", root),
-        build_puppet(root / "job", compiler),
+        build_jobs(root / "job", compiler),
+        root / "usr/bin/python3.9",
     ):
         copy_libraries(program, compiler, root)
     (root / "init").write_text(INIT)
@@ -114,3 +148,6 @@ def test_on_linux_5_10(architecture, tmp_path):
     with tarfile.open(fileobj=io.BytesIO(archive)) as results:
         results.extractall(tmp_path, filter="data")
     check_scenario(tmp_path)
+    # There a watchpoint hangs its thread on aarch64, which the daemon's trial must find out.
+    assert ("watchpoint hangs the thread" in screen) == (architecture == "aarch64")
+    check_python(tmp_path, has_watchpoints=architecture == "x86_64")

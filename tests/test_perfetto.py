@@ -6,7 +6,7 @@ import signal
 
 import perfetto_ui
 import pytest
-from harness import SYSTRACE, events, output_of, run, select, wait_for
+from harness import SYSTRACE, WORKLOADS, events, output_of, run, select, wait_for
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 PROBLEMS = "SELECT name, value FROM stats WHERE value > 0 AND severity IN ('error', 'data_loss')"
@@ -18,11 +18,28 @@ SLICES = """
     LEFT JOIN thread ON thread.utid = thread_track.utid
     JOIN process ON process.upid = coalesce(thread.upid, process_track.upid)
 """
+SAMPLES = """
+    WITH RECURSIVE walk(id, site) AS (
+        SELECT id, callsite_id FROM perf_sample
+        UNION SELECT walk.id, parent_id FROM walk JOIN stack_profile_callsite c ON c.id = site
+    )
+    SELECT tid, ts, frame.name FROM walk
+    JOIN perf_sample USING (id)
+    JOIN thread USING (utid)
+    JOIN stack_profile_callsite root ON root.id = site AND root.parent_id IS NULL
+    JOIN stack_profile_frame frame ON frame.id = root.frame_id
+"""
+STACKS = "SELECT DISTINCT string_value FROM args WHERE key = 'debug.stack' LIMIT 500"
 
 
 def export(folder, trace):
     output_of(SYSTRACE, "export", folder, "--output", trace)
     return trace
+
+
+def without_waits(slices):
+    """The samples of one wait share an instant in Perfetto, and have a line each in JSON."""
+    return sorted(row for row in slices if row[1:3] != ("sample", "blocked"))
 
 
 def as_slice(event):
@@ -37,8 +54,18 @@ def test_every_field_is_one_that_perfetto_defines(ddp, tmp_path):
     size = trace.ByteSize()
     trace.DiscardUnknownFields()
     assert trace.ByteSize() == size
-    begun = [packet for packet in trace.packet if packet.track_event.HasField("name_iid")]
-    assert len(begun) == len(ddp.events)
+    names = {
+        name.name: name.iid
+        for packet in trace.packet
+        for name in packet.interned_data.debug_annotation_names
+    }
+
+    def count(event):
+        counts = [a.int_value for a in event.debug_annotations if a.name_iid == names["count"]]
+        return counts[0] if counts else 1
+
+    begun = [p.track_event for p in trace.packet if p.track_event.HasField("name_iid")]
+    assert sum(map(count, begun)) == len(ddp.events)
 
 
 @pytest.mark.slow
@@ -47,13 +74,19 @@ def test_the_ui_shows_every_span_of_a_ddp_job(ddp, tmp_path):
         assert perfetto_ui.query(page, PROBLEMS) == []
         slices = perfetto_ui.query(page, SLICES)
         names = dict(perfetto_ui.query(page, "SELECT pid, name FROM process"))
-    assert sorted(slices) == sorted(map(as_slice, ddp.events))
+        samples = perfetto_ui.query(page, SAMPLES)
+        stacks = {stack for (stack,) in perfetto_ui.query(page, STACKS)}
+    assert without_waits(slices) == without_waits(map(as_slice, ddp.events))
+    running = [s for s in select(ddp.events, kind="sample", name="running") if "stack" in s]
+    assert sorted(row[:2] for row in samples) == sorted((s["tid"], s["start_ns"]) for s in running)
+    assert {"_start"} <= {root for *_, root in samples}
+    assert any(f"main ({WORKLOADS}/ddp.py:" in stack for stack in stacks)
     for rank in (0, 1):
         pid = ddp.logs[rank][0]["pid"]
         assert names[pid].startswith(f"rank {rank}: ddp.py")
         assert {category for owner, category, *_ in slices if owner == pid} == {
             *("step", "data", "forward", "backward", "optimizer", "range"),
-            *("collective", "peer_wait", "off_cpu", "run_queue"),
+            *("collective", "peer_wait", "off_cpu", "run_queue", "sample", "gc"),
         }
 
 
@@ -73,8 +106,8 @@ def test_the_ui_shows_a_hang_a_loss_and_an_allocation(rig, puppet, puppet_progra
         slices = perfetto_ui.query(page, SLICES)
     recorded = events(daemon.output)
     expected = [as_slice(event) for event in recorded if event["kind"] != "loss"]
-    assert sorted(row for row in slices if row[1] != "loss") == sorted(expected)
-    assert len(slices) == len(recorded)
+    assert without_waits(row for row in slices if row[1] != "loss") == without_waits(expected)
+    assert len([row for row in slices if row[1] == "loss"]) == len(select(recorded, kind="loss"))
     assert [row[4] for row in slices if row[2] == "<b>stuck</b>"] == [-1]
 
 
@@ -84,5 +117,5 @@ def test_progress_is_drawn_on_a_terminal_only(ddp, tmp_path):
     screen, terminal = pty.openpty()
     run(*command, capture_output=False, stderr=terminal, env=os.environ | {"TERM": "xterm"})
     os.close(terminal)
-    assert b"exporting" in os.read(screen, 4096)
+    assert b"reading" in os.read(screen, 4096)
     os.close(screen)

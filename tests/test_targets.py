@@ -80,7 +80,7 @@ def test_a_rank_survives_a_title_that_overwrites_the_environment(rig):
     assert ranks(daemon) == [(6, job.pid)]
 
 
-def test_spawned_ranks_are_guessed_from_their_start_order(rig):
+def test_spawned_ranks_are_read_from_their_frames(rig):
     job = rig.python("spawn.py", rig.folder / "finish")
     daemon = rig.trace(job)
     expected = sorted(tuple(map(int, job.answer().split())) for _ in range(2))
@@ -92,8 +92,7 @@ def test_spawned_ranks_are_guessed_from_their_start_order(rig):
     assert job.finish() == 0
     daemon.wait()
     assert ranks(daemon) == expected
-    assert all(rank["rank_guessed"] for rank in report(daemon.output)["ranks"])
-    assert "the number is a guess" in output_of(SYSTRACE, "report", daemon.output)
+    assert not any(rank["rank_guessed"] for rank in report(daemon.output)["ranks"])
 
 
 def in_pid_namespace(rig, script, *arguments):

@@ -1,7 +1,21 @@
-# Traces the puppet in the current folder with the daemon $1. It runs under busybox too.
+# Traces the jobs in the current folder with the daemon $1, one on the Python $2. It runs under
+# busybox too.
 
-"$1" --check
-unshare --pid --fork --mount-proc "$1" --check
+program=$1
+"$program" --check
+unshare --pid --fork --mount-proc "$program" --check
+
+# Starts a daemon on $job, with the output folder $1 and further flags.
+trace() {
+  output=$1
+  shift
+  "$program" --pid $job --output "$output" "$@" 2>"$output.log" 3>&- &
+  daemon=$!
+  until grep -qs '^tracing ' "$output.log"; do
+    kill -0 $daemon
+    sleep 0.1
+  done
+}
 
 mkfifo orders
 RANK=4 ./puppet <orders >answers &
@@ -9,16 +23,24 @@ job=$!
 exec 3>orders
 echo "load ./libamdhip64.so" >&3
 until [ -s answers ]; do sleep 0.1; done
-
-"$1" --pid $job --output out 2>daemon.log 3>&- &
-daemon=$!
-until grep -qs '^tracing ' daemon.log; do
-  kill -0 $daemon
-  sleep 0.1
-done
-
+trace out
 printf '%s\n' "train 6" throw "thread range on a thread" \
   "allocate 4096" "allocate 1099511627776" tail-call >&3
 exec 3>&-
 wait $job
 wait $daemon
+
+"$2" scripted.py ./libchain.so <orders >python-answers &
+job=$!
+exec 3>orders
+until [ -s python-answers ]; do sleep 0.1; done
+trace python-out --py-func __main__@spin
+printf '%s\n' "spin(0.5)" "nested()" >&3
+until [ "$(wc -l <python-answers)" -eq 3 ]; do sleep 0.1; done
+# Python's names are read from the living job, so the recording ends first.
+sleep 2
+kill $daemon
+wait $daemon
+echo >&3
+exec 3>&-
+wait $job

@@ -20,4 +20,6 @@ def train(index, finish):
 
 
 if __name__ == "__main__":
+    # It starts first, and looks like a trainer from outside.
+    manager = mp.get_context("spawn").Manager()
     mp.spawn(train, args=(Path(sys.argv[1]),), nprocs=2)
