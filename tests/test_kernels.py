@@ -141,7 +141,7 @@ def test_on_linux_5_10(architecture, tmp_path):
         *("-append", f"console={console} loglevel=1 panic=-1"),
         input="",
         errors="replace",
-        timeout=500,
+        timeout=400,
     ).stdout
     assert re.search(rf"status 0 on 5\.10\.\S+ {architecture}", screen), screen
     archive = bytes.fromhex(screen.partition("BEGIN\n")[2].partition("\nEND\n")[0])

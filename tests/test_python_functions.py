@@ -4,7 +4,7 @@ import sys
 import time
 
 import pytest
-from harness import DAEMON, TESTS, events, python_frames, report, run, select, wait_for
+from harness import DAEMON, TESTS, assert_steps_match, events, python_frames, report, run, select, wait_for
 
 
 def unseen(daemon):
@@ -125,3 +125,13 @@ def test_a_bad_entry_is_refused_before_anything_is_recorded(tmp_path, flags, mes
     result = run(DAEMON, "--output", tmp_path / "out", *flags, "--", "true")
     assert result.returncode in (1, 2) and message in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_function_from_a_factory_is_not_taken_for_a_wrapper(rig, scripted):
+    job = scripted()
+    daemon = rig.trace(job, "--py-step=__main__@made_step")
+    job.evaluate("[timed(made_step) for _ in range(5)]")
+    log = job.evaluate("take_log()")
+    daemon.stop()
+    edges = [(last, after) for *_, last, after in log]
+    assert_steps_match(select(events(daemon.output), role="step"), edges)

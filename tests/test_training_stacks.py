@@ -32,6 +32,8 @@ def reaches_the_root(sample):
 def test_samples_unwind_to_the_root(rig, model):
     job = start(rig, model)
     daemon = rig.trace(job, "--sample-rate=199")
+    # It was blocked from before the attach, and before the daemon had found its Python.
+    daemon.blocked_sample(0, python_frames, tid=job.pid)
     first_ns = job.evaluate("1")[0][0]
     samples = []
     while len(samples) < 500:

@@ -5,10 +5,10 @@ use std::io;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use systrace_timeline::{
     End, Event, Job, Recording, Role, Stream, Value,
-    proto::{LedgerRow, Loss, Process, loss::Cause, process::Part},
+    proto::{LedgerRow, Loss, Process, process::Part},
 };
 
-use crate::{filter::Filter, json_name};
+use crate::{filter::Filter, json_name, report::is_of_stacks};
 
 /// Where in a recording something happened.
 #[derive(Clone, Copy)]
@@ -49,8 +49,7 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
     let splits_samples = sink.takes_single_samples() || filter.has_steps();
     for job in jobs.iter() {
         // A loss is told whatever the steps, since it may be why one is missing.
-        // An event that has lost only its stack says so itself.
-        for loss in job.losses.iter().filter(|loss| loss.cause() != Cause::StackShed) {
+        for loss in job.losses.iter().filter(|loss| !is_of_stacks(loss)) {
             let process = job.processes.get(&loss.process);
             if process.is_none_or(|process| filter.has_process(process)) {
                 sink.loss(job, process, loss)?;
@@ -82,7 +81,11 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
             stream.read(job, damage, |events, bytes| {
                 progress.inc(bytes);
                 events.iter().try_for_each(|event| {
-                    if splits_samples { event.each_sample(&mut offer) } else { offer(event) }
+                    if splits_samples {
+                        event.each_sample(job.end_ns, &mut offer)
+                    } else {
+                        offer(event)
+                    }
                 })
             })?;
         }

@@ -58,6 +58,11 @@ pub struct FrameLayout {
     pub code_file: u32,
     /// `PyCodeObject.co_firstlineno`
     pub code_first_line: u32,
+    /// `PyCodeObject.co_lnotab` or `co_linetable`
+    pub code_lines: u32,
+    /// Keeps the size a multiple of eight.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub _reserved: u32,
     /// `PyCodeObject.co_zombieframe`, up to 3.10
     pub code_spare_frame: u32,
     /// `PyASCIIObject.hash`
@@ -86,40 +91,50 @@ pub struct RawFrame {
     pub code: u64,
     /// A pointer into the bytecode from 3.11; before, an index in the low half.
     pub instruction: u64,
-    /// Tells the code object from others that have had its address.
+    /// Tells the code object from others that have had its address. Zero if it was unreadable.
     pub fingerprint: u32,
     /// The byte at [`FrameLayout::frame_marker`].
     pub marker: u32,
 }
 
+impl RawFrame {
+    /// Whether it can be a frame of the code with that `fingerprint`.
+    pub fn has_fingerprint(&self, fingerprint: u32) -> bool {
+        self.fingerprint == fingerprint || self.fingerprint == 0
+    }
+}
+
 impl Interpreter {
-    /// The thread state of the thread whose thread pointer is given, or zero.
+    /// The state of the thread whose thread pointer is given, or zero if it runs no frame.
     ///
-    /// Searching the list needs no knowledge of libc's thread-local storage. A state that is made
-    /// for a new thread bears its maker's id at first, but has no frame yet.
+    /// Searching the list needs no knowledge of libc's thread-local storage.
     #[inline(always)]
     pub fn thread(&self, memory: &impl Memory, thread_pointer: u64) -> u64 {
         let mut thread = memory.word(self.threads);
-        let mut frameless = 0;
         for _ in 0..MAX_THREADS {
-            if thread == 0 {
-                break;
-            }
-            let id = memory.field(thread, self.layout.thread_id);
-            let is_its_own = u64::from(thread_pointer.wrapping_sub(id) < MAX_PTHREAD_BYTES);
-            if is_its_own != 0 {
-                if self.layout.innermost(memory, thread) != 0 {
-                    return thread;
-                }
-                frameless = thread;
+            if thread == 0 || self.layout.is_running_on(memory, thread, thread_pointer) {
+                return thread;
             }
             thread = memory.field(thread, self.layout.thread_next);
         }
-        frameless
+        0
     }
 }
 
 impl FrameLayout {
+    /// Whether `thread` is the state of the thread whose thread pointer is given.
+    #[inline(always)]
+    pub fn is_of(&self, memory: &impl Memory, thread: u64, thread_pointer: u64) -> bool {
+        thread_pointer.wrapping_sub(memory.field(thread, self.thread_id)) < MAX_PTHREAD_BYTES
+    }
+
+    /// Likewise, and it has a frame. A state that is made for a new thread bears its maker's id
+    /// at first.
+    #[inline(always)]
+    pub fn is_running_on(&self, memory: &impl Memory, thread: u64, thread_pointer: u64) -> bool {
+        self.is_of(memory, thread, thread_pointer) && self.innermost(memory, thread) != 0
+    }
+
     /// The frame that `thread` is running, or zero.
     #[inline(always)]
     pub fn innermost(&self, memory: &impl Memory, thread: u64) -> u64 {
@@ -149,9 +164,12 @@ impl FrameLayout {
     #[inline(always)]
     pub fn fingerprint(&self, memory: &impl Memory, code: u64) -> u32 {
         let name = memory.field(memory.field(code, self.code_name), self.string_hash);
-        let file = memory.field(code, self.code_file) >> 4;
+        let parts = memory.field(code, self.code_file) ^ memory.field(code, self.code_lines) << 12;
         let line = memory.field(code, self.code_first_line) as u32;
-        name as u32 ^ file as u32 ^ line.wrapping_mul(0x9e37_79b9)
+        let mixed = name as u32 ^ (parts >> 4) as u32 ^ line.wrapping_mul(0x9e37_79b9);
+        // All ones, unless the name is zero.
+        let mask = ((name | name.wrapping_neg()).cast_signed() >> 63) as u32;
+        mixed & mask
     }
 
     /// Whether frames lie on a stack of the thread's, as from 3.11, and are not objects.

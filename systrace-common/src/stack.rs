@@ -53,7 +53,7 @@ pub struct StackStart {
     pub user: UserState,
 }
 
-/// A piece of native stack. A page that is not resident is left out.
+/// A piece of native stack.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct StackPage {
@@ -61,6 +61,8 @@ pub struct StackPage {
     pub header: Header,
     /// Where it was.
     pub address: u64,
+    /// 1, or 0 if it was not mapped in, which eBPF cannot change.
+    pub is_read: u64,
     /// What it held.
     pub bytes: [u8; PAGE_BYTES],
 }

@@ -11,7 +11,7 @@ use aya_ebpf::{
 use systrace_common::stack::{Inspection, TaskList, TaskState};
 
 use crate::{
-    sys::{self, STACK_LAYOUT, TASK_LAYOUT, read_kernel},
+    sys::{self, STACK_LAYOUT, TASK_LAYOUT, kernel_word},
     task::Task,
 };
 
@@ -26,7 +26,7 @@ static INSPECTED: Array<Inspection> = Array::with_max_entries(1, 0);
 fn list_processes(ctx: RawTracePointContext) {
     let layout = STACK_LAYOUT.load();
     let first = match ctx.arg(0) {
-        0 => read_kernel(sys::current_task(), layout.group_leader).unwrap_or(0),
+        0 => kernel_word(sys::current_task(), layout.group_leader),
         task => task,
     };
     list(first, layout.process_node, 0);
@@ -36,7 +36,7 @@ fn list_processes(ctx: RawTracePointContext) {
 #[raw_tracepoint]
 fn list_threads(ctx: RawTracePointContext) {
     let (layout, first) = (STACK_LAYOUT.load(), ctx.arg(0));
-    let signal: u64 = read_kernel(first, TASK_LAYOUT.load().signal).unwrap_or(0);
+    let signal: u64 = kernel_word(first, TASK_LAYOUT.load().signal);
     list(first, layout.thread_node, signal.wrapping_add(layout.signal_threads.into()));
 }
 
@@ -45,7 +45,7 @@ fn inspect(ctx: RawTracePointContext) {
     let task = Task(ctx.arg(0));
     if let Some(Inspection { state, user }) = sys::only(&INSPECTED) {
         task.read_user_state(task.registers().unwrap_or(0), user);
-        *state = state_of(task).unwrap_or_default();
+        *state = state_of(task);
     }
 }
 
@@ -54,29 +54,29 @@ fn inspect(ctx: RawTracePointContext) {
 fn list(mut task: u64, node: u32, head: u64) {
     let Some(list) = sys::only(&TASKS) else { return };
     for slot in &mut list.tasks {
-        *slot = TaskState { task, ..state_of(Task(task)).unwrap_or_default() };
+        *slot = state_of(Task(task));
         if task == 0 {
             break;
         }
-        let next = read_kernel::<u64>(task, node).filter(|&next| next != head);
-        task = next.map_or(0, |next| next.wrapping_sub(node.into()));
+        let next: u64 = kernel_word(task, node);
+        task = if next == head || next == 0 { 0 } else { next.wrapping_sub(node.into()) };
     }
     list.next = task;
 }
 
+/// What cannot be read is zero.
 #[inline(always)]
-fn state_of(task: Task) -> Option<TaskState> {
+fn state_of(task: Task) -> TaskState {
     let layout = STACK_LAYOUT.load();
-    let is_blocked = !task.can_run()? && !task.is_exiting();
+    let count = |field| kernel_word::<u64>(task.0, field);
+    let is_blocked = !task.can_run() && !task.is_exiting();
     // In this order: a thread counts a switch before it gives up its CPU.
-    let is_on_cpu = read_kernel::<u8>(task.0, layout.on_cpu)? != 0;
-    let switches = read_kernel::<u64>(task.0, layout.voluntary_switches)?
-        .wrapping_add(read_kernel(task.0, layout.involuntary_switches)?);
-    Some(TaskState {
+    let is_on_cpu = kernel_word::<u8>(task.0, layout.on_cpu) != 0;
+    TaskState {
         task: task.0,
-        switches,
-        tid: task.tid()?,
+        switches: count(layout.voluntary_switches).wrapping_add(count(layout.involuntary_switches)),
+        tid: task.tid().unwrap_or(0),
         is_on_cpu: is_on_cpu.into(),
         is_blocked: is_blocked.into(),
-    })
+    }
 }

@@ -53,7 +53,7 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
     let pid = child.pid()?;
     if child.tid()? != pid {
         let thread = Thread::of(child)?;
-        ring::send(&thread.header(Kind::THREAD_START), thread.process, UNCOUNTED);
+        ring::send_now(&thread.header(Kind::THREAD_START), thread.process);
         return None;
     }
     let start_ns = read_kernel(child.0, TASK_LAYOUT.load().start_boottime)?;

@@ -49,10 +49,10 @@ pub fn send_after<T>(stack: Stack, event: &T, process: Process, counter: u16) {
     }
 }
 
-/// Sends a piece of a stack, if `fill` says so. Stacks get only half of the ring, so that they
+/// Sends a piece of a stack. Stacks get only half of the ring, so that they
 /// are shed before any event is. Returns whether there was room.
 #[inline(always)]
-pub fn send_piece<T: Pod>(fill: impl FnOnce(&mut T) -> bool) -> bool {
+pub fn send_piece<T: Pod>(fill: impl FnOnce(&mut T)) -> bool {
     let used = EVENTS.query(BPF_RB_AVAIL_DATA.into());
     // Its event wakes the daemon if need be.
     used + size_of::<StackPage>() as u64 <= 2 * WAKE_AT_BYTES.load()

@@ -32,7 +32,7 @@ fn switch_out(task: Task, preempted: bool) -> Option<()> {
     let thread = Thread::current().filter(|_| !task.is_exiting())?;
     // A thread that yields, or is preempted on its way back to user space, is not flagged as
     // preempted, but its state shows that it can still run.
-    let runnable = preempted || task.can_run()?;
+    let runnable = preempted || task.can_run();
     let header = thread.header(if runnable { Kind::PREEMPTED } else { Kind::BLOCKED });
     let name = bpf_get_current_comm().ok()?;
     let cpu_ns = read_kernel(task.0, SCHED_LAYOUT.load().cpu_time)?;

@@ -1,7 +1,6 @@
 //! Copying the current thread's stack. The daemon unwinds and names it.
 
 use aya_ebpf::{
-    bindings::BPF_NOEXIST,
     macros::{map, perf_event, raw_tracepoint},
     maps::{Array, HashMap, LruHashMap},
     programs::{PerfEventContext, RawTracePointContext},
@@ -18,9 +17,12 @@ use systrace_common::{
 
 use crate::{
     ring,
-    sys::{self, REGISTERS, STACK_LAYOUT, UserMemory, read_kernel},
+    sys::{self, REGISTERS, STACK_LAYOUT, UserMemory, kernel_word, read_kernel, verified_once},
     task::{Task, Thread},
 };
+
+/// A flag in the lowest bit of a frame's address.
+const NOVEL: u64 = 1;
 
 #[map]
 pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -28,6 +30,11 @@ pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(M
 /// Hashes of the chains of Python functions that the daemon has been shown.
 #[map]
 static FAMILIAR: LruHashMap<u64, u8> = LruHashMap::with_max_entries(65536, 0);
+
+/// By task. This spares the search, which an idle thread's state can also break off: NUMA
+/// balancing unmaps pages until they are used.
+#[map]
+static THREAD_STATES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(65536, 0);
 
 /// How far into a task's kernel stack its user registers are.
 #[map]
@@ -70,7 +77,7 @@ impl Task {
 
     #[inline(always)]
     pub fn thread_pointer(self) -> u64 {
-        read_kernel(self.0, STACK_LAYOUT.load().thread_pointer).unwrap_or(0)
+        kernel_word(self.0, STACK_LAYOUT.load().thread_pointer)
     }
 
     #[inline(always)]
@@ -79,46 +86,64 @@ impl Task {
         let words = usize::from(REGISTERS.stack.max(REGISTERS.instruction)) + 1;
         sys::copy_kernel(&mut user.registers[..words], registers);
         user.thread_pointer = self.thread_pointer();
-        user.main_stack = read_kernel(self.0, layout.mm)
-            .and_then(|mm| read_kernel(mm, layout.mm_start_stack))
-            .unwrap_or(0);
+        user.main_stack = kernel_word(kernel_word(self.0, layout.mm), layout.mm_start_stack);
     }
 }
 
 /// Sends the current thread's stack, for the event that will have `header`.
 #[inline(always)]
 pub fn send(header: &Header, with_native: bool) -> Stack {
-    let Some(registers) = Task(sys::current_task()).registers() else { return Stack::Familiar };
-    let hash = send_python(header);
-    if with_native || hash == 0 {
-        send_native(header, registers);
-    }
-    if hash != 0 && FAMILIAR.get_ptr(hash).is_none() {
-        let _ = FAMILIAR.insert(hash, 0, BPF_NOEXIST.into());
-        return Stack::Novel;
-    }
-    Stack::Familiar
+    let Header { time_ns, pid, tid, drops, .. } = *header;
+    let is_novel = send_stack(time_ns, pid, tid, drops, with_native.into()) != 0;
+    if is_novel { Stack::Novel } else { Stack::Familiar }
 }
 
-/// The current thread's state in `interpreter`, or zero.
-#[inline(never)]
-pub fn python_thread(interpreter: &Interpreter) -> u64 {
-    interpreter.thread(&UserMemory, Task(sys::current_task()).thread_pointer())
-}
-
-/// Returns a hash of the functions, or zero if there are none.
-#[inline(never)]
-fn send_python(header: &Header) -> u64 {
-    let Some(interpreter) = sys::get(&INTERPRETERS, &header.pid) else { return 0 };
-    let layout = &interpreter.layout;
-    let mut next = layout.innermost(&UserMemory, python_thread(interpreter));
-    let mut hash = 0_u64;
-    for _ in 0..MAX_FRAMES / FRAMES_PER_PIECE {
-        if next == 0 {
-            break;
+verified_once! {
+    /// Returns 1 if the stack is novel.
+    fn send_stack(time_ns: u64, pid: u32, tid: u32, drops: u32, with_native: u32) -> u64 {
+        let Some(registers) = Task(sys::current_task()).registers() else { return 0 };
+        let innermost = sys::get(&INTERPRETERS, &pid)
+            .map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, python_thread(pid)));
+        let (mut next, mut novelty) = (innermost, 0);
+        for _ in 0..MAX_FRAMES / FRAMES_PER_PIECE {
+            if next == 0 {
+                break;
+            }
+            next = send_frames(time_ns, pid, tid, drops, next);
+            novelty |= next & NOVEL;
+            next &= !NOVEL;
         }
-        let fill = |piece: &mut PythonFrames| {
-            piece.header = Header { kind: Kind::PYTHON_FRAMES, ..*header };
+        if with_native != 0 || innermost == 0 {
+            send_native(Header { time_ns, pid, tid, kind: Kind::STACK_START, drops }, registers);
+        }
+        novelty
+    }
+
+    /// The current thread's state in the interpreter of its process `pid`, or zero.
+    pub fn python_thread(pid: u32) -> u64 {
+        let Some(interpreter) = sys::get(&INTERPRETERS, &pid) else { return 0 };
+        let (layout, task) = (&interpreter.layout, sys::current_task());
+        let thread_pointer = Task(task).thread_pointer();
+        let known = sys::copy(&THREAD_STATES, &task).unwrap_or(0);
+        if layout.is_running_on(&UserMemory, known, thread_pointer) {
+            return known;
+        }
+        match interpreter.thread(&UserMemory, thread_pointer) {
+            0 if layout.is_of(&UserMemory, known, thread_pointer) => known,
+            0 => 0,
+            found => {
+                let _ = THREAD_STATES.insert(task, found, 0);
+                found
+            }
+        }
+    }
+
+    /// Sends a piece from frame `first` on. Returns the frame after it or zero, and [`NOVEL`].
+    fn send_frames(time_ns: u64, pid: u32, tid: u32, drops: u32, first: u64) -> u64 {
+        let Some(Interpreter { layout, .. }) = sys::get(&INTERPRETERS, &pid) else { return 0 };
+        let (mut next, mut hash) = (first, u64::from(pid));
+        let is_sent = ring::send_piece(|piece: &mut PythonFrames| {
+            piece.header = Header { time_ns, pid, tid, kind: Kind::PYTHON_FRAMES, drops };
             for slot in &mut piece.frames {
                 if next == 0 {
                     slot.address = 0;
@@ -127,38 +152,46 @@ fn send_python(header: &Header) -> u64 {
                 let frame = layout.frame(&UserMemory, next);
                 let fingerprint = layout.fingerprint(&UserMemory, frame.code);
                 *slot = RawFrame { fingerprint, ..frame };
-                hash = hash.rotate_left(7) ^ u64::from(fingerprint ^ header.pid);
+                hash = hash.rotate_left(7) ^ u64::from(fingerprint);
                 next = layout.previous(&UserMemory, next);
             }
             piece.next = next;
-            true
-        };
-        if !ring::send_piece(fill) {
-            break;
+        });
+        if !is_sent {
+            return 0;
         }
+        let is_novel = FAMILIAR.get_ptr(hash).is_none() && FAMILIAR.insert(hash, 0, 0).is_ok();
+        next & !NOVEL | u64::from(is_novel)
     }
-    hash
 }
 
-#[inline(never)]
-fn send_native(header: &Header, registers: u64) {
+#[inline(always)]
+fn send_native(header: Header, registers: u64) {
     let mut addresses = 0..0;
-    ring::send_piece(|StackStart { header: its_header, user }| {
-        *its_header = Header { kind: Kind::STACK_START, ..*header };
+    ring::send_piece(|start: &mut StackStart| {
+        start.header = header;
+        let user = &mut start.user;
         Task(sys::current_task()).read_user_state(registers, user);
         let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
         addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
-        true
     });
     for page in 0..MAX_PAGES {
         let address = addresses.start.wrapping_add((page * PAGE_BYTES) as u64);
-        let fill = |piece: &mut StackPage| {
-            piece.header = Header { kind: Kind::STACK_PAGE, ..*header };
-            piece.address = address;
-            sys::copy_user(&mut piece.bytes, address)
-        };
-        if address >= addresses.end || !ring::send_piece(fill) {
+        let Header { time_ns, pid, tid, drops, .. } = header;
+        if address >= addresses.end || send_page(time_ns, pid, tid, drops, address) == 0 {
             break;
         }
+    }
+}
+
+verified_once! {
+    /// Returns 1 if there was room.
+    fn send_page(time_ns: u64, pid: u32, tid: u32, drops: u32, address: u64) -> u64 {
+        let fill = |piece: &mut StackPage| {
+            piece.header = Header { time_ns, pid, tid, kind: Kind::STACK_PAGE, drops };
+            piece.address = address;
+            piece.is_read = sys::copy_user(&mut piece.bytes, address).into();
+        };
+        ring::send_piece(fill).into()
     }
 }

@@ -47,6 +47,20 @@ set_by_the_loader!(
     WAKE_AT_BYTES: u64
 );
 
+/// Makes global functions, which the verifier checks once, whatever calls them and how often.
+/// Checked anew for each path and each turn of a loop, a stack is more than Linux 5.10 allows.
+/// They can take and return only integers.
+macro_rules! verified_once {
+    ($($(#[$doc:meta])* $visibility:vis fn $name:ident $arguments:tt -> u64 $body:block)*) => {$(
+        $(#[$doc])*
+        #[expect(unsafe_code, reason = "only an exported function is global")]
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        $visibility extern "C" fn $name $arguments -> u64 $body
+    )*};
+}
+pub(crate) use verified_once;
+
 /// An integer, for which any bytes are a valid value.
 pub trait Word {}
 impl Word for u8 {}
@@ -67,6 +81,15 @@ pub fn current_task() -> u64 {
 pub fn read_kernel<T: Word>(base: u64, offset: u32) -> Option<T> {
     // SAFETY: the helper turns a fault into an error.
     unsafe { bpf_probe_read_kernel(base.wrapping_add(offset.into()) as *const T) }.ok()
+}
+
+/// Zero if it cannot be read. In a loop, LLVM may take the payload of a `None` from a stack slot
+/// that it has never written, which Linux 5.10 refuses.
+#[inline(always)]
+pub fn kernel_word<T: Word + Pod>(base: u64, offset: u32) -> T {
+    let mut word = [T::zeroed()];
+    copy_kernel(&mut word, base.wrapping_add(offset.into()));
+    word[0]
 }
 
 #[inline(always)]
@@ -106,16 +129,13 @@ impl Memory for UserMemory {
     }
 }
 
-/// Builds an event in the ring itself. `fill` returns whether to keep it.
+/// Builds an event in the ring itself. Returns whether there was room.
 #[inline(always)]
-pub fn build_in<T: Pod>(ring: &RingBuf, flags: u64, fill: impl FnOnce(&mut T) -> bool) -> bool {
+pub fn build_in<T: Pod>(ring: &RingBuf, flags: u64, fill: impl FnOnce(&mut T)) -> bool {
     let Some(mut slot) = ring.reserve::<T>(0) else { return false };
     // SAFETY: the slot holds zeros or earlier events, and any bytes are a valid `T`.
-    if fill(unsafe { slot.assume_init_mut() }) {
-        slot.submit(flags);
-    } else {
-        slot.discard(flags);
-    }
+    fill(unsafe { slot.assume_init_mut() });
+    slot.submit(flags);
     true
 }
 
@@ -159,10 +179,14 @@ pub fn get<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static V> {
 }
 
 #[inline(always)]
-pub fn take<K>(map: &LruHashMap<K, u64>, key: &K) -> Option<u64> {
+pub fn copy<K>(map: &LruHashMap<K, u64>, key: &K) -> Option<u64> {
     // SAFETY: the value is copied at once, and only this thread uses the key.
-    let value = *unsafe { map.get(key) }?;
-    map.remove(key).ok().map(|()| value)
+    unsafe { map.get(key) }.copied()
+}
+
+#[inline(always)]
+pub fn take<K>(map: &LruHashMap<K, u64>, key: &K) -> Option<u64> {
+    copy(map, key).filter(|_| map.remove(key).is_ok())
 }
 
 /// Adds one to a counter in a map, which other CPUs may be raising too.

@@ -6,7 +6,9 @@ use systrace_common::{
     process::{Followed, MAX_PROCESSES},
 };
 
-use crate::sys::{self, PID_NAMESPACE, Process, SCHED_LAYOUT, TASK_LAYOUT, read_kernel};
+use crate::sys::{
+    self, PID_NAMESPACE, Process, SCHED_LAYOUT, TASK_LAYOUT, kernel_word, read_kernel,
+};
 
 #[map]
 pub static PROCESSES: HashMap<u32, Followed> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -39,15 +41,14 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn can_run(self) -> Option<bool> {
-        Some(read_kernel::<u32>(self.0, SCHED_LAYOUT.load().state)? == TASK_RUNNING)
+    pub fn can_run(self) -> bool {
+        kernel_word::<u32>(self.0, SCHED_LAYOUT.load().state) == TASK_RUNNING
     }
 
     /// A thread still runs and switches after its exit event, and would look alive forever.
     #[inline(always)]
     pub fn is_exiting(self) -> bool {
-        read_kernel::<u32>(self.0, SCHED_LAYOUT.load().flags)
-            .is_none_or(|flags| flags & PF_EXITING != 0)
+        kernel_word::<u32>(self.0, SCHED_LAYOUT.load().flags) & PF_EXITING != 0
     }
 
     /// `bpf_get_ns_current_pid_tgid` serves only the current task, and fails for one in a deeper

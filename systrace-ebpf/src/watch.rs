@@ -17,7 +17,7 @@ use systrace_common::{
 use crate::{
     ring,
     stack::{self, INTERPRETERS, Stack},
-    sys::{self, REGISTERS, UserMemory, read_kernel},
+    sys::{self, REGISTERS, UserMemory, kernel_word, read_kernel},
     task::{Task, Thread},
 };
 
@@ -54,9 +54,9 @@ fn handle(address: u64) -> Option<()> {
         }
         (Subject::CODE, _, -1 | 1) => {
             let interpreter = sys::get(&INTERPRETERS, &thread.pid)?;
-            let (layout, state) = (&interpreter.layout, stack::python_thread(interpreter));
-            let words = (0..REGISTERS.dwarf.len() as u32)
-                .map(|index| read_kernel(registers, 8 * index).unwrap_or(0));
+            let (layout, state) = (&interpreter.layout, stack::python_thread(thread.pid));
+            let words =
+                (0..REGISTERS.dwarf.len() as u32).map(|index| kernel_word(registers, 8 * index));
             reference =
                 Reference::observe(layout, &UserMemory, state, address, watch, change > 0, words);
             if change < 0 {
@@ -65,7 +65,7 @@ fn handle(address: u64) -> Option<()> {
                 reference.has(Reference::MAY_BE_CALL).then_some(Kind::CODE_TAKEN)?
             }
         }
-        (Subject::CODE, _, ..-1 | 2..) => Kind::CODE_JUMPED,
+        (Subject::CODE, ..) => Kind::CODE_JUMPED,
         _ => return None,
     };
 

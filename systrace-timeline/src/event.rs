@@ -141,14 +141,20 @@ impl Event {
         })
     }
 
-    /// Calls `visit` with the event, or with each of the samples that it stands for.
-    pub fn each_sample<E>(&self, mut visit: impl FnMut(&Self) -> Result<(), E>) -> Result<(), E> {
+    /// Calls `visit` with the event, or with each of the samples that it stands for. A count that
+    /// runs past `end_ns` is not believed.
+    pub fn each_sample<E>(
+        &self,
+        end_ns: u64,
+        mut visit: impl FnMut(&Self) -> Result<(), E>,
+    ) -> Result<(), E> {
         let Some(sample) = self.as_sample().filter(|sample| sample.count != 1) else {
             return visit(self);
         };
         let mut single = self.clone();
         single.args.retain(|(name, _)| &**name != COUNT);
-        (0..sample.count).try_for_each(|index| {
+        let room = end_ns.saturating_sub(self.start_ns).checked_div(sample.period_ns).unwrap_or(0);
+        (0..sample.count.min(room.saturating_add(2))).try_for_each(|index| {
             single.start_ns = self.start_ns.saturating_add(index.saturating_mul(sample.period_ns));
             visit(&single)
         })

@@ -159,6 +159,17 @@ class Trainer:
         yield
 
 
+def make_step(loss):
+    def step(inside):
+        loss([]), loss([])
+        inside.append(now())
+
+    return step
+
+
+made_step = make_step(lambda inside: None)
+
+
 def call(count):
     for _ in range(count):
         timed(work)

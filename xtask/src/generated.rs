@@ -7,9 +7,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use sha2::{Digest as _, Sha256};
-use xshell::Cmd;
+use xshell::{Cmd, cmd};
 
 use crate::{setup, workspace::Workspace};
 
@@ -68,8 +68,15 @@ pub fn ebpf_cargo<'a>(
     subcommand: &str,
     architecture: &str,
 ) -> Result<Cmd<'a>> {
-    // Without debug information the objects hold no path of the machine that built them.
-    let flags = format!("--cfg=bpf_target_arch=\"{architecture}\"");
+    let mut flags = vec![format!("--cfg=bpf_target_arch=\"{architecture}\"")];
+    // Global functions need BTF, which is made from debug information.
+    flags.extend(["-Cdebuginfo=2", "-Clink-arg=--btf"].map(String::from));
+    // That must hold no path of the machine that built it.
+    let cargo_home = env::var_os("CARGO_HOME").context("run this as `cargo xtask`")?;
+    let registries = workspace.shell.read_dir(Path::new(&cargo_home).join("registry/src"))?;
+    let sources = [workspace.shell.current_dir(), setup::rust_source(workspace)?];
+    let remap = |folder: PathBuf| format!("--remap-path-prefix={}=", folder.display());
+    flags.extend(sources.into_iter().chain(registries).map(remap));
     Ok(setup::cargo_building_std(workspace, subcommand, "core")?
         .args([
             "--manifest-path=systrace-ebpf/Cargo.toml",
@@ -78,7 +85,7 @@ pub fn ebpf_cargo<'a>(
         ])
         .env("CARGO_TARGET_DIR", ebpf_target(workspace, architecture))
         .env("AYA_BPF_TARGET_ARCH", architecture)
-        .env("CARGO_ENCODED_RUSTFLAGS", flags))
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
 }
 
 fn ebpf_target(workspace: &Workspace, architecture: &str) -> PathBuf {
@@ -86,6 +93,7 @@ fn ebpf_target(workspace: &Workspace, architecture: &str) -> PathBuf {
 }
 
 pub fn build_ebpf(workspace: &Workspace) -> Result<()> {
+    setup::debian_packages(workspace, &["llvm"])?;
     let inherited = env::var_os("PATH").unwrap_or_default();
     let path = [setup::bpf_linker(workspace)?].into_iter().chain(env::split_paths(&inherited));
     let path = env::join_paths(path)?;
@@ -93,8 +101,11 @@ pub fn build_ebpf(workspace: &Workspace) -> Result<()> {
         ebpf_cargo(workspace, "build", architecture)?.env("PATH", &path).run()?;
         let built =
             ebpf_target(workspace, architecture).join("bpfel-unknown-none/release/systrace-ebpf");
-        let object = workspace.shell.read_binary_file(built)?;
-        workspace.shell.write_file(format!("systrace-daemon/objects/{architecture}.o"), object)?;
+        cmd!(
+            workspace.shell,
+            "llvm-strip --strip-debug {built} -o systrace-daemon/objects/{architecture}.o"
+        )
+        .run()?;
     }
     EBPF.stamp(workspace)
 }

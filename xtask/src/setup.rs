@@ -95,7 +95,7 @@ pub fn cargo_building_std<'a>(
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_source(workspace)?))
 }
 
-fn rust_source(workspace: &Workspace) -> Result<PathBuf> {
+pub fn rust_source(workspace: &Workspace) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let shell = &workspace.shell;
     let version = cmd!(shell, "rustc --version").read()?;

@@ -11,7 +11,7 @@ use std::{
 use serde::Serialize;
 use systrace_timeline::{
     Column, Job, Recording,
-    proto::{LedgerRow, Process, collector_status::State, loss::Cause},
+    proto::{LedgerRow, Loss, Process, collector_status::State, loss::Cause},
 };
 
 pub use self::unseen::of_stacks as unseen_of_stacks;
@@ -83,11 +83,16 @@ impl Report {
     }
 }
 
+/// Such a loss leaves every span and step as it is.
+pub fn is_of_stacks(loss: &Loss) -> bool {
+    matches!(loss.cause(), Cause::StackShed | Cause::SamplerLate)
+}
+
 pub fn lost_events(jobs: &[Job]) -> u64 {
     let of_events = jobs
         .iter()
         .flat_map(|job| &job.losses)
-        .filter(|loss| !matches!(loss.cause(), Cause::TooManyProcesses | Cause::StackShed));
+        .filter(|loss| loss.cause() != Cause::TooManyProcesses && !is_of_stacks(loss));
     of_events.fold(0, |total, loss| total.saturating_add(loss.count))
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_timeline::{
     Job, Recording,
-    proto::{CollectorStatus, Process, collector_status::State, loss::Cause},
+    proto::{CollectorStatus, Loss, Process, collector_status::State, loss::Cause},
 };
 
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
@@ -16,7 +16,8 @@ pub fn list(recording: &Recording) -> Vec<String> {
     let mut sentences = recording.damage.clone();
     for job in &recording.jobs {
         let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
-        let of_job = [losses(job), blind_spots(job), whole_job(job)].concat().into_iter();
+        let of_job =
+            [losses(job.losses.iter()), blind_spots(job), whole_job(job)].concat().into_iter();
         sentences.extend(of_job.map(|sentence| {
             if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
         }));
@@ -34,16 +35,20 @@ pub fn of_stacks(recording: &Recording) -> Vec<String> {
     let broken =
         statuses.filter(|status| status.collector == "stacks" && status.state() == State::Broken);
     let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
-    sentences.into_iter().collect()
+    let lost = recording
+        .jobs
+        .iter()
+        .flat_map(|job| losses(job.losses.iter().filter(|loss| super::is_of_stacks(loss))));
+    sentences.into_iter().chain(lost).collect()
 }
 
 fn not_recorded(status: &CollectorStatus) -> String {
     format!("{} not recorded: {}", status.subject, status.reason)
 }
 
-fn losses(job: &Job) -> Vec<String> {
+fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
     let mut totals: BTreeMap<Cause, u64> = BTreeMap::new();
-    for loss in &job.losses {
+    for loss in losses {
         let total = totals.entry(loss.cause()).or_default();
         *total = total.saturating_add(loss.count);
     }
@@ -64,6 +69,9 @@ fn losses(job: &Job) -> Vec<String> {
         ),
         Cause::Unwatched => {
             format!("{count} garbage collections were missed, on threads that had just started")
+        }
+        Cause::SamplerLate => {
+            "the daemon was held up, and for a while did not sample blocked threads".into()
         }
         Cause::Unspecified => format!("{count} events were lost"),
     };

@@ -13,7 +13,11 @@ use gimli::{
 
 use super::{Elf, Library};
 
-const MAX_INDEX_BYTES: u64 = 64 << 20;
+const MAX_INDEX_BYTES: u64 = 32 << 20;
+/// Real ones have a few dozen.
+const MAX_EXPRESSION_BYTES: usize = 128;
+/// No architecture has general registers with higher numbers.
+const MAX_REGISTER: u16 = 32;
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 const MAX_ENTRY_BYTES: usize = 1 << 20;
 const VENDOR: Vendor =
@@ -65,6 +69,8 @@ pub struct CallFrames {
     section: Vec<u8>,
     section_address: u64,
     section_offset: u64,
+    /// A bound on the memory that it takes.
+    pub bytes_read: usize,
 }
 
 impl CallFrames {
@@ -76,11 +82,13 @@ impl CallFrames {
         let header = EhFrameHdr::new(&index, LittleEndian).parse(&bases, 8).ok()?;
         let section_address = header.eh_frame_ptr().direct().ok()?;
         let Range { start, end } = elf.rest_of_segment(section_address)?;
+        let end = end.min(library.file.metadata().ok()?.len()).max(start);
         Some(Self {
             bases: bases.set_eh_frame(section_address),
             section: vec![0; (end - start).min(MAX_SECTION_BYTES) as usize],
             section_address,
             section_offset: start,
+            bytes_read: index.len(),
             index,
             library,
         })
@@ -128,6 +136,7 @@ impl CallFrames {
         self.library.file.read_exact_at(&mut length, offset).ok()?;
         let length =
             Some(4 + u32::from_le_bytes(length) as usize).filter(|&n| n <= MAX_ENTRY_BYTES)?;
+        self.bytes_read += length;
         let entry = self.section.get_mut(start..)?.get_mut(..length)?;
         self.library.file.read_exact_at(entry, offset).ok().map(|()| start + length)
     }
@@ -141,8 +150,10 @@ fn convert(
 ) -> Option<Rule> {
     let mut context = UnwindContext::new();
     let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
-    let bytes =
-        |expression: &UnwindExpression<usize>| Some(expression.get(section).ok()?.0.to_vec());
+    let bytes = |expression: &UnwindExpression<usize>| {
+        (expression.length <= MAX_EXPRESSION_BYTES).then_some(())?;
+        Some(expression.get(section).ok()?.0.to_vec())
+    };
     let saved = |(Register(number), rule): &(Register, RegisterRule<usize>)| {
         let saved = match rule {
             RegisterRule::Undefined => Saved::Nowhere,
@@ -153,7 +164,7 @@ fn convert(
             RegisterRule::ValExpression(expression) => Saved::IsExpression(bytes(expression)?),
             _ => return None,
         };
-        Some((*number, saved))
+        (*number < MAX_REGISTER).then_some((*number, saved))
     };
     Some(Rule {
         cfa: match row.cfa() {

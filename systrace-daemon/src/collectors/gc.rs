@@ -9,10 +9,10 @@ use systrace_common::{
     event::Collection,
     watch::{GENERATIONS, GenerationStats},
 };
-use systrace_timeline::{End, Event, Role, Value};
+use systrace_timeline::{End, Event, Role, Value, proto::loss::Cause};
 
 use super::Output;
-use crate::stacks::Ticket;
+use crate::{catalog::GC, stacks::Ticket};
 
 type Stats = [GenerationStats; GENERATIONS];
 
@@ -49,7 +49,8 @@ impl Gc {
         if let Some((before, since_ns)) =
             self.total.take().filter(|&(before, _)| total(&stats) > before)
         {
-            out.push(Output::MissedCollections { count: total(&stats) - before, since_ns });
+            let (count, during) = (total(&stats) - before, since_ns..event.header.time_ns);
+            out.push(Output::Missed { collector: GC, cause: Cause::Unwatched, count, during });
         }
         let span =
             Event::open_span(self.process, tid, event.header.time_ns, self.name.clone(), Role::Gc);
@@ -58,9 +59,8 @@ impl Gc {
 
     pub fn end(&mut self, event: &Collection, out: &mut Vec<Output>) {
         let is_its_own = |attempt: &Attempt| attempt.span.tid == event.header.tid;
-        let Some(index) = self.attempts.iter().position(is_its_own) else { return };
-        let Attempt { mut span, stats, stack } = self.attempts.swap_remove(index);
-        self.attempts.clear();
+        let attempt = self.attempts.drain(..).find(is_its_own);
+        let Some(Attempt { mut span, stats, stack }) = attempt else { return };
         self.total = Some((total(&event.stats), event.header.time_ns));
 
         let mut generations = (0..).zip(stats.iter().zip(event.stats));
@@ -137,9 +137,13 @@ mod tests {
 
     #[test]
     fn collections_on_a_thread_that_is_not_watched_are_counted() {
-        assert_eq!(
-            play(&[(1, '+', 5), (1, '-', 5), (1, '+', 8)]),
-            ["MissedCollections { count: 3, since_ns: 1 }"]
-        );
+        let missed = play(&[(1, '+', 5), (1, '-', 5), (1, '+', 8)]).concat();
+        assert!(missed.ends_with("cause: Unwatched, count: 3, during: 1..2 }"), "{missed}");
+    }
+
+    #[test]
+    fn a_thread_that_found_another_collecting_has_begun_nothing() {
+        let writes = [(2, '+', 5), (1, '-', 6), (2, '+', 6), (2, '-', 7)];
+        assert_eq!(play(&writes), ["2 2..Some(3) [Integer(1), Integer(10)]"]);
     }
 }

@@ -9,12 +9,13 @@ mod python;
 mod samples;
 mod sched;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 pub use python::{Function, Functions};
 use systrace_timeline::{
     End, Event, Role,
     ledger::{InFlight, OnCpu},
+    proto::loss::Cause,
 };
 
 use self::{
@@ -46,9 +47,12 @@ pub enum Output {
         tid: u32,
         time_ns: u64,
     },
-    MissedCollections {
+    /// What a collector knows that it has not seen.
+    Missed {
+        collector: &'static str,
+        cause: Cause,
         count: u64,
-        since_ns: u64,
+        during: Range<u64>,
     },
     Ran(OnCpu),
     ThreadNamed {
@@ -170,14 +174,16 @@ impl Collectors {
     }
 
     /// Gives out what is held back only to save space.
-    pub fn flush(&mut self, out: &mut Vec<Output>) {
+    pub fn flush(&mut self, now_ns: u64, out: &mut Vec<Output>) {
+        self.python.forget_idle_threads(now_ns);
+        self.samples.notice_lapse(now_ns, out);
         self.samples.flush(out);
     }
 
     /// Ends all that is in flight, because the process exited or events were dropped.
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
         self.end_calls(how, time_ns, out);
-        self.flush(out);
+        self.samples.flush(out);
         if let Some(sched) = &mut self.sched {
             sched.end_all(how, time_ns, out);
         }

@@ -4,10 +4,16 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use systrace_timeline::{Event, Sample};
+use systrace_timeline::{Event, Sample, proto::loss::Cause};
 
 use super::Output;
-use crate::stacks::{Tick, Ticket, Wait};
+use crate::{
+    catalog::STACKS,
+    stacks::{Tick, Ticket, Wait},
+};
+
+/// A lapse of the sampler that is longer than this is recorded.
+const MAX_LAPSE_NS: u64 = 1_000_000_000;
 
 struct Run {
     wait: Arc<Wait>,
@@ -21,11 +27,13 @@ pub struct Samples {
     period_ns: u64,
     /// By thread.
     runs: BTreeMap<u32, Run>,
+    /// Of the last tick, or the end of the last lapse that was recorded.
+    ticked_ns: Option<u64>,
 }
 
 impl Samples {
     pub fn new(process: u32, period_ns: u64) -> Self {
-        Self { process, period_ns, runs: BTreeMap::new() }
+        Self { process, period_ns, runs: BTreeMap::new(), ticked_ns: None }
     }
 
     pub fn running(&self, tid: u32, time_ns: u64, stack: Ticket) -> Output {
@@ -34,6 +42,8 @@ impl Samples {
     }
 
     pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
+        self.notice_lapse(tick.time_ns, out);
+        self.ticked_ns = self.ticked_ns.max(Some(tick.time_ns));
         let mut before = std::mem::take(&mut self.runs);
         for wait in &tick.waits {
             let mut run = match before.remove(&wait.tid) {
@@ -59,6 +69,17 @@ impl Samples {
         }
     }
 
+    /// The daemon may have been stopped, or held up by a process whose memory cannot be read.
+    pub fn notice_lapse(&mut self, now_ns: u64, out: &mut Vec<Output>) {
+        let is_long_ago =
+            |ticked_ns: &u64| now_ns.saturating_sub(*ticked_ns) > self.period_ns + MAX_LAPSE_NS;
+        if let Some(since_ns) = self.ticked_ns.filter(is_long_ago) {
+            let (cause, count) = (Cause::SamplerLate, (now_ns - since_ns) / self.period_ns);
+            out.push(Output::Missed { collector: STACKS, cause, count, during: since_ns..now_ns });
+            self.ticked_ns = Some(now_ns);
+        }
+    }
+
     fn record(&self, run: &Run) -> Option<Output> {
         let sample = Sample { is_blocked: true, period_ns: self.period_ns, count: run.count };
         let event = Event::sample(self.process, run.wait.tid, run.start_ns, sample);
@@ -79,8 +100,10 @@ mod tests {
         for (time_ns, wait) in
             [(100, &long), (111, &long), (119, &long), (140, &long), (150, &short)]
         {
-            samples
-                .tick(&Tick { pid: 1, process: 1, time_ns, waits: vec![wait.clone()] }, &mut out);
+            samples.tick(
+                &Tick { pid: 1, process: 1, time_ns, read_ns: time_ns, waits: vec![wait.clone()] },
+                &mut out,
+            );
             if time_ns == 111 {
                 samples.flush(&mut out);
                 samples.flush(&mut out);
@@ -91,5 +114,13 @@ mod tests {
         let runs: Vec<_> =
             events.map(|event| (event.start_ns, event.as_sample().unwrap().count)).collect();
         assert_eq!(runs, [(100, 2), (120, 3), (150, 1)]);
+
+        out.clear();
+        [MAX_LAPSE_NS, 2 * MAX_LAPSE_NS, 2 * MAX_LAPSE_NS + 1]
+            .into_iter()
+            .for_each(|now_ns| samples.notice_lapse(now_ns, &mut out));
+        assert!(
+            matches!(&out[..], [Output::Missed { during, .. }] if *during == (150..2 * MAX_LAPSE_NS))
+        );
     }
 }

@@ -97,7 +97,7 @@ impl Player {
                 )
             }
             ref other => {
-                format!("{} {} {other:?} {:?}", event.name, event.start_ns, &event.args[1..])
+                format!("{} {} {other:?} {:?}", event.name, event.start_ns, event.args)
             }
         };
         let recorded = self.outputs.iter().filter_map(|output| match output {

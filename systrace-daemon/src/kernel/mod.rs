@@ -16,7 +16,7 @@ use std::{io, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     maps::Map,
     programs::{Program, ProgramError, RawTracePoint},
 };
@@ -32,7 +32,7 @@ use systrace_common::{
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
 pub use uprobes::{Attachment, Uprobes};
-pub use watchpoints::{WATCHPOINTS, Watchpoints};
+pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
 
 #[cfg(target_arch = "x86_64")]
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
@@ -103,6 +103,8 @@ impl Kernel {
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
+            // A full log of these loops would take minutes to write.
+            .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("TASK_LAYOUT", bytes_of(&layout.task), true)
             .override_global("PID_NAMESPACE", bytes_of(&layout.namespace), true)
             .override_global("SCHED_LAYOUT", bytes_of(&sched_layout), true)

@@ -3,7 +3,7 @@
 //! Detaching waits for a grace period, once for each classic uprobe but once for a whole link.
 //! That is the difference between seconds and a blink for each process.
 
-#![expect(unsafe_code, reason = "two bpf() commands that aya does not wrap")]
+#![expect(unsafe_code, reason = "bpf() commands that aya does not wrap")]
 
 use std::{
     collections::HashSet,
@@ -19,7 +19,7 @@ use std::{
 use anyhow::{Context as _, Result, bail, ensure};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
-    Object,
+    Function, Object,
     generated::{
         bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_cmd, bpf_prog_type::BPF_PROG_TYPE_KPROBE,
     },
@@ -50,7 +50,10 @@ impl MultiProgram {
         object.relocate_maps(maps.into_iter(), &text_sections)?;
         object.relocate_calls(&text_sections)?;
         let program = object.programs.get(name).context("the program is missing")?;
-        let instructions = &object.functions[&program.function_key()].instructions;
+        let Function { instructions, func_info, func_info_rec_size, .. } =
+            &object.functions[&program.function_key()];
+        // These tell the verifier which functions are global.
+        let (btf, functions) = (loaded_btf(ebpf)?, func_info.func_info_bytes());
 
         let mut attributes = zeroed_attributes();
         attributes.__bindgen_anon_3.prog_type = BPF_PROG_TYPE_KPROBE as u32;
@@ -58,7 +61,11 @@ impl MultiProgram {
         attributes.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
         attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
         attributes.__bindgen_anon_3.license = program.license.as_ptr() as u64;
-        // SAFETY: the instructions and the licence outlive the call.
+        attributes.__bindgen_anon_3.prog_btf_fd = btf.as_raw_fd().cast_unsigned();
+        attributes.__bindgen_anon_3.func_info = functions.as_ptr() as u64;
+        attributes.__bindgen_anon_3.func_info_cnt = func_info.len() as u32;
+        attributes.__bindgen_anon_3.func_info_rec_size = *func_info_rec_size as u32;
+        // SAFETY: the instructions, the functions and the licence outlive the call.
         let program = Self(unsafe { bpf_open(bpf_cmd::BPF_PROG_LOAD, &attributes) }?);
 
         // The first kernels with these links fired for the main thread only. The commit that
@@ -88,4 +95,13 @@ impl MultiProgram {
         // SAFETY: the path and the offsets outlive the call.
         unsafe { bpf_open(bpf_cmd::BPF_LINK_CREATE, &attributes) }
     }
+}
+
+/// The object's own BTF, which aya has loaded for its other programs.
+fn loaded_btf(ebpf: &Ebpf) -> Result<OwnedFd> {
+    let id = ebpf.programs().find_map(|(_, program)| program.info().ok()?.btf_id());
+    let mut attributes = zeroed_attributes();
+    attributes.__bindgen_anon_6.__bindgen_anon_1.btf_id = id.context("the programs have no BTF")?;
+    // SAFETY: the command takes no pointer.
+    Ok(unsafe { bpf_open(bpf_cmd::BPF_BTF_GET_FD_BY_ID, &attributes) }?)
 }

@@ -17,15 +17,20 @@ use aya::{
     Ebpf,
     maps::{HashMap, MapData},
     programs::{PerfEvent, ProgramFd},
+    util::KernelVersion,
 };
 use bytemuck::cast;
+use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::{probe::SiteKey, watch::Watch};
 
-use super::{program, site_key, sys};
+use super::{host, program, site_key, sys};
 
 /// x86-64 has four debug registers, and aarch64 at least as many in practice. One is left for a
 /// debugger.
 pub const WATCHPOINTS: usize = 3;
+const MAX_EVENTS: usize = 16 << 10;
+/// Watchpoints times CPUs, on a kernel where the cost of each follows that.
+const MAX_WALK: usize = 256 << 10;
 const TRIAL_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Watchpoints {
@@ -33,6 +38,15 @@ pub struct Watchpoints {
     watches: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Watch>()]>,
     /// Whether a new thread gets the watchpoints of the one that started it.
     pub are_inherited: bool,
+    most_events: usize,
+    /// Each event holds a clone.
+    events: Arc<()>,
+}
+
+/// One thread traps on one address until this is dropped.
+pub struct WatchEvent {
+    _descriptor: OwnedFd,
+    _counted: Arc<()>,
 }
 
 impl Watchpoints {
@@ -41,17 +55,23 @@ impl Watchpoints {
         handler.load().context("loading the watchpoint handler")?;
         let program = handler.fd()?.try_clone()?;
         let watches = super::take_map(ebpf, "WATCHES")?.try_into()?;
-        let mut watchpoints = Self { program, watches, are_inherited: true };
-        if watchpoints.try_on_a_thread().is_err() {
-            watchpoints.are_inherited = false;
-            watchpoints.try_on_a_thread()?;
-        }
-        Ok(watchpoints)
+        // Before Linux 6.1, a watchpoint that comes or goes has the kernel walk all others once
+        // for each CPU. No thread of the job should pay much for that, and none as it starts.
+        let is_cheap = host::check_kernel()? >= KernelVersion::new(6, 1, 0);
+        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let descriptors = getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 4;
+        let most_events = descriptors.min(if is_cheap { MAX_EVENTS } else { MAX_WALK / cpus });
+        let watchpoints =
+            Self { program, watches, are_inherited: is_cheap, most_events, events: Arc::default() };
+        watchpoints.try_on_a_thread().map(|()| watchpoints)
     }
 
-    /// Makes thread `tid` trap on writes to `address`, until the result is dropped.
-    pub fn attach(&self, tid: u32, address: u64) -> io::Result<OwnedFd> {
-        sys::watch(self.program.as_fd(), tid, address, self.are_inherited)
+    pub fn attach(&self, tid: u32, address: u64) -> io::Result<WatchEvent> {
+        if Arc::strong_count(&self.events) > self.most_events {
+            return Err(io::Error::other("the jobs have too many threads for this kernel"));
+        }
+        let descriptor = sys::watch(self.program.as_fd(), tid, address, self.are_inherited)?;
+        Ok(WatchEvent { _descriptor: descriptor, _counted: self.events.clone() })
     }
 
     /// Makes those traps events.

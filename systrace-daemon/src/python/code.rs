@@ -31,14 +31,16 @@ impl Code {
             && matches!(memory.word(code), 0 | 0x1_0000_0000..0x1_0000_0000_0000);
         (!is_freed
             && objects.is_a(code, "code")
-            && python.fingerprint(memory, code) == frame.fingerprint)
-            .then_some(())?;
+            && frame.has_fingerprint(python.fingerprint(memory, code)))
+        .then_some(())?;
         let instructions = memory.field(code, layout.object_size) as u32;
         Some(Self {
             name: objects.string(memory.field(code, layout.code_full_name))?.into(),
             file: objects.string(memory.field(code, layout.frames.code_file))?.into(),
             first_line: objects.int(code, layout.frames.code_first_line).cast_signed(),
-            line_table: objects.bytes(memory.field(code, layout.code_lines)).unwrap_or_default(),
+            line_table: objects
+                .bytes(memory.field(code, layout.frames.code_lines))
+                .unwrap_or_default(),
             bytecode_bytes: 2 * u64::from(instructions),
             is_hidden: python.minor >= 11
                 && objects.int(code, layout.code_first_traceable) >= instructions,

@@ -43,7 +43,6 @@ pub struct Layout {
     pub first_shim_owner: u32,
     pub code_flags: u32,
     pub code_constants: u32,
-    pub code_lines: u32,
     pub code_full_name: u32,
     pub code_bytecode: u32,
     pub code_first_traceable: u32,

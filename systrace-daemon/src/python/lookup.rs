@@ -1,8 +1,8 @@
 //! From an entry such as `module@Class@method` to its code object, by way of `sys.modules`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result};
 use systrace_common::{
     python::Memory as _,
     watch::{Subject, Watch},
@@ -19,10 +19,11 @@ const RESUMABLE: u32 = 0x20 | 0x80 | 0x200;
 /// From 3.12, a count with this bit is never written.
 const IMMORTAL: u32 = 1 << 31;
 const MAX_WRAPPERS: usize = 16;
+const MAX_CELLS: usize = 32;
 const MAX_BASES: usize = 64;
 
 /// The modules of one process. There are thousands, so each name is read once.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Modules {
     /// The dictionary's keys and length when it was last read.
     shape: (u64, u64),
@@ -78,8 +79,9 @@ impl Modules {
                 .with_context(|| format!("{owner} has no {name}"))?;
         }
         let name = entry.names.last().map_or("", String::as_str);
-        let code =
-            code_of(objects, object, name).with_context(|| format!("{path} cannot be timed"))?;
+        let code = code_of(objects, object, name).with_context(|| {
+            format!("{path} cannot be timed: it is not a function written in Python")
+        })?;
         Ok(Callable {
             code,
             fingerprint: python.fingerprint(memory, code),
@@ -97,7 +99,7 @@ fn attribute(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
         return bases.find_map(|base| objects.get(memory.field(base, layout.type_dict), name));
     }
     own_attribute(objects, object, name).or_else(|| {
-        let code = code_of(objects, object, "").ok()?;
+        let code = code_of(objects, object, "")?;
         let mut constants = objects.items(memory.field(code, layout.code_constants));
         constants
             .find(|&constant| objects.is_a(constant, "code") && is_called(objects, constant, name))
@@ -110,44 +112,40 @@ fn own_attribute(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
 }
 
 /// The code behind any decorators. A wrapper's own code is shared by all that it wraps.
-fn code_of(objects: Objects<'_>, mut object: u64, name: &str) -> Result<u64> {
+fn code_of(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
     let Objects { layout, memory, .. } = objects;
+    let object = unwrapped(objects, object);
+    if objects.is_a(object, "code") {
+        return Some(object);
+    }
+    let code = |function: u64| {
+        objects.is_a(function, "function").then(|| memory.field(function, layout.function_code))
+    };
+    let own = code(object)?;
+    // A decorator that does without `functools.wraps` still holds the function in its closure.
+    let mut queue = VecDeque::from([object]);
     for _ in 0..MAX_WRAPPERS {
-        let is_descriptor = ["staticmethod", "classmethod", "method", "property"]
-            .iter()
-            .any(|r#type| objects.is_a(object, r#type));
-        let wrapped = if is_descriptor {
+        let Some(function) = queue.pop_front() else { break };
+        if let Some(code) = code(function).filter(|&code| is_called(objects, code, name)) {
+            return Some(code);
+        }
+        let cells = objects.items(memory.field(function, layout.function_closure)).take(MAX_CELLS);
+        let held = cells.filter_map(|cell| Some(unwrapped(objects, objects.first_field(cell)?)));
+        queue.extend(held.filter(|&held| code(held).is_some()));
+    }
+    Some(own)
+}
+
+fn unwrapped(objects: Objects<'_>, object: u64) -> u64 {
+    let wrapped = |&object: &u64| {
+        let descriptors = ["staticmethod", "classmethod", "method", "property"];
+        if descriptors.iter().any(|r#type| objects.is_a(object, r#type)) {
             objects.first_field(object)
         } else {
             own_attribute(objects, object, "__wrapped__")
-        };
-        if let Some(wrapped) = wrapped {
-            object = wrapped;
-            continue;
         }
-        if objects.is_a(object, "code") {
-            return Ok(object);
-        }
-        ensure!(objects.is_a(object, "function"), "it is not a function written in Python");
-        let code = memory.field(object, layout.function_code);
-        if name.is_empty() || is_called(objects, code, name) {
-            return Ok(code);
-        }
-        // Under another name it is an alias, or a wrapper that did without `functools.wraps`.
-        let cells = objects.items(memory.field(object, layout.function_closure));
-        let held: Vec<_> = cells
-            .filter_map(|cell| objects.first_field(cell))
-            .filter(|&held| objects.is_a(held, "function"))
-            .collect();
-        let is_it =
-            |&&held: &&u64| is_called(objects, memory.field(held, layout.function_code), name);
-        object = match (held.iter().find(is_it), &held[..]) {
-            (Some(&held), _) | (None, &[held]) => held,
-            (None, []) => return Ok(code),
-            (None, _) => bail!("its decorator hides it. Have that use functools.wraps"),
-        };
-    }
-    bail!("it has more than {MAX_WRAPPERS} decorators")
+    };
+    std::iter::successors(Some(object), wrapped).take(MAX_WRAPPERS).last().unwrap_or(object)
 }
 
 fn is_called(objects: Objects<'_>, code: u64, name: &str) -> bool {

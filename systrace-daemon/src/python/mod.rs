@@ -40,6 +40,13 @@ pub struct Frames {
     pub is_cut: bool,
 }
 
+impl Frames {
+    /// Whether they reach the outermost.
+    pub fn are_whole(&self) -> bool {
+        !self.is_cut && self.frames.last().is_none_or(|frame| frame.code != 0)
+    }
+}
+
 impl Python {
     pub fn interpreter(&self) -> Interpreter {
         let threads = self.address.wrapping_add(self.layout.interpreter_threads.into());
@@ -72,14 +79,25 @@ impl Python {
 
     /// The frames of `thread`, without their fingerprints.
     pub fn frames(&self, memory: &Remote, thread: u64) -> Frames {
+        let mut frames = Frames::default();
+        self.walk(memory, self.layout.frames.innermost(memory, thread), &mut frames);
+        frames
+    }
+
+    /// Goes on from a frame that was not mapped in, if `frames` end at one. Returns whether so.
+    pub fn complete(&self, memory: &Remote, frames: &mut Frames) -> bool {
+        let Some(unread) = frames.frames.pop_if(|frame| frame.code == 0) else { return false };
+        self.walk(memory, unread.address, frames);
+        true
+    }
+
+    fn walk(&self, memory: &Remote, mut next: u64, Frames { frames, is_cut }: &mut Frames) {
         let layout = &self.layout.frames;
-        let mut frames = Vec::new();
-        let mut next = layout.innermost(memory, thread);
         while next != 0 && frames.len() < MAX_FRAMES {
             frames.push(layout.frame(memory, next));
             next = layout.previous(memory, next);
         }
-        Frames { frames, is_cut: next != 0 }
+        *is_cut = next != 0;
     }
 
     pub fn fingerprint(&self, memory: &Remote, code: u64) -> u32 {

@@ -21,15 +21,14 @@ pub use traced::Shared;
 
 use crate::{clock, kernel::Ring, tracker::Finding};
 
-/// With the wait for a step's end to be certain, a killed daemon loses less than a second.
+/// With the wait for a step's end to be certain, a killed daemon loses less than a second, and
+/// the events that wait for their stacks.
 const FLUSH_INTERVAL_NS: u64 = 400_000_000;
 const CLOCK_INTERVAL_NS: u64 = 10_000_000_000;
 /// How long a stop can go unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Events get their time before their place in the ring, so the ledger stays this far behind.
 const REORDER_SLACK_NS: u64 = 50_000_000;
-/// How long the end of a recording waits for its last stacks.
-const LAST_STACKS_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Recorder {
     ring: Ring,
@@ -146,7 +145,7 @@ impl Recorder {
     fn finish(mut self) {
         self.learn();
         let now_ns = self.catch_up();
-        self.processes.shared.stacks.catch_up(LAST_STACKS_PATIENCE);
+        self.processes.shared.stacks.catch_up(outbox::PATIENCE);
         let in_flight = self.processes.gather(|traced, shared| traced.stop(now_ns, shared));
         let Shared { mut writer, mut outbox, lost, .. } = self.processes.shared;
         outbox.release(true, &mut writer);

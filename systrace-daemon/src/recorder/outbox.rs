@@ -1,6 +1,9 @@
 //! Events that wait for their stacks on the way to the writer.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use systrace_timeline::{
     Event, Writer,
@@ -9,12 +12,13 @@ use systrace_timeline::{
 
 use crate::stacks::Ticket;
 
-/// Beyond this, events go without.
+/// Beyond these, events go without.
 const MAX_WAITING: usize = 50_000;
+pub const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Outbox {
-    waiting: Vec<(Event, Ticket)>,
+    waiting: Vec<(Event, Ticket, Instant)>,
     /// The writer takes no events of a process after its exit.
     exits: Vec<Process>,
     /// By process, the stacks that were lost and are not recorded as such yet.
@@ -26,7 +30,7 @@ impl Outbox {
         if stack.is_ready() || self.waiting.len() >= MAX_WAITING {
             self.write(event, &stack, writer);
         } else {
-            self.waiting.push((event, stack));
+            self.waiting.push((event, stack, Instant::now()));
         }
     }
 
@@ -40,15 +44,15 @@ impl Outbox {
 
     /// Hands over what is ready, or with `is_last`, everything.
     pub fn release(&mut self, is_last: bool, writer: &mut Writer) {
-        for (event, stack) in std::mem::take(&mut self.waiting) {
-            if is_last {
-                self.write(event, &stack, writer);
-            } else {
-                self.event(event, stack, writer);
-            }
+        let now = Instant::now();
+        let is_due = |(_, stack, since): &mut (Event, Ticket, Instant)| {
+            is_last || stack.is_ready() || now - *since > PATIENCE
+        };
+        for (event, stack, _) in self.waiting.extract_if(.., is_due).collect::<Vec<_>>() {
+            self.write(event, &stack, writer);
         }
         let is_settled = |process: &mut Process| {
-            self.waiting.iter().all(|(event, _)| event.process != process.id)
+            self.waiting.iter().all(|(event, ..)| event.process != process.id)
         };
         writer.facts().processes.extend(self.exits.extract_if(.., is_settled));
         writer.facts().losses.extend(std::mem::take(&mut self.losses).into_values());

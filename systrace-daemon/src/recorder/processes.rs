@@ -97,7 +97,7 @@ impl Processes {
     }
 
     pub fn handle_ticks(&mut self, until_ns: u64) {
-        while let Some(tick) = self.ticks.pop_front_if(|tick| tick.time_ns <= until_ns) {
+        while let Some(tick) = self.ticks.pop_front_if(|tick| tick.read_ns <= until_ns) {
             let is_its =
                 |traced: &&mut Traced| traced.process.id == tick.process && !traced.has_exited();
             if let Some(traced) = self.by_pid.get_mut(&tick.pid).filter(is_its) {

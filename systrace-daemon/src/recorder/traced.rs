@@ -12,7 +12,7 @@ use systrace_timeline::{
 
 use super::outbox::Outbox;
 use crate::{
-    catalog::{Catalog, GC, Pattern},
+    catalog::{Catalog, Pattern},
     clock,
     collectors::{Collectors, Context, Functions, Output, Settings},
     kernel::{KernelEvent, Payload},
@@ -189,7 +189,7 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(&mut self.outputs);
+        self.collectors.flush(now_ns, &mut self.outputs);
         self.record_outputs(shared);
         let in_flight = self.collectors.in_flight();
         // Events that were dropped after the last one may be known only to the kernel as yet.
@@ -203,7 +203,7 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(&mut self.outputs);
+        self.collectors.flush(now_ns, &mut self.outputs);
         self.record_outputs(shared);
         let spans = self.interrupt_ledger(now_ns..now_ns, shared);
         spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
@@ -275,15 +275,18 @@ impl Traced {
                     self.activity = Activity::Steps;
                     self.ledger.step_call_ended(tid, time_ns);
                 }
-                Output::MissedCollections { count, since_ns } => {
+                Output::Missed { collector, cause, count, during } => {
+                    let (process, collector, cause) =
+                        (self.process.id, collector.into(), cause.into());
+                    let Range { start: start_ns, end: end_ns } = during;
                     shared.writer.facts().losses.push(Loss {
-                        process: self.process.id,
-                        collector: GC.into(),
-                        cause: Cause::Unwatched.into(),
+                        process,
+                        collector,
+                        cause,
                         count,
-                        start_ns: since_ns,
-                        end_ns: self.seen_until_ns,
-                    })
+                        start_ns,
+                        end_ns,
+                    });
                 }
                 Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
                 Output::ThreadNamed { tid, name } => {

@@ -32,6 +32,8 @@ pub struct Tick {
     /// The process's id in the recording.
     pub process: u32,
     pub time_ns: u64,
+    /// When the last of them had been read.
+    pub read_ns: u64,
     pub waits: Vec<Arc<Wait>>,
 }
 
@@ -47,6 +49,7 @@ struct Sampled {
     target: Weak<Target>,
     /// The kernel's task for its main thread, or zero.
     leader: u64,
+    has_python: bool,
     /// By tid, with the count of the thread's switches that each holds for.
     waits: HashMap<u32, (u64, Arc<Wait>)>,
 }
@@ -61,9 +64,13 @@ impl Sampler {
             thread::sleep(Duration::from_nanos(period_ns - clock::now_ns() % period_ns));
             loop {
                 match added.try_recv() {
-                    Ok((id, target)) => {
-                        sampled.push(Sampled { id, target, leader: 0, waits: HashMap::default() })
-                    }
+                    Ok((id, target)) => sampled.push(Sampled {
+                        id,
+                        target,
+                        leader: 0,
+                        has_python: false,
+                        waits: HashMap::default(),
+                    }),
                     Err(mpsc::TryRecvError::Empty) => break,
                     Err(mpsc::TryRecvError::Disconnected) => return,
                 }
@@ -93,6 +100,12 @@ impl Sampled {
         }
 
         let mut before = std::mem::take(&mut self.waits);
+        // A thread may never wake, so a reading that falls short is not kept.
+        let has_python = target.image().python.is_some();
+        if std::mem::replace(&mut self.has_python, has_python) != has_python {
+            before.clear();
+        }
+        before.retain(|_, (_, wait)| !wait.stack.is_void());
         for thread in
             threads.iter().filter(|thread| thread.is_blocked != 0 && thread.is_on_cpu == 0)
         {
@@ -103,7 +116,7 @@ impl Sampled {
             self.waits.insert(thread.tid, (thread.switches, wait));
         }
         let waits = self.waits.values().map(|(_, wait)| wait.clone()).collect();
-        Some(Tick { pid: target.pid, process: self.id, time_ns, waits })
+        Some(Tick { pid: target.pid, process: self.id, time_ns, read_ns: clock::now_ns(), waits })
     }
 }
 

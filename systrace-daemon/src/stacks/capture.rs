@@ -7,6 +7,7 @@ use systrace_common::stack::{MAX_PAGES, PAGE_BYTES, UserState, extent};
 use crate::{
     kernel::{Piece, REGISTERS},
     python::Frames,
+    target::Remote,
 };
 
 #[derive(Debug, Default)]
@@ -24,8 +25,9 @@ pub struct NativeStack {
     pub user: UserState,
     /// The address of `bytes`.
     pub start: u64,
-    /// A page that could not be read is zeros.
     pub bytes: Vec<u8>,
+    /// Pages that were not mapped in, and are zeros in `bytes`.
+    holes: Vec<u64>,
 }
 
 impl NativeStack {
@@ -34,7 +36,25 @@ impl NativeStack {
         let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
         let addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
         let length = addresses.end.wrapping_sub(addresses.start) as usize;
-        Self { user, start: addresses.start, bytes: vec![0; length.min(MAX_PAGES * PAGE_BYTES)] }
+        Self {
+            user,
+            start: addresses.start,
+            bytes: vec![0; length.min(MAX_PAGES * PAGE_BYTES)],
+            holes: Vec::new(),
+        }
+    }
+
+    /// A page that was not mapped in had long lain unused, so it is most likely still the same.
+    /// Returns whether there was any.
+    pub fn fill_holes(&mut self, memory: &Remote) -> bool {
+        let holes = std::mem::take(&mut self.holes);
+        holes.iter().for_each(|&address| _ = memory.read(address, self.page(address)));
+        !holes.is_empty()
+    }
+
+    fn page(&mut self, address: u64) -> &mut [u8] {
+        let rest = self.bytes.get_mut(address.wrapping_sub(self.start) as usize..);
+        rest.and_then(|rest| rest.chunks_mut(PAGE_BYTES).next()).unwrap_or_default()
     }
 
     pub fn word(&self, address: u64) -> Option<u64> {
@@ -48,11 +68,10 @@ impl Capture {
         match piece {
             Piece::Start(start) => self.native = Some(NativeStack::new(start.user)),
             Piece::Page(page) => {
-                let Some(NativeStack { start, bytes, .. }) = &mut self.native else { return };
-                let rest =
-                    bytes.get_mut(page.address.wrapping_sub(*start) as usize..).unwrap_or_default();
-                let length = rest.len().min(PAGE_BYTES);
-                rest[..length].copy_from_slice(&page.bytes[..length]);
+                let Some(native) = &mut self.native else { return };
+                let place = native.page(page.address);
+                place.copy_from_slice(&page.bytes[..place.len()]);
+                native.holes.extend((page.is_read == 0).then_some(page.address));
             }
             Piece::Python(piece) => {
                 self.python
@@ -68,5 +87,40 @@ impl Capture {
         size_of::<Self>()
             + size_of_val(&*self.python.frames)
             + self.native.as_ref().map_or(0, |native| native.bytes.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable as _;
+    use systrace_common::stack::{StackPage, StackStart};
+
+    use super::*;
+    use crate::target::Target;
+
+    #[test]
+    fn a_page_that_ebpf_could_not_read_is_fetched_from_the_process() {
+        let words = vec![7_u64; 2 * PAGE_BYTES];
+        let address = (words.as_ptr() as u64).next_multiple_of(PAGE_BYTES as u64);
+        let mut start = StackStart::zeroed();
+        start.user.registers[usize::from(REGISTERS.stack)] = address + 512;
+        start.user.thread_pointer = address + 5000;
+        let mut capture = Capture::default();
+        capture.add(Piece::Start(&start));
+        capture.add(Piece::Page(&StackPage {
+            address,
+            is_read: 1,
+            bytes: [1; _],
+            ..StackPage::zeroed()
+        }));
+        capture.add(Piece::Page(&StackPage { address: address + 4096, ..StackPage::zeroed() }));
+
+        let mut native = capture.native.unwrap();
+        let read =
+            |native: &NativeStack| [0, 4992, 5000].map(|offset| native.word(address + offset));
+        let ones = Some(u64::MAX / 255);
+        assert_eq!(read(&native), [ones, Some(0), None]);
+        assert!(native.fill_holes(&Target::open(std::process::id()).unwrap().memory()));
+        assert_eq!(read(&native), [ones, Some(7), None]);
     }
 }

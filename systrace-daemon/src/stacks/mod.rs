@@ -59,8 +59,8 @@ impl Stacks {
             for order in queue {
                 match order {
                     Order::Resolve { target, image, capture, ticket } => {
-                        ticket.fill(resolver.resolve(&target, image, &capture));
                         queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
+                        ticket.fill(resolver.resolve(&target, image, *capture));
                     }
                     Order::Answer(answer) => drop(answer.send(())),
                 }

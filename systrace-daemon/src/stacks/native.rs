@@ -16,6 +16,7 @@ use crate::{
 };
 
 const MAX_FILES: usize = 256;
+const MAX_BYTES: usize = 96 << 20;
 const MAX_ADDRESSES: usize = 100_000;
 
 /// The functions at one address, innermost first: those that were inlined, and then the real one.
@@ -43,7 +44,10 @@ impl Files {
     }
 
     fn make_room(&mut self) {
-        if self.call_frames.len() > MAX_FILES
+        let bytes: usize =
+            self.call_frames.values().flatten().map(|frames| frames.bytes_read).sum();
+        if bytes > MAX_BYTES
+            || self.call_frames.len() > MAX_FILES
             || self.rules.len().max(self.functions.len()) > MAX_ADDRESSES
         {
             *self = Self::new(self.libraries.clone());

@@ -8,7 +8,7 @@ use systrace_timeline::{Frame, Language, Stack};
 
 use super::{
     Capture,
-    merge::{Host, hosts},
+    merge::{self, Host},
     native::{Files, Process},
     ticket::Resolved,
     unwind::{NativeFrame, Unwound, unwind},
@@ -41,33 +41,38 @@ impl Resolver {
         Self { files: Files::new(libraries), codes, code_bytes: 0, recent, recent_frames: 0 }
     }
 
-    pub fn resolve(&mut self, target: &Target, image: Image, capture: &Capture) -> Resolved {
+    pub fn resolve(&mut self, target: &Target, image: Image, mut capture: Capture) -> Resolved {
         // A capture can be made before the recorder has heard of the interpreter.
         let python = image.python.or_else(|| target.image().python.clone());
-        let (python, raw) = (python.as_deref(), &capture.python.frames);
+        let python = python.as_deref();
         // Python's names first, since they last only as long as the process.
         let memory = target.memory();
+        let mut is_patched =
+            python.is_some_and(|python| python.complete(&memory, &mut capture.python));
+        let raw = &capture.python.frames;
         let described: Vec<_> =
             raw.iter().map(|frame| self.describe(target, python, &memory, frame)).collect();
 
         let mut process = Process { files: &mut self.files, target, code: image.code };
         let mut unwound = Unwound::default();
-        if let Some(stack) = &capture.native {
+        if let Some(stack) = &mut capture.native {
             unwound = unwind(stack, &mut process);
-            let is_seamless =
-                unwound.reaches_root && unwound.frames.iter().all(|frame| frame.address.is_some());
-            if !is_seamless && process.refresh() {
+            if !unwound.is_seamless() && process.refresh() {
                 unwound = unwind(stack, &mut process);
+            }
+            if !unwound.reaches_root && stack.fill_holes(&memory) {
+                (unwound, is_patched) = (unwind(stack, &mut process), true);
             }
         }
         let native = unwound.frames.get(capture.is_at_probe.into()..).unwrap_or_default();
-        let is_python_cut =
-            capture.python.is_cut || raw.last().is_some_and(|frame| frame.code == 0);
+        let hosts = python.map_or_else(Vec::new, |python| hosts(python, native, &process));
+        // The innermost loop may not have its frame yet, but any other has.
+        let has_lost_python =
+            raw.is_empty() && hosts.iter().filter(|host| host.is_eval_loop).count() > 1;
+        let is_python_cut = has_lost_python || !capture.python.are_whole();
         let are_whole = unwound.reaches_root && !is_python_cut;
-        let places = python.map_or_else(
-            || vec![None; raw.len()],
-            |python| place(python, raw, native, &process, are_whole),
-        );
+        let places = python
+            .map_or_else(|| vec![None; raw.len()], |python| place(python, raw, &hosts, are_whole));
 
         let kernel = |name: &Arc<str>| Frame {
             function: Some(name.clone()),
@@ -96,7 +101,8 @@ impl Resolver {
             stack: self.share(frames),
             callers,
             is_cut: is_python_cut || (capture.native.is_some() && !unwound.reaches_root),
-            is_guessed: native.iter().any(|frame| frame.address.is_none())
+            is_guessed: is_patched
+                || native.iter().any(|frame| frame.address.is_none())
                 || (are_whole && places.contains(&None)),
             is_python_only: capture.native.is_none(),
         }
@@ -115,7 +121,13 @@ impl Resolver {
         if python.is_shim(frame) {
             return None;
         }
-        let key = (target.pid, target.start_ns, frame.code, frame.fingerprint);
+        // Without its own fingerprint, a frame is taken to be of the code that is there now.
+        let fingerprint = if frame.fingerprint == 0 {
+            python.fingerprint(memory, frame.code)
+        } else {
+            frame.fingerprint
+        };
+        let key = (target.pid, target.start_ns, frame.code, fingerprint);
         if !self.codes.contains_key(&key) {
             let Some(code) = Code::read(python, memory, frame) else { return Some(unknown) };
             if self.code_bytes > MAX_CODE_BYTES {
@@ -142,26 +154,22 @@ impl Resolver {
     }
 }
 
+fn hosts(python: &Python, native: &[NativeFrame], process: &Process<'_>) -> Vec<Host> {
+    let host = |frame: &NativeFrame| {
+        let function = process.library_of(frame).zip(frame.function);
+        let is_eval_loop =
+            function.is_some_and(|(library, start)| python.is_eval_loop(library, start));
+        Host { stack: frame.stack.clone(), is_eval_loop }
+    };
+    native.iter().map(host).collect()
+}
+
 /// For each Python frame, the index of the native frame that runs it.
-fn place(
-    python: &Python,
-    raw: &[RawFrame],
-    native: &[NativeFrame],
-    process: &Process<'_>,
-    are_whole: bool,
-) -> Vec<Option<usize>> {
+fn place(python: &Python, raw: &[RawFrame], hosts: &[Host], are_whole: bool) -> Vec<Option<usize>> {
     let groups = || raw.split_inclusive(|frame| python.is_entry(frame));
     let anchor = |group: &[RawFrame]| {
         group.last().filter(|frame| python.is_shim(frame)).map(|shim| shim.address)
     };
-    let host = |frame: &NativeFrame| Host {
-        stack: frame.stack.clone(),
-        is_eval_loop: process
-            .library_of(frame)
-            .zip(frame.function)
-            .is_some_and(|(library, function)| python.is_eval_loop(library, function)),
-    };
-    let anchors: Vec<_> = groups().map(anchor).collect();
-    let hosts = hosts(&anchors, &native.iter().map(host).collect::<Vec<_>>(), are_whole);
-    groups().zip(hosts).flat_map(|(group, host)| std::iter::repeat_n(host, group.len())).collect()
+    let places = merge::hosts(&groups().map(anchor).collect::<Vec<_>>(), hosts, are_whole);
+    groups().zip(places).flat_map(|(group, host)| std::iter::repeat_n(host, group.len())).collect()
 }

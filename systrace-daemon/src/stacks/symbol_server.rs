@@ -96,10 +96,12 @@ fn as_its_owner<T>(file: &File, work: impl FnOnce() -> Option<T>) -> Option<T> {
     let user = Uid::from_raw(if owner == 0 { NOBODY } else { owner });
     let before = (setfsgid(Gid::from_raw(NOBODY)), setfsuid(user));
     // These calls report no failure, but each returns what was in force.
-    let result = (setfsuid(user) == user).then(work).flatten();
+    let is_switched = setfsuid(user) == user;
+    // Each switch clears the signal.
+    let result = (is_switched && set_pdeathsig(Signal::SIGKILL).is_ok()).then(work).flatten();
     setfsuid(before.1);
     setfsgid(before.0);
-    result
+    set_pdeathsig(Signal::SIGKILL).ok().and(result)
 }
 
 fn shorten(text: &str) -> Arc<str> {

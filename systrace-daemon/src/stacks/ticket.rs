@@ -49,6 +49,11 @@ impl Ticket {
         self.outcome.get().is_some()
     }
 
+    /// Whether it is known to bring no stack.
+    pub fn is_void(&self) -> bool {
+        matches!(self.outcome.get(), Some(Outcome::Shed | Outcome::Missed))
+    }
+
     /// Whether taking it now would lose a stack that the daemon should have had.
     pub fn is_a_loss(&self) -> bool {
         matches!(self.outcome.get(), None | Some(Outcome::Shed))

@@ -53,6 +53,12 @@ pub struct Unwound {
     pub reaches_root: bool,
 }
 
+impl Unwound {
+    pub fn is_seamless(&self) -> bool {
+        self.reaches_root && self.frames.iter().all(|frame| frame.address.is_some())
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Cursor {
     registers: [u64; 32],

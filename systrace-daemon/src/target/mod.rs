@@ -7,6 +7,7 @@ mod title;
 pub mod tree;
 
 use std::{
+    collections::BTreeSet,
     io::Read as _,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -121,7 +122,7 @@ impl Target {
         self.image.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn tids(&self) -> Vec<u32> {
+    pub fn tids(&self) -> BTreeSet<u32> {
         let tasks = self.process.tasks().into_iter().flatten().flatten();
         tasks.map(|task| task.tid.cast_unsigned()).collect()
     }

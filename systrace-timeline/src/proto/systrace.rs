@@ -299,6 +299,8 @@ pub mod loss {
         StackShed = 5,
         /// They happened on a thread that had no watchpoint yet.
         Unwatched = 6,
+        /// The count is of ticks at which blocked threads were not looked at.
+        SamplerLate = 7,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -314,6 +316,7 @@ pub mod loss {
                 Self::TooManyProcesses => "CAUSE_TOO_MANY_PROCESSES",
                 Self::StackShed => "CAUSE_STACK_SHED",
                 Self::Unwatched => "CAUSE_UNWATCHED",
+                Self::SamplerLate => "CAUSE_SAMPLER_LATE",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -326,6 +329,7 @@ pub mod loss {
                 "CAUSE_TOO_MANY_PROCESSES" => Some(Self::TooManyProcesses),
                 "CAUSE_STACK_SHED" => Some(Self::StackShed),
                 "CAUSE_UNWATCHED" => Some(Self::Unwatched),
+                "CAUSE_SAMPLER_LATE" => Some(Self::SamplerLate),
                 _ => None,
             }
         }

@@ -18,6 +18,7 @@ use crate::stacks::Ticket;
 
 /// Bounds a recursion, and references that are never dropped.
 const MAX_CALLS_PER_THREAD: usize = 4096;
+const IDLE_NS: u64 = 30_000_000_000;
 /// From 3.11, a caller may step over a call's inline caches while the callee runs.
 const MAX_CACHE_BYTES: u32 = 20;
 
@@ -53,6 +54,8 @@ struct Call {
     is_proven: bool,
     /// When it was last known to run.
     seen_ns: u64,
+    /// When it seems to have ended, by the last sample.
+    doubted_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -113,7 +116,13 @@ impl PythonCalls {
 
     pub fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
         self.end_where(|call| call.span.tid == tid, End::Exited, Some(time_ns), out);
-        self.threads.remove(&tid);
+        // A tick that found the thread may still be on its way.
+        self.threads.insert(tid, Thread { seen_ns: time_ns, ..Thread::default() });
+    }
+
+    pub fn forget_idle_threads(&mut self, now_ns: u64) {
+        self.threads
+            .retain(|_, thread| !thread.calls.is_empty() || thread.seen_ns + IDLE_NS > now_ns);
     }
 
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
@@ -165,7 +174,7 @@ impl Thread {
             call.span.estimated = true;
             // Up to 3.11, the frame of a call that raises lives on in the traceback.
             let how = if call.origin == Origin::Sample { End::Returned } else { End::Lost };
-            let end_ns = time_ns.max(call.seen_ns);
+            let end_ns = call.doubted_ns.unwrap_or(time_ns).max(call.seen_ns);
             self.finish(book, call, how, end_ns, out);
         }
     }

@@ -16,12 +16,12 @@ impl PythonCalls {
         stack: &Ticket,
         out: &mut Vec<Output>,
     ) {
-        let (book, Frames { frames, is_cut }) = (&mut self.book, frames);
+        let (book, are_whole, frames) = (&mut self.book, frames.are_whole(), &frames.frames);
         let listed = |frame: &RawFrame| {
             book.functions
                 .by_code
                 .get(&frame.code)
-                .filter(|function| function.fingerprint == frame.fingerprint)
+                .filter(|function| frame.has_fingerprint(function.fingerprint))
         };
         let found: Vec<_> = frames
             .iter()
@@ -32,8 +32,7 @@ impl PythonCalls {
             return;
         }
         let thread = self.threads.entry(tid).or_default();
-        if time_ns < thread.seen_ns || *is_cut || frames.last().is_some_and(|frame| frame.code == 0)
-        {
+        if time_ns < thread.seen_ns || !are_whole {
             return;
         }
         let edge_ns = time_ns
@@ -58,10 +57,23 @@ impl PythonCalls {
             !is_called
                 || (call.origin == Origin::Sample && by_slot.get(&call.slot) != Some(&call.code))
         };
-        thread.outlive(book, is_over, edge_ns, out);
+        // One sample can catch the interpreter between two stores, and must not end an exact call.
+        thread.outlive(
+            book,
+            |call| is_over(call) && (call.origin == Origin::Sample || call.doubted_ns.is_some()),
+            edge_ns,
+            out,
+        );
+        for call in &mut thread.calls {
+            call.doubted_ns = is_over(call).then_some(edge_ns);
+        }
 
-        let mut known: HashMap<_, _> =
-            thread.calls.iter_mut().map(|call| ((call.code, call.slot), call)).collect();
+        let mut known: HashMap<_, _> = thread
+            .calls
+            .iter_mut()
+            .filter(|call| call.doubted_ns.is_none())
+            .map(|call| ((call.code, call.slot), call))
+            .collect();
         let mut new = Vec::new();
         for (index, function) in found.into_iter().rev() {
             let (code, slot) = (frames[index].code, slot_of(index));
@@ -82,6 +94,7 @@ impl PythonCalls {
                 origin: Origin::Sample,
                 is_proven: false,
                 seen_ns: time_ns,
+                doubted_ns: None,
             };
             book.prove(&mut call, out);
             new.push(call);

@@ -103,10 +103,15 @@ fn a_recursion_is_numbered_by_its_starts_and_ends_one_step() {
 #[test]
 fn a_reference_that_is_no_call_gives_no_span() {
     let mut player = Player::new(11);
-    player.take(OTHER, 1, CALL).drop(1, 0, 0).take(OTHER, 1, CALL).sample(&[frame(1, 1, 90)]);
+    player
+        .take(OTHER, 1, CALL)
+        .drop(1, 0, 0)
+        .take(OTHER, 1, CALL)
+        .sample(&[frame(1, 1, 90)])
+        .sample(&[frame(1, 1, 90)]);
     assert_eq!(player.calls.in_flight(false).count(), 0);
     player.take(PUSH, 1, CALL).drop(1, 0, RAN);
-    assert_eq!(player.spans(), ["#1 50..60 Returned"]);
+    assert_eq!(player.spans(), ["#1 60..70 Returned"]);
 }
 
 #[test]
@@ -154,4 +159,20 @@ fn a_write_that_went_unseen_ends_what_is_in_flight() {
     player.take(PUSH, 1, CALL).sample(&[frame(2, CODE, 4), frame(1, 1, 0)]);
     player.write(Kind::CODE_JUMPED, OTHER, 1, 0, 0).drop(1, 0, RAN);
     assert_eq!(player.spans(), ["#1 10..? Lost"]);
+}
+
+#[test]
+fn it_takes_two_samples_to_end_a_watched_call() {
+    let (inside, mut player) = ([frame(2, CODE, 4), frame(1, 1, 0)], Player::new(11));
+    player.take(PUSH, 1, CALL).sample(&[]).sample(&inside).sample(&[]).drop(1, 0, RAN);
+    player.take(PUSH, 1, CALL).sample(&[]).sample(&[]);
+    assert_eq!(player.spans(), ["#1 10..50 Returned", "#2 60..65 Lost~"]);
+}
+
+#[test]
+fn a_late_sample_does_not_bring_a_thread_back() {
+    let mut player = Player::new(11);
+    player.calls.thread_exited(0, 15 * MS, &mut player.out);
+    player.sample(&[frame(2, CODE, 4), frame(1, 1, 0)]);
+    assert_eq!(player.calls.in_flight(true).count(), 0);
 }

@@ -75,6 +75,7 @@ impl Thread {
             origin: Origin::Write { writer, may_be_an_end },
             is_proven: false,
             seen_ns: header.time_ns,
+            doubted_ns: None,
         };
         if is_known {
             book.prove(&mut call, out);

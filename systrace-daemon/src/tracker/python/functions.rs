@@ -13,7 +13,7 @@ use crate::{
     target::Remote,
 };
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Listed {
     modules: Modules,
     /// By index in the list. One that does not apply to the process has no entry.
@@ -32,6 +32,11 @@ struct Search {
 }
 
 impl Listed {
+    /// For a forked child, which has the same objects at the same addresses.
+    pub fn forked(&self) -> Self {
+        Self { modules: Modules::default(), searches: self.searches.clone() }
+    }
+
     /// Code at `address` has been freed, so an entry that led to it leads elsewhere or nowhere.
     pub fn forget(&mut self, address: u64) {
         for search in self.searches.values_mut() {
@@ -59,7 +64,18 @@ impl Listed {
             function.is_asked_for || !occasion.is_worker && role_of(function) == function.role
         };
         self.searches.retain(|&index, _| applies(&functions[index]));
-        if !functions.iter().any(applies) {
+        let is_intact =
+            |callable: &Callable| python.fingerprint(memory, callable.code) == callable.fingerprint;
+        let is_found = |index| {
+            self.searches
+                .get(&index)
+                .is_some_and(|search| search.found.as_ref().is_ok_and(is_intact))
+        };
+        // Workers come by the hundred, so one that has all it needs keeps no list of modules.
+        if occasion.is_worker
+            && (0..functions.len()).all(|index| !applies(&functions[index]) || is_found(index))
+        {
+            self.modules = Modules::default();
             return;
         }
         if occasion.is_full {
@@ -83,7 +99,7 @@ impl Listed {
             let search = self.searches.entry(index).or_insert_with(new);
             search.role = role_of(function);
             let is_due = match &search.found {
-                Ok(callable) => python.fingerprint(memory, callable.code) != callable.fingerprint,
+                Ok(callable) => !is_intact(callable),
                 Err(_) => search.pause.checked_sub(1).map(|left| search.pause = left).is_none(),
             };
             if is_due || occasion.is_full {

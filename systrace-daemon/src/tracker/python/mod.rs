@@ -75,9 +75,8 @@ pub struct Pythons {
 }
 
 impl Watched {
-    /// For a forked child, which has the same objects at the same addresses.
     pub fn forked(&self) -> Self {
-        Self { listed: self.listed.clone(), ..Self::default() }
+        Self { listed: self.listed.forked(), ..Self::default() }
     }
 
     /// An address in its code, if its collector needs probes.

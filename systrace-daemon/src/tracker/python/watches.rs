@@ -3,18 +3,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
-    os::fd::OwnedFd,
 };
 
 use systrace_common::{python::Memory as _, watch::Watch};
 
 use crate::{
-    kernel::{WATCHPOINTS, Watchpoints},
+    kernel::{WATCHPOINTS, WatchEvent, Watchpoints},
     target::Target,
 };
 
-/// Each takes a descriptor for each watchpoint.
-const MAX_THREADS: usize = 2048;
+const MAX_ATTEMPTS: usize = 3;
 
 /// By address, whether it is watched, or else why not.
 pub type Attached = BTreeMap<u64, Result<(), String>>;
@@ -30,7 +28,7 @@ pub struct Watches {
 
 struct Point {
     /// By thread.
-    events: BTreeMap<u32, OwnedFd>,
+    events: BTreeMap<u32, WatchEvent>,
     /// Until it is armed.
     watch: Option<Watch>,
 }
@@ -124,13 +122,30 @@ impl Point {
         target: &Target,
         address: u64,
     ) -> io::Result<()> {
-        let tids = target.tids();
-        if tids.len() > MAX_THREADS {
-            return Err(io::Error::other(format!("there are more than {MAX_THREADS} threads")));
+        for _ in 1..MAX_ATTEMPTS {
+            let tids = target.tids();
+            self.attach(watchpoints, target, address, &tids)?;
+            // A thread that started meanwhile may have inherited the watchpoint, or not.
+            if !watchpoints.are_inherited || target.tids().is_subset(&tids) {
+                return Ok(());
+            }
+            self.events.clear();
         }
+        self.attach(watchpoints, target, address, &target.tids())
+    }
+
+    fn attach(
+        &mut self,
+        watchpoints: &Watchpoints,
+        target: &Target,
+        address: u64,
+        tids: &BTreeSet<u32>,
+    ) -> io::Result<()> {
         self.events.retain(|tid, _| tids.contains(tid));
-        for tid in tids.into_iter().filter(|tid| !self.events.contains_key(tid)).collect::<Vec<_>>()
-        {
+        for &tid in tids {
+            if self.events.contains_key(&tid) {
+                continue;
+            }
             match watchpoints.attach(tid, address) {
                 // The kernel took a number, which may have gone to another process meanwhile.
                 Ok(event) => self.events.extend(target.has_thread(tid).then_some((tid, event))),
