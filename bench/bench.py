@@ -1,24 +1,29 @@
-"""What tracing costs a 2-rank DDP job. docs/performance.md explains the method."""
+"""What tracing costs a DDP job. docs/performance.md explains the method."""
 
 import argparse
 import collections
 import contextlib
 import itertools
+import json
 import os
 import platform
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import RANKS, Daemon, Job, evict_symbol_tables
+from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables
 
 REFERENCE_STEP_S = 0.050
 # Long enough to hold one flush of the recording.
 BLOCK_S = 0.45
-STEADY_STEPS = {"tiny": 500, "transformer": 400}
+STEADY_STEPS = 300
+# Sampling this much faster makes its cost stand out from the noise.
+MAGNIFICATION = 10
 ATTACHES = 3
 
 
@@ -26,56 +31,134 @@ def row(measure: str, result: str, target: str = "") -> None:
     print(f"| {measure} | {result} | {target} |", flush=True)
 
 
-def with_interval(differences: list[float]) -> str:
-    """The mean and its 95% interval, in microseconds and as a share of the reference step."""
-    mean = statistics.fmean(differences)
-    margin = 1.96 * statistics.stdev(differences) / len(differences) ** 0.5
+def with_interval(*parts: list[float]) -> str:
+    """The sum of the means and its 95% interval, in µs and as a share of the reference step."""
+    mean = sum(map(statistics.fmean, parts))
+    margin = 1.96 * sum(statistics.variance(part) / len(part) for part in parts) ** 0.5
     share = f"{mean / REFERENCE_STEP_S:+.2%} ± {margin / REFERENCE_STEP_S:.2%}"
     return f"{mean * 1e6:+.0f} ± {margin * 1e6:.0f} µs, {share} of 50 ms"
 
 
-def added_per_step(job: Job, label: str, rounds: int, folders: Iterator[Path]) -> None:
-    """Each round has a traced block and two untraced ones, in random order, on one running job."""
+Tracer = Callable[[], Daemon | PySpy]
+
+
+def compare(job: Job, rounds: int, tracers: dict[str, Tracer]) -> dict[str, list[float]]:
+    """The seconds that each tracer adds to a step in each round, `control`, and the `step` itself.
+
+    A round has a block for each and two untraced ones, in random order, on one running job.
+    """
     block = round(BLOCK_S / statistics.fmean(job.train(50)))
-    order = random.Random(1)
-    untraced, added, control = [], [], []
+    order, arms = random.Random(1), [*tracers, "first", "second"]
+    results = collections.defaultdict(list)
     for _ in range(rounds):
         means = {}
-        for arm in order.sample(["traced", "first", "second"], 3):
-            daemon = Daemon(job, next(folders)) if arm == "traced" else None
-            job.train(block // 4 + 1)
+        for arm in order.sample(arms, len(arms)):
+            tracer = tracers[arm]() if arm in tracers else None
+            # Names are looked up when they are first seen.
+            job.train(2 * block if tracer else block // 4 + 1)
             means[arm] = statistics.fmean(job.train(block))
-            if daemon:
-                daemon.stop()
-        untraced.append((means["first"] + means["second"]) / 2)
-        added.append(means["traced"] - untraced[-1])
-        control.append(means["first"] - means["second"])
-
-    label = f"{label}, {statistics.fmean(untraced) * 1e3:.1f} ms a step, {rounds} rounds"
-    row(f"{label}: added", with_interval(added), "1%")
-    row("The same, untraced against untraced", with_interval(control))
+            if tracer:
+                tracer.stop()
+        results["step"].append((means["first"] + means["second"]) / 2)
+        results["control"].append(means["first"] - means["second"])
+        for arm in tracers:
+            results[arm].append(means[arm] - results["step"][-1])
+    return results
 
 
-def steady_state(job: Job, size: str, folder: Path) -> None:
-    daemon = Daemon(job, folder)
-    began, cpu_before = time.monotonic(), daemon.cpu_seconds()
-    rank_steps = len(job.train(STEADY_STEPS[size])) * RANKS
+def heading(size: str, ranks: int, results: dict[str, list[float]]) -> str:
+    step_ms, rounds = statistics.fmean(results["step"]) * 1e3, len(results["step"])
+    return f"`{size}`, {ranks} rank{'s' * (ranks > 1)}, {step_ms:.1f} ms a step, {rounds} rounds"
+
+
+def probes_and_sampling(ranks: int, rounds: int, folders: Iterator[Path]) -> None:
+    """Probes cost by the step and sampling by the second, so each is magnified on its own."""
+    with contextlib.closing(Job("tiny", ranks)) as job:
+        flag = "--disable=stacks"
+        tiny = compare(job, rounds, {"probes": lambda: Daemon(job.pid, next(folders), flag)})
+    row(f"{heading('tiny', ranks, tiny)}: all but sampling", with_interval(tiny["probes"]))
+    row("The same, untraced against untraced", with_interval(tiny["control"]))
+
+    with contextlib.closing(Job("transformer", ranks)) as job:
+        rate = f"--sample-rate={MAGNIFICATION * SAMPLE_RATE}"
+        tracers: dict[str, Tracer] = {
+            "defaults": lambda: Daemon(job.pid, next(folders)),
+            "magnified": lambda: Daemon(job.pid, next(folders), rate),
+        }
+        if ranks == 1:
+            tracers["py-spy"] = lambda: PySpy(job, next(folders))
+        real = compare(job, max(rounds // 4, 5), tracers)
+        scale = REFERENCE_STEP_S / statistics.fmean(real["step"]) / MAGNIFICATION
+        sampling = [added * scale for added in real["magnified"]]
+        label = heading("transformer", ranks, real)
+        row(f"{label}: sampling, from {MAGNIFICATION} times the rate", with_interval(sampling))
+        row("**The sum of the two**", with_interval(tiny["probes"], sampling), "1%")
+        row("The defaults, by plain comparison", with_interval(real["defaults"]))
+        if ranks == 1:
+            row(f"`py-spy --native` at {SAMPLE_RATE} Hz, likewise", with_interval(real["py-spy"]))
+        row("Untraced against untraced, likewise", with_interval(real["control"]))
+        if ranks == RANKS:
+            steady_state(job, next(folders))
+            start_and_stop(job, folders, "")
+            start_and_stop(job, folders, ", `--classic-uprobes`", "--classic-uprobes")
+            first_stack(job, next(folders))
+
+
+def steady_state(job: Job, folder: Path) -> None:
+    daemon = Daemon(job.pid, folder)
+    job.train(STEADY_STEPS // 4)
+    began, cpu_before, bytes_before = (
+        time.monotonic(),
+        daemon.cpu_seconds(),
+        daemon.recorded_bytes(),
+    )
+    rank_steps = len(job.train(STEADY_STEPS)) * RANKS
     cpu_share = (daemon.cpu_seconds() - cpu_before) / (time.monotonic() - began)
-    megabytes = daemon.peak_megabytes()
+    recorded_bytes = daemon.recorded_bytes() - bytes_before
     daemon.stop()
+    row("Recording, per rank and step", f"{recorded_bytes / rank_steps:.0f} bytes")
+    row("Daemon and symboliser", f"{cpu_share / RANKS:.2%} of a core per rank")
 
-    roles = collections.Counter(
-        event["role"] for event in daemon.events() if event["rank"] is not None
-    )
-    switches = roles.pop("run_queue")
-    calls = roles.total() - roles["off_cpu"] - roles["step"]
-    row(
-        f"`{size}`: per rank and step",
-        f"{calls / rank_steps:.1f} calls and ranges, {switches / rank_steps:.0f} context switches",
-    )
-    if size == "transformer":
-        row("Recording, per rank and step", f"{daemon.recorded_bytes() / rank_steps:.0f} bytes")
-        row("Daemon", f"{cpu_share / RANKS:.2%} of a core per rank, {megabytes:.0f} MB at its peak")
+
+def first_stack(job: Job, folder: Path) -> None:
+    evict_symbol_tables()
+    job.begin(120)
+    daemon = Daemon(job.pid, folder)
+    while not any(
+        frame["function"] and "libtorch_cpu" in frame.get("module", "")
+        for stack in daemon.stacks()
+        for frame in stack
+    ):
+        time.sleep(0.1)
+    seconds = (time.time_ns() - daemon.started_ns) / 1e9
+    job.step_times()
+    daemon.stop()
+    row("Start to a readable stack with names from `libtorch_cpu.so`", f"{seconds:.2f} s", "5 s")
+
+
+def memory(folder: Path) -> None:
+    with contextlib.closing(Job("transformer", 8)) as job:
+        daemon = Daemon(job.pid, folder)
+        job.train(100)
+        row("Daemon and symboliser, 8 ranks: peak", f"{daemon.peak_megabytes():.0f} MB", "250 MB")
+        daemon.stop()
+
+
+def span_edges(folder: Path) -> None:
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "bench/calls.py"], stdin=pipe, stdout=pipe) as job:
+        assert job.stdout
+        job.stdout.readline()
+        daemon = Daemon(job.pid, folder, "--py-func=__main__@work")
+        calls = json.loads(job.communicate(b"\n")[0])
+        daemon.stop()
+    spans = [event for event in daemon.events() if event["role"] == "python"]
+    spans.sort(key=lambda span: span["start_ns"])
+    pairs = list(zip(spans, calls, strict=True))
+    starts = statistics.median(abs(span["start_ns"] - first) for span, (first, _) in pairs)
+    ends = statistics.median(abs(span["end_ns"] - last) for span, (_, last) in pairs)
+    result = f"{starts / 1e3:.0f} µs at the start, {ends / 1e3:.0f} µs at the end"
+    row("Median error of an exact Python span", result, "50 µs")
 
 
 def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -> None:
@@ -83,7 +166,7 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
     for _ in range(ATTACHES):
         evict_symbol_tables()
         job.begin(60)
-        daemon = Daemon(job, next(folders), *flags)
+        daemon = Daemon(job.pid, next(folders), *flags)
         job.step_times()
         job.train(2)
         job.begin(40)
@@ -94,7 +177,8 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
             min(
                 event["start_ns"]
                 for event in events
-                if event["rank"] == rank and event["role"] not in ("off_cpu", "run_queue")
+                if event["rank"] == rank
+                and event["role"] in ("data", "forward", "backward", "optimizer")
             )
             for rank in range(RANKS)
         ]
@@ -108,23 +192,17 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200, help="rounds of the main comparison")
+    parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
     rounds = max(parser.parse_args().rounds, 20)
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
     print("| Measure | Result | At most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
-        with contextlib.closing(Job("tiny", ranks=1)) as job:
-            added_per_step(job, "`tiny`, 1 rank", rounds // 4, folders)
-        with contextlib.closing(Job("tiny")) as job:
-            added_per_step(job, "`tiny`, 2 ranks", rounds, folders)
-            steady_state(job, "tiny", next(folders))
-        with contextlib.closing(Job("transformer")) as job:
-            added_per_step(job, "`transformer`, 2 ranks", rounds // 10, folders)
-            steady_state(job, "transformer", next(folders))
-            start_and_stop(job, folders, "")
-            start_and_stop(job, folders, ", `--classic-uprobes`", "--classic-uprobes")
+        probes_and_sampling(1, rounds // 2, folders)
+        probes_and_sampling(RANKS, rounds, folders)
+        memory(next(folders))
+        span_edges(next(folders))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,17 @@ from typing import IO, Any
 
 BINARIES = Path(os.environ["SYSTRACE_BIN"])
 RANKS = 2
+SAMPLE_RATE = 49
 
 
 def stream(pipe: IO[str] | None) -> IO[str]:
     assert pipe is not None
     return pipe
+
+
+def children(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for threads in lists for child in threads.read_text().split()]
 
 
 class Job:
@@ -32,6 +38,7 @@ class Job:
             stdout=subprocess.PIPE,
             text=True,
         )
+        self.pid = self.process.pid
         self.train(20)
 
     def begin(self, steps: int) -> None:
@@ -48,12 +55,28 @@ class Job:
         self.process.communicate()
 
 
-class Daemon:
-    """Starts tracing `job`, and returns once the probes are attached."""
+class PySpy:
+    """Samples the job's first rank with `py-spy record --native`, at the daemon's rate."""
 
-    def __init__(self, job: Job, output: Path, *flags: str) -> None:
+    def __init__(self, job: Job, output: Path) -> None:
+        (rank,) = children(job.pid)
+        program = Path(sys.executable).with_name("py-spy")
+        flags = ["--native", f"--rate={SAMPLE_RATE}", f"--pid={rank}", f"--output={output}"]
+        self.process = subprocess.Popen([program, "record", *flags], stdout=subprocess.PIPE)
+        assert self.process.stdout
+        self.process.stdout.readline()
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGINT)
+        self.process.communicate()
+
+
+class Daemon:
+    """Starts tracing `pid`, and returns once the probes are attached."""
+
+    def __init__(self, pid: int, output: Path, *flags: str) -> None:
         self.output, self.started_ns = output, time.time_ns()
-        command = [f"{BINARIES}/systrace-daemon", f"--pid={job.process.pid}", f"--output={output}"]
+        command = [f"{BINARIES}/systrace-daemon", f"--pid={pid}", f"--output={output}"]
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
         self.expect("tracing ")
 
@@ -72,13 +95,24 @@ class Daemon:
         self.process.communicate()
         return complete - asked, time.monotonic() - asked
 
+    def family(self) -> list[int]:
+        """It and its symboliser."""
+        return [self.process.pid, *children(self.process.pid)]
+
     def cpu_seconds(self) -> float:
-        """From the process's CPU clock, which unlike /proc is not rounded to ticks."""
-        return time.clock_gettime(~self.process.pid << 3 | 2)
+        """From the processes' CPU clocks, which unlike /proc are not rounded to ticks."""
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in self.family())
 
     def peak_megabytes(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in self.family()]
+        return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in statuses) * 1024 / 1e6
+
+    def stacks(self) -> list[list[dict[str, Any]]]:
+        """The last stack of each thread so far."""
+        command = [f"{BINARIES}/systrace", "stacks", str(self.output), "--json"]
+        text = subprocess.run(command, capture_output=True).stdout
+        groups = json.loads(text)["groups"] if text else []
+        return [thread["stack"] for group in groups for thread in group["threads"]]
 
     def events(self) -> list[dict[str, Any]]:
         export = [f"{BINARIES}/systrace", "export", str(self.output), "-f", "jsonl", "-o", "-"]

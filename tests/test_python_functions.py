@@ -4,7 +4,17 @@ import sys
 import time
 
 import pytest
-from harness import DAEMON, TESTS, assert_steps_match, events, python_frames, report, run, select, wait_for
+from harness import (
+    DAEMON,
+    TESTS,
+    assert_steps_match,
+    events,
+    python_frames,
+    report,
+    run,
+    select,
+    wait_for,
+)
 
 
 def unseen(daemon):

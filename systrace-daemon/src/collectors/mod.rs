@@ -165,8 +165,8 @@ impl Collectors {
     }
 
     pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
-        for wait in &tick.waits {
-            if let Some(frames) = &wait.python {
+        for (wait, is_current) in &tick.waits {
+            if let Some(frames) = wait.python.as_ref().filter(|_| *is_current) {
                 self.python.sample(wait.tid, tick.time_ns, frames, &wait.stack, out);
             }
         }

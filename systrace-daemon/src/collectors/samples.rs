@@ -45,7 +45,7 @@ impl Samples {
         self.notice_lapse(tick.time_ns, out);
         self.ticked_ns = self.ticked_ns.max(Some(tick.time_ns));
         let mut before = std::mem::take(&mut self.runs);
-        for wait in &tick.waits {
+        for (wait, _) in &tick.waits {
             let mut run = match before.remove(&wait.tid) {
                 Some(run) if Arc::ptr_eq(&run.wait, wait) => run,
                 ended => {
@@ -101,7 +101,13 @@ mod tests {
             [(100, &long), (111, &long), (119, &long), (140, &long), (150, &short)]
         {
             samples.tick(
-                &Tick { pid: 1, process: 1, time_ns, read_ns: time_ns, waits: vec![wait.clone()] },
+                &Tick {
+                    pid: 1,
+                    process: 1,
+                    time_ns,
+                    read_ns: time_ns,
+                    waits: vec![(wait.clone(), true)],
+                },
                 &mut out,
             );
             if time_ns == 111 {

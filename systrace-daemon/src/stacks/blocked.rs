@@ -11,10 +11,22 @@ use std::{
 };
 
 use foldhash::HashMap;
-use systrace_common::stack::TaskState;
+use systrace_common::stack::{Inspection, TaskState, UserState};
 
 use super::{Capture, Stacks, Ticket, capture::NativeStack};
-use crate::{clock, kernel::Tasks, python::Frames, target::Target};
+use crate::{
+    clock,
+    kernel::{REGISTERS, Tasks},
+    python::Frames,
+    target::{KernelStack, Target},
+};
+
+/// A library's own threads are most of those that keep waking. What is read of one stands for
+/// this many ticks.
+const TICKS_PER_HELPER_READING: u32 = 4;
+const MAX_PLACES: usize = 64;
+/// A larger argument is a pointer, which says nothing about where the kernel waits.
+const MAX_DESCRIPTOR: u64 = 1 << 20;
 
 /// One time that a thread blocked. All the ticks that find it there share this.
 #[derive(Debug)]
@@ -34,7 +46,8 @@ pub struct Tick {
     pub time_ns: u64,
     /// When the last of them had been read.
     pub read_ns: u64,
-    pub waits: Vec<Arc<Wait>>,
+    /// With each, whether the thread was seen to be in it just now.
+    pub waits: Vec<(Arc<Wait>, bool)>,
 }
 
 /// The recorder's end. The thread ends when this is dropped.
@@ -50,9 +63,30 @@ struct Sampled {
     /// The kernel's task for its main thread, or zero.
     leader: u64,
     has_python: bool,
-    /// By tid, with the count of the thread's switches that each holds for.
-    waits: HashMap<u32, (u64, Arc<Wait>)>,
+    ticks: u32,
+    /// By tid.
+    threads: HashMap<u32, Thread>,
 }
+
+#[derive(Default)]
+struct Thread {
+    wait: Option<Reading>,
+    /// It has no Python frames, and is not the main thread.
+    is_helper: bool,
+    /// The kernel's frames when it last blocked at each place.
+    kernel_stacks: HashMap<Place, KernelStack>,
+}
+
+struct Reading {
+    /// The count of the thread's switches that it holds for.
+    switches: u64,
+    wait: Arc<Wait>,
+    /// Its kernel frames are those of an earlier wait.
+    is_borrowed: bool,
+}
+
+/// A thread's instruction and stack pointers, and the descriptor that it may be waiting on.
+type Place = [u64; 3];
 
 impl Sampler {
     pub fn start(tasks: Tasks, stacks: Stacks, period: Duration) -> io::Result<Self> {
@@ -69,7 +103,8 @@ impl Sampler {
                         target,
                         leader: 0,
                         has_python: false,
-                        waits: HashMap::default(),
+                        ticks: 0,
+                        threads: HashMap::default(),
                     }),
                     Err(mpsc::TryRecvError::Empty) => break,
                     Err(mpsc::TryRecvError::Disconnected) => return,
@@ -89,74 +124,115 @@ impl Sampled {
     fn tick(&mut self, tasks: &Tasks, stacks: &Stacks) -> Option<Tick> {
         let target = self.target.upgrade()?;
         let time_ns = clock::now_ns();
-        let mut threads: Vec<_> =
-            if self.leader == 0 { Vec::new() } else { tasks.threads(self.leader).collect() };
-        // When another thread calls exec, its task becomes the main one.
-        if threads.first().is_none_or(|leader| leader.tid != target.pid) {
-            let leader = tasks.processes().find(|process| process.tid == target.pid);
-            target.is_alive().then_some(())?;
-            self.leader = leader.map_or(0, |leader| leader.task);
-            threads = leader.into_iter().flat_map(|leader| tasks.threads(leader.task)).collect();
-        }
-
-        let mut before = std::mem::take(&mut self.waits);
-        // A thread may never wake, so a reading that falls short is not kept.
+        let states = self.list(tasks, &target)?;
+        // A thread may never wake, so a reading from before its Python was known is not kept.
         let has_python = target.image().python.is_some();
         if std::mem::replace(&mut self.has_python, has_python) != has_python {
-            before.clear();
+            self.threads.clear();
         }
-        before.retain(|_, (_, wait)| !wait.stack.is_void());
-        for thread in
-            threads.iter().filter(|thread| thread.is_blocked != 0 && thread.is_on_cpu == 0)
-        {
-            let known =
-                before.remove(&thread.tid).filter(|(switches, _)| *switches == thread.switches);
-            let wait = known
-                .map_or_else(|| Arc::new(read(tasks, stacks, &target, thread)), |(_, wait)| wait);
-            self.waits.insert(thread.tid, (thread.switches, wait));
+        self.ticks = self.ticks.wrapping_add(1);
+
+        let mut before = std::mem::take(&mut self.threads);
+        let mut waits = Vec::new();
+        for state in states {
+            let mut thread = before.remove(&state.tid).unwrap_or_default();
+            if !thread.is_helper || self.ticks.is_multiple_of(TICKS_PER_HELPER_READING) {
+                thread.update(tasks, stacks, &target, &state);
+            }
+            let is_current =
+                |reading: &Reading| (reading.switches, 0) == (state.switches, state.is_on_cpu);
+            waits.extend(
+                thread.wait.as_ref().map(|reading| (reading.wait.clone(), is_current(reading))),
+            );
+            self.threads.insert(state.tid, thread);
         }
-        let waits = self.waits.values().map(|(_, wait)| wait.clone()).collect();
         Some(Tick { pid: target.pid, process: self.id, time_ns, read_ns: clock::now_ns(), waits })
+    }
+
+    fn list(&mut self, tasks: &Tasks, target: &Target) -> Option<Vec<TaskState>> {
+        let threads: Vec<_> =
+            if self.leader == 0 { Vec::new() } else { tasks.threads(self.leader).collect() };
+        // When another thread calls exec, its task becomes the main one.
+        if threads.first().is_some_and(|leader| leader.tid == target.pid) {
+            return Some(threads);
+        }
+        let leader = tasks.processes().find(|process| process.tid == target.pid);
+        self.leader = leader.map_or(0, |leader| leader.task);
+        target
+            .is_alive()
+            .then(|| leader.into_iter().flat_map(|leader| tasks.threads(leader.task)).collect())
     }
 }
 
-fn read(tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>, thread: &TaskState) -> Wait {
-    match capture(tasks, target, thread) {
-        Some(capture) => Wait {
-            tid: thread.tid,
-            python: Some(capture.python.clone()),
-            stack: stacks.resolve(target, capture),
-        },
-        None => Wait { tid: thread.tid, python: None, stack: Ticket::missed() },
+impl Thread {
+    fn update(&mut self, tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>, state: &TaskState) {
+        let last = self.wait.take().filter(|last| last.switches == state.switches);
+        if state.is_blocked == 0 || state.is_on_cpu != 0 {
+            return;
+        }
+        let is_lasting = last.is_some();
+        if let Some(last) = last.filter(|last| !last.is_borrowed && !last.wait.stack.is_void()) {
+            self.wait = Some(last);
+            return;
+        }
+
+        let (mut wait, mut is_borrowed) =
+            (Wait { tid: state.tid, python: None, stack: Ticket::missed() }, false);
+        if let Some((mut capture, place)) = capture(tasks, target, state) {
+            // The kernel is slow to name its frames, so a brief wait takes those of the last.
+            let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
+            is_borrowed = known.is_some();
+            capture.kernel = known
+                .or_else(|| self.read_kernel_stack(tasks, target, state, place))
+                .unwrap_or_default();
+            self.is_helper = capture.python.frames.is_empty() && state.tid != target.pid;
+            wait.python = Some(capture.python.clone());
+            wait.stack = stacks.resolve(target, capture);
+        }
+        self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_borrowed });
     }
+
+    fn read_kernel_stack(
+        &mut self,
+        tasks: &Tasks,
+        target: &Target,
+        state: &TaskState,
+        place: Place,
+    ) -> Option<KernelStack> {
+        let stack = target.kernel_stack(state.tid);
+        if_still_there(tasks, state)?;
+        if self.kernel_stacks.len() >= MAX_PLACES {
+            self.kernel_stacks.clear();
+        }
+        self.kernel_stacks.insert(place, stack.clone());
+        Some(stack)
+    }
+}
+
+fn if_still_there(tasks: &Tasks, then: &TaskState) -> Option<UserState> {
+    let Inspection { state, user } = tasks.inspect(then.task)?;
+    ((state.tid, state.switches, state.is_on_cpu) == (then.tid, then.switches, 0)).then_some(user)
 }
 
 /// What changes when the thread runs is read first, to keep that moment short.
-fn capture(tasks: &Tasks, target: &Target, thread: &TaskState) -> Option<Capture> {
-    let if_still_there = || {
-        let is_same = |now: &TaskState| {
-            (now.tid, now.switches, now.is_on_cpu) == (thread.tid, thread.switches, 0)
-        };
-        tasks.inspect(thread.task).filter(|inspection| is_same(&inspection.state))
-    };
+fn capture(tasks: &Tasks, target: &Target, thread: &TaskState) -> Option<(Capture, Place)> {
     let (memory, python) = (target.memory(), target.image().python.clone());
-    let mut native = NativeStack::new(if_still_there()?.user);
+    let user = if_still_there(tasks, thread)?;
+    let mut native = NativeStack::new(user);
     memory.read(native.start, &mut native.bytes);
     let mut frames = python.as_ref().map_or_else(Frames::default, |python| {
-        python.frames(&memory, python.interpreter().thread(&memory, native.user.thread_pointer))
+        python.frames(&memory, python.interpreter().thread(&memory, user.thread_pointer))
     });
-    if_still_there()?;
+    if_still_there(tasks, thread)?;
 
-    let kernel = Some(target.kernel_stack(thread.tid)).filter(|_| if_still_there().is_some());
     if let Some(python) = python {
         for frame in frames.frames.iter_mut().filter(|frame| !python.is_shim(frame)) {
             frame.fingerprint = python.fingerprint(&memory, frame.code);
         }
     }
-    Some(Capture {
-        native: Some(native),
-        python: frames,
-        kernel: kernel.unwrap_or_default(),
-        is_at_probe: false,
-    })
+    let [instruction, stack, argument] =
+        [REGISTERS.instruction, REGISTERS.stack, REGISTERS.arguments[0]]
+            .map(|index| user.registers[usize::from(index)]);
+    let place = [instruction, stack, argument.min(MAX_DESCRIPTOR)];
+    Some((Capture { native: Some(native), python: frames, ..Capture::default() }, place))
 }

@@ -1,21 +1,18 @@
 //! What was copied of one thread at one moment.
 
-use std::sync::Arc;
-
 use systrace_common::stack::{MAX_PAGES, PAGE_BYTES, UserState, extent};
 
 use crate::{
     kernel::{Piece, REGISTERS},
     python::Frames,
-    target::Remote,
+    target::{KernelStack, Remote},
 };
 
 #[derive(Debug, Default)]
 pub struct Capture {
     pub native: Option<NativeStack>,
     pub python: Frames,
-    /// Innermost first.
-    pub kernel: Vec<Arc<str>>,
+    pub kernel: KernelStack,
     /// The innermost native frame is the probed function, which the event names already.
     pub is_at_probe: bool,
 }

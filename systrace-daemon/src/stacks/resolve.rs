@@ -1,10 +1,10 @@
 //! Making one stack of a capture: kernel, native and Python frames in the order of their calls.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use systrace_common::python::RawFrame;
-use systrace_timeline::{Frame, Language, Stack};
+use systrace_timeline::{Frame, Language};
 
 use super::{
     Capture,
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     binary::Libraries,
     python::{Code, Python},
-    target::{Image, Remote, Target},
+    target::{Image, KernelStack, Remote, Target},
 };
 
 const MAX_CODE_BYTES: usize = 16 << 20;
@@ -25,13 +25,20 @@ const MAX_RECENT_FRAMES: usize = 32 << 10;
 /// A process's pid and start, and a code object's address and fingerprint.
 type CodeKey = (u32, u64, u64, u32);
 
+/// All that decides what a stack comes to.
+#[derive(Eq, Hash, PartialEq)]
+struct Signature {
+    words: Vec<u64>,
+    kernel: KernelStack,
+}
+
 pub struct Resolver {
     files: Files,
     /// Kept after the process has freed them, or exited.
-    codes: HashMap<CodeKey, Code>,
+    codes: HashMap<CodeKey, Rc<Code>>,
     code_bytes: usize,
-    /// Events that come fast have the same stacks, and share them while they wait to be written.
-    recent: HashSet<Stack>,
+    /// Training repeats its stacks, and threads block in the same places.
+    recent: HashMap<Signature, Resolved>,
     recent_frames: usize,
 }
 
@@ -45,13 +52,16 @@ impl Resolver {
         // A capture can be made before the recorder has heard of the interpreter.
         let python = image.python.or_else(|| target.image().python.clone());
         let python = python.as_deref();
-        // Python's names first, since they last only as long as the process.
         let memory = target.memory();
         let mut is_patched =
             python.is_some_and(|python| python.complete(&memory, &mut capture.python));
-        let raw = &capture.python.frames;
-        let described: Vec<_> =
-            raw.iter().map(|frame| self.describe(target, python, &memory, frame)).collect();
+        // Python's names first, since they last only as long as the process.
+        let codes: Vec<_> = capture
+            .python
+            .frames
+            .iter()
+            .map(|frame| self.code(target, python?, &memory, frame))
+            .collect();
 
         let mut process = Process { files: &mut self.files, target, code: image.code };
         let mut unwound = Unwound::default();
@@ -64,63 +74,37 @@ impl Resolver {
                 (unwound, is_patched) = (unwind(stack, &mut process), true);
             }
         }
-        let native = unwound.frames.get(capture.is_at_probe.into()..).unwrap_or_default();
-        let hosts = python.map_or_else(Vec::new, |python| hosts(python, native, &process));
-        // The innermost loop may not have its frame yet, but any other has.
-        let has_lost_python =
-            raw.is_empty() && hosts.iter().filter(|host| host.is_eval_loop).count() > 1;
-        let is_python_cut = has_lost_python || !capture.python.are_whole();
-        let are_whole = unwound.reaches_root && !is_python_cut;
-        let places = python
-            .map_or_else(|| vec![None; raw.len()], |python| place(python, raw, &hosts, are_whole));
 
-        let kernel = |name: &Arc<str>| Frame {
-            function: Some(name.clone()),
-            lang: Language::Kernel,
-            ..Frame::default()
-        };
-        let mut frames: Vec<Frame> = capture.kernel.iter().map(kernel).collect();
-        let mut callers = Vec::new();
-        let mut python_frames = described.into_iter().zip(&places).peekable();
-        let mut add_python = |frames: &mut Vec<Frame>, host: Option<usize>| {
-            while let Some((frame, _)) = python_frames.next_if(|(_, place)| **place == host) {
-                frames.extend(frame);
-                callers.push(frames.len());
+        let signature = Signature::of(&process, &capture, &unwound, &codes);
+        let mut resolved = self.recent.get(&signature).cloned().unwrap_or_else(|| {
+            let describe = |(frame, code): (&RawFrame, &Option<Rc<Code>>)| match (python, code) {
+                (Some(python), _) if python.is_shim(frame) => None,
+                (Some(python), Some(code)) => {
+                    (!code.is_hidden).then(|| code.describe(python, &memory, frame))
+                }
+                _ => Some(Frame { lang: Language::Python, ..Frame::default() }),
+            };
+            let described = capture.python.frames.iter().zip(&codes).map(describe).collect();
+            let resolved = assemble(&mut process, python, &capture, &unwound, described);
+            if self.recent_frames > MAX_RECENT_FRAMES {
+                (self.recent, self.recent_frames) = Default::default();
             }
-        };
-        for (index, functions) in process.names(native).iter().enumerate() {
-            // What the eval loop has inlined, it calls on behalf of the Python frames.
-            let Some((outermost, inlined)) = functions.split_last() else { continue };
-            frames.extend_from_slice(inlined);
-            add_python(&mut frames, Some(index));
-            frames.push(outermost.clone());
-        }
-        add_python(&mut frames, None);
-
-        Resolved {
-            stack: self.share(frames),
-            callers,
-            is_cut: is_python_cut || (capture.native.is_some() && !unwound.reaches_root),
-            is_guessed: is_patched
-                || native.iter().any(|frame| frame.address.is_none())
-                || (are_whole && places.contains(&None)),
-            is_python_only: capture.native.is_none(),
-        }
+            self.recent_frames += resolved.stack.len() + 1;
+            self.recent.insert(signature, resolved.clone());
+            resolved
+        });
+        resolved.is_guessed |= is_patched;
+        resolved
     }
 
-    /// `None` for a frame that no traceback would show.
-    fn describe(
+    fn code(
         &mut self,
         target: &Target,
-        python: Option<&Python>,
+        python: &Python,
         memory: &Remote,
         frame: &RawFrame,
-    ) -> Option<Frame> {
-        let unknown = Frame { lang: Language::Python, ..Frame::default() };
-        let Some(python) = python else { return Some(unknown) };
-        if python.is_shim(frame) {
-            return None;
-        }
+    ) -> Option<Rc<Code>> {
+        (!python.is_shim(frame)).then_some(())?;
         // Without its own fingerprint, a frame is taken to be of the code that is there now.
         let fingerprint = if frame.fingerprint == 0 {
             python.fingerprint(memory, frame.code)
@@ -128,29 +112,97 @@ impl Resolver {
             frame.fingerprint
         };
         let key = (target.pid, target.start_ns, frame.code, fingerprint);
-        if !self.codes.contains_key(&key) {
-            let Some(code) = Code::read(python, memory, frame) else { return Some(unknown) };
-            if self.code_bytes > MAX_CODE_BYTES {
-                (self.codes, self.code_bytes) = Default::default();
-            }
-            self.code_bytes += code.bytes();
-            self.codes.insert(key, code);
+        if let Some(known) = self.codes.get(&key) {
+            return Some(known.clone());
         }
-        let code = &self.codes[&key];
-        (!code.is_hidden).then(|| code.describe(python, memory, frame))
+        let code = Rc::new(Code::read(python, memory, frame)?);
+        if self.code_bytes > MAX_CODE_BYTES {
+            (self.codes, self.code_bytes) = Default::default();
+        }
+        self.code_bytes += code.bytes();
+        Some(self.codes.entry(key).or_insert(code).clone())
     }
+}
 
-    fn share(&mut self, frames: Vec<Frame>) -> Stack {
-        if let Some(known) = self.recent.get(&frames[..]) {
-            return known.clone();
+impl Signature {
+    fn of(
+        process: &Process<'_>,
+        capture: &Capture,
+        unwound: &Unwound,
+        codes: &[Option<Rc<Code>>],
+    ) -> Self {
+        let mut words = vec![
+            process.target.pid.into(),
+            process.target.start_ns,
+            process.code.as_ptr() as u64,
+            codes.len() as u64,
+        ];
+        words.extend(
+            [capture.is_at_probe, capture.python.is_cut, unwound.reaches_root].map(u64::from),
+        );
+        for (frame, code) in capture.python.frames.iter().zip(codes) {
+            // A shim has no code, and its other fields are whatever was on the stack.
+            let (address, instruction, fingerprint) = if code.is_some() {
+                (frame.code, frame.instruction, frame.fingerprint)
+            } else {
+                (frame.code.min(1), 0, 0)
+            };
+            words.extend([address, instruction, fingerprint.into(), frame.marker.into()]);
         }
-        if self.recent_frames > MAX_RECENT_FRAMES {
-            (self.recent, self.recent_frames) = Default::default();
+        words.extend(unwound.frames.iter().map(|frame| frame.address.unwrap_or(0)));
+        Self { words, kernel: capture.kernel.clone() }
+    }
+}
+
+/// `described` has an entry for each raw Python frame: `None` if no traceback would show it.
+fn assemble(
+    process: &mut Process<'_>,
+    python: Option<&Python>,
+    capture: &Capture,
+    unwound: &Unwound,
+    described: Vec<Option<Frame>>,
+) -> Resolved {
+    let raw = &capture.python.frames;
+    let native = unwound.frames.get(capture.is_at_probe.into()..).unwrap_or_default();
+    let hosts = python.map_or_else(Vec::new, |python| hosts(python, native, process));
+    // The innermost loop may not have its frame yet, but any other has.
+    let has_lost_python =
+        raw.is_empty() && hosts.iter().filter(|host| host.is_eval_loop).count() > 1;
+    let is_python_cut = has_lost_python || !capture.python.are_whole();
+    let are_whole = unwound.reaches_root && !is_python_cut;
+    let places = python
+        .map_or_else(|| vec![None; raw.len()], |python| place(python, raw, &hosts, are_whole));
+
+    let kernel = |name: &Arc<str>| Frame {
+        function: Some(name.clone()),
+        lang: Language::Kernel,
+        ..Frame::default()
+    };
+    let mut frames: Vec<Frame> = capture.kernel.iter().map(kernel).collect();
+    let mut callers = Vec::new();
+    let mut python_frames = described.into_iter().zip(&places).peekable();
+    let mut add_python = |frames: &mut Vec<Frame>, host: Option<usize>| {
+        while let Some((frame, _)) = python_frames.next_if(|(_, place)| **place == host) {
+            frames.extend(frame);
+            callers.push(frames.len());
         }
-        self.recent_frames += frames.len();
-        let stack = Stack::from(frames);
-        self.recent.insert(stack.clone());
-        stack
+    };
+    for (index, functions) in process.names(native).iter().enumerate() {
+        // What the eval loop has inlined, it calls on behalf of the Python frames.
+        let Some((outermost, inlined)) = functions.split_last() else { continue };
+        frames.extend_from_slice(inlined);
+        add_python(&mut frames, Some(index));
+        frames.push(outermost.clone());
+    }
+    add_python(&mut frames, None);
+
+    Resolved {
+        stack: frames.into(),
+        callers,
+        is_cut: is_python_cut || (capture.native.is_some() && !unwound.reaches_root),
+        is_guessed: native.iter().any(|frame| frame.address.is_none())
+            || (are_whole && places.contains(&None)),
+        is_python_only: capture.native.is_none(),
     }
 }
 

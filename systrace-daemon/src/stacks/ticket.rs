@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use systrace_timeline::{Event, Stack, Value};
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
     pub stack: Stack,
     /// For each raw Python frame, where in `stack` its callers begin.

@@ -40,6 +40,9 @@ pub struct Image {
     pub python: Option<Arc<Python>>,
 }
 
+/// The kernel's functions that a blocked thread is in, innermost first.
+pub type KernelStack = Arc<[Arc<str>]>;
+
 /// A thread as it was when its process was adopted.
 #[derive(Debug)]
 pub struct ThreadState {
@@ -131,8 +134,7 @@ impl Target {
         self.process.task_from_tid(tid.cast_signed()).is_ok()
     }
 
-    /// The kernel's functions that a blocked thread is in, innermost first.
-    pub fn kernel_stack(&self, tid: u32) -> Vec<Arc<str>> {
+    pub fn kernel_stack(&self, tid: u32) -> KernelStack {
         let lines = self.read(&format!("task/{tid}/stack"), 16 << 10).unwrap_or_default();
         // As in `[<0>] do_nanosleep+0x5f/0x140`.
         let function = |line: &str| Some(line.split_once("] ")?.1.split_once('+')?.0.into());
