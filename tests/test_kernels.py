@@ -69,13 +69,13 @@ def check_scenario(folder):
     assert report(folder / "out")["lost_events"] == 0
 
 
-def check_python(folder, has_watchpoints):
+def check_python(folder):
     recorded = events(folder / "python-out")
     traceback = json.loads((folder / "python-answers").read_text().splitlines()[2])
     blocked = select(recorded, kind="sample", name="blocked")
     stacks = [[s for s in blocked if python_frames(s.get("stack", [])) == traceback][-1]]
     stacks += select(recorded, role="gc")
-    assert len(stacks) == 1 + has_watchpoints
+    assert len(stacks) == 2
     for event in stacks:
         assert python_frames(event["stack"]) == traceback
         assert not [name for name in event["args"] if name.startswith("stack_")]
@@ -86,7 +86,7 @@ def check_python(folder, has_watchpoints):
     running = select(recorded, kind="sample", name="running")
     assert any("spin" in functions(s["stack"]) and "stack_cut" not in s["args"] for s in running)
     spans = select(recorded, name="__main__@spin")
-    assert [span["estimated"] for span in spans] == [not has_watchpoints]
+    assert [span["estimated"] for span in spans] == [False]
 
 
 def build_jobs(folder, compiler):
@@ -99,7 +99,7 @@ def test_on_this_kernel(tmp_path):
     build_jobs(tmp_path, "g++")
     output_of("sh", "-e", SCENARIO, DAEMON, "/usr/bin/python3", cwd=tmp_path)
     check_scenario(tmp_path)
-    check_python(tmp_path, has_watchpoints=True)
+    check_python(tmp_path)
 
 
 def copy_libraries(program, compiler, root):
@@ -148,6 +148,4 @@ def test_on_linux_5_10(architecture, tmp_path):
     with tarfile.open(fileobj=io.BytesIO(archive)) as results:
         results.extractall(tmp_path, filter="data")
     check_scenario(tmp_path)
-    # There a watchpoint hangs its thread on aarch64, which the daemon's trial must find out.
-    assert ("watchpoint hangs the thread" in screen) == (architecture == "aarch64")
-    check_python(tmp_path, has_watchpoints=architecture == "x86_64")
+    check_python(tmp_path)

@@ -6,7 +6,7 @@
 use std::{ops::Range, os::unix::fs::FileExt as _, sync::Arc};
 
 use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EhFrameOffset, Encoding, EndianSlice,
+    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, EhFrameOffset, Encoding, EndianSlice, Format,
     FrameDescriptionEntry, LittleEndian, Register, RegisterRule, UnwindContext, UnwindExpression,
     UnwindSection as _, Vendor,
 };
@@ -18,6 +18,7 @@ const MAX_INDEX_BYTES: u64 = 32 << 20;
 const MAX_EXPRESSION_BYTES: usize = 128;
 /// No architecture has general registers with higher numbers.
 const MAX_REGISTER: u16 = 32;
+const MAX_START_BYTES: u64 = 64;
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 const MAX_ENTRY_BYTES: usize = 1 << 20;
 const VENDOR: Vendor =
@@ -39,6 +40,21 @@ pub struct Rule {
     pub encoding: Encoding,
     /// Where the function starts, or its split-off part.
     pub function: u64,
+}
+
+impl Rule {
+    fn root(function: u64) -> Self {
+        let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
+        let (cfa, saved) = (Cfa::Register(0, 0), vec![(0, Saved::Nowhere)]);
+        Self { cfa, saved, return_register: 0, is_signal: false, encoding, function }
+    }
+
+    /// Whether it is that of a thread's outermost frame.
+    pub fn is_root(&self) -> bool {
+        self.saved.iter().any(|(register, saved)| {
+            *register == self.return_register && matches!(saved, Saved::Nowhere)
+        })
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -63,6 +79,7 @@ pub enum Saved {
 /// All addresses are the file's own.
 pub struct CallFrames {
     library: Arc<Library>,
+    start: Option<u64>,
     bases: BaseAddresses,
     index: Vec<u8>,
     /// As long as the section, but only the entries that were read take memory.
@@ -84,6 +101,7 @@ impl CallFrames {
         let Range { start, end } = elf.rest_of_segment(section_address)?;
         let end = end.min(library.file.metadata().ok()?.len()).max(start);
         Some(Self {
+            start: elf.entry(),
             bases: bases.set_eh_frame(section_address),
             section: vec![0; (end - start).min(MAX_SECTION_BYTES) as usize],
             section_address,
@@ -95,8 +113,10 @@ impl CallFrames {
     }
 
     pub fn rule(&mut self, address: u64) -> Option<Rule> {
-        let entry = self.find(address)?;
-        self.rule_in(entry, Some(address))
+        let rule = self.find(address).and_then(|entry| self.rule_in(entry, Some(address)));
+        // On aarch64, older glibc gives a program's `_start` no entry.
+        let start = self.start.filter(|&start| address.wrapping_sub(start) < MAX_START_BYTES);
+        rule.or_else(|| start.map(Rule::root))
     }
 
     /// Where the part starts that GCC has split off the function at `address`. It has no symbol

@@ -31,6 +31,7 @@ pub struct Symbol {
 
 pub struct Elf<'a> {
     file: &'a File,
+    entry: u64,
     segments: Vec<ProgramHeader64<LE>>,
     sections: Vec<SectionHeader64<LE>>,
 }
@@ -44,6 +45,7 @@ impl<'a> Elf<'a> {
         );
         Ok(Self {
             file,
+            entry: header.e_entry(LE),
             segments: read_array(file, header.e_phoff(LE), header.e_phnum(LE).into())?,
             sections: read_array(file, header.e_shoff(LE), header.e_shnum(LE).into())?,
         })
@@ -101,6 +103,11 @@ impl<'a> Elf<'a> {
 
     pub fn bytes(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
         read_array(self.file, offset, length)
+    }
+
+    /// Where a program that is dynamically linked starts.
+    pub fn entry(&self) -> Option<u64> {
+        self.segments(elf::PT_INTERP).next().map(|_| self.entry)
     }
 
     /// The address and the file's bytes of the index of its call frame information.

@@ -105,7 +105,7 @@ impl Watchpoints {
         go.send(())?;
         ensure!(
             told.recv_timeout(TRIAL_PATIENCE).is_ok(),
-            "on this kernel, a hardware watchpoint hangs the thread. Linux 6.6 has the fix"
+            "on this kernel, a hardware watchpoint hangs the thread. Kernels updated since late 2023 do not"
         );
         Ok(())
     }

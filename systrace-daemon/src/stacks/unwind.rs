@@ -150,7 +150,7 @@ fn follow(mut cursor: Cursor, stack: &NativeStack, code: &mut impl Code) -> (Unw
             stack: bottom..caller.map_or(bottom, |caller| caller.registers[STACK_POINTER]),
             function: rule.as_ref().map(|rule| rule.function),
         });
-        unwound.reaches_root = rule.is_some_and(|rule| is_root(&rule));
+        unwound.reaches_root = rule.is_some_and(|rule| rule.is_root());
         // A caller in generated code gets no frame, but its registers are the place to go on from.
         let Some(caller) = caller.filter(|_| !unwound.reaches_root) else { break };
         cursor = caller;
@@ -159,12 +159,6 @@ fn follow(mut cursor: Cursor, stack: &NativeStack, code: &mut impl Code) -> (Unw
         }
     }
     (unwound, cursor)
-}
-
-fn is_root(rule: &Rule) -> bool {
-    rule.saved.iter().any(|(register, saved)| {
-        *register == rule.return_register && matches!(saved, Saved::Nowhere)
-    })
 }
 
 impl Cursor {
