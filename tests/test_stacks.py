@@ -231,14 +231,12 @@ def test_a_malformed_library_costs_only_its_own_frames(rig, scripted, chain, see
 
 
 @pytest.mark.slow
-def test_a_library_that_hangs_the_symboliser_keeps_its_symbol_tables_names(rig, scripted, chain):
-    library, debug = rig.folder / "libchain.so", rig.folder / "libchain.debug"
+def test_a_library_that_hangs_the_symboliser_is_named(rig, scripted, chain, public_folder):
+    library, debug = public_folder / "libchain.so", public_folder / "libchain.debug"
     debug.touch()
     output_of("objcopy", "--strip-debug", f"--add-gnu-debuglink={debug}", chain, library)
     debug.unlink()
     output_of("mkfifo", debug)
-    for folder in [rig.folder, *rig.folder.parents][:-2]:
-        folder.chmod(0o755)
     job = scripted(library=library)
     daemon = rig.trace(job)
     job.evaluate("nested()")

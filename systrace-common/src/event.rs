@@ -147,6 +147,8 @@ pub struct CallWithText {
 pub struct CountChange {
     /// Names the thread.
     pub header: Header,
+    /// When the thread went on, after its stack was taken.
+    pub resumed_ns: u64,
     /// The code object.
     pub code: u64,
     /// The native instruction that wrote.

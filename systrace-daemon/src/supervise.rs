@@ -148,7 +148,7 @@ async fn record(
 
     let folder = quoted(&folder.to_string_lossy());
     say(format_args!(
-        "recorded {folder}. Next:\n  systrace report {folder}\n  systrace export {folder} --output job.pftrace"
+        "recorded {folder}. Next:\n  systrace report {folder}\n  systrace stacks {folder}\n  systrace export {folder} --output job.pftrace"
     ));
     Ok(signal)
 }

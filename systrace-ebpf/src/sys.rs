@@ -148,6 +148,7 @@ pub fn watched_address(ctx: &PerfEventContext) -> u64 {
 
 /// The one element of a map that no two programs write at once.
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value is the kernel's, and the map only a handle")]
 pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
     // SAFETY: an array's memory lives as long as the program.
     map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
@@ -155,6 +156,7 @@ pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
 
 /// A value whose writers take turns, or can live with a lost update.
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value is the kernel's, and the map only a handle")]
 pub fn get_mut<K, V: Pod>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: as in `get`, and any bytes are a valid `V`.
     map.get_ptr_mut(key).map(|value| unsafe { &mut *value })

@@ -78,7 +78,8 @@ fn handle(address: u64) -> Option<()> {
         send_collection(stack, header, address, thread);
     } else {
         let counter = if header.kind == Kind::CODE_TAKEN { PYTHON_COUNTER } else { UNCOUNTED };
-        let event = CountChange { header, code: address, writer, reference };
+        let event =
+            CountChange { header, resumed_ns: sys::now_ns(), code: address, writer, reference };
         ring::send_after(stack, &event, thread.process, counter);
     }
     Some(())

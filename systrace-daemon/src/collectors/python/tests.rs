@@ -50,7 +50,13 @@ impl Player {
         self.time_ns += 10 * MS;
         let current = frame(depth, if depth == 1 { 1 } else { CODE }, at);
         let reference = Reference { current, slot: 100 * (depth + 1), signs };
-        let mut change = CountChange { code: CODE, writer, reference, ..CountChange::zeroed() };
+        let mut change = CountChange {
+            resumed_ns: self.time_ns,
+            code: CODE,
+            writer,
+            reference,
+            ..CountChange::zeroed()
+        };
         (change.header.kind, change.header.time_ns) = (kind, self.time_ns);
         self.calls.count_changed(&change, Ticket::missed, &mut self.out);
         self

@@ -47,13 +47,13 @@ impl Thread {
         stack: impl FnOnce() -> Ticket,
         out: &mut Vec<Output>,
     ) {
-        let CountChange { header, code, writer, reference } = *change;
+        let CountChange { header, resumed_ns, code, writer, reference } = *change;
         let Some(function) = book.functions.by_code.get(&code) else { return };
         // No call begins while an exception is on its way up. A traceback is taking the frame.
         if reference.has(Reference::RAISING) {
             return;
         }
-        let span = book.span(function, header.tid, header.time_ns);
+        let span = book.span(function, header.tid, resumed_ns);
         let is_known = book.call_writers.contains(&writer);
         let is_in_slot = |call: &Call| call.slot == reference.slot;
         let has_same_writer =
@@ -74,7 +74,7 @@ impl Thread {
             stack: stack(),
             origin: Origin::Write { writer, may_be_an_end },
             is_proven: false,
-            seen_ns: header.time_ns,
+            seen_ns: resumed_ns,
             doubted_ns: None,
         };
         if is_known {
@@ -130,8 +130,8 @@ impl Thread {
 
         let call = &mut self.calls[index];
         if let Origin::Write { writer, may_be_an_end } = call.origin {
-            call.span.estimated |=
-                may_be_an_end && header.time_ns - call.span.start_ns < MAX_HANDOVER_NS;
+            call.span.estimated |= may_be_an_end
+                && header.time_ns.saturating_sub(call.span.start_ns) < MAX_HANDOVER_NS;
             if !call.span.estimated && reference.has(Reference::HAS_RUN) {
                 self.learn(book, writer, out);
             }
