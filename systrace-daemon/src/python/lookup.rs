@@ -41,12 +41,12 @@ pub struct Callable {
 }
 
 impl Modules {
-    /// Catches up with `sys.modules`.
-    pub fn refresh(&mut self, python: &Python, memory: &Remote) {
+    /// Catches up with `sys.modules`, if its size has changed or `anyway`.
+    pub fn refresh(&mut self, python: &Python, memory: &Remote, anyway: bool) {
         let (layout, objects) = (&python.layout, python.objects(memory));
         let dict = memory.field(python.address, layout.interpreter_modules);
         let shape = (memory.field(dict, layout.dict_keys), memory.field(dict, layout.dict_used));
-        if shape == self.shape {
+        if shape == self.shape && !anyway {
             return;
         }
         let Some(entries) = objects.entries(dict) else { return };

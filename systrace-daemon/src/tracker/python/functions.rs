@@ -78,10 +78,13 @@ impl Listed {
             self.modules = Modules::default();
             return;
         }
-        if occasion.is_full {
+        // Reading every name again takes long, so it is done only for an entry that is missing.
+        if occasion.is_full
+            && (0..functions.len()).any(|index| functions[index].is_asked_for && !is_found(index))
+        {
             self.modules = Modules::default();
         }
-        self.modules.refresh(python, memory);
+        self.modules.refresh(python, memory, occasion.is_full);
 
         for (index, function) in
             functions.iter().enumerate().filter(|(_, function)| applies(function))
