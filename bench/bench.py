@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables
+from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, stream
 
 REFERENCE_STEP_S = 0.050
 # Long enough to hold one flush of the recording.
@@ -24,7 +24,9 @@ BLOCK_S = 0.45
 STEADY_STEPS = 300
 # Sampling this much faster makes its cost stand out from the noise.
 MAGNIFICATION = 10
+MAGNIFIED = f"--sample-rate={MAGNIFICATION * SAMPLE_RATE}"
 ATTACHES = 3
+INTERRUPT_ROUNDS = 20
 
 
 def row(measure: str, result: str, target: str = "") -> None:
@@ -71,6 +73,26 @@ def heading(size: str, ranks: int, results: dict[str, list[float]]) -> str:
     return f"`{size}`, {ranks} rank{'s' * (ranks > 1)}, {step_ms:.1f} ms a step, {rounds} rounds"
 
 
+def interrupts(folders: Iterator[Path]) -> list[float]:
+    """The seconds that sampling takes from a running thread in a reference step, in each round."""
+    pipe, added = subprocess.PIPE, []
+    command = [sys.executable, "bench/gaps.py"]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as job:
+
+        def share() -> float:
+            print(file=stream(job.stdin), flush=True)
+            return float(stream(job.stdout).readline())
+
+        share()
+        for _ in range(INTERRUPT_ROUNDS):
+            untraced = share()
+            daemon = Daemon(job.pid, next(folders), MAGNIFIED)
+            share()
+            added.append((share() - untraced) * REFERENCE_STEP_S / MAGNIFICATION)
+            daemon.stop()
+    return added
+
+
 def probes_and_sampling(ranks: int, rounds: int, folders: Iterator[Path]) -> None:
     """Probes cost by the step and sampling by the second, so each is magnified on its own."""
     with contextlib.closing(Job("tiny", ranks)) as job:
@@ -80,20 +102,25 @@ def probes_and_sampling(ranks: int, rounds: int, folders: Iterator[Path]) -> Non
     row("The same, untraced against untraced", with_interval(tiny["control"]))
 
     with contextlib.closing(Job("transformer", ranks)) as job:
-        rate = f"--sample-rate={MAGNIFICATION * SAMPLE_RATE}"
-        tracers: dict[str, Tracer] = {
-            "defaults": lambda: Daemon(job.pid, next(folders)),
-            "magnified": lambda: Daemon(job.pid, next(folders), rate),
-        }
+        tracers: dict[str, Tracer] = {"defaults": lambda: Daemon(job.pid, next(folders))}
         if ranks == 1:
             tracers["py-spy"] = lambda: PySpy(job, next(folders))
+        else:
+            tracers["magnified"] = lambda: Daemon(job.pid, next(folders), MAGNIFIED)
         real = compare(job, max(rounds // 4, 5), tracers)
-        scale = REFERENCE_STEP_S / statistics.fmean(real["step"]) / MAGNIFICATION
-        sampling = [added * scale for added in real["magnified"]]
         label = heading("transformer", ranks, real)
-        row(f"{label}: sampling, from {MAGNIFICATION} times the rate", with_interval(sampling))
+        if ranks == 1:
+            sampling = interrupts(folders)
+            row("A loop that reads the clock: sampling", with_interval(sampling))
+        else:
+            scale = REFERENCE_STEP_S / statistics.fmean(real["step"]) / MAGNIFICATION
+            sampling = [added * scale for added in real["magnified"]]
+            row(
+                "`transformer`: sampling",
+                with_interval(sampling),
+            )
         row("**The sum of the two**", with_interval(tiny["probes"], sampling), "1%")
-        row("The defaults, by plain comparison", with_interval(real["defaults"]))
+        row(f"{label}: the defaults, by plain comparison", with_interval(real["defaults"]))
         if ranks == 1:
             row(f"`py-spy --native` at {SAMPLE_RATE} Hz, likewise", with_interval(real["py-spy"]))
         row("Untraced against untraced, likewise", with_interval(real["control"]))

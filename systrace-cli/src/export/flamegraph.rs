@@ -36,6 +36,8 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
     options.subtitle = Some(subtitle);
     options.count_name = "ms".into();
     options.colors = Palette::Multi(MultiPalette::Java);
+    // Stacks are deep, and a browser opens at the top.
+    options.direction = flamegraph::Direction::Inverted;
     options.deterministic = true;
     options.text_truncate_direction = flamegraph::TextTruncateDirection::Right;
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), output)
