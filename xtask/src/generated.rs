@@ -72,8 +72,10 @@ pub fn ebpf_cargo<'a>(
     // Global functions need BTF, which is made from debug information.
     flags.extend(["-Cdebuginfo=2", "-Clink-arg=--btf"].map(String::from));
     // That must hold no path of the machine that built it.
-    let cargo_home = env::var_os("CARGO_HOME").context("run this as `cargo xtask`")?;
-    let registries = workspace.shell.read_dir(Path::new(&cargo_home).join("registry/src"))?;
+    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let cargo_home =
+        cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("set HOME")?;
+    let registries = workspace.shell.read_dir(cargo_home.join("registry/src"))?;
     let sources = [workspace.shell.current_dir(), setup::rust_source(workspace)?];
     let remap = |folder: PathBuf| format!("--remap-path-prefix={}=", folder.display());
     flags.extend(sources.into_iter().chain(registries).map(remap));
