@@ -115,5 +115,7 @@ def test_a_disk_that_fills_costs_a_counted_loss_and_one_message(
     assert daemon.messages().count("No space left") == 1
     recorded = events(daemon.output)
     assert select(recorded, name="before") and lost(recorded) > 0
-    assert len(select(recorded, name="counted")) + lost(recorded) == produced
+    # A range that the last good flush caught in flight shows without its end, which is lost.
+    whole = [span for span in select(recorded, name="counted") if span["end_ns"]]
+    assert len(whole) + lost(recorded) == produced
     assert len(select(recorded, name="after")) == room_returns
