@@ -24,7 +24,7 @@ use crate::{
     clock,
     kernel::{Kernel, Layout, Payload, host},
     options::Options,
-    target::Target,
+    target::{Target, mapping_at},
     trace::unwritable,
 };
 
@@ -132,12 +132,9 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
     kernel.table.follow(myself.pid, myself.start_ns, 0)?;
     let address = probed_function as *const () as u64;
     let code = myself.refresh_code();
-    let mapping = code
-        .iter()
-        .find(|mapping| mapping.addresses.contains(&address))
-        .context("/proc does not show this program")?;
+    let mapping = mapping_at(&code, address).context("/proc does not show this program")?;
     let program = myself.library(mapping, &Libraries::default())?;
-    let offset = address - mapping.addresses.start + mapping.offset;
+    let offset = mapping.offset_of(address);
     let _attached = kernel
         .uprobes
         .attach(&program.path(), &[offset], myself.pid)

@@ -120,11 +120,9 @@ impl Stacks {
 
         let mut unseen = report::unseen_of_stacks(recording);
         for job in &recording.jobs {
-            let has_stack = |id| {
-                latest.0.keys().any(|&(start_ns, process, _)| {
-                    (start_ns, process) == (job.origin.realtime_ns, id)
-                })
-            };
+            let start_ns = job.origin.realtime_ns;
+            let has_stack =
+                |id| latest.0.range((start_ns, id, 0)..=(start_ns, id, u32::MAX)).next().is_some();
             let missing = job
                 .ranks()
                 .into_iter()
