@@ -26,11 +26,15 @@ def test_installed_binaries_run_without_the_checkout(rig, puppet, public_folder)
     url = snapshot(public_folder / "repository")
     install = ["cargo", "install", "--locked", "--git", url, "systrace-daemon", "systrace-cli"]
     # A target folder of its own, since the build would replace the binaries that other tests use.
-    places = ["--root", public_folder, "--target-dir", BINARIES.parent / "install"]
+    target = ["--target-dir", BINARIES.parent / "install"]
     # Root would leave files in cargo's folders that their owner cannot delete.
     user, group = BINARIES.stat().st_uid, BINARIES.stat().st_gid
     output_of("chown", "-R", f"{user}:{group}", public_folder)
-    output_of(*install, *places, user=user, group=group, cwd=public_folder, timeout=1700)
+    as_owner = {"user": user, "group": group, "cwd": public_folder / "repository"}
+    # Cargo takes its own git checkouts never to change, and would link what an earlier run built.
+    output_of("cargo", "clean", "--locked", "--release", "--workspace", *target, **as_owner)
+    as_owner["cwd"] = public_folder
+    output_of(*install, "--root", public_folder, *target, timeout=1700, **as_owner)
     shutil.rmtree(public_folder / "repository")
 
     daemon = rig.trace(puppet, program=public_folder / "bin/systrace-daemon", cwd="/")
