@@ -16,7 +16,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, stream
+import allocations
+from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, row, stream
 
 REFERENCE_STEP_S = 0.050
 # Long enough to hold one flush of the recording.
@@ -27,10 +28,6 @@ MAGNIFICATION = 10
 MAGNIFIED = f"--sample-rate={MAGNIFICATION * SAMPLE_RATE}"
 ATTACHES = 3
 INTERRUPT_ROUNDS = 20
-
-
-def row(measure: str, result: str, target: str = "") -> None:
-    print(f"| {measure} | {result} | {target} |", flush=True)
 
 
 def with_interval(*parts: list[float]) -> str:
@@ -220,16 +217,21 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
-    rounds = max(parser.parse_args().rounds, 20)
+    parser.add_argument("--only", choices=["steps", "allocations"], help="run one part")
+    arguments = parser.parse_args()
+    rounds = max(arguments.rounds, 20)
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
     print("| Measure | Result | At most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
-        probes_and_sampling(1, rounds // 2, folders)
-        probes_and_sampling(RANKS, rounds, folders)
-        memory(next(folders))
-        span_edges(next(folders))
+        if arguments.only != "allocations":
+            probes_and_sampling(1, rounds // 2, folders)
+            probes_and_sampling(RANKS, rounds, folders)
+            memory(next(folders))
+            span_edges(next(folders))
+        if arguments.only != "steps":
+            allocations.measure(folders)
 
 
 if __name__ == "__main__":

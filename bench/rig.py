@@ -16,6 +16,10 @@ RANKS = 2
 SAMPLE_RATE = 49
 
 
+def row(measure: str, result: str, target: str = "") -> None:
+    print(f"| {measure} | {result} | {target} |", flush=True)
+
+
 def stream(pipe: IO[str] | None) -> IO[str]:
     assert pipe is not None
     return pipe

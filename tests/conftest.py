@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import pythons
+import stand_ins
 from harness import DAEMON, WORKLOADS, Rig, build_chain, build_puppet, events, output_of, wait_for
 
 
@@ -44,6 +45,26 @@ def puppet(rig, puppet_program):
     job = rig.start(puppet_program, env={"RANK": "3"})
     job.ask()
     return job
+
+
+@pytest.fixture(scope="session")
+def runtimes(tmp_path_factory):
+    return stand_ins.build(tmp_path_factory.mktemp("runtimes"))
+
+
+@pytest.fixture
+def accelerated(rig, runtimes):
+    """Starts accelerated.py on a vendor's stand-ins, and returns once it waits for a line."""
+
+    def start(vendor, rank=0, is_loaded=True):
+        options = {"env": {"RANK": str(rank)}, "cwd": rig.folder}
+        job = rig.python("accelerated.py", vendor, runtimes, **options)
+        job.answer()
+        if is_loaded:
+            job.evaluate("load()")
+        return job
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,8 @@ import sys
 import time
 from pathlib import Path
 
+import stand_ins
+
 TESTS = Path(__file__).parent
 WORKLOADS = TESTS / "workloads"
 BINARIES = Path(os.environ.get("SYSTRACE_BIN", TESTS.parent / "target/release"))
@@ -43,6 +45,15 @@ def output_of(*command, **options):
 
 def report(folder):
     return json.loads(output_of(SYSTRACE, "report", folder, "--json"))
+
+
+def memory_report(folder):
+    return json.loads(output_of(SYSTRACE, "memory", folder, "--json", "--top=100"))
+
+
+def line_with(workload, text):
+    lines = (WORKLOADS / workload).read_text().splitlines()
+    return next(number for number, line in enumerate(lines, start=1) if text in line)
 
 
 def events(folder, *filters):
@@ -87,12 +98,8 @@ def build_chain(folder, compiler="gcc"):
 
 def build_puppet(folder, compiler="g++"):
     """Builds the puppet and the stand-in libraries in `folder`, and returns the program."""
-    compile_ = [compiler, "-O2", "-g", "-std=c++17"]
-    # As distributions build: functions then start with a landing pad, or sign their return address.
-    compile_ += ["-mbranch-protection=standard" if "aarch64" in compiler else "-fcf-protection"]
-    for source, library in [("torch.cpp", "libtorch_cpu.so"), ("hip.cpp", "libamdhip64.so")]:
-        source = TESTS / "stand_ins" / source
-        output_of(*compile_, "-shared", "-fPIC", source, "-o", folder / library)
+    stand_ins.build(folder, ["libtorch_cpu.so", "libamdhip64.so", "libnccl.so.2"], compiler)
+    compile_ = stand_ins.compile_command(compiler)
     linking = [f"-L{folder}", "-ltorch_cpu", "-ldl", "-pthread", "-Wl,-rpath,$ORIGIN"]
     output_of(*compile_, WORKLOADS / "puppet.cpp", "-o", folder / "puppet", *linking)
     return folder / "puppet"

@@ -2,10 +2,9 @@
 
 import shutil
 
-from harness import WORKLOADS, events, report, select
+from harness import events, line_with, report, select
 
-SOURCE = (WORKLOADS / "puppet.cpp").read_text().splitlines()
-CALL_LINE = next(n for n, line in enumerate(SOURCE, start=1) if "that tests look for" in line)
+CALL_LINE = line_with("puppet.cpp", "that tests look for")
 
 
 def assert_called_from_grow_pool(event):

@@ -4,7 +4,7 @@ use std::io;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use systrace_timeline::{
-    End, Event, Job, Recording, Role, Stream, Value,
+    End, Event, Job, Recording, Role, Sequences, Stream, Value,
     proto::{LedgerRow, Loss, Process, process::Part},
 };
 
@@ -18,6 +18,13 @@ pub struct Place<'a> {
     pub step: Option<u64>,
 }
 
+/// A process is known by the start of its recording and its id there.
+pub type ProcessKey = (u64, u32);
+
+pub fn process_key(job: &Job, process: &Process) -> ProcessKey {
+    (job.origin.realtime_ns, process.id)
+}
+
 pub trait Sink {
     /// A sample may stand for [several](systrace_timeline::Sample::count).
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
@@ -25,6 +32,11 @@ pub trait Sink {
     /// `process` is `None` for a loss that concerns the whole job.
     fn loss(&mut self, _job: &Job, _process: Option<&Process>, _loss: &Loss) -> io::Result<()> {
         Ok(())
+    }
+
+    /// Whether it shows the numbers of collectives, which can take a pass of their own.
+    fn numbers_collectives(&self) -> bool {
+        false
     }
 
     /// Whether it wants the samples of a long wait one by one.
@@ -55,7 +67,11 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
                 sink.loss(job, process, loss)?;
             }
         }
+        let sequences =
+            if sink.numbers_collectives() { Sequences::of(job) } else { Sequences::default() };
         let mut offer = |event: &Event| {
+            let lined_up = sequences.apply(event);
+            let event = lined_up.as_ref().unwrap_or(event);
             let undescribed;
             let process = match job.processes.get(&event.process) {
                 Some(process) => process,
@@ -64,7 +80,7 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
                     &undescribed
                 }
             };
-            let step = job.step_at(process, event.start_ns);
+            let step = job.step_at(process, event.origin_ns());
             if filter.has_process(process) && filter.has_step(step) {
                 count += 1;
                 sink.event(Place { job, process, step }, event)?;

@@ -4,6 +4,9 @@ use std::ops::{Range, RangeInclusive};
 
 use systrace_timeline::proto::Process;
 
+pub const NO_MATCH: &str =
+    "nothing matches --ranks and --steps. `systrace report` shows what there is";
+
 #[derive(clap::Args, Debug, Default)]
 pub struct Filter {
     /// Only these ranks and their workers, such as 0-3,8

@@ -1,6 +1,9 @@
 //! What frames and threads are called in the output. Their text may hold any character.
 
-use systrace_timeline::{Frame, Job, Language, proto::Process};
+use systrace_timeline::{
+    Frame, Job, Language,
+    proto::{Process, process::Part},
+};
 
 /// With its line, or else its place in its library.
 pub fn located(frame: &Frame) -> String {
@@ -23,6 +26,30 @@ pub fn summed(frame: &Frame) -> String {
         (Language::Python, ..) | (_, None, None) => located(frame),
         (_, Some(function), _) => function.to_string(),
         (_, None, Some(module)) => format!("({})", file_name(module)),
+    }
+}
+
+/// The line that a user can change: the innermost that is in no installed package.
+pub fn culprit(stack: Option<&[Frame]>) -> String {
+    let stack = stack.unwrap_or_default();
+    let mut python = stack.iter().filter(|frame| frame.lang == Language::Python);
+    let is_installed = |file: &str| {
+        file.starts_with("<frozen ")
+            || ["/site-packages/", "/dist-packages/", "/lib/python"]
+                .iter()
+                .any(|part| file.contains(part))
+    };
+    let own =
+        python.clone().find(|frame| frame.file.as_deref().is_some_and(|file| !is_installed(file)));
+    own.or_else(|| python.next()).or(stack.first()).map_or("(no stack)".into(), located)
+}
+
+/// Such as `rank 3`.
+pub fn process(process: &Process) -> String {
+    match (process.part(), &process.rank) {
+        (Part::Worker, Some(rank)) => format!("workers of rank {}", rank.number),
+        (_, Some(rank)) => format!("rank {}", rank.number),
+        (_, None) => format!("process {} (pid {})", process.name, process.pid),
     }
 }
 

@@ -3,7 +3,9 @@
 mod export;
 mod feed;
 mod filter;
+mod heaps;
 mod labels;
+mod memory;
 mod report;
 mod stacks;
 
@@ -20,6 +22,7 @@ use systrace_timeline::{Printable, Recording};
 use crate::{
     export::{Format, ProfileOptions},
     filter::Filter,
+    memory::MemoryReport,
     report::Report,
     stacks::Stacks,
 };
@@ -51,12 +54,26 @@ enum Command {
         #[command(flatten)]
         filter: Filter,
     },
+    /// Print who holds memory, who held the peak, and what keeps growing
+    Memory {
+        /// A daemon's --output, or one job's folder in it
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+        /// How many stacks to list for each figure
+        #[arg(long, value_name = "N", default_value_t = 5)]
+        top: usize,
+        /// Print JSON, with every frame
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        filter: Filter,
+    },
     /// Write a timeline or a profile for another tool
     Export {
         /// A daemon's --output, or one job's folder in it
         #[arg(value_name = "DIR", required = true)]
         folders: Vec<PathBuf>,
-        /// [default: perfetto, unless the output's name ends in .jsonl, .pprof or .svg]
+        /// [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
         #[arg(long, short)]
         format: Option<Format>,
         /// The file to write, or - for standard output
@@ -87,12 +104,16 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     let (Command::Report { folders, .. }
     | Command::Stacks { folders, .. }
+    | Command::Memory { folders, .. }
     | Command::Export { folders, .. }) = &command;
     let mut recording = Recording::open(folders)?;
     match command {
         Command::Report { json, .. } => print(&Report::of(&recording), json)?,
         Command::Stacks { full, json, filter, .. } => {
             print(&Stacks::of(&mut recording, &filter, full)?, json)?
+        }
+        Command::Memory { top, json, filter, .. } => {
+            print(&MemoryReport::of(&mut recording, &filter, top)?, json)?
         }
         Command::Export { format, output, filter, profile, .. } => {
             export::run(

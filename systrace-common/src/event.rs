@@ -34,7 +34,7 @@ impl Kind {
     pub const SCHEDULED: Self = Self(8);
     /// The thread entered a probed function: a [`Call`] or a [`CallWithText`].
     pub const ENTER: Self = Self(9);
-    /// The thread reached a return instruction or tail call of a probed function: a [`Call`].
+    /// The thread left a probed function: a [`Call`].
     pub const RETURN: Self = Self(10);
     /// A [`StackStart`](crate::stack::StackStart).
     pub const STACK_START: Self = Self(11);
@@ -111,12 +111,16 @@ pub struct Call {
     pub header: Header,
     /// The same at the entry and at the return, so it pairs them.
     pub stack_pointer: u64,
+    /// At an entry, the function's address.
+    pub function: u64,
     /// At an entry, what the site fetches. At a return, [`Self::RETURNED`] and [`Self::OUTPUT`].
     pub values: [u64; MAX_VALUES],
-    /// The catalog's number for the probe.
+    /// At an entry, the catalog's number for the probe.
     pub probe: u32,
+    /// And for the function's name.
+    pub symbol: u32,
     /// Bit `n` is set if `values[n]` was read.
-    pub valid: u32,
+    pub valid: u64,
 }
 
 impl Call {
@@ -137,6 +141,8 @@ impl Call {
 pub struct CallWithText {
     /// The entry.
     pub call: Call,
+    /// Where the text is.
+    pub address: u64,
     /// NUL-terminated; empty if it was unreadable.
     pub text: [u8; MAX_TEXT],
 }

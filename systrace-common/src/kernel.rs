@@ -57,6 +57,16 @@ pub struct StackLayout {
     pub thread_node: u32,
     /// `signal_struct.thread_head`
     pub signal_threads: u32,
+    /// `task_struct.utask`
+    pub uprobe_task: u32,
+    /// `uprobe_task.return_instances`
+    pub diversions: u32,
+    /// `return_instance.stack`
+    pub diverted_stack: u32,
+    /// `return_instance.orig_ret_vaddr`
+    pub diverted_return: u32,
+    /// `return_instance.next`
+    pub next_diversion: u32,
 }
 
 /// What a daemon inside a pid namespace needs to number tasks as its `/proc` does.

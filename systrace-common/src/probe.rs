@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// Values that one entry can fetch.
-pub const MAX_VALUES: usize = 2;
+pub const MAX_VALUES: usize = 6;
 /// Pointers that one fetch can follow.
 pub const MAX_LOADS: usize = 2;
 
@@ -23,6 +23,8 @@ pub struct SiteKey {
 pub struct Site {
     /// The catalog's number for the probe.
     pub probe: u32,
+    /// And for the function's name.
+    pub symbol: u32,
     /// Where in its function the instruction is.
     pub edge: Edge,
     /// What to send.
@@ -64,6 +66,11 @@ impl Report {
     pub const CALL_AND_STACK: Self = Self(1);
     /// A [`Collection`](crate::event::Collection).
     pub const COLLECTION: Self = Self(2);
+    /// A call, and the thread's Python stack, or its native one if it runs no Python.
+    pub const CALL_AND_LINES: Self = Self(3);
+    /// A call, and the thread's stack unless it is inside another such call. One allocation
+    /// passes through several layers of a runtime, and one stack serves them all.
+    pub const LAYER: Self = Self(4);
 }
 
 /// A register, followed through up to [`MAX_LOADS`] pointers.
@@ -75,9 +82,13 @@ pub struct Fetch {
     /// Index of a word in the kernel's `pt_regs`.
     pub register: u8,
     /// How many of `offsets` apply.
-    pub loads: u16,
+    pub loads: u8,
+    /// So many of the highest bits are cleared.
+    pub unused_bits: u8,
     /// Each is added to the value so far, and the word at that address becomes the value.
-    pub offsets: [u16; MAX_LOADS],
+    pub offsets: [i16; MAX_LOADS],
+    /// This is added last.
+    pub addend: i32,
 }
 
 /// Indexes of the words of `pt_regs` that make up a C calling convention.

@@ -13,6 +13,8 @@ pub const PAGE_BYTES: usize = 4096;
 pub const MAX_PAGES: usize = 128;
 /// Python frames in a piece.
 pub const FRAMES_PER_PIECE: usize = 16;
+/// Return probes that a stack can be unwound through.
+pub const MAX_DIVERSIONS: usize = 6;
 /// Tasks in a [`TaskList`].
 pub const TASKS_PER_LIST: usize = 32;
 /// On x86-64, a function may use this much below the stack pointer.
@@ -31,6 +33,18 @@ pub struct UserState {
     pub thread_pointer: u64,
     /// The top of the main thread's stack.
     pub main_stack: u64,
+    /// Innermost first. The first without a stack pointer ends them.
+    pub diversions: [Diversion; MAX_DIVERSIONS],
+}
+
+/// A call that will return into the kernel, because some tracer has a return probe on it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Diversion {
+    /// As it was at the function's entry.
+    pub stack_pointer: u64,
+    /// Where it was meant to return.
+    pub return_address: u64,
 }
 
 /// The addresses to copy of a stack. libc puts a thread's own storage just above it.

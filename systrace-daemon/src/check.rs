@@ -22,7 +22,7 @@ use crate::{
     binary::Libraries,
     catalog::Catalog,
     clock,
-    kernel::{Kernel, Layout, Payload, host},
+    kernel::{Kernel, Layout, Payload, Trap, host},
     options::Options,
     target::{Target, mapping_at},
     trace::unwritable,
@@ -137,7 +137,7 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
     let offset = mapping.offset_of(address);
     let _attached = kernel
         .uprobes
-        .attach(&program.path(), &[offset], myself.pid)
+        .attach(&program.path(), &[Trap { offset, ..Trap::default() }], myself.pid)
         .map_err(|error| anyhow!("{error:#}. Use a kernel built with CONFIG_UPROBE_EVENTS=y"))?;
     kernel.uprobes.arm(myself.pid, address, Site { counter: UNCOUNTED, ..Site::default() })?;
     std::hint::black_box(probed_function as fn())();

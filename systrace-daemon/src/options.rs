@@ -8,7 +8,7 @@ use clap::{ArgGroup, Parser};
 use systrace_timeline::{MIN_DISK_CAP, Role};
 
 use crate::{
-    catalog::{Catalog, Entry, Function, GC, PYTHON, SCHED, STACKS, STAGES},
+    catalog::{API, Catalog, Entry, Function, GC, PYTHON, Pattern, SCHED, STACKS, STAGES, SYNC},
     kernel::{KERNEL_BTF, Settings},
     stacks::symbol_server,
 };
@@ -38,13 +38,21 @@ pub struct Options {
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
 
-    /// Collectors to turn on. All are on by default: stages, collectives, sched, memory, stacks, python, gc
+    /// Collectors to turn on: api, tensors. On by default are stages, collectives, sync, memory, sched, stacks, python and gc
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
     /// Collectors to turn off
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     disable: Vec<String>,
+
+    /// ACL, HIP, HSA or CUDA functions to time, such as hipEvent*. This turns api on
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    pub api: Vec<Pattern>,
+
+    /// The most that the default collectors may slow the job. Nothing limits them yet
+    #[arg(long, value_parser = ["off"])]
+    budget: Option<String>,
 
     /// A Python function to time, as module@function or module@Class@method. Repeatable
     #[arg(long, value_name = "ENTRY", value_delimiter = ',')]
@@ -102,6 +110,7 @@ impl Options {
             sample_period: (!disabled.contains(STACKS)).then(|| self.sample_period()),
             with_watchpoints: !self.no_watchpoints
                 && (!disabled.contains(PYTHON) || !disabled.contains(GC)),
+            with_patterns: !self.api.is_empty(),
             classic_uprobes: self.classic_uprobes,
         }
     }
@@ -142,6 +151,7 @@ impl Options {
         let is_wanted = |function: &&Function| match function.role {
             Some(Role::Step) if self.py_step.is_some() => false,
             // It would stand in for probes that the user has turned off.
+            Some(Role::DeviceWait) => !disabled.contains(SYNC),
             _ => !(function.fallback && disabled.contains(STAGES)),
         };
         functions.extend(catalog.functions.iter().filter(is_wanted).cloned());
@@ -168,7 +178,15 @@ impl Options {
                 "`{name}` is in both --enable and --disable"
             );
         }
-        Ok(disabled)
+        ensure!(
+            self.api.is_empty() || !disabled.contains(API),
+            "--api names functions, but `{API}` is in --disable. Leave out one of the two"
+        );
+        let is_asked_for =
+            |name: &String| enabled.contains(name) || name == API && !self.api.is_empty();
+        let closed =
+            catalog.collectors.iter().filter(|name| catalog.is_window(name) && !is_asked_for(name));
+        Ok(closed.cloned().chain(disabled).collect())
     }
 }
 

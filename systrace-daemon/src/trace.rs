@@ -34,6 +34,8 @@ use crate::{
 
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
 
+const NO_RUNTIME: &str = "no ACL, HIP, HSA or CUDA library that was loaded has one of that name";
+
 /// All that can fail, done before any process is touched or started.
 pub struct Prepared {
     catalog: Arc<Catalog>,
@@ -54,7 +56,9 @@ pub struct Tracing {
 }
 
 pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
-    let catalog = Arc::new(Catalog::load(&options.catalog)?);
+    let mut catalog = Catalog::load(&options.catalog)?;
+    catalog.select(&options.api)?;
+    let catalog = Arc::new(catalog);
     let disabled = options.disabled(&catalog)?;
     let functions = options.functions(&catalog, &disabled)?;
     host::check_privileges()?;
@@ -101,12 +105,18 @@ fn host_statuses(
         };
         statuses.push(status(0, collector, subject, outcome));
     }
-    let groups =
-        catalog.groups.iter().filter_map(|group| Some((group.collector.as_deref()?, &*group.sees)));
-    let turned_off = groups
+    let groups = catalog.groups.iter().filter_map(|group| {
+        let collector = group.collector.as_deref()?;
+        Some((
+            collector,
+            &**catalog.descriptions.get(collector).map_or(&group.sees, |all| &all.sees),
+        ))
+    });
+    let turned_off: BTreeSet<_> = groups
         .chain([(PYTHON, "Python functions")])
-        .filter(|(collector, _)| disabled.contains(*collector));
-    statuses.extend(turned_off.map(|(collector, subject)| {
+        .filter(|(collector, _)| disabled.contains(*collector) && !catalog.is_window(collector))
+        .collect();
+    statuses.extend(turned_off.into_iter().map(|(collector, subject)| {
         status(0, collector, subject, (State::Disabled, String::new()))
     }));
     statuses
@@ -158,8 +168,12 @@ impl Prepared {
             .map(|tasks| Sampler::start(tasks, stacks.clone(), sample_period))
             .transpose()?;
         let asked_for = functions.iter().filter(|function| function.is_asked_for);
-        let unmatched =
-            asked_for.map(|function| (function.entry.to_string(), NO_PYTHON.into())).collect();
+        let patterns =
+            catalog.symbols.selected.iter().map(|pattern| (pattern.to_string(), NO_RUNTIME.into()));
+        let unmatched = asked_for
+            .map(|function| (function.entry.to_string(), NO_PYTHON.into()))
+            .chain(patterns)
+            .collect();
         let wanted =
             Wanted { functions, with_gc: !disabled.contains(GC), with_samples: sampler.is_some() };
         let watchpoints = watchpoints

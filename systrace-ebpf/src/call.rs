@@ -2,115 +2,169 @@
 
 use aya_ebpf::{
     EbpfContext,
-    macros::{map, uprobe},
+    macros::{map, uprobe, uretprobe},
     maps::{HashMap, LruHashMap},
-    programs::ProbeContext,
+    programs::{ProbeContext, RetProbeContext},
 };
 use aya_log_ebpf::debug;
+use bytemuck::Zeroable as _;
 use systrace_common::{
     event::{Call, Kind},
-    probe::{Edge, Fetch, MAX_VALUES, Report, Site, SiteKey},
+    probe::{Edge, Fetch, Report, Site, SiteKey},
+    process::UNCOUNTED,
 };
 
 use crate::{
     ring,
     stack::{self, INTERPRETERS, Stack},
-    sys::{self, REGISTERS},
+    sys::{self, REGISTERS, kernel_word},
     task::Thread,
     watch,
 };
 
-#[map]
-static SITES: HashMap<SiteKey, Site> = HashMap::with_max_entries(16384, 0);
+/// In place of a stack pointer in a key of [`IN_FLIGHT`].
+const OUTERMOST_LAYER: u64 = 0;
+/// No runtime's layers lie further apart. This keeps what a dead thread left from another.
+const MAX_LAYER_DISTANCE: u64 = 1 << 20;
 
-/// Output pointers of calls in flight, by thread and stack pointer. A call that throws never
-/// collects its entry, hence the LRU. The loader sets the size.
+/// The loader sets the size.
 #[map]
-static OUTPUTS: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(0, 0);
+static SITES: HashMap<SiteKey, Site> = HashMap::with_max_entries(0, 0);
+
+/// By thread and stack pointer, a call's output pointer; and by thread, the stack pointer of its
+/// outermost [`Report::LAYER`]. A call that throws leaves its entries behind, hence the LRU. The
+/// loader sets the size.
+#[map]
+static IN_FLIGHT: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(0, 0);
 
 #[uprobe]
 fn call(ctx: ProbeContext) {
-    handle(&ctx);
-}
-
-#[inline(always)]
-fn handle(ctx: &ProbeContext) -> Option<()> {
-    let thread = Thread::current()?;
-    let key = SiteKey { address: register(ctx, REGISTERS.instruction)?, pid: thread.pid.into() };
+    let Some(thread) = Thread::current() else { return };
+    let registers = Registers(ctx.as_ptr() as u64);
+    let key = SiteKey { address: registers.get(REGISTERS.instruction), pid: thread.pid.into() };
     let Some(site) = sys::get(&SITES, &key) else {
-        debug!(ctx, "process {} hit a probe at {:x} that is not armed", thread.pid, key.address);
-        return None;
+        debug!(&ctx, "process {} hit a probe at {:x} that is not armed", thread.pid, key.address);
+        return;
     };
-    let mut call = Call {
-        header: thread.header(if site.edge == Edge::ENTRY { Kind::ENTER } else { Kind::RETURN }),
-        stack_pointer: register(ctx, REGISTERS.stack)?,
-        values: [0; MAX_VALUES],
-        probe: site.probe,
-        valid: 0,
-    };
-    let frame = [thread.tid.into(), call.stack_pointer];
-
-    if site.edge == Edge::ENTRY {
-        for (index, value) in site.values.iter().enumerate() {
-            store(&mut call, index, fetch(ctx, value));
-        }
-        if let Some(output) = fetch(ctx, &site.output) {
-            // If this fails, the return reports its output as unread.
-            let _ = OUTPUTS.insert(frame, output, 0);
-        }
-        if let Some(text) = fetch(ctx, &site.text) {
-            ring::send_with_text(&call, text, thread.process, site.counter);
-            return Some(());
-        }
-    } else if site.edge == Edge::RETURN {
-        store(&mut call, Call::RETURNED, register(ctx, REGISTERS.returned));
-        if site.output.wanted != 0 {
-            store(&mut call, Call::OUTPUT, sys::take(&OUTPUTS, &frame).and_then(sys::read_user));
-        }
-    }
-    let is_collection = site.report == Report::COLLECTION;
-    let with_stack =
-        site.report == Report::CALL_AND_STACK || (is_collection && site.edge == Edge::ENTRY);
-    let stack =
-        if with_stack { stack::send(&call.header, !is_collection) } else { Stack::Familiar };
-    if is_collection {
-        call.header.kind = if site.edge == Edge::ENTRY { Kind::GC_BEGIN } else { Kind::GC_END };
-        watch::send_collection(
-            stack,
-            call.header,
-            sys::get(&INTERPRETERS, &thread.pid)?.collecting,
-            thread,
-        );
+    let mut call = begin(thread, registers.get(REGISTERS.stack));
+    if site.report == Report::COLLECTION {
+        collect(site.edge, &mut call, thread);
+    } else if site.edge == Edge::ENTRY {
+        call.function = key.address;
+        enter(site, registers, &mut call, thread);
     } else {
-        ring::send_after(stack, &call, thread.process, site.counter);
-    }
-    Some(())
-}
-
-/// The verifier forbids indexing the context by a variable, but allows a checked read of it.
-#[inline(always)]
-fn register(ctx: &ProbeContext, index: u8) -> Option<u64> {
-    sys::read_kernel(ctx.as_ptr() as u64, u32::from(index) * 8)
-}
-
-#[inline(always)]
-fn fetch(ctx: &ProbeContext, fetch: &Fetch) -> Option<u64> {
-    if fetch.wanted == 0 {
-        return None;
-    }
-    let mut value = register(ctx, fetch.register)?;
-    for (index, &offset) in fetch.offsets.iter().enumerate() {
-        if index < fetch.loads.into() {
-            value = sys::read_user(value.wrapping_add(offset.into()))?;
+        if site.edge == Edge::RETURN {
+            add_results(registers, &mut call);
         }
+        ring::send(&call, thread.process, UNCOUNTED);
     }
-    Some(value)
+}
+
+/// For a function that leaves by a jump to somewhere unknown.
+#[uretprobe]
+fn call_returned(ctx: RetProbeContext) {
+    let Some(thread) = Thread::current() else { return };
+    let registers = Registers(ctx.as_ptr() as u64);
+    let popped = if REGISTERS.link.is_none() { 8 } else { 0 };
+    let mut call = begin(thread, registers.get(REGISTERS.stack).wrapping_sub(popped));
+    add_results(registers, &mut call);
+    ring::send(&call, thread.process, UNCOUNTED);
 }
 
 #[inline(always)]
-fn store(call: &mut Call, index: usize, value: Option<u64>) {
-    if let (Some(slot), Some(value)) = (call.values.get_mut(index), value) {
-        *slot = value;
-        call.valid |= 1 << index;
+fn begin(thread: Thread, stack_pointer: u64) -> Call {
+    let header = thread.header(Kind::RETURN);
+    Call { header, stack_pointer, ..Call::zeroed() }
+}
+
+#[inline(always)]
+fn enter(site: &Site, registers: Registers, call: &mut Call, thread: Thread) {
+    (call.header.kind, call.probe, call.symbol) = (Kind::ENTER, site.probe, site.symbol);
+    for (index, (fetch, value)) in site.values.iter().zip(&mut call.values).enumerate() {
+        if fetch.wanted == 0 {
+            break;
+        }
+        call.valid |= u64::from(registers.fetch(fetch, value)) << index;
+    }
+    let (tid, mut address) = (thread.tid.into(), 0);
+    let is_inner = is_inside_a_layer(tid, call.stack_pointer);
+    if site.output.wanted != 0 && registers.fetch(&site.output, &mut address) {
+        // If this fails, the return reports its output as unread.
+        let _ = IN_FLIGHT.insert([tid, call.stack_pointer], address, 0);
+    }
+    if site.text.wanted != 0 && registers.fetch(&site.text, &mut address) {
+        return ring::send_with_text(call, address, thread.process, site.counter);
+    }
+    if site.report == Report::LAYER {
+        if is_inner {
+            return ring::send(call, thread.process, UNCOUNTED);
+        }
+        let _ = IN_FLIGHT.insert([tid, OUTERMOST_LAYER], call.stack_pointer, 0);
+    }
+    let stack = if site.report == Report::CALL {
+        Stack::Familiar
+    } else {
+        stack::send(&call.header, site.report != Report::CALL_AND_LINES)
+    };
+    ring::send_after(stack, call, thread.process, site.counter);
+}
+
+#[inline(always)]
+fn add_results(registers: Registers, call: &mut Call) {
+    let tid = call.header.tid.into();
+    call.values[Call::RETURNED] = registers.get(REGISTERS.returned);
+    call.valid = 1 << Call::RETURNED;
+    if let Some(output) = sys::take(&IN_FLIGHT, &[tid, call.stack_pointer]) {
+        let is_read = sys::copy_user(&mut call.values[Call::OUTPUT], output);
+        call.valid |= u64::from(is_read) << Call::OUTPUT;
+    }
+    is_inside_a_layer(tid, call.stack_pointer);
+}
+
+/// Forgets the thread's outermost layer once it is back at that depth, by a return or a throw.
+#[inline(always)]
+fn is_inside_a_layer(tid: u64, stack_pointer: u64) -> bool {
+    let key = [tid, OUTERMOST_LAYER];
+    let Some(outermost) = sys::copy(&IN_FLIGHT, &key) else { return false };
+    let is_inside = (1..MAX_LAYER_DISTANCE).contains(&outermost.wrapping_sub(stack_pointer));
+    if !is_inside {
+        let _ = IN_FLIGHT.remove(key);
+    }
+    is_inside
+}
+
+#[inline(always)]
+fn collect(edge: Edge, call: &mut Call, thread: Thread) {
+    let Some(interpreter) = sys::get(&INTERPRETERS, &thread.pid) else { return };
+    let is_begin = edge == Edge::ENTRY;
+    call.header.kind = if is_begin { Kind::GC_BEGIN } else { Kind::GC_END };
+    let stack = if is_begin { stack::send(&call.header, false) } else { Stack::Familiar };
+    watch::send_collection(stack, call.header, interpreter.collecting, thread);
+}
+
+/// The address of the kernel's `pt_regs`.
+#[derive(Clone, Copy)]
+struct Registers(u64);
+
+impl Registers {
+    /// The verifier forbids indexing the context by a variable, but allows a checked read of it.
+    #[inline(always)]
+    fn get(self, index: u8) -> u64 {
+        kernel_word(self.0, u32::from(index) * 8)
+    }
+
+    /// Returns whether it could be read.
+    #[inline(always)]
+    fn fetch(self, fetch: &Fetch, value: &mut u64) -> bool {
+        *value = self.get(fetch.register);
+        for (index, &offset) in fetch.offsets.iter().enumerate() {
+            let address = value.wrapping_add_signed(offset.into());
+            if index < fetch.loads.into() && !sys::copy_user(value, address) {
+                return false;
+            }
+        }
+        let mask = u64::MAX.wrapping_shr(fetch.unused_bits.into());
+        *value = (*value & mask).wrapping_add_signed(fetch.addend.into());
+        true
     }
 }

@@ -87,6 +87,19 @@ impl Task {
         sys::copy_kernel(&mut user.registers[..words], registers);
         user.thread_pointer = self.thread_pointer();
         user.main_stack = kernel_word(kernel_word(self.0, layout.mm), layout.mm_start_stack);
+        let mut next: u64 = kernel_word(self.0, layout.uprobe_task);
+        let mut link = layout.diversions;
+        for diversion in &mut user.diversions {
+            // A read that faults costs microseconds.
+            next = if next == 0 { 0 } else { kernel_word(next, link) };
+            if next == 0 {
+                diversion.stack_pointer = 0;
+                break;
+            }
+            diversion.stack_pointer = kernel_word(next, layout.diverted_stack);
+            diversion.return_address = kernel_word(next, layout.diverted_return);
+            link = layout.next_diversion;
+        }
     }
 }
 

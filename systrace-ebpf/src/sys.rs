@@ -8,7 +8,7 @@ use core::{
 
 use aya_ebpf::{
     Global,
-    helpers::{bpf_probe_read_kernel, bpf_probe_read_user, generated},
+    helpers::{bpf_probe_read_kernel, generated},
     maps::{Array, HashMap, LruHashMap, RingBuf, ring_buf::RingBufEntry},
     programs::PerfEventContext,
 };
@@ -92,12 +92,6 @@ pub fn kernel_word<T: Word + Pod>(base: u64, offset: u32) -> T {
     word[0]
 }
 
-#[inline(always)]
-pub fn read_user(address: u64) -> Option<u64> {
-    // SAFETY: the helper turns a fault into an error.
-    unsafe { bpf_probe_read_user(address as *const u64) }.ok()
-}
-
 /// Fills `into` from the kernel's memory, or with zeros.
 #[inline(always)]
 pub fn copy_kernel<T: Pod>(into: &mut [T], address: u64) {
@@ -166,9 +160,10 @@ pub fn get_mut<K, V: Pod>(map: &'static HashMap<K, V>, key: &K) -> Option<&'stat
 #[inline(always)]
 pub fn write_with_text(slot: &mut RingBufEntry<CallWithText>, call: &Call, address: u64) {
     let slot = MaybeUninit::as_mut_ptr(slot);
-    // SAFETY: both writes stay inside the reserved slot. On a fault the helper zeroes the text.
+    // SAFETY: all writes stay inside the reserved slot. On a fault the helper zeroes the text.
     unsafe {
         (&raw mut (*slot).call).write(*call);
+        (&raw mut (*slot).address).write(address);
         let text = &raw mut (*slot).text;
         generated::bpf_probe_read_user_str(text.cast(), MAX_TEXT as u32, address as *const _);
     }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{End, Language, Memory, Role};
+use crate::{End, Language, Memory, Role, Space, arg};
+
+/// The name of the counter of a process's resident host memory, in bytes.
+pub const RESIDENT_MEMORY: &str = "resident memory";
 
 /// Something that happened in a traced process.
 #[derive(Clone, Debug, PartialEq)]
@@ -85,6 +88,35 @@ pub enum Value {
     Flag(bool),
 }
 
+macro_rules! value_from {
+    ($($type:ty => $convert:expr),*) => {$(
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
+}
+
+value_from!(
+    i64 => Value::Integer,
+    u64 => |number: u64| Value::Integer(number.cast_signed()),
+    bool => Value::Flag,
+    Arc<str> => Value::Text,
+    &str => |text: &str| Value::Text(text.into())
+);
+
+impl Space {
+    /// As it is written in text and JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::Pinned => "pinned",
+            Self::Host => "host",
+        }
+    }
+}
+
 /// Frames, innermost first.
 pub type Stack = Arc<[Frame]>;
 
@@ -122,22 +154,19 @@ impl Event {
     pub fn sample(process: u32, tid: u32, start_ns: u64, sample: Sample) -> Self {
         let name = if sample.is_blocked { BLOCKED } else { "running" };
         let mut event = Self::new(process, tid, start_ns, name.into(), Kind::Sample);
-        let arg = |name: &str, value: u64| (name.into(), Value::Integer(value.cast_signed()));
-        event.args.push(arg(PERIOD, sample.period_ns));
-        event.args.extend((sample.count != 1).then(|| arg(COUNT, sample.count)));
+        event.set(PERIOD, sample.period_ns);
+        if sample.count != 1 {
+            event.set(COUNT, sample.count);
+        }
         event
     }
 
     /// What it stands for, if it is a sample.
     pub fn as_sample(&self) -> Option<Sample> {
-        let number = |name| match self.arg(name)? {
-            &Value::Integer(integer) => u64::try_from(integer).ok(),
-            _ => None,
-        };
         (self.kind == Kind::Sample).then(|| Sample {
             is_blocked: &*self.name == BLOCKED,
-            period_ns: number(PERIOD).unwrap_or(0),
-            count: number(COUNT).unwrap_or(1),
+            period_ns: self.number(PERIOD).unwrap_or(0),
+            count: self.number(COUNT).unwrap_or(1),
         })
     }
 
@@ -163,6 +192,35 @@ impl Event {
     /// One of its `args`.
     pub fn arg(&self, name: &str) -> Option<&Value> {
         self.args.iter().find(|(key, _)| **key == *name).map(|(_, value)| value)
+    }
+
+    /// One of its `args`, if that is a number and not negative.
+    pub fn number(&self, name: &str) -> Option<u64> {
+        match self.arg(name)? {
+            &Value::Integer(integer) => u64::try_from(integer).ok(),
+            _ => None,
+        }
+    }
+
+    /// One of its `args`, if that is text.
+    pub fn text(&self, name: &str) -> Option<&Arc<str>> {
+        match self.arg(name)? {
+            Value::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Adds or replaces one of its `args`.
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        match self.args.iter_mut().find(|(key, _)| **key == *name) {
+            Some((_, known)) => *known = value.into(),
+            None => self.args.push((name.into(), value.into())),
+        }
+    }
+
+    /// The time that decides its step: when it was asked for, if it went through a queue.
+    pub fn origin_ns(&self) -> u64 {
+        self.start_ns.saturating_sub(self.number(arg::QUEUED).unwrap_or(0))
     }
 
     /// Ends a span, never before its start. Other events are returned as they are.

@@ -5,8 +5,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod arg;
 mod codec;
 mod event;
+pub mod heap;
 pub mod ledger;
 mod reader;
 mod segment;
@@ -19,9 +21,9 @@ pub mod proto {
     include!("proto/systrace.rs");
 }
 
-pub use event::{Event, Frame, Kind, Sample, Stack, Value};
+pub use event::{Event, Frame, Kind, RESIDENT_MEMORY, Sample, Stack, Value};
 pub use proto::{Column, End, Language, Memory, Role, Space};
-pub use reader::{Job, OpenError, Recording, Stream};
+pub use reader::{Job, OpenError, Recording, SEQUENCE_NUMBERS, Sequences, Stream};
 pub use segment::VERSION as FORMAT_VERSION;
 pub use text::Printable;
 pub use writer::{MIN_DISK_CAP, Owner, Writer};

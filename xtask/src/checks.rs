@@ -5,7 +5,8 @@ use xshell::cmd;
 
 use crate::{generated, pythons, setup, vm, workspace::Workspace};
 
-const QUICK_PACKAGES: &[&str] = &["g++", "libamdhip64-5", "python3", "sudo", "util-linux"];
+const QUICK_PACKAGES: &[&str] =
+    &["g++", "libamdhip64-5", "python3", "sudo", "systemtap-sdt-dev", "util-linux"];
 const SLOW_PACKAGES: &[&str] = &[
     "chromium",
     "cpio",

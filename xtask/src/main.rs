@@ -53,6 +53,9 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(&workspace),
         Task::Test { quick, pytest } => checks::run(&workspace, quick, &pytest),
         Task::Bench { mut arguments } => {
+            setup::debian_packages(&workspace, &["bpftrace", "g++", "time"])?;
+            xshell::cmd!(workspace.shell, "cargo build --locked --release --example churn")
+                .run()?;
             arguments.insert(0, "bench/bench.py".into());
             workspace.run_as_root(&setup::test_python(&workspace)?, &arguments)
         }

@@ -8,33 +8,36 @@ use inferno::flamegraph::{
 };
 use systrace_timeline::{Frame, Language, Printable};
 
-use super::profile::{Key, Profile, Time, Total};
+use super::{
+    profile::{Drawing, Key, Profile},
+    time_profile::BLOCKED,
+};
 use crate::labels;
+
+/// Keeps the sum within a word.
+const MAX_COUNT: u64 = 1 << 44;
 
 pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
     let names: Vec<_> = profile.frames.iter().map(name).collect();
-    let line = |(key, total): &(Key, Total)| {
-        let mut line = format!("{};{}", clean(&key.process), clean(&key.thread));
+    let Drawing { title, subtitle, unit: (unit, scale) } = &profile.drawing;
+    let line = |(key, values): (&Key, &Vec<u64>)| {
+        let value = Some(values[profile.shown]).filter(|&value| value > 0)?;
+        let mut line = format!("{};{}", clean(&key.process), clean(&key.part.1));
         for &frame in key.frames.iter().rev() {
             line += ";";
             line += &names[frame as usize - 1];
         }
-        let state = if key.is_blocked { ";(blocked)_[i]" } else { "" };
-        format!("{line}{state} {}", (total.ns / 1_000_000).clamp(1, u32::MAX.into()))
+        let is_blocked =
+            key.detail.as_ref().is_some_and(|(name, value)| (*name, &**value) == BLOCKED);
+        let state = if is_blocked { ";(blocked)_[i]" } else { "" };
+        Some(format!("{line}{state} {}", (value / scale).clamp(1, MAX_COUNT)))
     };
-    let lines: Vec<_> = profile.samples.iter().map(line).collect();
+    let lines: Vec<_> = profile.samples.iter().filter_map(line).collect();
 
     let mut options = Options::default();
-    options.title = if profile.time == Time::Cpu { "On-CPU time" } else { "Wall time" }.into();
-    let mut subtitle = format!(
-        "Estimated from a sample every {:.1} ms. Python is green.",
-        profile.period_ns as f64 / 1e6
-    );
-    if profile.time == Time::Wall {
-        subtitle += " Waits for a CPU are not in it.";
-    }
-    options.subtitle = Some(subtitle);
-    options.count_name = "ms".into();
+    options.title = (*title).into();
+    options.subtitle = Some(subtitle.clone());
+    options.count_name = (*unit).into();
     options.colors = Palette::Multi(MultiPalette::Java);
     // Stacks are deep, and a browser opens at the top.
     options.direction = flamegraph::Direction::Inverted;

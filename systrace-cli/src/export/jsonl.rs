@@ -119,6 +119,10 @@ impl<W: Write> Sink for Jsonl<W> {
         })
     }
 
+    fn numbers_collectives(&self) -> bool {
+        true
+    }
+
     fn takes_single_samples(&self) -> bool {
         true
     }

@@ -1,10 +1,14 @@
 //! Streaming a recording into another format.
 
 mod flamegraph;
+mod heap_profile;
 mod jsonl;
 mod perfetto;
+mod pickle;
 mod pprof;
 mod profile;
+mod time_profile;
+mod torch_memory;
 
 use std::{
     collections::HashMap,
@@ -18,9 +22,11 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use systrace_timeline::Recording;
 
-use self::profile::Profile;
 pub use self::profile::ProfileOptions;
-use crate::{feed::feed, filter::Filter};
+use crate::{
+    feed::feed,
+    filter::{Filter, NO_MATCH},
+};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -28,10 +34,12 @@ pub enum Format {
     Perfetto,
     /// One JSON object a line
     Jsonl,
-    /// Sampled stacks, for `pprof` and its kin
+    /// Sampled stacks or memory, for `pprof` and its kin
     Pprof,
-    /// Sampled stacks, as an interactive SVG
+    /// Sampled stacks or memory, as an interactive SVG
     Flamegraph,
+    /// Allocations, for PyTorch's memory viewer
+    TorchMemory,
 }
 
 impl Format {
@@ -40,6 +48,7 @@ impl Format {
             Some("jsonl") => Self::Jsonl,
             Some("pprof") => Self::Pprof,
             Some("svg") => Self::Flamegraph,
+            Some("pickle") => Self::TorchMemory,
             _ => Self::Perfetto,
         }
     }
@@ -55,7 +64,7 @@ pub fn run(
     ensure!(
         matches!(format, Format::Pprof | Format::Flamegraph)
             || options == ProfileOptions::default(),
-        "--time and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
+        "--time, --heap and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
     );
     let cannot_write = || {
         format!("cannot write {}. Give --output a writable place with free space", output.display())
@@ -63,11 +72,22 @@ pub fn run(
     let mut write_to = |file: &mut dyn Write| {
         let mut buffer = BufWriter::with_capacity(1 << 20, file);
         let exported = match format {
-            Format::Perfetto => perfetto::Perfetto::new(&mut buffer, &recording.jobs)
+            Format::Perfetto => perfetto::Perfetto::new(&mut buffer, &recording.jobs, filter)
                 .and_then(|mut sink| feed(recording, filter, &mut sink)),
             Format::Jsonl => feed(recording, filter, &mut jsonl::Jsonl::new(&mut buffer)),
+            Format::TorchMemory => {
+                torch_memory::Snapshot::of(recording, filter)?.write(&mut buffer)
+            }
             Format::Pprof | Format::Flamegraph => {
-                let profile = Profile::of(recording, filter, options)?;
+                let profile = match options.heap {
+                    Some(which) => heap_profile::of(recording, filter, options, which)?,
+                    None => time_profile::of(recording, filter, options)?,
+                };
+                ensure!(
+                    matches!(format, Format::Pprof)
+                        || profile.samples.values().any(|values| values[profile.shown] > 0),
+                    "no memory was live at the end. Try --heap peak or --heap allocated"
+                );
                 let write =
                     if let Format::Pprof = format { pprof::write } else { flamegraph::write };
                 write(&profile, &mut buffer).map(|()| profile.samples.len() as u64)
@@ -75,10 +95,7 @@ pub fn run(
         };
         let count =
             exported.and_then(|count| buffer.flush().map(|()| count)).with_context(cannot_write)?;
-        ensure!(
-            count > 0 || !filter.is_set(),
-            "nothing matches --ranks and --steps. `systrace report` shows what there is"
-        );
+        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
         Ok(())
     };
 

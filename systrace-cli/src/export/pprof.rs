@@ -9,10 +9,7 @@ use flate2::{Compression, write::GzEncoder};
 use prost::Message;
 use systrace_timeline::Language;
 
-use super::{
-    number,
-    profile::{Profile, Time},
-};
+use super::{number, profile::Profile};
 use crate::labels;
 
 #[derive(Message)]
@@ -37,6 +34,8 @@ struct Pprof {
     period_type: Option<ValueType>,
     #[prost(uint64, tag = "12")]
     period: u64,
+    #[prost(uint64, tag = "14")]
+    default_sample_type: u64,
 }
 
 #[derive(Clone, Copy, Message)]
@@ -113,15 +112,16 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
     };
     // The format wants it first.
     string("");
-    let time = if profile.time == Time::Cpu { "cpu" } else { "wall" };
-    let [count, time] = [("samples", "count"), (time, "nanoseconds")]
-        .map(|(name, unit)| ValueType { r#type: string(name), unit: string(unit) });
+    let value_type =
+        |&(name, unit): &(&str, &str)| ValueType { r#type: string(name), unit: string(unit) };
+    let sample_type: Vec<_> = profile.types.iter().map(value_type).collect();
     let mut pprof = Pprof {
-        sample_type: vec![count, time],
         time_nanos: profile.start_ns,
-        duration_nanos: profile.end_ns - profile.start_ns,
-        period_type: Some(time),
+        duration_nanos: profile.end_ns.saturating_sub(profile.start_ns),
+        period_type: Some(sample_type[profile.shown]),
         period: profile.period_ns,
+        default_sample_type: sample_type[profile.shown].r#type,
+        sample_type,
         ..Pprof::default()
     };
 
@@ -143,18 +143,13 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
         let line = vec![Line { function_id, line: frame.line.unwrap_or(0) }];
         pprof.location.push(Location { id, mapping_id, address: frame.offset.unwrap_or(0), line });
     }
-    for (key, total) in &profile.samples {
-        let rank = key.rank.map(|rank| rank.to_string());
-        let state = if key.is_blocked { "blocked" } else { "running" };
-        let labels = [("process", &*key.process), ("thread", &key.thread), ("state", state)];
-        let labels = labels.into_iter().chain(rank.as_deref().map(|rank| ("rank", rank)));
+    for (key, values) in &profile.samples {
+        let (process, rank) =
+            (("process", key.process.clone()), key.rank.map(|rank| ("rank", rank.to_string())));
+        let labels = [&process, &key.part].into_iter().chain(&key.detail).chain(&rank);
         let label =
             labels.map(|(key, text)| Label { key: string(key), str: string(text) }).collect();
-        pprof.sample.push(Sample {
-            location_id: key.frames.clone(),
-            value: vec![total.count, total.ns],
-            label,
-        });
+        pprof.sample.push(Sample { location_id: key.frames.clone(), value: values.clone(), label });
     }
 
     let mut gzip = GzEncoder::new(output, Compression::default());

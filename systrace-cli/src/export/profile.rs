@@ -1,25 +1,24 @@
-//! Samples added up by stack, for the profile formats.
+//! Figures added up by stack, for the profile formats.
 
-use std::{collections::HashMap, io};
+use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Result, ensure};
 use systrace_timeline::{
-    Event, Frame, Recording,
+    Frame,
     proto::{Process, process::Part},
 };
 
 use super::number;
-use crate::{
-    feed::{Place, Sink, feed},
-    filter::Filter,
-    labels,
-};
+use crate::labels;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::Args)]
 pub struct ProfileOptions {
     /// For pprof and flamegraph: which time to add up
     #[arg(long, value_enum, default_value_t)]
     pub time: Time,
+    /// For pprof and flamegraph: add up memory, in place of time
+    #[arg(long, value_enum, value_name = "WHICH", conflicts_with = "time")]
+    #[arg(num_args = 0..=1, default_missing_value = "live")]
+    pub heap: Option<Bytes>,
     /// For pprof and flamegraph: add all ranks together
     #[arg(long)]
     merge_ranks: bool,
@@ -34,111 +33,87 @@ pub enum Time {
     Cpu,
 }
 
-#[derive(Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Bytes {
+    /// Those that were held at the end
+    Live,
+    /// Those that were held at each pool's peak
+    Peak,
+    /// All that were allocated
+    Allocated,
+}
+
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
 pub struct Key {
     /// Such as `rank 3`, or `ranks` if they are merged.
     pub process: String,
     pub rank: Option<u32>,
-    pub thread: String,
-    pub is_blocked: bool,
+    /// What the process is divided by, such as `thread`, and which one this is.
+    pub part: (&'static str, String),
+    /// One more label, such as the `state`.
+    pub detail: Option<(&'static str, String)>,
     /// Indexes into the profile's frames, counting from 1, innermost first.
     pub frames: Vec<u64>,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Total {
-    pub count: u64,
-    pub ns: u64,
+/// How a flame graph shows one of the values.
+#[derive(Default)]
+pub struct Drawing {
+    pub title: &'static str,
+    pub subtitle: String,
+    /// What it counts in, and how many of the value's own unit that is.
+    pub unit: (&'static str, u64),
 }
 
 #[derive(Default)]
 pub struct Profile {
-    pub time: Time,
+    /// The name and unit of each of a sample's values.
+    pub types: Vec<(&'static str, &'static str)>,
+    /// The one of those to show first.
+    pub shown: usize,
+    pub drawing: Drawing,
     pub frames: Vec<Frame>,
-    pub samples: Vec<(Key, Total)>,
+    pub samples: BTreeMap<Key, Vec<u64>>,
+    /// Between two samples, if it has those.
     pub period_ns: u64,
     /// Unix time.
     pub start_ns: u64,
     pub end_ns: u64,
-}
-
-struct Adder {
-    merge_ranks: bool,
-    profile: Profile,
-    frames: HashMap<Frame, u64>,
-    totals: HashMap<Key, Total>,
+    numbers: HashMap<Frame, u64>,
 }
 
 impl Profile {
-    pub fn of(recording: &mut Recording, filter: &Filter, options: ProfileOptions) -> Result<Self> {
-        let profile = Self { time: options.time, start_ns: u64::MAX, ..Self::default() };
-        let mut adder = Adder {
-            merge_ranks: options.merge_ranks,
-            profile,
-            frames: HashMap::new(),
-            totals: HashMap::new(),
-        };
-        feed(recording, filter, &mut adder)?;
-        let remedy = match (filter.is_set(), options.time) {
-            (true, _) => "`systrace report` shows which ranks and steps there are",
-            (false, Time::Cpu) => "If no thread ran, try --time wall",
-            (false, Time::Wall) => "Record with the `stacks` collector on",
-        };
-        ensure!(!adder.totals.is_empty(), "there are no such samples. {remedy}");
-        let mut samples: Vec<_> = adder.totals.into_iter().collect();
-        samples.sort_by(|(one, _), (other, _)| one.cmp(other));
-        Ok(Self { samples, ..adder.profile })
-    }
-}
-
-impl Sink for Adder {
-    fn event(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
-        let profile = &mut self.profile;
-        let Some(sample) =
-            event.as_sample().filter(|sample| profile.time == Time::Wall || !sample.is_blocked)
-        else {
-            return Ok(());
-        };
-        let (start_ns, ns) =
-            (job.unix_ns(event.start_ns), sample.count.saturating_mul(sample.period_ns));
-        profile.period_ns = sample.period_ns;
-        profile.start_ns = profile.start_ns.min(start_ns);
-        profile.end_ns = profile.end_ns.max(start_ns.saturating_add(ns));
-
-        // What is missing takes a frame, so that it shows.
-        let gap = match &event.stack {
-            None => Some("(no stack)"),
-            Some(_) => event.arg("stack_cut").map(|_| "(stack cut)"),
-        };
+    /// `gap` names what is missing of the stack. It takes a frame, so that it shows.
+    pub fn number(&mut self, stack: Option<&[Frame]>, gap: Option<&str>) -> Vec<u64> {
+        let gap = stack.map_or(Some("(no stack)"), |_| gap);
         let gap = gap.map(|name| Frame { function: Some(name.into()), ..Frame::default() });
-        let frames = event.stack.as_deref().unwrap_or_default().iter().chain(&gap);
-        let key = Key {
-            process: process_label(process, self.merge_ranks),
-            rank: process.rank.as_ref().filter(|_| !self.merge_ranks).map(|rank| rank.number),
-            thread: labels::thread_kind(job, process, event.tid),
-            is_blocked: sample.is_blocked,
-            frames: frames
-                .map(|frame| {
-                    number(&mut self.frames, frame.clone(), |_| profile.frames.push(frame.clone()))
-                })
-                .collect(),
-        };
-        let total = self.totals.entry(key).or_default();
-        *total = Total {
-            count: total.count.saturating_add(sample.count),
-            ns: total.ns.saturating_add(ns),
-        };
-        Ok(())
+        let frames = stack.unwrap_or_default().iter().chain(&gap);
+        frames
+            .map(|frame| {
+                number(&mut self.numbers, frame.clone(), |_| self.frames.push(frame.clone()))
+            })
+            .collect()
+    }
+
+    pub fn add(&mut self, key: Key, values: &[u64]) {
+        let totals = self.samples.entry(key).or_insert_with(|| vec![0; values.len()]);
+        totals
+            .iter_mut()
+            .zip(values)
+            .for_each(|(total, &value)| *total = total.saturating_add(value));
     }
 }
 
-fn process_label(process: &Process, merge_ranks: bool) -> String {
-    match (process.part(), &process.rank, merge_ranks) {
-        (Part::Rank, _, true) => "ranks".into(),
-        (Part::Worker, _, true) => "workers".into(),
-        (Part::Other, _, true) => format!("process {}", process.name),
-        (Part::Worker, Some(rank), false) => format!("workers of rank {}", rank.number),
-        (_, Some(rank), false) => format!("rank {}", rank.number),
-        (_, None, false) => format!("process {} (pid {})", process.name, process.pid),
+impl ProfileOptions {
+    /// The [`Key::process`] and [`Key::rank`] of `process`.
+    pub fn labels(&self, process: &Process) -> (String, Option<u32>) {
+        match process.part() {
+            _ if !self.merge_ranks => {
+                (labels::process(process), process.rank.as_ref().map(|rank| rank.number))
+            }
+            Part::Rank => ("ranks".into(), None),
+            Part::Worker => ("workers".into(), None),
+            Part::Other => (format!("process {}", process.name), None),
+        }
     }
 }

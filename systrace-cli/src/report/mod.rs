@@ -14,13 +14,14 @@ use systrace_timeline::{
     proto::{LedgerRow, Loss, Process, collector_status::State, loss::Cause},
 };
 
-pub use self::unseen::of_stacks as unseen_of_stacks;
+pub use self::unseen::{not_recorded, of_stacks as unseen_of_stacks};
 
 /// The collector that each column depends on. A column that was not measured is left out,
 /// because a zero would say that the time was looked for.
-const MEASURED_BY: [(Column, &str); 5] = [
+const MEASURED_BY: [(Column, &str); 6] = [
     (Column::Gc, "gc"),
     (Column::PeerWait, "collectives"),
+    (Column::DeviceWait, "sync"),
     (Column::RunQueue, "sched"),
     (Column::Data, "stages"),
     (Column::Running, "sched"),

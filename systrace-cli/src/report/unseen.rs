@@ -8,8 +8,8 @@ use systrace_timeline::{
 };
 
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
-const NOT_MEASURED: &str = "device activity and NCCL, RCCL and HCCL collectives are not measured, \
-    nor are waits for a device, the GIL, locks, I/O or paging: that time is in running or unexplained";
+const NOT_MEASURED: &str = "what devices do is not measured, nor are waits for the GIL, locks, I/O \
+    or paging: that time is in running or unexplained";
 const NO_VERDICT: &str = "this report gives no verdict";
 
 pub fn list(recording: &Recording) -> Vec<String> {
@@ -42,8 +42,12 @@ pub fn of_stacks(recording: &Recording) -> Vec<String> {
     sentences.into_iter().chain(lost).collect()
 }
 
-fn not_recorded(status: &CollectorStatus) -> String {
-    format!("{} not recorded: {}", status.subject, status.reason)
+pub fn not_recorded(status: &CollectorStatus) -> String {
+    let CollectorStatus { subject, collector, reason, .. } = status;
+    match status.state() {
+        State::Disabled => format!("{subject} not recorded, as `{collector}` was turned off"),
+        _ => format!("{subject} not recorded: {reason}"),
+    }
 }
 
 fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
@@ -73,6 +77,9 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
         Cause::SamplerLate => {
             "the daemon was held up, and for a while did not sample blocked threads".into()
         }
+        Cause::ReturnMissed => {
+            format!("{count} allocations were not seen to return, and are left out")
+        }
         Cause::Unspecified => format!("{count} events were lost"),
     };
     totals.into_iter().map(sentence).collect()
@@ -88,10 +95,6 @@ fn blind_spots(job: &Job) -> Vec<String> {
             match status.state() {
                 State::Attached if status.reason.is_empty() => {}
                 State::Attached => note(format!("{}: {}", status.subject, status.reason)),
-                State::Disabled => note(format!(
-                    "{} not recorded, as `{}` was turned off",
-                    status.subject, status.collector
-                )),
                 _ => note(not_recorded(status)),
             }
         }
@@ -145,8 +148,16 @@ fn whole_job(job: &Job) -> Vec<String> {
     let mut rows = job.ledgers.values().flatten();
     if job.ranks().len() > 1 && rows.all(|row| row.synchronised_ns.is_none()) {
         sentences.push(
-            "no gloo collective was seen, so peer_wait does not tell which rank waits for which"
-                .into(),
+            "no collective was seen to end, so nothing tells which rank waits for which".into(),
+        );
+    }
+    if job
+        .statuses
+        .values()
+        .any(|status| status.collector == "sync" && status.state() == State::Attached)
+    {
+        sentences.push(
+            "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait".into(),
         );
     }
     let late: BTreeSet<_> =

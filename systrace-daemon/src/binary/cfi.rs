@@ -24,6 +24,9 @@ const MAX_ENTRY_BYTES: usize = 1 << 20;
 const VENDOR: Vendor =
     if cfg!(target_arch = "aarch64") { Vendor::AArch64 } else { Vendor::Default };
 
+const AT_ENTRY: Cfa =
+    if cfg!(target_arch = "aarch64") { Cfa::Register(31, 0) } else { Cfa::Register(7, 8) };
+
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
 /// How to leave the frame of one instruction.
@@ -40,13 +43,22 @@ pub struct Rule {
     pub encoding: Encoding,
     /// Where the function starts, or its split-off part.
     pub function: u64,
+    function_end: u64,
 }
 
 impl Rule {
     fn root(function: u64) -> Self {
         let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 1 };
         let (cfa, saved) = (Cfa::Register(0, 0), vec![(0, Saved::Nowhere)]);
-        Self { cfa, saved, return_register: 0, is_signal: false, encoding, function }
+        Self {
+            cfa,
+            saved,
+            return_register: 0,
+            is_signal: false,
+            encoding,
+            function,
+            function_end: function,
+        }
     }
 
     /// Whether it is that of a thread's outermost frame.
@@ -128,6 +140,18 @@ impl CallFrames {
         self.rule_in(next, None).filter(|rule| rule.cfa != at_entry.cfa).map(|rule| rule.function)
     }
 
+    /// The function, or part of one, that holds `address`.
+    pub fn extent(&mut self, address: u64) -> Option<Range<u64>> {
+        let rule = self.rule_in(self.find(address)?, Some(address))?;
+        Some(rule.function..rule.function_end).filter(|_| !rule.is_signal)
+    }
+
+    /// Whether the stack is known to be deeper at `address` than at its function's entry.
+    pub fn has_frame(&mut self, address: u64) -> bool {
+        self.rule(address)
+            .is_some_and(|rule| matches!(rule.cfa, Cfa::Register(..)) && rule.cfa != AT_ENTRY)
+    }
+
     fn find(&self, address: u64) -> Option<usize> {
         let header = EhFrameHdr::new(&self.index, LittleEndian).parse(&self.bases, 8).ok()?;
         let entry = header.table()?.lookup(address, &self.bases).ok()?.direct().ok()?;
@@ -196,6 +220,7 @@ fn convert(
         is_signal: entry.is_signal_trampoline(),
         encoding: entry.cie().encoding(),
         function: entry.initial_address(),
+        function_end: entry.end_address(),
     })
 }
 

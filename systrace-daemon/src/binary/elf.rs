@@ -20,7 +20,10 @@ const SYMBOLS_PER_READ: u64 = 16 << 10;
 const STRING_WINDOW_BYTES: u64 = 1 << 20;
 /// Longer names are cut to this, which still serves a pattern that names a prefix.
 const MAX_NAME_BYTES: u64 = 4096;
-const MAX_MATCHES: usize = 4096;
+/// libtorch_cuda has a variable for each of its 24,000 kernels.
+const MAX_MATCHED_BYTES: usize = 32 << 20;
+const MAX_NOTE_SECTIONS: usize = 16;
+const MAX_NOTE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Symbol {
@@ -105,6 +108,15 @@ impl<'a> Elf<'a> {
         read_array(self.file, offset, length)
     }
 
+    /// The contents of its note sections.
+    pub fn notes(&self) -> Result<Vec<Vec<u8>>> {
+        let notes = self.sections.iter().filter(|section| section.sh_type.get(LE) == elf::SHT_NOTE);
+        let read = |section: &SectionHeader64<LE>| {
+            self.bytes(section.sh_offset.get(LE), section.sh_size.get(LE).min(MAX_NOTE_BYTES))
+        };
+        notes.take(MAX_NOTE_SECTIONS).map(read).collect()
+    }
+
     /// Where a program that is dynamically linked starts.
     pub fn entry(&self) -> Option<u64> {
         self.segments(elf::PT_INTERP).next().map(|_| self.entry)
@@ -172,7 +184,7 @@ impl<'a> Elf<'a> {
         // In the order of their names, one pass over the strings reads them all.
         candidates.sort_unstable_by_key(|&(name, ..)| name);
 
-        let mut found = Vec::new();
+        let (mut found, mut matched_bytes) = (Vec::new(), 0);
         let (mut window, mut window_start) = (Vec::new(), 0);
         for (name, address, size) in candidates {
             let start = u64::from(name).min(strings_length);
@@ -186,10 +198,8 @@ impl<'a> Elf<'a> {
             let name =
                 std::ffi::CStr::from_bytes_until_nul(name).map_or(name, |name| name.to_bytes());
             if wanted(name) {
-                ensure!(
-                    found.len() < MAX_MATCHES,
-                    "more than {MAX_MATCHES} of its symbols match the catalog"
-                );
+                matched_bytes += size_of::<Symbol>() + name.len();
+                ensure!(matched_bytes <= MAX_MATCHED_BYTES, "too many of its symbols match");
                 found.push(Symbol { address, size, name: name.into() });
             }
         }

@@ -7,8 +7,11 @@
 //! A tail call is recognised as an outward jump after an epilogue. A jump that only looks like one
 //! does no harm, because the stack pointer there is not that of the entry.
 
-use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 use systrace_common::probe::Edge;
+
+/// On aarch64.
+const RET: u32 = 0xd65f_03c0;
 
 /// The exits in one whole stretch of `code`, by offset. `None` if it does not decode cleanly.
 pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
@@ -44,37 +47,96 @@ pub fn last_call(code: [u8; 8]) -> Option<Callee> {
     })
 }
 
+/// Where an instruction can go, other than to the next or into a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Return,
+    /// To this offset from the start of the code, which lies outside it.
+    Outward(i64),
+    /// To wherever a register or memory says, or back by a return that cannot be probed.
+    Unknown,
+}
+
+/// Like [`find`], but with every way out, and no guess at what it is for.
+pub fn flows(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
+    if cfg!(target_arch = "aarch64") { flows_of_aarch64(code) } else { flows_of_x86_64(code) }
+}
+
+fn flows_of_x86_64(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
+    let flow = |instruction: &Instruction| match instruction.flow_control() {
+        FlowControl::Return if instruction.code() == Code::Retnq => Some(Flow::Return),
+        FlowControl::Return | FlowControl::IndirectBranch => Some(Flow::Unknown),
+        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
+            let target = instruction.near_branch64();
+            (target >= code.len() as u64).then_some(Flow::Outward(target.cast_signed()))
+        }
+        _ => None,
+    };
+    Some(decode(code)?.iter().filter_map(|each| Some((each.ip(), flow(each)?))).collect())
+}
+
+fn flows_of_aarch64(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
+    let flow = |(offset, word): (i64, u32)| {
+        let field = |low: u32, bits: u32| (word << (32 - low - bits)).cast_signed() >> (32 - bits);
+        let words = match word {
+            RET => return Some((offset as u64, Flow::Return)),
+            // `br` and `ret` in all their forms, which have a clear bit 21, unlike `blr`
+            _ if word & 0xfe20_0000 == 0xd600_0000 => return Some((offset as u64, Flow::Unknown)),
+            _ if word >> 26 == 0b101 => field(0, 26),
+            // `b.cond`, `cbz` and `cbnz`
+            _ if word >> 24 == 0x54 || word & 0x7e00_0000 == 0x3400_0000 => field(5, 19),
+            // `tbz` and `tbnz`
+            _ if word & 0x7e00_0000 == 0x3600_0000 => field(5, 14),
+            _ => return None,
+        };
+        let target = offset + 4 * i64::from(words);
+        (!(0..code.len() as i64).contains(&target))
+            .then_some((offset as u64, Flow::Outward(target)))
+    };
+    Some((0..).step_by(4).zip(words(code)?).filter_map(flow).collect())
+}
+
+fn decode(code: &[u8]) -> Option<Vec<Instruction>> {
+    let instructions: Vec<_> = Decoder::new(64, code, DecoderOptions::NONE).into_iter().collect();
+    let is_sound = |instruction: &Instruction| {
+        let is_inward = instruction.op0_kind() == OpKind::NearBranch64
+            && instruction.near_branch64() < code.len() as u64;
+        let lands =
+            || instructions.binary_search_by_key(&instruction.near_branch64(), Instruction::ip);
+        // Data among the code can decode without an error, but then branches miss the boundaries.
+        !instruction.is_invalid() && (!is_inward || lands().is_ok())
+    };
+    instructions.iter().all(is_sound).then_some(instructions)
+}
+
+fn words(code: &[u8]) -> Option<Vec<u32>> {
+    let (words, []) = code.as_chunks::<4>() else { return None };
+    Some(words.iter().copied().map(u32::from_le_bytes).collect())
+}
+
 fn x86_64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
-    let (mut starts, mut targets, mut exits) = (Vec::new(), Vec::new(), Vec::new());
+    let mut exits = Vec::new();
     let mut after_epilogue = false;
-    for instruction in Decoder::new(64, code, DecoderOptions::NONE) {
-        let is_branch = instruction.op0_kind() == OpKind::NearBranch64;
-        let inward = is_branch
-            .then(|| instruction.near_branch64())
-            .filter(|&target| target < code.len() as u64);
+    for instruction in decode(code)? {
+        let is_inward = instruction.op0_kind() == OpKind::NearBranch64
+            && instruction.near_branch64() < code.len() as u64;
         match (instruction.code(), instruction.mnemonic()) {
-            (Code::INVALID, _) => return None,
             (Code::Retnq, _) => exits.push((instruction.ip(), Edge::RETURN)),
-            (_, Mnemonic::Jmp) if after_epilogue && inward.is_none() => {
+            (_, Mnemonic::Jmp) if after_epilogue && !is_inward => {
                 exits.push((instruction.ip(), Edge::TAIL_CALL))
             }
             _ => {}
         }
         after_epilogue = matches!(instruction.mnemonic(), Mnemonic::Pop | Mnemonic::Leave);
-        starts.push(instruction.ip());
-        targets.extend(inward);
     }
-    // Data among the code can decode without an error, but then branches miss the boundaries.
-    targets.iter().all(|target| starts.binary_search(target).is_ok()).then_some(exits)
+    Some(exits)
 }
 
 /// `retaa` and `retab` are left out, since the kernel cannot step or simulate them.
 fn aarch64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
-    const RET: u32 = 0xd65f_03c0;
     /// The compiler may put other instructions between an epilogue and its jump.
     const EPILOGUE_REACH: usize = 4;
-    let (words, []) = code.as_chunks::<4>() else { return None };
-    let words: Vec<u32> = words.iter().copied().map(u32::from_le_bytes).collect();
+    let words = words(code)?;
     // `ldp …, [sp], #n` or `add sp, sp, #n`
     let frees_frame =
         |word: &u32| word & 0xffc0_03e0 == 0xa8c0_03e0 || word & 0xff80_03ff == 0x9100_03ff;
@@ -119,6 +181,21 @@ mod tests {
             [x86_64(&cut_short), x86_64(&data_inside), aarch64(&[0; 6])],
             [None, None, None]
         );
+    }
+
+    #[test]
+    fn lists_every_way_out() {
+        // je far back; call *%rax; jmp *%rax; ret
+        let code = [0x74, 0xf0, 0xff, 0xd0, 0xff, 0xe0, 0xc3];
+        let expected = [(0, Flow::Outward(-14)), (4, Flow::Unknown), (6, Flow::Return)];
+        assert_eq!(flows_of_x86_64(&code).unwrap(), expected);
+
+        let (cbz_back_two, blr, br, retaa, b_ne_next) =
+            (0xb4ff_ffc0_u32, 0xd63f_0000, 0xd61f_0220, 0xd65f_0bff, 0x5400_0021);
+        let code = [cbz_back_two, blr, br, retaa, b_ne_next, RET].map(u32::to_le_bytes).concat();
+        let expected =
+            [(0, Flow::Outward(-8)), (8, Flow::Unknown), (12, Flow::Unknown), (20, Flow::Return)];
+        assert_eq!(flows_of_aarch64(&code).unwrap(), expected);
     }
 
     #[test]

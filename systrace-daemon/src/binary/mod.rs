@@ -5,12 +5,16 @@
 
 mod cfi;
 mod elf;
+mod ends;
 mod exits;
 mod library;
 mod plan;
+mod route;
+mod usdt;
 
 pub use cfi::{CallFrames, Cfa, Rule, Saved};
 pub use elf::Elf;
+pub use ends::Ends;
 pub use exits::{Callee, last_call};
 pub use library::{Libraries, Library, LibraryId, path_of};
 pub use plan::{Plan, plan};

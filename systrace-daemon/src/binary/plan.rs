@@ -1,34 +1,62 @@
 //! From the catalog's groups to the instructions of one file.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use systrace_common::probe::{Edge, Site};
 
-use super::{Elf, Library, elf::Symbol, exits};
-use crate::catalog::{Group, Pattern, Probe};
+use super::{
+    CallFrames, Elf, Ends, Library, elf::Symbol, ends::MAX_FUNCTION_BYTES, exits, usdt::markers,
+};
+use crate::catalog::{Catalog, Group, Place, Probe};
 
-const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-const MAX_SITES: usize = 256;
+const MAX_SITES: usize = 4096;
+const NOP: &[u8] = if cfg!(target_arch = "aarch64") { &[0x1f, 0x20, 0x03, 0xd5] } else { &[0x90] };
 
-/// The sites of one group by file offset, or why it cannot be attached.
-pub type Plan = Result<BTreeMap<u64, Site>, String>;
+/// What one group needs in one file. All is by offset in the file.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub sites: BTreeMap<u64, Site>,
+    /// For USDT sites, the count that the kernel is to raise.
+    pub semaphores: BTreeMap<u64, u64>,
+    /// A vendor's functions, by their entries. Where they end can depend on the process.
+    pub ends: BTreeMap<u64, Ends>,
+    /// Functions that the user selected, and that cannot be probed.
+    pub left_out: Vec<String>,
+}
 
-/// A plan for each of `groups`, from one pass over the library's symbols.
-pub fn plan(library: &Library, groups: &[&Group]) -> Vec<Plan> {
+struct Planner<'a> {
+    catalog: &'a Catalog,
+    library: &'a Arc<Library>,
+    elf: Elf<'a>,
+    symbols: Vec<Symbol>,
+    /// Read only if it is needed.
+    frames: Option<CallFrames>,
+}
+
+/// A plan for each of `groups`, or why it cannot be attached, from one pass over the symbols.
+pub fn plan(
+    library: &Arc<Library>,
+    groups: &[&Group],
+    catalog: &Catalog,
+) -> Vec<Result<Plan, String>> {
     let probes: Vec<_> = groups.iter().flat_map(|group| &group.probes).collect();
     let wanted =
         |name: &[u8]| probes.iter().any(|probe| is_for(probe, hot_part(name).unwrap_or(name)));
-    let searched = Elf::open(&library.file).and_then(|elf| Ok((elf.functions(wanted)?, elf)));
-    let plan_one = |group: &&Group| match &searched {
-        Ok((symbols, elf)) => plan_group(elf, symbols, group).map_err(|error| format!("{error:#}")),
+    let mut planner = Elf::open(&library.file).and_then(|elf| {
+        let symbols = elf.functions(wanted)?;
+        ensure!(symbols.len() <= MAX_SITES, "more than {MAX_SITES} of its symbols match");
+        Ok(Planner { catalog, library, symbols, elf, frames: None })
+    });
+    let plan_one = |group: &&Group| match &mut planner {
+        Ok(planner) => planner.group(group).map_err(|error| format!("{error:#}")),
         Err(error) => Err(format!("{error:#}")),
     };
     groups.iter().map(plan_one).collect()
 }
 
 fn is_for(probe: &Probe, name: &[u8]) -> bool {
-    Pattern::any(&probe.symbols, name) && is_whole_function(name, probe.takes_clones())
+    probe.is_for(name) && is_whole_function(name, probe.takes_clones())
 }
 
 /// Compilers name the pieces that they split off or specialise `f.cold`, `f.part.0` or `f.isra.0`.
@@ -51,60 +79,117 @@ fn hot_part(name: &[u8]) -> Option<&[u8]> {
     numberless.strip_suffix(b".cold")
 }
 
-fn plan_group(elf: &Elf<'_>, symbols: &[Symbol], group: &Group) -> Result<BTreeMap<u64, Site>> {
-    let mut sites = BTreeMap::new();
-    for probe in &group.probes {
-        let mut matching = symbols.iter().filter(|symbol| is_for(probe, &symbol.name)).peekable();
-        if matching.peek().is_none() && !probe.is_optional() {
-            let hint =
-                if elf.is_stripped() { ", and is stripped of its local symbols" } else { "" };
-            bail!("it has no function {}{hint}", probe.symbols[0].as_str());
+impl Planner<'_> {
+    fn group(&mut self, group: &Group) -> Result<Plan> {
+        let mut plan = Plan::default();
+        for probe in &group.probes {
+            let matching: Vec<_> =
+                self.symbols.iter().filter(|symbol| is_for(probe, &symbol.name)).cloned().collect();
+            match &probe.place {
+                Place::Marker(name) => self.markers(name, probe, &mut plan)?,
+                Place::Functions(patterns) if matching.is_empty() && !probe.is_optional() => {
+                    let stripped = ", and is stripped of its local symbols";
+                    let hint = if self.elf.is_stripped() { stripped } else { "" };
+                    bail!("it has no function {}{hint}", patterns[0]);
+                }
+                _ => {}
+            }
+            for symbol in matching {
+                let name = String::from_utf8_lossy(&symbol.name);
+                match self.function(&symbol, &name, probe, &mut plan) {
+                    Err(_) if matches!(probe.place, Place::Selected { .. }) => {
+                        plan.left_out.push(name.into())
+                    }
+                    planned => planned.with_context(|| format!("{name} cannot be probed"))?,
+                }
+                ensure!(
+                    plan.sites.len() <= MAX_SITES,
+                    "it would take more than {MAX_SITES} probes"
+                );
+            }
         }
-        for symbol in matching {
-            let cold_parts =
-                symbols.iter().filter(|part| hot_part(&part.name) == Some(&symbol.name));
-            plan_function(elf, symbol, cold_parts, probe, &mut sites).with_context(|| {
-                format!("{} cannot be probed", String::from_utf8_lossy(&symbol.name))
-            })?;
-            ensure!(sites.len() <= MAX_SITES, "it would take more than {MAX_SITES} probes");
-        }
+        Ok(plan)
     }
-    Ok(sites)
-}
 
-fn plan_function<'a>(
-    elf: &Elf<'_>,
-    function: &'a Symbol,
-    cold_parts: impl Iterator<Item = &'a Symbol>,
-    probe: &Probe,
-    sites: &mut BTreeMap<u64, Site>,
-) -> Result<()> {
-    let offset_of = |part: &Symbol| {
-        ensure!(
-            (1..=MAX_FUNCTION_BYTES).contains(&part.size),
-            "its size is given as {}",
-            part.size
-        );
-        elf.code_offset(part.address, part.size).context("it lies outside the file's code")
-    };
-    let entry = offset_of(function)?;
-    sites.insert(entry, probe.site);
-    if !probe.needs_returns() {
-        return Ok(());
-    }
-    let mut returns = false;
-    for part in [function].into_iter().chain(cold_parts) {
-        let start = offset_of(part)?;
-        let found = exits::find(&elf.bytes(start, part.size)?)
-            .context("its machine code does not decode cleanly")?;
-        for (offset, edge) in found {
-            ensure!(start + offset != entry, "it returns at once");
-            sites.insert(start + offset, probe.exit_site(edge));
-            returns |= edge == Edge::RETURN;
+    fn function(
+        &mut self,
+        function: &Symbol,
+        name: &str,
+        probe: &Probe,
+        plan: &mut Plan,
+    ) -> Result<()> {
+        let entry = self.offset_of(function)?;
+        // An alias, or a function that the linker has folded into another.
+        if plan.sites.get(&entry).is_some_and(|site| site.edge == Edge::ENTRY) {
+            return Ok(());
         }
+        let site = self.site(probe, name)?;
+        if probe.needs_returns() && probe.runtime.is_some() {
+            if self.frames.is_none() {
+                self.frames = CallFrames::open(self.library.clone());
+            }
+            let extent = function.address..function.address.wrapping_add(function.size);
+            plan.ends.insert(entry, Ends::of(&self.elf, self.frames.as_mut(), extent)?);
+        } else if probe.needs_returns() {
+            let exits = self.own_exits(function, entry)?;
+            let is_enough = |&(_, edge): &(u64, Edge)| edge == Edge::RETURN || probe.is_a_task();
+            ensure!(exits.iter().any(is_enough), "it has no return instruction of its own");
+            plan.sites.extend(exits.into_iter().map(|(at, edge)| (at, probe.exit_site(edge))));
+        }
+        plan.sites.insert(entry, site);
+        Ok(())
     }
-    ensure!(returns, "it has no return instruction of its own");
-    Ok(())
+
+    fn own_exits(&self, function: &Symbol, entry: u64) -> Result<Vec<(u64, Edge)>> {
+        let is_cold_part = |part: &&Symbol| hot_part(&part.name) == Some(&function.name);
+        let mut all = Vec::new();
+        for part in [function].into_iter().chain(self.symbols.iter().filter(is_cold_part)) {
+            let start = self.offset_of(part)?;
+            let found = exits::find(&self.elf.bytes(start, part.size)?)
+                .context("its machine code does not decode cleanly")?;
+            all.extend(found.into_iter().map(|(offset, edge)| (start + offset, edge)));
+        }
+        ensure!(all.iter().all(|&(offset, _)| offset != entry), "it returns at once");
+        Ok(all)
+    }
+
+    fn markers(&self, name: &str, probe: &Probe, plan: &mut Plan) -> Result<()> {
+        let markers: Vec<_> =
+            markers(&self.elf)?.into_iter().filter(|marker| marker.name == name).collect();
+        ensure!(!markers.is_empty(), "it was built without the USDT probe {name}");
+        for marker in markers.into_iter().take(MAX_SITES) {
+            let offset = self.elf.code_offset(marker.address, NOP.len() as u64);
+            // Anywhere else, the note could point into an instruction.
+            let offset = offset
+                .filter(|&at| self.elf.bytes(at, NOP.len() as u64).is_ok_and(|code| code == NOP))
+                .with_context(|| format!("its USDT probe {name} is not on a nop"))?;
+            let mut site = self.site(probe, name)?;
+            for (fetch, location) in site.values.iter_mut().zip(&probe.locations) {
+                let argument = marker.argument(location.argument().unwrap_or(usize::MAX));
+                *fetch =
+                    argument.with_context(|| format!("its USDT probe {name} cannot be used"))?;
+            }
+            plan.sites.insert(offset, site);
+            if marker.semaphore != 0 {
+                let place = self.elf.rest_of_segment(marker.semaphore);
+                let place =
+                    place.with_context(|| format!("{name} has no semaphore in the file"))?;
+                plan.semaphores.insert(offset, place.start);
+            }
+        }
+        Ok(())
+    }
+
+    fn site(&self, probe: &Probe, name: &str) -> Result<Site> {
+        let symbol = self.catalog.symbols.number(name).context("too many functions are probed")?;
+        Ok(Site { symbol, ..probe.site })
+    }
+
+    fn offset_of(&self, part: &Symbol) -> Result<u64> {
+        let size = part.size;
+        ensure!((1..=MAX_FUNCTION_BYTES).contains(&size), "its size is given as {size}");
+        self.elf.code_offset(part.address, size).context("it lies outside the file's code")
+    }
 }
 
 #[cfg(test)]

@@ -3,14 +3,24 @@
 use serde::Deserialize;
 use systrace_common::probe::{Fetch, MAX_LOADS, Registers};
 
-/// `argN`, or `result` for the address of a returned C++ object. Each `[OFFSET]` after it adds
-/// that many bytes and takes the word there.
-#[derive(Clone, Debug, Deserialize)]
+/// A [`Base`]. Each `[OFFSET]` after it adds that many bytes and takes the word there, and a
+/// final `+OFFSET` only adds.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
 pub struct Location {
-    /// `None` for `result`.
-    argument: Option<u8>,
-    offsets: Vec<u16>,
+    base: Base,
+    offsets: Vec<i16>,
+    addend: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Base {
+    /// `argN`
+    Argument(u8),
+    /// `result`: the address of a returned C++ object.
+    Result,
+    /// `caller`: the return address.
+    Caller,
 }
 
 impl TryFrom<String> for Location {
@@ -18,15 +28,17 @@ impl TryFrom<String> for Location {
 
     fn try_from(text: String) -> Result<Self, String> {
         let parse = || {
-            let mut parts = text.split('[').map(str::trim);
-            let argument = match parts.next()? {
-                "result" => None,
-                base => Some(base.strip_prefix("arg")?.parse().ok()?),
+            let (path, addend) = text.split_once('+').unwrap_or((&text, "0"));
+            let mut parts = path.split('[').map(str::trim);
+            let base = match parts.next()? {
+                "result" => Base::Result,
+                "caller" => Base::Caller,
+                base => Base::Argument(base.strip_prefix("arg")?.parse().ok()?),
             };
             let offsets = parts
                 .map(|part| part.strip_suffix(']')?.trim().parse().ok())
                 .collect::<Option<_>>()?;
-            Some(Self { argument, offsets })
+            Some(Self { base, offsets, addend: addend.trim().parse().ok()? })
         };
         parse().ok_or_else(|| {
             format!("`{text}` is not a location: write one like arg1, arg0[8] or result")
@@ -35,23 +47,29 @@ impl TryFrom<String> for Location {
 }
 
 impl Location {
+    pub const CALLER: Self = Self { base: Base::Caller, offsets: Vec::new(), addend: 0 };
+
+    /// At a function's entry.
     pub fn compile(&self, registers: &Registers, returns_object: bool) -> Result<Fetch, String> {
         let hidden_arguments = usize::from(returns_object && registers.result.is_none());
-        let (register, stack_offset) = match self.argument {
-            None if !returns_object => return Err("`result` needs `returns_object = true`".into()),
-            None => (registers.result.unwrap_or(registers.arguments[0]), None),
-            Some(argument) => {
+        let (register, stack_offset) = match self.base {
+            Base::Result if !returns_object => {
+                return Err("`result` needs `returns_object = true`".into());
+            }
+            Base::Result => (registers.result.unwrap_or(registers.arguments[0]), None),
+            Base::Caller => registers.link.map_or((registers.stack, Some(0)), |link| (link, None)),
+            Base::Argument(argument) => {
                 let position = usize::from(argument) + hidden_arguments;
                 let pushed_return_address = usize::from(registers.link.is_none());
                 match position.checked_sub(registers.arguments.len()) {
                     None => (registers.arguments[position], None),
                     Some(slot) => {
-                        (registers.stack, Some(8 * (slot + pushed_return_address) as u16))
+                        (registers.stack, Some(8 * (slot + pushed_return_address) as i16))
                     }
                 }
             }
         };
-        let loads: Vec<u16> =
+        let loads: Vec<i16> =
             stack_offset.into_iter().chain(self.offsets.iter().copied()).collect();
         let mut offsets = [0; MAX_LOADS];
         offsets
@@ -60,7 +78,18 @@ impl Location {
                 format!("a location can follow at most {MAX_LOADS} pointers, counting the stack's")
             })?
             .copy_from_slice(&loads);
-        Ok(Fetch { wanted: 1, register, loads: loads.len() as u16, offsets })
+        let (loads, addend) = (loads.len() as u8, self.addend);
+        Ok(Fetch { wanted: 1, register, loads, unused_bits: 0, offsets, addend })
+    }
+
+    /// Which argument it is, if it is no more than that.
+    pub fn argument(&self) -> Option<usize> {
+        match self.base {
+            Base::Argument(index) if self.offsets.is_empty() && self.addend == 0 => {
+                Some(index.into())
+            }
+            _ => None,
+        }
     }
 }
 
@@ -74,7 +103,7 @@ mod tests {
         text: &str,
         registers: &Registers,
         returns_object: bool,
-    ) -> Result<(u8, Vec<u16>), String> {
+    ) -> Result<(u8, Vec<i16>), String> {
         let fetch = Location::try_from(text.to_owned())?.compile(registers, returns_object)?;
         Ok((fetch.register, fetch.offsets[..fetch.loads.into()].to_vec()))
     }

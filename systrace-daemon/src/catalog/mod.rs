@@ -1,62 +1,62 @@
 //! What the daemon knows of frameworks, vendors and launchers. All of it is data, in TOML.
 
+mod field;
 mod function;
 mod launcher;
 mod location;
+mod pattern;
 mod probe;
+mod symbols;
+mod written;
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
+pub use field::Field;
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
-pub use probe::{Action, Probe};
+pub use pattern::Pattern;
+pub use probe::{
+    Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, Runtime, Source,
+};
 use serde::Deserialize;
-use systrace_common::process::{
-    COUNTERS, GC_COUNTER, PYTHON_COUNTER, SCHED_COUNTER, STACKS_COUNTER, UNCOUNTED,
+use systrace_common::{
+    probe::Site,
+    process::{COUNTERS, GC_COUNTER, PYTHON_COUNTER, SCHED_COUNTER, STACKS_COUNTER, UNCOUNTED},
 };
 use systrace_timeline::Role;
+use toml::Spanned;
+
+pub use self::symbols::Symbol;
+use self::{field::Tables, symbols::Symbols, written::Written};
 
 pub const SCHED: &str = "sched";
 pub const STAGES: &str = "stages";
 pub const STACKS: &str = "stacks";
 pub const PYTHON: &str = "python";
 pub const GC: &str = "gc";
+pub const MEMORY: &str = "memory";
+pub const COLLECTIVES: &str = "collectives";
+pub const SYNC: &str = "sync";
+pub const API: &str = "api";
 
-const BUILT_IN: [&str; 6] = [
+const BUILT_IN: [&str; 10] = [
+    include_str!("../../catalog/collectors.toml"),
     include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
     include_str!("../../catalog/functions.toml"),
     include_str!("../../catalog/launchers.toml"),
     include_str!("../../catalog/pytorch.toml"),
+    include_str!("../../catalog/ascend.toml"),
+    include_str!("../../catalog/cuda.toml"),
+    include_str!("../../catalog/nccl.toml"),
     include_str!("../../catalog/rocm.toml"),
 ];
-
-/// A name, or with a final `*`, all names that start so.
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Pattern(String);
-
-impl Pattern {
-    pub fn matches(&self, name: &[u8]) -> bool {
-        match self.0.strip_suffix('*') {
-            Some(prefix) => name.starts_with(prefix.as_bytes()),
-            None => name == self.0.as_bytes(),
-        }
-    }
-
-    pub fn any(patterns: &[Self], name: &[u8]) -> bool {
-        patterns.iter().any(|pattern| pattern.matches(name))
-    }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
 
 /// Probes that make sense only together, so they are attached all or none.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Group {
+pub struct Group<P = Probe> {
     /// A group without one only serves the others, and is attached only beside them.
     pub collector: Option<String>,
     /// What it records, in words for the user.
@@ -69,8 +69,31 @@ pub struct Group {
     /// Whether it is also attached to a rank's workers, which come and go with each epoch.
     #[serde(default)]
     pub in_workers: bool,
+    /// Its functions are a vendor's plain C ones.
+    pub runtime: Option<Runtime>,
     #[serde(rename = "probe")]
-    pub probes: Vec<Probe>,
+    pub probes: Vec<P>,
+}
+
+/// What is said of a collector as a whole.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Collector {
+    pub sees: String,
+    /// It is off unless the user asks for it.
+    #[serde(default)]
+    pub window: bool,
+}
+
+/// The functions of a vendor's that the user can choose from.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Selectable {
+    libraries: Vec<Pattern>,
+    symbols: Vec<Pattern>,
+    #[serde(default)]
+    except: Vec<Pattern>,
+    runtime: Runtime,
 }
 
 #[derive(Default, Deserialize)]
@@ -83,11 +106,15 @@ struct File {
     launcher: Vec<launcher::Launcher>,
     spawner: Vec<Spawner>,
     function: Vec<Function>,
-    group: Vec<Group>,
+    collectors: BTreeMap<String, Collector>,
+    names: Tables,
+    selectable: Vec<Selectable>,
+    group: Vec<Group<Spanned<Written>>>,
 }
 
 #[derive(Debug, Default)]
 pub struct Catalog {
+    /// Where two want the same function, the first gets it.
     pub groups: Vec<Group>,
     pub launchers: Launchers,
     pub spawners: Vec<Spawner>,
@@ -98,6 +125,10 @@ pub struct Catalog {
     pub worker_processes: Vec<Pattern>,
     /// In the order of their loss counters.
     pub collectors: Vec<String>,
+    /// Not all have an entry.
+    pub descriptions: BTreeMap<String, Collector>,
+    pub symbols: Symbols,
+    selectable: Vec<Selectable>,
     roles: Vec<(Pattern, Role)>,
     /// The group and position of each probe, by its number.
     numbered: Vec<(usize, usize)>,
@@ -124,33 +155,88 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn add(&mut self, text: &str) -> Result<()> {
-        let mut file: File = toml::from_str(text).map_err(|error| {
-            let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
-            anyhow!("line {line}: {}", error.message())
-        })?;
-        for (index, group) in (self.groups.len()..).zip(&mut file.group) {
-            ensure!(
-                group.in_python || !group.libraries.is_empty(),
-                "the group for {} needs `libraries`",
-                group.sees
-            );
-            self.collectors
-                .extend(group.collector.clone().filter(|name| !self.collectors.contains(name)));
-            ensure!(
-                self.collectors.len() <= COUNTERS,
-                "there can be at most {COUNTERS} collectors"
-            );
-            let counter =
-                self.collectors.iter().position(|name| Some(name) == group.collector.as_ref());
-            for (position, probe) in group.probes.iter_mut().enumerate() {
-                probe.site.probe = self.numbered.len() as u32;
-                probe.site.counter =
-                    counter.filter(|_| probe.begins_a_record()).map_or(UNCOUNTED, |n| n as u16);
-                self.numbered.push((index, position));
+    /// Adds a span for each vendor's function that one of the user's `patterns` matches.
+    pub fn select(&mut self, patterns: &[Pattern]) -> Result<()> {
+        self.symbols.selected = patterns.into();
+        for Selectable { libraries, symbols, except, runtime } in
+            std::mem::take(&mut self.selectable)
+        {
+            for pattern in patterns {
+                let (among, except) = (symbols.clone(), except.clone());
+                let probe = Probe {
+                    place: Place::Selected { pattern: pattern.clone(), among, except },
+                    action: Action::Call { role: Role::Api },
+                    name: None,
+                    args: Vec::new(),
+                    site: Site::default(),
+                    locations: Vec::new(),
+                    runtime: None,
+                };
+                self.add_group(Group {
+                    collector: Some(API.into()),
+                    sees: pattern.to_string(),
+                    libraries: libraries.clone(),
+                    in_python: false,
+                    in_workers: false,
+                    runtime: Some(runtime.clone()),
+                    probes: vec![probe],
+                })?;
             }
         }
-        self.groups.extend(file.group);
+        Ok(())
+    }
+
+    fn add_group(&mut self, mut group: Group) -> Result<()> {
+        ensure!(
+            group.in_python || !group.libraries.is_empty(),
+            "the group for {} needs `libraries`",
+            group.sees
+        );
+        self.collectors
+            .extend(group.collector.clone().filter(|name| !self.collectors.contains(name)));
+        ensure!(self.collectors.len() <= COUNTERS, "there can be at most {COUNTERS} collectors");
+        let counter =
+            self.collectors.iter().position(|name| Some(name) == group.collector.as_ref());
+        let index = self.groups.len();
+        for (position, probe) in group.probes.iter_mut().enumerate() {
+            probe.runtime = group.runtime.clone().map(|runtime| (index, runtime));
+            probe.site.probe = self.numbered.len() as u32;
+            probe.site.counter =
+                counter.filter(|_| probe.begins_a_record()).map_or(UNCOUNTED, |n| n as u16);
+            self.numbered.push((index, position));
+        }
+        self.groups.push(group);
+        Ok(())
+    }
+
+    fn add(&mut self, text: &str) -> Result<()> {
+        let mistake = |at: usize, message: &str| {
+            anyhow!("line {}: {message}", text[..at].matches('\n').count() + 1)
+        };
+        let file: File = toml::from_str(text)
+            .map_err(|error| mistake(error.span().map_or(0, |span| span.start), error.message()))?;
+        let compile = |probe: Spanned<Written>| {
+            let at = probe.span().start;
+            probe.into_inner().compile(&file.names).map_err(|error| mistake(at, &error)).transpose()
+        };
+        for Group { collector, sees, libraries, in_python, in_workers, runtime, probes } in
+            file.group
+        {
+            let probes = probes.into_iter().filter_map(compile).collect::<Result<_>>()?;
+            self.add_group(Group {
+                collector,
+                sees,
+                libraries,
+                in_python,
+                in_workers,
+                runtime,
+                probes,
+            })?;
+        }
+        for (name, description) in file.collectors {
+            self.descriptions.entry(name).or_insert(description);
+        }
+        self.selectable.extend(file.selectable);
         self.launchers.extend(file.launcher, file.not_a_rank);
         self.spawners.extend(file.spawner);
         self.functions.extend(file.function);
@@ -158,6 +244,10 @@ impl Catalog {
         self.worker_processes.extend(file.worker_processes);
         self.roles.extend(file.roles);
         Ok(())
+    }
+
+    pub fn is_window(&self, collector: &str) -> bool {
+        self.descriptions.get(collector).is_some_and(|description| description.window)
     }
 
     /// The probe whose site carries `number`.
@@ -208,7 +298,9 @@ mod tests {
             ("name = 'x'", "nmae = 'x'", "line 9: unknown field `nmae`"),
             ("role = 'device_wait'", "", "line 6: this action needs `role`"),
             ("name = 'x'", "name = 'x'\nsize = 'arg1'", "line 6: this action takes no `size`"),
-            ("name = 'x'", "name = 'x'\nsize = 'rdi'", "line 10: `rdi` is not a location"),
+            ("name = 'x'", "args = { size = 'rdi' }", "line 6: `rdi` is not a location"),
+            ("name = 'x'", "args = { a = 'arg0 as b' }", "line 6: this file has no [names.b]"),
+            ("symbols = ['x']", "usdt = 'a:b'", "line 6: `usdt` serves mark, alloc and free"),
         ] {
             let message = format!("{:#}", load(&EXTRA.replace(right, wrong)).unwrap_err());
             assert!(message.contains(expected), "{message}");

@@ -2,54 +2,115 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
 use systrace_common::{
-    probe::{Edge, Fetch, Report, Site},
+    event::Call,
+    probe::{Edge, Report, Site},
     process::UNCOUNTED,
 };
-use systrace_timeline::{End, Role, Space};
+use systrace_timeline::{End, Role, Space, Value};
 
-use super::{Pattern, location::Location};
-use crate::kernel::REGISTERS;
+use super::{Field, Pattern, location::Location};
 
-#[derive(Debug, Deserialize)]
-#[serde(try_from = "Entry")]
+/// What a field that gives a [`Space`] can say. `none` holds no memory.
+pub const SPACES: [(&str, Option<Space>); 4] = [
+    ("device", Some(Space::Device)),
+    ("pinned", Some(Space::Pinned)),
+    ("host", Some(Space::Host)),
+    ("none", None),
+];
+
+#[derive(Debug)]
 pub struct Probe {
-    pub symbols: Vec<Pattern>,
+    pub place: Place,
     pub action: Action,
+    /// Without one, records are named after the function.
+    pub name: Option<Arc<str>>,
+    pub args: Vec<(Arc<str>, Field)>,
     /// The kernel's instructions for the functions' entries.
     pub site: Site,
+    /// What the site's values are.
+    pub locations: Vec<Location>,
+    /// Its group's [`Runtime`], with the group's index.
+    pub runtime: Option<(usize, Runtime)>,
 }
 
-/// Where an action takes a handle, size or address, that is the entry's first value.
+#[derive(Debug)]
+pub enum Place {
+    Functions(Vec<Pattern>),
+    /// Those of a vendor's that the user's pattern matches.
+    Selected {
+        pattern: Pattern,
+        among: Vec<Pattern>,
+        except: Vec<Pattern>,
+    },
+    /// A USDT probe, as `provider:name`.
+    Marker(String),
+}
+
+/// How the plain C functions of a vendor's library behave.
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Runtime {
+    /// Statuses besides 0 that are no failure.
+    pub also_success: Vec<i32>,
+    /// Where its exports jump to may change, so those jumps are not followed.
+    pub moves_its_targets: bool,
+    /// The other libraries into which jumps are followed. Any may hold a function that is hot.
+    pub jumps_into: Vec<Pattern>,
+}
+
 #[derive(Debug)]
 pub enum Action {
     /// A span from the entry to the return.
     Call {
         role: Role,
-        name: Arc<str>,
     },
-    /// Begins a span that lasts until its handle is closed, on any thread. The handle is the
-    /// entry's value, or else what the function outputs.
+    /// Likewise. One that `waits` is also a wait for the device.
+    Copy {
+        role: Role,
+        waits: bool,
+    },
+    /// Likewise, with the name of the kernel that has this handle.
+    Launch {
+        kernel: Option<Field>,
+        caller: Field,
+    },
+    /// Likewise, for a call that hands an operator to the thread that launches.
+    Enqueue,
+    /// Likewise, for the call in which that thread runs one.
+    Dequeue,
+    Collective(Collective),
+    /// Outputs a communicator.
+    Connect(Connect),
+    Disconnect {
+        communicator: Field,
+    },
+    /// Begins a span that lasts until its handle is closed, on any thread.
     Open {
         role: Role,
-        name: Arc<str>,
+        handle: Source,
     },
     Close {
+        handle: Field,
         end: End,
     },
+    /// Begins a range that lasts until the thread's next unmatched [`Self::Pop`].
+    Push,
+    Pop,
+    /// An instant.
+    Mark,
     /// Gives its name and its time to the span that the thread opens next.
-    Label {
-        name: Arc<str>,
+    Label,
+    Alloc(Alloc),
+    Free(Free),
+    /// Makes a device the thread's own.
+    UseDevice {
+        device: Field,
     },
-    /// Returns a status, and on success outputs an address.
-    Alloc {
-        space: Space,
-        name: Arc<str>,
-    },
-    Free {
-        space: Space,
-        name: Arc<str>,
+    /// Tells what the kernel with a handle is called.
+    NameKernel {
+        handle: Source,
+        name: KernelName,
     },
     /// An exception has arrived in the caller.
     Catch,
@@ -57,23 +118,152 @@ pub enum Action {
     Collect,
 }
 
+/// Where a call has the address or handle that it is about.
+#[derive(Debug)]
+pub enum Source {
+    Entry(Field),
+    /// Behind its output pointer, at the return.
+    Output,
+    /// It is the return value, in place of a status.
+    Returned,
+}
+
+#[derive(Debug)]
+pub struct Alloc {
+    pub address: Source,
+    pub size: Field,
+    pub space: Field,
+    pub device: Option<Field>,
+    /// Stands for a space and a device, which only the layer above can tell.
+    pub pool: Option<Field>,
+    /// It gives a handle, which another layer knows by another number.
+    pub is_opaque: bool,
+    pub is_tensor: bool,
+}
+
+#[derive(Debug)]
+pub struct Free {
+    pub address: Field,
+    /// For memory whose allocation was not seen.
+    pub space: Space,
+    pub is_tensor: bool,
+}
+
+#[derive(Debug)]
+pub struct Collective {
+    pub communicator: Field,
+    pub count: Option<Field>,
+    pub dtype: Option<Field>,
+    /// Only for sends and receives.
+    pub peer: Option<Field>,
+}
+
+/// With the call's text, these are what all members of a communicator pass alike.
+#[derive(Debug)]
+pub struct Connect {
+    pub id: Option<Field>,
+    pub parent: Option<Field>,
+    /// All members of the parent call, and those with the same color get the same communicator.
+    pub color: Option<Field>,
+}
+
+#[derive(Debug)]
+pub enum KernelName {
+    /// The call's text.
+    Text,
+    /// A string that lasts, so that it can be read once the kernel is launched.
+    At(Field),
+    /// That of another handle.
+    SameAs(Field),
+}
+
+impl Source {
+    pub fn read(&self, entry: &Call, returned: Option<&Call>) -> Option<u64> {
+        match self {
+            Self::Entry(field) => field.number(entry),
+            Self::Output => returned?.value(Call::OUTPUT),
+            Self::Returned => returned?.value(Call::RETURNED),
+        }
+    }
+}
+
+impl Alloc {
+    /// `None` if it takes no memory. What the catalog has no name for is taken as the device's.
+    pub fn space(&self, entry: &Call) -> Option<Space> {
+        let name = self.space.name(entry).map(|name| &**name);
+        SPACES.iter().find(|(known, _)| Some(*known) == name).unwrap_or(&SPACES[0]).1
+    }
+}
+
 impl Probe {
-    pub fn needs_returns(&self) -> bool {
-        matches!(
-            self.action,
-            Action::Call { .. } | Action::Alloc { .. } | Action::Free { .. } | Action::Collect
-        ) || self.site.output.wanted != 0
+    pub fn is_for(&self, function: &[u8]) -> bool {
+        match &self.place {
+            Place::Functions(patterns) => Pattern::any(patterns, function),
+            Place::Selected { pattern, among, except } => {
+                pattern.matches(function)
+                    && Pattern::any(among, function)
+                    && !Pattern::any(except, function)
+            }
+            Place::Marker(_) => false,
+        }
     }
 
-    /// The kernel's instructions for one of the functions' exits.
+    pub fn needs_returns(&self) -> bool {
+        match &self.action {
+            Action::Open { handle, .. } => !matches!(handle, Source::Entry(_)),
+            Action::Close { .. }
+            | Action::Push
+            | Action::Pop
+            | Action::Mark
+            | Action::Label
+            | Action::Catch => false,
+            // It cannot fail, and there are hundreds a step.
+            Action::Free(free) if free.is_tensor => false,
+            _ => !matches!(self.place, Place::Marker(_)),
+        }
+    }
+
+    /// The kernel's instructions for one of the functions' exits. Returns pair with entries by
+    /// the stack pointer alone, so functions that end in the same code can share them.
     pub fn exit_site(&self, edge: Edge) -> Site {
-        let report = match self.action {
-            // An allocation is timed at its return, and its stack is taken then.
-            Action::Alloc { .. } if edge == Edge::RETURN => Report::CALL_AND_STACK,
-            Action::Collect => Report::COLLECTION,
-            _ => Report::CALL,
-        };
-        Site { edge, report, counter: UNCOUNTED, ..self.site }
+        let is_collection = self.site.report == Report::COLLECTION;
+        let report = if is_collection { Report::COLLECTION } else { Report::CALL };
+        Site { edge, report, counter: UNCOUNTED, ..Site::default() }
+    }
+
+    /// The status of a call that has failed.
+    pub fn failure(&self, returned: &Call) -> Option<i32> {
+        if let Action::Alloc(Alloc { address: Source::Returned, .. })
+        | Action::NameKernel { name: KernelName::At(_), .. } = self.action
+        {
+            return None;
+        }
+        // It is a C int, so the register's upper half is noise.
+        let status = returned.value(Call::RETURNED)? as i32;
+        let is_fine = |(_, runtime): &(_, Runtime)| runtime.also_success.contains(&status);
+        (status != 0 && !self.runtime.as_ref().is_some_and(is_fine)).then_some(status)
+    }
+
+    pub fn read_args(&self, entry: &Call) -> Vec<(Arc<str>, Value)> {
+        let read = |(name, field): &(Arc<str>, Field)| Some((name.clone(), field.value(entry)?));
+        self.args.iter().filter_map(read).collect()
+    }
+
+    pub fn is_named_by_text(&self) -> bool {
+        self.site.text.wanted != 0
+            && matches!(
+                self.action,
+                Action::Open { .. } | Action::Push | Action::Mark | Action::Enqueue
+            )
+    }
+
+    /// Its entry is what matters, so a tail call will do for its end.
+    pub fn is_a_task(&self) -> bool {
+        matches!(self.action, Action::Enqueue | Action::Dequeue)
+    }
+
+    pub fn takes_stack(&self) -> bool {
+        self.site.report != Report::CALL
     }
 
     /// Whether a compiler's specialised copy of a function will do, as no argument is read.
@@ -81,122 +271,43 @@ impl Probe {
         matches!(self.action, Action::Collect)
     }
 
-    /// The stages that it can give, if `named` are those of named ranges.
+    /// That of its span, unless the span's name gives another.
+    pub fn role(&self) -> Role {
+        match self.action {
+            Action::Call { role } | Action::Copy { role, .. } | Action::Open { role, .. } => role,
+            Action::Push => Role::Range,
+            Action::Collective(_) => Role::Collective,
+            _ => Role::Api,
+        }
+    }
+
+    /// The stages that it is sure to give, if `named` are those of a framework's named ranges.
     pub fn roles(&self, named: impl Iterator<Item = Role>) -> Vec<Role> {
         match self.action {
-            Action::Open { .. } if self.site.text.wanted != 0 => named.collect(),
-            Action::Call { role, .. } | Action::Open { role, .. } => vec![role],
-            _ => Vec::new(),
+            Action::Open { .. } if self.is_named_by_text() && self.runtime.is_none() => {
+                named.collect()
+            }
+            _ => vec![self.role()],
         }
     }
 
     pub fn begins_a_record(&self) -> bool {
-        !matches!(self.action, Action::Close { .. } | Action::Label { .. } | Action::Catch)
+        !matches!(
+            self.action,
+            Action::Close { .. }
+                | Action::Pop
+                | Action::Label
+                | Action::Catch
+                | Action::Connect(_)
+                | Action::Disconnect { .. }
+                | Action::UseDevice { .. }
+                | Action::NameKernel { .. }
+        )
     }
 
-    /// Whether its group still tells the truth without it.
+    /// Whether its group still tells the truth without it. A vendor's functions come and go with
+    /// its versions.
     pub fn is_optional(&self) -> bool {
-        matches!(self.action, Action::Label { .. })
-    }
-}
-
-/// A probe as it is written.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Entry {
-    action: Verb,
-    symbols: Vec<Pattern>,
-    #[serde(default)]
-    returns_object: bool,
-    name: Option<Arc<str>>,
-    role: Option<Role>,
-    space: Option<Space>,
-    end: Option<End>,
-    text: Option<Location>,
-    handle: Option<Location>,
-    output: Option<Location>,
-    size: Option<Location>,
-    address: Option<Location>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Verb {
-    Call,
-    Open,
-    Close,
-    Label,
-    Alloc,
-    Free,
-    Catch,
-    Collect,
-}
-
-impl TryFrom<Entry> for Probe {
-    type Error = String;
-
-    fn try_from(mut entry: Entry) -> Result<Self, String> {
-        // Takes a field, so that whatever is left at the end is one too many.
-        macro_rules! need {
-            ($field:ident) => {
-                entry.$field.take().ok_or(concat!(
-                    "this action needs `",
-                    stringify!($field),
-                    "`"
-                ))?
-            };
-        }
-        let (mut value, mut text, mut output) = (None, None, None);
-        let action = match entry.action {
-            Verb::Call => Action::Call { role: need!(role), name: need!(name) },
-            Verb::Open => {
-                (text, output) = (entry.text.take(), entry.output.take());
-                value = if output.is_none() { Some(need!(handle)) } else { None };
-                let name = if text.is_none() { need!(name) } else { "(unreadable name)".into() };
-                Action::Open { role: need!(role), name }
-            }
-            Verb::Close => {
-                value = Some(need!(handle));
-                let end = entry.end.take_if(|end| matches!(end, End::Returned | End::Unwound));
-                Action::Close { end: end.unwrap_or(End::Returned) }
-            }
-            Verb::Label => Action::Label { name: need!(name) },
-            Verb::Alloc => {
-                (value, output) = (Some(need!(size)), Some(need!(output)));
-                Action::Alloc { space: need!(space), name: need!(name) }
-            }
-            Verb::Free => {
-                value = Some(need!(address));
-                Action::Free { space: need!(space), name: need!(name) }
-            }
-            Verb::Catch => Action::Catch,
-            Verb::Collect => Action::Collect,
-        };
-
-        macro_rules! refuse {
-            ($($field:ident),*) => {$(
-                if entry.$field.is_some() {
-                    return Err(concat!("this action takes no `", stringify!($field), "` like that").into());
-                }
-            )*};
-        }
-        refuse!(name, role, space, end, text, handle, output, size, address);
-        if entry.symbols.is_empty() {
-            return Err("`symbols` needs at least one name".into());
-        }
-
-        let compile = |location: Option<Location>| {
-            location.map_or(Ok(Fetch::default()), |location| {
-                location.compile(REGISTERS, entry.returns_object)
-            })
-        };
-        let mut site = Site { text: compile(text)?, output: compile(output)?, ..Site::default() };
-        site.values[0] = compile(value)?;
-        site.report = match action {
-            Action::Free { .. } => Report::CALL_AND_STACK,
-            Action::Collect => Report::COLLECTION,
-            _ => Report::CALL,
-        };
-        Ok(Self { symbols: entry.symbols, action, site })
+        matches!(self.action, Action::Label) || self.runtime.is_some()
     }
 }

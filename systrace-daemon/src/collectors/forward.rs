@@ -23,10 +23,10 @@ impl Forward {
     }
 
     /// Watches what one event made of the calls, and returns the pass that it reveals.
-    pub fn infer<'a>(
+    pub fn infer(
         &mut self,
         outputs: &[Output],
-        in_flight: impl Iterator<Item = &'a Event>,
+        in_flight: impl Iterator<Item = Event>,
     ) -> Option<Event> {
         let mut backward = None;
         for output in outputs {

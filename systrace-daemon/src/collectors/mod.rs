@@ -8,6 +8,7 @@ mod gc;
 mod python;
 mod samples;
 mod sched;
+mod stage;
 
 use std::{ops::Range, sync::Arc};
 
@@ -20,12 +21,13 @@ use systrace_timeline::{
 
 use self::{
     calls::Calls, forward::Forward, gc::Gc, python::PythonCalls, samples::Samples, sched::Sched,
+    stage::Stages,
 };
 use crate::{
     catalog::Catalog,
     kernel::{KernelEvent, Payload},
     python::Frames,
-    stacks::{Tick, Ticket},
+    stacks::{Clue, Tick, Ticket},
     target::ThreadState,
 };
 
@@ -54,6 +56,8 @@ pub enum Output {
         count: u64,
         during: Range<u64>,
     },
+    /// From now on, collectives may have numbers that are this process's own.
+    EstimatesSequence,
     Ran(OnCpu),
     ThreadNamed {
         tid: u32,
@@ -78,6 +82,8 @@ pub struct Context<'a> {
     pub python: Option<&'a Frames>,
     /// Has the event's stack resolved.
     pub stack: &'a mut dyn FnMut() -> Ticket,
+    /// Has a kernel's name looked up.
+    pub kernel: &'a mut dyn FnMut(Clue) -> Ticket,
 }
 
 #[derive(Clone, Copy)]
@@ -94,6 +100,7 @@ pub struct Collectors {
     python: PythonCalls,
     samples: Samples,
     sched: Option<Sched>,
+    stages: Stages,
 }
 
 impl Collectors {
@@ -105,6 +112,7 @@ impl Collectors {
             python: PythonCalls::new(process, settings.sample_period_ns),
             samples: Samples::new(process, settings.sample_period_ns),
             sched: settings.with_sched.then(|| Sched::new(process)),
+            stages: Stages::default(),
         }
     }
 
@@ -131,8 +139,8 @@ impl Collectors {
         let (tid, time_ns) = (event.header.tid, event.header.time_ns);
         let first = out.len();
         match event.payload {
-            Payload::Enter { call, text } => self.calls.enter(&call, text, context, out),
-            Payload::Return { call } => self.calls.leave(&call, context, out),
+            Payload::Enter { call, text } => self.calls.enter(call, text, context, out),
+            Payload::Return { call } => self.calls.leave(call, context, out),
             Payload::Sample => {
                 let stack = (context.stack)();
                 if let Some(frames) = context.python {
@@ -149,6 +157,7 @@ impl Collectors {
                 self.calls.thread_exited(tid, time_ns, out);
                 self.python.thread_exited(tid, time_ns, out);
                 self.forward.thread_exited(tid);
+                self.stages.thread_exited(tid);
             }
             Payload::Exec => self.end_calls(End::Exited, Some(time_ns), out),
             // The new thread has not run yet.
@@ -156,6 +165,7 @@ impl Collectors {
             _ => {}
         }
         if out.len() > first {
+            self.stages.label(&mut out[first..]);
             let inferred = self.forward.infer(&out[first..], self.calls.in_flight());
             out.extend(inferred.map(Output::Event));
         }
@@ -191,7 +201,7 @@ impl Collectors {
 
     pub fn in_flight(&self) -> InFlight {
         let mut in_flight = self.sched.as_ref().map(Sched::in_flight).unwrap_or_default();
-        in_flight.spans.extend(self.calls.in_flight().cloned());
+        in_flight.spans.extend(self.calls.in_flight());
         in_flight.spans.extend(self.gc.in_flight());
         in_flight.spans.extend(self.python.in_flight(false));
         in_flight
@@ -207,6 +217,7 @@ impl Collectors {
         self.gc.end_all(how, time_ns, out);
         self.python.end_all(how, time_ns, out);
         self.forward.forget();
+        self.stages.forget();
     }
 }
 

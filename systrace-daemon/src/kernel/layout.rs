@@ -84,6 +84,11 @@ impl Layout {
                 process_node: at("task_struct.tasks")?,
                 thread_node: at("task_struct.thread_node")?,
                 signal_threads: at("signal_struct.thread_head")?,
+                uprobe_task: at("task_struct.utask")?,
+                diversions: at("uprobe_task.return_instances")?,
+                diverted_stack: at("return_instance.stack")?,
+                diverted_return: at("return_instance.orig_ret_vaddr")?,
+                next_diversion: at("return_instance.next")?,
             })
         };
         Ok(Self { task, namespace, stack: stack(), sched })

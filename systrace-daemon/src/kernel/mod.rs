@@ -24,14 +24,14 @@ use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-pub use ring::{KernelEvent, Payload, Piece, Ring};
+pub use ring::{KernelEvent, Payload, Piece, Ring, Text};
 use systrace_common::{
     kernel::{SchedLayout, StackLayout},
     probe::{Registers, SiteKey},
 };
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
-pub use uprobes::{Attachment, Uprobes};
+pub use uprobes::{Attachment, Trap, Uprobes};
 pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
 
 #[cfg(target_arch = "x86_64")]
@@ -45,8 +45,11 @@ pub const REGISTERS: &Registers = &systrace_common::probe::X86_64;
 pub const REGISTERS: &Registers = &systrace_common::probe::AARCH64;
 
 /// An LRU map hands its entries to CPUs in batches of 128, and evicts early if those run out.
-const OUTPUTS_PER_CPU: u32 = 256;
-const MIN_OUTPUTS: u32 = 4096;
+const CALLS_PER_CPU: u32 = 256;
+const MIN_CALLS: u32 = 4096;
+/// A rank on an accelerator takes some 150, and a pattern for a whole runtime a thousand more.
+const SITES: u32 = 16 << 10;
+const SITES_WITH_PATTERNS: u32 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -56,6 +59,8 @@ pub struct Settings {
     /// How often to sample stacks, if at all.
     pub sample_period: Option<Duration>,
     pub with_watchpoints: bool,
+    /// The user has selected functions by name.
+    pub with_patterns: bool,
     /// Do without `uprobe_multi`, even where the kernel has it.
     pub classic_uprobes: bool,
 }
@@ -96,8 +101,14 @@ impl Kernel {
     }
 
     fn try_load(layout: Layout, settings: Settings) -> Result<Self> {
-        let Settings { ring_bytes, with_sched, sample_period, with_watchpoints, classic_uprobes } =
-            settings;
+        let Settings {
+            ring_bytes,
+            with_sched,
+            sample_period,
+            with_watchpoints,
+            with_patterns,
+            classic_uprobes,
+        } = settings;
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
@@ -112,7 +123,8 @@ impl Kernel {
             .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
             .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
             .map_max_entries("EVENTS", ring_bytes)
-            .map_max_entries("OUTPUTS", (cpus * OUTPUTS_PER_CPU).max(MIN_OUTPUTS))
+            .map_max_entries("SITES", if with_patterns { SITES_WITH_PATTERNS } else { SITES })
+            .map_max_entries("IN_FLIGHT", (cpus * CALLS_PER_CPU).max(MIN_CALLS))
             .load(OBJECT)?;
 
         for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {

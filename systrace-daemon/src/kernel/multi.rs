@@ -7,13 +7,9 @@
 
 use std::{
     collections::HashSet,
-    ffi::{CStr, CString},
+    ffi::CStr,
     io, mem,
-    os::{
-        fd::{AsFd as _, AsRawFd as _, OwnedFd},
-        unix::ffi::OsStrExt as _,
-    },
-    path::Path,
+    os::fd::{AsFd as _, AsRawFd as _, OwnedFd},
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -25,7 +21,10 @@ use aya_obj::{
     },
 };
 
-use super::sys::{bpf_open, zeroed_attributes};
+use super::{
+    Trap,
+    sys::{bpf_open, zeroed_attributes},
+};
 
 /// A program loaded for such links. The kernel wants to know that at load time.
 pub struct MultiProgram(OwnedFd);
@@ -70,8 +69,9 @@ impl MultiProgram {
 
         // The first kernels with these links fired for the main thread only. The commit that
         // fixed it also began to refuse a negative pid, before it looks at the path.
-        let refusal =
-            |pid| program.link(c"/", &[0], pid).err().and_then(|error| error.raw_os_error());
+        let refusal = |pid| {
+            program.link(c"/", &[Trap::default()], pid).err().and_then(|error| error.raw_os_error())
+        };
         ensure!(refusal(0) == Some(libc::EBADF), "this kernel has no uprobe_multi");
         ensure!(
             refusal(u32::MAX) == Some(libc::EINVAL),
@@ -80,19 +80,22 @@ impl MultiProgram {
         Ok(program)
     }
 
-    pub fn attach(&self, file: &Path, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
-        self.link(&CString::new(file.as_os_str().as_bytes())?, offsets, pid)
-    }
-
-    fn link(&self, file: &CStr, offsets: &[u64], pid: u32) -> io::Result<OwnedFd> {
+    /// `traps` are all at the return, or none is.
+    pub fn link(&self, file: &CStr, traps: &[Trap], pid: u32) -> io::Result<OwnedFd> {
+        let (offsets, semaphores): (Vec<u64>, Vec<u64>) =
+            traps.iter().map(|trap| (trap.offset, trap.semaphore)).unzip();
+        let flags = traps.iter().any(|trap| trap.is_at_return).into();
         let mut attributes = zeroed_attributes();
         attributes.link_create.__bindgen_anon_1.prog_fd = self.0.as_raw_fd().cast_unsigned();
         attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.path = file.as_ptr() as u64;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.ref_ctr_offsets =
+            semaphores.as_ptr() as u64;
+        attributes.link_create.__bindgen_anon_3.uprobe_multi.flags = flags;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
-        // SAFETY: the path and the offsets outlive the call.
+        // SAFETY: the path and both lists outlive the call.
         unsafe { bpf_open(bpf_cmd::BPF_LINK_CREATE, &attributes) }
     }
 }

@@ -8,7 +8,7 @@ use aya_log::EbpfLogger;
 use bytemuck::{Pod, try_from_bytes};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use systrace_common::{
-    event::{Call, Collection, CountChange, Fork, Header, Kind, SwitchOut},
+    event::{Call, CallWithText, Collection, CountChange, Fork, Header, Kind, SwitchOut},
     stack::{PythonFrames, StackPage, StackStart},
 };
 
@@ -36,11 +36,11 @@ pub enum Payload<'a> {
     Woken,
     Scheduled,
     Enter {
-        call: Call,
-        text: &'a [u8],
+        call: &'a Call,
+        text: Text<'a>,
     },
     Return {
-        call: Call,
+        call: &'a Call,
     },
     ThreadStart,
     Sample,
@@ -52,6 +52,14 @@ pub enum Payload<'a> {
     },
     /// Part of the stack of an event that is about to come.
     Piece(Piece<'a>),
+}
+
+/// A string of the process's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Text<'a> {
+    /// Its start. Empty if it was not asked for, or not mapped in.
+    pub bytes: &'a [u8],
+    pub address: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -77,10 +85,14 @@ impl<'a> KernelEvent<'a> {
             },
             Kind::WOKEN => Payload::Woken,
             Kind::SCHEDULED => Payload::Scheduled,
-            Kind::ENTER => {
-                Payload::Enter { call: *start_of(bytes)?, text: text_at(bytes, size_of::<Call>()) }
-            }
-            Kind::RETURN => Payload::Return { call: *start_of(bytes)? },
+            Kind::ENTER => Payload::Enter {
+                call: start_of(bytes)?,
+                text: Text {
+                    bytes: text_at(bytes, std::mem::offset_of!(CallWithText, text)),
+                    address: start_of::<CallWithText>(bytes).map_or(0, |event| event.address),
+                },
+            },
+            Kind::RETURN => Payload::Return { call: start_of(bytes)? },
             Kind::THREAD_START => Payload::ThreadStart,
             Kind::SAMPLE => Payload::Sample,
             Kind::CODE_TAKEN | Kind::CODE_DROPPED | Kind::CODE_JUMPED | Kind::CODE_FREED => {

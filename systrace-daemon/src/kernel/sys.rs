@@ -3,12 +3,17 @@
 #![expect(unsafe_code, reason = "raw bpf() and perf_event_open() calls")]
 
 use std::{
-    io, mem,
+    ffi::CStr,
+    fs, io, mem,
     os::fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
 };
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr, perf_type_id::PERF_TYPE_BREAKPOINT};
 
+use super::Trap;
+
+const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
+const UPROBE_SEMAPHORE_SHIFT: u32 = 32;
 const HW_BREAKPOINT_W: u32 = 2;
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
 const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
@@ -62,6 +67,32 @@ pub fn watch(
     attributes.set_inherit(inherit.into());
     attributes.set_inherit_thread(inherit.into());
     attributes.set_remove_on_exec(inherit.into());
+    // SAFETY: they hold no pointer.
+    unsafe { open_event(attributes, tid, program) }
+}
+
+/// Runs `program` whenever process `pid` reaches `trap` in `file`. aya cannot give the kernel a
+/// semaphore to raise.
+pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io::Result<OwnedFd> {
+    // SAFETY: as in `zeroed_attributes`.
+    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
+    attributes.size = size_of::<perf_event_attr>() as u32;
+    attributes.type_ = fs::read_to_string(UPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
+    attributes.config = trap.semaphore << UPROBE_SEMAPHORE_SHIFT | u64::from(trap.is_at_return);
+    attributes.__bindgen_anon_3.uprobe_path = file.as_ptr() as u64;
+    attributes.__bindgen_anon_4.probe_offset = trap.offset;
+    // SAFETY: the path outlives the call.
+    unsafe { open_event(attributes, pid, program) }
+}
+
+/// # Safety
+///
+/// The pointers in `attributes` must be valid.
+unsafe fn open_event(
+    mut attributes: perf_event_attr,
+    tid: u32,
+    program: BorrowedFd<'_>,
+) -> io::Result<OwnedFd> {
     let (any_cpu, no_group) = (-1, -1);
     // SAFETY: the attributes outlive the call, which returns a descriptor.
     let event = unsafe {

@@ -4,7 +4,11 @@
 //! that a whole set of probes starts to record at one moment, however long it took to attach.
 
 use std::{
-    num::NonZeroU32,
+    ffi::CString,
+    os::{
+        fd::{AsFd as _, OwnedFd},
+        unix::ffi::OsStrExt as _,
+    },
     path::Path,
     sync::{Arc, mpsc},
     thread,
@@ -14,20 +18,31 @@ use anyhow::{Context as _, Result, ensure};
 use aya::{
     Ebpf,
     maps::{HashMap, Map, MapData},
-    programs::{UProbe, uprobe::UProbeScope},
+    programs::{ProgramFd, UProbe},
 };
 use bytemuck::cast;
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::probe::{Site, SiteKey};
 
-use super::{OBJECT, multi::MultiProgram, program, site_key};
+use super::{OBJECT, multi::MultiProgram, program, site_key, sys};
 
-const PROGRAM: &str = "call";
+/// By [`Trap::is_at_return`].
+const PROGRAMS: [&str; 2] = ["call", "call_returned"];
 const MAX_LINKS: u64 = 16384;
 
 pub enum Method {
-    Multi(MultiProgram),
-    OneByOne,
+    Multi([MultiProgram; 2]),
+    OneByOne([ProgramFd; 2]),
+}
+
+/// A place in a file that is to trap.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Trap {
+    /// It is a function's entry, and the kernel is to divert the function's return.
+    pub is_at_return: bool,
+    pub offset: u64,
+    /// The offset of a count that the kernel is to raise meanwhile, or zero.
+    pub semaphore: u64,
 }
 
 /// Probes that are attached until this is dropped. That can take long: see [`Uprobes::detach`].
@@ -35,12 +50,12 @@ pub enum Method {
 pub struct Attachment(Vec<Link>);
 
 struct Link {
-    _descriptor: Box<dyn Send>,
+    _descriptor: OwnedFd,
     _counted: Arc<()>,
 }
 
 pub struct Uprobes {
-    ebpf: Ebpf,
+    _programs: Ebpf,
     method: Method,
     sites: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Site>()]>,
     /// Each link holds a clone, also while it waits to be detached.
@@ -50,17 +65,18 @@ pub struct Uprobes {
 
 pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
     if !classic_only {
-        match MultiProgram::load(OBJECT, PROGRAM, ebpf) {
-            Ok(program) => return Ok(Method::Multi(program)),
+        let load = |name| MultiProgram::load(OBJECT, name, ebpf);
+        match load(PROGRAMS[0]).and_then(|first| Ok([first, load(PROGRAMS[1])?])) {
+            Ok(programs) => return Ok(Method::Multi(programs)),
             Err(error) => log::debug!("attaching uprobes one by one: {error:#}"),
         }
     }
-    classic(ebpf)?.load().context("loading the call probe")?;
-    Ok(Method::OneByOne)
-}
-
-fn classic(ebpf: &mut Ebpf) -> Result<&mut UProbe> {
-    program(ebpf, PROGRAM)
+    let mut load = |name| -> Result<ProgramFd> {
+        let probe: &mut UProbe = program(ebpf, name)?;
+        probe.load().context("loading the call probe")?;
+        Ok(probe.fd()?.try_clone()?)
+    };
+    Ok(Method::OneByOne([load(PROGRAMS[0])?, load(PROGRAMS[1])?]))
 }
 
 impl Uprobes {
@@ -69,54 +85,53 @@ impl Uprobes {
         thread::Builder::new()
             .name("detach".into())
             .spawn(|| unwanted.into_iter().for_each(drop))?;
-        Ok(Self { ebpf, method, sites: sites.try_into()?, links: Arc::default(), detacher })
+        Ok(Self {
+            _programs: ebpf,
+            method,
+            sites: sites.try_into()?,
+            links: Arc::default(),
+            detacher,
+        })
     }
 
     pub fn detaches_quickly(&self) -> bool {
         matches!(self.method, Method::Multi(_))
     }
 
-    /// Makes the instructions at `offsets` of `file` trap, in process `pid` alone.
-    pub fn attach(&mut self, file: &Path, offsets: &[u64], pid: u32) -> Result<Attachment> {
+    /// Sets `traps`, which are in order, in `file`, for process `pid` alone.
+    pub fn attach(&self, file: &Path, traps: &[Trap], pid: u32) -> Result<Attachment> {
+        // To the kernel, that would mean every process.
+        ensure!(pid != 0, "there is no process 0");
         // The other half of the descriptors is for the recording and the libraries.
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;
+        let is_one_link = |one: &Trap, other: &Trap| {
+            self.detaches_quickly() && one.is_at_return == other.is_at_return
+        };
         ensure!(
-            Arc::strong_count(&self.links) + offsets.len() <= limit,
+            Arc::strong_count(&self.links) + traps.chunk_by(is_one_link).count() <= limit,
             "{limit} probes are attached or still detaching, which is the limit"
         );
+        let file = CString::new(file.as_os_str().as_bytes())?;
         let mut attachment = Attachment::default();
-        match self.link_each(file, offsets, pid, &mut attachment) {
-            Ok(()) => Ok(attachment),
-            Err(error) => {
-                self.detach(attachment);
-                Err(error)
-            }
-        }
-    }
-
-    fn link_each(
-        &mut self,
-        file: &Path,
-        offsets: &[u64],
-        pid: u32,
-        attachment: &mut Attachment,
-    ) -> Result<()> {
-        // To the kernel, pid 0 would mean every process.
-        let pid = NonZeroU32::new(pid).context("there is no process 0")?;
-        let mut keep =
-            |_descriptor| attachment.0.push(Link { _descriptor, _counted: self.links.clone() });
-        match &self.method {
-            Method::Multi(_) if offsets.is_empty() => {}
-            Method::Multi(program) => keep(Box::new(program.attach(file, offsets, pid.get())?)),
-            Method::OneByOne => {
-                let program = classic(&mut self.ebpf)?;
-                for &offset in offsets {
-                    let link = program.attach(offset, file, UProbeScope::OneProcess(pid))?;
-                    keep(Box::new(program.take_link(link)?));
+        for traps in traps.chunk_by(is_one_link) {
+            let which = usize::from(traps[0].is_at_return);
+            let linked = match &self.method {
+                Method::Multi(programs) => programs[which].link(&file, traps, pid),
+                Method::OneByOne(programs) => {
+                    sys::uprobe(programs[which].as_fd(), pid, &file, traps[0])
+                }
+            };
+            match linked {
+                Ok(_descriptor) => {
+                    attachment.0.push(Link { _descriptor, _counted: self.links.clone() })
+                }
+                Err(error) => {
+                    self.detach(attachment);
+                    return Err(error.into());
                 }
             }
         }
-        Ok(())
+        Ok(attachment)
     }
 
     /// Detaches in the background.

@@ -1,7 +1,7 @@
 //! Events that wait for their stacks on the way to the writer.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -18,7 +18,8 @@ pub const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Outbox {
-    waiting: Vec<(Event, Ticket, Instant)>,
+    /// They leave in order, since a reader must get a free before its address is used again.
+    waiting: VecDeque<(Event, Ticket, Instant)>,
     /// The writer takes no events of a process after its exit.
     exits: Vec<Process>,
     /// By process, the stacks that were lost and are not recorded as such yet.
@@ -27,10 +28,12 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn event(&mut self, event: Event, stack: Ticket, writer: &mut Writer) {
-        if stack.is_ready() || self.waiting.len() >= MAX_WAITING {
+        self.waiting.push_back((event, stack, Instant::now()));
+        let is_full = self.waiting.len() > MAX_WAITING;
+        if let Some((event, stack, _)) =
+            self.waiting.pop_front_if(|(_, stack, _)| is_full || stack.is_ready())
+        {
             self.write(event, &stack, writer);
-        } else {
-            self.waiting.push((event, stack, Instant::now()));
         }
     }
 
@@ -48,7 +51,7 @@ impl Outbox {
         let is_due = |(_, stack, since): &mut (Event, Ticket, Instant)| {
             is_last || stack.is_ready() || now - *since > PATIENCE
         };
-        for (event, stack, _) in self.waiting.extract_if(.., is_due).collect::<Vec<_>>() {
+        while let Some((event, stack, _)) = self.waiting.pop_front_if(is_due) {
             self.write(event, &stack, writer);
         }
         let is_settled = |process: &mut Process| {

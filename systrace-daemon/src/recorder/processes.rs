@@ -8,7 +8,7 @@ use std::{
 use foldhash::HashMap;
 use systrace_common::{event::Kind, process::Followed};
 use systrace_timeline::{
-    End, Event, Printable,
+    End, Event, Kind as EventKind, Printable, RESIDENT_MEMORY,
     proto::{CollectorStatus, Process, collector_status::State, process::Part},
 };
 
@@ -159,6 +159,18 @@ impl Processes {
                 let is_its = |traced: &&mut Traced| traced.process.id == id;
                 if let Some(traced) = self.by_pid.values_mut().find(is_its) {
                     traced.define(functions, &mut self.shared);
+                }
+            }
+            Finding::Resident { id, time_ns, bytes } => {
+                if self.by_id(id).is_some_and(|traced| !traced.has_exited()) {
+                    let kind = EventKind::Counter { value: bytes as f64, unit: "bytes".into() };
+                    self.shared.writer.event(Event::new(
+                        id,
+                        0,
+                        time_ns,
+                        RESIDENT_MEMORY.into(),
+                        kind,
+                    ));
                 }
             }
             Finding::Gone(id) => {

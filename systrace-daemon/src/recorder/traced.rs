@@ -5,24 +5,27 @@ use std::{ops::Range, sync::Arc};
 use foldhash::HashMap;
 use systrace_common::process::Followed;
 use systrace_timeline::{
-    End, Event, Role, Writer,
+    End, Event, Role, SEQUENCE_NUMBERS, Writer,
     ledger::Ledger,
-    proto::{LedgerRow, Loss, Process, Thread, loss::Cause},
+    proto::{LedgerRow, Loss, Process, Thread, collector_status::State, loss::Cause},
 };
 
 use super::outbox::Outbox;
 use crate::{
-    catalog::{Catalog, Pattern},
+    catalog::{COLLECTIVES, Catalog, Pattern},
     clock,
     collectors::{Collectors, Context, Functions, Output, Settings},
     kernel::{KernelEvent, Payload},
     stacks::{Capture, Stacks, Tick, Ticket},
     target::{Image, Target},
-    tracker::Activity,
+    tracker::{Activity, status},
 };
 
 /// Stacks whose events have yet to come. Each CPU can be sending a few at once.
 const MAX_CAPTURES: usize = 1024;
+
+const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
+    communicators were made unseen or events were lost";
 
 /// What all processes share.
 pub struct Shared {
@@ -106,15 +109,23 @@ impl Traced {
             .as_ref()
             .filter(|_| matches!(event.payload, Payload::Sample))
             .map(|capture| capture.python.clone());
-        let is_at_probe = matches!(event.payload, Payload::Enter { .. } | Payload::Return { .. });
+        let is_at_probe = matches!(event.payload, Payload::Enter { .. });
         let mut stack = || match (&self.target, capture.take()) {
             (Some(target), Some(capture)) => {
                 shared.stacks.resolve(target, Capture { is_at_probe, ..capture })
             }
             _ => Ticket::shed(),
         };
-        let mut context =
-            Context { catalog: &shared.catalog, python: python.as_ref(), stack: &mut stack };
+        let mut kernel = |clue| match &self.target {
+            Some(target) => shared.stacks.name_kernel(target, clue),
+            None => Ticket::shed(),
+        };
+        let mut context = Context {
+            catalog: &shared.catalog,
+            python: python.as_ref(),
+            stack: &mut stack,
+            kernel: &mut kernel,
+        };
         self.collectors.handle(event, &mut context, &mut self.outputs);
         self.record_outputs(shared);
         match (event.payload, &self.target) {
@@ -287,6 +298,11 @@ impl Traced {
                         start_ns,
                         end_ns,
                     });
+                }
+                Output::EstimatesSequence => {
+                    let outcome = (State::Attached, ESTIMATED_SEQUENCE.into());
+                    let status = status(self.process.id, COLLECTIVES, SEQUENCE_NUMBERS, outcome);
+                    shared.writer.facts().statuses.push(status);
                 }
                 Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
                 Output::ThreadNamed { tid, name } => {

@@ -49,6 +49,13 @@ impl NativeStack {
         !holes.is_empty()
     }
 
+    /// Where the call was meant to return whose caller has `stack_pointer`, if it was diverted.
+    pub fn diverted_return(&self, stack_pointer: u64) -> Option<u64> {
+        let at_entry = stack_pointer.wrapping_sub(if REGISTERS.link.is_none() { 8 } else { 0 });
+        let mut diversions = self.user.diversions.iter().take_while(|each| each.stack_pointer != 0);
+        diversions.find(|each| each.stack_pointer == at_entry).map(|each| each.return_address)
+    }
+
     fn page(&mut self, address: u64) -> &mut [u8] {
         let rest = self.bytes.get_mut(address.wrapping_sub(self.start) as usize..);
         rest.and_then(|rest| rest.chunks_mut(PAGE_BYTES).next()).unwrap_or_default()

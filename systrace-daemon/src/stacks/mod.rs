@@ -5,6 +5,7 @@
 
 mod blocked;
 mod capture;
+mod kernels;
 mod merge;
 mod native;
 mod resolve;
@@ -26,9 +27,10 @@ use std::{
 
 pub use blocked::{Sampler, Tick, Wait};
 pub use capture::Capture;
+pub use kernels::Clue;
 pub use ticket::Ticket;
 
-use self::resolve::Resolver;
+use self::{kernels::KernelNames, resolve::Resolver};
 use crate::{
     binary::Libraries,
     target::{Image, Target},
@@ -37,8 +39,11 @@ use crate::{
 /// Copies that may wait their turn. More are shed.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 
+const CLUE_BYTES: usize = 512;
+
 enum Order {
     Resolve { target: Arc<Target>, image: Image, capture: Box<Capture>, ticket: Ticket },
+    NameKernel { target: Arc<Target>, clue: Clue, ticket: Ticket },
     Answer(mpsc::Sender<()>),
 }
 
@@ -56,11 +61,16 @@ impl Stacks {
         let queued_bytes = stacks.queued_bytes.clone();
         thread::Builder::new().name("stacks".into()).spawn(move || {
             let mut resolver = Resolver::new(libraries);
+            let mut kernels = KernelNames::default();
             for order in queue {
                 match order {
                     Order::Resolve { target, image, capture, ticket } => {
                         queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
                         ticket.fill(resolver.resolve(&target, image, *capture));
+                    }
+                    Order::NameKernel { target, clue, ticket } => {
+                        queued_bytes.fetch_sub(CLUE_BYTES, Ordering::Relaxed);
+                        ticket.fill_kernel(kernels.look_up(resolver.process(&target), clue));
                     }
                     Order::Answer(answer) => drop(answer.send(())),
                 }
@@ -70,18 +80,25 @@ impl Stacks {
     }
 
     pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> Ticket {
+        self.order(capture.bytes(), |ticket| Order::Resolve {
+            target: target.clone(),
+            image: target.image().clone(),
+            capture: capture.into(),
+            ticket,
+        })
+    }
+
+    pub fn name_kernel(&self, target: &Arc<Target>, clue: Clue) -> Ticket {
+        self.order(CLUE_BYTES, |ticket| Order::NameKernel { target: target.clone(), clue, ticket })
+    }
+
+    fn order(&self, bytes: usize, order: impl FnOnce(Ticket) -> Order) -> Ticket {
         if self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES {
             return Ticket::shed();
         }
-        self.queued_bytes.fetch_add(capture.bytes(), Ordering::Relaxed);
-        let (ticket, image) = (Ticket::default(), target.image().clone());
-        let order = Order::Resolve {
-            target: target.clone(),
-            image,
-            capture: capture.into(),
-            ticket: ticket.clone(),
-        };
-        self.orders.send(order).map_or_else(|_| Ticket::shed(), |()| ticket)
+        self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
+        let ticket = Ticket::default();
+        self.orders.send(order(ticket.clone())).map_or_else(|_| Ticket::shed(), |()| ticket)
     }
 
     /// Waits until all tickets so far are filled, or `patience` is spent.

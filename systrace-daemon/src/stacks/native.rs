@@ -106,7 +106,16 @@ impl Process<'_> {
         functions.entry((library.id, offset, frame.is_return)).or_insert_with(look_up).clone()
     }
 
-    fn locate(&self, address: u64) -> Option<(&Mapping, Arc<Library>)> {
+    /// The function or variable at `address`. A file's data follows its code.
+    pub fn symbol_at(&mut self, address: u64) -> Option<Arc<str>> {
+        let mapping = self.code.iter().rfind(|mapping| mapping.addresses.start <= address)?;
+        let library = self.target.library(mapping, &self.files.libraries).ok()?;
+        let in_file = address.wrapping_sub(mapping.bias(&library)?);
+        let offset = Elf::open(&library.file).ok()?.rest_of_segment(in_file)?.start;
+        self.files.symbols.look_up(&library, offset).pop()?.function
+    }
+
+    pub fn locate(&self, address: u64) -> Option<(&Mapping, Arc<Library>)> {
         let mapping = mapping_at(&self.code, address)?;
         Some((mapping, self.target.library(mapping, &self.files.libraries).ok()?))
     }
@@ -123,9 +132,7 @@ impl Code for Process<'_> {
         if let Some(known) = self.files.rules.get(&key) {
             return known.clone();
         }
-        let bias = Elf::open(&library.file)
-            .ok()
-            .and_then(|elf| elf.load_bias(mapping.addresses.start, mapping.offset));
+        let bias = mapping.bias(&library);
         self.files.make_room();
         let frames =
             self.files.call_frames.entry(library.id).or_insert_with(|| CallFrames::open(library));

@@ -48,6 +48,10 @@ impl Resolver {
         Self { files: Files::new(libraries), codes, code_bytes: 0, recent, recent_frames: 0 }
     }
 
+    pub fn process<'a>(&'a mut self, target: &'a Target) -> Process<'a> {
+        Process { files: &mut self.files, target, code: target.current_code() }
+    }
+
     pub fn resolve(&mut self, target: &Target, image: Image, mut capture: Capture) -> Resolved {
         // A capture can be made before the recorder has heard of the interpreter.
         let python = image.python.or_else(|| target.image().python.clone());

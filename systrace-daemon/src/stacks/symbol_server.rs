@@ -104,7 +104,7 @@ fn as_its_owner<T>(file: &File, work: impl FnOnce() -> Option<T>) -> Option<T> {
     set_pdeathsig(Signal::SIGKILL).ok().and(result)
 }
 
-fn shorten(text: &str) -> Arc<str> {
+pub fn shorten(text: &str) -> Arc<str> {
     match text.char_indices().nth(MAX_NAME_CHARS) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),

@@ -1,4 +1,4 @@
-//! A stack that may not be ready yet.
+//! A stack, or the name of a kernel, that may not be ready yet.
 
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +19,8 @@ pub struct Resolved {
 #[derive(Debug, PartialEq)]
 enum Outcome {
     Resolved(Resolved),
+    /// Not a stack, but what is known of a kernel.
+    Kernel(Arc<str>, Value),
     /// The daemon or the ring had no room for it.
     Shed,
     /// Its thread woke while it was read.
@@ -61,6 +63,10 @@ impl Ticket {
 
     /// Gives `event` the stack and its caveats, or marks it as having none.
     pub fn attach(&self, mut event: Event) -> Event {
+        if let Some(Outcome::Kernel(name, value)) = self.outcome.get() {
+            event.args.push((name.clone(), value.clone()));
+            return event;
+        }
         let mut flag = |name: &str, is_set: bool| {
             event.args.extend(is_set.then(|| (name.into(), Value::Flag(true))));
         };
@@ -81,6 +87,10 @@ impl Ticket {
     /// For a span in flight, which is listed again once its stack is there.
     pub fn attach_if_ready(&self, event: Event) -> Event {
         if self.is_ready() { self.attach(event) } else { event }
+    }
+
+    pub(super) fn fill_kernel(&self, (name, value): (&str, Value)) {
+        let _ = self.outcome.set(Outcome::Kernel(name.into(), value));
     }
 
     pub(super) fn fill(&self, resolved: Resolved) {

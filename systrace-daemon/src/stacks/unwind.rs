@@ -155,7 +155,11 @@ fn follow(mut cursor: Cursor, stack: &NativeStack, code: &mut impl Code) -> (Unw
         let Some(caller) = caller.filter(|_| !unwound.reaches_root) else { break };
         cursor = caller;
         if !code.contains(caller.address) {
-            break;
+            // A return probe has put the kernel's trampoline in its place.
+            let Some(address) = stack.diverted_return(caller.registers[STACK_POINTER]) else {
+                break;
+            };
+            cursor.address = address & ADDRESS_MASK;
         }
     }
     (unwound, cursor)

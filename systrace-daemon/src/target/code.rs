@@ -10,7 +10,7 @@ use procfs::ProcError;
 use rustix::fs::OFlags;
 
 use super::Target;
-use crate::binary::{Libraries, Library};
+use crate::binary::{Elf, Libraries, Library};
 
 const MAX_MAPS_BYTES: u64 = 64 << 20;
 const MAX_MAPPINGS: usize = 4096;
@@ -25,6 +25,7 @@ pub struct Mapping {
     pub path: Arc<str>,
     inode: u64,
     library: OnceLock<Arc<Library>>,
+    bias: OnceLock<Option<u64>>,
 }
 
 impl Mapping {
@@ -43,6 +44,7 @@ impl Mapping {
             path: path.into(),
             inode,
             library: OnceLock::new(),
+            bias: OnceLock::new(),
         })
     }
 
@@ -59,6 +61,12 @@ impl Mapping {
     /// Where in the file the byte at `address` is.
     pub fn offset_of(&self, address: u64) -> u64 {
         (address - self.addresses.start).wrapping_add(self.offset)
+    }
+
+    /// What was added to the addresses of `library`, its file.
+    pub fn bias(&self, library: &Library) -> Option<u64> {
+        let read = || Elf::open(&library.file).ok()?.load_bias(self.addresses.start, self.offset);
+        *self.bias.get_or_init(read)
     }
 
     fn is_same(&self, other: &Self) -> bool {

@@ -3,6 +3,7 @@
 //! Reading a process's files and memory can be slow, or block with the job. So it has a thread
 //! of its own, and the recorder never waits for it.
 
+mod placing;
 mod probes;
 mod python;
 mod ranks;
@@ -28,7 +29,7 @@ use self::{
 };
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Catalog, Pattern},
+    catalog::{Catalog, MEMORY, Pattern},
     clock,
     collectors::Functions,
     target::{LiveEnvironment, Mapping, Target},
@@ -40,6 +41,7 @@ const FASTEST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
 /// Catches what leaves the size of the code as it was, such as a library that is loaded anew.
 const FULL_LOOK_INTERVAL: Duration = Duration::from_secs(10);
+const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that a launcher has numbered gets to that call before long.
 const SPAWN_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_FILES: usize = 4096;
@@ -69,6 +71,11 @@ pub enum Finding {
     },
     Status(CollectorStatus),
     Functions(u32, Functions),
+    Resident {
+        id: u32,
+        time_ns: u64,
+        bytes: u64,
+    },
     /// `/proc` shows that it has exited.
     Gone(u32),
 }
@@ -89,6 +96,8 @@ struct Tracked {
     needs_watching: Option<bool>,
     changed: Instant,
     looked_fully: Instant,
+    /// When its resident memory was last read.
+    weighed: Option<Instant>,
     due: Instant,
 }
 
@@ -262,6 +271,14 @@ impl Tracker {
             return drop(self.findings.send(Finding::Gone(id)));
         };
         let mut evidence = process.evidence.clone();
+        if self.prober.is_on(MEMORY)
+            && process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL)
+        {
+            process.weighed = Some(now);
+            let resident = |bytes| Finding::Resident { id, time_ns: clock::now_ns(), bytes };
+            let _ =
+                process.target.resident_bytes().map(|bytes| self.findings.send(resident(bytes)));
+        }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
         let is_overdue = now - process.looked_fully >= FULL_LOOK_INTERVAL;
@@ -361,6 +378,7 @@ impl Tracked {
             needs_watching: None,
             changed: now,
             looked_fully: now,
+            weighed: None,
             due: now,
         }
     }

@@ -5,21 +5,20 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use systrace_common::probe::{Edge, Site};
 use systrace_timeline::{
     Role,
     proto::{CollectorStatus, collector_status::State},
 };
 
+use super::placing::{Outcome, Placed, Placer, View};
 use crate::{
-    binary::{self, Libraries, Library, LibraryId, Plan},
+    binary::{Libraries, Library, LibraryId},
     catalog::{Catalog, Group, Pattern},
-    kernel::{Attachment, Uprobes},
-    target::{Mapping, Target},
+    kernel::{Attachment, Trap, Uprobes},
+    target::Target,
 };
-
-const MAX_REMEMBERED_PLANS: usize = 4096;
 
 /// The probes of one process.
 #[derive(Default)]
@@ -29,10 +28,14 @@ pub struct Probed {
     /// Kept until the process exits: the kernel puts them back if it maps the file again, even
     /// after an exec.
     attachments: Vec<Attachment>,
-    trapping: HashMap<LibraryId, BTreeSet<u64>>,
+    trapping: HashMap<LibraryId, BTreeSet<Trap>>,
+    /// Return probes are not kept, once the return instructions are known.
+    diverting: HashMap<LibraryId, (Vec<Trap>, Attachment)>,
+    /// Those that are to go as soon as what replaces them is armed.
+    outdated: Vec<Attachment>,
     armed: BTreeMap<u64, Site>,
     /// What was last reported of each group.
-    reported: HashMap<usize, (State, String)>,
+    reported: HashMap<usize, Outcome>,
 }
 
 impl Probed {
@@ -43,20 +46,11 @@ impl Probed {
     }
 }
 
-/// A group of the catalog, in a file that the process has mapped.
-struct Wanted<'a> {
-    group: usize,
-    mapping: &'a Mapping,
-    library: Arc<Library>,
-    sites: BTreeMap<u64, Site>,
-}
-
 pub struct Prober {
     uprobes: Uprobes,
     catalog: Arc<Catalog>,
-    libraries: Arc<Libraries>,
     disabled: BTreeSet<String>,
-    plans: HashMap<(LibraryId, usize), Plan>,
+    placer: Placer,
 }
 
 impl Prober {
@@ -66,7 +60,11 @@ impl Prober {
         libraries: Arc<Libraries>,
         disabled: BTreeSet<String>,
     ) -> Self {
-        Self { uprobes, catalog, libraries, disabled, plans: HashMap::new() }
+        Self { uprobes, placer: Placer::new(catalog.clone(), libraries), catalog, disabled }
+    }
+
+    pub fn is_on(&self, collector: &str) -> bool {
+        !self.disabled.contains(collector)
     }
 
     /// Attaches and arms what the process's code calls for, and returns the news.
@@ -77,40 +75,37 @@ impl Prober {
         is_worker: bool,
         probed: &mut Probed,
     ) -> Vec<CollectorStatus> {
-        let code = target.code();
-        let mut outcomes: BTreeMap<usize, (State, String)> = BTreeMap::new();
-        let wanted = self.plan(target, &code, is_worker, probed.python, &mut outcomes);
+        let mut outcomes = BTreeMap::new();
+        let mut placed = self.place(target, is_worker, probed.python, &mut outcomes);
 
-        let mut sites = BTreeMap::new();
-        for same_file in wanted.chunk_by(|one, other| one.library.id == other.library.id) {
-            let attached = self.attach(target, same_file, probed);
-            for Wanted { group, mapping, sites: planned, .. } in same_file {
-                let Err(error) = &attached else {
-                    sites.extend(
-                        planned.iter().filter_map(|(&offset, &site)| {
-                            Some((mapping.address_of(offset)?, site))
-                        }),
-                    );
-                    outcomes.entry(*group).or_insert((State::Attached, String::new()));
-                    continue;
-                };
-                outcomes.insert(
-                    *group,
-                    (State::Broken, format!("cannot attach to {}: {error:#}", mapping.file_name())),
-                );
+        let mut failed = BTreeSet::new();
+        placed.sort_by_key(|placed| placed.library.id);
+        for same_file in placed.chunk_by(|one, other| one.library.id == other.library.id) {
+            let traps = same_file.iter().map(|placed| placed.trap).collect();
+            if let Err(error) = self.attach(target, &same_file[0].library, traps, probed) {
+                for Placed { group, .. } in same_file {
+                    failed.insert(*group);
+                    outcomes.insert(*group, (State::Broken, format!("cannot attach: {error:#}")));
+                }
             }
         }
+        // Of two that want an instruction, the later one in this order has it.
+        placed.sort_by_key(|placed| std::cmp::Reverse(placed.group));
+        let sound = placed.iter().filter(|placed| !failed.contains(&placed.group));
+        let sites = sound.filter_map(|placed| placed.site).collect();
         if let Err(error) = self.arm(target.pid, sites, probed) {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);
             attached.for_each(|outcome| *outcome = (State::Broken, error.to_string()));
         }
+
+        probed.outdated.drain(..).for_each(|attachment| self.uprobes.detach(attachment));
 
         // A process that is on its way out fails in all sorts of ways that are not news.
         outcomes.retain(|group, outcome| {
             probed.reported.get(group) != Some(outcome) && target.code_size() > Some(0)
         });
         probed.reported.extend(outcomes.clone());
-        let status = |(group, outcome): (usize, (State, String))| {
+        let status = |(group, outcome): (usize, Outcome)| {
             let Group { collector, sees, .. } = &self.catalog.groups[group];
             Some(super::status(id, collector.as_ref()?, sees, outcome))
         };
@@ -125,95 +120,71 @@ impl Prober {
 
     pub fn release(&mut self, pid: u32, mut probed: Probed) {
         self.disarm(pid, &mut probed);
-        probed.attachments.into_iter().for_each(|attachment| self.uprobes.detach(attachment));
+        let diversions = probed.diverting.into_values().map(|(_, attachment)| attachment);
+        for attachment in probed.attachments.into_iter().chain(diversions) {
+            self.uprobes.detach(attachment);
+        }
     }
 
-    fn plan<'a>(
+    fn place(
         &mut self,
         target: &Target,
-        code: &'a [Mapping],
         is_worker: bool,
         python: Option<u64>,
-        outcomes: &mut BTreeMap<usize, (State, String)>,
-    ) -> Vec<Wanted<'a>> {
-        let catalog = self.catalog.clone();
-        let mut wanted = Vec::new();
-        for mapping in code {
-            let in_file = |(_, group): &(usize, &Group)| {
+        outcomes: &mut BTreeMap<usize, Outcome>,
+    ) -> Vec<Placed> {
+        let is_on = |group: &Group| {
+            // A runtime's many probes would take longer to detach than a worker lives.
+            let suits_workers =
+                group.in_workers && (group.runtime.is_none() || self.uprobes.detaches_quickly());
+            (suits_workers || !is_worker)
+                && group.collector.as_ref().is_none_or(|name| self.is_on(name))
+        };
+        let groups = self.catalog.groups.iter().enumerate();
+        let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
+        let code = target.code();
+        let view = View::new(target, &code);
+        let mut placed = Vec::new();
+        for mapping in code.iter() {
+            let holds_python = python.is_some_and(|address| mapping.addresses.contains(&address));
+            let is_in_file = |(_, group): &&(usize, &Group)| {
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
-                    || group.in_python
-                        && python.is_some_and(|address| mapping.addresses.contains(&address))
+                    || group.in_python && holds_python
             };
-            let groups: Vec<_> = catalog.groups.iter().enumerate().filter(in_file).collect();
-            for &(index, group) in &groups {
-                let is_off =
-                    group.collector.as_ref().is_some_and(|name| self.disabled.contains(name));
-                if is_off || (is_worker && !group.in_workers) {
-                    continue;
-                }
-                let planned = match target.library(mapping, &self.libraries) {
-                    Ok(library) => self
-                        .plan_file(&library, &groups, index)
-                        .map(|sites| (library, sites))
-                        .map_err(|reason| (State::Absent, reason)),
-                    // Unmapped since the mappings were read.
-                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
-                    Err(error) => Err((State::Broken, error.to_string())),
-                };
-                match planned {
-                    Ok((library, sites)) => {
-                        wanted.push(Wanted { group: index, mapping, library, sites })
-                    }
-                    Err((state, reason)) => drop(
-                        outcomes
-                            .insert(index, (state, format!("{}: {reason}", mapping.file_name()))),
-                    ),
-                }
+            let groups: Vec<_> = on.iter().filter(is_in_file).map(|&(index, _)| index).collect();
+            if !groups.is_empty() {
+                placed.extend(self.placer.place(&view, mapping, &groups, outcomes));
             }
         }
-        if wanted.iter().all(|wanted| catalog.groups[wanted.group].collector.is_none()) {
-            wanted.clear();
+        if placed.iter().all(|placed| self.catalog.groups[placed.group].collector.is_none()) {
+            placed.clear();
         }
-        wanted
-    }
-
-    /// Plans all the file's `groups` at once, since the cost is in reading its symbols.
-    fn plan_file(&mut self, library: &Library, groups: &[(usize, &Group)], index: usize) -> Plan {
-        if !self.plans.contains_key(&(library.id, index)) {
-            if self.plans.len() >= MAX_REMEMBERED_PLANS {
-                self.plans.clear();
-            }
-            let (indexes, groups): (Vec<_>, Vec<_>) = groups.iter().copied().unzip();
-            self.plans.extend(
-                indexes
-                    .into_iter()
-                    .map(|index| (library.id, index))
-                    .zip(binary::plan(library, &groups)),
-            );
-        }
-        self.plans[&(library.id, index)].clone()
+        placed
     }
 
     fn attach(
         &mut self,
         target: &Target,
-        same_file: &[Wanted<'_>],
+        library: &Library,
+        traps: BTreeSet<Trap>,
         probed: &mut Probed,
     ) -> Result<()> {
-        let library = &same_file.first().context("nothing to attach")?.library;
         let trapping = probed.trapping.entry(library.id).or_default();
-        let offsets: BTreeSet<u64> =
-            same_file.iter().flat_map(|wanted| wanted.sites.keys()).copied().collect();
-        let new: Vec<u64> = offsets.difference(trapping).copied().collect();
-        if new.is_empty() {
+        let (diverted, new): (Vec<Trap>, Vec<Trap>) =
+            traps.difference(trapping).partition(|trap| trap.is_at_return);
+        let (were_diverted, diversion) = probed.diverting.entry(library.id).or_default();
+        if new.is_empty() && diverted == *were_diverted {
             return Ok(());
         }
-        let attachment = self.uprobes.attach(&library.path(), &new, target.pid)?;
-        // The kernel took a pid, which may have gone to another process meanwhile.
-        let is_alive = target.is_alive();
-        probed.attachments.push(attachment);
-        ensure!(is_alive, "the process has exited");
+        probed.attachments.push(self.uprobes.attach(&library.path(), &new, target.pid)?);
         trapping.extend(new);
+        if diverted != *were_diverted {
+            let attachment = self.uprobes.attach(&library.path(), &diverted, target.pid)?;
+            probed.outdated.push(std::mem::replace(diversion, attachment));
+            *were_diverted = diverted;
+        }
+        // The kernel took a pid, which may have gone to another process meanwhile.
+        ensure!(target.is_alive(), "the process has exited");
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use self::{
     owner::{Claim, Interval, owners},
 };
 use crate::{
-    Column, End, Event, Kind, Role,
+    Column, End, Event, Kind, Role, arg,
     proto::{LedgerRow, Share},
 };
 
@@ -50,6 +50,8 @@ pub struct Ledger {
     candidates: BTreeSet<u32>,
     intervals: Vec<Interval>,
     collective_ends: Vec<u64>,
+    /// A collective is on the device, and nothing has waited for that yet.
+    has_enqueued: bool,
     /// The row being filled. It is accounted for up to its `end_ns`.
     row: LedgerRow,
     shares: [u64; COLUMNS.len()],
@@ -67,6 +69,7 @@ impl Ledger {
             candidates: [main_tid].into(),
             intervals: Vec::new(),
             collective_ends: Vec::new(),
+            has_enqueued: false,
             row: LedgerRow {
                 process,
                 tid: main_tid,
@@ -103,8 +106,13 @@ impl Ledger {
         let Kind::Span { role, end_ns, end } = span.kind else { return };
         let seen_end_ns = end_ns.filter(|_| matches!(end, End::Returned | End::Unwound));
         self.boundaries.ended(role, seen_end_ns.map(|time_ns| Boundary { time_ns, tid: span.tid }));
-        if role == Role::Collective {
-            self.collective_ends.extend(seen_end_ns);
+        match role {
+            Role::Collective if span.arg(arg::CALL).is_some() => self.has_enqueued = true,
+            Role::Collective => self.collective_ends.extend(seen_end_ns),
+            Role::DeviceWait if mem::take(&mut self.has_enqueued) => {
+                self.collective_ends.extend(seen_end_ns)
+            }
+            _ => {}
         }
         if let Some(end_ns) = end_ns.filter(|_| self.candidates.contains(&span.tid)) {
             self.intervals.extend(interval(span, end_ns));

@@ -18,7 +18,7 @@ pub struct Chunk {
     #[prost(message, repeated, tag = "6")]
     pub stacks: ::prost::alloc::vec::Vec<Stack>,
     /// In the order in which they became known. For spans that is by their end, except that one
-    /// with a stack can come later.
+    /// with a stack can come later. A free comes before the next allocation of its address.
     #[prost(message, repeated, tag = "7")]
     pub events: ::prost::alloc::vec::Vec<Event>,
     /// Spans in flight at time_ns that this segment has not listed yet. They take the segment's
@@ -301,6 +301,8 @@ pub mod loss {
         Unwatched = 6,
         /// The count is of ticks at which blocked threads were not looked at.
         SamplerLate = 7,
+        /// The count is of allocations that were not seen to return, so their addresses are unknown.
+        ReturnMissed = 8,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -317,6 +319,7 @@ pub mod loss {
                 Self::StackShed => "CAUSE_STACK_SHED",
                 Self::Unwatched => "CAUSE_UNWATCHED",
                 Self::SamplerLate => "CAUSE_SAMPLER_LATE",
+                Self::ReturnMissed => "CAUSE_RETURN_MISSED",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -330,6 +333,7 @@ pub mod loss {
                 "CAUSE_STACK_SHED" => Some(Self::StackShed),
                 "CAUSE_UNWATCHED" => Some(Self::Unwatched),
                 "CAUSE_SAMPLER_LATE" => Some(Self::SamplerLate),
+                "CAUSE_RETURN_MISSED" => Some(Self::ReturnMissed),
                 _ => None,
             }
         }
@@ -359,7 +363,8 @@ pub struct LedgerRow {
     /// These add up to end_ns - start_ns exactly.
     #[prost(message, repeated, tag = "8")]
     pub shares: ::prost::alloc::vec::Vec<Share>,
-    /// When the row's last collective ended, which is nearly the same moment on all ranks.
+    /// When the row's last collective ended, which is nearly the same moment on all ranks. For one
+    /// that was only enqueued, that is the end of the next wait for the device.
     #[prost(uint64, optional, tag = "9")]
     pub synchronised_ns: ::core::option::Option<u64>,
 }

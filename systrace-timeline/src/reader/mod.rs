@@ -4,6 +4,7 @@ mod files;
 mod hindsight;
 mod job;
 mod line_up;
+mod sequences;
 mod stream;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use job::Job;
+pub use sequences::{SEQUENCE_NUMBERS, Sequences};
 pub use stream::Stream;
 
 /// The recordings under some folders. Opening reads only their ledgers.

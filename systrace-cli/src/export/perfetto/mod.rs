@@ -14,6 +14,7 @@ use std::{
 
 use systrace_timeline::{
     End, Event, Job, Kind, Role, Value,
+    heap::{Grouping, Pool},
     proto::{Loss, Process},
 };
 
@@ -23,27 +24,34 @@ use self::{
     tracks::{Row, Tracks},
 };
 use crate::{
-    feed::{Place, Sink},
+    feed::{Place, ProcessKey, Sink, process_key},
+    filter::Filter,
+    heaps::Heaps,
     json_name,
 };
 
 /// The end of a slice that Perfetto shows as not ended.
 const OPEN: u64 = u64::MAX;
 
-pub struct Perfetto<W> {
+pub struct Perfetto<'a, W> {
     packets: Packets<W>,
     tracks: Tracks,
+    heaps: Heaps<'a>,
+    /// When each pool's counter was last set.
+    counted_ns: HashMap<(ProcessKey, Pool), u64>,
     categories: HashMap<Role, std::rc::Rc<str>>,
     /// The end of the whole trace.
     last_unix_ns: u64,
 }
 
-impl<W: Write> Perfetto<W> {
-    pub fn new(output: W, jobs: &[Job]) -> io::Result<Self> {
+impl<'a, W: Write> Perfetto<'a, W> {
+    pub fn new(output: W, jobs: &[Job], filter: &'a Filter) -> io::Result<Self> {
         let last_unix_ns = jobs.iter().map(|job| job.unix_ns(job.end_ns)).max().unwrap_or(0);
         Ok(Self {
             packets: Packets::new(output)?,
             tracks: Tracks::default(),
+            heaps: Heaps::new(filter, Grouping::Lines),
+            counted_ns: HashMap::new(),
             categories: HashMap::new(),
             last_unix_ns,
         })
@@ -65,6 +73,41 @@ impl<W: Write> Perfetto<W> {
         Ok(())
     }
 
+    fn counter(
+        &mut self,
+        owner: (&Job, &Process),
+        row: Row,
+        time_ns: u64,
+        value: f64,
+    ) -> io::Result<()> {
+        let reading = TrackEvent {
+            r#type: COUNTER,
+            double_counter_value: Some(value),
+            ..TrackEvent::default()
+        };
+        self.point(owner, row, time_ns, reading, None)
+    }
+
+    fn count_live_bytes(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
+        let Some((heap, change)) = self.heaps.add(place, event) else { return Ok(()) };
+        let usages =
+            [change.removed, change.added].map(|block| block.map(|block| heap.usage_of(block)));
+        for (pool, bytes) in usages
+            .map(|usage| usage.map(|usage| (usage.pool, usage.live.bytes)))
+            .into_iter()
+            .flatten()
+        {
+            // Threads' events are not quite in order, and the last reading must stay the last.
+            let time_ns =
+                self.counted_ns.entry((process_key(place.job, place.process), pool)).or_default();
+            *time_ns = event.start_ns.max(*time_ns + 1);
+            let (row, time_ns) =
+                (Row::Counter { name: pool.to_string().into(), unit: "bytes".into() }, *time_ns);
+            self.counter((place.job, place.process), row, time_ns, bytes as f64)?;
+        }
+        Ok(())
+    }
+
     fn point(
         &mut self,
         owner: (&Job, &Process),
@@ -78,8 +121,14 @@ impl<W: Write> Perfetto<W> {
     }
 }
 
-impl<W: Write> Sink for Perfetto<W> {
-    fn event(&mut self, Place { job, process, step }: Place<'_>, event: &Event) -> io::Result<()> {
+impl<W: Write> Sink for Perfetto<'_, W> {
+    fn numbers_collectives(&self) -> bool {
+        true
+    }
+
+    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
+        self.count_live_bytes(place, event)?;
+        let Place { job, process, step } = place;
         let owner = (job, process);
         let row = match event.role() {
             Some(Role::Step) => Row::Beside(event.tid, "steps"),
@@ -119,12 +168,7 @@ impl<W: Write> Sink for Perfetto<W> {
             }
             Kind::Counter { value, ref unit } => {
                 let row = Row::Counter { name: event.name.clone(), unit: unit.clone() };
-                let reading = TrackEvent {
-                    r#type: COUNTER,
-                    double_counter_value: Some(value),
-                    ..TrackEvent::default()
-                };
-                return self.point(owner, row, event.start_ns, reading, None);
+                return self.counter(owner, row, event.start_ns, value);
             }
             Kind::Instant { .. } => "instant",
             Kind::Sample => {

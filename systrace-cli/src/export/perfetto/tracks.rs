@@ -18,7 +18,10 @@ use super::{
     schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor},
 };
 
-use crate::labels::thread_name;
+use crate::{
+    feed::{ProcessKey, process_key},
+    labels::thread_name,
+};
 
 /// Linux's pids are below this, so adding it gives a number that no real process has.
 const PID_LIMIT: u32 = 1 << 22;
@@ -37,9 +40,6 @@ pub enum Row {
         unit: Arc<str>,
     },
 }
-
-/// A process is known by the start of its recording and its id there.
-type ProcessKey = (u64, u32);
 
 #[derive(Default)]
 pub struct Tracks {
@@ -62,7 +62,7 @@ impl Tracks {
         row: Row,
         span: Option<Range<u64>>,
     ) -> io::Result<u64> {
-        let key = ((job.origin.realtime_ns, process.id), row);
+        let key = (process_key(job, process), row);
         let nesting = if let Row::Calls(_) = key.1 { Nesting::Nested } else { Nesting::Flat };
         let (lanes, uuids) = self.rows.entry(key.clone()).or_default();
         let lane = span.map_or(0, |span| lanes.place(span, nesting));
@@ -110,7 +110,7 @@ impl Tracks {
         job: &Job,
         process: &Process,
     ) -> io::Result<(u64, u32)> {
-        let key = (job.origin.realtime_ns, process.id);
+        let key = process_key(job, process);
         if let Some(&known) = self.processes.get(&key) {
             return Ok(known);
         }
@@ -129,7 +129,7 @@ impl Tracks {
         process: &Process,
         tid: u32,
     ) -> io::Result<(u64, u32)> {
-        let key = ((job.origin.realtime_ns, process.id), tid);
+        let key = (process_key(job, process), tid);
         if let Some(&known) = self.threads.get(&key) {
             return Ok(known);
         }

@@ -16,7 +16,7 @@ use systrace_timeline::{Role, proto::collector_status::State};
 use self::{functions::Listed, watches::Watches};
 use super::{Finding, MAX_REMEMBERED_FILES};
 use crate::{
-    binary::{Elf, Libraries, LibraryId},
+    binary::{Libraries, LibraryId},
     catalog::{Function, GC, STACKS},
     collectors::Functions,
     kernel::{Interpreters, Watchpoints},
@@ -118,10 +118,7 @@ impl Pythons {
                 .entry(library.id)
                 .or_insert_with(|| Build::of(&library).map(Arc::new))
                 .clone()?;
-            let load_bias = Elf::open(&library.file)
-                .ok()?
-                .load_bias(mapping.addresses.start, mapping.offset)?;
-            Some(Runtime { build, load_bias })
+            Some(Runtime { build, load_bias: mapping.bias(&library)? })
         });
     }
 

@@ -1,0 +1,109 @@
+//! What the figures of `systrace memory` leave out, and what could make them wrong.
+
+use systrace_timeline::{
+    Job, Space,
+    heap::Heap,
+    proto::{Loss, Process, collector_status::State, loss::Cause},
+};
+
+pub const NOTHING: &str = "no allocation was seen. A job whose pools have stopped growing makes \
+    none: record with --enable tensors to see each tensor";
+const CACHED: &str = "frameworks cache device and pinned memory, so its stacks show who grew the \
+    pool, not who keeps it";
+const SINCE_ATTACH: &str = "live and peak bytes count only what was allocated during the recording";
+
+/// Why bytes that look live may have been freed.
+pub fn of_frees(job: &Job, process: &Process, heap: &Heap, is_damaged: bool) -> Vec<String> {
+    let losses = |causes: &'static [Cause]| {
+        let is_its = move |loss: &&Loss| {
+            // Writes fail for a rank and its workers together.
+            let owner = if loss.cause() == Cause::WriteFailed { process.lead } else { process.id };
+            causes.contains(&loss.cause()) && loss.process == owner
+        };
+        job.losses.iter().filter(is_its).peekable()
+    };
+    let mut doubts = Vec::new();
+    let mut dropped = losses(&[Cause::RingFull]);
+    if dropped.peek().is_some() {
+        let of_memory = dropped.filter(|loss| matches!(&*loss.collector, "memory" | "tensors"));
+        let count = of_memory.fold(0_u64, |count, loss| count.saturating_add(loss.count));
+        doubts.push(format!(
+            "the ring buffer was full, and {count} allocations and frees are known to be lost. \
+             A lost free looks like a leak: record again with a larger --ring-size"
+        ));
+    }
+    if losses(&[Cause::WriteFailed]).peek().is_some() || is_damaged {
+        doubts.push("part of the recording is missing, and may have held frees".into());
+    }
+    if heap.oddities.missed_frees > 0 {
+        let count = heap.oddities.missed_frees;
+        doubts.push(format!("{count} addresses were allocated twice, so some frees were not seen"));
+    }
+    let rises =
+        heap.sites.iter().filter(|site| site.growth.is_steady()).map(|site| site.growth.rises());
+    let older = heap.oddities.late_older_frees;
+    // Half of the rises are in the window's second half.
+    if rises.max().is_some_and(|rises| 4 * older >= rises) {
+        doubts.push(format!(
+            "{older} blocks from before the recording were still being freed in its second half, \
+             so new ones may only be taking their place. Record for longer"
+        ));
+    }
+    doubts
+}
+
+/// What holds for the figures of this process, in words that processes can share.
+pub fn limits(job: &Job, process: &Process, heap: &Heap) -> Vec<String> {
+    let has = |is_tensors| {
+        heap.pools
+            .iter()
+            .any(|usage| usage.pool.is_tensors == is_tensors && usage.pool.space != Space::Host)
+    };
+    let was_asked = job.statuses_of(process.id).any(|status| status.collector == "tensors");
+    let is_lost = |cause| {
+        job.losses
+            .iter()
+            .any(|loss| loss.cause() == cause && [process.id, process.lead].contains(&loss.process))
+    };
+    let oddities = heap.oddities;
+    let sentences = [
+        (
+            has(false) && !has(true) && !was_asked,
+            format!("{CACHED}. Record with --enable tensors to see that"),
+        ),
+        (has(false) && !has(true) && was_asked, format!("{CACHED}, and no device tensor was seen")),
+        (
+            has(false) && has(true),
+            "tensors lie inside the device's memory: do not add the two".into(),
+        ),
+        (!heap.pools.is_empty(), SINCE_ATTACH.into()),
+        (
+            is_lost(Cause::DiskCap),
+            "the oldest allocations were deleted to stay within --max-disk".into(),
+        ),
+        (
+            is_lost(Cause::StackShed),
+            "some events have no stack, as there were too many at once".into(),
+        ),
+        (
+            oddities.unread > 0 || is_lost(Cause::ReturnMissed),
+            "some allocations could not be read, and are left out".into(),
+        ),
+        (
+            oddities.guessed_spaces > 0,
+            "some allocations from HSA's pools may be the host's, and count as the device's".into(),
+        ),
+    ];
+    sentences.into_iter().filter_map(|(holds, sentence)| holds.then_some(sentence)).collect()
+}
+
+pub fn blind_spots(job: &Job) -> impl Iterator<Item = String> {
+    let statuses =
+        job.statuses.values().filter(|status| matches!(&*status.collector, "memory" | "tensors"));
+    statuses.filter_map(|status| match status.state() {
+        State::Attached => status.late.then(|| {
+            "a library was loaded during the recording, and what it allocated before it was probed is missing".into()
+        }),
+        _ => Some(crate::report::not_recorded(status)),
+    })
+}

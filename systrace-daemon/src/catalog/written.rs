@@ -1,0 +1,280 @@
+//! A probe as it is written, and the checks that make a [`Probe`] of it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Deserialize;
+use systrace_common::probe::{Fetch, Report, Site};
+use systrace_timeline::{End, Role};
+
+use super::{
+    Field, Pattern,
+    field::{Fields, Tables},
+    location::Location,
+    probe::{Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, SPACES, Source},
+};
+use crate::kernel::REGISTERS;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Written {
+    action: Verb,
+    #[serde(default)]
+    symbols: Vec<Pattern>,
+    usdt: Option<String>,
+    architecture: Option<Architecture>,
+    #[serde(default)]
+    returns_object: bool,
+    name: Option<Arc<str>>,
+    role: Option<Role>,
+    end: Option<End>,
+    text: Option<Location>,
+    #[serde(default)]
+    args: BTreeMap<Arc<str>, String>,
+    waits: Option<bool>,
+    opaque: Option<bool>,
+    tensor: Option<bool>,
+    output: Option<String>,
+    handle: Option<String>,
+    address: Option<String>,
+    size: Option<String>,
+    space: Option<String>,
+    device: Option<String>,
+    pool: Option<String>,
+    kernel: Option<String>,
+    same_as: Option<String>,
+    communicator: Option<String>,
+    count: Option<String>,
+    dtype: Option<String>,
+    peer: Option<String>,
+    id: Option<String>,
+    parent: Option<String>,
+    color: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Verb {
+    Call,
+    Copy,
+    Launch,
+    Enqueue,
+    Dequeue,
+    Collective,
+    Connect,
+    Disconnect,
+    Open,
+    Close,
+    Push,
+    Pop,
+    Mark,
+    Label,
+    Alloc,
+    Free,
+    UseDevice,
+    NameKernel,
+    Catch,
+    Collect,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum Architecture {
+    X86_64,
+    Aarch64,
+}
+
+const HERE: Architecture =
+    if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
+
+impl Written {
+    /// `None` if it is for another architecture.
+    pub fn compile(mut self, tables: &Tables) -> Result<Option<Probe>, String> {
+        if self.architecture.is_some_and(|architecture| architecture != HERE) {
+            return Ok(None);
+        }
+        let mut fields = Fields::new(tables);
+        let (action, output) = self.take_action(&mut fields)?;
+        let text = self.text.take_if(|_| takes_text(&action));
+        macro_rules! refuse {
+            ($($key:ident),*) => {$(
+                if self.$key.is_some() {
+                    return Err(concat!("this action takes no `", stringify!($key), "` like that").into());
+                }
+            )*};
+        }
+        refuse!(role, end, text, waits, opaque, tensor, output, handle, address, size, space);
+        refuse!(device, pool, kernel, same_as, communicator, count, dtype, peer, id, parent, color);
+
+        let arg = |(name, text): (Arc<str>, String)| Ok((name, fields.parse(&text)?));
+        let args = self.args.into_iter().map(arg).collect::<Result<_, String>>()?;
+        let compile = |location: Option<&Location>| {
+            location.map_or(Ok(Fetch::default()), |at| at.compile(REGISTERS, self.returns_object))
+        };
+        let mut site = Site {
+            report: report(&action),
+            text: compile(text.as_ref())?,
+            output: compile(output.as_ref())?,
+            ..Site::default()
+        };
+        for (fetch, location) in site.values.iter_mut().zip(&fields.locations) {
+            *fetch = compile(Some(location))?;
+        }
+        let is_plain = fields.locations.iter().all(|location| location.argument().is_some());
+        let place = match (self.usdt, self.symbols.is_empty()) {
+            (None, false) => Place::Functions(self.symbols),
+            (None, true) => return Err("`symbols` needs at least one name".into()),
+            (Some(_), false) => return Err("give `symbols` or `usdt`, not both".into()),
+            (Some(name), true) => {
+                let is_an_instant = matches!(
+                    action,
+                    Action::Mark
+                        | Action::Free(_)
+                        | Action::Alloc(Alloc { address: Source::Entry(_), .. })
+                );
+                if !(is_an_instant && is_plain && text.is_none()) {
+                    return Err(
+                        "`usdt` serves mark, alloc and free, with locations like arg1".into()
+                    );
+                }
+                Place::Marker(name)
+            }
+        };
+        let (name, locations) = (self.name, fields.locations);
+        Ok(Some(Probe { place, action, name, args, site, locations, runtime: None }))
+    }
+
+    /// Takes the keys that it uses, so that whatever is left is one too many. Also returns where
+    /// the call's output pointer is.
+    fn take_action(
+        &mut self,
+        fields: &mut Fields<'_>,
+    ) -> Result<(Action, Option<Location>), String> {
+        let mut output = None;
+        macro_rules! need {
+            ($key:ident) => {
+                self.$key.take().ok_or(concat!("this action needs `", stringify!($key), "`"))?
+            };
+        }
+        macro_rules! field {
+            ($key:ident) => {
+                fields.parse(&need!($key))?
+            };
+            ($key:ident?) => {
+                self.$key.take().map(|text| fields.parse(&text)).transpose()?
+            };
+        }
+        macro_rules! output_or {
+            ($key:ident) => {
+                match self.output.take() {
+                    None => Source::Entry(field!($key)),
+                    Some(text) if text.trim() == "return" => Source::Returned,
+                    Some(text) => {
+                        output = Some(text.try_into()?);
+                        Source::Output
+                    }
+                }
+            };
+        }
+        let is_set = |flag: &mut Option<bool>| flag.take().unwrap_or(false);
+        let action = match self.action {
+            Verb::Call => Action::Call { role: need!(role) },
+            Verb::Copy => Action::Copy {
+                role: self.role.take().unwrap_or(Role::Api),
+                waits: is_set(&mut self.waits),
+            },
+            Verb::Launch => Action::Launch { kernel: field!(kernel?), caller: fields.caller()? },
+            Verb::Enqueue => Action::Enqueue,
+            Verb::Dequeue => Action::Dequeue,
+            Verb::Collective => Action::Collective(Collective {
+                communicator: field!(communicator),
+                count: field!(count?),
+                dtype: field!(dtype?),
+                peer: field!(peer?),
+            }),
+            Verb::Connect => {
+                output = Some(need!(output).try_into()?);
+                let (id, parent, color) = (field!(id?), field!(parent?), field!(color?));
+                Action::Connect(Connect { id, parent, color })
+            }
+            Verb::Disconnect => Action::Disconnect { communicator: field!(communicator) },
+            Verb::Open => Action::Open { role: need!(role), handle: output_or!(handle) },
+            Verb::Close => {
+                let end = self.end.take_if(|end| matches!(end, End::Returned | End::Unwound));
+                Action::Close { handle: field!(handle), end: end.unwrap_or(End::Returned) }
+            }
+            Verb::Push => Action::Push,
+            Verb::Pop => Action::Pop,
+            Verb::Mark => Action::Mark,
+            Verb::Label => Action::Label,
+            Verb::Alloc => Action::Alloc(Alloc {
+                size: field!(size),
+                address: output_or!(address),
+                space: space_field(&need!(space), fields)?,
+                device: field!(device?),
+                pool: field!(pool?),
+                is_opaque: is_set(&mut self.opaque),
+                is_tensor: is_set(&mut self.tensor),
+            }),
+            Verb::Free => {
+                let name = need!(space);
+                let space = SPACES.iter().find(|(known, _)| *known == name);
+                Action::Free(Free {
+                    address: field!(address),
+                    space: space.and_then(|(_, space)| *space).ok_or_else(|| no_space(&name))?,
+                    is_tensor: is_set(&mut self.tensor),
+                })
+            }
+            Verb::UseDevice => Action::UseDevice { device: field!(device) },
+            Verb::NameKernel => Action::NameKernel {
+                handle: output_or!(handle),
+                name: match (self.text.is_some(), self.address.is_some()) {
+                    (true, _) => KernelName::Text,
+                    (false, true) => KernelName::At(field!(address)),
+                    (false, false) => KernelName::SameAs(field!(same_as)),
+                },
+            },
+            Verb::Catch => Action::Catch,
+            Verb::Collect => Action::Collect,
+        };
+        Ok((action, output))
+    }
+}
+
+fn space_field(text: &str, fields: &mut Fields<'_>) -> Result<Field, String> {
+    let field =
+        if text.contains(" as ") { fields.parse(text)? } else { Field::Constant(text.into()) };
+    let is_unknown = |name: &&str| SPACES.iter().all(|(known, _)| known != name);
+    let mistake = field.names().into_iter().find(is_unknown).map(no_space);
+    mistake.map_or(Ok(field), Err)
+}
+
+fn no_space(name: &str) -> String {
+    format!("`{name}` is not a space: write device, pinned or host")
+}
+
+fn takes_text(action: &Action) -> bool {
+    matches!(
+        action,
+        Action::Open { .. }
+            | Action::Push
+            | Action::Mark
+            | Action::Launch { kernel: None, .. }
+            | Action::Enqueue
+            | Action::Connect(_)
+            | Action::NameKernel { .. }
+    )
+}
+
+fn report(action: &Action) -> Report {
+    match action {
+        Action::Alloc(Alloc { is_tensor: true, .. })
+        | Action::Free(Free { is_tensor: true, .. }) => Report::CALL_AND_STACK,
+        Action::Alloc(_) | Action::Free(_) => Report::LAYER,
+        Action::Call { role: Role::DeviceWait }
+        | Action::Copy { role: Role::DeviceWait, .. }
+        | Action::Copy { waits: true, .. }
+        | Action::Collective(_) => Report::CALL_AND_LINES,
+        Action::Collect => Report::COLLECTION,
+        _ => Report::CALL,
+    }
+}

@@ -1,0 +1,273 @@
+//! Allocations and frees, each counted once, however many layers of a runtime it passes through.
+//!
+//! The outermost call counts, since that has what the job asked for and what it will free. The
+//! layers below add what only they know. What else they allocate meanwhile counts on its own.
+//!
+//! An address is the job's from the return of its allocation to the entry of its free. With those
+//! times, one that is reused by another thread stays in order.
+
+use std::{mem, sync::Arc};
+
+use foldhash::HashMap;
+use systrace_common::event::Call;
+use systrace_timeline::{End, Event, Kind, Memory, Space, Value, arg};
+
+use super::frame::{Frame, Work};
+use crate::{
+    catalog::{Alloc, Field, Free},
+    collectors::Output,
+    stacks::Ticket,
+};
+
+/// Beyond these, frees are recorded without their sizes.
+const MAX_LIVE: usize = 1 << 18;
+const MAX_POOLS: usize = 256;
+
+/// Whether it is a tensor's, which lies inside other memory, and the address.
+type Key = (bool, u64);
+
+/// What a layer has allocated, which the layer above may yet claim.
+pub struct Allocation {
+    event: Event,
+    /// `None` for a mere range of addresses.
+    memory: Option<Memory>,
+    address: Option<u64>,
+    pool: Option<u64>,
+    is_opaque: bool,
+}
+
+/// A free that has not returned.
+struct Release {
+    event: Event,
+    stack: Ticket,
+    was_live: Option<Option<Memory>>,
+}
+
+#[derive(Default)]
+pub struct Holdings {
+    live: HashMap<Key, Option<Memory>>,
+    releases: HashMap<Key, Release>,
+    /// By thread.
+    devices: HashMap<u32, u32>,
+    pools: HashMap<u64, (i32, Option<u32>)>,
+}
+
+impl Holdings {
+    pub fn use_device(&mut self, entry: &Call, device: &Field) {
+        self.devices.extend(device.number(entry).map(|device| (entry.header.tid, device as u32)));
+    }
+
+    pub fn thread_exited(&mut self, tid: u32) {
+        self.devices.remove(&tid);
+    }
+
+    pub fn begin_alloc(&self, alloc: &Alloc, frame: &mut Frame) {
+        frame.work =
+            Work::Allocating { own: self.describe(alloc, frame).into(), below: Vec::new() };
+    }
+
+    pub fn allocated(
+        &mut self,
+        alloc: &Alloc,
+        frame: &mut Frame,
+        returned: Option<&Call>,
+        failure: Option<i32>,
+        outer: &mut [Frame],
+        out: &mut Vec<Output>,
+    ) {
+        let work = mem::replace(&mut frame.work, Work::Nothing);
+        let Work::Allocating { mut own, below: mut inner } = work else { return };
+        own.address = alloc.address.read(&frame.entry, returned);
+        own.event.start_ns = returned.unwrap_or(&frame.entry).header.time_ns;
+        let above = outer.iter_mut().rfind(|outer| outer.is_layer && frame.is_layer);
+        match failure {
+            // The layer above may try again in another way.
+            Some(_) if above.is_some() => {}
+            Some(status) => out.push(failed(own.failure(), status, frame)),
+            // Nothing was asked for.
+            None if own.address == Some(0) || own.size() == Some(0) => {}
+            None => {
+                for part in inner.extract_if(.., |part| own.is_made_of(part)).collect::<Vec<_>>() {
+                    self.absorb(&mut own, part);
+                }
+                inner.push(*own);
+            }
+        }
+        match above {
+            Some(Frame { work: Work::Allocating { below, .. }, .. }) => below.extend(inner),
+            _ => inner.into_iter().for_each(|each| self.count(each, frame, out)),
+        }
+    }
+
+    pub fn begin_free(&mut self, free: &Free, frame: &mut Frame, outer: &mut [Frame]) {
+        let address = free.address.number(&frame.entry);
+        let key = (free.is_tensor, address.unwrap_or(0));
+        frame.work = Work::Freeing(None);
+        let mut is_inner = false;
+        for outer in outer.iter_mut().filter(|outer| outer.is_layer && frame.is_layer) {
+            is_inner = true;
+            if let Work::Allocating { below, .. } = &mut outer.work {
+                below.retain(|allocation| allocation.address != address);
+            }
+        }
+        let was_live = self.live.remove(&key);
+        if key.1 == 0 || (is_inner && was_live.is_none()) {
+            return;
+        }
+        let unknown = Memory { address, space: free.space.into(), ..Memory::default() };
+        let mut event =
+            Event { kind: Kind::Free(was_live.flatten().unwrap_or(unknown)), ..frame.span.clone() };
+        if free.is_tensor {
+            event.set(arg::TENSOR, true);
+        }
+        self.releases.insert(key, Release { event, stack: stack_of(frame), was_live });
+        frame.work = Work::Freeing(address);
+    }
+
+    pub fn freed(
+        &mut self,
+        frame: &mut Frame,
+        failure: Option<i32>,
+        outer: &[Frame],
+        out: &mut Vec<Output>,
+    ) {
+        let release = self.take_release(frame);
+        let Some(status) = failure else {
+            return out.extend(release.and_then(|(_, release)| release.output()));
+        };
+        self.live.extend(release.and_then(|(key, release)| Some((key, release.was_live?))));
+        if !outer.iter().any(|outer| outer.is_layer) {
+            let event = Event { kind: Kind::Instant { size: None }, ..frame.span.clone() };
+            out.push(failed(event, status, frame));
+        }
+    }
+
+    /// For a call that was not seen to return.
+    pub fn give_up(&mut self, frame: &mut Frame, how: End, out: &mut Vec<Output>) {
+        match &mut frame.work {
+            Work::Allocating { own, below } => {
+                // That is how PyTorch's host allocator fails.
+                let thrown = (how == End::Unwound).then(|| own.failure());
+                mem::take(below).into_iter().for_each(|each| self.count(each, frame, out));
+                if let Some(mut event) = thrown {
+                    event.set(arg::STATUS, "exception");
+                    out.push(Output::Stacked(event, stack_of(frame)));
+                    frame.work = Work::Nothing;
+                }
+            }
+            // Frees seldom fail, and one that is left out looks like a leak.
+            Work::Freeing(_) => {
+                let Some((_, mut release)) = self.take_release(frame) else { return };
+                release.event.estimated = true;
+                out.extend(release.output());
+            }
+            _ => {}
+        }
+    }
+
+    fn describe(&self, alloc: &Alloc, frame: &Frame) -> Allocation {
+        let entry = &frame.entry;
+        let pool = alloc.pool.as_ref().and_then(|pool| pool.number(entry));
+        let mut event = frame.span.clone();
+        let memory = alloc.space(entry).map(|space| {
+            let named = || Some(alloc.device.as_ref()?.number(entry)? as u32);
+            let device = named().or_else(|| self.devices.get(&entry.header.tid).copied());
+            let stated =
+                (space.into(), device.filter(|_| space == Space::Device && pool.is_none()));
+            let known = pool.and_then(|pool| self.pools.get(&pool).copied());
+            if pool.is_some() && known.is_none() {
+                event.set(arg::SPACE_GUESSED, true);
+            }
+            let (space, device) = known.unwrap_or(stated);
+            Memory { address: None, size: alloc.size.number(entry), space, device }
+        });
+        if alloc.is_tensor {
+            event.set(arg::TENSOR, true);
+        }
+        Allocation { event, memory, address: None, pool, is_opaque: alloc.is_opaque }
+    }
+
+    fn absorb(&mut self, own: &mut Allocation, part: Allocation) {
+        let (Some(memory), Some(below)) = (&mut own.memory, part.memory) else { return };
+        if let Some(pool) = part.pool {
+            if self.pools.len() < MAX_POOLS {
+                self.pools.insert(pool, (memory.space, memory.device));
+            }
+        } else if memory.space == below.space {
+            memory.device = below.device.or(memory.device);
+        }
+        let is_news = |(name, _): &(Arc<str>, Value)| {
+            own.event.arg(name).is_none() && **name != *arg::SPACE_GUESSED
+        };
+        let news: Vec<_> = part.event.args.into_iter().filter(is_news).collect();
+        own.event.args.extend(news);
+        if let Some(size) = below.size.filter(|&size| Some(size) != memory.size) {
+            own.event.set("driver_bytes", size);
+        }
+    }
+
+    fn count(&mut self, allocation: Allocation, frame: &Frame, out: &mut Vec<Output>) {
+        let Allocation { event, memory, address, .. } = allocation;
+        let memory = memory.map(|memory| Memory { address, ..memory });
+        let key = (event.arg(arg::TENSOR).is_some(), address.unwrap_or(0));
+        // Another thread's free has evidently worked, and readers need it first.
+        out.extend(self.releases.remove(&key).and_then(Release::output));
+        if self.live.len() < MAX_LIVE && address.is_some() {
+            self.live.insert(key, memory);
+        }
+        let event = memory.map(|memory| Event { kind: Kind::Alloc(memory), ..event });
+        out.extend(event.map(|event| Output::Stacked(event, stack_of(frame))));
+    }
+
+    fn take_release(&mut self, frame: &Frame) -> Option<(Key, Release)> {
+        let Work::Freeing(Some(address)) = frame.work else { return None };
+        let is_tensor = !frame.is_layer;
+        let key = (is_tensor, address);
+        let is_its =
+            |event: &Event| (event.tid, event.start_ns) == (frame.span.tid, frame.span.start_ns);
+        self.releases.get(&key).filter(|release| is_its(&release.event))?;
+        self.releases.remove_entry(&key)
+    }
+}
+
+impl Allocation {
+    fn size(&self) -> Option<u64> {
+        self.memory?.size
+    }
+
+    /// Whether these are the same bytes, as far as can be told.
+    fn is_made_of(&self, part: &Self) -> bool {
+        let extent = |of: &Self| Some((of.address?, of.address?.saturating_add(of.size()?)));
+        let are_apart =
+            extent(self).zip(extent(part)).is_some_and(|((start, end), (its_start, its_end))| {
+                end <= its_start || its_end <= start
+            });
+        self.is_opaque || part.is_opaque || !are_apart
+    }
+
+    /// What it is recorded as if it has failed, short of the status.
+    fn failure(&self) -> Event {
+        let mut event = Event { kind: Kind::Instant { size: self.size() }, ..self.event.clone() };
+        if let Some(memory) = self.memory {
+            event.set(arg::SPACE, memory.space().name());
+            memory.device.into_iter().for_each(|device| event.set(arg::DEVICE, u64::from(device)));
+        }
+        event
+    }
+}
+
+impl Release {
+    fn output(self) -> Option<Output> {
+        (self.was_live != Some(None)).then_some(Output::Stacked(self.event, self.stack))
+    }
+}
+
+fn stack_of(frame: &Frame) -> Ticket {
+    frame.ticket.clone().unwrap_or_else(Ticket::shed)
+}
+
+/// A call that failed moved no memory, and is an instant with its status.
+fn failed(mut event: Event, status: i32, frame: &Frame) -> Output {
+    event.set(arg::STATUS, i64::from(status));
+    Output::Stacked(event, stack_of(frame))
+}

@@ -1,0 +1,121 @@
+//! Spans that one call begins and another ends.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use systrace_timeline::{End, Event};
+
+use crate::{catalog::Probe, collectors::Output};
+
+/// Bounds what a job that never closes its ranges can make the daemon hold.
+const MAX_OPEN: usize = 4096;
+
+/// Each vendor's library numbers and nests its ranges on its own.
+type Scope = Option<usize>;
+
+#[derive(Default)]
+pub struct Ranges {
+    handles: BTreeMap<(Scope, u64), Event>,
+    /// By thread, the outermost first.
+    pushed: BTreeMap<(u32, Scope), Vec<Event>>,
+    /// By thread, what has the name and start of the next span that it opens.
+    labels: HashMap<u32, Event>,
+}
+
+fn scope(probe: &Probe) -> Scope {
+    probe.runtime.as_ref().map(|&(group, _)| group)
+}
+
+fn began(span: &Event) -> Option<Output> {
+    Some(Output::Began { role: span.role()?, tid: span.tid, time_ns: span.start_ns })
+}
+
+fn ended(how: End, time_ns: Option<u64>) -> impl Fn(Event) -> Output {
+    move |span| Output::Event(span.ended(how, time_ns))
+}
+
+impl Ranges {
+    pub fn label(&mut self, label: Event) {
+        self.labels.insert(label.tid, label);
+    }
+
+    pub fn begin(&mut self, probe: &Probe, span: &mut Event, out: &mut Vec<Output>) {
+        if !probe.is_named_by_text()
+            && let Some(label) = self.labels.remove(&span.tid)
+        {
+            (span.name, span.start_ns) = (label.name, label.start_ns);
+        }
+        out.extend(began(span));
+    }
+
+    /// Keeps `span` until its handle is closed.
+    pub fn hold(
+        &mut self,
+        probe: &Probe,
+        handle: Option<u64>,
+        mut span: Event,
+        out: &mut Vec<Output>,
+    ) {
+        let displaced = match handle.map(|handle| (scope(probe), handle)) {
+            // A handle that is in use again was freed without being closed. But with no tool
+            // loaded, NVTX and MSTX give all ranges one number, so the next end may be the other's.
+            Some(key) => {
+                span.estimated = key.0.is_some() && self.handles.contains_key(&key);
+                self.handles.insert(key, span).or_else(|| self.shed_oldest_handle())
+            }
+            None => Some(span),
+        };
+        out.extend(displaced.map(ended(End::Lost, None)));
+    }
+
+    pub fn close(
+        &mut self,
+        probe: &Probe,
+        handle: Option<u64>,
+        how: End,
+        time_ns: u64,
+        out: &mut Vec<Output>,
+    ) {
+        let span = handle.and_then(|handle| self.handles.remove(&(scope(probe), handle)));
+        out.extend(span.map(ended(how, Some(time_ns))));
+    }
+
+    pub fn push(&mut self, probe: &Probe, span: Event, out: &mut Vec<Output>) {
+        out.extend(began(&span));
+        let spans = self.pushed.entry((span.tid, scope(probe))).or_default();
+        spans.push(span);
+        let excess = spans.len().saturating_sub(MAX_OPEN);
+        out.extend(spans.drain(..excess).map(ended(End::Lost, None)));
+    }
+
+    /// With nothing to end, the range began before the attach.
+    pub fn pop(&mut self, probe: &Probe, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
+        let span = self.pushed.get_mut(&(tid, scope(probe))).and_then(Vec::pop);
+        out.extend(span.map(ended(End::Returned, Some(time_ns))));
+    }
+
+    pub fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
+        self.labels.remove(&tid);
+        let its = self.pushed.extract_if((tid, None)..=(tid, Some(usize::MAX)), |_, _| true);
+        let spans = its.flat_map(|(_, spans)| spans.into_iter().rev());
+        out.extend(spans.map(ended(End::Exited, Some(time_ns))));
+    }
+
+    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        let Self { handles, pushed, .. } = std::mem::take(self);
+        let mut spans: Vec<_> =
+            handles.into_values().chain(pushed.into_values().flatten()).collect();
+        spans.sort_by_key(|span| std::cmp::Reverse(span.start_ns));
+        out.extend(spans.into_iter().map(ended(how, time_ns)));
+    }
+
+    pub fn in_flight(&self) -> impl Iterator<Item = &Event> {
+        self.handles.values().chain(self.pushed.values().flatten())
+    }
+
+    fn shed_oldest_handle(&mut self) -> Option<Event> {
+        (self.handles.len() > MAX_OPEN).then_some(())?;
+        let (&oldest, _) = self.handles.iter().min_by_key(|(_, span)| span.start_ns)?;
+        self.handles.remove(&oldest)
+    }
+}

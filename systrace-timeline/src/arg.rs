@@ -1,0 +1,34 @@
+//! The names of those of an event's [`args`](crate::Event::args) that readers go by.
+
+/// What a failed call returned, or `exception`.
+pub const STATUS: &str = "status";
+/// On memory: the stage that the thread was in.
+pub const STAGE: &str = "stage";
+/// On memory: nothing marks that stage, so it is inferred.
+pub const STAGE_ESTIMATED: &str = "stage_estimated";
+/// On memory: it is a tensor's, and lies inside memory that may be counted too.
+pub const TENSOR: &str = "tensor";
+/// On an allocation: nothing showed whether it is the device's or the host's.
+pub const SPACE_GUESSED: &str = "space_guessed";
+/// On a failed allocation: the [name](crate::Space::name) of its space.
+pub const SPACE: &str = "space";
+/// On a failed allocation: its device.
+pub const DEVICE: &str = "device";
+/// On a launch: the kernel's name.
+pub const KERNEL: &str = "kernel";
+/// How long before its start it was asked for, on another thread. It belongs to the step of then.
+pub const QUEUED: &str = "queued_ns";
+/// On a copy or collective: its size.
+pub const BYTES: &str = "bytes";
+/// On a collective that only enqueues: the vendor's function.
+pub const CALL: &str = "call";
+/// On a collective: its communicator.
+pub const GROUP: &str = "group";
+/// How a [`GROUP`] starts that other ranks do not know by that name.
+pub const LOCAL_GROUP: &str = "local-";
+/// On a collective: its number on its communicator.
+pub const SEQ: &str = "seq";
+/// On a collective: how often its [`SEQ`] may have missed some.
+pub const GAPS: &str = "gaps";
+/// On a send or receive: the other rank, as the communicator numbers it.
+pub const PEER: &str = "peer";

@@ -1,0 +1,276 @@
+//! Giving the same collective the same group and number on every rank, where the daemon could not.
+//!
+//! A rank numbers the calls of a communicator from the first that it saw. Two such runs belong
+//! together if, at the shift that their steps suggest, they agree in operation and size.
+
+use std::{collections::BTreeMap, convert::Infallible, hash::BuildHasher as _, sync::Arc};
+
+use foldhash::{HashMap, fast::FixedState};
+
+use super::Job;
+use crate::{Event, Role, arg, proto::loss::Cause};
+
+/// The subject of the status that says that a process's collectives need lining up.
+pub const SEQUENCE_NUMBERS: &str = "sequence numbers of collectives";
+
+/// So many calls of a run are kept from its start, and again after each loss.
+const WINDOW: usize = 4096;
+const MAX_WINDOWS: usize = 32;
+/// Ranks that hang often disagree at the end, and that is when their numbers matter most.
+const MIN_AGREEMENT: f64 = 0.8;
+const MAX_SHIFTS_TRIED: usize = 4;
+
+/// An unbroken count of one process's. Collectives sort before sends and receives.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+struct Run {
+    /// The peer, and the operation.
+    lane: Option<(u64, Arc<str>)>,
+    gaps: u64,
+    process: u32,
+    group: Arc<str>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Call {
+    /// Of its operation, size and type.
+    digest: u64,
+    step: Option<u64>,
+    start_ns: u64,
+}
+
+#[derive(Debug, Default)]
+struct Seen {
+    /// By their own numbers.
+    calls: BTreeMap<i64, Call>,
+    is_exact: bool,
+    window: (usize, usize),
+}
+
+/// Runs that are of one communicator.
+struct Class {
+    name: Arc<str>,
+    /// With what is to be added to their numbers. The first is the one that others are held to.
+    members: Vec<(Run, i64)>,
+}
+
+/// What is to change in the collectives of one job.
+#[derive(Debug, Default)]
+pub struct Sequences {
+    changes: HashMap<Run, (Arc<str>, i64)>,
+}
+
+impl Sequences {
+    /// Reads all the job's events if any of its collectives need it, and else none.
+    pub fn of(job: &Job) -> Self {
+        if job.statuses.values().all(|status| status.subject != SEQUENCE_NUMBERS) {
+            return Self::default();
+        }
+        let is_a_gap = |loss: &&crate::proto::Loss| loss.cause() == Cause::RingFull;
+        let mut gaps: Vec<u64> =
+            job.losses.iter().filter(is_a_gap).map(|loss| loss.end_ns).collect();
+        gaps.sort_unstable();
+        gaps.truncate(MAX_WINDOWS);
+        let mut survey = Survey { gaps, ..Survey::default() };
+        for stream in &job.streams {
+            // Whoever reads the events next hears of the damage.
+            let Ok(()) = stream.read::<Infallible>(job, &mut Vec::new(), |events, _| {
+                for event in &events {
+                    let process = job.processes.get(&event.process);
+                    survey.add(event, || job.step_at(process?, event.origin_ns()));
+                }
+                Ok(())
+            });
+        }
+        survey.line_up()
+    }
+
+    /// The event with the group and number that other ranks give it, if those differ from its own.
+    pub fn apply(&self, event: &Event) -> Option<Event> {
+        (event.estimated && !self.changes.is_empty()).then_some(())?;
+        let (run, number) = Run::of(event)?;
+        let (name, shift) = self.changes.get(&run)?;
+        let mut event = event.clone();
+        event.set(arg::GROUP, name.clone());
+        event.set(arg::SEQ, number.saturating_add(*shift));
+        Some(event)
+    }
+}
+
+impl Run {
+    fn of(event: &Event) -> Option<(Self, i64)> {
+        (event.role() == Some(Role::Collective)).then_some(())?;
+        let run = Self {
+            lane: event.number(arg::PEER).map(|peer| (peer, event.name.clone())),
+            gaps: event.number(arg::GAPS).unwrap_or(0),
+            process: event.process,
+            group: event.text(arg::GROUP)?.clone(),
+        };
+        Some((run, u32::try_from(event.number(arg::SEQ)?).ok()?.into()))
+    }
+
+    fn is_local(&self) -> bool {
+        self.group.starts_with(arg::LOCAL_GROUP)
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    gaps: Vec<u64>,
+    runs: BTreeMap<Run, Seen>,
+    /// By process, when the first wait for the device ended after each call that is kept.
+    waits: HashMap<u32, Vec<u64>>,
+    awaits: foldhash::HashSet<u32>,
+}
+
+impl Survey {
+    fn add(&mut self, event: &Event, step: impl FnOnce() -> Option<u64>) {
+        if event.role() == Some(Role::DeviceWait) && self.awaits.remove(&event.process) {
+            self.waits.entry(event.process).or_default().extend(event.end_ns());
+        }
+        let Some((run, number)) = Run::of(event) else { return };
+        let operation = run.lane.is_none().then_some(&event.name);
+        let seen = self.runs.entry(run).or_default();
+        let window = self.gaps.partition_point(|&end_ns| end_ns <= event.start_ns);
+        seen.window = (window, if seen.window.0 == window { seen.window.1 + 1 } else { 1 });
+        seen.is_exact = !event.estimated;
+        if seen.window.1 <= WINDOW {
+            let shape = (operation, event.number(arg::BYTES), event.text("dtype"));
+            let digest = FixedState::default().hash_one(shape);
+            seen.calls.insert(number, Call { digest, step: step(), start_ns: event.start_ns });
+            self.awaits.insert(event.process);
+        }
+    }
+
+    fn line_up(mut self) -> Sequences {
+        self.waits.values_mut().for_each(|ends| ends.sort_unstable());
+        let mut order: Vec<_> = self.runs.iter().collect();
+        order.sort_by_key(|(run, seen)| {
+            (run.lane.is_some(), !seen.is_exact, run.gaps, seen.first_ns())
+        });
+        let mut classes: Vec<Class> = Vec::new();
+        // What a communicator is called, once one of its runs is placed.
+        let mut names: HashMap<(u32, Arc<str>), Arc<str>> = HashMap::default();
+        for (run, seen) in order {
+            let known = names.get(&(run.process, run.group.clone())).cloned();
+            let known = known.or_else(|| (!run.is_local()).then(|| run.group.clone()));
+            let fits = |class: &&mut Class| {
+                !seen.is_exact
+                    && known.as_ref().is_none_or(|name| *name == class.name)
+                    && class.has_room_for(run)
+            };
+            let found = classes.iter_mut().filter(fits).find_map(|class| {
+                let mut others =
+                    class.members.iter().filter(|(other, _)| other.process != run.process);
+                let shift =
+                    others.find_map(|(other, base)| Some(base + self.shift(other, run)?))?;
+                Some((class, shift))
+            });
+            let name = if let Some((class, shift)) = found {
+                class.members.push((run.clone(), shift));
+                class.name.clone()
+            } else {
+                let name = known.unwrap_or_else(|| format!("estimated-{}", classes.len()).into());
+                classes.push(Class { name: name.clone(), members: vec![(run.clone(), 0)] });
+                name
+            };
+            names.insert((run.process, run.group.clone()), name);
+        }
+
+        let mut changes = HashMap::default();
+        for Class { name, members } in classes {
+            let first =
+                |(run, shift): &(Run, i64)| self.runs[run].calls.keys().next().map(|n| n + shift);
+            let lowest = members.iter().filter_map(first).min().unwrap_or(0).min(0);
+            let lowest = if self.runs[&members[0].0].is_exact { 0 } else { lowest };
+            changes.extend(
+                members.into_iter().map(|(run, shift)| (run, (name.clone(), shift - lowest))),
+            );
+        }
+        Sequences { changes }
+    }
+
+    /// What to add to the numbers of `run` to get those of `reference`.
+    fn shift(&self, reference: &Run, run: &Run) -> Option<i64> {
+        let (theirs, ours) = (&self.runs[reference], &self.runs[run]);
+        let mut votes: BTreeMap<i64, usize> = BTreeMap::new();
+        let step_starts: HashMap<_, _> = theirs.step_starts().collect();
+        for (step, number) in ours.step_starts() {
+            step_starts
+                .get(&step)
+                .into_iter()
+                .for_each(|its| *votes.entry(its - number).or_default() += 1);
+        }
+        if votes.is_empty() {
+            let moments = self.moments(reference);
+            for (time_ns, number) in self.moments(run) {
+                let after = moments.partition_point(|&(other_ns, _)| other_ns < time_ns);
+                let near = moments.iter().skip(after.saturating_sub(1)).take(2);
+                let nearest = near.min_by_key(|(other_ns, _)| other_ns.abs_diff(time_ns));
+                nearest
+                    .into_iter()
+                    .for_each(|(_, its)| *votes.entry(its - number).or_default() += 1);
+            }
+        }
+        let mut shifts: Vec<_> = votes.into_iter().collect();
+        shifts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+        let mut likeliest = shifts.into_iter().take(MAX_SHIFTS_TRIED).map(|(shift, _)| shift);
+        likeliest.find(|&shift| ours.agrees_with(theirs, shift))
+    }
+
+    /// Times that ranks share, with the number of the last call before each: where a wait for the
+    /// device ended, or failing that, the calls themselves.
+    fn moments(&self, run: &Run) -> Vec<(u64, i64)> {
+        let waits = self.waits.get(&run.process).map_or(&[][..], Vec::as_slice);
+        let calls = || self.runs[run].calls.iter();
+        let awaited: BTreeMap<u64, i64> = calls()
+            .filter_map(|(&number, call)| {
+                Some((*waits.get(waits.partition_point(|&end_ns| end_ns < call.start_ns))?, number))
+            })
+            .collect();
+        if awaited.is_empty() {
+            return calls().map(|(&number, call)| (call.start_ns, number)).collect();
+        }
+        awaited.into_iter().collect()
+    }
+}
+
+impl Class {
+    /// A process is in a communicator once, and a send has one receiver.
+    fn has_room_for(&self, run: &Run) -> bool {
+        let (first, _) = &self.members[0];
+        let side = |run: &'_ Run| run.lane.as_ref().map(|(_, operation)| operation.clone());
+        let is_alike = first.lane.is_some() == run.lane.is_some();
+        let is_rival = |(member, _): &(Run, i64)| {
+            let has_its_place =
+                member.process == run.process || run.lane.is_some() && side(member) == side(run);
+            has_its_place && *member != Run { gaps: member.gaps, ..run.clone() }
+        };
+        is_alike && !self.members.iter().any(is_rival)
+    }
+}
+
+impl Seen {
+    fn first_ns(&self) -> Option<u64> {
+        self.calls.values().next().map(|call| call.start_ns)
+    }
+
+    /// The number of the first call of each step whose beginning was seen.
+    fn step_starts(&self) -> impl Iterator<Item = (u64, i64)> {
+        let pairs = self.calls.iter().zip(self.calls.iter().skip(1));
+        pairs.filter_map(|((before, last), (&number, call))| {
+            (number == before + 1 && last.step != call.step).then_some((call.step?, number))
+        })
+    }
+
+    fn agrees_with(&self, other: &Self, shift: i64) -> bool {
+        let is_alike = |(number, call): (&i64, &Call)| {
+            Some(other.calls.get(&(number + shift))?.digest == call.digest)
+        };
+        let (both, alike) = self
+            .calls
+            .iter()
+            .filter_map(is_alike)
+            .fold((0, 0), |(both, alike), is| (both + 1, alike + u32::from(is)));
+        both > 0 && f64::from(alike) >= MIN_AGREEMENT * f64::from(both)
+    }
+}

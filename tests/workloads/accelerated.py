@@ -1,0 +1,274 @@
+"""Drives one vendor's runtime through ctypes. Each line of input is evaluated, and answered.
+
+The arguments are the vendor, and the folder with its stand-in libraries.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import queue
+import random
+import sys
+import threading
+import time
+from ctypes import byref, c_char_p, c_float, c_int, c_long, c_void_p
+
+VENDOR, FOLDER = sys.argv[1:]
+STREAM = c_void_p(0x57)
+MIB = 1 << 20
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = [("words", c_long * 16)]
+
+
+def library(name):
+    return ctypes.CDLL(os.path.join(FOLDER, name), ctypes.RTLD_GLOBAL)
+
+
+def ints(*values):
+    return (c_int * 8)(*values)
+
+
+class Gpu:
+    """What HIP and CUDA have alike."""
+
+    float32, bfloat16 = 7, 9
+
+    def call(self, name, *arguments):
+        return getattr(self.runtime, self.prefix + name)(*arguments)
+
+    def use(self, device):
+        return self.call("SetDevice", device)
+
+    def synchronize(self):
+        return self.call("StreamSynchronize", STREAM)
+
+    def copy(self, size, kind, blocking=False):
+        return self.call("Memcpy" if blocking else "MemcpyAsync", 1, 2, c_long(size), kind, STREAM)
+
+    def record_event(self):
+        return self.call("EventRecord", None, STREAM)
+
+    def find_kernel(self, name):
+        handle = c_void_p()
+        self.find(byref(handle), None, name.encode())
+        return handle
+
+    def launch(self, handle):
+        return self.launch_by_handle(handle, 1, 1, 1, 64, 1, 1, 0, STREAM, None, None)
+
+    def connect(self, number, ranks, rank):
+        comm = c_void_p()
+        unique = UniqueId((c_long * 16)(number))
+        assert self.collectives.ncclCommInitRank(byref(comm), ranks, unique, rank) == 0
+        return comm
+
+    def collective(self, name, *arguments):
+        return getattr(self.collectives, "nccl" + name)(*arguments)
+
+
+class Rocm(Gpu):
+    prefix = "hip"
+
+    def __init__(self):
+        hip = self.runtime = library("libamdhip64.so")
+        self.collectives, self.markers = library("librccl.so.1"), library("libroctx64.so.4")
+        self.find, self.launch_by_handle = hip.hipModuleGetFunction, hip.hipModuleLaunchKernel
+        # The space, how to allocate, with what after the size, and how to free.
+        self.ways = [
+            ("device", hip.hipMalloc, [], hip.hipFree),
+            ("device", hip.hipMallocAsync, [STREAM], hip.hipFreeAsync),
+            ("device", hip.hipMallocManaged, [1], hip.hipFree),
+            ("device", hip.hipMemCreate, [ints(1, 0, 1, 2), 0], hip.hipMemRelease),
+            ("pinned", hip.hipHostMalloc, [0], hip.hipHostFree),
+        ]
+
+
+class Cuda(Gpu):
+    prefix = "cuda"
+
+    def __init__(self):
+        driver, cuda = library("libcuda.so.1"), library("libcudart.so.13")
+        self.runtime = cuda
+        self.collectives, self.markers = library("libnccl.so.2"), library("libnvToolsExt.so.1")
+        self.find, self.launch_by_handle = driver.cuModuleGetFunction, driver.cuLaunchKernel
+        self.ways = [
+            ("device", cuda.cudaMalloc, [], cuda.cudaFree),
+            ("device", cuda.cudaMallocAsync, [STREAM], cuda.cudaFreeAsync),
+            ("device", cuda.cudaMallocManaged, [1], cuda.cudaFree),
+            ("device", driver.cuMemAlloc_v2, [], driver.cuMemFree_v2),
+            ("device", driver.cuMemCreate, [ints(1, 0, 1, 2), 0], driver.cuMemRelease),
+            ("pinned", cuda.cudaHostAlloc, [0], cuda.cudaFreeHost),
+        ]
+
+
+class Ascend:
+    float32, bfloat16 = 4, 11
+
+    def __init__(self):
+        hal, acl = library("libascend_hal.so"), library("libascendcl.so")
+        self.runtime, self.hal, self.queue = acl, hal, library("libtorch_npu.so")
+        self.collectives, self.markers = library("libhccl.so"), library("libms_tools_ext.so")
+        self.use = acl.aclrtSetDevice
+        self.ways = [
+            ("device", acl.aclrtMallocAlign32, [0], acl.aclrtFree),
+            ("device", acl.aclrtMalloc, [0], acl.aclrtFree),
+            ("device", acl.aclrtMallocCached, [0], acl.aclrtFree),
+            ("device", acl.aclrtMemPoolMallocAsync, [None, STREAM], acl.aclrtMemPoolFreeAsync),
+            ("device", acl.aclrtMallocPhysical, [ints(0, 0, 0, 2, 1), 0], acl.aclrtFreePhysical),
+            ("device", hal.halMemAlloc, [c_long(45 << 56 | 1 << 10 | 2)], hal.halMemFree),
+            ("device", hal.halMemCreate, [ints(1, 2, 45), 0], hal.halMemRelease),
+            ("pinned", hal.halMemAlloc, [c_long(7 << 56 | 2 << 10)], hal.halMemFree),
+            ("pinned", acl.aclrtMallocHost, [], acl.aclrtFreeHost),
+        ]
+
+    def synchronize(self):
+        return self.runtime.aclrtSynchronizeStream(STREAM)
+
+    def copy(self, size, kind, blocking=False):
+        copy = self.runtime.aclrtMemcpy if blocking else self.runtime.aclrtMemcpyAsync
+        return copy(1, c_long(1 << 40), 2, c_long(size), kind, STREAM)
+
+    def record_event(self):
+        return self.runtime.aclrtRecordEvent(None, STREAM)
+
+    def find_kernel(self, name):
+        handle = c_void_p()
+        self.runtime.aclrtBinaryGetFunction(None, name.encode(), byref(handle))
+        return handle
+
+    def launch(self, handle):
+        return self.runtime.aclrtLaunchKernel(handle, 8, None, 0, STREAM)
+
+    def connect(self, number, ranks, rank):
+        comm, root = c_void_p(), b"127.0.0.1".ljust(72, b"\0") + str(number).encode()
+        root = ctypes.create_string_buffer(root, 4108)
+        assert self.collectives.HcclCommInitRootInfo(ranks, root, rank, byref(comm)) == 0
+        return comm
+
+    def collective(self, name, *arguments):
+        return getattr(self.collectives, "Hccl" + name)(*arguments)
+
+
+def load():
+    global vendor
+    vendor = {"ascend": Ascend, "cuda": Cuda, "rocm": Rocm}[VENDOR]()
+
+
+def allocate(size, way=0):
+    """Returns the status and the address."""
+    _, function, rest, _ = vendor.ways[way]
+    address = c_void_p()
+    return function(byref(address), c_long(size), *rest), address.value
+
+
+def free(address, way=0):
+    return vendor.ways[way][3](c_void_p(address), STREAM)
+
+
+def churn(threads, rounds):
+    """Each thread frees what others allocated. Returns the blocks that are left."""
+    shared, kept = queue.SimpleQueue(), []
+
+    def work(seed):
+        chance = random.Random(seed)
+        vendor.use(2)
+        for _ in range(rounds):
+            way, size = chance.randrange(len(vendor.ways)), chance.randrange(1, 1000)
+            status, address = allocate(size, way)
+            assert status == 0
+            if chance.random() < 0.05:
+                kept.append([vendor.ways[way][0], address, size])
+            else:
+                shared.put((address, way))
+                assert free(*shared.get()) == 0
+
+    workers = [threading.Thread(target=work, args=(seed,)) for seed in range(threads)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return kept
+
+
+framework = library("libc10_cuda.so")
+framework.new_tensor.restype = framework.begin_range.restype = c_void_p
+
+
+class Tensor:
+    def __init__(self, size):
+        self.address = framework.new_tensor(c_long(size), 2, vendor.ways[0][1])
+
+    def __del__(self):
+        framework.delete_tensor(c_void_p(self.address))
+
+
+@contextlib.contextmanager
+def stage(name):
+    handle = framework.begin_range(name.encode())
+    yield
+    framework.end_range(c_void_p(handle))
+
+
+def end_step():
+    with stage("Optimizer.step#SGD.step"):
+        pass
+
+
+history, cache, weights = [], [], []
+
+
+def train(steps):
+    """One line leaks. Others hold more, warm up, vary, or happen to be the one that needs room."""
+    weights.extend(Tensor(MIB) for _ in range(0 if weights else 64))
+    for step in range(steps):
+        with stage("DistributedDataParallel.forward"):
+            history.append(Tensor(1000))  # The line that leaks.
+            if step < 5:
+                cache.append(Tensor(MIB))
+            batch = [Tensor(MIB) for _ in range(1 + step * 7 % 5)]
+            activations = [Tensor(MIB // 2) for _ in range(6)]  # The line that grows the pool.
+        del activations
+        end_step()
+    return len(batch)
+
+
+def all_reduce(comm, count, dtype, value=None):
+    buffer = None if value is None else byref(value)
+    return vendor.collective("AllReduce", buffer, buffer, c_long(count), dtype, 0, comm, STREAM)
+
+
+def train_together(comms, steps, lag_s=0, marks_steps=True):
+    """Steps are all alike, so that only their times tell them apart. Returns the last sum."""
+    value = c_float()
+    for _ in range(steps):
+        time.sleep(lag_s)
+        value.value = 1 + int(os.environ["RANK"])
+        all_reduce(comms[0], 1000, vendor.float32, value)
+        all_reduce(comms[0], 1000, vendor.float32)
+        all_reduce(comms[1], 64, vendor.bfloat16)
+        vendor.synchronize()
+        if marks_steps:
+            end_step()
+    return value.value
+
+
+def wait_for_the_device():
+    library("libdevice.so").hold_stream(STREAM)
+    print(flush=True)
+    return vendor.synchronize()  # The line that waits.
+
+
+def mark(function, *arguments):
+    """Calls one of the markers' functions, which may return a range's id."""
+    function = getattr(vendor.markers, function)
+    function.restype = c_long
+    texts = [c_char_p(each.encode()) if isinstance(each, str) else each for each in arguments]
+    return function(*texts, None)
+
+
+print(flush=True)
+for line in iter(sys.stdin.buffer.raw.readline, b""):
+    print(json.dumps(eval(line), default=str), flush=True)
