@@ -1,10 +1,14 @@
 """What recording an allocation costs, and how many can be recorded and read."""
 
+import ctypes
 import json
+import os
+import platform
 import random
 import re
 import signal
 import statistics
+import struct
 import subprocess
 import sys
 import time
@@ -17,7 +21,7 @@ ROUNDS = 8
 PACE, BLOCK = 2000, 2000
 FAST_PACE, FAST_SECONDS = 20_000, 10
 EVENTS = 10_000_000
-BREAKPOINT = 0xCC
+BREAKPOINT, PERF_EVENT_OPEN = {"x86_64": (0xCC, 298), "aarch64": (0xA0, 241)}[platform.machine()]
 
 
 class Allocator:
@@ -48,22 +52,41 @@ class Allocator:
         return [offset + at for at, (now, was) in enumerate(pairs) if now == BREAKPOINT != was]
 
 
-class Bpftrace:
-    """Probes `places`, with `at_entry` as the action at halMemAlloc's entry and none elsewhere."""
+class EmptyProbes:
+    """Probes that run no program. Debian's bpftrace cannot probe inside a function."""
 
-    def __init__(self, job: Allocator, places: list[int], at_entry: str) -> None:
-        symbols = subprocess.check_output(["nm", job.library], text=True)
-        entry = next(int(line[:16], 16) for line in symbols.splitlines() if "T halMemAlloc" in line)
-        probes = [f"uprobe:{job.library}:{at} {{ {at_entry * (at == entry)} }}" for at in places]
-        command = ["bpftrace", "--unsafe", "-p", str(job.pid), "-e", " ".join(probes)]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        while job.probed() != places:
+    def __init__(self, job: Allocator, places: list[int]) -> None:
+        kind = int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
+        path = ctypes.create_string_buffer(bytes(job.library))
+        self.events = []
+        for place in places:
+            attributes = struct.pack("II48xQQ", kind, 72, ctypes.addressof(path), place)
+            event = ctypes.CDLL(None).syscall(PERF_EVENT_OPEN, attributes, job.pid, -1, -1, 0)
+            assert event >= 0, "cannot open a uprobe"
+            self.events.append(event)
+
+    def stop(self) -> None:
+        for event in self.events:
+            os.close(event)
+
+
+class Bpftrace(EmptyProbes):
+    """Takes a stack at the entry, and has empty probes at the other places."""
+
+    def __init__(self, job: Allocator, places: list[int]) -> None:
+        probe = f"uprobe:{job.library}:halMemAlloc {{ @[ustack] = count(); }}"
+        quiet = subprocess.DEVNULL
+        command = ["bpftrace", "-p", str(job.pid), "-e", probe]
+        self.process = subprocess.Popen(command, stdout=quiet, stderr=quiet)
+        while not (taken := job.probed()):
             assert self.process.poll() is None, "bpftrace failed"
             time.sleep(0.05)
+        super().__init__(job, [place for place in places if place not in taken])
 
     def stop(self) -> None:
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
+        super().stop()
 
 
 def whole_stacks(daemon: Daemon) -> tuple[int, int]:
@@ -82,9 +105,9 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
     daemon = Daemon(job.pid, next(folders))
     places = job.probed()
     daemon.stop()
-    tracers: dict[str, Callable[[], Daemon | Bpftrace]] = {
-        "empty": lambda: Bpftrace(job, places, ""),
-        "bpftrace": lambda: Bpftrace(job, places, "@[ustack] = count();"),
+    tracers: dict[str, Callable[[], Daemon | EmptyProbes]] = {
+        "empty": lambda: EmptyProbes(job, places),
+        "bpftrace": lambda: Bpftrace(job, places),
         "systrace": lambda: Daemon(job.pid, next(folders), "--budget=off"),
     }
     seconds: dict[str, list[float]] = {name: [] for name in [*tracers, "untraced"]}
@@ -104,7 +127,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
         margin = 1.96 * statistics.stdev(added) / len(added) ** 0.5
         return f"{statistics.fmean(added):+.1f} ± {margin:.1f} µs"
 
-    stack = max(daemon.stacks(), key=len)
+    stack = next(event for event in daemon.events() if event["kind"] == "alloc")["stack"]
     python = sum(frame["lang"] == "python" for frame in stack)
     recorded, whole = whole_stacks(daemon)
     row("An allocation: empty probes, over none", over("empty", "untraced"))

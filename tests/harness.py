@@ -47,8 +47,8 @@ def report(folder):
     return json.loads(output_of(SYSTRACE, "report", folder, "--json"))
 
 
-def memory_report(folder):
-    return json.loads(output_of(SYSTRACE, "memory", folder, "--json", "--top=100"))
+def memory_report(folder, *filters):
+    return json.loads(output_of(SYSTRACE, "memory", folder, "--json", "--top=100", *filters))
 
 
 def line_with(workload, text):

@@ -1,7 +1,9 @@
 """Collectives, waits, ranges, launches and copies, on the stand-in runtimes."""
 
+import runpy
+
 import pytest
-from harness import DAEMON, events, python_frames, report, run, select, wait_for
+from harness import DAEMON, TESTS, events, python_frames, report, run, select, wait_for
 
 every_vendor = pytest.mark.parametrize("vendor", ["ascend", "cuda", "rocm"])
 STREAM = 0x57
@@ -99,6 +101,19 @@ def test_after_a_late_attach_collectives_are_lined_up_as_estimates(rig, accelera
     assert any("they are estimates" in line for line in report(daemon.output)["unseen"])
 
 
+def test_after_a_late_attach_two_hosts_are_lined_up(rig, accelerated, tmp_path):
+    jobs = [accelerated("cuda", rank) for rank in (0, 1)]
+    connect(jobs)
+    daemons = []
+    for job in jobs:
+        daemons.append(rig.trace(job, output=tmp_path / "hosts"))
+        together(jobs, "train_together(comms, 6, lag_s=0.1)")
+    for daemon in daemons:
+        daemon.stop()
+    first, second = (collectives_of(events(tmp_path / "hosts"), rank) for rank in (0, 1))
+    assert len(second) == 18 and identities(first[18:]) == identities(second)
+
+
 def test_after_a_loss_collectives_are_estimates(rig, accelerated):
     jobs = [accelerated("ascend", rank) for rank in (0, 1)]
     daemon = trace_both(rig, jobs, "--ring-size=1MiB")
@@ -179,7 +194,10 @@ def test_a_compiled_kernel_is_named_from_its_symbols(rig, accelerated, vendor, i
     daemon.stop()
     (launch,) = select(events(daemon.output), role="api")
     assert launch["name"].endswith("LaunchKernel")
-    assert (launch["args"]["kernel"], launch["args"]["stream"]) == ("kernels::scale(float*)", STREAM)
+    assert (launch["args"]["kernel"], launch["args"]["stream"]) == (
+        "kernels::scale(float*)",
+        STREAM,
+    )
 
 
 @every_vendor
@@ -233,3 +251,22 @@ def test_what_acl_thread_launches_belongs_to_the_step_that_asked_for_it(rig, acc
     assert all(span["tid"] != job.pid and span["args"]["step_estimated"] for span in launches)
     assert [span["step"] for span in select(recorded, role="collective")] == [0, 1, 2, 3]
     assert select(recorded, name="aclnnAdd2", tid=job.pid, step=2)
+
+
+def test_the_check_for_real_devices_tells_a_good_recording_from_a_poor_one(rig, accelerated):
+    check = runpy.run_path(TESTS.parent / "demo/check_device.py")
+    job = accelerated("rocm")
+    full = rig.trace(job, "--enable=api,tensors")
+    poor = rig.trace(job, "--disable=memory,sync,collectives")
+    actions = """(vendor.use(0), free(allocate({TENSOR})[1]), allocate({PINNED}, way=4),
+        allocate({TOO_MUCH}), Tensor({TENSOR}), vendor.copy({COPIED}, 1), vendor.synchronize(),
+        vendor.runtime.launch_scale(STREAM), comm := vendor.connect(1, 1, 0),
+        [all_reduce(comm, {REDUCED} // 4, vendor.float32) for _ in range({ROUNDS})])"""
+    job.evaluate(actions.format_map(check).replace("\n", " "))
+    full.stop()
+    poor.stop()
+    holding = [
+        [claim for claim, holds in check["verdicts"](events(daemon.output)).items() if holds]
+        for daemon in (full, poor)
+    ]
+    assert holding == [list(check["verdicts"]([])), ["nothing is lost"]]

@@ -56,7 +56,9 @@ def test_live_bytes_are_the_programs_own_count(rig, accelerated, vendor, flags):
     scratch = [event for event in select(recorded, kind="alloc") if is_scratch(event)]
     assert len(scratch) == (vendor == "ascend")
     live = [event for event in replay(recorded) if event not in scratch]
-    assert sorted([event["space"], event["address"], event["size"]] for event in live) == sorted(kept)
+    assert sorted([event["space"], event["address"], event["size"]] for event in live) == sorted(
+        kept
+    )
 
     allocations, frees = select(recorded, kind="alloc"), select(recorded, kind="free")
     assert len(allocations) - len(scratch) == 16 * 150 == len(frees) + len(kept)
@@ -187,7 +189,7 @@ def record_training(rig, job, *flags):
 @pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
 def test_with_tensors_the_line_that_leaks_ranks_first(rig, accelerated, flags):
     job = accelerated("cuda")
-    folder = record_training(rig, job, "--enable=tensors", *flags)
+    folder = record_training(rig, job, "--enable=tensors", "--ring-size=256MiB", *flags)
     assert job.evaluate("framework.semaphores()") == 0
 
     (process,) = memory_report(folder)["processes"]
@@ -205,6 +207,17 @@ def test_with_tensors_the_line_that_leaks_ranks_first(rig, accelerated, flags):
     (first, *_) = select(events(folder), kind="alloc", size=1000)
     assert (first["device"], first["args"]["stream"], first["step"]) == (2, 5, 0)
     assert re.search(r"^LEAK .* per step, in 60 of ", output_of(SYSTRACE, "memory", folder), re.M)
+
+
+def test_some_steps_begin_with_what_earlier_ones_left(rig, accelerated):
+    folder = record_training(rig, accelerated("cuda"), "--enable=tensors", "--ring-size=256MiB")
+    (process,) = memory_report(folder, "--steps=20:40")["processes"]
+    (leak,) = [growing for growing in process["growing"] if growing["verdict"] == "leak"]
+    assert (leak["bytes"], leak["growth_bytes"], leak["rises"]) == (40_000, 1000, 20)
+    tensors = next(pool for pool in process["pools"] if pool["tensors"])
+    assert tensors["holders"][0]["bytes"] == 64 * MIB and 20 <= tensors["peak_step"] < 40
+    assert tensors["peak_bytes"] == sum(holder["bytes"] for holder in tensors["peak_holders"])
+    assert not process["doubts"]
 
 
 @every_vendor
@@ -288,7 +301,9 @@ def test_heap_profiles_and_counter_tracks_end_at_the_live_bytes(rig, accelerated
     (pool,) = memory_report(folder)["processes"][0]["pools"]
 
     output_of(SYSTRACE, "export", folder, "--heap", "-o", tmp_path / "heap.svg")
-    assert f"device 2 memory ({pool['live_bytes']:,} bytes" in (tmp_path / "heap.svg").read_text().replace("\xa0", " ")
+    assert f"device 2 memory ({pool['live_bytes']:,} bytes" in (
+        tmp_path / "heap.svg"
+    ).read_text().replace("\xa0", " ")
 
     output_of(SYSTRACE, "export", folder, "-o", tmp_path / "trace")
     packets = Trace.FromString((tmp_path / "trace").read_bytes()).packet

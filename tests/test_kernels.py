@@ -48,7 +48,7 @@ poweroff -f
 
 def check_scenario(folder):
     recorded = events(folder / "out")
-    answers = (folder / "answers").read_text().splitlines()
+    answers = (folder / "answers").read_text().splitlines()[1:]
     times = [int(time) for time in answers[1].split()]
     assert_steps_match(
         select(recorded, role="step", rank=4), list(zip(times[::2], times[1::2], strict=True))
@@ -64,6 +64,14 @@ def check_scenario(folder):
     assert select(recorded, kind="free", address=address)
     (failure,) = select(recorded, kind="instant", size=1 << 40)
     assert failure["args"]["status"] == 2
+
+    reductions = [span["args"] | span for span in select(recorded, role="collective")]
+    facts = ["seq", "bytes", "stream", "group_size", "group_rank", "end", "estimated"]
+    expected = [[seq, size, 0x57, 1, 0, "returned", False] for seq, size in enumerate([40, 80])]
+    assert [[span[fact] for fact in facts] for span in reductions] == expected
+    (buffer,) = select(recorded, kind="alloc", name="cuMemAlloc_v2")
+    names = [name and name.partition("(")[0] for name in functions(buffer["stack"])]
+    assert is_in_order(["all_reduce", "reduce_twice", "main"], names) and not buffer["args"]
 
     assert select(recorded, role="off_cpu", step=2) and select(recorded, role="run_queue")
     assert report(folder / "out")["lost_events"] == 0
@@ -127,6 +135,7 @@ def test_on_linux_5_10(architecture, tmp_path):
     for program in (
         shutil.copy(parts / "systrace-daemon", root),
         build_jobs(root / "job", compiler),
+        *(root / "job").glob("lib*"),
         root / "usr/bin/python3.9",
     ):
         copy_libraries(program, compiler, root)

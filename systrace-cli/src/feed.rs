@@ -29,6 +29,9 @@ pub trait Sink {
     /// A sample may stand for [several](systrace_timeline::Sample::count).
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
 
+    /// An event that only `--steps` leaves out.
+    fn other_step(&mut self, _place: Place<'_>, _event: &Event) {}
+
     /// `process` is `None` for a loss that concerns the whole job.
     fn loss(&mut self, _job: &Job, _process: Option<&Process>, _loss: &Loss) -> io::Result<()> {
         Ok(())
@@ -59,6 +62,7 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
             .with_finish(ProgressFinish::AndClear);
     let mut count = 0;
     let splits_samples = sink.takes_single_samples() || filter.has_steps();
+    let sequences = Sequences::of(if sink.numbers_collectives() { jobs } else { &[] });
     for job in jobs.iter() {
         // A loss is told whatever the steps, since it may be why one is missing.
         for loss in job.losses.iter().filter(|loss| !is_of_stacks(loss)) {
@@ -67,10 +71,8 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
                 sink.loss(job, process, loss)?;
             }
         }
-        let sequences =
-            if sink.numbers_collectives() { Sequences::of(job) } else { Sequences::default() };
         let mut offer = |event: &Event| {
-            let lined_up = sequences.apply(event);
+            let lined_up = sequences.apply(job, event);
             let event = lined_up.as_ref().unwrap_or(event);
             let undescribed;
             let process = match job.processes.get(&event.process) {
@@ -81,9 +83,13 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
                 }
             };
             let step = job.step_at(process, event.origin_ns());
-            if filter.has_process(process) && filter.has_step(step) {
-                count += 1;
-                sink.event(Place { job, process, step }, event)?;
+            match (filter.has_process(process), filter.has_step(step)) {
+                (true, true) => {
+                    count += 1;
+                    sink.event(Place { job, process, step }, event)?;
+                }
+                (true, false) => sink.other_step(Place { job, process, step }, event),
+                (false, _) => {}
             }
             io::Result::Ok(())
         };

@@ -42,6 +42,12 @@ impl<'a> Heaps<'a> {
         Some((heap, change))
     }
 
+    pub fn add_unwanted(&mut self, place: Place<'_>, event: &Event) {
+        if let Kind::Alloc(_) | Kind::Free(_) = event.kind {
+            self.of(place.job, place.process).add_unwanted(event);
+        }
+    }
+
     /// Each with its job and its process.
     pub fn all<'b>(
         &'b self,

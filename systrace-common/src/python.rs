@@ -8,6 +8,8 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_THREADS: usize = 512;
 /// Frames that are read of one stack.
 pub const MAX_FRAMES: usize = 1024;
+/// Holds what is read of a frame.
+pub const HEAD_WORDS: usize = 16;
 /// `pthread_self` is the thread pointer on x86-64, and this close below it on aarch64.
 const MAX_PTHREAD_BYTES: u64 = 4096;
 /// From 3.14, the low bit of a reference in a frame says whether it is counted.
@@ -22,6 +24,18 @@ pub trait Memory {
     #[inline(always)]
     fn field(&self, object: u64, offset: u32) -> u64 {
         self.word(object.wrapping_add(offset.into()))
+    }
+}
+
+/// A copy of the start of an object, as if that were at address zero. In eBPF a read costs the
+/// same for one field as for all.
+pub struct Head<'a>(pub &'a [u64; HEAD_WORDS]);
+
+impl Memory for Head<'_> {
+    /// No field straddles two words, so what would follow it is left zero.
+    #[inline(always)]
+    fn word(&self, address: u64) -> u64 {
+        self.0[address as usize / 8 % HEAD_WORDS] >> (address % 8 * 8)
     }
 }
 
@@ -170,6 +184,16 @@ impl FrameLayout {
         // All ones, unless the name is zero.
         let mask = ((name | name.wrapping_neg()).cast_signed() >> 63) as u32;
         mixed & mask
+    }
+
+    /// The bytes of a frame that hold its fields.
+    #[inline(always)]
+    pub fn frame_head(&self) -> u32 {
+        self.frame_previous
+            .max(self.frame_code)
+            .max(self.frame_instruction)
+            .max(self.frame_marker)
+            .saturating_add(8)
     }
 
     /// Whether frames lie on a stack of the thread's, as from 3.11, and are not objects.

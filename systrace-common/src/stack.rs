@@ -5,7 +5,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{event::Header, python::RawFrame};
+use crate::{
+    event::Header,
+    python::{HEAD_WORDS, RawFrame},
+};
 
 /// The size and alignment of a piece of native stack.
 pub const PAGE_BYTES: usize = 4096;
@@ -91,6 +94,8 @@ pub struct PythonFrames {
     pub next: u64,
     /// Innermost first. The first without an address ends them.
     pub frames: [RawFrame; FRAMES_PER_PIECE],
+    /// Scratch space, as Linux 5.10 cannot index a program's own stack.
+    pub head: [u64; HEAD_WORDS],
 }
 
 /// A task of the kernel's, as the daemon sees it from outside.

@@ -27,7 +27,7 @@ use crate::{
     kernel::{Kernel, Layout, host},
     options::Options,
     recorder::{Outbox, Processes, Recorder, Shared},
-    stacks::{Sampler, Stacks},
+    stacks::{Familiar, Sampler, Stacks},
     target::{Target, tree},
     tracker::{Prober, Pythons, Tracker, Wanted, status},
 };
@@ -187,8 +187,15 @@ impl Prepared {
             with_sched: matches!(sched, Some(Ok(()))),
             sample_period_ns: sample_period.as_nanos() as u64,
         };
-        let shared =
-            Shared { catalog, settings, stacks, outbox: Outbox::default(), writer, lost: 0 };
+        let shared = Shared {
+            catalog,
+            settings,
+            stacks,
+            familiar: Familiar::default(),
+            outbox: Outbox::default(),
+            writer,
+            lost: 0,
+        };
         let mut processes = Processes::new(table, notices, sampler, unmatched, shared);
         let (is_stopped, path) = (stop.clone(), folder.clone());
         let record = move || {

@@ -49,14 +49,23 @@ pub fn send_after<T>(stack: Stack, event: &T, process: Process, counter: u16) {
     }
 }
 
-/// Sends a piece of a stack. Stacks get only half of the ring, so that they
-/// are shed before any event is. Returns whether there was room.
+/// As the ring fills, native frames are shed first, then Python's, and events last.
+#[inline(always)]
+pub fn has_room_for_native_stack() -> bool {
+    has_page_free_in(2)
+}
+
+#[inline(always)]
+fn has_page_free_in(quarters: u64) -> bool {
+    let used = EVENTS.query(BPF_RB_AVAIL_DATA.into());
+    used + size_of::<StackPage>() as u64 <= quarters * WAKE_AT_BYTES.load()
+}
+
+/// Sends a piece of a stack. Returns whether there was room.
 #[inline(always)]
 pub fn send_piece<T: Pod>(fill: impl FnOnce(&mut T)) -> bool {
-    let used = EVENTS.query(BPF_RB_AVAIL_DATA.into());
     // Its event wakes the daemon if need be.
-    used + size_of::<StackPage>() as u64 <= 2 * WAKE_AT_BYTES.load()
-        && sys::build_in(&EVENTS, BPF_RB_NO_WAKEUP.into(), fill)
+    has_page_free_in(3) && sys::build_in(&EVENTS, BPF_RB_NO_WAKEUP.into(), fill)
 }
 
 /// Sends `call` with the string at `text` in the current process.

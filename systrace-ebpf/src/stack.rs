@@ -5,6 +5,7 @@ use aya_ebpf::{
     maps::{Array, HashMap, LruHashMap},
     programs::{PerfEventContext, RawTracePointContext},
 };
+use bytemuck::{Pod, Zeroable};
 use systrace_common::{
     event::{Header, Kind},
     process::{MAX_PROCESSES, STACKS_COUNTER},
@@ -23,6 +24,28 @@ use crate::{
 
 /// A flag in the lowest bit of a frame's address.
 const NOVEL: u64 = 1;
+
+/// A fingerprint takes five reads, and all else of a frame one. So code that has stayed in its
+/// place is trusted to stay a little longer. Only other code that took the address within that
+/// time, and stood at the same instruction, would be named wrongly.
+const AGE_PER_TRUST: u64 = 16;
+const MAX_TRUST_NS: u64 = 100_000_000;
+
+const FINGERPRINT_BITS: u32 = 15;
+
+/// By a hash of code, instruction and process. A hash map would cost as much as the reads.
+#[map]
+static FINGERPRINTS: Array<Trusted> = Array::with_max_entries(1 << FINGERPRINT_BITS, 0);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Trusted {
+    /// The hash, mixed with the fingerprint so that the halves of two writes match nothing.
+    check: u64,
+    fingerprint: u64,
+    since_ns: u64,
+    until_ns: u64,
+}
 
 #[map]
 pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -114,7 +137,6 @@ pub fn send(header: &Header, with_native: bool) -> Stack {
 verified_once! {
     /// Returns 1 if the stack is novel.
     fn send_stack(time_ns: u64, pid: u32, tid: u32, drops: u32, with_native: u32) -> u64 {
-        let Some(registers) = Task(sys::current_task()).registers() else { return 0 };
         let innermost = sys::get(&INTERPRETERS, &pid)
             .map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, python_thread(pid)));
         let (mut next, mut novelty) = (innermost, 0);
@@ -126,8 +148,8 @@ verified_once! {
             novelty |= next & NOVEL;
             next &= !NOVEL;
         }
-        if with_native != 0 || innermost == 0 {
-            send_native(Header { time_ns, pid, tid, kind: Kind::STACK_START, drops }, registers);
+        if (with_native != 0 || innermost == 0) && ring::has_room_for_native_stack() {
+            send_native(time_ns, pid, tid, drops);
         }
         novelty
     }
@@ -155,6 +177,7 @@ verified_once! {
     fn send_frames(time_ns: u64, pid: u32, tid: u32, drops: u32, first: u64) -> u64 {
         let Some(Interpreter { layout, .. }) = sys::get(&INTERPRETERS, &pid) else { return 0 };
         let (mut next, mut hash) = (first, u64::from(pid));
+        let frame_head = layout.frame_head();
         let is_sent = ring::send_piece(|piece: &mut PythonFrames| {
             piece.header = Header { time_ns, pid, tid, kind: Kind::PYTHON_FRAMES, drops };
             for slot in &mut piece.frames {
@@ -162,11 +185,12 @@ verified_once! {
                     slot.address = 0;
                     break;
                 }
-                let frame = layout.frame(&UserMemory, next);
-                let fingerprint = layout.fingerprint(&UserMemory, frame.code);
-                *slot = RawFrame { fingerprint, ..frame };
+                let head = sys::copy_user_head(&mut piece.head, next, frame_head);
+                let frame = layout.frame(&head, 0);
+                let fingerprint = fingerprint(time_ns, pid, frame.code, frame.instruction) as u32;
+                *slot = RawFrame { address: next, fingerprint, ..frame };
                 hash = hash.rotate_left(7) ^ u64::from(fingerprint);
-                next = layout.previous(&UserMemory, next);
+                next = layout.previous(&head, 0);
             }
             piece.next = next;
         });
@@ -176,28 +200,49 @@ verified_once! {
         let is_novel = FAMILIAR.get_ptr(hash).is_none() && FAMILIAR.insert(hash, 0, 0).is_ok();
         next & !NOVEL | u64::from(is_novel)
     }
-}
 
-#[inline(always)]
-fn send_native(header: Header, registers: u64) {
-    let mut addresses = 0..0;
-    ring::send_piece(|start: &mut StackStart| {
-        start.header = header;
-        let user = &mut start.user;
-        Task(sys::current_task()).read_user_state(registers, user);
-        let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
-        addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
-    });
-    for page in 0..MAX_PAGES {
-        let address = addresses.start.wrapping_add((page * PAGE_BYTES) as u64);
-        let Header { time_ns, pid, tid, drops, .. } = header;
-        if address >= addresses.end || send_page(time_ns, pid, tid, drops, address) == 0 {
-            break;
+    /// That of `code`, which a frame is running at `instruction`.
+    fn fingerprint(time_ns: u64, pid: u32, code: u64, instruction: u64) -> u64 {
+        let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = mix(mix(code ^ u64::from(pid) << 40) ^ instruction);
+        let index = (hash >> (u64::BITS - FINGERPRINT_BITS)) as u32;
+        let Some(trusted) = sys::element(&FINGERPRINTS, index) else { return 0 };
+        let known = trusted.fingerprint;
+        if trusted.check == hash ^ known && time_ns < trusted.until_ns {
+            return known;
         }
+        let Some(Interpreter { layout, .. }) = sys::get(&INTERPRETERS, &pid) else { return 0 };
+        let read = layout.fingerprint(&UserMemory, code).into();
+        if trusted.check != hash ^ read || read == 0 {
+            trusted.since_ns = time_ns;
+        }
+        let trust_ns = (time_ns.saturating_sub(trusted.since_ns) / AGE_PER_TRUST).min(MAX_TRUST_NS);
+        (trusted.until_ns, trusted.fingerprint) = (time_ns + trust_ns, read);
+        trusted.check = hash ^ read;
+        read
     }
-}
 
-verified_once! {
+    /// Returns how many pages were sent.
+    fn send_native(time_ns: u64, pid: u32, tid: u32, drops: u32) -> u64 {
+        let task = Task(sys::current_task());
+        let Some(registers) = task.registers() else { return 0 };
+        let mut addresses = 0..0;
+        ring::send_piece(|start: &mut StackStart| {
+            start.header = Header { time_ns, pid, tid, kind: Kind::STACK_START, drops };
+            let user = &mut start.user;
+            task.read_user_state(registers, user);
+            let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
+            addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
+        });
+        for page in 0..MAX_PAGES {
+            let address = addresses.start.wrapping_add((page * PAGE_BYTES) as u64);
+            if address >= addresses.end || send_page(time_ns, pid, tid, drops, address) == 0 {
+                return page as u64;
+            }
+        }
+        MAX_PAGES as u64
+    }
+
     /// Returns 1 if there was room.
     fn send_page(time_ns: u64, pid: u32, tid: u32, drops: u32, address: u64) -> u64 {
         let fill = |piece: &mut StackPage| {

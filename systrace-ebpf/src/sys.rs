@@ -18,7 +18,7 @@ use systrace_common::{
     kernel::{PidNamespace, SchedLayout, StackLayout, TaskLayout},
     probe::Registers,
     process::Followed,
-    python::Memory,
+    python::{HEAD_WORDS, Head, Memory},
 };
 
 /// The kernel offers its memory-reading helpers only to GPL-compatible programs.
@@ -108,6 +108,15 @@ pub fn copy_user<T: Pod>(into: &mut T, address: u64) -> bool {
     unsafe { generated::bpf_probe_read_user(into, bytes, address as *const _) == 0 }
 }
 
+/// Fills the first `bytes` of `into` from the current process's memory, or with zeros.
+#[inline(always)]
+pub fn copy_user_head(into: &mut [u64; HEAD_WORDS], address: u64, bytes: u32) -> Head<'_> {
+    let bytes = u64::from(bytes).min(size_of_val(into) as u64) as u32;
+    // SAFETY: as in `copy_kernel`.
+    unsafe { generated::bpf_probe_read_user(into.as_mut_ptr().cast(), bytes, address as *const _) };
+    Head(into)
+}
+
 /// The memory of the current process.
 pub struct UserMemory;
 
@@ -142,10 +151,17 @@ pub fn watched_address(ctx: &PerfEventContext) -> u64 {
 
 /// The one element of a map that no two programs write at once.
 #[inline(always)]
-#[expect(clippy::mut_from_ref, reason = "the value is the kernel's, and the map only a handle")]
+#[expect(clippy::mut_from_ref, reason = "as for `element`")]
 pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
+    element(map, 0)
+}
+
+/// An element whose readers can live with a half-written one.
+#[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value is the kernel's, and the map only a handle")]
+pub fn element<V: Pod>(map: &'static Array<V>, index: u32) -> Option<&'static mut V> {
     // SAFETY: an array's memory lives as long as the program.
-    map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
+    map.get_ptr_mut(index).map(|value| unsafe { &mut *value })
 }
 
 /// A value whose writers take turns, or can live with a lost update.
@@ -176,8 +192,8 @@ pub fn get<K, V>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static V> {
 }
 
 #[inline(always)]
-pub fn copy<K>(map: &LruHashMap<K, u64>, key: &K) -> Option<u64> {
-    // SAFETY: the value is copied at once, and only this thread uses the key.
+pub fn copy<K, V: Pod>(map: &LruHashMap<K, V>, key: &K) -> Option<V> {
+    // SAFETY: the value is copied at once, and any bytes are a valid `V`.
     unsafe { map.get(key) }.copied()
 }
 

@@ -10,6 +10,8 @@ use crate::{
 };
 
 const FRAMES_PER_ENTRY: usize = 16;
+/// What a reader keeps spelled out from one chunk to the next.
+const MAX_SPELLED_FRAMES: usize = 1 << 18;
 
 /// The tables of a segment that is being written.
 #[derive(Default)]
@@ -140,8 +142,10 @@ pub struct Malformed;
 pub struct Decoder {
     strings: Vec<Arc<str>>,
     frames: Vec<Frame>,
-    /// As frame references. Only those that a chunk uses are spelled out.
+    /// As frame references. Only those that recent chunks use are spelled out.
     stacks: Vec<Vec<u32>>,
+    spelled_out: HashMap<u32, Stack>,
+    spelled_frames: usize,
 }
 
 impl Decoder {
@@ -163,9 +167,11 @@ impl Decoder {
     }
 
     /// Decodes one list of events.
-    pub fn events(&self, events: &[proto::Event]) -> Result<Vec<Event>, Malformed> {
+    pub fn events(&mut self, events: &[proto::Event]) -> Result<Vec<Event>, Malformed> {
         let mut start_ns = 0_u64;
-        let mut stacks = HashMap::default();
+        if self.spelled_frames > MAX_SPELLED_FRAMES {
+            (self.spelled_out, self.spelled_frames) = Default::default();
+        }
         let decode = |event: &proto::Event| {
             start_ns = start_ns.wrapping_add_signed(event.start_delta_ns);
             Ok(Event {
@@ -174,7 +180,7 @@ impl Decoder {
                 start_ns,
                 name: required(&self.strings, event.name)?,
                 estimated: event.estimated,
-                stack: self.stack(event.stack, &mut stacks)?,
+                stack: self.stack(event.stack)?,
                 args: event.args.iter().map(|arg| self.arg(arg)).collect::<Result<_, _>>()?,
                 kind: self.kind(event.kind.ok_or(Malformed)?, start_ns)?,
             })
@@ -182,18 +188,15 @@ impl Decoder {
         events.iter().map(decode).collect()
     }
 
-    fn stack(
-        &self,
-        reference: u32,
-        spelled_out: &mut HashMap<u32, Stack>,
-    ) -> Result<Option<Stack>, Malformed> {
-        if let Some(known) = spelled_out.get(&reference) {
+    fn stack(&mut self, reference: u32) -> Result<Option<Stack>, Malformed> {
+        if let Some(known) = self.spelled_out.get(&reference) {
             return Ok(Some(known.clone()));
         }
         let Some(frames) = optional(&self.stacks, reference)? else { return Ok(None) };
         let stack: Stack =
             frames.iter().map(|&frame| required(&self.frames, frame)).collect::<Result<_, _>>()?;
-        Ok(Some(spelled_out.entry(reference).or_insert(stack).clone()))
+        self.spelled_frames += stack.len();
+        Ok(Some(self.spelled_out.entry(reference).or_insert(stack).clone()))
     }
 
     fn kind(&self, kind: event::Kind, start_ns: u64) -> Result<Kind, Malformed> {

@@ -45,6 +45,15 @@ __attribute__((noinline)) void grow_pool(size_t size) {
   std::cout << status << ' ' << reinterpret_cast<size_t>(address);
 }
 
+// Its functions need return probes, and the first all-reduce allocates below one.
+__attribute__((noinline)) void reduce_twice(unsigned long number) {
+  struct Id { unsigned long words[16]; };
+  void *nccl = dlopen("libnccl.so.2", RTLD_NOW), *comm;
+  reinterpret_cast<int (*)(void**, int, Id, int)>(dlsym(nccl, "ncclCommInitRank"))(&comm, 1, {{number}}, 0);
+  auto all_reduce = reinterpret_cast<int (*)(void*, void*, size_t, int, int, void*, long)>(dlsym(nccl, "ncclAllReduce"));
+  for (size_t count : {10, 20}) std::cout << all_reduce(nullptr, nullptr, count, 7, 0, comm, 0x57);
+}
+
 static void obey(const std::string& line) {
   std::istringstream words(line);
   std::string verb, rest;
@@ -66,10 +75,12 @@ static void obey(const std::string& line) {
   } else if (verb == "tail-call") {
     Engine{new std::string(64, ' ')}.execute(false);
   } else if (verb == "load") {
-    hip = dlopen(rest.c_str(), RTLD_NOW);
+    hip = dlopen(rest.c_str(), RTLD_NOW | RTLD_GLOBAL);
     std::cout << (hip ? "" : dlerror());
   } else if (verb == "allocate") {
     grow_pool(std::stoul(rest));
+  } else if (verb == "reduce") {
+    reduce_twice(std::stoul(rest));
   } else if (verb == "thread") {
     std::thread([&] { obey(rest), std::cout << gettid(); }).join();
   } else if (verb == "fork") {

@@ -18,14 +18,15 @@ trace() {
 }
 
 mkfifo orders
+touch answers
 RANK=4 ./puppet <orders >answers &
 job=$!
 exec 3>orders
-echo "load ./libamdhip64.so" >&3
-until [ -s answers ]; do sleep 0.1; done
+printf 'load ./%s\n' libnccl.so.2 libamdhip64.so >&3
+until [ "$(wc -l <answers)" -eq 2 ]; do sleep 0.1; done
 trace out
 printf '%s\n' "train 6" throw "thread range on a thread" \
-  "allocate 4096" "allocate 1099511627776" tail-call >&3
+  "allocate 4096" "allocate 1099511627776" "reduce 77" tail-call >&3
 exec 3>&-
 wait $job
 wait $daemon

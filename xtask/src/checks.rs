@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{generated, pythons, setup, vm, workspace::Workspace};
+use crate::{generated, pythons, setup, vendors, vm, workspace::Workspace};
 
 const QUICK_PACKAGES: &[&str] =
     &["g++", "libamdhip64-5", "python3", "sudo", "systemtap-sdt-dev", "util-linux"];
@@ -44,6 +44,7 @@ pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> 
     } else {
         setup::debian_packages(workspace, SLOW_PACKAGES)?;
         pythons::install(workspace)?;
+        vendors::install(workspace, &python)?;
         vm::prepare(workspace)?;
     }
     let arguments = arguments.into_iter().map(String::from).chain(pytest.iter().cloned());

@@ -5,6 +5,7 @@ mod demo;
 mod generated;
 mod pythons;
 mod setup;
+mod vendors;
 mod vm;
 mod workspace;
 
@@ -22,7 +23,7 @@ enum Task {
     Demo,
     /// Install what is missing and run every check
     Test {
-        /// Leave out the virtual machines, the browser, most Pythons and the install test
+        /// Leave out the virtual machines, the browser, most Pythons and vendors, and the install test
         #[arg(long)]
         quick: bool,
         /// Run only the end-to-end tests, with these arguments for pytest

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use xshell::cmd;
 
-use crate::workspace::Workspace;
+use crate::{setup, workspace::Workspace};
 
 /// A final `t` is the free-threaded build.
 const SUPPORTED: [&str; 9] =
@@ -37,21 +37,10 @@ pub fn generate_layouts(workspace: &Workspace) -> Result<()> {
 
 fn home(workspace: &Workspace, version: &str) -> Result<PathBuf> {
     let home = workspace.cache.join("pythons").join(version);
-    // Written once the installation is complete.
-    let stamp = home.join("installed");
-    if !stamp.exists() {
-        let package = match version.strip_suffix('t') {
-            Some(version) => format!("python-freethreading={version}"),
-            None => format!("python={version}"),
-        };
-        workspace.shell.remove_path(&home)?;
-        cmd!(
-            workspace.shell,
-            "micromamba create --yes --quiet --prefix {home} --channel conda-forge {package}"
-        )
-        .run()
-        .context("this needs micromamba on the PATH. `cargo xtask test --quick` does not")?;
-        workspace.shell.write_file(stamp, "")?;
-    }
+    let package = match version.strip_suffix('t') {
+        Some(version) => format!("python-freethreading={version}"),
+        None => format!("python={version}"),
+    };
+    setup::conda_packages(workspace, &home, &[&package])?;
     Ok(home)
 }

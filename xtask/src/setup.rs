@@ -43,6 +43,33 @@ pub fn debian_packages(workspace: &Workspace, packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Makes `folder` an environment with conda-forge's `packages`.
+pub fn conda_packages(workspace: &Workspace, folder: &Path, packages: &[&str]) -> Result<()> {
+    once(workspace, folder, &packages.join(" "), || {
+        cmd!(workspace.shell, "micromamba create --yes --quiet --prefix {folder}")
+            .args(["--channel", "conda-forge"])
+            .args(packages)
+            .run()
+            .context("this needs micromamba on the PATH. `cargo xtask test --quick` does not")
+    })
+}
+
+/// Has `install` make `folder` anew, unless it has been completed with these `contents`.
+pub fn once(
+    workspace: &Workspace,
+    folder: &Path,
+    contents: &str,
+    install: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (shell, stamp) = (&workspace.shell, folder.join("installed"));
+    if !shell.read_file(&stamp).is_ok_and(|installed| installed == contents) {
+        shell.remove_path(folder)?;
+        install()?;
+        shell.write_file(stamp, contents)?;
+    }
+    Ok(())
+}
+
 /// The user's own Python if it has PyTorch, else one that is given it.
 pub fn python_with_torch(workspace: &Workspace) -> Result<PathBuf> {
     let script = "import sys, torch.distributed; print(sys.executable)";

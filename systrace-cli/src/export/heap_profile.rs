@@ -21,6 +21,10 @@ const TYPES: [(&str, &str); 5] = [
 ];
 
 impl Sink for Heaps<'_> {
+    fn other_step(&mut self, place: Place<'_>, event: &Event) {
+        self.add_unwanted(place, event);
+    }
+
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
         self.add(place, event);
         Ok(())

@@ -48,6 +48,10 @@ pub struct Snapshot<'a> {
 }
 
 impl Sink for Snapshot<'_> {
+    fn other_step(&mut self, place: Place<'_>, event: &Event) {
+        self.heaps.add_unwanted(place, event);
+    }
+
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
         let mut add = |pool, entry| {
             let trace =
@@ -78,6 +82,12 @@ impl<'a> Snapshot<'a> {
         let (traces, devices) = Default::default();
         let mut snapshot = Self { heaps: Heaps::new(filter, Grouping::Stacks), traces, devices };
         feed(recording, filter, &mut snapshot)?;
+        // A pool that is idle in the wanted steps still has its blocks.
+        for (&process, heap) in &snapshot.heaps.by_process {
+            for usage in &heap.pools {
+                snapshot.traces.entry((process, usage.pool)).or_default();
+            }
+        }
         ensure!(!snapshot.traces.is_empty(), NO_ALLOCATIONS);
 
         // Device tensors get their devices' own numbers if they can, as in PyTorch's snapshots.

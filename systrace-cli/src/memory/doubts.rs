@@ -8,6 +8,8 @@ use systrace_timeline::{
 
 pub const NOTHING: &str = "no allocation was seen. A job whose pools have stopped growing makes \
     none: record with --enable tensors to see each tensor";
+pub const REPLACING: &str = "blocks from before the recording were still being freed in its second \
+    half, so new ones may only be taking their place. Record for longer";
 const CACHED: &str = "frameworks cache device and pinned memory, so its stacks show who grew the \
     pool, not who keeps it";
 const SINCE_ATTACH: &str = "live and peak bytes count only what was allocated during the recording";
@@ -39,16 +41,6 @@ pub fn of_frees(job: &Job, process: &Process, heap: &Heap, is_damaged: bool) -> 
         let count = heap.oddities.missed_frees;
         doubts.push(format!("{count} addresses were allocated twice, so some frees were not seen"));
     }
-    let rises =
-        heap.sites.iter().filter(|site| site.growth.is_steady()).map(|site| site.growth.rises());
-    let older = heap.oddities.late_older_frees;
-    // Half of the rises are in the window's second half.
-    if rises.max().is_some_and(|rises| 4 * older >= rises) {
-        doubts.push(format!(
-            "{older} blocks from before the recording were still being freed in its second half, \
-             so new ones may only be taking their place. Record for longer"
-        ));
-    }
     doubts
 }
 
@@ -77,6 +69,10 @@ pub fn limits(job: &Job, process: &Process, heap: &Heap) -> Vec<String> {
             "tensors lie inside the device's memory: do not add the two".into(),
         ),
         (!heap.pools.is_empty(), SINCE_ATTACH.into()),
+        (
+            heap.pools.iter().any(|it| it.pool.space == Space::Device && it.pool.device.is_none()),
+            "memory with no device number is from threads that were not seen to choose one".into(),
+        ),
         (
             is_lost(Cause::DiskCap),
             "the oldest allocations were deleted to stay within --max-disk".into(),

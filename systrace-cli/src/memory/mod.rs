@@ -139,6 +139,10 @@ struct Gatherer<'a> {
 }
 
 impl Sink for Gatherer<'_> {
+    fn other_step(&mut self, place: Place<'_>, event: &Event) {
+        self.heaps.add_unwanted(place, event);
+    }
+
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
         let Place { job, process, step } = place;
         match event.kind {
@@ -238,7 +242,7 @@ impl ProcessMemory {
         process: &Process,
         heap: &Heap,
         notes: Notes,
-        doubts: Vec<String>,
+        mut doubts: Vec<String>,
         top: usize,
     ) -> Self {
         let window = &heap.window;
@@ -268,8 +272,12 @@ impl ProcessMemory {
         let is_tensors = |site: &Site| heap.pools[site.pool].pool.is_tensors;
         let mut steady: Vec<_> = heap.sites.iter().filter(|site| site.growth.is_steady()).collect();
         steady.sort_by_key(|site| Reverse((is_tensors(site), site.growth.bytes())));
+        let has_all_frees = doubts.is_empty();
+        if steady.iter().any(|site| heap.may_be_replacing(site)) {
+            doubts.push(doubts::REPLACING.into());
+        }
         let growing = |site: &Site| Growing {
-            verdict: match (doubts.is_empty(), is_tensors(site)) {
+            verdict: match (has_all_frees && !heap.may_be_replacing(site), is_tensors(site)) {
                 (false, _) => Verdict::Doubtful,
                 (true, false) => Verdict::PoolGrowth,
                 (true, true) => Verdict::Leak,

@@ -61,6 +61,14 @@ impl Rule {
         }
     }
 
+    /// How far from the CFA the return address is saved.
+    pub fn return_offset(&self) -> Option<i64> {
+        self.saved.iter().find_map(|(register, saved)| match saved {
+            Saved::At(offset) if *register == self.return_register => Some(*offset),
+            _ => None,
+        })
+    }
+
     /// Whether it is that of a thread's outermost frame.
     pub fn is_root(&self) -> bool {
         self.saved.iter().any(|(register, saved)| {

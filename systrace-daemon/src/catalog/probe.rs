@@ -103,6 +103,10 @@ pub enum Action {
     Label,
     Alloc(Alloc),
     Free(Free),
+    /// Adds a reference to an allocation, which the next free only drops.
+    Retain {
+        handle: Source,
+    },
     /// Makes a device the thread's own.
     UseDevice {
         device: Field,
@@ -300,6 +304,7 @@ impl Probe {
                 | Action::Catch
                 | Action::Connect(_)
                 | Action::Disconnect { .. }
+                | Action::Retain { .. }
                 | Action::UseDevice { .. }
                 | Action::NameKernel { .. }
         )

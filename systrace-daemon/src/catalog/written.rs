@@ -70,6 +70,7 @@ enum Verb {
     Label,
     Alloc,
     Free,
+    Retain,
     UseDevice,
     NameKernel,
     Catch,
@@ -224,6 +225,7 @@ impl Written {
                     is_tensor: is_set(&mut self.tensor),
                 })
             }
+            Verb::Retain => Action::Retain { handle: output_or!(handle) },
             Verb::UseDevice => Action::UseDevice { device: field!(device) },
             Verb::NameKernel => Action::NameKernel {
                 handle: output_or!(handle),

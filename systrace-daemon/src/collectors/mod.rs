@@ -127,7 +127,9 @@ impl Collectors {
     }
 
     pub fn define(&mut self, functions: Functions, out: &mut Vec<Output>) {
+        let first = out.len();
         self.python.define(functions, out);
+        self.stages.label(&mut out[first..]);
     }
 
     pub fn handle(
@@ -159,7 +161,10 @@ impl Collectors {
                 self.forward.thread_exited(tid);
                 self.stages.thread_exited(tid);
             }
-            Payload::Exec => self.end_calls(End::Exited, Some(time_ns), out),
+            Payload::Exec => {
+                self.calls.execed(tid, time_ns, out);
+                self.end_calls(End::Exited, Some(time_ns), out);
+            }
             // The new thread has not run yet.
             Payload::ThreadStart => return,
             _ => {}
@@ -175,11 +180,13 @@ impl Collectors {
     }
 
     pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
+        let first = out.len();
         for (wait, is_current) in &tick.waits {
             if let Some(frames) = wait.python.as_ref().filter(|_| *is_current) {
                 self.python.sample(wait.tid, tick.time_ns, frames, &wait.stack, out);
             }
         }
+        self.stages.label(&mut out[first..]);
         self.samples.tick(tick, out);
     }
 

@@ -4,6 +4,7 @@ use systrace_common::event::{Call, Header, Kind as EventKind};
 use systrace_timeline::Kind;
 
 use super::*;
+use crate::{catalog::Place, kernel::Text};
 
 const MAIN: u32 = 1;
 const WORKER: u32 = 2;
@@ -34,45 +35,61 @@ impl Player {
 
     fn play(&mut self, tid: u32, payload: Payload<'_>) -> &mut Self {
         let event = KernelEvent { header: self.header(tid), payload };
-        let mut context =
-            Context { catalog: &self.catalog, python: None, stack: &mut Ticket::missed };
+        let (stack, kernel) = (&mut Ticket::missed, &mut |_| Ticket::missed());
+        let mut context = Context { catalog: &self.catalog, python: None, stack, kernel };
         self.collectors.handle(&event, &mut context, &mut self.outputs);
         self.time_ns += 10;
         self
     }
 
-    /// A call to the probe that has `symbol` in its name, `depth` frames down the stack.
-    fn call(&self, tid: u32, symbol: &str, depth: u64, values: [u64; 2]) -> Call {
+    /// A call to the first function that has `symbol` in its name, `depth` frames down the stack.
+    fn call(&self, tid: u32, symbol: &str, depth: u64, values: &[u64]) -> Call {
+        let named = |probe: &crate::catalog::Probe| {
+            let Place::Functions(patterns) = &probe.place else { return None };
+            let name = patterns.iter().map(ToString::to_string).find(|name| name.contains(symbol));
+            Some((probe.site.probe, self.catalog.symbols.number(&name?)?))
+        };
         let mut probes = self.catalog.groups.iter().flat_map(|group| &group.probes);
-        let probe =
-            probes.find(|probe| probe.symbols[0].as_str().contains(symbol)).unwrap().site.probe;
+        let (probe, symbol) = probes.find_map(named).unwrap();
         Call {
             header: self.header(tid),
             stack_pointer: 0x9000 - 16 * depth,
-            values,
+            function: symbol.into(),
+            values: std::array::from_fn(|index| values.get(index).copied().unwrap_or(0)),
+            valid: u64::MAX,
             probe,
-            valid: 0b11,
+            symbol,
         }
     }
 
     fn enter(&mut self, tid: u32, symbol: &str, depth: u64, value: u64) -> &mut Self {
-        self.play(
-            tid,
-            Payload::Enter { call: self.call(tid, symbol, depth, [value, 0]), text: b"" },
-        )
+        let call = &self.call(tid, symbol, depth, &[value]);
+        self.play(tid, Payload::Enter { call, text: Text::default() })
     }
 
+    /// `values` are what it returns, and what it has stored.
     fn leave(&mut self, symbol: &str, depth: u64, values: [u64; 2]) -> &mut Self {
-        self.play(MAIN, Payload::Return { call: self.call(MAIN, symbol, depth, values) })
+        self.leave_on(MAIN, symbol, depth, values)
+    }
+
+    fn leave_on(&mut self, tid: u32, symbol: &str, depth: u64, values: [u64; 2]) -> &mut Self {
+        self.play(tid, Payload::Return { call: &self.call(tid, symbol, depth, &values) })
     }
 
     fn open(&mut self, name: &str, handle: u64) -> &mut Self {
-        let call = self.call(MAIN, "enter_new", 5, [0, 0]);
-        self.play(MAIN, Payload::Enter { call, text: name.as_bytes() }).leave(
-            "enter_new",
-            5,
-            [0, handle],
-        )
+        let call = &self.call(MAIN, "enter_new", 5, &[]);
+        let text = Text { bytes: name.as_bytes(), address: 1 };
+        self.play(MAIN, Payload::Enter { call, text }).leave("enter_new", 5, [0, handle])
+    }
+
+    /// Each allocation and free that is recorded, as its size with a sign, and its address.
+    fn memory(&self) -> Vec<(i64, u64)> {
+        let change = |event: &Event| match event.kind {
+            Kind::Alloc(memory) => Some((memory.size? as i64, memory.address?)),
+            Kind::Free(memory) => Some((-(memory.size.unwrap_or(0) as i64), memory.address?)),
+            _ => None,
+        };
+        self.outputs.iter().filter_map(Output::event).filter_map(change).collect()
     }
 
     fn close(&mut self, handle: u64) -> &mut Self {
@@ -180,9 +197,66 @@ fn only_the_low_half_of_a_status_counts() {
     player.enter(MAIN, "hipMalloc", 1, 99).leave("hipMalloc", 1, [2, 4096]);
     let expected = [
         "hipMalloc 20 Alloc(Memory { address: Some(4096), size: Some(64), space: Device, device: None }) []",
-        "hipMalloc 40 Instant { size: Some(99) } [(\"status\", Integer(2))]",
+        "hipMalloc 40 Instant { size: Some(99) } [(\"space\", Text(\"device\")), (\"status\", Integer(2))]",
     ];
     assert_eq!(player.records(), expected);
+}
+
+#[test]
+fn the_outermost_layer_counts_and_what_else_it_allocates_counts_beside_it() {
+    let mut player = Player::new(false);
+    player.enter(MAIN, "cudaMalloc", 1, 100);
+    for (size, result) in [(7, [0, 0x100]), (512, [2, 0]), (512, [0, 0x4000])] {
+        player.enter(MAIN, "cuMemAlloc_v2", 2, size).leave("cuMemAlloc_v2", 2, result);
+    }
+    player.leave("cudaMalloc", 1, [0, 0x4000]);
+    player.enter(MAIN, "cudaFree", 1, 0x4000).enter(MAIN, "cuMemFree_v2", 2, 0x4000);
+    player.leave("cuMemFree_v2", 2, [0, 0]).leave("cudaFree", 1, [0, 0]);
+    assert_eq!(player.memory(), [(7, 0x100), (100, 0x4000), (-100, 0x4000)]);
+    assert_eq!(player.records().len(), 3);
+}
+
+#[test]
+fn a_second_reference_is_no_allocation_and_dropping_it_no_free() {
+    let mut player = Player::new(false);
+    let free = |player: &mut Player, outer, inner, address| {
+        player.enter(MAIN, outer, 1, address).enter(MAIN, inner, 2, address);
+        player.leave(inner, 2, [0, 0]).leave(outer, 1, [0, 0]);
+    };
+    player.enter(MAIN, "cudaMallocHost", 1, 9).leave("cudaMallocHost", 1, [0, 64]);
+    let call = &player.call(MAIN, "cudaHostRegister", 1, &[9, 64]);
+    player.play(MAIN, Payload::Enter { call, text: Text::default() });
+    player.leave("cudaHostRegister", 1, [0, 0]);
+    player.enter(MAIN, "cuMemRetain", 1, 0).leave("cuMemRetain", 1, [0, 64]);
+    for _ in 0..2 {
+        free(&mut player, "cudaHostUnregister", "cuMemHostUnregister", 64);
+    }
+    assert_eq!(player.memory(), [(9, 64)]);
+    free(&mut player, "cudaFreeHost", "cuMemFreeHost", 64);
+    assert_eq!(player.memory(), [(9, 64), (-9, 64)]);
+}
+
+#[test]
+fn the_device_outlasts_a_loss_and_an_exec_frees_everything() {
+    let mut player = Player::new(false);
+    player.enter(MAIN, "hipSetDevice", 1, 3).leave("hipSetDevice", 1, [0, 0]);
+    player.collectors.end_all(End::Lost, None, &mut player.outputs);
+    player.enter(MAIN, "hipMalloc", 1, 5).leave("hipMalloc", 1, [0, 64]).play(MAIN, Payload::Exec);
+    assert_eq!(player.memory(), [(5, 64), (-5, 64)]);
+    assert!(player.records()[0].contains("device: Some(3)"));
+}
+
+#[test]
+fn an_address_that_is_reused_before_its_free_returns_stays_in_order() {
+    let mut player = Player::new(false);
+    player.enter(MAIN, "hipMalloc", 1, 1).leave("hipMalloc", 1, [0, 64]);
+    player.enter(WORKER, "hipFree", 1, 64);
+    player.enter(MAIN, "hipMalloc", 1, 2).leave("hipMalloc", 1, [0, 64]);
+    player.leave_on(WORKER, "hipFree", 1, [0, 0]);
+    // This free is refused, so the block is still there for the next.
+    player.enter(MAIN, "hipFree", 1, 64).leave("hipFree", 1, [1, 0]);
+    player.enter(MAIN, "hipFree", 1, 64).leave("hipFree", 1, [0, 0]);
+    assert_eq!(player.memory(), [(1, 64), (-1, 64), (2, 64), (-2, 64)]);
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use serde::Deserialize;
-use systrace_common::python::FrameLayout;
+use systrace_common::python::{FrameLayout, HEAD_WORDS};
 
 /// A final `t` is the free-threaded build.
 const VERSIONS: [(&str, &str); 9] = [
@@ -85,7 +85,10 @@ impl Layout {
                 let offset = u16::try_from(published(place)).context("it publishes nonsense")?;
                 file.offsets.insert(name, i64::from(offset).into());
             }
-            Ok(file.offsets.try_into()?)
+            let layout: Self = file.offsets.try_into()?;
+            let fits = layout.frames.frame_head() as usize <= HEAD_WORDS * size_of::<u64>();
+            ensure!(fits, "its frames are larger than those of any known build");
+            Ok(layout)
         };
         Some(parse())
     }
@@ -103,9 +106,10 @@ mod tests {
     #[test]
     fn published_offsets_win_and_unknown_versions_get_nothing() {
         for (version, text) in VERSIONS {
-            let layout = Layout::of(version, |_| 4000).unwrap().unwrap();
-            assert_eq!(layout.interpreter_threads == 4000, text.contains("[published]"));
+            let layout = Layout::of(version, |_| 96).unwrap().unwrap();
+            assert_eq!(layout.interpreter_threads == 96, text.contains("[published]"));
         }
+        assert!(Layout::of("3.13", |_| 4000).unwrap().is_err());
         assert!(Layout::of("3.13", |_| u64::MAX).unwrap().is_err());
         assert!(Layout::of("3.15", |_| 0).is_none());
     }

@@ -22,8 +22,8 @@ pub struct Outbox {
     waiting: VecDeque<(Event, Ticket, Instant)>,
     /// The writer takes no events of a process after its exit.
     exits: Vec<Process>,
-    /// By process, the stacks that were lost and are not recorded as such yet.
-    losses: BTreeMap<u32, Loss>,
+    /// By process and cause, those that are not recorded yet.
+    losses: BTreeMap<(u32, i32), Loss>,
 }
 
 impl Outbox {
@@ -61,18 +61,26 @@ impl Outbox {
         writer.facts().losses.extend(std::mem::take(&mut self.losses).into_values());
     }
 
+    /// Adds it to others of its kind, since they can come by the thousand.
+    pub fn loss(&mut self, loss: Loss) {
+        let merge = |sum: &mut Loss| {
+            sum.count += loss.count;
+            (sum.start_ns, sum.end_ns) =
+                (sum.start_ns.min(loss.start_ns), sum.end_ns.max(loss.end_ns));
+        };
+        self.losses.entry((loss.process, loss.cause)).and_modify(merge).or_insert(loss);
+    }
+
     fn write(&mut self, event: Event, stack: &Ticket, writer: &mut Writer) {
         if stack.is_a_loss() {
-            let (process, time_ns) = (event.process, event.start_ns);
-            let first = || Loss {
-                process,
+            self.loss(Loss {
+                process: event.process,
                 cause: Cause::StackShed.into(),
-                start_ns: time_ns,
+                count: 1,
+                start_ns: event.start_ns,
+                end_ns: event.start_ns,
                 ..Loss::default()
-            };
-            let loss = self.losses.entry(process).or_insert_with(first);
-            (loss.count, loss.start_ns, loss.end_ns) =
-                (loss.count + 1, loss.start_ns.min(time_ns), loss.end_ns.max(time_ns));
+            });
         }
         writer.event(stack.attach(event));
     }

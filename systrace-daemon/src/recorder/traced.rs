@@ -16,7 +16,7 @@ use crate::{
     clock,
     collectors::{Collectors, Context, Functions, Output, Settings},
     kernel::{KernelEvent, Payload},
-    stacks::{Capture, Stacks, Tick, Ticket},
+    stacks::{Capture, Familiar, Stacks, Tick, Ticket},
     target::{Image, Target},
     tracker::{Activity, status},
 };
@@ -32,6 +32,7 @@ pub struct Shared {
     pub catalog: Arc<Catalog>,
     pub settings: Settings,
     pub stacks: Stacks,
+    pub familiar: Familiar,
     pub outbox: Outbox,
     pub writer: Writer,
     /// Records lost to a full ring so far.
@@ -111,9 +112,11 @@ impl Traced {
             .map(|capture| capture.python.clone());
         let is_at_probe = matches!(event.payload, Payload::Enter { .. });
         let mut stack = || match (&self.target, capture.take()) {
-            (Some(target), Some(capture)) => {
-                shared.stacks.resolve(target, Capture { is_at_probe, ..capture })
-            }
+            (Some(target), Some(capture)) => shared.stacks.recognise(
+                target,
+                Capture { is_at_probe, ..capture },
+                &mut shared.familiar,
+            ),
             _ => Ticket::shed(),
         };
         let mut kernel = |clue| match &self.target {
@@ -290,14 +293,7 @@ impl Traced {
                     let (process, collector, cause) =
                         (self.process.id, collector.into(), cause.into());
                     let Range { start: start_ns, end: end_ns } = during;
-                    shared.writer.facts().losses.push(Loss {
-                        process,
-                        collector,
-                        cause,
-                        count,
-                        start_ns,
-                        end_ns,
-                    });
+                    shared.outbox.loss(Loss { process, collector, cause, count, start_ns, end_ns });
                 }
                 Output::EstimatesSequence => {
                     let outcome = (State::Attached, ESTIMATED_SEQUENCE.into());

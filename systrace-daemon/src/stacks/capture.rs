@@ -61,6 +61,10 @@ impl NativeStack {
         rest.and_then(|rest| rest.chunks_mut(PAGE_BYTES).next()).unwrap_or_default()
     }
 
+    pub fn pointer(&self) -> u64 {
+        self.user.registers[usize::from(REGISTERS.stack)]
+    }
+
     pub fn word(&self, address: u64) -> Option<u64> {
         let bytes = self.bytes.get(usize::try_from(address.checked_sub(self.start)?).ok()?..)?;
         bytes.first_chunk().copied().map(u64::from_ne_bytes)

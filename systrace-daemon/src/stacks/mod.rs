@@ -5,6 +5,7 @@
 
 mod blocked;
 mod capture;
+mod familiar;
 mod kernels;
 mod merge;
 mod native;
@@ -27,23 +28,34 @@ use std::{
 
 pub use blocked::{Sampler, Tick, Wait};
 pub use capture::Capture;
+pub use familiar::Familiar;
 pub use kernels::Clue;
 pub use ticket::Ticket;
 
-use self::{kernels::KernelNames, resolve::Resolver};
+use self::{familiar::Trail, kernels::KernelNames, resolve::Resolver};
 use crate::{
     binary::Libraries,
     target::{Image, Target},
 };
 
-/// Copies that may wait their turn. More are shed.
+/// Copies that may wait their turn. More are shed, their native frames first.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 
 const CLUE_BYTES: usize = 512;
 
 enum Order {
-    Resolve { target: Arc<Target>, image: Image, capture: Box<Capture>, ticket: Ticket },
-    NameKernel { target: Arc<Target>, clue: Clue, ticket: Ticket },
+    Resolve {
+        target: Arc<Target>,
+        image: Image,
+        capture: Box<Capture>,
+        trail: Trail,
+        ticket: Ticket,
+    },
+    NameKernel {
+        target: Arc<Target>,
+        clue: Clue,
+        ticket: Ticket,
+    },
     Answer(mpsc::Sender<()>),
 }
 
@@ -64,9 +76,9 @@ impl Stacks {
             let mut kernels = KernelNames::default();
             for order in queue {
                 match order {
-                    Order::Resolve { target, image, capture, ticket } => {
+                    Order::Resolve { target, image, capture, trail, ticket } => {
                         queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
-                        ticket.fill(resolver.resolve(&target, image, *capture));
+                        ticket.fill(resolver.resolve(&target, image, *capture, &trail));
                     }
                     Order::NameKernel { target, clue, ticket } => {
                         queued_bytes.fetch_sub(CLUE_BYTES, Ordering::Relaxed);
@@ -80,10 +92,35 @@ impl Stacks {
     }
 
     pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> Ticket {
+        self.unwind(target, capture, Trail::default())
+    }
+
+    /// Likewise, but at once if the stack is `familiar`.
+    pub fn recognise(
+        &self,
+        target: &Arc<Target>,
+        mut capture: Capture,
+        familiar: &mut Familiar,
+    ) -> Ticket {
+        let image = target.image().clone();
+        let is_behind = self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES / 4 * 3;
+        if is_behind
+            && !capture.python.frames.is_empty()
+            && !familiar.knows(target.pid, &image, &capture)
+        {
+            capture.native = None;
+        }
+        familiar.resolve(target.pid, &image, capture, |capture, trail| {
+            self.unwind(target, capture, trail)
+        })
+    }
+
+    fn unwind(&self, target: &Arc<Target>, capture: Capture, trail: Trail) -> Ticket {
         self.order(capture.bytes(), |ticket| Order::Resolve {
             target: target.clone(),
             image: target.image().clone(),
             capture: capture.into(),
+            trail,
             ticket,
         })
     }

@@ -8,6 +8,7 @@ use systrace_timeline::{Frame, Language};
 
 use super::{
     Capture,
+    familiar::Trail,
     merge::{self, Host},
     native::{Files, Process},
     ticket::Resolved,
@@ -52,7 +53,13 @@ impl Resolver {
         Process { files: &mut self.files, target, code: target.current_code() }
     }
 
-    pub fn resolve(&mut self, target: &Target, image: Image, mut capture: Capture) -> Resolved {
+    pub fn resolve(
+        &mut self,
+        target: &Target,
+        image: Image,
+        mut capture: Capture,
+        trail: &Trail,
+    ) -> Resolved {
         // A capture can be made before the recorder has heard of the interpreter.
         let python = image.python.or_else(|| target.image().python.clone());
         let python = python.as_deref();
@@ -77,6 +84,7 @@ impl Resolver {
             if !unwound.reaches_root && stack.fill_holes(&memory) {
                 (unwound, is_patched) = (unwind(stack, &mut process), true);
             }
+            trail.fill(stack, &unwound, is_patched);
         }
 
         let signature = Signature::of(&process, &capture, &unwound, &codes);

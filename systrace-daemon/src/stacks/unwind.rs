@@ -44,6 +44,8 @@ pub struct NativeFrame {
     pub stack: Range<u64>,
     /// The start of its function, as an address of its file.
     pub function: Option<u64>,
+    /// Where in the stack its return address is, if that is simply there.
+    pub return_slot: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -90,6 +92,7 @@ pub fn unwind(stack: &NativeStack, code: &mut impl Code) -> Unwound {
         is_return: false,
         stack: gap,
         function: None,
+        return_slot: None,
     });
     unwound.frames.extend(rest);
     Unwound { reaches_root: true, ..unwound }
@@ -149,6 +152,9 @@ fn follow(mut cursor: Cursor, stack: &NativeStack, code: &mut impl Code) -> (Unw
             is_return,
             stack: bottom..caller.map_or(bottom, |caller| caller.registers[STACK_POINTER]),
             function: rule.as_ref().map(|rule| rule.function),
+            return_slot: rule.as_ref().zip(caller.as_ref()).and_then(|(rule, caller)| {
+                Some(caller.registers[STACK_POINTER].wrapping_add_signed(rule.return_offset()?))
+            }),
         });
         unwound.reaches_root = rule.is_some_and(|rule| rule.is_root());
         // A caller in generated code gets no frame, but its registers are the place to go on from.

@@ -20,6 +20,8 @@ pub struct Window {
     pub steps: Option<u64>,
     /// A step's start, so that each half is of whole steps.
     middle_ns: u64,
+    /// The start of the first step that is wanted, whole or not.
+    first_ns: Option<u64>,
 }
 
 /// How one site's live bytes changed in a [`Window`].
@@ -37,6 +39,7 @@ impl Window {
     pub fn of(job: &Job, process: &Process, wanted: impl Fn(Option<u64>) -> bool) -> Self {
         let rows =
             job.ledger(if process.part() == Part::Worker { process.lead } else { process.id });
+        let first_ns = rows.iter().find(|row| wanted(row.step)).map(|row| row.start_ns);
         let steps: Vec<_> =
             rows.iter().filter(|row| row.is_whole_step() && wanted(row.step)).collect();
         if let (Some(first), Some(last)) = (steps.first(), steps.last()) {
@@ -48,17 +51,27 @@ impl Window {
                 times: first.start_ns..last.end_ns,
                 steps: count,
                 middle_ns: steps[steps.len() / 2].start_ns,
+                first_ns,
             };
         }
         let start_ns = process.start_ns.max(job.origin.boottime_ns);
         let end_ns = process.exit_ns.unwrap_or(job.end_ns).max(start_ns);
-        Self { times: start_ns..end_ns, steps: None, middle_ns: start_ns.midpoint(end_ns) }
+        Self {
+            times: start_ns..end_ns,
+            steps: None,
+            middle_ns: start_ns.midpoint(end_ns),
+            first_ns,
+        }
     }
 
     /// Its length in steps, or else in seconds.
     pub fn length(&self) -> f64 {
         let seconds = self.times.end.saturating_sub(self.times.start).max(1) as f64 / 1e9;
         self.steps.map_or(seconds, |steps| steps as f64)
+    }
+
+    pub(super) fn comes_after(&self, time_ns: u64) -> bool {
+        self.first_ns.is_none_or(|first_ns| time_ns < first_ns)
     }
 
     pub(super) fn is_late(&self, time_ns: u64) -> bool {

@@ -11,7 +11,7 @@ pub use growth::{Growth, Window};
 
 use crate::{Event, Frame, Kind, Language, Memory, Space, Stack, arg};
 
-/// Each chunk of a recording spells its stacks out anew.
+/// Each segment of a recording spells its stacks out anew.
 const MAX_RECENT_STACKS: usize = 4096;
 
 /// Memory that adds up. A tensor lies inside a runtime's block, so those two never do.
@@ -104,8 +104,6 @@ pub struct Change {
 pub struct Oddities {
     /// Frees of what was not seen allocated, as it is from before the attach.
     pub older_frees: u64,
-    /// Those of them in the second half of the window.
-    pub late_older_frees: u64,
     /// Addresses that were allocated twice with no free between.
     pub missed_frees: u64,
     /// Allocations whose address or size could not be read.
@@ -128,6 +126,8 @@ pub struct Heap {
     /// The time over which growth is measured.
     pub window: Window,
     grouping: Grouping,
+    /// By whether they are tensors and their space, the older frees in the window's second half.
+    late_older_frees: HashMap<(bool, Space), u64>,
     /// By whether it is a tensor, and its address: its size and its site.
     live: HashMap<(bool, u64), (u64, u32)>,
     by_frames: HashMap<(Place, Vec<Frame>), usize>,
@@ -165,6 +165,12 @@ impl fmt::Display for Pool {
     }
 }
 
+impl Usage {
+    fn set_peak(&mut self, time_ns: u64) {
+        (self.peak_bytes, self.peak_ns, self.peaks) = (self.live.bytes, time_ns, self.peaks + 1);
+    }
+}
+
 impl Amount {
     fn add(&mut self, size: u64) {
         *self = Self { blocks: self.blocks + 1, bytes: self.bytes.saturating_add(size) };
@@ -179,7 +185,8 @@ impl Heap {
     /// An empty one.
     pub fn new(window: Window, grouping: Grouping) -> Self {
         let (pools, sites, oddities, live, by_frames, recent) = Default::default();
-        Self { pools, sites, oddities, window, grouping, live, by_frames, recent }
+        let late_older_frees = HashMap::default();
+        Self { pools, sites, oddities, window, grouping, late_older_frees, live, by_frames, recent }
     }
 
     /// Takes in the process's next event, of whatever kind, which happened in `step`.
@@ -187,7 +194,8 @@ impl Heap {
         let (Kind::Alloc(memory) | Kind::Free(memory)) = event.kind else {
             return Change::default();
         };
-        let key = |address| (event.arg(arg::TENSOR).is_some(), address);
+        let is_tensor = event.arg(arg::TENSOR).is_some();
+        let key = |address| (is_tensor, address);
         let was =
             memory.address.and_then(|address| Some((address, self.live.remove(&key(address))?)));
         let removed =
@@ -197,8 +205,9 @@ impl Heap {
         }
         let Some(pool) = Pool::of(event) else {
             self.oddities.older_frees += u64::from(removed.is_none());
-            self.oddities.late_older_frees +=
-                u64::from(removed.is_none() && self.window.is_late(event.start_ns));
+            if removed.is_none() && self.window.is_late(event.start_ns) {
+                *self.late_older_frees.entry((is_tensor, memory.space())).or_default() += 1;
+            }
             return Change { removed, added: None };
         };
         self.oddities.missed_frees += u64::from(removed.is_some());
@@ -211,6 +220,28 @@ impl Heap {
         self.live.insert(key(address), (size, block.site as u32));
         self.change(block, true, event.start_ns, step);
         Change { removed, added: Some(block) }
+    }
+
+    /// Takes in an event from outside the wanted steps. One from before them decides what is live
+    /// as they begin, and nothing else.
+    pub fn add_unwanted(&mut self, event: &Event) {
+        if !self.window.comes_after(event.start_ns) {
+            return;
+        }
+        let Change { removed, added } = self.add(event, None);
+        for block in removed.into_iter().chain(added) {
+            let site = &mut self.sites[block.site];
+            site.allocated = Amount::default();
+            self.pools[site.pool].set_peak(event.start_ns);
+        }
+    }
+
+    /// Whether so many older blocks of its kind were freed late that it may only be replacing them.
+    pub fn may_be_replacing(&self, site: &Site) -> bool {
+        let Pool { space, is_tensors, .. } = self.pools[site.pool].pool;
+        // Half of the rises are in the window's second half.
+        let is_enough = |frees: &u64| 4 * frees >= site.growth.rises();
+        self.late_older_frees.get(&(is_tensors, space)).is_some_and(is_enough)
     }
 
     /// The pool that a block is in.
@@ -249,8 +280,7 @@ impl Heap {
             amount.add(block.size);
         }
         if usage.live.bytes > usage.peak_bytes {
-            (usage.peak_bytes, usage.peak_ns, usage.peaks) =
-                (usage.live.bytes, time_ns, usage.peaks + 1);
+            usage.set_peak(time_ns);
         }
     }
 

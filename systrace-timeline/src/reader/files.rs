@@ -64,8 +64,13 @@ fn list_job(folder: &Path) -> Result<JobFiles, OpenError> {
     let is_stream = |path: &PathBuf| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pid-"))
     };
+    let mut named: Vec<_> = folders(folder)?.into_iter().filter(is_stream).collect();
+    // A process that turns out to be a rank moves to its own stream from that of an older one.
+    named.sort_by_cached_key(|path| {
+        path.to_string_lossy().rsplit_once('-').and_then(|(_, id)| id.parse::<u32>().ok())
+    });
     let mut streams = Vec::new();
-    for stream in folders(folder)?.into_iter().filter(is_stream) {
+    for stream in named {
         streams.push(segments(&stream, EVENTS)?);
     }
     streams.retain(|segments| !segments.is_empty());

@@ -1,7 +1,8 @@
 //! Giving the same collective the same group and number on every rank, where the daemon could not.
 //!
 //! A rank numbers the calls of a communicator from the first that it saw. Two such runs belong
-//! together if, at the shift that their steps suggest, they agree in operation and size.
+//! together if, at the shift that their steps suggest, they agree in operation and size. Two
+//! recordings have no steps in common, so there the shift is the one that their clocks suggest.
 
 use std::{collections::BTreeMap, convert::Infallible, hash::BuildHasher as _, sync::Arc};
 
@@ -16,9 +17,14 @@ pub const SEQUENCE_NUMBERS: &str = "sequence numbers of collectives";
 /// So many calls of a run are kept from its start, and again after each loss.
 const WINDOW: usize = 4096;
 const MAX_WINDOWS: usize = 32;
+/// Losses this close are one burst.
+const BURST_NS: u64 = 10_000_000;
 /// Ranks that hang often disagree at the end, and that is when their numbers matter most.
 const MIN_AGREEMENT: f64 = 0.8;
 const MAX_SHIFTS_TRIED: usize = 4;
+
+/// The start of a recording, and a process's id there.
+type Owner = (u64, u32);
 
 /// An unbroken count of one process's. Collectives sort before sends and receives.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -26,7 +32,7 @@ struct Run {
     /// The peer, and the operation.
     lane: Option<(u64, Arc<str>)>,
     gaps: u64,
-    process: u32,
+    process: Owner,
     group: Arc<str>,
 }
 
@@ -35,6 +41,7 @@ struct Call {
     /// Of its operation, size and type.
     digest: u64,
     step: Option<u64>,
+    /// In Unix time, as are all times here.
     start_ns: u64,
 }
 
@@ -43,6 +50,8 @@ struct Seen {
     /// By their own numbers.
     calls: BTreeMap<i64, Call>,
     is_exact: bool,
+    /// What its launcher calls the training job.
+    launch: String,
     window: (usize, usize),
 }
 
@@ -53,41 +62,36 @@ struct Class {
     members: Vec<(Run, i64)>,
 }
 
-/// What is to change in the collectives of one job.
+/// What is to change in the collectives of some recordings.
 #[derive(Debug, Default)]
 pub struct Sequences {
     changes: HashMap<Run, (Arc<str>, i64)>,
 }
 
 impl Sequences {
-    /// Reads all the job's events if any of its collectives need it, and else none.
-    pub fn of(job: &Job) -> Self {
-        if job.statuses.values().all(|status| status.subject != SEQUENCE_NUMBERS) {
+    /// Reads all their events if any collective needs it, and else none.
+    pub fn of(jobs: &[Job]) -> Self {
+        let mut statuses = jobs.iter().flat_map(|job| job.statuses.values());
+        if statuses.all(|status| status.subject != SEQUENCE_NUMBERS) {
             return Self::default();
         }
-        let is_a_gap = |loss: &&crate::proto::Loss| loss.cause() == Cause::RingFull;
-        let mut gaps: Vec<u64> =
-            job.losses.iter().filter(is_a_gap).map(|loss| loss.end_ns).collect();
-        gaps.sort_unstable();
-        gaps.truncate(MAX_WINDOWS);
-        let mut survey = Survey { gaps, ..Survey::default() };
-        for stream in &job.streams {
-            // Whoever reads the events next hears of the damage.
-            let Ok(()) = stream.read::<Infallible>(job, &mut Vec::new(), |events, _| {
-                for event in &events {
-                    let process = job.processes.get(&event.process);
-                    survey.add(event, || job.step_at(process?, event.origin_ns()));
-                }
-                Ok(())
-            });
+        let mut survey = Survey { gaps: gaps(jobs), ..Survey::default() };
+        for job in jobs {
+            for stream in &job.streams {
+                // Whoever reads the events next hears of the damage.
+                let Ok(()) = stream.read::<Infallible>(job, &mut Vec::new(), |events, _| {
+                    events.iter().for_each(|event| survey.add(job, event));
+                    Ok(())
+                });
+            }
         }
         survey.line_up()
     }
 
     /// The event with the group and number that other ranks give it, if those differ from its own.
-    pub fn apply(&self, event: &Event) -> Option<Event> {
+    pub fn apply(&self, job: &Job, event: &Event) -> Option<Event> {
         (event.estimated && !self.changes.is_empty()).then_some(())?;
-        let (run, number) = Run::of(event)?;
+        let (run, number) = Run::of(job, event)?;
         let (name, shift) = self.changes.get(&run)?;
         let mut event = event.clone();
         event.set(arg::GROUP, name.clone());
@@ -96,13 +100,25 @@ impl Sequences {
     }
 }
 
+/// The ends of the last bursts of lost events.
+fn gaps(jobs: &[Job]) -> Vec<u64> {
+    let ends = jobs.iter().flat_map(|job| {
+        let dropped = job.losses.iter().filter(|loss| loss.cause() == Cause::RingFull);
+        dropped.map(|loss| job.unix_ns(loss.end_ns))
+    });
+    let mut ends: Vec<_> = ends.collect();
+    ends.sort_unstable();
+    ends.dedup_by(|later, earlier| *later - *earlier < BURST_NS);
+    ends.split_off(ends.len().saturating_sub(MAX_WINDOWS))
+}
+
 impl Run {
-    fn of(event: &Event) -> Option<(Self, i64)> {
+    fn of(job: &Job, event: &Event) -> Option<(Self, i64)> {
         (event.role() == Some(Role::Collective)).then_some(())?;
         let run = Self {
             lane: event.number(arg::PEER).map(|peer| (peer, event.name.clone())),
             gaps: event.number(arg::GAPS).unwrap_or(0),
-            process: event.process,
+            process: (job.origin.realtime_ns, event.process),
             group: event.text(arg::GROUP)?.clone(),
         };
         Some((run, u32::try_from(event.number(arg::SEQ)?).ok()?.into()))
@@ -118,26 +134,33 @@ struct Survey {
     gaps: Vec<u64>,
     runs: BTreeMap<Run, Seen>,
     /// By process, when the first wait for the device ended after each call that is kept.
-    waits: HashMap<u32, Vec<u64>>,
-    awaits: foldhash::HashSet<u32>,
+    waits: HashMap<Owner, Vec<u64>>,
+    awaits: foldhash::HashSet<Owner>,
 }
 
 impl Survey {
-    fn add(&mut self, event: &Event, step: impl FnOnce() -> Option<u64>) {
-        if event.role() == Some(Role::DeviceWait) && self.awaits.remove(&event.process) {
-            self.waits.entry(event.process).or_default().extend(event.end_ns());
+    fn add(&mut self, job: &Job, event: &Event) {
+        let owner = (job.origin.realtime_ns, event.process);
+        if event.role() == Some(Role::DeviceWait) && self.awaits.remove(&owner) {
+            self.waits.entry(owner).or_default().extend(event.end_ns().map(|ns| job.unix_ns(ns)));
         }
-        let Some((run, number)) = Run::of(event) else { return };
+        let Some((run, number)) = Run::of(job, event) else { return };
         let operation = run.lane.is_none().then_some(&event.name);
-        let seen = self.runs.entry(run).or_default();
-        let window = self.gaps.partition_point(|&end_ns| end_ns <= event.start_ns);
+        let process = job.processes.get(&event.process);
+        let seen = self.runs.entry(run).or_insert_with(|| {
+            let launch = process.and_then(|process| Some(process.rank.as_ref()?.job.clone()));
+            Seen { launch: launch.unwrap_or_default(), ..Seen::default() }
+        });
+        let start_ns = job.unix_ns(event.start_ns);
+        let window = self.gaps.partition_point(|&end_ns| end_ns <= start_ns);
         seen.window = (window, if seen.window.0 == window { seen.window.1 + 1 } else { 1 });
         seen.is_exact = !event.estimated;
         if seen.window.1 <= WINDOW {
             let shape = (operation, event.number(arg::BYTES), event.text("dtype"));
             let digest = FixedState::default().hash_one(shape);
-            seen.calls.insert(number, Call { digest, step: step(), start_ns: event.start_ns });
-            self.awaits.insert(event.process);
+            let step = process.and_then(|process| job.step_at(process, event.origin_ns()));
+            seen.calls.insert(number, Call { digest, step, start_ns });
+            self.awaits.insert(owner);
         }
     }
 
@@ -149,7 +172,7 @@ impl Survey {
         });
         let mut classes: Vec<Class> = Vec::new();
         // What a communicator is called, once one of its runs is placed.
-        let mut names: HashMap<(u32, Arc<str>), Arc<str>> = HashMap::default();
+        let mut names: HashMap<(Owner, Arc<str>), Arc<str>> = HashMap::default();
         for (run, seen) in order {
             let known = names.get(&(run.process, run.group.clone())).cloned();
             let known = known.or_else(|| (!run.is_local()).then(|| run.group.clone()));
@@ -192,8 +215,10 @@ impl Survey {
     /// What to add to the numbers of `run` to get those of `reference`.
     fn shift(&self, reference: &Run, run: &Run) -> Option<i64> {
         let (theirs, ours) = (&self.runs[reference], &self.runs[run]);
+        let share_steps = reference.process.0 == run.process.0;
+        (theirs.launch == ours.launch && (share_steps || ours.overlaps(theirs))).then_some(())?;
         let mut votes: BTreeMap<i64, usize> = BTreeMap::new();
-        let step_starts: HashMap<_, _> = theirs.step_starts().collect();
+        let step_starts: HashMap<_, _> = theirs.step_starts().filter(|_| share_steps).collect();
         for (step, number) in ours.step_starts() {
             step_starts
                 .get(&step)
@@ -254,6 +279,11 @@ impl Seen {
         self.calls.values().next().map(|call| call.start_ns)
     }
 
+    fn overlaps(&self, other: &Self) -> bool {
+        let last_ns = |seen: &Self| seen.calls.values().next_back().map(|call| call.start_ns);
+        self.first_ns() <= last_ns(other) && other.first_ns() <= last_ns(self)
+    }
+
     /// The number of the first call of each step whose beginning was seen.
     fn step_starts(&self) -> impl Iterator<Item = (u64, i64)> {
         let pairs = self.calls.iter().zip(self.calls.iter().skip(1));
@@ -272,5 +302,73 @@ impl Seen {
             .filter_map(is_alike)
             .fold((0, 0), |(both, alike), is| (both + 1, alike + u32::from(is)));
         both > 0 && f64::from(alike) >= MIN_AGREEMENT * f64::from(both)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::{LedgerRow, Process};
+
+    const CALLS_PER_STEP: u64 = 3;
+
+    /// What `process` records of a communicator's calls from number `first` on.
+    fn calls(process: u32, group: &str, first: u64, scale: u64) -> Vec<(u64, Event)> {
+        let call = |number: u64| {
+            let name = "all_reduce".into();
+            let mut event = Event::open_span(process, 1, 10 * number, name, Role::Collective);
+            event.set(arg::GROUP, group);
+            event.set(arg::SEQ, number - first);
+            event.set(arg::BYTES, scale * (1 + number % CALLS_PER_STEP));
+            event.estimated = group.starts_with(arg::LOCAL_GROUP);
+            (number, event)
+        };
+        (first..20).map(call).collect()
+    }
+
+    /// Each run's group, and how far its new numbers are from the true ones.
+    fn line_up(runs: &[Vec<(u64, Event)>]) -> Vec<(String, i64)> {
+        let (mut job, step_ns) = (Job::default(), 10 * CALLS_PER_STEP);
+        let row = |step| LedgerRow {
+            step: Some(step),
+            start_ns: step * step_ns,
+            end_ns: (step + 1) * step_ns,
+            ..LedgerRow::default()
+        };
+        for id in [1, 2] {
+            job.processes.insert(id, Process { id, ..Process::default() });
+            job.ledgers.insert(id, (0..9).map(row).collect());
+        }
+        let mut survey = Survey::default();
+        runs.iter().flatten().for_each(|(_, event)| survey.add(&job, event));
+        let sequences = survey.line_up();
+        let outcome = |run: &Vec<(u64, Event)>| {
+            let (number, event) = &run[0];
+            let event = sequences.apply(&job, event).unwrap_or_else(|| event.clone());
+            let error = event.number(arg::SEQ).unwrap() as i64 - *number as i64;
+            (event.text(arg::GROUP).unwrap().to_string(), error)
+        };
+        runs.iter().map(outcome).collect()
+    }
+
+    #[test]
+    fn a_late_rank_takes_the_name_and_numbers_of_one_that_saw_it_all() {
+        let runs = [calls(1, "local-1", 7, 8), calls(2, "abc", 0, 8)];
+        assert_eq!(line_up(&runs), [("abc".into(), 0), ("abc".into(), 0)]);
+    }
+
+    #[test]
+    fn communicators_are_told_apart_by_their_sizes_whatever_each_rank_calls_them() {
+        let (small, large) = (8, 1000);
+        let [a, b, c, d] = &line_up(&[
+            calls(1, "local-1", 4, small),
+            calls(1, "local-2", 5, large),
+            calls(2, "local-1", 2, large),
+            calls(2, "local-2", 7, small),
+        ])[..] else {
+            unreachable!()
+        };
+        assert_eq!((a, b), (d, c));
+        assert_ne!(a.0, b.0);
     }
 }

@@ -122,6 +122,10 @@ impl<'a, W: Write> Perfetto<'a, W> {
 }
 
 impl<W: Write> Sink for Perfetto<'_, W> {
+    fn other_step(&mut self, place: Place<'_>, event: &Event) {
+        self.heaps.add_unwanted(place, event);
+    }
+
     fn numbers_collectives(&self) -> bool {
         true
     }

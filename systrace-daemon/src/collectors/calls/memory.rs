@@ -14,7 +14,7 @@ use systrace_timeline::{End, Event, Kind, Memory, Space, Value, arg};
 
 use super::frame::{Frame, Work};
 use crate::{
-    catalog::{Alloc, Field, Free},
+    catalog::{Alloc, Field, Free, Source},
     collectors::Output,
     stacks::Ticket,
 };
@@ -34,6 +34,8 @@ pub struct Allocation {
     address: Option<u64>,
     pool: Option<u64>,
     is_opaque: bool,
+    /// The caller had the address already.
+    is_registration: bool,
 }
 
 /// A free that has not returned.
@@ -47,6 +49,8 @@ struct Release {
 pub struct Holdings {
     live: HashMap<Key, Option<Memory>>,
     releases: HashMap<Key, Release>,
+    /// By address, how many frees are to come before the one that counts.
+    references: HashMap<u64, u32>,
     /// By thread.
     devices: HashMap<u32, u32>,
     pools: HashMap<u64, (i32, Option<u32>)>,
@@ -59,6 +63,31 @@ impl Holdings {
 
     pub fn thread_exited(&mut self, tid: u32) {
         self.devices.remove(&tid);
+    }
+
+    pub fn retain(&mut self, address: Option<u64>) {
+        if let Some(address) = address.filter(|_| self.references.len() < MAX_LIVE) {
+            *self.references.entry(address).or_default() += 1;
+        }
+    }
+
+    /// Keeps only what lost events cannot have changed.
+    pub fn lose_track(&mut self) {
+        let Self { mut devices, pools, .. } = mem::take(self);
+        if devices.values().min() != devices.values().max() {
+            devices.clear();
+        }
+        (self.devices, self.pools) = (devices, pools);
+    }
+
+    pub fn free_all(&mut self, free: impl Fn(Memory) -> Event, out: &mut Vec<Output>) {
+        for ((is_tensor, _), memory) in self.live.drain() {
+            let Some(mut event) = memory.map(&free) else { continue };
+            if is_tensor {
+                event.set(arg::TENSOR, true);
+            }
+            out.push(Output::Stacked(event, Ticket::missed()));
+        }
     }
 
     pub fn begin_alloc(&self, alloc: &Alloc, frame: &mut Frame) {
@@ -106,9 +135,17 @@ impl Holdings {
         let mut is_inner = false;
         for outer in outer.iter_mut().filter(|outer| outer.is_layer && frame.is_layer) {
             is_inner = true;
-            if let Work::Allocating { below, .. } = &mut outer.work {
-                below.retain(|allocation| allocation.address != address);
+            match &mut outer.work {
+                Work::Allocating { below, .. } => below.retain(|each| each.address != address),
+                Work::Nothing => return,
+                _ => {}
             }
+        }
+        if !free.is_tensor
+            && let Some(count) = self.references.remove(&key.1)
+        {
+            self.references.extend((count > 1).then_some((key.1, count - 1)));
+            return frame.work = Work::Nothing;
         }
         let was_live = self.live.remove(&key);
         if key.1 == 0 || (is_inner && was_live.is_none()) {
@@ -184,7 +221,9 @@ impl Holdings {
         if alloc.is_tensor {
             event.set(arg::TENSOR, true);
         }
-        Allocation { event, memory, address: None, pool, is_opaque: alloc.is_opaque }
+        let is_registration = matches!(alloc.address, Source::Entry(_)) && !alloc.is_tensor;
+        let is_opaque = alloc.is_opaque;
+        Allocation { event, memory, address: None, pool, is_opaque, is_registration }
     }
 
     fn absorb(&mut self, own: &mut Allocation, part: Allocation) {
@@ -207,9 +246,12 @@ impl Holdings {
     }
 
     fn count(&mut self, allocation: Allocation, frame: &Frame, out: &mut Vec<Output>) {
-        let Allocation { event, memory, address, .. } = allocation;
+        let Allocation { event, memory, address, is_registration, .. } = allocation;
         let memory = memory.map(|memory| Memory { address, ..memory });
         let key = (event.arg(arg::TENSOR).is_some(), address.unwrap_or(0));
+        if is_registration && self.live.contains_key(&key) {
+            return self.retain(address);
+        }
         // Another thread's free has evidently worked, and readers need it first.
         out.extend(self.releases.remove(&key).and_then(Release::output));
         if self.live.len() < MAX_LIVE && address.is_some() {

@@ -144,12 +144,20 @@ impl Calls {
             self.give_up(frame, how, time_ns, out);
         }
         self.ranges.end_all(how, time_ns, out);
-        (self.holdings, self.queue) = Default::default();
+        self.queue = Queue::default();
         if how == End::Lost {
+            self.holdings.lose_track();
             self.communicators.lose_count();
         } else {
-            (self.communicators, self.kernels) = Default::default();
+            (self.holdings, self.communicators, self.kernels) = Default::default();
         }
+    }
+
+    /// The process goes on as another program, without its memory.
+    pub fn execed(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
+        let free =
+            |memory| Event::new(self.process, tid, time_ns, "exec".into(), Kind::Free(memory));
+        self.holdings.free_all(free, out);
     }
 
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
@@ -185,7 +193,9 @@ impl Calls {
             Action::Connect(_) | Action::NameKernel { .. } => {
                 frame.work = Work::Noting(text.bytes.into(), text.address);
             }
-            Action::UseDevice { .. } | Action::Disconnect { .. } => frame.work = Work::Nothing,
+            Action::UseDevice { .. } | Action::Retain { .. } | Action::Disconnect { .. } => {
+                frame.work = Work::Nothing;
+            }
             _ => {}
         }
         self.queue.begin(&probe.action, frame, outer);
@@ -225,6 +235,7 @@ impl Calls {
             Action::Disconnect { communicator } => {
                 self.communicators.disconnect(communicator.number(&entry));
             }
+            Action::Retain { handle } => self.holdings.retain(handle.read(&entry, returned)),
             Action::UseDevice { device } => self.holdings.use_device(&entry, device),
             Action::NameKernel { handle, name } => {
                 self.kernels.name(handle.read(&entry, returned), name, &frame, context);

@@ -1,0 +1,120 @@
+//! Recognising a probed call's stack without unwinding it.
+//!
+//! Training makes its calls from the same places again and again. A stack is one that was seen
+//! before if it has the same Python frames, start and depth, and each return address in its place.
+
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+
+use super::{Capture, Ticket, capture::NativeStack, unwind::Unwound};
+use crate::{kernel::REGISTERS, target::Image};
+
+/// Backward runs many operators from one line, and some of those at the same depth.
+const MAX_ALIKE: usize = 16;
+/// With a ticket goes a resolved stack, of some kilobytes.
+const MAX_STACKS: usize = 2048;
+
+/// The return addresses of a stack, each with its distance from the stack pointer. It is empty if
+/// they do not tell the whole stack.
+#[derive(Clone, Default)]
+pub struct Trail(Arc<OnceLock<Vec<(u64, u64)>>>);
+
+#[derive(Default)]
+pub struct Familiar {
+    known: HashMap<Vec<u64>, Vec<(Trail, Ticket)>>,
+    count: usize,
+}
+
+impl Trail {
+    pub fn fill(&self, stack: &NativeStack, unwound: &Unwound, is_patched: bool) {
+        // The innermost may have its own in a register, and the root has none.
+        let callers = unwound.frames.split_last().map_or(&[][..], |(_, callers)| callers);
+        let saved = callers
+            .iter()
+            .enumerate()
+            .filter(|(index, frame)| *index > 0 || frame.return_slot.is_some());
+        let step =
+            |slot: Option<u64>| Some((slot?.wrapping_sub(stack.pointer()), stack.word(slot?)?));
+        let steps: Option<_> = saved.map(|(_, frame)| step(frame.return_slot)).collect();
+        let _ =
+            self.0.set(steps.filter(|_| unwound.is_seamless() && !is_patched).unwrap_or_default());
+    }
+
+    fn is_useless(&self) -> bool {
+        self.0.get().is_some_and(Vec::is_empty)
+    }
+
+    fn leads_through(&self, stack: &NativeStack) -> bool {
+        let is_there = |&(distance, address): &(u64, u64)| {
+            stack.word(stack.pointer().wrapping_add(distance)) == Some(address)
+        };
+        self.0.get().is_some_and(|steps| !steps.is_empty() && steps.iter().all(is_there))
+    }
+}
+
+impl Familiar {
+    pub fn knows(&self, pid: u32, image: &Image, capture: &Capture) -> bool {
+        let alike = key(pid, image, capture).and_then(|key| self.known.get(&key));
+        alike.is_some_and(|alike| find(alike, capture).is_some())
+    }
+
+    /// The ticket of the same stack, or else the one that `order` gets for this.
+    pub fn resolve(
+        &mut self,
+        pid: u32,
+        image: &Image,
+        capture: Capture,
+        order: impl FnOnce(Capture, Trail) -> Ticket,
+    ) -> Ticket {
+        let Some(key) = key(pid, image, &capture) else { return order(capture, Trail::default()) };
+        if self.count >= MAX_STACKS {
+            *self = Self::default();
+        }
+        let alike = self.known.entry(key).or_default();
+        if let Some(ticket) = find(alike, &capture) {
+            return ticket.clone();
+        }
+        let trail = Trail::default();
+        let ticket = order(capture, trail.clone());
+        alike.retain(|(trail, _)| !trail.is_useless());
+        if alike.len() < MAX_ALIKE && !ticket.is_void() {
+            alike.push((trail, ticket.clone()));
+        }
+        self.count += usize::from(alike.len() < MAX_ALIKE);
+        ticket
+    }
+}
+
+fn find<'a>(alike: &'a [(Trail, Ticket)], capture: &Capture) -> Option<&'a Ticket> {
+    let is_same = |(trail, _): &&(Trail, Ticket)| {
+        capture.native.as_ref().is_none_or(|stack| trail.leads_through(stack))
+    };
+    alike.iter().find(is_same).map(|(_, ticket)| ticket)
+}
+
+/// `None` for a sample, which seldom starts at the same instruction, and for a stack that has to
+/// be completed from the process.
+fn key(pid: u32, image: &Image, capture: &Capture) -> Option<Vec<u64>> {
+    let Capture { native, python, is_at_probe, .. } = capture;
+    let is_read = python.are_whole() && python.frames.iter().all(|frame| frame.code != 0);
+    (*is_at_probe && is_read).then_some(())?;
+    let python = image.python.as_deref();
+    let mut words =
+        vec![pid.into(), image.code.as_ptr() as u64, capture.python.frames.len() as u64];
+    for frame in &capture.python.frames {
+        // A shim's fields are whatever was on the stack.
+        let is_shim = python?.is_shim(frame);
+        (is_shim || frame.fingerprint != 0).then_some(())?;
+        let marks = u64::from(frame.fingerprint) << 8 | u64::from(frame.marker);
+        words.extend(if is_shim { [0; 3] } else { [frame.code, frame.instruction, marks] });
+    }
+    if let Some(NativeStack { user, bytes, start, .. }) = native {
+        let register = |index: u8| user.registers[usize::from(index)];
+        let depth = start.wrapping_add(bytes.len() as u64).wrapping_sub(register(REGISTERS.stack));
+        words.extend([depth, register(REGISTERS.instruction), REGISTERS.link.map_or(0, register)]);
+        let diversions = user.diversions.iter().take_while(|each| each.stack_pointer != 0);
+        words.extend(diversions.map(|each| each.return_address));
+    }
+    Some(words)
+}

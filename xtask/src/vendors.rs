@@ -1,0 +1,23 @@
+//! The vendors' real libraries that neither Debian nor PyTorch's own packages bring.
+
+use std::path::Path;
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::{setup, workspace::Workspace};
+
+/// HIP over HSA, and a CUDA driver that has the real exports and refuses every call.
+const CONDA_PACKAGES: [&str; 2] = ["hip-runtime-amd=6.3.3", "cuda-driver-dev_linux-64=13.2.75"];
+const TORCH_NPU: &str = "torch-npu==2.14.0";
+
+/// Leaves `vendors/conda` and `vendors/npu` in the cache.
+pub fn install(workspace: &Workspace, python: &Path) -> Result<()> {
+    let folder = workspace.cache.join("vendors");
+    setup::conda_packages(workspace, &folder.join("conda"), &CONDA_PACKAGES)?;
+    let npu = folder.join("npu");
+    setup::once(workspace, &npu, TORCH_NPU, || {
+        let pip = cmd!(workspace.shell, "{python} -m pip install --quiet --no-deps --no-compile");
+        Ok(pip.arg("--target").arg(&npu).arg(TORCH_NPU).run()?)
+    })
+}
