@@ -116,7 +116,8 @@ def copy_libraries(program, compiler, root):
     loader = re.findall(r"interpreter: /(.*)\]", headers)
     for path in loader + [f"lib/{name}" for name in re.findall(r"NEEDED.*\[(.*)\]", headers)]:
         found = Path(output_of(compiler, f"-print-file-name={Path(path).name}").strip())
-        if found.is_absolute() and not (root / path).exists():
+        is_there = (root / path).exists() or (root / "job" / found.name).exists()
+        if found.is_absolute() and not is_there:
             (root / path).parent.mkdir(exist_ok=True)
             copy_libraries(shutil.copy(found, root / path), compiler, root)
 

@@ -139,7 +139,7 @@ fn collect(edge: Edge, call: &mut Call, thread: Thread) {
     let is_begin = edge == Edge::ENTRY;
     call.header.kind = if is_begin { Kind::GC_BEGIN } else { Kind::GC_END };
     let stack = if is_begin { stack::send(&call.header, false) } else { Stack::Familiar };
-    watch::send_collection(stack, call.header, interpreter.collecting, thread);
+    watch::send_collection(stack, &call.header, interpreter.collecting, thread);
 }
 
 /// The address of the kernel's `pt_regs`.

@@ -36,15 +36,15 @@ fn watch(ctx: PerfEventContext) {
 #[inline(always)]
 fn handle(address: u64) -> Option<()> {
     let thread = Thread::current()?;
-    let mut header = thread.header(Kind::SAMPLE);
+    let header = thread.header(Kind::SAMPLE);
     let watch = sys::get_mut(&WATCHES, &SiteKey { address, pid: thread.pid.into() })?;
     let registers = Task(sys::current_task()).registers()?;
     let writer = read_kernel(registers, u32::from(REGISTERS.instruction) * 8)?;
     let value = written(address, registers, writer)?;
     let change = value.wrapping_sub(core::mem::replace(&mut watch.value, value)).cast_signed();
 
-    let mut reference = Reference::zeroed();
-    header.kind = match (watch.subject, value, change) {
+    let mut event = CountChange { header, code: address, writer, ..CountChange::zeroed() };
+    event.header.kind = match (watch.subject, value, change) {
         (Subject::COLLECTING, 0, _) => Kind::GC_END,
         (Subject::COLLECTING, ..) => Kind::GC_BEGIN,
         (Subject::CODE, 0, _) => {
@@ -53,36 +53,44 @@ fn handle(address: u64) -> Option<()> {
             Kind::CODE_FREED
         }
         (Subject::CODE, _, -1 | 1) => {
-            let interpreter = sys::get(&INTERPRETERS, &thread.pid)?;
-            let (layout, state) = (&interpreter.layout, stack::python_thread(thread.pid));
-            let words =
-                (0..REGISTERS.dwarf.len() as u32).map(|index| kernel_word(registers, 8 * index));
-            reference =
-                Reference::observe(layout, &UserMemory, state, address, watch, change > 0, words);
+            observe(&mut event, watch, registers, change > 0).then_some(())?;
             if change < 0 {
                 Kind::CODE_DROPPED
             } else {
-                reference.has(Reference::MAY_BE_CALL).then_some(Kind::CODE_TAKEN)?
+                event.reference.has(Reference::MAY_BE_CALL).then_some(Kind::CODE_TAKEN)?
             }
         }
         (Subject::CODE, ..) => Kind::CODE_JUMPED,
         _ => return None,
     };
 
-    let stack = match header.kind {
-        Kind::GC_BEGIN | Kind::CODE_TAKEN => send_stack(&header, watch),
+    let kind = event.header.kind;
+    let stack = match kind {
+        Kind::GC_BEGIN | Kind::CODE_TAKEN => send_stack(&event.header, watch),
         Kind::CODE_FREED => Stack::Novel,
         _ => Stack::Familiar,
     };
     if watch.subject == Subject::COLLECTING {
-        send_collection(stack, header, address, thread);
+        send_collection(stack, &event.header, address, thread);
     } else {
-        let counter = if header.kind == Kind::CODE_TAKEN { PYTHON_COUNTER } else { UNCOUNTED };
-        let event =
-            CountChange { header, resumed_ns: sys::now_ns(), code: address, writer, reference };
+        let counter = if kind == Kind::CODE_TAKEN { PYTHON_COUNTER } else { UNCOUNTED };
+        event.resumed_ns = sys::now_ns();
         ring::send_after(stack, &event, thread.process, counter);
     }
     Some(())
+}
+
+/// Returns whether the process has a Python. Inlined, it would leave too little stack for the
+/// functions that copy the thread's.
+#[inline(never)]
+fn observe(event: &mut CountChange, watch: &mut Watch, registers: u64, is_rise: bool) -> bool {
+    let pid = event.header.pid;
+    let Some(interpreter) = sys::get(&INTERPRETERS, &pid) else { return false };
+    let (layout, state) = (&interpreter.layout, stack::python_thread(pid));
+    let words = (0..REGISTERS.dwarf.len() as u32).map(|index| kernel_word(registers, 8 * index));
+    event.reference =
+        Reference::observe(layout, &UserMemory, state, event.code, watch, is_rise, words);
+    true
 }
 
 #[inline(always)]
@@ -96,8 +104,8 @@ fn send_stack(header: &Header, watch: &mut Watch) -> Stack {
 
 /// `collecting` is the address of the collector's flag.
 #[inline(never)]
-pub fn send_collection(stack: Stack, header: Header, collecting: u64, thread: Thread) {
-    let mut event = Collection { header, ..Collection::zeroed() };
+pub fn send_collection(stack: Stack, header: &Header, collecting: u64, thread: Thread) {
+    let mut event = Collection { header: *header, ..Collection::zeroed() };
     let stats = collecting.wrapping_sub(size_of_val(&event.stats) as u64);
     sys::copy_user(&mut event.stats, stats);
     let counter = if header.kind == Kind::GC_BEGIN { GC_COUNTER } else { UNCOUNTED };
