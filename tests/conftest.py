@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import cgroups
 import pytest
 import pythons
 import stand_ins
@@ -65,6 +66,29 @@ def accelerated(rig, runtimes):
         return job
 
     return start
+
+
+@pytest.fixture
+def stalling(rig, runtimes):
+    """Starts stalls.py, and returns once it waits for a line."""
+
+    def start(python=sys.executable, *flags, **options):
+        command = [python, *flags, WORKLOADS / "stalls.py", runtimes]
+        job = rig.start(*command, env={"RANK": "0"}, cwd=rig.folder, **options)
+        job.answer()
+        return job
+
+    return start
+
+
+@pytest.fixture
+def cgroup(rig):
+    """Makes one for a controller, below this process's own."""
+    made = []
+    yield lambda controller: made.append(cgroups.Cgroup(controller)) or made[-1]
+    rig.close()
+    for each in made:
+        each.remove()
 
 
 @pytest.fixture(scope="session")

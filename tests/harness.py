@@ -163,6 +163,18 @@ class Daemon:
         self.process.send_signal(how)
         self.wait(-how if how == signal.SIGKILL else 0)
 
+    def control(self, *words):
+        return run(SYSTRACE, *words, "--socket", self.output)
+
+    def switch(self, *words):
+        result = self.control(*words)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def collector(self, name):
+        collectors = json.loads(self.switch("status", "--json"))["collectors"]
+        return next(collector for collector in collectors if collector["name"] == name)
+
     @contextlib.contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -222,7 +234,10 @@ class Rig:
         number = len(self.processes)
         output, log = output or self.folder / f"out{number}", self.folder / f"daemon{number}.log"
         with log.open("w") as stderr:
-            command = [*before, program, "--output", output, *arguments]
+            # What the guard sheds depends on the machine's speed.
+            has_budget = any(str(word).startswith("--budget") for word in arguments)
+            budget = [] if has_budget else ["--budget=off"]
+            command = [*before, program, "--output", output, *budget, *arguments]
             return Daemon(self.start(*command, stderr=stderr, **options), output, log)
 
     def trace(self, job, *arguments, **options):

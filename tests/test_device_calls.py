@@ -224,7 +224,9 @@ def test_any_function_can_be_selected_by_pattern(rig, accelerated, vendor):
     [
         (["--api=hip.*"], "with * for any text"),
         (["--api=hip*", "--disable=api"], "Leave out one of the two"),
-        (["--budget=1%"], "off"),
+        (["--budget=1"], "such as 1%, or off"),
+        (["--set=events=a"], "no collector in --enable takes"),
+        (["--enable=ftrace"], "say what to trace"),
     ],
 )
 def test_a_wrong_window_is_refused(flags, message):

@@ -1,4 +1,4 @@
-"""One scenario on this kernel, and on Linux 5.10 for x86-64 and for aarch64 in QEMU."""
+"""One scenario on this kernel, and in QEMU on Linux 5.10 for both architectures and on 6.12."""
 
 import io
 import json
@@ -38,10 +38,11 @@ INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/bin LD_LIBRARY_PATH=/lib:$(echo /lib/*-linux-gnu):$(echo /usr/lib/*-linux-gnu)
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
-cd /job && sh -e /scenario.sh /systrace-daemon /usr/bin/python3.9
+programs="/systrace-daemon /usr/bin/python3.9"
+cd /job && sh -e /scenario.sh $programs && sh -e /kernel.sh $programs $TRACER
 echo "status $? on $(uname -rm)"
-cat out.log python-out.log
-echo BEGIN; tar c -f - out answers python-out python-answers | gzip | xxd -p; echo END
+cat *.log
+echo BEGIN; tar c -f - *out *answers | gzip | xxd -p; echo END
 poweroff -f
 """
 
@@ -97,8 +98,36 @@ def check_python(folder):
     assert [span["estimated"] for span in spans] == [False]
 
 
+def check_waits(folder, has_swap):
+    recorded = events(folder / "kernel-out")
+    helper = json.loads((folder / "kernel-answers").read_text().splitlines()[1])[0]
+    for role, function in [("gil_wait", "hog_the_gil"), ("lock_wait", "hold")]:
+        waits = [wait["args"] for wait in select(recorded, role=role)]
+        stacks = [w.get("holder_stack", []) for w in waits if w.get("holder_tid") == helper]
+        assert any(function in functions(stack) for stack in stacks)
+    (read,) = [call for call in select(recorded, name="read") if call["args"]["bytes"] == 77]
+    assert read["args"].items() >= {"path": "/job/fifo", "blocked": True, "returned": 1}.items()
+    assert select(recorded, role="paging", name="compaction") and select(recorded, name="cpu_ns")
+    assert any("throttled" in wait["args"] for wait in select(recorded, role="run_queue"))
+
+    is_inside = lambda call: read["start_ns"] < call["start_ns"] + 1000 < read["end_ns"]  # noqa: E731
+    calls = [
+        select(recorded, name=name, tid=read["tid"]) for name in ("vfs_read", "rw_verify_area")
+    ]
+    (outer,), (inner,) = (filter(is_inside, each) for each in calls)
+    if has_swap:
+        assert (
+            outer["start_ns"] <= inner["start_ns"] + 1000 < inner["end_ns"] + 1e6 < outer["end_ns"]
+        )
+        faults = select(recorded, name="major fault")
+        assert any("swap_in" in f["args"] and "swap_in" in functions(f["stack"]) for f in faults)
+    else:
+        assert (outer["kind"], inner["args"]["detail"]) == ("instant", "<-vfs_read")
+
+
 def build_jobs(folder, compiler):
-    shutil.copy(TESTS / "workloads/scripted.py", folder)
+    for script in ("scripted.py", "stalls.py"):
+        shutil.copy(TESTS / "workloads" / script, folder)
     build_chain(folder, compiler.replace("g++", "gcc"))
     return build_puppet(folder, compiler)
 
@@ -123,9 +152,21 @@ def copy_libraries(program, compiler, root):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", MACHINES)
-def test_on_linux_5_10(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "version"), [("x86_64", "5.10"), ("aarch64", "5.10"), ("x86_64", "6.12")]
+)
+def test_in_qemu(architecture, version, tmp_path):
     compiler, machine, console = MACHINES[architecture]
+    # Only this one has a function graph in an instance, and a disk driver that is built in.
+    is_recent = version == "6.12"
+    tracer = "function_graph" if is_recent else "function"
+    (tmp_path / "swap").write_bytes(bytes(64 << 20) * is_recent)
+    disk = [
+        "-drive",
+        f"file={tmp_path}/swap,if=none,id=a,format=raw",
+        "-device",
+        "nvme,drive=a,serial=1",
+    ]
     parts = Path(os.environ["SYSTRACE_CACHE"]) / "vm" / architecture
     root = tmp_path / "root"
     shutil.copytree(parts / "python", root, symlinks=True)
@@ -133,6 +174,7 @@ def test_on_linux_5_10(architecture, tmp_path):
         (root / name).mkdir()
     shutil.copy(parts / "busybox", root / "bin")
     shutil.copy(SCENARIO, root)
+    shutil.copy(TESTS / "workloads/kernel.sh", root)
     for program in (
         shutil.copy(parts / "systrace-daemon", root),
         build_jobs(root / "job", compiler),
@@ -146,16 +188,17 @@ def test_on_linux_5_10(architecture, tmp_path):
 
     screen = run(
         *(f"qemu-system-{architecture}", *machine, "-accel", "tcg", "-m", "1G", "-smp", "2"),
-        *("-nic", "none", "-nographic", "-no-reboot"),
-        *("-kernel", parts / "vmlinuz", "-initrd", tmp_path / "initramfs"),
-        *("-append", f"console={console} loglevel=1 panic=-1"),
+        *("-nic", "none", "-nographic", "-no-reboot", *disk * is_recent),
+        *("-kernel", parts / f"vmlinuz-{version}", "-initrd", tmp_path / "initramfs"),
+        *("-append", f"console={console} loglevel=1 panic=-1 TRACER={tracer}"),
         input="",
         errors="replace",
         timeout=400,
     ).stdout
-    assert re.search(rf"status 0 on 5\.10\.\S+ {architecture}", screen), screen
+    assert re.search(rf"status 0 on {version}\.\S+ {architecture}", screen), screen
     archive = bytes.fromhex(screen.partition("BEGIN\n")[2].partition("\nEND\n")[0])
     with tarfile.open(fileobj=io.BytesIO(archive)) as results:
         results.extractall(tmp_path, filter="data")
     check_scenario(tmp_path)
     check_python(tmp_path)
+    check_waits(tmp_path, has_swap=is_recent)

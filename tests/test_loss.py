@@ -6,6 +6,8 @@ import signal
 import pytest
 from harness import events, report, select, wait_for
 
+ONLY_STAGES = "--disable=sched,stacks,memory,paging"
+
 
 def lost(recorded, **fields):
     return sum(loss["args"]["count"] for loss in select(recorded, kind="loss", **fields))
@@ -76,7 +78,7 @@ def test_a_child_is_followed_although_its_fork_was_dropped(rig, puppet):
 
 
 def test_the_disk_cap_deletes_the_oldest_events_and_counts_them(rig, puppet):
-    daemon = rig.trace(puppet, "--max-disk=128KiB", "--disable=sched,stacks", "--ring-size=64MiB")
+    daemon = rig.trace(puppet, "--max-disk=128KiB", ONLY_STAGES, "--ring-size=64MiB")
     puppet.ask("train 5")
     for _ in range(16):
         puppet.ask("ranges 4000")
@@ -97,7 +99,7 @@ def test_the_disk_cap_deletes_the_oldest_events_and_counts_them(rig, puppet):
 def test_a_disk_that_fills_costs_a_counted_loss_and_one_message(
     rig, puppet, small_disk, room_returns
 ):
-    daemon = rig.trace(puppet, "--disable=sched,stacks", output=small_disk / "out")
+    daemon = rig.trace(puppet, ONLY_STAGES, output=small_disk / "out")
     puppet.ask("range before")
     wait_for(lambda: select(events(daemon.output), name="before"), "the first flush")
     with (small_disk / "filler").open("wb", buffering=0) as filler:

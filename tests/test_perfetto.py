@@ -39,7 +39,9 @@ def export(folder, trace):
 
 def without_waits(slices):
     """The samples of one wait share an instant in Perfetto, and have a line each in JSON."""
-    return sorted(row for row in slices if row[1:3] != ("sample", "blocked"))
+    return sorted(
+        row for row in slices if row[1:3] != ("sample", "blocked") and row[1] != "counter"
+    )
 
 
 def as_slice(event):
@@ -65,7 +67,8 @@ def test_every_field_is_one_that_perfetto_defines(ddp, tmp_path):
         return counts[0] if counts else 1
 
     begun = [p.track_event for p in trace.packet if p.track_event.HasField("name_iid")]
-    assert sum(map(count, begun)) == len(ddp.events)
+    readings = [p for p in trace.packet if p.track_event.HasField("double_counter_value")]
+    assert sum(map(count, begun)) + len(readings) == len(ddp.events)
 
 
 @pytest.mark.slow
@@ -84,7 +87,7 @@ def test_the_ui_shows_every_span_of_a_ddp_job(ddp, tmp_path):
     for rank in (0, 1):
         pid = ddp.logs[rank][0]["pid"]
         assert names[pid].startswith(f"rank {rank}: ddp.py")
-        assert {category for owner, category, *_ in slices if owner == pid} == {
+        assert {category for owner, category, *_ in slices if owner == pid} >= {
             *("step", "data", "forward", "backward", "optimizer", "range"),
             *("collective", "peer_wait", "off_cpu", "run_queue", "sample", "gc"),
         }

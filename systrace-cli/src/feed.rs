@@ -4,8 +4,8 @@ use std::io;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use systrace_timeline::{
-    End, Event, Job, Recording, Role, Sequences, Stream, Value,
-    proto::{LedgerRow, Loss, Process, process::Part},
+    End, Event, Job, Kind, Recording, Role, Sequences, Stream, Value,
+    proto::{Change, LedgerRow, Loss, Process, process::Part},
 };
 
 use crate::{filter::Filter, json_name, report::is_of_stacks};
@@ -99,6 +99,9 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
                 .filter(|row| row.is_whole_step())
                 .try_for_each(|row| offer(&step_span(row)))?;
         }
+        if let Some(process) = job.ranks().into_iter().find(|process| filter.has_process(process)) {
+            job.changes.iter().try_for_each(|change| offer(&change_mark(process, change)))?;
+        }
         for stream in &job.streams {
             stream.read(job, damage, |events, bytes| {
                 progress.inc(bytes);
@@ -115,6 +118,14 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
     Ok(count)
 }
 
+fn change_mark(process: &Process, change: &Change) -> Event {
+    let name = format!("systrace: {} {}", change.collector, json_name(change.mode())).into();
+    let mut mark = Event::new(process.id, 0, change.time_ns, name, Kind::Instant { size: None });
+    mark.set("by", &*json_name(change.author()));
+    mark.set("detail", &*change.detail);
+    mark
+}
+
 fn step_span(row: &LedgerRow) -> Event {
     let mut span = Event::open_span(row.process, row.tid, row.start_ns, "step".into(), Role::Step);
     for share in &row.shares {
@@ -123,6 +134,7 @@ fn step_span(row: &LedgerRow) -> Event {
             Value::Real(share.ns as f64 / 1e6),
         ));
     }
+    row.totals.iter().for_each(|(name, &total)| span.set(name, total));
     if row.after_loss {
         span.args.push(("after_loss".into(), Value::Flag(true)));
     }

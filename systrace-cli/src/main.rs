@@ -1,5 +1,6 @@
 //! `systrace`: reports on recordings and exports them. It needs no privilege.
 
+mod control;
 mod export;
 mod feed;
 mod filter;
@@ -17,9 +18,11 @@ use std::{
 
 use anyhow::Result;
 use clap::Parser;
+use systrace_control::{Request, parse_setting};
 use systrace_timeline::{Printable, Recording};
 
 use crate::{
+    control::Daemon,
     export::{Format, ProfileOptions},
     filter::Filter,
     memory::MemoryReport,
@@ -27,10 +30,44 @@ use crate::{
     stacks::Stacks,
 };
 
-/// Reads the recordings that systrace-daemon makes, also while they are being written.
+/// Reads the recordings that systrace-daemon makes, also while they are being written, and
+/// controls a running daemon.
 #[derive(Parser)]
 #[command(name = "systrace", version)]
 enum Command {
+    #[command(flatten)]
+    Read(Reading),
+    /// Print what each collector of a running daemon does, and what it costs
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Turn a collector of a running daemon on. This needs root
+    Enable {
+        /// As `systrace status` lists them
+        #[arg(value_name = "NAME")]
+        collector: String,
+        /// duration=SECONDS, which is 10 for a window and 0 for no limit, and the collector's own
+        #[arg(value_name = "KEY=VALUE", value_parser = parse_setting)]
+        settings: Vec<(String, String)>,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// Turn a collector of a running daemon off. This needs root
+    Disable {
+        /// As `systrace status` lists them
+        #[arg(value_name = "NAME")]
+        collector: String,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+}
+
+#[derive(clap::Subcommand)]
+enum Reading {
     /// Print each rank's step times and where that time went
     Report {
         /// A daemon's --output, or one job's folder in it
@@ -102,20 +139,31 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
-    let (Command::Report { folders, .. }
-    | Command::Stacks { folders, .. }
-    | Command::Memory { folders, .. }
-    | Command::Export { folders, .. }) = &command;
+    match command {
+        Command::Read(reading) => read(reading),
+        Command::Status { json, daemon } => print(&daemon.status()?, json),
+        Command::Enable { collector, settings, daemon } => {
+            daemon.change(&Request::Enable { collector, settings: settings.into_iter().collect() })
+        }
+        Command::Disable { collector, daemon } => daemon.change(&Request::Disable { collector }),
+    }
+}
+
+fn read(command: Reading) -> Result<()> {
+    let (Reading::Report { folders, .. }
+    | Reading::Stacks { folders, .. }
+    | Reading::Memory { folders, .. }
+    | Reading::Export { folders, .. }) = &command;
     let mut recording = Recording::open(folders)?;
     match command {
-        Command::Report { json, .. } => print(&Report::of(&recording), json)?,
-        Command::Stacks { full, json, filter, .. } => {
+        Reading::Report { json, .. } => print(&Report::of(&recording), json)?,
+        Reading::Stacks { full, json, filter, .. } => {
             print(&Stacks::of(&mut recording, &filter, full)?, json)?
         }
-        Command::Memory { top, json, filter, .. } => {
+        Reading::Memory { top, json, filter, .. } => {
             print(&MemoryReport::of(&mut recording, &filter, top)?, json)?
         }
-        Command::Export { format, output, filter, profile, .. } => {
+        Reading::Export { format, output, filter, profile, .. } => {
             export::run(
                 &mut recording,
                 format.unwrap_or_else(|| Format::for_file(&output)),

@@ -22,15 +22,15 @@ impl Kind {
     pub const EXEC: Self = Self(2);
     /// A thread ended, and others remain.
     pub const THREAD_EXIT: Self = Self(3);
-    /// The last thread ended.
+    /// The last thread ended: an [`Exit`].
     pub const PROCESS_EXIT: Self = Self(4);
     /// The thread left the CPU to wait: a [`SwitchOut`].
     pub const BLOCKED: Self = Self(5);
     /// The thread left the CPU while it could still run: a [`SwitchOut`].
     pub const PREEMPTED: Self = Self(6);
-    /// The thread joined a run queue.
+    /// The thread joined a run queue: a [`Wakeup`].
     pub const WOKEN: Self = Self(7);
-    /// The thread got a CPU.
+    /// The thread got a CPU: a [`SwitchIn`].
     pub const SCHEDULED: Self = Self(8);
     /// The thread entered a probed function: a [`Call`] or a [`CallWithText`].
     pub const ENTER: Self = Self(9);
@@ -58,6 +58,16 @@ impl Kind {
     pub const GC_END: Self = Self(20);
     /// A thread started another. It names the new one.
     pub const THREAD_START: Self = Self(21);
+    /// A [`Stall`](crate::wait::Stall).
+    pub const STALL: Self = Self(22);
+    /// A [`Holder`](crate::wait::Holder).
+    pub const HOLDER: Self = Self(23);
+    /// The thread blocks in a [`FileCall`](crate::wait::FileCall).
+    pub const FILE_STALL: Self = Self(24);
+    /// It enters one.
+    pub const FILE_CALL: Self = Self(25);
+    /// A [`FileReturn`](crate::wait::FileReturn).
+    pub const FILE_RETURN: Self = Self(26);
 }
 
 /// The start of every event.
@@ -101,6 +111,56 @@ pub struct SwitchOut {
     pub cpu_ns: u64,
     /// Its current name, padded with NULs.
     pub name: [u8; 16],
+    /// What interrupts took of its time on the CPU.
+    pub interrupt_ns: u64,
+    /// If it was preempted, 1 if its cgroup has used up its CPU time.
+    pub is_throttled: u64,
+    /// If it was preempted, who gets the CPU.
+    pub next: Neighbour,
+}
+
+/// A thread getting a CPU.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SwitchIn {
+    /// Names the thread.
+    pub header: Header,
+    /// Who had the CPU.
+    pub previous: Neighbour,
+}
+
+/// A thread joining a run queue.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Wakeup {
+    /// Names the thread.
+    pub header: Header,
+    /// As in [`SwitchOut`].
+    pub is_throttled: u64,
+}
+
+/// Any thread of the host. All zeros if the CPU is idle.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Neighbour {
+    /// Zero outside the daemon's pid namespace.
+    pub pid: u32,
+    /// Likewise.
+    pub tid: u32,
+    /// Padded with NULs.
+    pub name: [u8; 16],
+}
+
+/// The end of a process.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Exit {
+    /// Names its last thread.
+    pub header: Header,
+    /// As `wait` gives it.
+    pub status: u32,
+    /// 1 if the kernel killed it for want of memory.
+    pub is_oom_kill: u32,
 }
 
 /// The entry to, or a return from, a probed function.

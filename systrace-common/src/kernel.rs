@@ -17,6 +17,10 @@ pub struct TaskLayout {
     pub signal: u32,
     /// `signal_struct.live`
     pub signal_live: u32,
+    /// `task_struct.exit_code`
+    pub exit_code: u32,
+    /// `signal_struct.oom_mm`
+    pub signal_oom: u32,
 }
 
 /// What the scheduler's programs need besides.
@@ -29,6 +33,50 @@ pub struct SchedLayout {
     pub flags: u32,
     /// `task_struct.se.sum_exec_runtime`
     pub cpu_time: u32,
+    /// `task_struct.comm`
+    pub name: u32,
+    /// `task_struct.se.cfs_rq`, or zero in a kernel that cannot throttle
+    pub queue: u32,
+    /// `cfs_rq.throttle_count`
+    pub queue_throttles: u32,
+}
+
+/// What naming a descriptor's file needs.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct FileLayout {
+    /// `task_struct.files`
+    pub files: u32,
+    /// `files_struct.fdt`
+    pub table: u32,
+    /// `fdtable.max_fds`
+    pub table_size: u32,
+    /// `fdtable.fd`
+    pub table_files: u32,
+    /// `file.f_inode`
+    pub file_inode: u32,
+    /// `file.f_path.dentry`
+    pub file_entry: u32,
+    /// `file.f_path.mnt`
+    pub file_mount: u32,
+    /// `inode.i_mode`
+    pub inode_mode: u32,
+    /// `dentry.d_parent`
+    pub entry_parent: u32,
+    /// `dentry.d_name.name`
+    pub entry_name: u32,
+    /// `mount.mnt`
+    pub mount_public: u32,
+    /// `mount.mnt.mnt_root`
+    pub mount_root: u32,
+    /// `mount.mnt_parent`
+    pub mount_parent: u32,
+    /// `mount.mnt_mountpoint`
+    pub mount_point: u32,
+    /// `task_struct.ioac.syscr`, or zero in a kernel that does not count
+    pub reads: u32,
+    /// `task_struct.ioac.syscw`, likewise
+    pub writes: u32,
 }
 
 /// What reading stacks needs besides.

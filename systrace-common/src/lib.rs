@@ -8,4 +8,5 @@ pub mod probe;
 pub mod process;
 pub mod python;
 pub mod stack;
+pub mod wait;
 pub mod watch;

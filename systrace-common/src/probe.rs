@@ -32,6 +32,8 @@ pub struct Site {
     /// The [`lost`](crate::process::Followed::lost) counter to raise if the ring is full, or
     /// [`UNCOUNTED`](crate::process::UNCOUNTED).
     pub counter: u16,
+    /// The collector that is charged with its hits.
+    pub payer: u32,
     /// Numbers to send at the entry.
     pub values: [Fetch; MAX_VALUES],
     /// The address of a string to send at the entry.
@@ -107,6 +109,8 @@ pub struct Registers {
     /// Where to build a returned C++ object. Where there is no such register, that address is
     /// a hidden first argument.
     pub result: Option<u8>,
+    /// The number of the system call that a thread is in, in the low half.
+    pub syscall: u8,
     /// All general registers, in the order of their numbers in DWARF.
     pub dwarf: &'static [u8],
 }
@@ -119,6 +123,7 @@ pub const X86_64: Registers = Registers {
     instruction: 16,
     link: None,
     result: None,
+    syscall: 15,
     dwarf: &[10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0],
 };
 
@@ -130,6 +135,7 @@ pub const AARCH64: Registers = Registers {
     instruction: 32,
     link: Some(30),
     result: Some(8),
+    syscall: 35,
     dwarf: &[
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
         25, 26, 27, 28, 29, 30, 31,

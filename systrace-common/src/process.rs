@@ -6,8 +6,8 @@ use bytemuck::{Pod, Zeroable};
 
 /// Processes that can be followed at once.
 pub const MAX_PROCESSES: u32 = 4096;
-/// Loss counters per process, one for each collector.
-pub const COUNTERS: usize = 24;
+/// Each collector has a number below this, for its counters and its [`Switches`].
+pub const COUNTERS: usize = 26;
 /// The loss counter of the scheduler's events.
 pub const SCHED_COUNTER: u16 = 0;
 /// That of samples.
@@ -16,6 +16,16 @@ pub const STACKS_COUNTER: u16 = 1;
 pub const PYTHON_COUNTER: u16 = 2;
 /// That of garbage collections.
 pub const GC_COUNTER: u16 = 3;
+/// That of waits for the GIL.
+pub const GIL_COUNTER: u16 = 4;
+/// That of waits for locks.
+pub const LOCKS_COUNTER: u16 = 5;
+/// That of file calls that block.
+pub const IO_COUNTER: u16 = 6;
+/// That of faults, reclaim and compaction.
+pub const PAGING_COUNTER: u16 = 7;
+/// That of all file calls.
+pub const IO_CALLS_COUNTER: u16 = 8;
 /// Stands for no counter. Only an event that begins a record is counted, so that recorded plus
 /// lost equals produced.
 pub const UNCOUNTED: u16 = u16::MAX;
@@ -33,6 +43,20 @@ pub struct Followed {
     pub exited: u32,
     /// Events of any kind that did not fit in the ring.
     pub drops: u64,
-    /// Records that were never begun because of that, by collector.
-    pub lost: [u64; COUNTERS],
+    /// Records that were never begun because of that, by collector. These wrap, as do the next.
+    pub lost: [u32; COUNTERS],
+    /// How often each collector's programs have run for it.
+    pub hits: [u32; COUNTERS],
+    /// The time that they took.
+    pub spent_ns: [u32; COUNTERS],
+}
+
+/// A bit for each collector.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Switches {
+    /// It begins no record.
+    pub off: u32,
+    /// It takes no stack.
+    pub stackless: u32,
 }

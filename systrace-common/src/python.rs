@@ -11,7 +11,7 @@ pub const MAX_FRAMES: usize = 1024;
 /// Holds what is read of a frame.
 pub const HEAD_WORDS: usize = 16;
 /// `pthread_self` is the thread pointer on x86-64, and this close below it on aarch64.
-const MAX_PTHREAD_BYTES: u64 = 4096;
+pub const MAX_PTHREAD_BYTES: u64 = 4096;
 /// From 3.14, the low bit of a reference in a frame says whether it is counted.
 const REFERENCE_TAG: u64 = 1;
 
@@ -91,8 +91,24 @@ pub struct Interpreter {
     pub threads: u64,
     /// Its collector's `collecting` flag, or zero.
     pub collecting: u64,
+    /// Its lock.
+    pub gil: Gil,
     /// Its version's offsets.
     pub layout: FrameLayout,
+}
+
+/// The addresses of a GIL. All are zero if it was not found.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Gil {
+    /// Of its mutexes and condition variables.
+    pub start: u64,
+    /// Just past those.
+    pub end: u64,
+    /// Of `last_holder`, a thread state.
+    pub holder: u64,
+    /// Of `switch_number`.
+    pub switches: u64,
 }
 
 /// A frame as it was at one moment. Its names are read later.

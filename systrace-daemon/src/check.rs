@@ -1,7 +1,6 @@
 //! `--check`: tries each thing that tracing needs, on the daemon itself.
 
 use std::{
-    collections::BTreeSet,
     io::{self, Write as _},
     path::Path,
     process::ExitCode,
@@ -22,7 +21,7 @@ use crate::{
     binary::Libraries,
     catalog::Catalog,
     clock,
-    kernel::{Kernel, Layout, Payload, Trap, host},
+    kernel::{Hook, Kernel, Layout, Payload, Trap, host},
     options::Options,
     target::{Target, mapping_at},
     trace::unwritable,
@@ -78,14 +77,13 @@ pub fn run(options: &Options) -> ExitCode {
     list.line("output", free_space(&options.output));
 
     if let Some(layout) = layout.filter(|_| is_safe && is_allowed) {
-        let kernel = list.value(
-            "eBPF",
-            Kernel::load(layout, options.kernel_settings(&BTreeSet::new())),
-            |_| "the programs load".into(),
-        );
+        let kernel = list.value("eBPF", Kernel::load(layout, options.kernel_settings()), |_| {
+            "the programs load".into()
+        });
         if let Some(mut kernel) = kernel {
             list.line("uprobes", probe_myself(&mut kernel));
             list.line("sched", watch_myself_sleep(&mut kernel));
+            list.line("waits", watch_myself_wait(&mut kernel));
             list.line("stacks", sample_myself(&mut kernel, options.sample_period()));
             // Much works without them, and some hosts can never have them.
             match kernel.watchpoints {
@@ -154,17 +152,34 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
 }
 
 fn watch_myself_sleep(kernel: &mut Kernel) -> Result<String> {
-    kernel.sched.take().transpose()?;
+    kernel.hooks.attach(Hook::Scheduler)?;
     thread::sleep(Duration::from_millis(10));
     ensure!(
-        saw(kernel, |payload| matches!(payload, Payload::Woken)),
+        saw(kernel, |payload| matches!(payload, Payload::Woken { .. })),
         "no scheduler event came. If you gave --btf, make sure that it is this kernel's"
     );
     Ok("scheduler events arrive".into())
 }
 
+fn watch_myself_wait(kernel: &mut Kernel) -> Result<String> {
+    for hook in [Hook::Waits, Hook::Wakers, Hook::Paging, Hook::FileCalls] {
+        kernel.hooks.attach(hook)?;
+    }
+    let path = b"/proc/self/stat";
+    std::fs::read(str::from_utf8(path)?)?;
+    let is_seen =
+        saw(kernel, |it| matches!(it, Payload::FileCall(call) if call.path.starts_with(path)));
+    kernel.hooks.retain(|hook| hook != Hook::FileCalls);
+    ensure!(
+        is_seen,
+        "a system call could not be read. If you gave --btf, make sure that it is this kernel's"
+    );
+    Ok("a thread's system call can be read".into())
+}
+
 fn sample_myself(kernel: &mut Kernel, period: Duration) -> Result<String> {
-    let tasks = kernel.tasks.take().context("sampling is off")??;
+    kernel.hooks.attach(Hook::Timers)?;
+    let tasks = kernel.tasks.take().context("sampling is off")?;
     let is_listed = tasks.processes().any(|process| process.tid == std::process::id());
     let deadline_ns = clock::now_ns() + 100 * period.as_nanos() as u64;
     while is_listed && clock::now_ns() < deadline_ns {

@@ -8,6 +8,7 @@ mod catalog;
 mod check;
 mod clock;
 mod collectors;
+mod control;
 mod kernel;
 mod options;
 mod python;
@@ -17,6 +18,7 @@ mod supervise;
 mod target;
 mod trace;
 mod tracker;
+mod windows;
 
 use std::{
     fmt,

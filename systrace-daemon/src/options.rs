@@ -1,14 +1,21 @@
 //! The command line.
 
-use std::{collections::BTreeSet, ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Parser};
+use systrace_control::{parse_duration, parse_setting};
 use systrace_timeline::{MIN_DISK_CAP, Role};
 
 use crate::{
-    catalog::{API, Catalog, Entry, Function, GC, PYTHON, Pattern, SCHED, STACKS, STAGES, SYNC},
+    catalog::{API, Catalog, Entry, Function, PYTHON, Pattern},
+    control::{self, Wishes},
     kernel::{KERNEL_BTF, Settings},
     stacks::symbol_server,
 };
@@ -38,11 +45,11 @@ pub struct Options {
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
 
-    /// Collectors to turn on: api, tensors. On by default are stages, collectives, sync, memory, sched, stacks, python and gc
+    /// Windows to open: api, tensors, gil-handover, pthread, io-calls, ftrace, counters. A default collector that is named here is never shed
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
-    /// Collectors to turn off
+    /// Collectors to turn off: stages, collectives, sync, memory, stacks, python, gc, sched, gil, locks, io, paging
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     disable: Vec<String>,
 
@@ -50,9 +57,17 @@ pub struct Options {
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     pub api: Vec<Pattern>,
 
-    /// The most that the default collectors may slow the job. Nothing limits them yet
-    #[arg(long, value_parser = ["off"])]
-    budget: Option<String>,
+    /// A setting for the collectors in --enable that take it, such as duration=10. Repeatable
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
+    settings: Vec<(String, String)>,
+
+    /// The share of a CPU that the default collectors may cost a process, or off
+    #[arg(long, value_name = "PERCENT", default_value = "1%", value_parser = budget)]
+    pub budget: Budget,
+
+    /// Where to listen for `systrace status`, `enable` and `disable` [default: control.sock in the output folder]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
 
     /// A Python function to time, as module@function or module@Class@method. Repeatable
     #[arg(long, value_name = "ENTRY", value_delimiter = ',')]
@@ -103,13 +118,11 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn kernel_settings(&self, disabled: &BTreeSet<String>) -> Settings {
+    pub fn kernel_settings(&self) -> Settings {
         Settings {
             ring_bytes: self.ring_size,
-            with_sched: !disabled.contains(SCHED),
-            sample_period: (!disabled.contains(STACKS)).then(|| self.sample_period()),
-            with_watchpoints: !self.no_watchpoints
-                && (!disabled.contains(PYTHON) || !disabled.contains(GC)),
+            sample_period: self.sample_period(),
+            with_watchpoints: !self.no_watchpoints,
             with_patterns: !self.api.is_empty(),
             classic_uprobes: self.classic_uprobes,
         }
@@ -134,13 +147,10 @@ impl Options {
                     .with_context(|| format!("cannot use the function list {}", path.display()))?,
             );
         }
-        if disabled.contains(PYTHON) {
-            ensure!(
-                entries.is_empty(),
-                "Python functions are named, but `{PYTHON}` is in --disable. Leave out one of the two"
-            );
-            return Ok(Vec::new());
-        }
+        ensure!(
+            entries.is_empty() || !disabled.contains(PYTHON),
+            "Python functions are named, but `{PYTHON}` is in --disable. Leave out one of the two"
+        );
         let mut functions: Vec<Function> = Vec::new();
         for entry in entries {
             let role = (self.py_step.as_ref() == Some(&entry)).then_some(Role::Step);
@@ -148,31 +158,17 @@ impl Options {
                 functions.push(Function::asked_for(entry, role));
             }
         }
-        let is_wanted = |function: &&Function| match function.role {
-            Some(Role::Step) if self.py_step.is_some() => false,
-            // It would stand in for probes that the user has turned off.
-            Some(Role::DeviceWait) => !disabled.contains(SYNC),
-            _ => !(function.fallback && disabled.contains(STAGES)),
-        };
+        let is_wanted =
+            |function: &&Function| function.role != Some(Role::Step) || self.py_step.is_none();
         functions.extend(catalog.functions.iter().filter(is_wanted).cloned());
         Ok(functions)
     }
 
     /// The collectors that are turned off.
     pub fn disabled(&self, catalog: &Catalog) -> Result<BTreeSet<String>> {
-        let [enabled, disabled] = [&self.enable, &self.disable].map(|names| {
-            names
-                .iter()
-                .map(|name| name.trim().to_owned())
-                .filter(|name| !name.is_empty())
-                .collect::<BTreeSet<_>>()
-        });
+        let [enabled, disabled] = [&self.enable, &self.disable].map(|list| names(list));
         for name in enabled.union(&disabled) {
-            ensure!(
-                catalog.collectors.contains(name),
-                "there is no collector `{name}`. Choose from {}",
-                catalog.collectors.join(", ")
-            );
+            catalog.number_of(name)?;
             ensure!(
                 !enabled.contains(name) || !disabled.contains(name),
                 "`{name}` is in both --enable and --disable"
@@ -188,12 +184,55 @@ impl Options {
             catalog.collectors.iter().filter(|name| catalog.is_window(name) && !is_asked_for(name));
         Ok(closed.cloned().chain(disabled).collect())
     }
+
+    /// The collectors that the user has named in some way, with their settings.
+    pub fn asked_for(
+        &self,
+        catalog: &Catalog,
+        functions: &[Function],
+    ) -> Result<BTreeMap<String, Wishes>> {
+        let mut names = names(&self.enable);
+        names.extend((!self.api.is_empty()).then(|| API.into()));
+        let takes = |name: &str, key: &str| control::keys(name, catalog).contains(&key);
+        for (key, _) in &self.settings {
+            ensure!(
+                names.iter().any(|name| takes(name, key)),
+                "no collector in --enable takes the setting `{key}`. Enable one that does, or leave it out"
+            );
+        }
+        let wishes = |name: String| {
+            let its = self.settings.iter().filter(|(key, _)| takes(&name, key)).cloned().collect();
+            Wishes::of(&name, &its, catalog).map(|wishes| (name, wishes))
+        };
+        let mut all: BTreeMap<_, _> = names.into_iter().map(wishes).collect::<Result<_>>()?;
+        if functions.iter().any(|function| function.is_asked_for) {
+            all.entry(PYTHON.into()).or_default();
+        }
+        Ok(all)
+    }
+}
+
+fn names(list: &[String]) -> BTreeSet<String> {
+    list.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
+}
+
+/// A share of one CPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget(pub Option<f64>);
+
+fn budget(text: &str) -> Result<Budget, &'static str> {
+    if text.trim() == "off" {
+        return Ok(Budget(None));
+    }
+    let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
+    let percent = percent.filter(|percent: &f64| *percent > 0.0 && *percent <= 100.0);
+    percent
+        .map(|percent| Budget(Some(percent / 100.0)))
+        .ok_or("write a percentage such as 1%, or off")
 }
 
 fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let duration = seconds.or_else(|| humantime::parse_duration(text).ok());
-    duration
+    parse_duration(text)
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "write a time above zero, such as 30s or 5min".into())
 }

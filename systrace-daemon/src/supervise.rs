@@ -127,7 +127,7 @@ async fn record(
     signals: &mut Signals,
     duration: Option<Duration>,
 ) -> Result<Option<i32>> {
-    let Tracing { folder, stop, mut finished } = tracing;
+    let Tracing { folder, stop, mut finished, server: _server } = tracing;
     let time_is_up = async {
         match duration {
             Some(duration) => sleep(duration).await,

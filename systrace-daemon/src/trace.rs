@@ -1,7 +1,7 @@
 //! Setting up a recording, and the threads that make it.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -9,41 +9,42 @@ use std::{
         mpsc,
     },
     thread,
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use systrace_timeline::{
-    Owner, Writer,
-    proto::{CollectorStatus, Header, collector_status::State},
-};
+use systrace_control::SOCKET_NAME;
+use systrace_timeline::{Owner, Writer, proto::Header};
 use tokio::sync::oneshot;
 
 use crate::{
     binary::Libraries,
-    catalog::{Catalog, Function, GC, PYTHON, SCHED, STACKS},
+    catalog::{Catalog, Function},
     clock, collectors,
-    kernel::{Kernel, Layout, host},
+    control::{Order, Server, Switchboard, Wiring},
+    kernel::{Kernel, Layout, calibrate, host},
     options::Options,
-    recorder::{Outbox, Processes, Recorder, Shared},
+    recorder::{self, Outbox, Processes, Recorder, Shared},
     stacks::{Familiar, Sampler, Stacks},
     target::{Target, tree},
-    tracker::{Prober, Pythons, Tracker, Wanted, status},
+    tracker::{Notice, Prober, Pythons, Tracker},
+    windows::{Roster, ftrace},
 };
 
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
 
 const NO_RUNTIME: &str = "no ACL, HIP, HSA or CUDA library that was loaded has one of that name";
 
+/// What a probe is taken to cost where that cannot be measured.
+const TYPICAL_TRAP_NS: u64 = 4000;
+
 /// All that can fail, done before any process is touched or started.
 pub struct Prepared {
-    catalog: Arc<Catalog>,
-    disabled: BTreeSet<String>,
-    functions: Vec<Function>,
-    sample_period: Duration,
-    kernel: Kernel,
-    writer: Writer,
+    recorder: Recorder,
+    tracker: (Tracker, mpsc::Receiver<Notice>),
+    switchboard: (Switchboard, mpsc::Receiver<Order>),
+    server: Server,
 }
 
 /// A recording in progress.
@@ -53,6 +54,7 @@ pub struct Tracing {
     pub stop: Arc<AtomicBool>,
     /// Fires once the recording is sealed.
     pub finished: oneshot::Receiver<Result<()>>,
+    pub server: Server,
 }
 
 pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
@@ -61,65 +63,92 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     let catalog = Arc::new(catalog);
     let disabled = options.disabled(&catalog)?;
     let functions = options.functions(&catalog, &disabled)?;
+    let asked_for = options.asked_for(&catalog, &functions)?;
     host::check_privileges()?;
     host::check_kernel()?;
     let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors)?;
-    let kernel = Kernel::load(Layout::read(&options.btf)?, options.kernel_settings(&disabled))?;
-    let mut writer = create_writer(&options.output, options.max_disk, owner)?;
+    let Kernel { ring, table, uprobes, hooks, interpreters, tasks, watchpoints } =
+        Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
+    let trap_ns = calibrate::trap_ns(&uprobes).unwrap_or(TYPICAL_TRAP_NS);
+    log::debug!("a probe takes {trap_ns} ns");
+    ftrace::remove_leftovers();
 
-    writer.facts().statuses = host_statuses(&catalog, &disabled, &kernel);
-    Ok(Prepared {
+    let (notices, noticed) = mpsc::channel();
+    let (findings, found) = mpsc::channel();
+    let (orders, ordered) = mpsc::channel();
+    let (news, heard) = mpsc::sync_channel(recorder::NEWS);
+    let (roster, is_sampling) = <(Roster, Arc<AtomicBool>)>::default();
+    let wiring = Wiring {
+        orders: orders.clone(),
+        notices: notices.clone(),
+        news,
+        roster: roster.clone(),
+        is_sampling: is_sampling.clone(),
+    };
+    let mut switchboard =
+        Switchboard::new(catalog.clone(), hooks, options.budget.0, trap_ns, wiring);
+    let statuses = switchboard.set_up(|name| disabled.contains(name), asked_for)?;
+
+    let (libraries, sample_period) = (Arc::new(Libraries::default()), options.sample_period());
+    let stacks = Stacks::start(libraries.clone())?;
+    let sampler =
+        tasks.map(|tasks| Sampler::start(tasks, stacks.clone(), sample_period, is_sampling));
+    let sampler = sampler.transpose()?;
+    let unmatched = unmatched(&catalog, &functions);
+    let watchpoints = watchpoints
+        .unwrap_or_else(|| Err(anyhow!("watchpoints are turned off")))
+        .map_err(|error| format!("{error:#}"));
+    let pythons = Pythons::new(interpreters, watchpoints, functions, libraries.clone());
+    let (selection, tallies) = (switchboard.selection(), switchboard.tallies());
+    let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, tallies);
+    let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
+
+    let mut server = Server::start(owner, orders.clone())?;
+    let mut writer = create_writer(&options.output, options.max_disk, owner)?;
+    let default_socket = options.output.join(SOCKET_NAME);
+    match server.listen_at(options.socket.as_ref().unwrap_or(&default_socket)) {
+        Err(error) if options.socket.is_some() => {
+            writer.discard();
+            return Err(error);
+        }
+        listening => listening.unwrap_or_else(|error| log::warn!("{error:#}")),
+    }
+    writer.facts().statuses = statuses;
+    switchboard.folder = writer.path().to_string_lossy().into();
+
+    let shared = Shared {
         catalog,
-        disabled,
-        functions,
-        sample_period: options.sample_period(),
-        kernel,
+        settings: collectors::Settings {
+            with_sched: switchboard.has_sched(),
+            sample_period_ns: sample_period.as_nanos() as u64,
+        },
+        stacks,
+        familiar: Familiar::default(),
+        outbox: Outbox::default(),
         writer,
+        shortest_ns: [0; _],
+        totals: Vec::new(),
+        lost: 0,
+    };
+    let processes = Processes::new(table, notices, sampler, roster, unmatched, shared);
+    let recorder = Recorder::new(ring, found, heard, orders, processes);
+    Ok(Prepared {
+        recorder,
+        tracker: (tracker, noticed),
+        switchboard: (switchboard, ordered),
+        server,
     })
 }
 
-/// What holds for all processes.
-fn host_statuses(
-    catalog: &Catalog,
-    disabled: &BTreeSet<String>,
-    kernel: &Kernel,
-) -> Vec<CollectorStatus> {
-    let host_wide = [
-        (
-            SCHED,
-            "running, off-CPU and run-queue time",
-            kernel.sched.as_ref().and_then(|sched| sched.as_ref().err()),
-        ),
-        (STACKS, "samples of stacks", kernel.tasks.as_ref().and_then(|tasks| tasks.as_ref().err())),
-    ];
-    let mut statuses = Vec::new();
-    for (collector, subject, error) in host_wide {
-        let outcome = match error {
-            _ if disabled.contains(collector) => (State::Disabled, String::new()),
-            None => (State::Attached, String::new()),
-            Some(error) => {
-                log::warn!("the {collector} collector is off: {error:#}");
-                (State::Broken, format!("{error:#}"))
-            }
-        };
-        statuses.push(status(0, collector, subject, outcome));
-    }
-    let groups = catalog.groups.iter().filter_map(|group| {
-        let collector = group.collector.as_deref()?;
-        Some((
-            collector,
-            &**catalog.descriptions.get(collector).map_or(&group.sees, |all| &all.sees),
-        ))
-    });
-    let turned_off: BTreeSet<_> = groups
-        .chain([(PYTHON, "Python functions")])
-        .filter(|(collector, _)| disabled.contains(*collector) && !catalog.is_window(collector))
-        .collect();
-    statuses.extend(turned_off.into_iter().map(|(collector, subject)| {
-        status(0, collector, subject, (State::Disabled, String::new()))
-    }));
-    statuses
+/// What the user has named, with the reason to give if it is never found.
+fn unmatched(catalog: &Catalog, functions: &[Function]) -> BTreeMap<String, String> {
+    let asked_for = functions.iter().filter(|function| function.is_asked_for);
+    let patterns = catalog.symbols.selected.iter().map(|it| (it.to_string(), NO_RUNTIME.into()));
+    asked_for
+        .map(|function| (function.entry.to_string(), NO_PYTHON.into()))
+        .chain(patterns)
+        .collect()
 }
 
 fn create_writer(output: &Path, disk_cap: u64, owner: Option<Owner>) -> Result<Writer> {
@@ -146,79 +175,38 @@ pub fn unwritable(output: &Path, error: &std::io::Error) -> anyhow::Error {
 impl Prepared {
     /// Leaves no empty recording behind when there is nothing to record after all.
     pub fn discard(self) {
-        self.writer.discard();
+        self.recorder.processes.shared.writer.discard();
     }
 
     /// Starts recording `roots` and their descendants.
     pub fn start(self, roots: Vec<Target>) -> Result<Tracing> {
-        let Self { catalog, disabled, functions, sample_period, kernel, writer } = self;
-        let Kernel { ring, mut table, uprobes, sched, interpreters, tasks, watchpoints } = kernel;
-        let folder = writer.path().to_owned();
-        let libraries = Arc::new(Libraries::default());
-        let (notices, noticed) = mpsc::channel();
-        let (findings, found) = mpsc::channel();
+        let Self { mut recorder, tracker: (tracker, noticed), switchboard, server } = self;
+        let folder = recorder.processes.shared.writer.path().to_owned();
         let (finish, finished) = oneshot::channel();
         let (stop, attached) = <(Arc<AtomicBool>, Arc<AtomicBool>)>::default();
-        let followed = tree::follow(roots, &mut table)?;
+        let followed = tree::follow(roots, recorder.processes.table())?;
         let since_ns = clock::now_ns();
 
-        let stacks = Stacks::start(libraries.clone())?;
-        let sampler = tasks
-            .and_then(Result::ok)
-            .map(|tasks| Sampler::start(tasks, stacks.clone(), sample_period))
-            .transpose()?;
-        let asked_for = functions.iter().filter(|function| function.is_asked_for);
-        let patterns =
-            catalog.symbols.selected.iter().map(|pattern| (pattern.to_string(), NO_RUNTIME.into()));
-        let unmatched = asked_for
-            .map(|function| (function.entry.to_string(), NO_PYTHON.into()))
-            .chain(patterns)
-            .collect();
-        let wanted =
-            Wanted { functions, with_gc: !disabled.contains(GC), with_samples: sampler.is_some() };
-        let watchpoints = watchpoints
-            .unwrap_or_else(|| Err(anyhow!("watchpoints are turned off")))
-            .map_err(|error| format!("{error:#}"));
-        let pythons = Pythons::new(interpreters, watchpoints, wanted, libraries.clone());
-        let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), disabled);
-        let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
-
-        let settings = collectors::Settings {
-            with_sched: matches!(sched, Some(Ok(()))),
-            sample_period_ns: sample_period.as_nanos() as u64,
-        };
-        let shared = Shared {
-            catalog,
-            settings,
-            stacks,
-            familiar: Familiar::default(),
-            outbox: Outbox::default(),
-            writer,
-            lost: 0,
-        };
-        let mut processes = Processes::new(table, notices, sampler, unmatched, shared);
         let (is_stopped, path) = (stop.clone(), folder.clone());
         let record = move || {
             for (target, parent) in followed {
-                processes.adopt(target, parent, since_ns);
+                recorder.processes.adopt(target, parent, since_ns);
             }
             let is_attached = attached.clone();
             let track = move || tracker.run(&noticed, || attached.store(true, Ordering::Release));
             thread::Builder::new().name("track".into()).spawn(track)?;
-            Recorder::new(ring, found, processes).run(
-                &is_stopped,
-                &is_attached,
-                |ranks, processes| {
-                    let plural = |count, ending| if count == 1 { "" } else { ending };
-                    let (s, es) = (plural(ranks, "s"), plural(processes, "es"));
-                    crate::say(format_args!(
-                        "tracing {processes} process{es} ({ranks} rank{s} so far) into {}",
-                        path.display()
-                    ));
-                },
-            )
+            let switch = move || switchboard.0.run(&switchboard.1);
+            let _hooks = thread::Builder::new().name("switch".into()).spawn(switch)?;
+            recorder.run(&is_stopped, &is_attached, |ranks, processes| {
+                let plural = |count, ending| if count == 1 { "" } else { ending };
+                let (s, es) = (plural(ranks, "s"), plural(processes, "es"));
+                crate::say(format_args!(
+                    "tracing {processes} process{es} ({ranks} rank{s} so far) into {}",
+                    path.display()
+                ));
+            })
         };
         thread::Builder::new().name("record".into()).spawn(move || finish.send(record()))?;
-        Ok(Tracing { folder, stop, finished })
+        Ok(Tracing { folder, stop, finished, server })
     }
 }

@@ -11,12 +11,13 @@ use bytemuck::Zeroable as _;
 use systrace_common::{
     event::{Call, Kind},
     probe::{Edge, Fetch, Report, Site, SiteKey},
-    process::UNCOUNTED,
+    process::{GC_COUNTER, UNCOUNTED},
 };
 
 use crate::{
     ring,
-    stack::{self, INTERPRETERS, Stack},
+    stack::{self, Depth, INTERPRETERS, Stack},
+    switches::is_on,
     sys::{self, REGISTERS, kernel_word},
     task::Thread,
     watch,
@@ -47,6 +48,9 @@ fn call(ctx: ProbeContext) {
         return;
     };
     let mut call = begin(thread, registers.get(REGISTERS.stack));
+    if !is_on(site.counter) {
+        return;
+    }
     if site.report == Report::COLLECTION {
         collect(site.edge, &mut call, thread);
     } else if site.edge == Edge::ENTRY {
@@ -58,6 +62,7 @@ fn call(ctx: ProbeContext) {
         }
         ring::send(&call, thread.process, UNCOUNTED);
     }
+    thread.charge(site.payer as u16, call.header.time_ns);
 }
 
 /// For a function that leaves by a jump to somewhere unknown.
@@ -104,7 +109,8 @@ fn enter(site: &Site, registers: Registers, call: &mut Call, thread: Thread) {
     let stack = if site.report == Report::CALL {
         Stack::Familiar
     } else {
-        stack::send(&call.header, site.report != Report::CALL_AND_LINES)
+        let depth = if site.report == Report::CALL_AND_LINES { Depth::Lines } else { Depth::Whole };
+        stack::send(&call.header, depth, site.counter)
     };
     ring::send_after(stack, call, thread.process, site.counter);
 }
@@ -138,7 +144,11 @@ fn collect(edge: Edge, call: &mut Call, thread: Thread) {
     let Some(interpreter) = sys::get(&INTERPRETERS, &thread.pid) else { return };
     let is_begin = edge == Edge::ENTRY;
     call.header.kind = if is_begin { Kind::GC_BEGIN } else { Kind::GC_END };
-    let stack = if is_begin { stack::send(&call.header, false) } else { Stack::Familiar };
+    let stack = if is_begin {
+        stack::send(&call.header, Depth::Lines, GC_COUNTER)
+    } else {
+        Stack::Familiar
+    };
     watch::send_collection(stack, &call.header, interpreter.collecting, thread);
 }
 

@@ -7,14 +7,14 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::debug;
 use systrace_common::{
-    event::{Fork, Kind},
+    event::{Exit, Fork, Kind},
     process::{Followed, UNCOUNTED},
 };
 
 use crate::{
     ring,
     stack::INTERPRETERS,
-    sys::{self, TASK_LAYOUT, read_kernel},
+    sys::{self, TASK_LAYOUT, kernel_word, read_kernel},
     task::{PROCESSES, Task, Thread},
 };
 
@@ -40,7 +40,14 @@ fn sched_process_exit(ctx: RawTracePointContext) {
     let Some(thread) = Thread::current() else { return };
     if live_threads(Task(ctx.arg(0))) == Some(0) {
         let _ = INTERPRETERS.remove(thread.pid);
-        ring::send_now(&thread.header(Kind::PROCESS_EXIT), thread.process);
+        let (task, layout) = (ctx.arg(0), TASK_LAYOUT.load());
+        let victim: u64 = kernel_word(kernel_word(task, layout.signal), layout.signal_oom);
+        let exit = Exit {
+            header: thread.header(Kind::PROCESS_EXIT),
+            status: kernel_word(task, layout.exit_code),
+            is_oom_kill: (victim != 0).into(),
+        };
+        ring::send_now(&exit, thread.process);
         thread.process.mark_exited();
     } else {
         ring::send(&thread.header(Kind::THREAD_EXIT), thread.process, UNCOUNTED);

@@ -6,14 +6,17 @@
 #![expect(internal_features, reason = "the BPF target has no stable atomic add")]
 
 mod call;
+mod files;
 mod inspect;
 mod lifecycle;
 mod ring;
 mod sched;
 mod stack;
+mod switches;
 #[expect(unsafe_code, reason = "the one place that touches raw memory")]
 mod sys;
 mod task;
+mod wait;
 mod watch;
 
 #[panic_handler]

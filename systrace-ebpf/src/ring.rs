@@ -49,6 +49,16 @@ pub fn send_after<T>(stack: Stack, event: &T, process: Process, counter: u16) {
     }
 }
 
+/// Sends an event that is too large for the stack. Returns whether there was room.
+#[inline(always)]
+pub fn send_in_place<T: Pod>(fill: impl FnOnce(&mut T), process: Process, counter: u16) -> bool {
+    let is_sent = sys::build_in(&EVENTS, wake_if_filling(), fill);
+    if !is_sent {
+        process.count_drop(counter);
+    }
+    is_sent
+}
+
 /// As the ring fills, native frames are shed first, then Python's, and events last.
 #[inline(always)]
 pub fn has_room_for_native_stack() -> bool {

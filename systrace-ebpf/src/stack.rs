@@ -18,6 +18,7 @@ use systrace_common::{
 
 use crate::{
     ring,
+    switches::takes_stacks,
     sys::{self, REGISTERS, STACK_LAYOUT, UserMemory, kernel_word, read_kernel, verified_once},
     task::{Task, Thread},
 };
@@ -71,6 +72,13 @@ pub enum Stack {
     Novel,
 }
 
+#[derive(Clone, Copy)]
+pub enum Depth {
+    /// Python's frames, or the native ones of a thread that has none.
+    Lines,
+    Whole,
+}
+
 /// Linux 5.10 has no `bpf_task_pt_regs`, and the place depends on how the kernel was built. This
 /// is attached to `sys_enter` for a moment, which is handed those very registers.
 #[raw_tracepoint]
@@ -86,7 +94,9 @@ fn locate_registers(ctx: RawTracePointContext) {
 fn sample(_: PerfEventContext) {
     if let Some(thread) = Thread::current().filter(|_| !Task(sys::current_task()).is_exiting()) {
         let header = thread.header(Kind::SAMPLE);
-        ring::send_after(send(&header, true), &header, thread.process, STACKS_COUNTER);
+        let stack = send(&header, Depth::Whole, STACKS_COUNTER);
+        ring::send_after(stack, &header, thread.process, STACKS_COUNTER);
+        thread.charge(STACKS_COUNTER, header.time_ns);
     }
 }
 
@@ -126,32 +136,58 @@ impl Task {
     }
 }
 
-/// Sends the current thread's stack, for the event that will have `header`.
+/// Sends the current thread's stack, for the event of a collector's that will have `header`.
 #[inline(always)]
-pub fn send(header: &Header, with_native: bool) -> Stack {
+pub fn send(header: &Header, depth: Depth, counter: u16) -> Stack {
     let Header { time_ns, pid, tid, drops, .. } = *header;
-    let is_novel = send_stack(time_ns, pid, tid, drops, with_native.into()) != 0;
+    let is_novel = takes_stacks(counter) && send_stack(time_ns, pid, tid, drops, depth as u32) != 0;
     if is_novel { Stack::Novel } else { Stack::Familiar }
+}
+
+/// Likewise, the Python frames of the thread with that `state` in the same process.
+#[inline(always)]
+pub fn send_lines_of(header: &Header, state: u64, counter: u16) -> Stack {
+    let Header { time_ns, pid, tid, drops, .. } = *header;
+    let is_novel = takes_stacks(counter) && send_lines(time_ns, pid, tid, drops, state) != 0;
+    if is_novel { Stack::Novel } else { Stack::Familiar }
+}
+
+#[inline(always)]
+fn innermost_frame(pid: u32, state: u64) -> u64 {
+    // A read that faults costs microseconds.
+    let interpreter = sys::get(&INTERPRETERS, &pid).filter(|_| state != 0);
+    interpreter.map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, state))
+}
+
+/// Returns 1 if they are novel.
+#[inline(always)]
+fn send_python(time_ns: u64, pid: u32, tid: u32, drops: u32, innermost: u64) -> u64 {
+    let (mut next, mut novelty) = (innermost, 0);
+    for _ in 0..MAX_FRAMES / FRAMES_PER_PIECE {
+        if next == 0 {
+            break;
+        }
+        next = send_frames(time_ns, pid, tid, drops, next);
+        novelty |= next & NOVEL;
+        next &= !NOVEL;
+    }
+    novelty
 }
 
 verified_once! {
     /// Returns 1 if the stack is novel.
-    fn send_stack(time_ns: u64, pid: u32, tid: u32, drops: u32, with_native: u32) -> u64 {
-        let innermost = sys::get(&INTERPRETERS, &pid)
-            .map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, python_thread(pid)));
-        let (mut next, mut novelty) = (innermost, 0);
-        for _ in 0..MAX_FRAMES / FRAMES_PER_PIECE {
-            if next == 0 {
-                break;
-            }
-            next = send_frames(time_ns, pid, tid, drops, next);
-            novelty |= next & NOVEL;
-            next &= !NOVEL;
-        }
-        if (with_native != 0 || innermost == 0) && ring::has_room_for_native_stack() {
+    fn send_stack(time_ns: u64, pid: u32, tid: u32, drops: u32, depth: u32) -> u64 {
+        let innermost = innermost_frame(pid, python_thread(pid));
+        let novelty = send_python(time_ns, pid, tid, drops, innermost);
+        if (depth == Depth::Whole as u32 || innermost == 0) && ring::has_room_for_native_stack() {
             send_native(time_ns, pid, tid, drops);
         }
         novelty
+    }
+
+    /// Likewise.
+    fn send_lines(time_ns: u64, pid: u32, tid: u32, drops: u32, state: u64) -> u64 {
+        send_python(time_ns, pid, tid, drops, innermost_frame(pid, state))
     }
 
     /// The current thread's state in the interpreter of its process `pid`, or zero.
@@ -160,11 +196,11 @@ verified_once! {
         let (layout, task) = (&interpreter.layout, sys::current_task());
         let thread_pointer = Task(task).thread_pointer();
         let known = sys::copy(&THREAD_STATES, &task).unwrap_or(0);
-        if layout.is_running_on(&UserMemory, known, thread_pointer) {
+        if known != 0 && layout.is_running_on(&UserMemory, known, thread_pointer) {
             return known;
         }
         match interpreter.thread(&UserMemory, thread_pointer) {
-            0 if layout.is_of(&UserMemory, known, thread_pointer) => known,
+            0 if known != 0 && layout.is_of(&UserMemory, known, thread_pointer) => known,
             0 => 0,
             found => {
                 let _ = THREAD_STATES.insert(task, found, 0);

@@ -9,16 +9,17 @@ use core::{
 use aya_ebpf::{
     Global,
     helpers::{bpf_probe_read_kernel, generated},
-    maps::{Array, HashMap, LruHashMap, RingBuf, ring_buf::RingBufEntry},
+    maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, ring_buf::RingBufEntry},
     programs::PerfEventContext,
 };
 use bytemuck::Pod;
 use systrace_common::{
     event::{Call, CallWithText, MAX_TEXT},
-    kernel::{PidNamespace, SchedLayout, StackLayout, TaskLayout},
+    kernel::{FileLayout, PidNamespace, SchedLayout, StackLayout, TaskLayout},
     probe::Registers,
     process::Followed,
     python::{HEAD_WORDS, Head, Memory},
+    wait::{FileCall, MAX_NAME, MAX_PATH},
 };
 
 /// The kernel offers its memory-reading helpers only to GPL-compatible programs.
@@ -43,6 +44,7 @@ set_by_the_loader!(
     TASK_LAYOUT: TaskLayout,
     SCHED_LAYOUT: SchedLayout,
     STACK_LAYOUT: StackLayout,
+    FILE_LAYOUT: FileLayout,
     PID_NAMESPACE: PidNamespace,
     WAKE_AT_BYTES: u64
 );
@@ -117,6 +119,27 @@ pub fn copy_user_head(into: &mut [u64; HEAD_WORDS], address: u64, bytes: u32) ->
     Head(into)
 }
 
+/// Copies a string of the current process's, and returns its length with the NUL, or zero.
+#[inline(always)]
+pub fn copy_user_text<const N: usize>(into: &mut [u8; N], address: u64) -> u32 {
+    let into = into.as_mut_ptr().cast();
+    // SAFETY: as in `copy_kernel`.
+    unsafe { generated::bpf_probe_read_user_str(into, N as u32, address as *const _) }.max(0) as u32
+}
+
+/// Adds a string of the kernel's to the path of `call`.
+#[inline(always)]
+pub fn append_name(call: &mut FileCall, address: u64) {
+    // SAFETY: the field is valid. Read like this, its bound is not optimised away, and the
+    // verifier has no values to tell one turn of a loop from the next by.
+    let length = unsafe { (&raw const call.length).read_volatile() };
+    let into = call.path.as_mut_ptr().wrapping_add(length as usize & MAX_PATH).cast();
+    // SAFETY: as in `copy_kernel`, and the path has room for one more name.
+    let added =
+        unsafe { generated::bpf_probe_read_kernel_str(into, MAX_NAME as u32, address as *const _) };
+    call.length = length.wrapping_add(added as u32);
+}
+
 /// The memory of the current process.
 pub struct UserMemory;
 
@@ -142,16 +165,15 @@ pub fn build_in<T: Pod>(ring: &RingBuf, flags: u64, fill: impl FnOnce(&mut T)) -
     true
 }
 
-/// The address of the watchpoint that fired.
+/// The address of the watchpoint that fired, or of the fault.
 #[inline(always)]
-pub fn watched_address(ctx: &PerfEventContext) -> u64 {
+pub fn event_address(ctx: &PerfEventContext) -> u64 {
     // SAFETY: the kernel passes a valid context.
     unsafe { (*ctx.ctx).addr }
 }
 
 /// The one element of a map that no two programs write at once.
 #[inline(always)]
-#[expect(clippy::mut_from_ref, reason = "as for `element`")]
 pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
     element(map, 0)
 }
@@ -162,6 +184,14 @@ pub fn only<V: Pod>(map: &'static Array<V>) -> Option<&'static mut V> {
 pub fn element<V: Pod>(map: &'static Array<V>, index: u32) -> Option<&'static mut V> {
     // SAFETY: an array's memory lives as long as the program.
     map.get_ptr_mut(index).map(|value| unsafe { &mut *value })
+}
+
+/// This CPU's one element. Programs that interrupt each other must leave it as they found it.
+#[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "as for `element`")]
+pub fn this_cpus<V: Pod>(map: &'static PerCpuArray<V>) -> Option<&'static mut V> {
+    // SAFETY: as in `element`.
+    map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
 }
 
 /// A value whose writers take turns, or can live with a lost update.
@@ -209,6 +239,12 @@ pub fn increment(counter: *mut u64) {
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
 }
 
+#[inline(always)]
+fn add(counter: *mut u32, amount: u32) {
+    // SAFETY: as in `increment`.
+    unsafe { atomic_xadd::<u32, u32, { AtomicOrdering::Relaxed }>(counter, amount) };
+}
+
 /// An entry of the process table, shared with other CPUs.
 #[derive(Clone, Copy)]
 pub struct Process(NonNull<Followed>);
@@ -238,7 +274,17 @@ impl Process {
         let entry = unsafe { &mut *self.0.as_ptr() };
         increment(&raw mut entry.drops);
         if let Some(lost) = entry.lost.get_mut(usize::from(counter)) {
-            increment(lost);
+            add(lost, 1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_hit(self, counter: u16, spent_ns: u32) {
+        // SAFETY: as in `live`.
+        let (entry, index) = (unsafe { &mut *self.0.as_ptr() }, usize::from(counter));
+        if let Some((hits, spent)) = entry.hits.get_mut(index).zip(entry.spent_ns.get_mut(index)) {
+            add(hits, 1);
+            add(spent, spent_ns);
         }
     }
 }

@@ -4,10 +4,11 @@ use aya_ebpf::{helpers::bpf_get_current_pid_tgid, macros::map, maps::HashMap};
 use systrace_common::{
     event::{Header, Kind},
     process::{Followed, MAX_PROCESSES},
+    wait::Syscall,
 };
 
 use crate::sys::{
-    self, PID_NAMESPACE, Process, SCHED_LAYOUT, TASK_LAYOUT, kernel_word, read_kernel,
+    self, PID_NAMESPACE, Process, REGISTERS, SCHED_LAYOUT, TASK_LAYOUT, kernel_word, read_kernel,
 };
 
 #[map]
@@ -16,6 +17,7 @@ pub static PROCESSES: HashMap<u32, Followed> = HashMap::with_max_entries(MAX_PRO
 /// How deep the daemon's own pid namespace can be nested.
 const MAX_NAMESPACE_LEVEL: u32 = 4;
 const TASK_RUNNING: u32 = 0;
+const TASK_UNINTERRUPTIBLE: u32 = 2;
 const PF_EXITING: u32 = 0x4;
 
 /// The address of a `task_struct`.
@@ -43,6 +45,38 @@ impl Task {
     #[inline(always)]
     pub fn can_run(self) -> bool {
         kernel_word::<u32>(self.0, SCHED_LAYOUT.load().state) == TASK_RUNNING
+    }
+
+    /// As opposed to one that is stopped or traced.
+    #[inline(always)]
+    pub fn is_in_deep_sleep(self) -> bool {
+        kernel_word::<u32>(self.0, SCHED_LAYOUT.load().state) & TASK_UNINTERRUPTIBLE != 0
+    }
+
+    #[inline(always)]
+    pub fn is_idle(self) -> bool {
+        kernel_word::<u32>(self.0, TASK_LAYOUT.load().pid) == 0
+    }
+
+    #[inline(always)]
+    pub fn is_throttled(self) -> bool {
+        let layout = SCHED_LAYOUT.load();
+        layout.queue != 0
+            && kernel_word::<u32>(kernel_word(self.0, layout.queue), layout.queue_throttles) != 0
+    }
+
+    #[inline(always)]
+    pub fn copy_name(self, into: &mut [u8; 16]) {
+        sys::copy_kernel(into, self.0.wrapping_add(SCHED_LAYOUT.load().name.into()));
+    }
+
+    #[inline(always)]
+    pub fn syscall(self) -> Syscall {
+        let registers = self.registers().unwrap_or(0);
+        let read = |index: u8| kernel_word::<u64>(registers, 8 * u32::from(index));
+        let argument = |index: usize| read(REGISTERS.arguments[index]);
+        let number = (read(REGISTERS.syscall) as i32).into();
+        Syscall { arguments: [argument(0), argument(1), argument(2)], number }
     }
 
     /// A thread still runs and switches after its exit event, and would look alive forever.
@@ -96,6 +130,12 @@ impl Thread {
         let ids = bpf_get_current_pid_tgid();
         let pid = (ids >> 32) as u32;
         Some(Self { pid, tid: ids as u32, process: Process::live(&PROCESSES, pid)? })
+    }
+
+    /// Notes that a collector's program, which began at `since_ns`, has run for it.
+    #[inline(always)]
+    pub fn charge(self, counter: u16, since_ns: u64) {
+        self.process.count_hit(counter, sys::now_ns().wrapping_sub(since_ns) as u32);
     }
 
     #[inline(always)]

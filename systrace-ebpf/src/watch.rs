@@ -16,7 +16,7 @@ use systrace_common::{
 
 use crate::{
     ring,
-    stack::{self, INTERPRETERS, Stack},
+    stack::{self, Depth, INTERPRETERS, Stack},
     sys::{self, REGISTERS, UserMemory, kernel_word, read_kernel},
     task::{Task, Thread},
 };
@@ -30,14 +30,22 @@ static WATCHES: HashMap<SiteKey, Watch> = HashMap::with_max_entries(4 * MAX_PROC
 
 #[perf_event]
 fn watch(ctx: PerfEventContext) {
-    handle(sys::watched_address(&ctx));
+    let Some(thread) = Thread::current() else { return };
+    let (header, address) = (thread.header(Kind::SAMPLE), sys::event_address(&ctx));
+    let Some(watch) = sys::get_mut(&WATCHES, &SiteKey { address, pid: thread.pid.into() }) else {
+        return;
+    };
+    handle(thread, header, address, watch);
+    thread.charge(counter_of(watch), header.time_ns);
 }
 
 #[inline(always)]
-fn handle(address: u64) -> Option<()> {
-    let thread = Thread::current()?;
-    let header = thread.header(Kind::SAMPLE);
-    let watch = sys::get_mut(&WATCHES, &SiteKey { address, pid: thread.pid.into() })?;
+fn counter_of(watch: &Watch) -> u16 {
+    if watch.subject == Subject::COLLECTING { GC_COUNTER } else { PYTHON_COUNTER }
+}
+
+#[inline(always)]
+fn handle(thread: Thread, header: Header, address: u64, watch: &mut Watch) -> Option<()> {
     let registers = Task(sys::current_task()).registers()?;
     let writer = read_kernel(registers, u32::from(REGISTERS.instruction) * 8)?;
     let value = written(address, registers, writer)?;
@@ -99,7 +107,7 @@ fn send_stack(header: &Header, watch: &mut Watch) -> Stack {
     if with_native {
         watch.native_stack_ns = header.time_ns;
     }
-    stack::send(header, with_native)
+    stack::send(header, if with_native { Depth::Whole } else { Depth::Lines }, counter_of(watch))
 }
 
 /// `collecting` is the address of the collector's flag.

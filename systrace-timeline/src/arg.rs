@@ -18,7 +18,7 @@ pub const DEVICE: &str = "device";
 pub const KERNEL: &str = "kernel";
 /// How long before its start it was asked for, on another thread. It belongs to the step of then.
 pub const QUEUED: &str = "queued_ns";
-/// On a copy or collective: its size.
+/// On a copy, collective or file call: its size.
 pub const BYTES: &str = "bytes";
 /// On a collective that only enqueues: the vendor's function.
 pub const CALL: &str = "call";
@@ -32,3 +32,11 @@ pub const SEQ: &str = "seq";
 pub const GAPS: &str = "gaps";
 /// On a send or receive: the other rank, as the communicator numbers it.
 pub const PEER: &str = "peer";
+/// On a wait: the stack of the thread that it was for.
+pub const HOLDER_STACK: &str = "holder_stack";
+/// On a file call or a fault: the file.
+pub const PATH: &str = "path";
+/// On a span: it is a turn at something that threads take in turns. This names that thing.
+pub const HOLDS: &str = "holds";
+/// On an event of the kernel's own tracer: where it happened.
+pub const CPU: &str = "cpu";

@@ -82,6 +82,7 @@ impl Encoder {
             Value::Real(real) => arg::Value::Real(real),
             Value::Text(ref text) => arg::Value::Text(self.string(text, chunk)),
             Value::Flag(flag) => arg::Value::Flag(flag),
+            Value::Stack(ref stack) => arg::Value::Stack(self.stack(stack, chunk)),
         };
         proto::Arg { key: self.string(key, chunk), value: Some(value) }
     }
@@ -216,12 +217,13 @@ impl Decoder {
         })
     }
 
-    fn arg(&self, arg: &proto::Arg) -> Result<(Arc<str>, Value), Malformed> {
+    fn arg(&mut self, arg: &proto::Arg) -> Result<(Arc<str>, Value), Malformed> {
         let value = match arg.value.ok_or(Malformed)? {
             arg::Value::Integer(integer) => Value::Integer(integer),
             arg::Value::Real(real) => Value::Real(real),
             arg::Value::Text(text) => Value::Text(required(&self.strings, text)?),
             arg::Value::Flag(flag) => Value::Flag(flag),
+            arg::Value::Stack(stack) => Value::Stack(self.stack(stack)?.ok_or(Malformed)?),
         };
         Ok((required(&self.strings, arg.key)?, value))
     }

@@ -86,6 +86,7 @@ pub enum Value {
     Real(f64),
     Text(Arc<str>),
     Flag(bool),
+    Stack(Stack),
 }
 
 macro_rules! value_from {

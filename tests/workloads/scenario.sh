@@ -9,7 +9,7 @@ unshare --pid --fork --mount-proc "$program" --check
 trace() {
   output=$1
   shift
-  "$program" --pid $job --output "$output" "$@" 2>"$output.log" 3>&- &
+  "$program" --pid $job --output "$output" --budget off "$@" 2>"$output.log" 3>&- &
   daemon=$!
   until grep -qs '^tracing ' "$output.log"; do
     kill -0 $daemon

@@ -116,7 +116,10 @@ pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
     let root = workspace.shell.current_dir();
     let mut config = prost_build::Config::new();
     config.out_dir(workspace.shell.create_dir("systrace-timeline/src/proto")?);
-    for name in ["Role", "End", "Column", "Space", "Language", "Process.Part", "Loss.Cause"] {
+    config.btree_map(["."]);
+    config.type_attribute("systrace.Exit", "#[derive(serde::Serialize)]");
+    let nested = ["Process.Part", "Loss.Cause", "Change.Mode", "Change.Author"];
+    for name in ["Role", "End", "Column", "Space", "Language"].into_iter().chain(nested) {
         config.type_attribute(
             format!("systrace.{name}"),
             "#[derive(serde::Deserialize, serde::Serialize)] #[serde(rename_all = \"snake_case\")]",

@@ -1,4 +1,5 @@
-//! What the tests need to boot the oldest supported kernel, on both architectures, in QEMU.
+//! What the tests need to boot other kernels in QEMU: the oldest supported one, on both
+//! architectures, and one that has function graphs and can swap.
 
 use std::path::Path;
 
@@ -7,7 +8,12 @@ use xshell::cmd;
 
 use crate::{setup, workspace::Workspace};
 
-/// The Debian release whose kernel is 5.10, with BTF.
+/// Each kernel's architecture and version, and the Debian release and package that have it.
+const KERNELS: [(&str, &str, &str, &str); 3] = [
+    ("x86_64", "5.10", SUITE, "linux-image-amd64"),
+    ("aarch64", "5.10", SUITE, "linux-image-arm64"),
+    ("x86_64", "6.12", "trixie", "linux-image-cloud-amd64"),
+];
 const SUITE: &str = "bullseye";
 /// Its Python, which is static and stripped, and what that and its `ctypes` link to.
 const PYTHON: [&str; 7] = [
@@ -19,16 +25,17 @@ const PYTHON: [&str; 7] = [
     "libffi7",
     "zlib1g",
 ];
-/// What a download leaves last.
-const LAST_FILE: &str = "python";
 
-/// Leaves `vmlinuz`, `busybox`, `python` and `systrace-daemon` in `vm/ARCHITECTURE` in the cache.
+/// Leaves `vmlinuz-VERSION`, `busybox`, `python` and `systrace-daemon` in `vm/ARCHITECTURE` in the
+/// cache.
 pub fn prepare(workspace: &Workspace) -> Result<()> {
     let shell = &workspace.shell;
-    for (architecture, debian_name) in [("x86_64", "amd64"), ("aarch64", "arm64")] {
+    for (architecture, version, suite, package) in KERNELS {
         let folder = workspace.cache.join("vm").join(architecture);
-        if !folder.join(LAST_FILE).exists() {
-            download(workspace, debian_name, &folder)?;
+        let image = folder.join(format!("vmlinuz-{version}"));
+        if !image.exists() {
+            eprintln!("Downloading Linux {version} for {architecture}");
+            download(workspace, suite, package, &image)?;
         }
     }
 
@@ -55,8 +62,10 @@ pub fn prepare(workspace: &Workspace) -> Result<()> {
 }
 
 /// Unpacks the packages with an apt state of their own, so that nothing is installed.
-fn download(workspace: &Workspace, architecture: &str, folder: &Path) -> Result<()> {
+fn download(workspace: &Workspace, suite: &str, package: &str, image: &Path) -> Result<()> {
     let shell = &workspace.shell;
+    let (_, architecture) = package.rsplit_once('-').context("the package has no architecture")?;
+    let folder = image.parent().context("the kernel has no folder")?;
     let scratch = shell.create_temp_dir()?;
     let state = scratch.path();
     let _inside = shell.push_dir(state);
@@ -69,7 +78,7 @@ fn download(workspace: &Workspace, architecture: &str, folder: &Path) -> Result<
     shell.write_file(
         "sources.list",
         format!(
-            "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {SUITE} main\n"
+            "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main\n"
         ),
     )?;
     shell.write_file("status", "")?;
@@ -86,14 +95,12 @@ fn download(workspace: &Workspace, architecture: &str, folder: &Path) -> Result<
     ];
     let options = &options;
 
-    eprintln!("Downloading Linux 5.10 for {architecture}");
     cmd!(shell, "apt-get {options...} -qq update").quiet().run()?;
-    let dependencies =
-        cmd!(shell, "apt-cache {options...} depends linux-image-{architecture}").read()?;
+    let dependencies = cmd!(shell, "apt-cache {options...} depends {package}").read()?;
     let kernel = dependencies
         .lines()
         .find_map(|line| line.trim().strip_prefix("Depends: "))
-        .with_context(|| format!("Debian {SUITE} has no kernel for {architecture}"))?;
+        .with_context(|| format!("Debian {suite} has no kernel for {architecture}"))?;
     let unpack = |packages: &[&str], root: &str| {
         cmd!(shell, "apt-get {options...} -qq download {packages...}").quiet().run()?;
         for package in
@@ -105,10 +112,12 @@ fn download(workspace: &Workspace, architecture: &str, folder: &Path) -> Result<
         anyhow::Ok(())
     };
     unpack(&[kernel, "busybox-static"], "root")?;
-    unpack(&PYTHON, LAST_FILE)?;
     shell.create_dir(folder)?;
-    shell.copy_file("root/bin/busybox", folder)?;
-    shell.copy_file(kernel.replace("linux-image", "root/boot/vmlinuz"), folder.join("vmlinuz"))?;
-    cmd!(shell, "mv {LAST_FILE} {folder}").quiet().run()?;
-    Ok(())
+    if suite == SUITE {
+        unpack(&PYTHON, "python")?;
+        shell.copy_file("root/bin/busybox", folder)?;
+        shell.remove_path(folder.join("python"))?;
+        cmd!(shell, "mv python {folder}").quiet().run()?;
+    }
+    Ok(shell.copy_file(kernel.replace("linux-image", "root/boot/vmlinuz"), image)?)
 }

@@ -3,7 +3,7 @@
 use systrace_timeline::{
     Job, Space,
     heap::Heap,
-    proto::{Loss, Process, collector_status::State, loss::Cause},
+    proto::{Change, Loss, Process, change::Mode, collector_status::State, loss::Cause},
 };
 
 pub const NOTHING: &str = "no allocation was seen. A job whose pools have stopped growing makes \
@@ -37,6 +37,14 @@ pub fn of_frees(job: &Job, process: &Process, heap: &Heap, is_damaged: bool) -> 
     if losses(&[Cause::WriteFailed]).peek().is_some() || is_damaged {
         doubts.push("part of the recording is missing, and may have held frees".into());
     }
+    let was_interrupted = |collector: &str| {
+        let mut modes = job.changes.iter().filter(|it| it.collector == collector).map(Change::mode);
+        modes.any(|mode| mode == Mode::Off) && modes.any(|mode| mode == Mode::On)
+    };
+    if let Some(collector) = ["memory", "tensors"].into_iter().find(|name| was_interrupted(name)) {
+        doubts
+            .push(format!("`{collector}` was off for a while, and missed the frees of that time"));
+    }
     if heap.oddities.missed_frees > 0 {
         let count = heap.oddities.missed_frees;
         doubts.push(format!("{count} addresses were allocated twice, so some frees were not seen"));
@@ -67,6 +75,10 @@ pub fn limits(job: &Job, process: &Process, heap: &Heap) -> Vec<String> {
         (
             has(false) && has(true),
             "tensors lie inside the device's memory: do not add the two".into(),
+        ),
+        (
+            job.last_window("tensors").is_some_and(|open| open.end < job.end_ns),
+            "live tensors are those of the moment when that window closed".into(),
         ),
         (!heap.pools.is_empty(), SINCE_ATTACH.into()),
         (

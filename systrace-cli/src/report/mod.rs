@@ -1,5 +1,6 @@
 //! Step times and ledgers, from the ledger files alone.
 
+mod amounts;
 mod text;
 mod unseen;
 
@@ -11,19 +12,23 @@ use std::{
 use serde::Serialize;
 use systrace_timeline::{
     Column, Job, Recording,
-    proto::{LedgerRow, Loss, Process, collector_status::State, loss::Cause},
+    proto::{Exit, LedgerRow, Loss, Process, collector_status::State, loss::Cause},
 };
 
 pub use self::unseen::{not_recorded, of_stacks as unseen_of_stacks};
 
 /// The collector that each column depends on. A column that was not measured is left out,
 /// because a zero would say that the time was looked for.
-const MEASURED_BY: [(Column, &str); 6] = [
+const MEASURED_BY: [(Column, &str); 10] = [
     (Column::Gc, "gc"),
     (Column::PeerWait, "collectives"),
     (Column::DeviceWait, "sync"),
     (Column::RunQueue, "sched"),
+    (Column::Paging, "paging"),
+    (Column::Gil, "gil"),
     (Column::Data, "stages"),
+    (Column::Io, "io"),
+    (Column::Lock, "locks"),
     (Column::Running, "sched"),
 ];
 
@@ -65,6 +70,10 @@ struct RankReport {
     /// `step`, or `second` for a rank that had no steps.
     ledger_per: &'static str,
     ledger_ms: BTreeMap<Column, f64>,
+    /// Per step or second, like the ledger.
+    totals: BTreeMap<String, f64>,
+    files: Vec<amounts::File>,
+    exit: Option<Exit>,
 }
 
 impl Report {
@@ -157,6 +166,9 @@ impl RankReport {
             step_ms_max: quantile(1.0),
             ledger_per,
             ledger_ms,
+            totals: amounts::totals(&rows, units),
+            files: amounts::files(job, process),
+            exit: process.exit,
         }
     }
 }

@@ -1,11 +1,14 @@
 //! The report for a terminal.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
-use systrace_timeline::{Printable, ledger::COLUMNS};
+use bytesize::ByteSize;
+use systrace_timeline::{Printable, ledger::COLUMNS, proto::Exit};
 
-use super::{JobReport, RankReport, Report};
+use super::{JobReport, RankReport, Report, amounts::File};
 use crate::json_name;
+
+const FILES: usize = 5;
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -19,9 +22,11 @@ impl fmt::Display for Report {
                     ranks.iter().copied().filter(|rank| rank.ledger_per == unit).collect();
                 if !ranks.is_empty() {
                     writeln!(out, "\n{title}")?;
-                    table(out, &ranks)?;
+                    ledgers(out, &ranks)?;
+                    totals(out, &ranks, unit)?;
                 }
             }
+            ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))?;
             writeln!(out)?;
         }
         writeln!(out, "LOST    {} events", self.lost_events)?;
@@ -45,19 +50,54 @@ fn heading(out: &mut fmt::Formatter<'_>, job: &JobReport, ranks: &[&RankReport])
     )
 }
 
-fn table(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
-    let mut columns: Vec<Vec<String>> = Vec::new();
-    let mut add = |title: &str, cell: &dyn Fn(&RankReport) -> String| {
-        columns
-            .push([title.into()].into_iter().chain(ranks.iter().map(|rank| cell(rank))).collect());
+fn who(rank: &RankReport) -> String {
+    rank.rank.map_or(format!("pid {}", rank.pid), |number| format!("rank {number}"))
+}
+
+fn exit(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
+    let how = match rank.exit {
+        Some(Exit { oom_killed: true, .. }) => "was killed by the kernel for want of memory".into(),
+        Some(Exit { signal: Some(signal), .. }) => format!("was ended by signal {signal}"),
+        Some(Exit { status: Some(status @ 1..), .. }) => format!("exited with status {status}"),
+        _ => return Ok(()),
     };
+    writeln!(out, "\n{} {how}", who(rank))
+}
+
+fn files(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
+    if !rank.files.is_empty() {
+        writeln!(out, "\nFiles of {}, in all", who(rank))?;
+        writeln!(out, "{:>10}{:>9}{:>12}{:>12}", "ms", "calls", "read", "written")?;
+    }
+    for File { path, calls, bytes_read, bytes_written, ms } in rank.files.iter().take(FILES) {
+        let [read, written] = [bytes_read, bytes_written].map(|&it| ByteSize(it).to_string());
+        writeln!(out, "{ms:>10.1}{calls:>9}{read:>12}{written:>12}  {}", Printable(path))?;
+    }
+    Ok(())
+}
+
+fn totals(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport], unit: &str) -> fmt::Result {
+    let names: BTreeSet<_> = ranks.iter().flat_map(|rank| rank.totals.keys()).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    let mut table = Table::new(ranks);
+    for name in names {
+        let (title, scale) = match name.strip_suffix("_ns") {
+            Some(start) => (format!("{start}_ms"), 1e6),
+            None => (name.clone(), 1.0),
+        };
+        let total = |rank: &RankReport| rank.totals.get(name).copied().unwrap_or(0.0) / scale;
+        table.add(&Printable(&title).to_string(), |rank| format!("{:.1}", total(rank)));
+    }
+    write!(out, "\nTotals per {unit}, of all threads\n{table}")
+}
+
+fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
+    let mut table = Table::new(ranks);
+    let mut add = |title: &str, cell: &dyn Fn(&RankReport) -> String| table.add(title, cell);
     let milliseconds = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
 
-    add("rank", &|rank| {
-        rank.rank.map_or("-".into(), |number| {
-            format!("{number}{}", if rank.rank_guessed { "?" } else { "" })
-        })
-    });
     if ranks.iter().any(|rank| rank.restarts > 0) {
         add("restart", &|rank| rank.restarts.to_string());
     }
@@ -77,15 +117,41 @@ fn table(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
         add(&json_name(column), &|rank| milliseconds(rank.ledger_ms.get(&column).copied()));
     }
 
-    let widths: Vec<_> =
-        columns.iter().map(|cells| cells.iter().map(String::len).max().unwrap_or(0)).collect();
-    for line in 0..=ranks.len() {
-        let cells: Vec<_> = columns
-            .iter()
-            .zip(&widths)
-            .map(|(cells, width)| format!("{:>width$}", cells[line]))
-            .collect();
-        writeln!(out, "{}", cells.join("  "))?;
+    write!(out, "{table}")
+}
+
+/// A line for each rank.
+struct Table<'a> {
+    ranks: &'a [&'a RankReport],
+    /// Each starts with its title.
+    columns: Vec<Vec<String>>,
+}
+
+impl<'a> Table<'a> {
+    fn new(ranks: &'a [&'a RankReport]) -> Self {
+        let mut table = Self { ranks, columns: Vec::new() };
+        table.add("rank", |rank| {
+            let mark = if rank.rank_guessed { "?" } else { "" };
+            rank.rank.map_or("-".into(), |number| format!("{number}{mark}"))
+        });
+        table
     }
-    Ok(())
+
+    fn add(&mut self, title: &str, cell: impl Fn(&RankReport) -> String) {
+        let cells = self.ranks.iter().map(|rank| cell(rank));
+        self.columns.push([title.into()].into_iter().chain(cells).collect());
+    }
+}
+
+impl fmt::Display for Table<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = |cells: &Vec<String>| cells.iter().map(String::len).max().unwrap_or(0);
+        let widths: Vec<_> = self.columns.iter().map(width).collect();
+        for line in 0..=self.ranks.len() {
+            let cell = |(cells, width): (&Vec<String>, &usize)| format!("{:>width$}", cells[line]);
+            let cells: Vec<_> = self.columns.iter().zip(&widths).map(cell).collect();
+            writeln!(out, "{}", cells.join("  "))?;
+        }
+        Ok(())
+    }
 }

@@ -4,20 +4,27 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_timeline::{
     Job, Recording,
-    proto::{CollectorStatus, Loss, Process, collector_status::State, loss::Cause},
+    proto::{
+        Change, CollectorStatus, Loss, Process,
+        change::{Author, Mode},
+        collector_status::State,
+        loss::Cause,
+    },
 };
 
+const MAX_CHANGES: usize = 4;
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
-const NOT_MEASURED: &str = "what devices do is not measured, nor are waits for the GIL, locks, I/O \
-    or paging: that time is in running or unexplained";
+const NOT_MEASURED: &str = "what devices do is not measured. Sleeps, and waits for sockets, pipes, \
+    queues and conditions, are in unexplained";
 const NO_VERDICT: &str = "this report gives no verdict";
 
 pub fn list(recording: &Recording) -> Vec<String> {
     let mut sentences = recording.damage.clone();
     for job in &recording.jobs {
         let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
-        let of_job =
-            [losses(job.losses.iter()), blind_spots(job), whole_job(job)].concat().into_iter();
+        let of_job = [losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)]
+            .concat()
+            .into_iter();
         sentences.extend(of_job.map(|sentence| {
             if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
         }));
@@ -69,7 +76,7 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
             format!("{count} processes were not followed, because there were too many")
         }
         Cause::StackShed => format!(
-            "{count} events have no stack, as there were too many at once (raise --ring-size, or lower --sample-rate)"
+            "{count} events have no stack, as there were too many at once (raise --ring-size or --budget, or lower --sample-rate)"
         ),
         Cause::Unwatched => {
             format!("{count} garbage collections were missed, on threads that had just started")
@@ -80,9 +87,42 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
         Cause::ReturnMissed => {
             format!("{count} allocations were not seen to return, and are left out")
         }
+        Cause::FtraceFull => {
+            format!("{count} events were lost to ftrace's buffer (raise buffer_size_kb)")
+        }
         Cause::Unspecified => format!("{count} events were lost"),
     };
     totals.into_iter().map(sentence).collect()
+}
+
+/// A sentence for each collector that was switched.
+fn changes(job: &Job) -> Vec<String> {
+    let mut by_collector: BTreeMap<&str, Vec<&Change>> = BTreeMap::new();
+    job.changes.iter().for_each(|it| by_collector.entry(&it.collector).or_default().push(it));
+    let describe = |change: &&Change| {
+        let what = match change.mode() {
+            Mode::On => "on",
+            Mode::Off => "off",
+            Mode::Stackless => "without stacks",
+            Mode::OverBudget => "over the budget",
+        };
+        let seconds = change.time_ns.saturating_sub(job.origin.boottime_ns) as f64 / 1e9;
+        let detail = Some(&change.detail).filter(|detail| !detail.is_empty());
+        format!(
+            "{what} from {seconds:.1} s{}",
+            detail.map_or(String::new(), |it| format!(" ({it})"))
+        )
+    };
+    let sentence = |(collector, changes): (&str, Vec<&Change>)| {
+        let mut parts: Vec<_> = changes.iter().take(MAX_CHANGES).map(describe).collect();
+        let more = changes.len() - parts.len();
+        parts.extend((more > 0).then(|| format!("and so on, {more} more times")));
+        let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
+        let remedy =
+            if is_guarded { ". The guard did that: raise --budget to prevent it" } else { "" };
+        format!("`{collector}` was {}{remedy}", parts.join(", "))
+    };
+    by_collector.into_iter().map(sentence).collect()
 }
 
 /// Ranks that share a blind spot share a sentence.

@@ -18,6 +18,13 @@ pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
     if cfg!(target_arch = "aarch64") { aarch64(code) } else { x86_64(code) }
 }
 
+/// The length of the first instruction of `code` if the kernel will not probe it, and else zero.
+/// That is so for an atomic one on x86-64, as starts a spin lock.
+pub fn unprobeable_start(code: &[u8]) -> u64 {
+    let first = Decoder::new(64, code, DecoderOptions::NONE).decode();
+    if cfg!(target_arch = "x86_64") && first.has_lock_prefix() { first.len() as u64 } else { 0 }
+}
+
 /// How an instruction calls.
 #[derive(Debug, PartialEq)]
 pub enum Callee {

@@ -118,7 +118,10 @@ impl Planner<'_> {
         probe: &Probe,
         plan: &mut Plan,
     ) -> Result<()> {
-        let entry = self.offset_of(function)?;
+        let start = self.offset_of(function)?;
+        let entry =
+            start + exits::unprobeable_start(&self.elf.bytes(start, function.size.min(16))?);
+        ensure!(entry < start + function.size, "the kernel cannot probe its one instruction");
         // An alias, or a function that the linker has folded into another.
         if plan.sites.get(&entry).is_some_and(|site| site.edge == Edge::ENTRY) {
             return Ok(());

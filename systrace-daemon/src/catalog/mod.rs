@@ -4,6 +4,7 @@ mod field;
 mod function;
 mod launcher;
 mod location;
+mod parked;
 mod pattern;
 mod probe;
 mod symbols;
@@ -15,6 +16,7 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
+pub use parked::Parked;
 pub use pattern::Pattern;
 pub use probe::{
     Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, Runtime, Source,
@@ -22,9 +24,9 @@ pub use probe::{
 use serde::Deserialize;
 use systrace_common::{
     probe::Site,
-    process::{COUNTERS, GC_COUNTER, PYTHON_COUNTER, SCHED_COUNTER, STACKS_COUNTER, UNCOUNTED},
+    process::{self, UNCOUNTED},
 };
-use systrace_timeline::Role;
+use systrace_timeline::{Printable, Role};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;
@@ -39,8 +41,15 @@ pub const MEMORY: &str = "memory";
 pub const COLLECTIVES: &str = "collectives";
 pub const SYNC: &str = "sync";
 pub const API: &str = "api";
+pub const GIL: &str = "gil";
+pub const LOCKS: &str = "locks";
+pub const IO: &str = "io";
+pub const PAGING: &str = "paging";
+pub const IO_CALLS: &str = "io-calls";
+pub const FTRACE: &str = "ftrace";
+pub const COUNTERS: &str = "counters";
 
-const BUILT_IN: [&str; 10] = [
+const BUILT_IN: [&str; 11] = [
     include_str!("../../catalog/collectors.toml"),
     include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
@@ -51,6 +60,7 @@ const BUILT_IN: [&str; 10] = [
     include_str!("../../catalog/cuda.toml"),
     include_str!("../../catalog/nccl.toml"),
     include_str!("../../catalog/rocm.toml"),
+    include_str!("../../catalog/waits.toml"),
 ];
 
 /// Probes that make sense only together, so they are attached all or none.
@@ -63,7 +73,7 @@ pub struct Group<P = Probe> {
     pub sees: String,
     #[serde(default)]
     pub libraries: Vec<Pattern>,
-    /// It is for the file that holds CPython, and only where the collector cannot be watched.
+    /// It is for the file that holds CPython. That of `gc` is only for where no watchpoint can be had.
     #[serde(default)]
     pub in_python: bool,
     /// Whether it is also attached to a rank's workers, which come and go with each epoch.
@@ -83,6 +93,10 @@ pub struct Collector {
     /// It is off unless the user asks for it.
     #[serde(default)]
     pub window: bool,
+    /// In words, for whoever opens that window.
+    pub costs: Option<String>,
+    /// Shorter calls are not recorded, unless the user says otherwise.
+    pub shortest_ns: Option<u64>,
 }
 
 /// The functions of a vendor's that the user can choose from.
@@ -101,6 +115,7 @@ struct Selectable {
 struct File {
     backward_threads: Vec<Pattern>,
     worker_processes: Vec<Pattern>,
+    parked: Vec<Parked>,
     roles: BTreeMap<Pattern, Role>,
     not_a_rank: BTreeMap<String, String>,
     launcher: Vec<launcher::Launcher>,
@@ -123,6 +138,7 @@ pub struct Catalog {
     pub backward_threads: Vec<Pattern>,
     /// Names of processes that are never ranks.
     pub worker_processes: Vec<Pattern>,
+    pub parked: Vec<Parked>,
     /// In the order of their loss counters.
     pub collectors: Vec<String>,
     /// Not all have an entry.
@@ -139,13 +155,19 @@ impl Catalog {
     pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut catalog = Self::default();
         for (counter, name) in [
-            (SCHED_COUNTER, SCHED),
-            (STACKS_COUNTER, STACKS),
-            (PYTHON_COUNTER, PYTHON),
-            (GC_COUNTER, GC),
+            (process::SCHED_COUNTER, SCHED),
+            (process::STACKS_COUNTER, STACKS),
+            (process::PYTHON_COUNTER, PYTHON),
+            (process::GC_COUNTER, GC),
+            (process::GIL_COUNTER, GIL),
+            (process::LOCKS_COUNTER, LOCKS),
+            (process::IO_COUNTER, IO),
+            (process::PAGING_COUNTER, PAGING),
+            (process::IO_CALLS_COUNTER, IO_CALLS),
         ] {
             catalog.collectors.insert(counter.into(), name.into());
         }
+        catalog.collectors.extend([FTRACE, COUNTERS].map(String::from));
         for path in files {
             let text = fs::read_to_string(path).map_err(anyhow::Error::from);
             text.and_then(|text| catalog.add(&text))
@@ -194,7 +216,11 @@ impl Catalog {
         );
         self.collectors
             .extend(group.collector.clone().filter(|name| !self.collectors.contains(name)));
-        ensure!(self.collectors.len() <= COUNTERS, "there can be at most {COUNTERS} collectors");
+        ensure!(
+            self.collectors.len() <= process::COUNTERS,
+            "there can be at most {} collectors",
+            process::COUNTERS
+        );
         let counter =
             self.collectors.iter().position(|name| Some(name) == group.collector.as_ref());
         let index = self.groups.len();
@@ -242,12 +268,42 @@ impl Catalog {
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
+        self.parked.extend(file.parked);
         self.roles.extend(file.roles);
         Ok(())
     }
 
     pub fn is_window(&self, collector: &str) -> bool {
         self.descriptions.get(collector).is_some_and(|description| description.window)
+    }
+
+    pub fn shortest_ns(&self, collector: &str) -> Option<u64> {
+        self.descriptions.get(collector)?.shortest_ns
+    }
+
+    /// What a collector records, in words.
+    pub fn sees<'a>(&'a self, collector: &'a str) -> &'a str {
+        let described = self.descriptions.get(collector).map(|description| &description.sees);
+        let group =
+            || self.groups.iter().find(|group| group.collector.as_deref() == Some(collector));
+        described.or_else(|| Some(&group()?.sees)).map_or(collector, String::as_str)
+    }
+
+    pub fn number_of(&self, collector: &str) -> Result<usize> {
+        self.collectors.iter().position(|name| name == collector).with_context(|| {
+            let (name, all) = (Printable(collector), self.collectors.join(", "));
+            format!("there is no collector `{name}`. Choose from {all}")
+        })
+    }
+
+    /// The number of a group's collector.
+    pub fn owner(&self, group: usize) -> Option<usize> {
+        let collector = self.groups[group].collector.as_ref()?;
+        self.collectors.iter().position(|name| name == collector)
+    }
+
+    pub fn owner_of_probe(&self, number: u32) -> Option<usize> {
+        self.owner(self.numbered.get(number as usize)?.0)
     }
 
     /// The probe whose site carries `number`.
@@ -288,7 +344,7 @@ mod tests {
     fn a_file_saved_on_windows_reads_like_a_clean_one() {
         let saved = format!("\u{feff}\r\n{}", EXTRA.replace('\n', "  \r\n"));
         assert_eq!(format!("{:?}", load(&saved).unwrap()), format!("{:?}", load(EXTRA).unwrap()));
-        assert_eq!(load(&saved).unwrap().collectors[..5], [SCHED, STACKS, PYTHON, GC, "sync"]);
+        assert_eq!(load(&saved).unwrap().groups[0].sees, "waits");
     }
 
     #[test]

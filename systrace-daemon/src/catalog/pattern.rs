@@ -9,6 +9,10 @@ use serde::Deserialize;
 pub struct Pattern(String);
 
 impl Pattern {
+    pub fn new(text: &str) -> Self {
+        Self(text.into())
+    }
+
     /// This runs for each of a million symbols, so it gives up at the first byte if it can.
     pub fn matches(&self, name: &[u8]) -> bool {
         let pattern = self.0.as_bytes();

@@ -55,6 +55,8 @@ pub struct Runtime {
     pub also_success: Vec<i32>,
     /// Where its exports jump to may change, so those jumps are not followed.
     pub moves_its_targets: bool,
+    /// A function that would need a return probe is left out.
+    pub never_diverted: bool,
     /// The other libraries into which jumps are followed. Any may hold a function that is hot.
     pub jumps_into: Vec<Pattern>,
 }
@@ -116,6 +118,10 @@ pub enum Action {
         handle: Source,
         name: KernelName,
     },
+    /// From its return, the thread holds what only one can at a time.
+    Acquire,
+    /// From its entry, it no longer does.
+    Release,
     /// An exception has arrived in the caller.
     Catch,
     /// A garbage collection of Python's, from the entry to the return.
@@ -220,6 +226,7 @@ impl Probe {
             | Action::Pop
             | Action::Mark
             | Action::Label
+            | Action::Release
             | Action::Catch => false,
             // It cannot fail, and there are hundreds a step.
             Action::Free(free) if free.is_tensor => false,
@@ -272,7 +279,7 @@ impl Probe {
 
     /// Whether a compiler's specialised copy of a function will do, as no argument is read.
     pub fn takes_clones(&self) -> bool {
-        matches!(self.action, Action::Collect)
+        matches!(self.action, Action::Collect | Action::Acquire | Action::Release)
     }
 
     /// That of its span, unless the span's name gives another.
@@ -301,6 +308,7 @@ impl Probe {
             Action::Close { .. }
                 | Action::Pop
                 | Action::Label
+                | Action::Release
                 | Action::Catch
                 | Action::Connect(_)
                 | Action::Disconnect { .. }

@@ -73,6 +73,8 @@ enum Verb {
     Retain,
     UseDevice,
     NameKernel,
+    Acquire,
+    Release,
     Catch,
     Collect,
 }
@@ -235,6 +237,8 @@ impl Written {
                     (false, false) => KernelName::SameAs(field!(same_as)),
                 },
             },
+            Verb::Acquire => Action::Acquire,
+            Verb::Release => Action::Release,
             Verb::Catch => Action::Catch,
             Verb::Collect => Action::Collect,
         };

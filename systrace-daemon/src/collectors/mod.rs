@@ -9,25 +9,27 @@ mod python;
 mod samples;
 mod sched;
 mod stage;
+mod waits;
 
 use std::{ops::Range, sync::Arc};
 
 pub use python::{Function, Functions};
+use systrace_common::process::COUNTERS;
 use systrace_timeline::{
     End, Event, Role,
     ledger::{InFlight, OnCpu},
-    proto::loss::Cause,
+    proto::{FileTotal, loss::Cause},
 };
 
 use self::{
     calls::Calls, forward::Forward, gc::Gc, python::PythonCalls, samples::Samples, sched::Sched,
-    stage::Stages,
+    stage::Stages, waits::Waits,
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, GC, IO_CALLS, PAGING, SCHED},
     kernel::{KernelEvent, Payload},
     python::Frames,
-    stacks::{Clue, Tick, Ticket},
+    stacks::{Question, Tick, Ticket},
     target::ThreadState,
 };
 
@@ -42,8 +44,24 @@ pub enum Output {
     Event(Event),
     /// An event that is to get a stack.
     Stacked(Event, Ticket),
-    /// Likewise, a span from samples. They miss short calls, so the ledger must not go by it.
-    Estimate(Event, Ticket),
+    /// One that the ledger must not go by: it is from samples, which miss short calls, or it has
+    /// more in it than a wait.
+    Aside(Event, Option<Ticket>),
+    /// A span that is only for the ledger.
+    Claim(Event),
+    /// Something to add to the process's own ledger.
+    Total {
+        name: &'static str,
+        amount: u64,
+        time_ns: u64,
+    },
+    /// Likewise, to that of the rank that it works for.
+    RankTotal {
+        name: &'static str,
+        amount: u64,
+        time_ns: u64,
+    },
+    File(FileTotal),
     /// The function that makes up a step has ended.
     Stepped {
         tid: u32,
@@ -69,7 +87,7 @@ pub enum Output {
 impl Output {
     pub fn event(&self) -> Option<&Event> {
         match self {
-            Self::Event(event) | Self::Stacked(event, _) | Self::Estimate(event, _) => Some(event),
+            Self::Event(event) | Self::Stacked(event, _) | Self::Aside(event, _) => Some(event),
             _ => None,
         }
     }
@@ -82,8 +100,9 @@ pub struct Context<'a> {
     pub python: Option<&'a Frames>,
     /// Has the event's stack resolved.
     pub stack: &'a mut dyn FnMut() -> Ticket,
-    /// Has a kernel's name looked up.
-    pub kernel: &'a mut dyn FnMut(Clue) -> Ticket,
+    pub ask: &'a mut dyn FnMut(Question) -> Ticket,
+    /// By collector, how long a call must take to be recorded.
+    pub shortest_ns: &'a [u64; COUNTERS],
 }
 
 #[derive(Clone, Copy)]
@@ -101,10 +120,12 @@ pub struct Collectors {
     samples: Samples,
     sched: Option<Sched>,
     stages: Stages,
+    waits: Waits,
+    process: u32,
 }
 
 impl Collectors {
-    pub fn new(process: u32, settings: Settings) -> Self {
+    pub fn new(process: u32, pid: u32, settings: Settings) -> Self {
         Self {
             calls: Calls::new(process),
             forward: Forward::new(process),
@@ -113,6 +134,8 @@ impl Collectors {
             samples: Samples::new(process, settings.sample_period_ns),
             sched: settings.with_sched.then(|| Sched::new(process)),
             stages: Stages::default(),
+            waits: Waits::new(process, pid),
+            process,
         }
     }
 
@@ -139,6 +162,7 @@ impl Collectors {
         out: &mut Vec<Output>,
     ) {
         let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        self.waits.handle(event, self.sched.as_ref(), context, out);
         let first = out.len();
         match event.payload {
             Payload::Enter { call, text } => self.calls.enter(call, text, context, out),
@@ -165,8 +189,11 @@ impl Collectors {
                 self.calls.execed(tid, time_ns, out);
                 self.end_calls(End::Exited, Some(time_ns), out);
             }
-            // The new thread has not run yet.
-            Payload::ThreadStart => return,
+            // The thread that these name need not be running.
+            Payload::ThreadStart
+            | Payload::Stall(_)
+            | Payload::FileStall(_)
+            | Payload::Holder(_) => return,
             _ => {}
         }
         if out.len() > first {
@@ -175,7 +202,7 @@ impl Collectors {
             out.extend(inferred.map(Output::Event));
         }
         if let Some(sched) = &mut self.sched {
-            sched.handle(event, out);
+            sched.handle(event, context, out);
         }
     }
 
@@ -191,30 +218,62 @@ impl Collectors {
     }
 
     /// Gives out what is held back only to save space.
-    pub fn flush(&mut self, now_ns: u64, out: &mut Vec<Output>) {
+    pub fn flush(&mut self, now_ns: u64, is_last: bool, catalog: &Catalog, out: &mut Vec<Output>) {
+        self.waits.flush(if is_last { u64::MAX } else { now_ns }, catalog, out);
         self.python.forget_idle_threads(now_ns);
         self.samples.notice_lapse(now_ns, out);
         self.samples.flush(out);
     }
 
     /// Ends all that is in flight, because the process exited or events were dropped.
-    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+    pub fn end_all(
+        &mut self,
+        how: End,
+        time_ns: Option<u64>,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
         self.end_calls(how, time_ns, out);
+        self.waits.end_all(how, time_ns, catalog, out);
         self.samples.flush(out);
         if let Some(sched) = &mut self.sched {
             sched.end_all(how, time_ns, out);
         }
     }
 
-    pub fn in_flight(&self) -> InFlight {
+    pub fn start_sched(&mut self) {
+        self.sched.get_or_insert_with(|| Sched::new(self.process));
+    }
+
+    /// Ends what the collector with that number has in flight, as its ends will not be seen.
+    pub fn turn_off(&mut self, number: usize, catalog: &Catalog, out: &mut Vec<Output>) {
+        let name = &*catalog.collectors[number];
+        self.calls.turn_off(number, catalog, out);
+        match name {
+            SCHED => {
+                self.waits.end_all(End::Lost, None, catalog, out);
+                self.sched
+                    .take()
+                    .into_iter()
+                    .for_each(|mut sched| sched.end_all(End::Lost, None, out));
+            }
+            GC => self.gc.end_all(End::Lost, None, out),
+            PAGING => self.waits.end_housekeeping(End::Lost, None, out),
+            IO_CALLS => self.waits.end_file_calls(End::Lost, None, out),
+            _ => {}
+        }
+    }
+
+    pub fn in_flight(&self, catalog: &Catalog) -> InFlight {
         let mut in_flight = self.sched.as_ref().map(Sched::in_flight).unwrap_or_default();
         in_flight.spans.extend(self.calls.in_flight());
         in_flight.spans.extend(self.gc.in_flight());
+        in_flight.spans.extend(self.waits.in_flight(catalog));
         in_flight.spans.extend(self.python.in_flight(false));
         in_flight
     }
 
-    /// See [`Output::Estimate`].
+    /// See [`Output::Aside`].
     pub fn estimates_in_flight(&self) -> impl Iterator<Item = Event> {
         self.python.in_flight(true)
     }

@@ -1,17 +1,25 @@
-//! The `sched` collector: when each thread was blocked, and when it waited for a CPU.
+//! The `sched` collector: when each thread was blocked, when it waited for a CPU, and who had it.
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
+use foldhash::HashMap;
+use systrace_common::event::Neighbour;
 use systrace_timeline::{
     End, Event, Role,
-    ledger::{InFlight, OnCpu},
+    ledger::{InFlight, OnCpu, total},
 };
 
-use super::Output;
+use super::{Context, Output};
 use crate::{
     kernel::{KernelEvent, Payload},
+    stacks::{Question, Ticket},
     target::ThreadState,
 };
+
+/// A shorter wait for a CPU is no one's doing.
+const NEIGHBOUR_AFTER_NS: u64 = 200_000;
+/// A pid can go to another process, and a process to another cgroup.
+const NEIGHBOURS_LAST_NS: u64 = 5_000_000_000;
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum State {
@@ -26,6 +34,21 @@ struct Spell {
     since_ns: u64,
     /// Read from `/proc`, so it began at some earlier time that is not known.
     assumed: bool,
+    is_throttled: bool,
+    /// Who preempted it.
+    neighbour: Neighbour,
+}
+
+impl Spell {
+    fn new(state: State, since_ns: u64) -> Self {
+        Self {
+            state,
+            since_ns,
+            assumed: false,
+            is_throttled: false,
+            neighbour: Neighbour::default(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -43,6 +66,8 @@ struct Thread {
 pub struct Sched {
     threads: BTreeMap<u32, Thread>,
     spans: Spans,
+    /// By pid, and when the first of them was asked about.
+    neighbours: (HashMap<u32, Ticket>, u64),
 }
 
 /// Makes the records of spells.
@@ -55,13 +80,17 @@ struct Spans {
 impl Sched {
     pub fn new(process: u32) -> Self {
         let spans = Spans { process, off_cpu: "off CPU".into(), run_queue: "run queue".into() };
-        Self { threads: BTreeMap::new(), spans }
+        Self { threads: BTreeMap::new(), spans, neighbours: Default::default() }
+    }
+
+    pub fn knows(&self, tid: u32) -> bool {
+        self.threads.contains_key(&tid)
     }
 
     /// Without this, a thread that is stuck from before the attach would never show.
     pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
         let state = if thread.runnable { State::Running } else { State::Blocked };
-        let spell = Some(Spell { state, since_ns, assumed: true });
+        let spell = Some(Spell { assumed: true, ..Spell::new(state, since_ns) });
         self.threads.entry(thread.tid).or_insert_with(|| Thread {
             spell,
             name: thread.name.clone().into(),
@@ -69,35 +98,46 @@ impl Sched {
         });
     }
 
-    pub fn handle(&mut self, event: &KernelEvent<'_>, out: &mut Vec<Output>) {
+    pub fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
         let (tid, time_ns) = (event.header.tid, event.header.time_ns);
-        if matches!(event.payload, Payload::Fork { .. } | Payload::ProcessExit) {
+        if matches!(event.payload, Payload::Fork { .. } | Payload::ProcessExit(_)) {
             return;
         }
         let thread = self.threads.entry(tid).or_default();
         let before = thread.spell.filter(|spell| !spell.assumed || spell.since_ns <= time_ns);
         let wait = before.filter(|spell| spell.state != State::Running);
-        let begin = |state| Some(Spell { state, since_ns: time_ns, assumed: false });
+        let begin = |state| Spell::new(state, time_ns);
 
         match event.payload {
             // One that is woken before it has left the CPU just runs on.
-            Payload::Woken if before.is_some_and(|spell| spell.state != State::Blocked) => {}
-            Payload::Woken | Payload::Scheduled => {
-                let is_queued = matches!(event.payload, Payload::Woken);
-                thread.spell = begin(if is_queued { State::Queued } else { State::Running });
+            Payload::Woken { .. } if before.is_some_and(|spell| spell.state != State::Blocked) => {}
+            Payload::Woken { is_throttled } => {
+                thread.spell = Some(Spell { is_throttled, ..begin(State::Queued) });
                 out.extend(
                     wait.map(|wait| self.spans.end(tid, wait, End::Returned, Some(time_ns))),
                 );
             }
+            Payload::Scheduled { previous } => {
+                thread.spell = Some(begin(State::Running));
+                return out
+                    .extend(wait.map(|wait| self.blame(tid, wait, time_ns, previous, context)));
+            }
             // A thread must be running to make any other event.
             _ if wait.is_some() || before.is_none() => {
                 thread.unended = wait.filter(|wait| !wait.assumed);
-                thread.spell = begin(State::Running);
+                thread.spell = Some(begin(State::Running));
             }
             _ => {}
         }
 
-        if let Payload::SwitchOut { runnable, cpu_ns, name } = event.payload {
+        if let Payload::SwitchOut { runnable, name, switch } = event.payload {
+            let (cpu_ns, amount) = (switch.cpu_ns, switch.interrupt_ns);
+            out.push(Output::Total { name: total::INTERRUPT_TIME, amount, time_ns });
             if thread.name != name {
                 thread.name = name.into();
                 out.push(Output::ThreadNamed { tid, name: String::from_utf8_lossy(name).into() });
@@ -105,11 +145,52 @@ impl Sched {
             let ran_ns =
                 thread.cpu_ns.replace(cpu_ns).map(|before_ns| cpu_ns.saturating_sub(before_ns));
             self.spans.leave_cpu(tid, thread, time_ns, ran_ns, out);
-            thread.spell = begin(if runnable { State::Queued } else { State::Blocked });
+            let spell = begin(if runnable { State::Queued } else { State::Blocked });
+            thread.spell = Some(Spell {
+                is_throttled: switch.is_throttled != 0,
+                neighbour: switch.next,
+                ..spell
+            });
         } else if let Payload::ThreadExit = event.payload {
             self.spans.end_thread(tid, thread, End::Exited, Some(time_ns), out);
             self.threads.remove(&tid);
         }
+    }
+
+    /// Ends a wait for a CPU. Of several who had that meanwhile, it names the last.
+    fn blame(
+        &mut self,
+        tid: u32,
+        wait: Spell,
+        time_ns: u64,
+        last: &Neighbour,
+        context: &mut Context<'_>,
+    ) -> Output {
+        let mut span = self.spans.open(tid, wait).ended(End::Returned, Some(time_ns));
+        let is_long = time_ns.saturating_sub(wait.since_ns) >= NEIGHBOUR_AFTER_NS;
+        let neighbour = [last, &wait.neighbour].into_iter().find(|it| **it != Neighbour::default());
+        let is_due = is_long && wait.state == State::Queued && !wait.is_throttled;
+        let Some(&Neighbour { pid, tid, ref name }) = neighbour.filter(|_| is_due) else {
+            return Output::Event(span);
+        };
+        span.set(
+            "neighbour_thread",
+            String::from_utf8_lossy(name).split('\0').next().unwrap_or_default(),
+        );
+        if pid == 0 {
+            return Output::Event(span);
+        }
+        span.set("neighbour_pid", u64::from(pid));
+        span.set("neighbour_tid", u64::from(tid));
+        if time_ns.saturating_sub(self.neighbours.1) > NEIGHBOURS_LAST_NS {
+            self.neighbours = (HashMap::default(), time_ns);
+        }
+        let known = self
+            .neighbours
+            .0
+            .entry(pid)
+            .or_insert_with(|| (context.ask)(Question::Neighbour { pid }));
+        Output::Stacked(span, known.clone())
     }
 
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
@@ -181,9 +262,11 @@ impl Spans {
         } else {
             (&self.run_queue, Role::RunQueue)
         };
-        Event {
-            estimated: wait.assumed,
-            ..Event::open_span(self.process, tid, wait.since_ns, name.clone(), role)
+        let mut span = Event::open_span(self.process, tid, wait.since_ns, name.clone(), role);
+        span.estimated = wait.assumed;
+        if wait.is_throttled {
+            span.set("throttled", true);
         }
+        span
     }
 }

@@ -1,6 +1,7 @@
 //! Events in, records out, on the built-in catalog.
 
-use systrace_common::event::{Call, Header, Kind as EventKind};
+use bytemuck::Zeroable as _;
+use systrace_common::event::{Call, Header, Kind as EventKind, Neighbour, SwitchOut};
 use systrace_timeline::Kind;
 
 use super::*;
@@ -9,6 +10,9 @@ use crate::{catalog::Place, kernel::Text};
 const MAIN: u32 = 1;
 const WORKER: u32 = 2;
 const BACKWARD: &str = "Engine7execute";
+const WOKEN: Payload<'_> = Payload::Woken { is_throttled: false };
+const SCHEDULED: Payload<'_> =
+    Payload::Scheduled { previous: &Neighbour { pid: 0, tid: 0, name: [0; _] } };
 const DDP_WAIT: &str = "finalize_backward";
 
 /// Plays events at the times 10, 20, 30 and so on.
@@ -23,7 +27,7 @@ impl Player {
     fn new(with_sched: bool) -> Self {
         Self {
             catalog: Catalog::load(&[]).unwrap(),
-            collectors: Collectors::new(1, Settings { with_sched, sample_period_ns: 10 }),
+            collectors: Collectors::new(1, MAIN, Settings { with_sched, sample_period_ns: 10 }),
             time_ns: 0,
             outputs: Vec::new(),
         }
@@ -35,8 +39,9 @@ impl Player {
 
     fn play(&mut self, tid: u32, payload: Payload<'_>) -> &mut Self {
         let event = KernelEvent { header: self.header(tid), payload };
-        let (stack, kernel) = (&mut Ticket::missed, &mut |_| Ticket::missed());
-        let mut context = Context { catalog: &self.catalog, python: None, stack, kernel };
+        let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
+        let mut context =
+            Context { catalog: &self.catalog, python: None, stack, ask, shortest_ns: &[0; _] };
         self.collectors.handle(&event, &mut context, &mut self.outputs);
         self.time_ns += 10;
         self
@@ -97,7 +102,8 @@ impl Player {
     }
 
     fn switch_out(&mut self, runnable: bool, cpu_ns: u64) -> &mut Self {
-        self.play(MAIN, Payload::SwitchOut { runnable, cpu_ns, name: b"" })
+        let switch = &SwitchOut { cpu_ns, ..SwitchOut::zeroed() };
+        self.play(MAIN, Payload::SwitchOut { runnable, name: b"", switch })
     }
 
     /// What has been recorded, and then what is in flight. `~` marks an estimate.
@@ -122,7 +128,9 @@ impl Player {
             Output::Ran(on_cpu) => Some(format!("ran {}..{}", on_cpu.start_ns, on_cpu.end_ns)),
             _ => None,
         });
-        recorded.chain(self.collectors.in_flight().spans.iter().map(describe)).collect()
+        recorded
+            .chain(self.collectors.in_flight(&self.catalog).spans.iter().map(describe))
+            .collect()
     }
 }
 
@@ -240,7 +248,7 @@ fn a_second_reference_is_no_allocation_and_dropping_it_no_free() {
 fn the_device_outlasts_a_loss_and_an_exec_frees_everything() {
     let mut player = Player::new(false);
     player.enter(MAIN, "hipSetDevice", 1, 3).leave("hipSetDevice", 1, [0, 0]);
-    player.collectors.end_all(End::Lost, None, &mut player.outputs);
+    player.collectors.end_all(End::Lost, None, &player.catalog, &mut player.outputs);
     player.enter(MAIN, "hipMalloc", 1, 5).leave("hipMalloc", 1, [0, 64]).play(MAIN, Payload::Exec);
     assert_eq!(player.memory(), [(5, 64), (-5, 64)]);
     assert!(player.records()[0].contains("device: Some(3)"));
@@ -287,8 +295,8 @@ fn an_inferred_forward_pass_nests_with_the_users_ranges() {
 #[test]
 fn a_sleep_is_off_cpu_then_queued_and_a_preemption_only_queued() {
     let mut player = Player::new(true);
-    player.play(MAIN, Payload::Scheduled).play(MAIN, Payload::Woken).switch_out(false, 0);
-    player.play(MAIN, Payload::Woken).play(MAIN, Payload::Scheduled).switch_out(true, 10);
+    player.play(MAIN, SCHEDULED).play(MAIN, WOKEN).switch_out(false, 0);
+    player.play(MAIN, WOKEN).play(MAIN, SCHEDULED).switch_out(true, 10);
     let expected = [
         "ran 10..30",
         "OffCpu off CPU 30..40 Returned",
@@ -311,7 +319,7 @@ fn a_thread_that_was_blocked_before_the_attach_shows_as_an_estimate() {
     let mut player = Player::new(true);
     let blocked = |tid| ThreadState { tid, name: String::new(), runnable: false };
     player.collectors.adopt(vec![blocked(MAIN), blocked(WORKER)], 5, &mut Vec::new());
-    player.play(MAIN, Payload::Woken);
+    player.play(MAIN, WOKEN);
     let expected = [
         "~OffCpu off CPU 5..10 Returned",
         "RunQueue run queue 10.. Open",

@@ -51,6 +51,15 @@ pub fn check_privileges() -> Result<()> {
     Ok(())
 }
 
+/// The inode of the daemon's own, unless that is the host's.
+pub fn pid_namespace() -> Option<u64> {
+    /// `PROC_PID_INIT_INO`, which is the same on every kernel.
+    const INITIAL: u64 = 0xefff_fffc;
+    // A kernel without pid namespaces has no such file.
+    let inode = std::os::unix::fs::MetadataExt::ino(&std::fs::metadata("/proc/self/ns/pid").ok()?);
+    (inode != INITIAL).then_some(inode)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

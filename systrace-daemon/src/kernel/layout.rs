@@ -1,16 +1,14 @@
 //! The offsets that the programs need, from the kernel's BTF.
 
-use std::{fs, os::unix::fs::MetadataExt as _, path::Path};
+use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result, anyhow};
 use bytemuck::Zeroable as _;
-use systrace_common::kernel::{PidNamespace, SchedLayout, StackLayout, TaskLayout};
+use systrace_common::kernel::{FileLayout, PidNamespace, SchedLayout, StackLayout, TaskLayout};
 
-use super::btf::Btf;
+use super::{btf::Btf, host};
 
 pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-/// `PROC_PID_INIT_INO`, which is the same on every kernel.
-const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 const THREAD_POINTER: &str = if cfg!(target_arch = "x86_64") {
     "task_struct.thread.fsbase"
@@ -25,6 +23,8 @@ pub struct Layout {
     pub sched: Result<SchedLayout>,
     /// Without this, stacks and all that watchpoints see are lost.
     pub stack: Result<StackLayout>,
+    /// Without this, waits cannot be explained.
+    pub files: Result<FileLayout>,
 }
 
 impl Layout {
@@ -43,17 +43,21 @@ impl Layout {
         };
         let at = |field| btf.offset(field).with_context(|| missing(field));
 
+        // For what some kernels are built without. The programs take zero to mean that.
+        let both = |one, other| btf.offset(one).zip(btf.offset(other)).unwrap_or_default();
+
         let task = TaskLayout {
             pid: at("task_struct.pid")?,
             tgid: at("task_struct.tgid")?,
             start_boottime: at("task_struct.start_boottime")?,
             signal: at("task_struct.signal")?,
             signal_live: at("signal_struct.live")?,
+            exit_code: at("task_struct.exit_code")?,
+            signal_oom: at("signal_struct.oom_mm")?,
         };
-        let namespace = match fs::metadata("/proc/self/ns/pid").map(|namespace| namespace.ino()) {
-            // A kernel without pid namespaces has no such file.
-            Ok(INITIAL_PID_NAMESPACE) | Err(_) => PidNamespace::zeroed(),
-            Ok(inode) => PidNamespace {
+        let namespace = match host::pid_namespace() {
+            None => PidNamespace::zeroed(),
+            Some(inode) => PidNamespace {
                 inode: inode as u32,
                 group_leader: at("task_struct.group_leader")?,
                 thread_pid: at("task_struct.thread_pid")?,
@@ -68,7 +72,10 @@ impl Layout {
         let sched =
             at("task_struct.__state").or_else(|_| at("task_struct.state")).and_then(|state| {
                 let cpu_time = at("task_struct.se.sum_exec_runtime")?;
-                Ok(SchedLayout { state, flags: at("task_struct.flags")?, cpu_time })
+                let (flags, name) = (at("task_struct.flags")?, at("task_struct.comm")?);
+                let (queue, queue_throttles) =
+                    both("task_struct.se.cfs_rq", "cfs_rq.throttle_count");
+                Ok(SchedLayout { state, flags, cpu_time, name, queue, queue_throttles })
             });
         let stack = || {
             sched.as_ref().map_err(|error| anyhow!("{error:#}"))?;
@@ -91,6 +98,27 @@ impl Layout {
                 next_diversion: at("return_instance.next")?,
             })
         };
-        Ok(Self { task, namespace, stack: stack(), sched })
+        let (reads, writes) = both("task_struct.ioac.syscr", "task_struct.ioac.syscw");
+        let files = || {
+            Ok(FileLayout {
+                files: at("task_struct.files")?,
+                table: at("files_struct.fdt")?,
+                table_size: at("fdtable.max_fds")?,
+                table_files: at("fdtable.fd")?,
+                file_inode: at("file.f_inode")?,
+                file_entry: at("file.f_path.dentry")?,
+                file_mount: at("file.f_path.mnt")?,
+                inode_mode: at("inode.i_mode")?,
+                entry_parent: at("dentry.d_parent")?,
+                entry_name: at("dentry.d_name.name")?,
+                mount_public: at("mount.mnt")?,
+                mount_root: at("mount.mnt.mnt_root")?,
+                mount_parent: at("mount.mnt_parent")?,
+                mount_point: at("mount.mnt_mountpoint")?,
+                reads,
+                writes,
+            })
+        };
+        Ok(Self { task, namespace, stack: stack(), files: files(), sched })
     }
 }

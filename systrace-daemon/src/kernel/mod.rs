@@ -1,18 +1,21 @@
 //! The eBPF side: loading the programs, and typed handles to their maps.
 
 mod btf;
+pub mod calibrate;
+mod hooks;
 pub mod host;
 mod layout;
 mod multi;
+mod registers;
 mod ring;
-mod sampling;
 mod sys;
+pub mod syscalls;
 mod table;
 mod tasks;
 mod uprobes;
 mod watchpoints;
 
-use std::{io, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow};
 use aya::{
@@ -22,11 +25,13 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
+pub use hooks::{Hook, Hooks};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 pub use ring::{KernelEvent, Payload, Piece, Ring, Text};
+pub use sys::open_counter;
 use systrace_common::{
-    kernel::{SchedLayout, StackLayout},
+    kernel::{FileLayout, SchedLayout, StackLayout},
     probe::{Registers, SiteKey},
 };
 pub use table::{Interpreters, ProcessTable};
@@ -55,9 +60,7 @@ const SITES_WITH_PATTERNS: u32 = 64 << 10;
 pub struct Settings {
     /// A power of two, and at least a page.
     pub ring_bytes: u32,
-    pub with_sched: bool,
-    /// How often to sample stacks, if at all.
-    pub sample_period: Option<Duration>,
+    pub sample_period: Duration,
     pub with_watchpoints: bool,
     /// The user has selected functions by name.
     pub with_patterns: bool,
@@ -69,13 +72,11 @@ pub struct Settings {
 pub struct Kernel {
     pub ring: Ring,
     pub table: ProcessTable,
-    /// Also keeps the tracepoints attached.
     pub uprobes: Uprobes,
-    /// Whether scheduler events come, if they were asked for.
-    pub sched: Option<Result<()>>,
+    /// Also keeps forks, execs and exits coming.
+    pub hooks: Hooks,
     pub interpreters: Interpreters,
-    /// Samples of running threads come if this is there to read blocked ones.
-    pub tasks: Option<Result<Tasks>>,
+    pub tasks: Option<Tasks>,
     pub watchpoints: Option<Result<Watchpoints>>,
 }
 
@@ -103,7 +104,6 @@ impl Kernel {
     fn try_load(layout: Layout, settings: Settings) -> Result<Self> {
         let Settings {
             ring_bytes,
-            with_sched,
             sample_period,
             with_watchpoints,
             with_patterns,
@@ -112,6 +112,7 @@ impl Kernel {
         let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
+        let file_layout = layout.files.as_ref().map_or(FileLayout::zeroed(), |&files| files);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             // A full log of these loops would take minutes to write.
@@ -120,6 +121,7 @@ impl Kernel {
             .override_global("PID_NAMESPACE", bytes_of(&layout.namespace), true)
             .override_global("SCHED_LAYOUT", bytes_of(&sched_layout), true)
             .override_global("STACK_LAYOUT", bytes_of(&stack_layout), true)
+            .override_global("FILE_LAYOUT", bytes_of(&file_layout), true)
             .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
             .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
             .map_max_entries("EVENTS", ring_bytes)
@@ -127,24 +129,27 @@ impl Kernel {
             .map_max_entries("IN_FLIGHT", (cpus * CALLS_PER_CPU).max(MIN_CALLS))
             .load(OBJECT)?;
 
+        syscalls::fill_table(&mut ebpf)?;
         for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
-            attach_tracepoint(&mut ebpf, name, &[name])?;
+            let program: &mut RawTracePoint = program(&mut ebpf, name)?;
+            program.load().with_context(|| format!("loading {name}"))?;
+            program.attach(name).with_context(|| format!("attaching to the tracepoint {name}"))?;
         }
-        let sched = with_sched.then(|| {
-            layout.sched?;
-            attach_tracepoint(&mut ebpf, "sched_wakeup", &["sched_wakeup", "sched_wakeup_new"])?;
-            attach_tracepoint(&mut ebpf, "sched_switch", &["sched_switch"])
-        });
         let method = uprobes::load(&mut ebpf, classic_uprobes)?;
-        let registers = layout.stack.and_then(|_| sampling::locate_registers(&mut ebpf));
+        let registers = layout.stack.and_then(|_| registers::locate(&mut ebpf));
         let needs_registers = || registers.as_ref().map_err(|error| anyhow!("{error:#}"));
-        let tasks = sample_period.map(|period| {
-            needs_registers()?;
-            let tasks = Tasks::load(&mut ebpf)?;
-            sampling::start_timers(&mut ebpf, period).map(|()| tasks)
-        });
+        let tasks = needs_registers().and_then(|()| Tasks::load(&mut ebpf));
         let watchpoints =
             with_watchpoints.then(|| needs_registers().and_then(|()| Watchpoints::load(&mut ebpf)));
+        let of_waits = registers.as_ref().err().or(layout.files.as_ref().err());
+        let obstacles = [
+            (Hook::Scheduler, layout.sched.as_ref().err()),
+            (Hook::Timers, tasks.as_ref().err()),
+            (Hook::Waits, of_waits),
+            (Hook::FileCalls, of_waits),
+        ];
+        let obstacle = |(hook, error): (Hook, Option<_>)| Some((hook, format!("{:#}", error?)));
+        let obstacles: BTreeMap<_, _> = obstacles.into_iter().filter_map(obstacle).collect();
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
         let table = ProcessTable::new(
@@ -152,20 +157,10 @@ impl Kernel {
             take_map(&mut ebpf, "UNFOLLOWED")?,
         )?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
-        let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, ebpf, method)?;
-        Ok(Self { ring, table, uprobes, sched, interpreters, tasks, watchpoints })
+        let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
+        let hooks = Hooks::new(ebpf, obstacles, sample_period)?;
+        Ok(Self { ring, table, uprobes, hooks, interpreters, tasks: tasks.ok(), watchpoints })
     }
-}
-
-fn attach_tracepoint(ebpf: &mut Ebpf, name: &str, tracepoints: &[&str]) -> Result<()> {
-    let program: &mut RawTracePoint = program(ebpf, name)?;
-    program.load().with_context(|| format!("loading {name}"))?;
-    for tracepoint in tracepoints {
-        program
-            .attach(tracepoint)
-            .with_context(|| format!("attaching to the tracepoint {tracepoint}"))?;
-    }
-    Ok(())
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>

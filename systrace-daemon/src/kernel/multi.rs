@@ -37,7 +37,11 @@ impl MultiProgram {
         let mut maps = Vec::new();
         for (name, definition) in &definitions {
             let Some(
-                Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::RingBuf(map),
+                Map::Array(map)
+                | Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::PerCpuArray(map)
+                | Map::RingBuf(map),
             ) = ebpf.map(name)
             else {
                 bail!("the map {name} is missing, or of a new type");

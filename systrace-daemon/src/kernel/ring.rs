@@ -8,8 +8,12 @@ use aya_log::EbpfLogger;
 use bytemuck::{Pod, try_from_bytes};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use systrace_common::{
-    event::{Call, CallWithText, Collection, CountChange, Fork, Header, Kind, SwitchOut},
+    event::{
+        Call, CallWithText, Collection, CountChange, Exit, Fork, Header, Kind, Neighbour, SwitchIn,
+        SwitchOut, Wakeup,
+    },
     stack::{PythonFrames, StackPage, StackStart},
+    wait::{FileCall, FileReturn, Holder, Stall},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -27,14 +31,23 @@ pub enum Payload<'a> {
     },
     Exec,
     ThreadExit,
-    ProcessExit,
+    ProcessExit(&'a Exit),
     SwitchOut {
         runnable: bool,
-        cpu_ns: u64,
         name: &'a [u8],
+        switch: &'a SwitchOut,
     },
-    Woken,
-    Scheduled,
+    Woken {
+        is_throttled: bool,
+    },
+    Scheduled {
+        previous: &'a Neighbour,
+    },
+    Stall(&'a Stall),
+    Holder(&'a Holder),
+    FileStall(&'a FileCall),
+    FileCall(&'a FileCall),
+    FileReturn(i64),
     Enter {
         call: &'a Call,
         text: Text<'a>,
@@ -77,14 +90,23 @@ impl<'a> KernelEvent<'a> {
                 .map(|&Fork { start_ns, parent, .. }| Payload::Fork { start_ns, parent })?,
             Kind::EXEC => Payload::Exec,
             Kind::THREAD_EXIT => Payload::ThreadExit,
-            Kind::PROCESS_EXIT => Payload::ProcessExit,
+            Kind::PROCESS_EXIT => Payload::ProcessExit(start_of(bytes)?),
             Kind::BLOCKED | Kind::PREEMPTED => Payload::SwitchOut {
                 runnable: header.kind == Kind::PREEMPTED,
-                cpu_ns: start_of::<SwitchOut>(bytes)?.cpu_ns,
+                switch: start_of(bytes)?,
                 name: text_at(bytes, std::mem::offset_of!(SwitchOut, name)),
             },
-            Kind::WOKEN => Payload::Woken,
-            Kind::SCHEDULED => Payload::Scheduled,
+            Kind::WOKEN => {
+                Payload::Woken { is_throttled: start_of::<Wakeup>(bytes)?.is_throttled != 0 }
+            }
+            Kind::SCHEDULED => {
+                Payload::Scheduled { previous: &start_of::<SwitchIn>(bytes)?.previous }
+            }
+            Kind::STALL => Payload::Stall(start_of(bytes)?),
+            Kind::HOLDER => Payload::Holder(start_of(bytes)?),
+            Kind::FILE_STALL => Payload::FileStall(start_of(bytes)?),
+            Kind::FILE_CALL => Payload::FileCall(start_of(bytes)?),
+            Kind::FILE_RETURN => Payload::FileReturn(start_of::<FileReturn>(bytes)?.value),
             Kind::ENTER => Payload::Enter {
                 call: start_of(bytes)?,
                 text: Text {

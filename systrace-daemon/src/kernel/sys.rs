@@ -15,6 +15,7 @@ use super::Trap;
 const UPROBE_TYPE: &str = "/sys/bus/event_source/devices/uprobe/type";
 const UPROBE_SEMAPHORE_SHIFT: u32 = 32;
 const HW_BREAKPOINT_W: u32 = 2;
+const PERF_FORMAT_TIMES_AND_GROUP: u64 = 0b1011;
 const PERF_FLAG_FD_CLOEXEC: libc::c_ulong = 8;
 const PERF_EVENT_IOC_SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
 
@@ -85,26 +86,55 @@ pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io:
     unsafe { open_event(attributes, pid, program) }
 }
 
+/// Counts an event of thread `tid`, in the group of `leader` if there is one. Reading a leader gives
+/// the size of its group, the times for which that was wanted and ran, and the counts.
+pub fn open_counter(
+    kind: u32,
+    event: u64,
+    tid: u32,
+    leader: Option<BorrowedFd<'_>>,
+) -> io::Result<OwnedFd> {
+    // SAFETY: as in `zeroed_attributes`.
+    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
+    attributes.size = size_of::<perf_event_attr>() as u32;
+    (attributes.type_, attributes.config) = (kind, event);
+    attributes.read_format = PERF_FORMAT_TIMES_AND_GROUP;
+    // SAFETY: they hold no pointer.
+    unsafe { perf_event_open(attributes, tid, leader) }
+}
+
 /// # Safety
 ///
 /// The pointers in `attributes` must be valid.
-unsafe fn open_event(
+unsafe fn perf_event_open(
     mut attributes: perf_event_attr,
     tid: u32,
-    program: BorrowedFd<'_>,
+    leader: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
-    let (any_cpu, no_group) = (-1, -1);
+    let (any_cpu, group) = (-1, leader.map_or(-1, |leader| leader.as_raw_fd()));
     // SAFETY: the attributes outlive the call, which returns a descriptor.
-    let event = unsafe {
+    unsafe {
         own(libc::syscall(
             libc::SYS_perf_event_open,
             &raw mut attributes,
             tid,
             any_cpu,
-            no_group,
+            group,
             PERF_FLAG_FD_CLOEXEC,
         ))
-    }?;
+    }
+}
+
+/// # Safety
+///
+/// As for [`perf_event_open`].
+unsafe fn open_event(
+    attributes: perf_event_attr,
+    tid: u32,
+    program: BorrowedFd<'_>,
+) -> io::Result<OwnedFd> {
+    // SAFETY: the caller's promise.
+    let event = unsafe { perf_event_open(attributes, tid, None) }?;
     // SAFETY: the request takes a descriptor by value.
     let status =
         unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) };

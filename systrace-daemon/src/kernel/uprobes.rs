@@ -55,7 +55,6 @@ struct Link {
 }
 
 pub struct Uprobes {
-    _programs: Ebpf,
     method: Method,
     sites: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Site>()]>,
     /// Each link holds a clone, also while it waits to be detached.
@@ -80,22 +79,20 @@ pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
 }
 
 impl Uprobes {
-    pub(super) fn new(sites: Map, ebpf: Ebpf, method: Method) -> Result<Self> {
+    pub(super) fn new(sites: Map, method: Method) -> Result<Self> {
         let (detacher, unwanted) = mpsc::channel();
         thread::Builder::new()
             .name("detach".into())
             .spawn(|| unwanted.into_iter().for_each(drop))?;
-        Ok(Self {
-            _programs: ebpf,
-            method,
-            sites: sites.try_into()?,
-            links: Arc::default(),
-            detacher,
-        })
+        Ok(Self { method, sites: sites.try_into()?, links: Arc::default(), detacher })
     }
 
     pub fn detaches_quickly(&self) -> bool {
         matches!(self.method, Method::Multi(_))
+    }
+
+    pub fn can_share_a_link(&self, one: &Trap, other: &Trap) -> bool {
+        self.detaches_quickly() && one.is_at_return == other.is_at_return
     }
 
     /// Sets `traps`, which are in order, in `file`, for process `pid` alone.
@@ -104,9 +101,7 @@ impl Uprobes {
         ensure!(pid != 0, "there is no process 0");
         // The other half of the descriptors is for the recording and the libraries.
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;
-        let is_one_link = |one: &Trap, other: &Trap| {
-            self.detaches_quickly() && one.is_at_return == other.is_at_return
-        };
+        let is_one_link = |one: &Trap, other: &Trap| self.can_share_a_link(one, other);
         ensure!(
             Arc::strong_count(&self.links) + traps.chunk_by(is_one_link).count() <= limit,
             "{limit} probes are attached or still detaching, which is the limit"

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use systrace_common::python::Memory as _;
+use systrace_common::python::{Gil, Memory as _};
 
 use super::{Python, layout::Layout, objects::Objects};
 use crate::{
@@ -97,6 +97,7 @@ impl Runtime {
             is_free_threaded,
             address,
             collecting,
+            gil: gil(memory, runtime, address, &layout),
             layout,
             runtime,
             eval_loop,
@@ -157,6 +158,26 @@ fn collecting_flag(
     let is_there = layout.gc_youngest_pointer == 0
         || memory.word(at(layout.gc_youngest_pointer)) == at(layout.gc_youngest);
     is_there.then(|| at(layout.gc_collecting))
+}
+
+/// `None` unless what is there looks like one.
+fn gil(memory: &Remote, runtime: u64, interpreter: u64, layout: &Layout) -> Option<Gil> {
+    let address = match layout.runtime_gil {
+        0 => memory.field(interpreter, layout.interpreter_gil_pointer),
+        offset => runtime.wrapping_add(offset.into()),
+    };
+    let at = |field: u32| address.wrapping_add(field.into());
+    let is_sound = (1..1 << 40).contains(&memory.word(at(layout.gil_interval)))
+        && (-1..=1).contains(&(memory.word(at(layout.gil_locked)) as i32));
+    let start = at(layout.gil_futexes);
+    let bytes = 2 * (size_of::<libc::pthread_cond_t>() + size_of::<libc::pthread_mutex_t>());
+    let end = start.wrapping_add(bytes as u64);
+    is_sound.then(|| Gil {
+        start,
+        end,
+        holder: at(layout.gil_holder),
+        switches: at(layout.gil_switches),
+    })
 }
 
 fn unsupported(version: &str) -> String {

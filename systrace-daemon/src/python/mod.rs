@@ -13,7 +13,7 @@ mod objects;
 pub use code::Code;
 pub use detect::{Build, Runtime};
 pub use lookup::{Callable, Modules};
-use systrace_common::python::{Interpreter, MAX_FRAMES, MAX_THREADS, Memory as _, RawFrame};
+use systrace_common::python::{Gil, Interpreter, MAX_FRAMES, MAX_THREADS, Memory as _, RawFrame};
 
 use self::{layout::Layout, objects::Objects};
 use crate::{binary::LibraryId, catalog::Spawner, target::Remote};
@@ -27,6 +27,7 @@ pub struct Python {
     pub address: u64,
     /// The address of its collector's `collecting` flag.
     pub collecting: Option<u64>,
+    pub gil: Option<Gil>,
     layout: Layout,
     runtime: u64,
     eval_loop: (LibraryId, Vec<u64>),
@@ -53,6 +54,7 @@ impl Python {
         Interpreter {
             threads,
             collecting: self.collecting.unwrap_or(0),
+            gil: self.gil.unwrap_or_default(),
             layout: self.layout.frames,
         }
     }

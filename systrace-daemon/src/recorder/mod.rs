@@ -8,7 +8,7 @@ use std::{
     io,
     sync::{
         atomic::{AtomicBool, Ordering},
-        mpsc::{Receiver, TryRecvError},
+        mpsc::{Receiver, Sender, TryRecvError},
     },
     time::Duration,
 };
@@ -16,24 +16,47 @@ use std::{
 use anyhow::{Result, ensure};
 pub use outbox::Outbox;
 pub use processes::Processes;
-use systrace_timeline::proto::{Loss, loss::Cause};
+use systrace_timeline::{
+    Event,
+    proto::{Change, Loss, loss::Cause},
+};
 pub use traced::Shared;
 
-use crate::{clock, kernel::Ring, tracker::Finding};
+use crate::{clock, control::Order, kernel::Ring, tracker::Finding};
 
 /// With the wait for a step's end to be certain, a killed daemon loses less than a second, and
 /// the events that wait for their stacks.
 const FLUSH_INTERVAL_NS: u64 = 400_000_000;
 const CLOCK_INTERVAL_NS: u64 = 10_000_000_000;
+/// So many can wait, and a window is held up beyond that.
+pub const NEWS: usize = 256;
 /// How long a stop can go unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Events get their time before their place in the ring, so the ledger stays this far behind.
 const REORDER_SLACK_NS: u64 = 50_000_000;
 
+/// From the switchboard and its windows.
+pub enum News {
+    Changed {
+        number: usize,
+        change: Change,
+        shortest_ns: u64,
+    },
+    Events(Vec<Event>),
+    /// For ledgers, each with its process.
+    Totals {
+        time_ns: u64,
+        amounts: Vec<(u32, &'static str, u64)>,
+    },
+    Lost(Loss),
+}
+
 pub struct Recorder {
     ring: Ring,
     findings: Receiver<Finding>,
-    processes: Processes,
+    news: Receiver<News>,
+    orders: Sender<Order>,
+    pub processes: Processes,
     disk: Disk,
     flushed_ns: u64,
     clocked_ns: u64,
@@ -41,11 +64,19 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(ring: Ring, findings: Receiver<Finding>, processes: Processes) -> Self {
+    pub fn new(
+        ring: Ring,
+        findings: Receiver<Finding>,
+        news: Receiver<News>,
+        orders: Sender<Order>,
+        processes: Processes,
+    ) -> Self {
         let now_ns = clock::now_ns();
         Self {
             ring,
             findings,
+            news,
+            orders,
             processes,
             disk: Disk::default(),
             flushed_ns: now_ns,
@@ -80,6 +111,7 @@ impl Recorder {
                 let now_ns = self.catch_up();
                 self.disk.flush(&mut self.processes, now_ns);
                 self.flushed_ns = now_ns;
+                let _ = self.orders.send(Order::Metered(self.processes.take_usages()));
             }
         }
         self.finish();
@@ -92,11 +124,38 @@ impl Recorder {
 
     /// Takes in the tracker's findings, and returns whether more can come.
     fn learn(&mut self) -> bool {
+        for _ in 0..NEWS {
+            let Ok(news) = self.news.try_recv() else { break };
+            self.hear(news);
+        }
         loop {
             match self.findings.try_recv() {
                 Ok(finding) => self.processes.learn(finding),
                 Err(error) => return error == TryRecvError::Empty,
             }
+        }
+    }
+
+    fn hear(&mut self, news: News) {
+        match news {
+            News::Changed { number, change, shortest_ns } => {
+                self.processes.shared.shortest_ns[number] = shortest_ns;
+                self.drain(change.time_ns);
+                self.processes.switch(number, change);
+            }
+            News::Events(events) => {
+                events.into_iter().for_each(|event| self.processes.shared.writer.event(event));
+                if self.processes.shared.writer.is_full() {
+                    let now_ns = self.catch_up();
+                    self.disk.flush(&mut self.processes, now_ns);
+                }
+            }
+            News::Totals { time_ns, amounts } => {
+                let timed =
+                    amounts.into_iter().map(|(id, name, amount)| (id, name, amount, time_ns));
+                self.processes.shared.totals.extend(timed);
+            }
+            News::Lost(loss) => self.processes.shared.outbox.loss(loss),
         }
     }
 
@@ -143,6 +202,11 @@ impl Recorder {
     }
 
     fn finish(mut self) {
+        let _ = self.orders.send(Order::Stop);
+        // It hangs up once its windows have sent all that they have.
+        while let Ok(news) = self.news.recv() {
+            self.hear(news);
+        }
         self.learn();
         let now_ns = self.catch_up();
         self.processes.shared.stacks.catch_up(outbox::PATIENCE);

@@ -2,29 +2,42 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    os::unix::process::ExitStatusExt as _,
+    process::ExitStatus,
     sync::{Arc, mpsc::Sender},
 };
 
 use foldhash::HashMap;
-use systrace_common::{event::Kind, process::Followed};
+use systrace_common::{
+    event::Kind,
+    process::{COUNTERS, Followed},
+};
 use systrace_timeline::{
-    End, Event, Kind as EventKind, Printable, RESIDENT_MEMORY,
-    proto::{CollectorStatus, Process, collector_status::State, process::Part},
+    End, Event, Printable,
+    proto::{
+        Change, CollectorStatus, Exit, Process, change::Mode, collector_status::State,
+        process::Part,
+    },
 };
 
 use super::traced::{Shared, Traced};
 use crate::{
-    catalog::PYTHON,
+    catalog::{PYTHON, SCHED},
+    control::Usage,
     kernel::{KernelEvent, Payload, ProcessTable},
     stacks::{Sampler, Tick},
     target::{Target, tick_of},
     tracker::{Finding, Identity, Notice},
+    windows::Roster,
 };
 
 pub struct Processes {
     table: ProcessTable,
     notices: Sender<Notice>,
     sampler: Option<Sampler>,
+    roster: Roster,
+    /// By process id, since they were last taken.
+    usages: HashMap<u32, [Usage; COUNTERS]>,
     /// They wait for the events from before them.
     ticks: VecDeque<Tick>,
     by_pid: HashMap<u32, Traced>,
@@ -42,6 +55,7 @@ impl Processes {
         table: ProcessTable,
         notices: Sender<Notice>,
         sampler: Option<Sampler>,
+        roster: Roster,
         unmatched: BTreeMap<String, String>,
         shared: Shared,
     ) -> Self {
@@ -50,6 +64,8 @@ impl Processes {
             table,
             notices,
             sampler,
+            roster,
+            usages: HashMap::default(),
             ticks,
             by_pid,
             last_id: 0,
@@ -60,8 +76,8 @@ impl Processes {
         }
     }
 
-    pub fn table(&self) -> &ProcessTable {
-        &self.table
+    pub fn table(&mut self) -> &mut ProcessTable {
+        &mut self.table
     }
 
     /// Takes in a process that was already running.
@@ -130,7 +146,13 @@ impl Processes {
             Payload::Count(change) if event.header.kind == Kind::CODE_FREED => {
                 Notice::CodeFreed(id, change.code)
             }
-            Payload::ProcessExit => {
+            Payload::ProcessExit(exit) => {
+                let status = ExitStatus::from_raw(exit.status.cast_signed());
+                traced.process.exit = Some(Exit {
+                    status: status.code().map(i32::cast_unsigned),
+                    signal: status.signal().map(i32::cast_unsigned),
+                    oom_killed: exit.is_oom_kill != 0,
+                });
                 traced.exit(time_ns, End::Exited, &mut self.shared);
                 Notice::Exited(id)
             }
@@ -161,16 +183,9 @@ impl Processes {
                     traced.define(functions, &mut self.shared);
                 }
             }
-            Finding::Resident { id, time_ns, bytes } => {
-                if self.by_id(id).is_some_and(|traced| !traced.has_exited()) {
-                    let kind = EventKind::Counter { value: bytes as f64, unit: "bytes".into() };
-                    self.shared.writer.event(Event::new(
-                        id,
-                        0,
-                        time_ns,
-                        RESIDENT_MEMORY.into(),
-                        kind,
-                    ));
+            Finding::Reading(reading) => {
+                if self.by_id(reading.process).is_some_and(|traced| !traced.has_exited()) {
+                    self.shared.writer.event(reading);
                 }
             }
             Finding::Gone(id) => {
@@ -187,6 +202,10 @@ impl Processes {
             self.ensure(pid, entry.start_ns, entry.parent, read_ns);
             let is_same = |traced: &&mut Traced| traced.process.start_ns == tick_of(entry.start_ns);
             let Some(traced) = self.by_pid.get_mut(&pid).filter(is_same) else { continue };
+            traced.meter(
+                &entry,
+                self.usages.entry(traced.process.id).or_insert([Usage::default(); _]),
+            );
             traced.count_losses(&entry, read_ns, &mut self.shared);
             // An exit that is newer than the entry waits a round, for its last counts.
             if entry.exited != 0
@@ -199,11 +218,34 @@ impl Processes {
         }
     }
 
+    pub fn take_usages(&mut self) -> Vec<(u32, [Usage; COUNTERS])> {
+        self.usages.drain().collect()
+    }
+
+    /// Takes in that the collector with `number` was switched.
+    pub fn switch(&mut self, number: usize, change: Change) {
+        let is_on = change.mode() != Mode::Off;
+        if change.collector == SCHED {
+            self.shared.settings.with_sched = is_on;
+        }
+        for traced in self.by_pid.values_mut().filter(|traced| !traced.has_exited()) {
+            traced.switch(number, is_on, change.time_ns, &mut self.shared);
+        }
+        self.shared.writer.facts().changes.push(change);
+    }
+
     /// Calls `each` on every process, and gathers the spans that it returns.
     pub fn gather(
         &mut self,
         mut each: impl FnMut(&mut Traced, &mut Shared) -> Vec<Event>,
     ) -> Vec<Event> {
+        let mut totals = std::mem::take(&mut self.shared.totals);
+        totals.sort_unstable_by_key(|&(id, ..)| id);
+        for its in totals.chunk_by(|one, other| one.0 == other.0) {
+            let Some(traced) = self.by_id(its[0].0) else { continue };
+            its.iter()
+                .for_each(|&(_, name, amount, time_ns)| traced.ledger.add(name, amount, time_ns));
+        }
         self.by_pid.values_mut().flat_map(|traced| each(traced, &mut self.shared)).collect()
     }
 
@@ -258,6 +300,7 @@ impl Processes {
                 let image = parent.image().clone();
                 *target.image() = image;
             }
+            self.roster.add(id, target);
             self.sampler
                 .iter()
                 .for_each(|sampler| drop(sampler.processes.send((id, Arc::downgrade(target)))));
@@ -265,8 +308,8 @@ impl Processes {
         let parent = parent.map(|parent| &parent.process);
         let mut process =
             parent.cloned().unwrap_or_else(|| Process { lead: id, ..Process::default() });
-        (process.id, process.pid, process.start_ns, process.exit_ns) =
-            (id, pid, tick_of(start_ns), None);
+        (process.id, process.pid, process.start_ns, process.exit_ns, process.exit) =
+            (id, pid, tick_of(start_ns), None, None);
         if process.part() == Part::Rank {
             process.set_part(Part::Worker);
         }

@@ -3,18 +3,21 @@
 use std::{ops::Range, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_common::process::Followed;
+use systrace_common::process::{COUNTERS, Followed};
 use systrace_timeline::{
-    End, Event, Role, SEQUENCE_NUMBERS, Writer,
+    End, Event, Kind, Role, SEQUENCE_NUMBERS, Writer,
     ledger::Ledger,
-    proto::{LedgerRow, Loss, Process, Thread, collector_status::State, loss::Cause},
+    proto::{
+        LedgerRow, Loss, Process, Thread, collector_status::State, loss::Cause, process::Part,
+    },
 };
 
 use super::outbox::Outbox;
 use crate::{
-    catalog::{COLLECTIVES, Catalog, Pattern},
+    catalog::{COLLECTIVES, Catalog, Pattern, SCHED, STAGES},
     clock,
     collectors::{Collectors, Context, Functions, Output, Settings},
+    control::Usage,
     kernel::{KernelEvent, Payload},
     stacks::{Capture, Familiar, Stacks, Tick, Ticket},
     target::{Image, Target},
@@ -35,6 +38,10 @@ pub struct Shared {
     pub familiar: Familiar,
     pub outbox: Outbox,
     pub writer: Writer,
+    /// By collector, how long a call must take to be recorded.
+    pub shortest_ns: [u64; COUNTERS],
+    /// For the ledgers of the processes that they name, with their times.
+    pub totals: Vec<(u32, &'static str, u64, u64)>,
     /// Records lost to a full ring so far.
     pub lost: u64,
 }
@@ -49,7 +56,7 @@ pub struct Traced {
     /// By the thread and time of their events.
     captures: HashMap<(u32, u64), Capture>,
     collectors: Collectors,
-    ledger: Ledger,
+    pub ledger: Ledger,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
     seen_until_ns: u64,
@@ -58,6 +65,8 @@ pub struct Traced {
     blind: Option<Range<u64>>,
     /// The kernel's counters as last recorded.
     counted: Followed,
+    /// And as last told to the switchboard.
+    metered: Followed,
 }
 
 impl Traced {
@@ -72,13 +81,14 @@ impl Traced {
             is_gone: false,
             target,
             captures: HashMap::default(),
-            collectors: Collectors::new(process.id, settings),
+            collectors: Collectors::new(process.id, process.pid, settings),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
             drops_seen: 0,
             blind: None,
             counted: Followed::default(),
+            metered: Followed::default(),
             process,
         }
     }
@@ -111,23 +121,29 @@ impl Traced {
             .filter(|_| matches!(event.payload, Payload::Sample))
             .map(|capture| capture.python.clone());
         let is_at_probe = matches!(event.payload, Payload::Enter { .. });
+        let is_recurring = is_at_probe
+            || matches!(
+                event.payload,
+                Payload::Stall(_) | Payload::FileStall(_) | Payload::Holder(_)
+            );
         let mut stack = || match (&self.target, capture.take()) {
             (Some(target), Some(capture)) => shared.stacks.recognise(
                 target,
-                Capture { is_at_probe, ..capture },
+                Capture { is_at_probe, is_recurring, ..capture },
                 &mut shared.familiar,
             ),
             _ => Ticket::shed(),
         };
-        let mut kernel = |clue| match &self.target {
-            Some(target) => shared.stacks.name_kernel(target, clue),
+        let mut ask = |question| match &self.target {
+            Some(target) => shared.stacks.ask(target, question),
             None => Ticket::shed(),
         };
         let mut context = Context {
             catalog: &shared.catalog,
             python: python.as_ref(),
             stack: &mut stack,
-            kernel: &mut kernel,
+            ask: &mut ask,
+            shortest_ns: &shared.shortest_ns,
         };
         self.collectors.handle(event, &mut context, &mut self.outputs);
         self.record_outputs(shared);
@@ -154,6 +170,35 @@ impl Traced {
         self.record_outputs(shared);
     }
 
+    pub fn switch(&mut self, collector: usize, is_on: bool, time_ns: u64, shared: &mut Shared) {
+        match (&*shared.catalog.collectors[collector], is_on) {
+            (SCHED, true) => {
+                self.collectors.start_sched();
+                self.adopt_threads(shared);
+            }
+            (_, true) => {}
+            (STAGES, false) => {
+                self.interrupt_ledger(time_ns..time_ns, shared);
+                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
+            }
+            (_, false) => self.collectors.turn_off(collector, &shared.catalog, &mut self.outputs),
+        }
+        self.record_outputs(shared);
+    }
+
+    /// Adds to `usages` what `counters` add.
+    pub fn meter(&mut self, counters: &Followed, usages: &mut [Usage; COUNTERS]) {
+        let before = std::mem::replace(&mut self.metered, *counters);
+        for (number, usage) in usages.iter_mut().enumerate() {
+            let add = |sum: &mut u32, now: &[u32], then: &[u32]| {
+                *sum = sum.saturating_add(now[number].wrapping_sub(then[number]));
+            };
+            add(&mut usage.hits, &counters.hits, &before.hits);
+            add(&mut usage.spent_ns, &counters.spent_ns, &before.spent_ns);
+            add(&mut usage.lost, &counters.lost, &before.lost);
+        }
+    }
+
     /// Records what `counters` add. All events from before they were read must be handled.
     pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
         self.notice_drops(counters.drops as u32, read_ns, shared);
@@ -164,7 +209,7 @@ impl Traced {
             .lost
             .iter()
             .zip(self.counted.lost)
-            .map(|(now, before)| now.saturating_sub(before));
+            .map(|(now, before)| u64::from(now.wrapping_sub(before)));
         let mut lost: Vec<_> = shared
             .catalog
             .collectors
@@ -203,9 +248,9 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(now_ns, &mut self.outputs);
+        self.collectors.flush(now_ns, false, &shared.catalog, &mut self.outputs);
         self.record_outputs(shared);
-        let in_flight = self.collectors.in_flight();
+        let in_flight = self.collectors.in_flight(&shared.catalog);
         // Events that were dropped after the last one may be known only to the kernel as yet.
         let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
         self.record_rows(rows, shared);
@@ -217,17 +262,38 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(now_ns, &mut self.outputs);
+        self.collectors.flush(now_ns, true, &shared.catalog, &mut self.outputs);
         self.record_outputs(shared);
         let spans = self.interrupt_ledger(now_ns..now_ns, shared);
         spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
     }
 
     pub fn exit(&mut self, time_ns: u64, how: End, shared: &mut Shared) {
+        self.collectors.flush(time_ns, false, &shared.catalog, &mut self.outputs);
+        self.record_outputs(shared);
         self.interrupt_ledger(time_ns..time_ns, shared);
-        self.collectors.end_all(how, (how == End::Exited).then_some(time_ns), &mut self.outputs);
+        self.collectors.end_all(
+            how,
+            (how == End::Exited).then_some(time_ns),
+            &shared.catalog,
+            &mut self.outputs,
+        );
         self.record_outputs(shared);
         self.process.exit_ns = Some(time_ns);
+        if let Some(exit) = self.process.exit.filter(|exit| exit.status != Some(0)) {
+            let mut mark = Event::new(
+                self.process.id,
+                0,
+                time_ns,
+                "exit".into(),
+                Kind::Instant { size: None },
+            );
+            for (name, number) in [("status", exit.status), ("signal", exit.signal)] {
+                number.into_iter().for_each(|number| mark.set(name, u64::from(number)));
+            }
+            mark.set("oom_killed", exit.oom_killed);
+            shared.writer.event(mark);
+        }
         shared.outbox.process(self.process.clone(), &mut shared.writer);
     }
 
@@ -240,7 +306,7 @@ impl Traced {
             self.blind = Some(self.blind.as_ref().map_or(gap.start, |blind| blind.start)..gap.end);
             if !self.has_exited() {
                 self.interrupt_ledger(gap, shared);
-                self.collectors.end_all(End::Lost, None, &mut self.outputs);
+                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
                 self.record_outputs(shared);
             }
         }
@@ -248,7 +314,7 @@ impl Traced {
     }
 
     fn interrupt_ledger(&mut self, gap: Range<u64>, shared: &mut Shared) -> Vec<Event> {
-        let in_flight = self.collectors.in_flight();
+        let in_flight = self.collectors.in_flight(&shared.catalog);
         let rows = self.ledger.interrupt(gap.start, gap.end, &in_flight);
         self.record_rows(rows, shared);
         in_flight.spans
@@ -282,9 +348,21 @@ impl Traced {
                     self.ledger.ended(&event);
                     shared.outbox.event(event, stack, &mut shared.writer);
                 }
-                Output::Estimate(event, stack) => {
+                Output::Aside(event, Some(stack)) => {
                     shared.outbox.event(event, stack, &mut shared.writer)
                 }
+                Output::Aside(event, None) => shared.writer.event(event),
+                Output::Claim(span) => self.ledger.ended(&span),
+                Output::RankTotal { name, amount, time_ns }
+                    if self.process.part() == Part::Worker =>
+                {
+                    shared.totals.push((self.process.lead, name, amount, time_ns));
+                }
+                Output::Total { name, amount, time_ns }
+                | Output::RankTotal { name, amount, time_ns } => {
+                    self.ledger.add(name, amount, time_ns);
+                }
+                Output::File(total) => shared.writer.facts().files.push(total),
                 Output::Stepped { tid, time_ns } => {
                     self.activity = Activity::Steps;
                     self.ledger.step_call_ended(tid, time_ns);

@@ -5,7 +5,11 @@
 
 use std::{
     io,
-    sync::{Arc, Weak, mpsc},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -89,7 +93,12 @@ struct Reading {
 type Place = [u64; 3];
 
 impl Sampler {
-    pub fn start(tasks: Tasks, stacks: Stacks, period: Duration) -> io::Result<Self> {
+    pub fn start(
+        tasks: Tasks,
+        stacks: Stacks,
+        period: Duration,
+        is_on: Arc<AtomicBool>,
+    ) -> io::Result<Self> {
         let (processes, added) = mpsc::channel();
         let (send, ticks) = mpsc::channel();
         let period_ns = period.as_nanos() as u64;
@@ -111,7 +120,9 @@ impl Sampler {
                 }
             }
             sampled.retain_mut(|process| {
-                process.tick(&tasks, &stacks).is_some_and(|tick| send.send(tick).is_ok())
+                process
+                    .tick(&tasks, &stacks, is_on.load(Ordering::Relaxed))
+                    .is_some_and(|tick| send.send(tick).is_ok())
             });
         };
         thread::Builder::new().name("sample".into()).spawn(run)?;
@@ -121,10 +132,10 @@ impl Sampler {
 
 impl Sampled {
     /// `None` once the process is gone.
-    fn tick(&mut self, tasks: &Tasks, stacks: &Stacks) -> Option<Tick> {
+    fn tick(&mut self, tasks: &Tasks, stacks: &Stacks, is_on: bool) -> Option<Tick> {
         let target = self.target.upgrade()?;
         let time_ns = clock::now_ns();
-        let states = self.list(tasks, &target)?;
+        let states = if is_on { self.list(tasks, &target)? } else { Vec::new() };
         // A thread may never wake, so a reading from before its Python was known is not kept.
         let has_python = target.image().python.is_some();
         if std::mem::replace(&mut self.has_python, has_python) != has_python {

@@ -15,6 +15,8 @@ pub struct Capture {
     pub kernel: KernelStack,
     /// The innermost native frame is the probed function, which the event names already.
     pub is_at_probe: bool,
+    /// It is from a place where threads come again and again, which a sample is not.
+    pub is_recurring: bool,
 }
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! Recognising a probed call's stack without unwinding it.
+//! Recognising the stack of a probed call or a wait without unwinding it.
 //!
 //! Training makes its calls from the same places again and again. A stack is one that was seen
 //! before if it has the same Python frames, start and depth, and each return address in its place.
@@ -96,9 +96,9 @@ fn find<'a>(alike: &'a [(Trail, Ticket)], capture: &Capture) -> Option<&'a Ticke
 /// `None` for a sample, which seldom starts at the same instruction, and for a stack that has to
 /// be completed from the process.
 fn key(pid: u32, image: &Image, capture: &Capture) -> Option<Vec<u64>> {
-    let Capture { native, python, is_at_probe, .. } = capture;
+    let Capture { native, python, is_recurring, .. } = capture;
     let is_read = python.are_whole() && python.frames.iter().all(|frame| frame.code != 0);
-    (*is_at_probe && is_read).then_some(())?;
+    (*is_recurring && is_read).then_some(())?;
     let python = image.python.as_deref();
     let mut words =
         vec![pid.into(), image.code.as_ptr() as u64, capture.python.frames.len() as u64];

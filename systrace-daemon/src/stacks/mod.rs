@@ -9,6 +9,7 @@ mod familiar;
 mod kernels;
 mod merge;
 mod native;
+mod questions;
 mod resolve;
 pub mod symbol_server;
 mod symbols;
@@ -30,9 +31,10 @@ pub use blocked::{Sampler, Tick, Wait};
 pub use capture::Capture;
 pub use familiar::Familiar;
 pub use kernels::Clue;
+pub use questions::Question;
 pub use ticket::Ticket;
 
-use self::{familiar::Trail, kernels::KernelNames, resolve::Resolver};
+use self::{familiar::Trail, questions::Answers, resolve::Resolver};
 use crate::{
     binary::Libraries,
     target::{Image, Target},
@@ -41,7 +43,7 @@ use crate::{
 /// Copies that may wait their turn. More are shed, their native frames first.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
 
-const CLUE_BYTES: usize = 512;
+const QUESTION_BYTES: usize = 512;
 
 enum Order {
     Resolve {
@@ -51,12 +53,12 @@ enum Order {
         trail: Trail,
         ticket: Ticket,
     },
-    NameKernel {
+    Ask {
         target: Arc<Target>,
-        clue: Clue,
+        question: Question,
         ticket: Ticket,
     },
-    Answer(mpsc::Sender<()>),
+    Ping(mpsc::Sender<()>),
 }
 
 /// A handle to the thread that resolves stacks.
@@ -73,18 +75,18 @@ impl Stacks {
         let queued_bytes = stacks.queued_bytes.clone();
         thread::Builder::new().name("stacks".into()).spawn(move || {
             let mut resolver = Resolver::new(libraries);
-            let mut kernels = KernelNames::default();
+            let mut answers = Answers::default();
             for order in queue {
                 match order {
                     Order::Resolve { target, image, capture, trail, ticket } => {
                         queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
                         ticket.fill(resolver.resolve(&target, image, *capture, &trail));
                     }
-                    Order::NameKernel { target, clue, ticket } => {
-                        queued_bytes.fetch_sub(CLUE_BYTES, Ordering::Relaxed);
-                        ticket.fill_kernel(kernels.look_up(resolver.process(&target), clue));
+                    Order::Ask { target, question, ticket } => {
+                        queued_bytes.fetch_sub(QUESTION_BYTES, Ordering::Relaxed);
+                        ticket.answer(answers.answer(resolver.process(&target), question));
                     }
-                    Order::Answer(answer) => drop(answer.send(())),
+                    Order::Ping(answer) => drop(answer.send(())),
                 }
             }
         })?;
@@ -125,8 +127,8 @@ impl Stacks {
         })
     }
 
-    pub fn name_kernel(&self, target: &Arc<Target>, clue: Clue) -> Ticket {
-        self.order(CLUE_BYTES, |ticket| Order::NameKernel { target: target.clone(), clue, ticket })
+    pub fn ask(&self, target: &Arc<Target>, question: Question) -> Ticket {
+        self.order(QUESTION_BYTES, |ticket| Order::Ask { target: target.clone(), question, ticket })
     }
 
     fn order(&self, bytes: usize, order: impl FnOnce(Ticket) -> Order) -> Ticket {
@@ -141,7 +143,7 @@ impl Stacks {
     /// Waits until all tickets so far are filled, or `patience` is spent.
     pub fn catch_up(&self, patience: Duration) {
         let (answer, answered) = mpsc::channel();
-        if self.orders.send(Order::Answer(answer)).is_ok() {
+        if self.orders.send(Order::Ping(answer)).is_ok() {
             let _ = answered.recv_timeout(patience);
         }
     }

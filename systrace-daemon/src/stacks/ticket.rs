@@ -1,8 +1,10 @@
-//! A stack, or the name of a kernel, that may not be ready yet.
+//! A stack, or the answer to a question, that may not be ready yet.
 
 use std::sync::{Arc, OnceLock};
 
-use systrace_timeline::{Event, Stack, Value};
+use systrace_timeline::{Event, Frame, Stack, Value, arg};
+
+use super::questions::Answer;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
@@ -19,8 +21,7 @@ pub struct Resolved {
 #[derive(Debug, PartialEq)]
 enum Outcome {
     Resolved(Resolved),
-    /// Not a stack, but what is known of a kernel.
-    Kernel(Arc<str>, Value),
+    Answer(Answer),
     /// The daemon or the ring had no room for it.
     Shed,
     /// Its thread woke while it was read.
@@ -32,15 +33,17 @@ pub struct Ticket {
     outcome: Arc<OnceLock<Outcome>>,
     /// Only the callers of this raw Python frame are wanted.
     callers_of: Option<usize>,
+    /// An answer, or the stack of the thread that this one waits for.
+    more: Option<Arc<OnceLock<Outcome>>>,
 }
 
 impl Ticket {
     pub fn shed() -> Self {
-        Self { outcome: Arc::new(Outcome::Shed.into()), callers_of: None }
+        Self { outcome: Arc::new(Outcome::Shed.into()), ..Self::default() }
     }
 
     pub fn missed() -> Self {
-        Self { outcome: Arc::new(Outcome::Missed.into()), callers_of: None }
+        Self { outcome: Arc::new(Outcome::Missed.into()), ..Self::default() }
     }
 
     pub fn callers_of(&self, frame: usize) -> Self {
@@ -48,7 +51,16 @@ impl Ticket {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.outcome.get().is_some()
+        self.outcome.get().is_some() && self.more.as_ref().is_none_or(|more| more.get().is_some())
+    }
+
+    pub fn with(&self, more: Self) -> Self {
+        Self { more: Some(more.outcome), ..self.clone() }
+    }
+
+    pub fn frames(&self) -> Option<&[Frame]> {
+        let Outcome::Resolved(resolved) = self.outcome.get()? else { return None };
+        Some(&resolved.stack)
     }
 
     /// Whether it is known to bring no stack.
@@ -63,8 +75,15 @@ impl Ticket {
 
     /// Gives `event` the stack and its caveats, or marks it as having none.
     pub fn attach(&self, mut event: Event) -> Event {
-        if let Some(Outcome::Kernel(name, value)) = self.outcome.get() {
-            event.args.push((name.clone(), value.clone()));
+        match self.more.as_ref().and_then(|more| more.get()) {
+            Some(Outcome::Answer(answer)) => event.args.extend_from_slice(answer),
+            Some(Outcome::Resolved(holder)) => {
+                event.set(arg::HOLDER_STACK, Value::Stack(holder.stack.clone()))
+            }
+            _ => {}
+        }
+        if let Some(Outcome::Answer(answer)) = self.outcome.get() {
+            event.args.extend_from_slice(answer);
             return event;
         }
         let mut flag = |name: &str, is_set: bool| {
@@ -89,8 +108,8 @@ impl Ticket {
         if self.is_ready() { self.attach(event) } else { event }
     }
 
-    pub(super) fn fill_kernel(&self, (name, value): (&str, Value)) {
-        let _ = self.outcome.set(Outcome::Kernel(name.into(), value));
+    pub(super) fn answer(&self, answer: Answer) {
+        let _ = self.outcome.set(Outcome::Answer(answer));
     }
 
     pub(super) fn fill(&self, resolved: Resolved) {

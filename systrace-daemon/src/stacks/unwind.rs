@@ -3,7 +3,7 @@
 //! All registers are tracked, not only the frame pointer: signal frames and hand-written kernels
 //! need them.
 
-use std::{ops::Range, rc::Rc};
+use std::{collections::BTreeSet, ops::Range, rc::Rc};
 
 use gimli::{EndianSlice, Evaluation, EvaluationResult, LittleEndian, Location, Value};
 
@@ -16,6 +16,9 @@ use crate::{
 const MAX_FRAMES: usize = 4096;
 /// Places to try to go on from, after code that cannot be unwound.
 const MAX_GUESSES: usize = 64;
+const USUAL_FRAME_BYTES: u64 = 8 << 10;
+/// How far a return address lies from a stack pointer that its function has saved.
+const NEARBY_SLOTS: u64 = 32;
 const MAX_EXPRESSION_STEPS: u32 = 256;
 /// The bits above may hold a signature on aarch64.
 const ADDRESS_MASK: u64 = (1 << 48) - 1;
@@ -105,21 +108,30 @@ fn guess_callers(
     stack: &NativeStack,
     code: &mut impl Code,
 ) -> Option<Vec<NativeFrame>> {
-    let mut budget = MAX_GUESSES;
-    for mut guess in stuck.guesses(stack) {
-        if code.call_before(guess.address).is_none() {
-            continue;
-        }
-        for frame_pointer in guess.frame_pointers(stack) {
-            budget = budget.checked_sub(1)?;
+    let is_compact =
+        |frame: &NativeFrame| frame.stack.end.wrapping_sub(frame.stack.start) <= USUAL_FRAME_BYTES;
+    let calls = stuck.guesses(stack).filter(|guess| code.call_before(guess.address).is_some());
+    let guesses = calls.flat_map(|guess| {
+        guess.frame_pointers(stack).map(move |frame_pointer| {
+            let mut guess = guess;
             guess.registers[FRAME_POINTER] = frame_pointer;
-            let (rest, _) = follow(guess, stack, code);
-            if rest.reaches_root {
-                return Some(rest.frames);
-            }
+            guess
+        })
+    });
+    let mut longest = Vec::new();
+    for guess in guesses.take(MAX_GUESSES).collect::<Vec<_>>() {
+        let (Unwound { frames, reaches_root: true }, _) = follow(guess, stack, code) else {
+            continue;
+        };
+        if frames.iter().all(is_compact) {
+            return Some(frames);
+        }
+        // A stale frame pointer also leads to the root, but in a leap over the real frames.
+        if frames.len() > longest.len() {
+            longest = frames;
         }
     }
-    None
+    Some(longest).filter(|frames| !frames.is_empty())
 }
 
 /// Calls that have returned leave their addresses behind, and those can lead to the root too. The
@@ -249,8 +261,24 @@ impl Cursor {
         let bottom = self.registers[STACK_POINTER];
         let linked =
             (!IS_X86 && !self.is_return).then(|| at(self.registers[RETURN_ADDRESS], bottom));
-        let slots = (bottom & !7..u64::MAX).step_by(8).take_while(|_| IS_X86);
-        linked.into_iter().chain(slots.map_while(move |slot| Some(at(stack.word(slot)?, slot + 8))))
+        let likely = if IS_X86 { self.likely_slots(stack) } else { BTreeSet::new() };
+        let above = (bottom & !7..u64::MAX).step_by(8);
+        let all = above.take_while(move |&slot| IS_X86 && stack.word(slot).is_some());
+        let slots =
+            likely.clone().into_iter().chain(all.filter(move |slot| !likely.contains(slot)));
+        linked
+            .into_iter()
+            .chain(slots.filter_map(move |slot| Some(at(stack.word(slot)?, slot + 8))))
+    }
+
+    /// A kernel that takes a large buffer from the stack keeps the old stack pointer at hand. The
+    /// buffer is full of the return addresses of earlier calls.
+    fn likely_slots(self, stack: &NativeStack) -> BTreeSet<u64> {
+        let bottom = self.registers[STACK_POINTER];
+        let near =
+            |from: u64| (0..NEARBY_SLOTS).map(move |slot| (from & !7).wrapping_add(8 * slot));
+        let pointers = near(bottom).filter_map(|slot| stack.word(slot)).chain(self.registers);
+        pointers.filter(|&it| it >= bottom && stack.word(it).is_some()).flat_map(near).collect()
     }
 
     /// The callee may have left the frame pointer alone, or pushed it among its first registers.

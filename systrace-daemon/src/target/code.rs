@@ -117,6 +117,17 @@ impl Target {
         code
     }
 
+    /// All its mappings in order, each with its file if it has one.
+    pub fn mappings(&self) -> Vec<(Range<u64>, Option<Arc<str>>)> {
+        let maps = self.read("maps", MAX_MAPS_BYTES).unwrap_or_default();
+        let parse = |line: &str| {
+            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+            let [start, end] = [start, end].map(|text| u64::from_str_radix(text, 16).ok());
+            Some((start?..end?, line.find(" /").map(|at| line[at + 1..].into())))
+        };
+        String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+    }
+
     /// Opens the very file behind `mapping`, be it deleted, replaced or in a container.
     pub fn library(&self, mapping: &Mapping, libraries: &Libraries) -> io::Result<Arc<Library>> {
         if let Some(library) = mapping.library.get() {

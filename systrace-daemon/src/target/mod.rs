@@ -115,6 +115,11 @@ impl Target {
         (pages > 0).then(|| pages * procfs::page_size())
     }
 
+    /// Minor and major ones, since it started.
+    pub fn faults(&self) -> Option<[u64; 2]> {
+        self.process.stat().ok().map(|stat| [stat.minflt, stat.majflt])
+    }
+
     pub fn threads(&self) -> Vec<ThreadState> {
         let tasks = self.process.tasks().into_iter().flatten().flatten();
         let live = tasks

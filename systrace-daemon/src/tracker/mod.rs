@@ -3,6 +3,7 @@
 //! Reading a process's files and memory can be slow, or block with the job. So it has a thread
 //! of its own, and the recorder never waits for it.
 
+mod links;
 mod placing;
 mod probes;
 mod python;
@@ -17,10 +18,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use probes::Prober;
-pub use python::{Pythons, Wanted};
+pub use links::Tally;
+pub use placing::Outcome;
+pub use probes::{Prober, Selection};
+pub use python::Pythons;
 pub use ranks::{Activity, Identity};
-use systrace_timeline::proto::{CollectorStatus, collector_status::State, process::Part};
+use systrace_timeline::{
+    Event, Kind, RESIDENT_MEMORY,
+    proto::{CollectorStatus, collector_status::State, process::Part},
+};
 
 use self::{
     probes::Probed,
@@ -29,7 +35,7 @@ use self::{
 };
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Catalog, MEMORY, Pattern},
+    catalog::{Catalog, MEMORY, PAGING, Pattern},
     clock,
     collectors::Functions,
     target::{LiveEnvironment, Mapping, Target},
@@ -60,7 +66,13 @@ pub enum Notice {
     /// A watched code object at this address.
     CodeFreed(u32, u64),
     Exited(u32),
+    /// From the switchboard.
+    Selected(Selection),
+    /// Likewise: it wants the outcomes of the collector with this number, once its probes are set.
+    Ask(usize, Answer),
 }
+
+type Answer = Box<dyn FnOnce(Vec<Outcome>) + Send>;
 
 /// To the recorder.
 pub enum Finding {
@@ -71,11 +83,8 @@ pub enum Finding {
     },
     Status(CollectorStatus),
     Functions(u32, Functions),
-    Resident {
-        id: u32,
-        time_ns: u64,
-        bytes: u64,
-    },
+    /// A counter of the process that it names.
+    Reading(Event),
     /// `/proc` shows that it has exited.
     Gone(u32),
 }
@@ -96,7 +105,7 @@ struct Tracked {
     needs_watching: Option<bool>,
     changed: Instant,
     looked_fully: Instant,
-    /// When its resident memory was last read.
+    /// When its counters were last read.
     weighed: Option<Instant>,
     due: Instant,
 }
@@ -110,6 +119,7 @@ pub struct Tracker {
     processes: BTreeMap<u32, Tracked>,
     family: Family,
     family_changed: bool,
+    questions: Vec<(usize, Answer)>,
     environ_symbols: HashMap<LibraryId, Option<u64>>,
 }
 
@@ -131,6 +141,7 @@ impl Tracker {
             processes,
             family,
             family_changed: false,
+            questions: Vec::new(),
             environ_symbols,
         }
     }
@@ -142,6 +153,10 @@ impl Tracker {
             // All notices first, so that no work is spent on a process that is already gone.
             notices.try_iter().for_each(|notice| self.note(notice));
             self.look(attached.is_none());
+            for (collector, answer) in self.questions.drain(..) {
+                let all = self.processes.values();
+                answer(all.flat_map(|it| it.probed.outcomes(collector, &self.catalog)).collect());
+            }
             if let Some(attached) = attached.take() {
                 attached();
             }
@@ -159,6 +174,14 @@ impl Tracker {
     fn note(&mut self, notice: Notice) {
         self.family_changed |= !matches!(notice, Notice::ThreadStarted(_) | Notice::CodeFreed(..));
         match notice {
+            Notice::Selected(selection) if selection == self.prober.selection => {}
+            Notice::Selected(selection) => {
+                self.prober.selection = selection;
+                for process in self.processes.values_mut() {
+                    (process.needs_probing, process.needs_watching) = (true, Some(false));
+                }
+            }
+            Notice::Ask(collector, answer) => self.questions.push((collector, answer)),
             Notice::Appeared { id, parent, target } => {
                 self.family.add(id, parent);
                 let forker = parent.and_then(|parent| self.processes.get(&parent));
@@ -241,21 +264,26 @@ impl Tracker {
             // A child that runs a program of its own may be a job in its own right.
             let is_worker = process.part() == Part::Worker && process.evidence.is_forked
                 || process.evidence.says_worker;
-            let mut probe = |process: &mut Tracked| {
-                let statuses =
-                    self.prober.update(id, &process.target, is_worker, &mut process.probed);
+            let probe = |prober: &mut Prober, process: &mut Tracked| {
+                let statuses = prober.update(id, &process.target, is_worker, &mut process.probed);
                 statuses.into_iter().map(Finding::Status).for_each(send);
             };
             if std::mem::take(&mut process.needs_probing) {
-                probe(process);
+                probe(&mut self.prober, process);
             }
             if let Some(is_full) = process.needs_watching.take() {
                 let native_roles = &process.probed.roles(&self.catalog);
-                let occasion = Occasion { id, is_worker, is_full, native_roles };
+                let occasion = Occasion {
+                    id,
+                    is_worker,
+                    is_full,
+                    native_roles,
+                    selection: &self.prober.selection,
+                };
                 self.pythons.update(&process.target, &mut process.watched, &occasion, send);
                 let to_probe = process.watched.to_probe();
                 if std::mem::replace(&mut process.probed.python, to_probe) != to_probe {
-                    probe(process);
+                    probe(&mut self.prober, process);
                 }
             }
         }
@@ -271,13 +299,11 @@ impl Tracker {
             return drop(self.findings.send(Finding::Gone(id)));
         };
         let mut evidence = process.evidence.clone();
-        if self.prober.is_on(MEMORY)
-            && process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL)
-        {
+        if process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL) {
             process.weighed = Some(now);
-            let resident = |bytes| Finding::Resident { id, time_ns: clock::now_ns(), bytes };
-            let _ =
-                process.target.resident_bytes().map(|bytes| self.findings.send(resident(bytes)));
+            for reading in readings(id, &process.target, &self.prober.selection) {
+                let _ = self.findings.send(Finding::Reading(reading));
+            }
         }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
@@ -297,8 +323,12 @@ impl Tracker {
                 &self.libraries,
                 &mut self.environ_symbols,
             );
-            let mut frameworks =
-                self.catalog.groups.iter().filter(|group| group.collector.is_some());
+            let is_default = |name: &String| !self.catalog.is_window(name);
+            let mut frameworks = self
+                .catalog
+                .groups
+                .iter()
+                .filter(|group| group.collector.as_ref().is_some_and(is_default));
             evidence.has_framework = frameworks.any(|group| {
                 code.iter()
                     .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
@@ -340,6 +370,20 @@ impl Tracker {
             self.family_changed = true;
         }
     }
+}
+
+fn readings(id: u32, target: &Target, selection: &Selection) -> impl Iterator<Item = Event> {
+    let resident = selection.is_on(MEMORY).then(|| target.resident_bytes()).flatten();
+    let faults = selection.is_on(PAGING).then(|| target.faults()).flatten();
+    let all = [
+        (RESIDENT_MEMORY, "bytes", resident),
+        ("minor faults", "count", faults.map(|[minor, _]| minor)),
+        ("major faults", "count", faults.map(|[_, major]| major)),
+    ];
+    all.into_iter().filter_map(move |(name, unit, value)| {
+        let kind = Kind::Counter { value: value? as f64, unit: unit.into() };
+        Some(Event::new(id, 0, clock::now_ns(), name.into(), kind))
+    })
 }
 
 /// Process 0 stands for all.

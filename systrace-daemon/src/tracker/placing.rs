@@ -141,12 +141,15 @@ impl Placer {
             placed.extend(site.map(|_| Placed { group, library: library.clone(), trap, site }));
         }
         let runtime = self.catalog.groups[group].runtime.as_ref();
+        let never_diverted = runtime.is_some_and(|runtime| runtime.never_diverted);
         let jumps =
             if runtime.is_some_and(|runtime| runtime.moves_its_targets) { 0 } else { MAX_JUMPS };
         for (&offset, ends) in plan.ends.iter().filter(|(at, _)| mapping.address_of(**at).is_some())
         {
             if let Some(returns) = self.returns(view, mapping, group, ends, jumps) {
                 placed.extend(returns);
+            } else if never_diverted {
+                placed.retain(|placed| placed.trap.offset != offset);
             } else {
                 let trap = Trap { is_at_return: true, offset, semaphore: 0 };
                 placed.push(Placed { group, library: library.clone(), trap, site: None });

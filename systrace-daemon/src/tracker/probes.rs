@@ -6,33 +6,50 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_common::probe::{Edge, Site};
+use systrace_common::{
+    probe::{Edge, Site},
+    process::UNCOUNTED,
+};
 use systrace_timeline::{
     Role,
     proto::{CollectorStatus, collector_status::State},
 };
 
-use super::placing::{Outcome, Placed, Placer, View};
+use super::{
+    links::{Link, Links, Tally},
+    placing::{Outcome, Placed, Placer, View},
+};
 use crate::{
-    binary::{Libraries, Library, LibraryId},
-    catalog::{Catalog, Group, Pattern},
-    kernel::{Attachment, Trap, Uprobes},
+    binary::{Libraries, LibraryId},
+    catalog::{Catalog, GC, Group, Pattern},
+    kernel::{Trap, Uprobes},
     target::Target,
 };
+
+/// Which collectors are on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Selection {
+    pub off: BTreeSet<String>,
+    /// For those that are on in some processes only.
+    pub pids: BTreeMap<String, BTreeSet<u32>>,
+}
+
+impl Selection {
+    pub fn is_on(&self, collector: &str) -> bool {
+        !self.off.contains(collector)
+    }
+
+    fn is_on_in(&self, collector: &str, pid: u32) -> bool {
+        self.is_on(collector) && self.pids.get(collector).is_none_or(|pids| pids.contains(&pid))
+    }
+}
 
 /// The probes of one process.
 #[derive(Default)]
 pub struct Probed {
-    /// An address in the code of a CPython whose collector needs probes.
-    pub python: Option<u64>,
-    /// Kept until the process exits: the kernel puts them back if it maps the file again, even
-    /// after an exec.
-    attachments: Vec<Attachment>,
-    trapping: HashMap<LibraryId, BTreeSet<Trap>>,
-    /// Return probes are not kept, once the return instructions are known.
-    diverting: HashMap<LibraryId, (Vec<Trap>, Attachment)>,
-    /// Those that are to go as soon as what replaces them is armed.
-    outdated: Vec<Attachment>,
+    /// An address in the code of its CPython, and whether that one's collector needs probes.
+    pub python: Option<(u64, bool)>,
+    links: Links,
     armed: BTreeMap<u64, Site>,
     /// What was last reported of each group.
     reported: HashMap<usize, Outcome>,
@@ -44,12 +61,22 @@ impl Probed {
         let attached = self.reported.iter().filter(|(_, (state, _))| *state == State::Attached);
         attached.flat_map(|(&group, _)| catalog.roles_of(group)).collect()
     }
+
+    pub fn outcomes(&self, collector: usize, catalog: &Catalog) -> impl Iterator<Item = Outcome> {
+        let its = self
+            .reported
+            .iter()
+            .filter(move |&(&group, _)| catalog.owner(group) == Some(collector));
+        its.map(|(_, outcome)| outcome.clone())
+    }
 }
 
 pub struct Prober {
     uprobes: Uprobes,
     catalog: Arc<Catalog>,
-    disabled: BTreeSet<String>,
+    pub selection: Selection,
+    /// By collector.
+    tallies: Vec<Tally>,
     placer: Placer,
 }
 
@@ -58,13 +85,16 @@ impl Prober {
         uprobes: Uprobes,
         catalog: Arc<Catalog>,
         libraries: Arc<Libraries>,
-        disabled: BTreeSet<String>,
+        selection: Selection,
+        tallies: Vec<Tally>,
     ) -> Self {
-        Self { uprobes, placer: Placer::new(catalog.clone(), libraries), catalog, disabled }
-    }
-
-    pub fn is_on(&self, collector: &str) -> bool {
-        !self.disabled.contains(collector)
+        Self {
+            uprobes,
+            placer: Placer::new(catalog.clone(), libraries),
+            catalog,
+            selection,
+            tallies,
+        }
     }
 
     /// Attaches and arms what the process's code calls for, and returns the news.
@@ -78,12 +108,22 @@ impl Prober {
         let mut outcomes = BTreeMap::new();
         let mut placed = self.place(target, is_worker, probed.python, &mut outcomes);
 
+        // Of two groups that want a trap, the one that is likelier to stay has it set.
+        let is_brief = |group: usize| {
+            self.catalog.groups[group]
+                .collector
+                .as_ref()
+                .is_some_and(|it| self.catalog.is_window(it))
+        };
+        placed.sort_by_key(|it| {
+            (it.library.id, is_brief(it.group), self.catalog.owner(it.group), it.trap)
+        });
+        let outdated = self.take_outdated(target.pid, &placed, &mut probed.links);
         let mut failed = BTreeSet::new();
-        placed.sort_by_key(|placed| placed.library.id);
-        for same_file in placed.chunk_by(|one, other| one.library.id == other.library.id) {
-            let traps = same_file.iter().map(|placed| placed.trap).collect();
-            if let Err(error) = self.attach(target, &same_file[0].library, traps, probed) {
-                for Placed { group, .. } in same_file {
+        let link_of = |it: &Placed| (it.library.id, self.catalog.owner(it.group));
+        for alike in placed.chunk_by(|one, other| link_of(one) == link_of(other)) {
+            if let Err(error) = self.attach(target, alike, &mut probed.links) {
+                for Placed { group, .. } in alike {
                     failed.insert(*group);
                     outcomes.insert(*group, (State::Broken, format!("cannot attach: {error:#}")));
                 }
@@ -92,14 +132,17 @@ impl Prober {
         // Of two that want an instruction, the later one in this order has it.
         placed.sort_by_key(|placed| std::cmp::Reverse(placed.group));
         let sound = placed.iter().filter(|placed| !failed.contains(&placed.group));
-        let sites = sound.filter_map(|placed| placed.site).collect();
-        if let Err(error) = self.arm(target.pid, sites, probed) {
+        let site = |placed: &Placed| {
+            let payer = self.catalog.owner(placed.group).map_or(UNCOUNTED.into(), |it| it as u32);
+            placed.site.map(|(address, site)| (address, Site { payer, ..site }))
+        };
+        if let Err(error) = self.arm(target.pid, sound.filter_map(site).collect(), probed) {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);
             attached.for_each(|outcome| *outcome = (State::Broken, error.to_string()));
         }
+        probed.links.detach(outdated);
 
-        probed.outdated.drain(..).for_each(|attachment| self.uprobes.detach(attachment));
-
+        probed.reported.retain(|&group, _| self.is_on(self.catalog.owner(group), target.pid));
         // A process that is on its way out fails in all sorts of ways that are not news.
         outcomes.retain(|group, outcome| {
             probed.reported.get(group) != Some(outcome) && target.code_size() > Some(0)
@@ -120,17 +163,39 @@ impl Prober {
 
     pub fn release(&mut self, pid: u32, mut probed: Probed) {
         self.disarm(pid, &mut probed);
-        let diversions = probed.diverting.into_values().map(|(_, attachment)| attachment);
-        for attachment in probed.attachments.into_iter().chain(diversions) {
-            self.uprobes.detach(attachment);
-        }
+        probed.links.release(&self.uprobes);
+    }
+
+    fn is_on(&self, collector: Option<usize>, pid: u32) -> bool {
+        collector
+            .is_none_or(|number| self.selection.is_on_in(&self.catalog.collectors[number], pid))
+    }
+
+    /// The links that are to go once the others are armed.
+    fn take_outdated(&self, pid: u32, placed: &[Placed], links: &mut Links) -> Vec<Link> {
+        let wanted: BTreeSet<(LibraryId, Trap)> =
+            placed.iter().map(|it| (it.library.id, it.trap)).collect();
+        let count_wanted = |link: &Link| {
+            link.traps.iter().filter(|&&trap| wanted.contains(&(link.library, trap))).count()
+        };
+        // A return probe is not kept once the return instructions are known.
+        let diverts = |link: &Link| link.traps.iter().any(|trap| trap.is_at_return);
+        links.recall();
+        let mut outdated = links.take_out(|link| {
+            let is_owned =
+                self.is_on(link.owner, pid) && (link.owner.is_some() || !placed.is_empty());
+            (diverts(link) || !is_owned) && count_wanted(link) < link.traps.len()
+        });
+        // One that shares traps with a collector that stays must be gone before those are set anew.
+        outdated.retain(|link| diverts(link) || count_wanted(link) == 0);
+        outdated
     }
 
     fn place(
         &mut self,
         target: &Target,
         is_worker: bool,
-        python: Option<u64>,
+        python: Option<(u64, bool)>,
         outcomes: &mut BTreeMap<usize, Outcome>,
     ) -> Vec<Placed> {
         let is_on = |group: &Group| {
@@ -138,7 +203,10 @@ impl Prober {
             let suits_workers =
                 group.in_workers && (group.runtime.is_none() || self.uprobes.detaches_quickly());
             (suits_workers || !is_worker)
-                && group.collector.as_ref().is_none_or(|name| self.is_on(name))
+                && group
+                    .collector
+                    .as_ref()
+                    .is_none_or(|name| self.selection.is_on_in(name, target.pid))
         };
         let groups = self.catalog.groups.iter().enumerate();
         let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
@@ -146,10 +214,13 @@ impl Prober {
         let view = View::new(target, &code);
         let mut placed = Vec::new();
         for mapping in code.iter() {
-            let holds_python = python.is_some_and(|address| mapping.addresses.contains(&address));
+            let python = python.filter(|(address, _)| mapping.addresses.contains(address));
             let is_in_file = |(_, group): &&(usize, &Group)| {
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
-                    || group.in_python && holds_python
+                    || group.in_python
+                        && python.is_some_and(|(_, probes_gc)| {
+                            probes_gc || group.collector.as_deref() != Some(GC)
+                        })
             };
             let groups: Vec<_> = on.iter().filter(is_in_file).map(|&(index, _)| index).collect();
             if !groups.is_empty() {
@@ -162,27 +233,17 @@ impl Prober {
         placed
     }
 
-    fn attach(
-        &mut self,
-        target: &Target,
-        library: &Library,
-        traps: BTreeSet<Trap>,
-        probed: &mut Probed,
-    ) -> Result<()> {
-        let trapping = probed.trapping.entry(library.id).or_default();
-        let (diverted, new): (Vec<Trap>, Vec<Trap>) =
-            traps.difference(trapping).partition(|trap| trap.is_at_return);
-        let (were_diverted, diversion) = probed.diverting.entry(library.id).or_default();
-        if new.is_empty() && diverted == *were_diverted {
+    /// `alike` are in order, and of one file and one collector.
+    fn attach(&self, target: &Target, alike: &[Placed], links: &mut Links) -> Result<()> {
+        let (library, mut trapping) = (&alike[0].library, links.trapping(alike[0].library.id));
+        let new: Vec<_> =
+            alike.iter().map(|it| it.trap).filter(|&trap| trapping.insert(trap)).collect();
+        if new.is_empty() {
             return Ok(());
         }
-        probed.attachments.push(self.uprobes.attach(&library.path(), &new, target.pid)?);
-        trapping.extend(new);
-        if diverted != *were_diverted {
-            let attachment = self.uprobes.attach(&library.path(), &diverted, target.pid)?;
-            probed.outdated.push(std::mem::replace(diversion, attachment));
-            *were_diverted = diverted;
-        }
+        let owner =
+            self.catalog.owner(alike[0].group).map(|number| (number, &self.tallies[number]));
+        links.attach(&self.uprobes, (library, target.pid), &new, owner)?;
         // The kernel took a pid, which may have gone to another process meanwhile.
         ensure!(target.is_alive(), "the process has exited");
         Ok(())

@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use crate::{
     Job,
-    proto::{Process, process::Part},
+    proto::{LedgerRow, Process, process::Part},
 };
 
 /// A process without steps has its time cut into so many.
 const SLICES: u64 = 32;
 const MIN_RISES: u64 = 3;
 
-/// The whole steps of a process, or if it has none, all the time that it was recorded.
+/// The whole steps of a process, or if it has none, all the time that it was recorded. If
+/// `tensors` was turned on, only those of its last window.
 #[derive(Clone, Debug, Default)]
 pub struct Window {
     /// From the start of the first to the end of the last.
@@ -40,8 +41,10 @@ impl Window {
         let rows =
             job.ledger(if process.part() == Part::Worker { process.lead } else { process.id });
         let first_ns = rows.iter().find(|row| wanted(row.step)).map(|row| row.start_ns);
-        let steps: Vec<_> =
-            rows.iter().filter(|row| row.is_whole_step() && wanted(row.step)).collect();
+        let open = job.last_window("tensors").unwrap_or(0..u64::MAX);
+        let is_inside = |row: &&LedgerRow| open.start <= row.start_ns && row.end_ns <= open.end;
+        let whole = rows.iter().filter(|row| row.is_whole_step() && wanted(row.step));
+        let steps: Vec<_> = whole.filter(is_inside).collect();
         if let (Some(first), Some(last)) = (steps.first(), steps.last()) {
             let count = last
                 .step
@@ -54,8 +57,8 @@ impl Window {
                 first_ns,
             };
         }
-        let start_ns = process.start_ns.max(job.origin.boottime_ns);
-        let end_ns = process.exit_ns.unwrap_or(job.end_ns).max(start_ns);
+        let start_ns = process.start_ns.max(job.origin.boottime_ns).max(open.start);
+        let end_ns = process.exit_ns.unwrap_or(job.end_ns).min(open.end).max(start_ns);
         Self {
             times: start_ns..end_ns,
             steps: None,

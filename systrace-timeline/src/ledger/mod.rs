@@ -2,6 +2,7 @@
 
 mod boundary;
 mod owner;
+pub mod total;
 
 use std::{collections::BTreeSet, mem};
 
@@ -50,6 +51,8 @@ pub struct Ledger {
     candidates: BTreeSet<u32>,
     intervals: Vec<Interval>,
     collective_ends: Vec<u64>,
+    /// With their times.
+    amounts: Vec<(u64, &'static str, u64)>,
     /// A collective is on the device, and nothing has waited for that yet.
     has_enqueued: bool,
     /// The row being filled. It is accounted for up to its `end_ns`.
@@ -69,6 +72,7 @@ impl Ledger {
             candidates: [main_tid].into(),
             intervals: Vec::new(),
             collective_ends: Vec::new(),
+            amounts: Vec::new(),
             has_enqueued: false,
             row: LedgerRow {
                 process,
@@ -134,6 +138,11 @@ impl Ledger {
         if self.candidates.contains(&on_cpu.tid) {
             self.intervals.push(on_cpu.into());
         }
+    }
+
+    /// Adds to a [total] of the row that holds `time_ns`, or of the next if that is closed.
+    pub fn add(&mut self, name: &'static str, amount: u64, time_ns: u64) {
+        self.amounts.extend((amount > 0).then_some((time_ns, name, amount)));
     }
 
     /// The rows that are complete, given that everything up to `now_ns` has been told.
@@ -210,6 +219,12 @@ impl Ledger {
         }
         let ended = self.collective_ends.extract_if(.., |end_ns| *end_ns <= time_ns).max();
         self.row.synchronised_ns = self.row.synchronised_ns.max(ended);
+        for (_, name, amount) in self.amounts.extract_if(.., |(at_ns, ..)| *at_ns < time_ns) {
+            match self.row.totals.get_mut(name) {
+                Some(total) => *total = total.saturating_add(amount),
+                None => drop(self.row.totals.insert(name.into(), amount)),
+            }
+        }
     }
 
     fn begin_step(&mut self, rows: &mut Vec<LedgerRow>) {

@@ -62,6 +62,134 @@ pub struct Facts {
     pub losses: ::prost::alloc::vec::Vec<Loss>,
     #[prost(message, repeated, tag = "6")]
     pub rows: ::prost::alloc::vec::Vec<LedgerRow>,
+    #[prost(message, repeated, tag = "7")]
+    pub changes: ::prost::alloc::vec::Vec<Change>,
+    /// These add to earlier ones with the same process and path.
+    #[prost(message, repeated, tag = "8")]
+    pub files: ::prost::alloc::vec::Vec<FileTotal>,
+}
+/// A collector was switched during the recording, or a window was open as that began.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Change {
+    #[prost(uint64, tag = "1")]
+    pub time_ns: u64,
+    #[prost(string, tag = "2")]
+    pub collector: ::prost::alloc::string::String,
+    #[prost(enumeration = "change::Mode", tag = "3")]
+    pub mode: i32,
+    #[prost(enumeration = "change::Author", tag = "4")]
+    pub author: i32,
+    /// Its settings, or what it cost, in words.
+    #[prost(string, tag = "5")]
+    pub detail: ::prost::alloc::string::String,
+}
+/// Nested message and enum types in `Change`.
+pub mod change {
+    #[derive(serde::Deserialize, serde::Serialize)]
+    #[serde(rename_all = "snake_case")]
+    #[derive(
+        Clone,
+        Copy,
+        Debug,
+        PartialEq,
+        Eq,
+        Hash,
+        PartialOrd,
+        Ord,
+        ::prost::Enumeration
+    )]
+    #[repr(i32)]
+    pub enum Mode {
+        Off = 0,
+        On = 1,
+        /// On, but its events get no stacks.
+        Stackless = 2,
+        /// On, although it costs more than the budget, since it is not one that may be shed.
+        OverBudget = 3,
+    }
+    impl Mode {
+        /// String value of the enum field names used in the ProtoBuf definition.
+        ///
+        /// The values are not transformed in any way and thus are considered stable
+        /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+        pub fn as_str_name(&self) -> &'static str {
+            match self {
+                Self::Off => "MODE_OFF",
+                Self::On => "MODE_ON",
+                Self::Stackless => "MODE_STACKLESS",
+                Self::OverBudget => "MODE_OVER_BUDGET",
+            }
+        }
+        /// Creates an enum from field names used in the ProtoBuf definition.
+        pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+            match value {
+                "MODE_OFF" => Some(Self::Off),
+                "MODE_ON" => Some(Self::On),
+                "MODE_STACKLESS" => Some(Self::Stackless),
+                "MODE_OVER_BUDGET" => Some(Self::OverBudget),
+                _ => None,
+            }
+        }
+    }
+    #[derive(serde::Deserialize, serde::Serialize)]
+    #[serde(rename_all = "snake_case")]
+    #[derive(
+        Clone,
+        Copy,
+        Debug,
+        PartialEq,
+        Eq,
+        Hash,
+        PartialOrd,
+        Ord,
+        ::prost::Enumeration
+    )]
+    #[repr(i32)]
+    pub enum Author {
+        User = 0,
+        /// The time that the user gave is over.
+        Timer = 1,
+        /// The guard that holds collectors to the budget.
+        Guard = 2,
+    }
+    impl Author {
+        /// String value of the enum field names used in the ProtoBuf definition.
+        ///
+        /// The values are not transformed in any way and thus are considered stable
+        /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+        pub fn as_str_name(&self) -> &'static str {
+            match self {
+                Self::User => "AUTHOR_USER",
+                Self::Timer => "AUTHOR_TIMER",
+                Self::Guard => "AUTHOR_GUARD",
+            }
+        }
+        /// Creates an enum from field names used in the ProtoBuf definition.
+        pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+            match value {
+                "AUTHOR_USER" => Some(Self::User),
+                "AUTHOR_TIMER" => Some(Self::Timer),
+                "AUTHOR_GUARD" => Some(Self::Guard),
+                _ => None,
+            }
+        }
+    }
+}
+/// All the calls of one process on one file.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct FileTotal {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(string, tag = "2")]
+    pub path: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "3")]
+    pub calls: u64,
+    #[prost(uint64, tag = "4")]
+    pub bytes_read: u64,
+    #[prost(uint64, tag = "5")]
+    pub bytes_written: u64,
+    #[prost(uint64, tag = "6")]
+    pub ns: u64,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ClockSnapshot {
@@ -97,6 +225,9 @@ pub struct Process {
     /// For a worker, that of its rank. Absent where unknown.
     #[prost(message, optional, tag = "8")]
     pub rank: ::core::option::Option<Rank>,
+    /// Absent unless its exit was seen.
+    #[prost(message, optional, tag = "9")]
+    pub exit: ::core::option::Option<Exit>,
 }
 /// Nested message and enum types in `Process`.
 pub mod process {
@@ -143,6 +274,18 @@ pub mod process {
             }
         }
     }
+}
+#[derive(serde::Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Exit {
+    /// One of the two is there.
+    #[prost(uint32, optional, tag = "1")]
+    pub status: ::core::option::Option<u32>,
+    #[prost(uint32, optional, tag = "2")]
+    pub signal: ::core::option::Option<u32>,
+    /// The kernel killed it for want of memory.
+    #[prost(bool, tag = "3")]
+    pub oom_killed: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Rank {
@@ -303,6 +446,8 @@ pub mod loss {
         SamplerLate = 7,
         /// The count is of allocations that were not seen to return, so their addresses are unknown.
         ReturnMissed = 8,
+        /// The count is of events that ftrace's own buffer had no room for.
+        FtraceFull = 9,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -320,6 +465,7 @@ pub mod loss {
                 Self::Unwatched => "CAUSE_UNWATCHED",
                 Self::SamplerLate => "CAUSE_SAMPLER_LATE",
                 Self::ReturnMissed => "CAUSE_RETURN_MISSED",
+                Self::FtraceFull => "CAUSE_FTRACE_FULL",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -334,6 +480,7 @@ pub mod loss {
                 "CAUSE_UNWATCHED" => Some(Self::Unwatched),
                 "CAUSE_SAMPLER_LATE" => Some(Self::SamplerLate),
                 "CAUSE_RETURN_MISSED" => Some(Self::ReturnMissed),
+                "CAUSE_FTRACE_FULL" => Some(Self::FtraceFull),
                 _ => None,
             }
         }
@@ -367,6 +514,12 @@ pub struct LedgerRow {
     /// that was only enqueued, that is the end of the next wait for the device.
     #[prost(uint64, optional, tag = "9")]
     pub synchronised_ns: ::core::option::Option<u64>,
+    /// What the whole process did meanwhile, by name, such as io_bytes. None is zero.
+    #[prost(btree_map = "string, uint64", tag = "10")]
+    pub totals: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        u64,
+    >,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Share {
@@ -462,7 +615,7 @@ pub struct Arg {
     /// A string reference.
     #[prost(uint32, tag = "1")]
     pub key: u32,
-    #[prost(oneof = "arg::Value", tags = "2, 3, 4, 5")]
+    #[prost(oneof = "arg::Value", tags = "2, 3, 4, 5, 6")]
     pub value: ::core::option::Option<arg::Value>,
 }
 /// Nested message and enum types in `Arg`.
@@ -478,6 +631,9 @@ pub mod arg {
         Text(u32),
         #[prost(bool, tag = "5")]
         Flag(bool),
+        /// A stack reference.
+        #[prost(uint32, tag = "6")]
+        Stack(u32),
     }
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -1,6 +1,10 @@
 //! All that is known of one run of the daemon, short of its events.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    ops::{Range, RangeInclusive},
+    path::PathBuf,
+};
 
 use super::{
     Stream,
@@ -10,7 +14,8 @@ use super::{
 };
 use crate::{
     proto::{
-        Chunk, ClockSnapshot, CollectorStatus, LedgerRow, Loss, Process, loss::Cause, process::Part,
+        Change, Chunk, ClockSnapshot, CollectorStatus, FileTotal, LedgerRow, Loss, Process,
+        change::Mode, collector_status::State, loss::Cause, process::Part,
     },
     segment::Fault,
 };
@@ -38,6 +43,10 @@ pub struct Job {
     pub statuses: BTreeMap<(u32, String, String), CollectorStatus>,
     /// All that was dropped.
     pub losses: Vec<Loss>,
+    /// Each time that a collector was switched, in order.
+    pub changes: Vec<Change>,
+    /// By process id and path.
+    pub files: BTreeMap<(u32, String), FileTotal>,
     /// Rows by process id, in order, with steps lined up across ranks.
     pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
     /// The events, in one stream for each rank and one for each launcher.
@@ -76,6 +85,14 @@ impl Job {
             from_id.map(|(_, status)| status).take_while(move |status| status.process == id)
         };
         of(0).chain(of(process))
+    }
+
+    /// The last stretch for which `collector` was turned on during the recording.
+    pub fn last_window(&self, collector: &str) -> Option<Range<u64>> {
+        let its = self.changes.iter().filter(|change| change.collector == collector);
+        let start_ns = its.clone().rfind(|change| change.mode() == Mode::On)?.time_ns;
+        let mut ends = its.filter(|change| change.mode() == Mode::Off && change.time_ns > start_ns);
+        Some(start_ns..ends.next().map_or(u64::MAX, |change| change.time_ns))
     }
 
     /// The step that `process`, or the rank that it works for, was in at `time_ns`.
@@ -151,6 +168,7 @@ impl Job {
             |id| job.ledgers.get(&id).is_some_and(|rows| rows.iter().any(|row| row.step.is_some()));
         demote_helpers(&mut job.processes, has_steps);
         job.order_ledgers();
+        job.order_changes();
         Some(job)
     }
 
@@ -182,9 +200,25 @@ impl Job {
                 .insert((status.process, status.collector.clone(), status.subject.clone()), status);
         }
         self.losses.extend(facts.losses);
+        self.changes.extend(facts.changes);
+        for more in facts.files {
+            let key = (more.process, more.path.clone());
+            self.files.entry(key).and_modify(|file| file.add(&more)).or_insert(more);
+        }
         for row in facts.rows.into_iter().filter(|row| row.start_ns <= row.end_ns) {
             self.ledgers.entry(row.process).or_default().push(row);
         }
+    }
+
+    fn order_changes(&mut self) {
+        self.changes.sort_by_key(|change| change.time_ns);
+        self.changes.dedup();
+        let was_turned_on = |collector: &str| {
+            self.changes.iter().any(|it| it.collector == collector && it.mode() == Mode::On)
+        };
+        self.statuses.retain(|_, status| {
+            status.state() != State::Disabled || !was_turned_on(&status.collector)
+        });
     }
 
     fn order_ledgers(&mut self) {
@@ -198,6 +232,16 @@ impl Job {
             }
         }
         groups.into_values().for_each(line_up);
+    }
+}
+
+impl FileTotal {
+    /// Adds the numbers of `more`.
+    pub fn add(&mut self, more: &Self) {
+        self.calls = self.calls.saturating_add(more.calls);
+        self.bytes_read = self.bytes_read.saturating_add(more.bytes_read);
+        self.bytes_written = self.bytes_written.saturating_add(more.bytes_written);
+        self.ns = self.ns.saturating_add(more.ns);
     }
 }
 

@@ -264,7 +264,8 @@ impl Writer {
 
     /// Gives up the rows that wait for the disk, keeping the count of all that was lost.
     fn shed_backlog(&mut self, now_ns: u64) {
-        let Facts { rows, losses, .. } = mem::take(&mut self.backlog);
+        let Facts { rows, losses, changes, .. } = mem::take(&mut self.backlog);
+        self.backlog.changes = changes;
         let start_ns = rows.first().map_or(now_ns, |row| row.start_ns);
         for loss in
             losses.into_iter().chain([Loss { start_ns, ..self.loss(0, rows.len(), now_ns) }])
@@ -286,13 +287,15 @@ impl Writer {
 }
 
 fn append(facts: &mut Facts, more: Facts) {
-    let Facts { clocks, processes, threads, statuses, losses, rows } = more;
+    let Facts { clocks, processes, threads, statuses, losses, rows, changes, files } = more;
     facts.clocks.extend(clocks);
     facts.processes.extend(processes);
     facts.threads.extend(threads);
     facts.statuses.extend(statuses);
     facts.losses.extend(losses);
     facts.rows.extend(rows);
+    facts.changes.extend(changes);
+    facts.files.extend(files);
 }
 
 /// Adds `loss` to the one of its sort, so that a lasting fault takes no growing memory.

@@ -74,6 +74,8 @@ impl Roster {
             }),
             losses: select(&facts.losses, |loss| belongs(loss.process)),
             rows: select(&facts.rows, |row| belongs(row.process)),
+            changes: facts.changes.clone(),
+            files: select(&facts.files, |file| belongs(file.process)),
         }
     }
 }

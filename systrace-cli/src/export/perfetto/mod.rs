@@ -13,7 +13,7 @@ use std::{
 };
 
 use systrace_timeline::{
-    End, Event, Job, Kind, Role, Value,
+    End, Event, Job, Kind, Role, Stack, Value, arg,
     heap::{Grouping, Pool},
     proto::{Loss, Process},
 };
@@ -138,6 +138,12 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             Some(Role::Step) => Row::Beside(event.tid, "steps"),
             Some(Role::Collective) => Row::Beside(event.tid, "collectives"),
             Some(Role::OffCpu | Role::RunQueue) => Row::Beside(event.tid, "waits"),
+            Some(Role::GilWait | Role::LockWait | Role::Io | Role::Paging) => {
+                Row::Beside(event.tid, "stalls")
+            }
+            Some(_) if event.arg(arg::HOLDS).is_some() => Row::Shared("GIL"),
+            _ if let Some(cpu) = event.number(arg::CPU).filter(|_| event.tid == 0) => Row::Cpu(cpu),
+            _ if event.arg(arg::CPU).is_some() => Row::Kernel(event.tid),
             // Their edges are rough, and would cross those of exact spans.
             Some(_) if event.estimated && event.arg("call").is_some() => {
                 Row::Beside(event.tid, "estimated calls")
@@ -153,8 +159,12 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
         let name = numbered.as_deref().unwrap_or(&event.name);
         let stack = event.stack.as_ref();
-        let label =
-            |category| Label { name, category, annotations: annotations(event, step), stack };
+        let label = |category| Label {
+            name,
+            category,
+            annotations: annotations(event, step),
+            stacks: stacks(event),
+        };
 
         let category = match event.kind {
             Kind::Span { end_ns, end, .. } => {
@@ -204,10 +214,19 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             ("cause", AnnotationValue::String(json_name(loss.cause()))),
             ("collector", AnnotationValue::String(loss.collector.clone())),
         ];
-        let label = Label { name: "events lost", category: "loss", annotations, stack: None };
+        let label =
+            Label { name: "events lost", category: "loss", annotations, stacks: Vec::new() };
         let span = loss.start_ns..loss.end_ns.max(loss.start_ns);
         self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label)
     }
+}
+
+fn stacks(event: &Event) -> Vec<(&str, &Stack)> {
+    let others = event.args.iter().filter_map(|(name, value)| match value {
+        Value::Stack(stack) => Some((&**name, stack)),
+        _ => None,
+    });
+    event.stack.iter().map(|stack| ("stack", stack)).chain(others).collect()
 }
 
 fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)> {
@@ -230,14 +249,15 @@ fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)>
         }
         _ => {}
     }
-    all.extend(event.args.iter().map(|(key, value)| {
+    all.extend(event.args.iter().filter_map(|(key, value)| {
         let value = match value {
             Value::Integer(integer) => AnnotationValue::Int(*integer),
             Value::Real(real) => AnnotationValue::Double(*real),
             Value::Text(text) => AnnotationValue::String(text.to_string()),
             Value::Flag(flag) => AnnotationValue::Bool(*flag),
+            Value::Stack(_) => return None,
         };
-        (&**key, value)
+        Some((&**key, value))
     }));
     all
 }

@@ -21,7 +21,7 @@ pub struct Label<'a> {
     pub name: &'a str,
     pub category: &'a str,
     pub annotations: Vec<(&'a str, AnnotationValue)>,
-    pub stack: Option<&'a Stack>,
+    pub stacks: Vec<(&'a str, &'a Stack)>,
 }
 
 pub struct Packets<W> {
@@ -58,13 +58,13 @@ impl<W: Write> Packets<W> {
         label: Option<Label<'_>>,
     ) -> io::Result<()> {
         let mut new = self.make_room()?;
-        if let Some(Label { name, category, mut annotations, stack }) = label {
+        if let Some(Label { name, category, mut annotations, stacks }) = label {
             let interned = &mut self.interned;
             event.name_iid = Some(interned.names.intern(name, &mut new.event_names));
             event.category_iid =
                 Some(interned.categories.intern(category, &mut new.event_categories));
-            annotations.extend(stack.map(|stack| {
-                ("stack", AnnotationValue::InternedString(interned.stack_text(stack, &mut new)))
+            annotations.extend(stacks.into_iter().map(|(name, stack)| {
+                (name, AnnotationValue::InternedString(interned.stack_text(stack, &mut new)))
             }));
             for (name, value) in annotations {
                 let name_iid = interned.annotations.intern(name, &mut new.debug_annotation_names);

@@ -35,6 +35,10 @@ pub enum Row {
     Calls(u32),
     /// One more for a thread, by name.
     Beside(u32, &'static str),
+    /// What the kernel's tracer saw of a thread.
+    Kernel(u32),
+    /// And of tasks that are not the job's, on one CPU.
+    Cpu(u64),
     Counter {
         name: Arc<str>,
         unit: Arc<str>,
@@ -63,7 +67,11 @@ impl Tracks {
         span: Option<Range<u64>>,
     ) -> io::Result<u64> {
         let key = (process_key(job, process), row);
-        let nesting = if let Row::Calls(_) = key.1 { Nesting::Nested } else { Nesting::Flat };
+        let nesting = if let Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) = key.1 {
+            Nesting::Nested
+        } else {
+            Nesting::Flat
+        };
         let (lanes, uuids) = self.rows.entry(key.clone()).or_default();
         let lane = span.map_or(0, |span| lanes.place(span, nesting));
         if let Some(&uuid) = uuids.get(lane) {
@@ -78,14 +86,19 @@ impl Tracks {
         };
         let uuid = match &key.1 {
             Row::Shared(name) => packets.track(child(group, name))?,
+            Row::Cpu(cpu) => packets.track(child(group, &format!("CPU {cpu}")))?,
             Row::Counter { name, unit } => {
                 let counter = Some(CounterDescriptor { unit_name: unit.to_string() });
                 packets.track(TrackDescriptor { counter, ..child(group, name) })?
             }
             &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?.0,
-            &Row::Calls(tid) | &Row::Beside(tid, _) => {
+            &Row::Calls(tid) | &Row::Beside(tid, _) | &Row::Kernel(tid) => {
                 let (thread, _) = self.thread(packets, job, process, tid)?;
-                let what = if let Row::Beside(_, what) = key.1 { what } else { "overlapping" };
+                let what = match key.1 {
+                    Row::Beside(_, what) => what,
+                    Row::Kernel(_) => "kernel",
+                    _ => "overlapping",
+                };
                 packets
                     .track(child(thread, &format!("{} {what}", thread_name(job, process, tid))))?
             }

@@ -7,7 +7,7 @@ use crate::{
     catalog::{Field, KernelName},
     collectors::Context,
     kernel::Text,
-    stacks::{Clue, Ticket},
+    stacks::{Clue, Question, Ticket},
 };
 
 /// PyTorch registers 24,000 as it loads.
@@ -33,18 +33,17 @@ impl Kernels {
         frame: &Frame,
         context: &mut Context<'_>,
     ) {
-        let name =
-            match (name, &frame.work) {
-                (KernelName::Text, Work::Noting(start, address)) => Some(Name::Asked((context
-                    .kernel)(
-                    Clue::Text { start: start.clone(), address: *address },
-                ))),
-                (KernelName::Text, _) => None,
-                (KernelName::At(address), _) => address.number(&frame.entry).map(Name::Unread),
-                (KernelName::SameAs(other), _) => other
-                    .number(&frame.entry)
-                    .map(|other| Name::Asked(self.look_up(other, 0, context))),
-            };
+        let name = match (name, &frame.work) {
+            (KernelName::Text, Work::Noting(start, address)) => Some(Name::Asked(ask(
+                context,
+                Clue::Text { start: start.clone(), address: *address },
+            ))),
+            (KernelName::Text, _) => None,
+            (KernelName::At(address), _) => address.number(&frame.entry).map(Name::Unread),
+            (KernelName::SameAs(other), _) => {
+                other.number(&frame.entry).map(|other| Name::Asked(self.look_up(other, 0, context)))
+            }
+        };
         self.make_room();
         self.by_handle.extend(handle.zip(name));
     }
@@ -68,10 +67,8 @@ impl Kernels {
     fn look_up(&mut self, handle: u64, caller: u64, context: &mut Context<'_>) -> Ticket {
         let ticket = match self.by_handle.get(&handle) {
             Some(Name::Asked(ticket)) => return ticket.clone(),
-            Some(&Name::Unread(address)) => {
-                (context.kernel)(Clue::Text { start: Vec::new(), address })
-            }
-            None => (context.kernel)(Clue::Handle { handle, caller }),
+            Some(&Name::Unread(address)) => ask(context, Clue::Text { start: Vec::new(), address }),
+            None => ask(context, Clue::Handle { handle, caller }),
         };
         self.make_room();
         self.by_handle.insert(handle, Name::Asked(ticket.clone()));
@@ -83,4 +80,8 @@ impl Kernels {
             self.by_handle.clear();
         }
     }
+}
+
+fn ask(context: &mut Context<'_>, clue: Clue) -> Ticket {
+    (context.ask)(Question::Kernel(clue))
 }

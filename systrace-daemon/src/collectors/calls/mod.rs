@@ -7,6 +7,7 @@ mod kernels;
 mod memory;
 mod queue;
 mod ranges;
+mod turns;
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
@@ -20,10 +21,11 @@ use self::{
     memory::Holdings,
     queue::Queue,
     ranges::Ranges,
+    turns::Turns,
 };
 use super::{Context, Output};
 use crate::{
-    catalog::{Action, MEMORY, Place, Probe, Source},
+    catalog::{Action, COLLECTIVES, Catalog, MEMORY, Place, Probe, Source},
     kernel::Text,
 };
 
@@ -38,12 +40,13 @@ pub struct Calls {
     communicators: Communicators,
     kernels: Kernels,
     queue: Queue,
+    turns: Turns,
 }
 
 impl Calls {
     pub fn new(process: u32) -> Self {
-        let (frames, ranges, holdings, communicators, kernels, queue) = Default::default();
-        Self { process, frames, ranges, holdings, communicators, kernels, queue }
+        let (frames, ranges, holdings, communicators, kernels, queue, turns) = Default::default();
+        Self { process, frames, ranges, holdings, communicators, kernels, queue, turns }
     }
 
     pub fn enter(
@@ -62,9 +65,17 @@ impl Calls {
         let (tid, time_ns) = (call.header.tid, call.header.time_ns);
         // Stacks grow down, so calls that were entered at this depth or deeper are over. But a
         // vendor's function may have jumped here.
-        let is_jump = self.frames.get(&tid).and_then(|frames| frames.last()).is_some_and(|last| {
-            last.may_jump && last.entry.function != call.function && probe.needs_returns()
-        });
+        let last = self.frames.get(&tid).and_then(|frames| frames.last()).filter(|it| it.may_jump);
+        let is_jump =
+            last.is_some_and(|it| it.entry.function != call.function && probe.needs_returns());
+        // A spin lock jumps back to its own start.
+        if last.is_some_and(|it| {
+            (it.entry.function, it.entry.stack_pointer, it.entry.values)
+                == (call.function, call.stack_pointer, call.values)
+        }) && probe.runtime.as_ref().is_some_and(|(_, runtime)| runtime.never_diverted)
+        {
+            return;
+        }
         let depth = call.stack_pointer.saturating_sub(is_jump.into());
         if let Action::Catch = probe.action {
             return self.abandon(tid, depth, End::Unwound, Some(time_ns), out);
@@ -86,6 +97,7 @@ impl Calls {
             Action::Close { handle, end } => {
                 return self.ranges.close(probe, handle.number(call), *end, time_ns, out);
             }
+            Action::Release => return self.turns.release(tid, time_ns, out),
             Action::Pop => return self.ranges.pop(probe, tid, time_ns, out),
             Action::Push => return self.ranges.push(probe, span, out),
             Action::Mark => {
@@ -137,6 +149,7 @@ impl Calls {
         self.ranges.thread_exited(tid, time_ns, out);
         self.holdings.thread_exited(tid);
         self.queue.thread_exited(tid);
+        self.turns.release(tid, time_ns, out);
     }
 
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
@@ -144,12 +157,37 @@ impl Calls {
             self.give_up(frame, how, time_ns, out);
         }
         self.ranges.end_all(how, time_ns, out);
+        self.turns.end(how, time_ns, out);
         self.queue = Queue::default();
         if how == End::Lost {
             self.holdings.lose_track();
             self.communicators.lose_count();
         } else {
             (self.holdings, self.communicators, self.kernels) = Default::default();
+        }
+    }
+
+    pub fn turn_off(&mut self, collector: usize, catalog: &Catalog, out: &mut Vec<Output>) {
+        let is_its = |probe: u32| catalog.owner_of_probe(probe) == Some(collector);
+        let all = self.frames.values_mut();
+        let its: Vec<_> =
+            all.flat_map(|frames| frames.extract_if(.., |it| is_its(it.entry.probe))).collect();
+        its.into_iter().rev().for_each(|frame| self.give_up(frame, End::Lost, None, out));
+        let groups =
+            (0..catalog.groups.len()).filter(|&group| catalog.owner(group) == Some(collector));
+        if groups
+            .flat_map(|group| &catalog.groups[group].probes)
+            .any(|it| matches!(it.action, Action::Acquire))
+        {
+            self.turns.end(End::Lost, None, out);
+        }
+        match &*catalog.collectors[collector] {
+            MEMORY => self.holdings.lose_track(),
+            COLLECTIVES => {
+                self.ranges.end_collectives(out);
+                self.communicators.lose_count();
+            }
+            _ => {}
         }
     }
 
@@ -162,7 +200,7 @@ impl Calls {
 
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
         let calls = self.frames.values().flatten().flat_map(Frame::in_flight);
-        calls.chain(self.ranges.in_flight().cloned())
+        calls.chain(self.ranges.in_flight().cloned()).chain(self.turns.in_flight())
     }
 
     /// Does what a call's entry calls for.
@@ -193,7 +231,10 @@ impl Calls {
             Action::Connect(_) | Action::NameKernel { .. } => {
                 frame.work = Work::Noting(text.bytes.into(), text.address);
             }
-            Action::UseDevice { .. } | Action::Retain { .. } | Action::Disconnect { .. } => {
+            Action::UseDevice { .. }
+            | Action::Retain { .. }
+            | Action::Disconnect { .. }
+            | Action::Acquire => {
                 frame.work = Work::Nothing;
             }
             _ => {}
@@ -222,6 +263,14 @@ impl Calls {
         match &probe.action {
             Action::Open { handle, .. } => {
                 return self.ranges.hold(probe, handle.read(&entry, returned), frame.span, out);
+            }
+            Action::Acquire => return self.turns.acquire(frame.span, end_ns, out),
+            Action::Call { .. }
+                if context.shortest_ns.get(usize::from(probe.site.counter)).is_some_and(
+                    |&least_ns| end_ns.saturating_sub(entry.header.time_ns) < least_ns,
+                ) =>
+            {
+                return;
             }
             Action::Alloc(alloc) => {
                 self.holdings.allocated(alloc, &mut frame, returned, failure, outer, out);

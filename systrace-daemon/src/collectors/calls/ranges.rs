@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use systrace_timeline::{End, Event};
+use systrace_timeline::{End, Event, Role};
 
 use crate::{catalog::Probe, collectors::Output};
 
@@ -107,6 +107,11 @@ impl Ranges {
             handles.into_values().chain(pushed.into_values().flatten()).collect();
         spans.sort_by_key(|span| std::cmp::Reverse(span.start_ns));
         out.extend(spans.into_iter().map(ended(how, time_ns)));
+    }
+
+    pub fn end_collectives(&mut self, out: &mut Vec<Output>) {
+        let its = self.handles.extract_if(.., |_, span| span.role() == Some(Role::Collective));
+        out.extend(its.map(|(_, span)| span).map(ended(End::Lost, None)));
     }
 
     pub fn in_flight(&self) -> impl Iterator<Item = &Event> {

@@ -217,7 +217,7 @@ impl Call {
     fn ended(self, how: End, time_ns: Option<u64>) -> Option<Output> {
         let span = self.span.ended(how, time_ns);
         self.is_proven.then(|| match self.origin {
-            Origin::Sample => Output::Estimate(span, self.stack),
+            Origin::Sample => Output::Aside(span, Some(self.stack)),
             Origin::Write { .. } => Output::Stacked(span, self.stack),
         })
     }

@@ -7,7 +7,7 @@ use systrace_timeline::{Role, proto::collector_status::State};
 
 use super::{Occasion, Outcomes, watches::Attached};
 use crate::{
-    catalog::{Function, PYTHON},
+    catalog::{Function, PYTHON, STAGES, SYNC},
     collectors::{self, Functions},
     python::{Callable, Modules, Python},
     target::Remote,
@@ -61,7 +61,15 @@ impl Listed {
             function.role.filter(|_| !(function.fallback && is_native(function.role)))
         };
         let applies = |function: &Function| {
-            function.is_asked_for || !occasion.is_worker && role_of(function) == function.role
+            let is_suited = !occasion.is_worker && role_of(function) == function.role;
+            // It must not stand in for probes that the user has turned off.
+            let collector = match function.role {
+                Some(Role::DeviceWait) => SYNC,
+                _ if function.fallback => STAGES,
+                _ => PYTHON,
+            };
+            [PYTHON, collector].iter().all(|name| occasion.selection.is_on(name))
+                && (function.is_asked_for || is_suited)
         };
         self.searches.retain(|&index, _| applies(&functions[index]));
         let is_intact =

@@ -14,10 +14,10 @@ use systrace_common::watch::{Subject, Watch};
 use systrace_timeline::{Role, proto::collector_status::State};
 
 use self::{functions::Listed, watches::Watches};
-use super::{Finding, MAX_REMEMBERED_FILES};
+use super::{Finding, MAX_REMEMBERED_FILES, Selection};
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Function, GC, STACKS},
+    catalog::{Function, GC, GIL, STACKS},
     collectors::Functions,
     kernel::{Interpreters, Watchpoints},
     python::{Build, Python, Runtime},
@@ -31,14 +31,6 @@ const COLLECTIONS: &str = "garbage collections";
 /// A state and its reason, by collector and subject.
 type Outcomes = BTreeMap<(&'static str, String), (State, String)>;
 
-/// What the user wants of Python.
-pub struct Wanted {
-    /// The first have the first right to a watchpoint.
-    pub functions: Vec<Function>,
-    pub with_gc: bool,
-    pub with_samples: bool,
-}
-
 /// What a look at one process should take into account.
 pub struct Occasion<'a> {
     pub id: u32,
@@ -47,6 +39,7 @@ pub struct Occasion<'a> {
     pub is_full: bool,
     /// The stages that native probes give.
     pub native_roles: &'a BTreeSet<Role>,
+    pub selection: &'a Selection,
 }
 
 /// The Python of one process.
@@ -69,7 +62,8 @@ pub struct Pythons {
     interpreters: Interpreters,
     /// Or why there are none.
     watchpoints: Result<Watchpoints, String>,
-    wanted: Wanted,
+    /// The first have the first right to a watchpoint.
+    functions: Vec<Function>,
     libraries: Arc<Libraries>,
     builds: HashMap<LibraryId, Option<Arc<Build>>>,
 }
@@ -79,9 +73,9 @@ impl Watched {
         Self { listed: self.listed.forked(), ..Self::default() }
     }
 
-    /// An address in its code, if its collector needs probes.
-    pub fn to_probe(&self) -> Option<u64> {
-        self.runtime.as_ref().filter(|_| self.probes_gc)?.code_address()
+    /// An address in its code, and whether its collector needs probes.
+    pub fn to_probe(&self) -> Option<(u64, bool)> {
+        Some((self.runtime.as_ref()?.code_address()?, self.probes_gc))
     }
 
     pub fn python(&self) -> Option<&Python> {
@@ -93,10 +87,10 @@ impl Pythons {
     pub fn new(
         interpreters: Interpreters,
         watchpoints: Result<Watchpoints, String>,
-        wanted: Wanted,
+        functions: Vec<Function>,
         libraries: Arc<Libraries>,
     ) -> Self {
-        Self { interpreters, watchpoints, wanted, libraries, builds: HashMap::new() }
+        Self { interpreters, watchpoints, functions, libraries, builds: HashMap::new() }
     }
 
     /// Looks for CPython in the program itself, and in a `libpython`.
@@ -135,8 +129,16 @@ impl Pythons {
         match self.start(target, &memory, watched) {
             Ok(Some(python)) => {
                 outcomes.insert((STACKS, FRAMES.into()), (State::Attached, String::new()));
-                watched.listed.look(&python, &memory, &self.wanted.functions, occasion);
-                let defined = self.watch(target, &python, watched, occasion.is_full, &mut outcomes);
+                if python.gil.is_none() && !python.is_free_threaded && occasion.selection.is_on(GIL)
+                {
+                    let reason = "this build of Python keeps its GIL in an unusual place".into();
+                    outcomes.insert(
+                        (GIL, "Python's waits for its GIL".into()),
+                        (State::Broken, reason),
+                    );
+                }
+                watched.listed.look(&python, &memory, &self.functions, occasion);
+                let defined = self.watch(target, &python, watched, occasion, &mut outcomes);
                 // The recorder must know a function before its first event.
                 if defined != watched.defined {
                     watched.defined = defined.clone();
@@ -223,14 +225,15 @@ impl Pythons {
         target: &Target,
         python: &Python,
         watched: &mut Watched,
-        retry: bool,
+        occasion: &Occasion<'_>,
         outcomes: &mut Outcomes,
     ) -> Functions {
-        let Wanted { functions, with_gc, with_samples } = &self.wanted;
+        let (functions, retry) = (&self.functions, occasion.is_full);
+        let [with_gc, with_samples] = [GC, STACKS].map(|name| occasion.selection.is_on(name));
         // From 3.13 the flag is swapped atomically. On aarch64, a trap between an exclusive load
         // and its store would make that store fail for ever.
         let is_safe = !cfg!(target_arch = "aarch64") || python.minor < 13;
-        let flag = python.collecting.filter(|_| *with_gc && is_safe && !watched.probes_gc);
+        let flag = python.collecting.filter(|_| with_gc && is_safe && !watched.probes_gc);
         let gc =
             flag.map(|flag| (flag, Watch { subject: Subject::COLLECTING, ..Watch::default() }));
         let wishes: Vec<_> = gc.into_iter().chain(watched.listed.watchable(functions)).collect();
@@ -253,6 +256,6 @@ impl Pythons {
             ),
             _ => watched.probes_gc = true,
         }
-        watched.listed.define(python, functions, &attached, *with_samples, outcomes)
+        watched.listed.define(python, functions, &attached, with_samples, outcomes)
     }
 }

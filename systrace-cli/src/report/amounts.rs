@@ -1,0 +1,53 @@
+//! What ranks did besides spending time: their totals, and their files.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use serde::Serialize;
+use systrace_timeline::{
+    Job,
+    ledger::total,
+    proto::{LedgerRow, Process},
+};
+
+const MAX_FILES: usize = 20;
+
+/// The calls of a rank and its workers on one file.
+#[derive(Default, Serialize)]
+pub struct File {
+    pub path: String,
+    pub calls: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub ms: f64,
+}
+
+/// The means of the totals of `rows`, which make up so many `units`. Those of the `counters`
+/// window are over the rows that it was open in.
+pub fn totals(rows: &[&LedgerRow], units: f64) -> BTreeMap<String, f64> {
+    let counted = rows.iter().filter(|row| row.totals.contains_key(total::CPU_TIME)).count();
+    let mut means = BTreeMap::new();
+    for (name, &amount) in rows.iter().flat_map(|row| &row.totals) {
+        let is_always_on = total::ALWAYS_ON.contains(&&**name);
+        let share = if is_always_on { 1.0 } else { counted.max(1) as f64 / rows.len() as f64 };
+        *means.entry(name.clone()).or_default() += amount as f64 / (units * share);
+    }
+    means
+}
+
+/// Those that took longest.
+pub fn files(job: &Job, rank: &Process) -> Vec<File> {
+    let is_its = |id| job.processes.get(&id).is_some_and(|process| process.lead == rank.id);
+    let mut files: BTreeMap<&str, File> = BTreeMap::new();
+    for total in job.files.values().filter(|total| is_its(total.process)) {
+        let new = || File { path: total.path.clone(), ..File::default() };
+        let file = files.entry(&total.path).or_insert_with(new);
+        file.calls = file.calls.saturating_add(total.calls);
+        file.bytes_read = file.bytes_read.saturating_add(total.bytes_read);
+        file.bytes_written = file.bytes_written.saturating_add(total.bytes_written);
+        file.ms += total.ns as f64 / 1e6;
+    }
+    let mut files: Vec<_> = files.into_values().collect();
+    files.sort_by_key(|file| Reverse(file.ms.to_bits()));
+    files.truncate(MAX_FILES);
+    files
+}

@@ -1,0 +1,117 @@
+//! The daemon's control protocol. A client connects to a Unix socket and sends a [`Request`] as
+//! one line of JSON. It gets a [`Reply`] in the same way, and the connection ends.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// The socket's name in the daemon's output folder.
+pub const SOCKET_NAME: &str = "control.sock";
+/// Each daemon also listens on an abstract socket whose name starts like this, so that it can be
+/// found in `/proc/net/unix`.
+pub const ABSTRACT_PREFIX: &str = "systrace-control/";
+/// A longer request is refused.
+pub const MAX_REQUEST_BYTES: u64 = 16 << 10;
+
+/// Keys and their values, such as `duration`.
+pub type Settings = BTreeMap<String, String>;
+
+/// What a client wants.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Request {
+    /// A [`Status`].
+    Status {},
+    /// Turn a collector on. Only root may.
+    Enable {
+        /// Its name.
+        collector: String,
+        /// Which it takes depends on the collector.
+        #[serde(default)]
+        settings: Settings,
+    },
+    /// Turn a collector off. Only root may.
+    Disable {
+        /// Its name.
+        collector: String,
+    },
+}
+
+/// What the daemon answers.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    /// Nothing has changed. This says why, and what to do.
+    Error(String),
+    /// The change is made. These sentences say what it means.
+    Done(Vec<String>),
+    /// The answer to [`Request::Status`].
+    Status(Status),
+}
+
+/// What a daemon is doing.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Status {
+    /// The daemon's own.
+    pub pid: u32,
+    /// The recording's folder.
+    pub folder: String,
+    /// How long it has recorded.
+    pub seconds: f64,
+    /// How many it follows.
+    pub processes: usize,
+    /// What the default collectors may cost a process, or `None` if nothing limits them.
+    pub budget_percent: Option<f64>,
+    /// By name.
+    pub collectors: Vec<Collector>,
+}
+
+/// One collector in a [`Status`].
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Collector {
+    /// As for `enable`.
+    pub name: String,
+    /// Whether it records.
+    pub state: State,
+    /// How often its programs have run for the job.
+    pub events: u64,
+    /// Its records that were dropped.
+    pub lost: u64,
+    /// What it has lately cost the process that it costs most, as a share of one CPU. `None` if
+    /// that cannot be measured.
+    pub cost_percent: Option<f64>,
+    /// Until it is turned off, or until the guard tries it again.
+    pub seconds_left: Option<f64>,
+    /// Why it is as it is, or its settings.
+    pub note: String,
+}
+
+/// Whether a [`Collector`] records.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It does.
+    On,
+    /// It does, but the guard has shed its stacks.
+    Stackless,
+    /// The guard has turned it off for a while.
+    Shed,
+    /// It has stopped, and the job still pays for some of its probes.
+    Detaching,
+    /// It has stopped.
+    Off,
+    /// It cannot work here.
+    Broken,
+}
+
+/// Reads a number of seconds, or a time with its unit such as `5min`.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
+    seconds.or_else(|| humantime::parse_duration(text.trim()).ok())
+}
+
+/// Reads `key=value`.
+pub fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write a setting like duration=10")?;
+    Ok((key.trim().into(), value.trim().into()))
+}

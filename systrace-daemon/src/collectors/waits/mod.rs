@@ -1,0 +1,320 @@
+//! The `gil`, `locks`, `io` and `paging` collectors: why a thread was blocked.
+//!
+//! One wait can block several times. The ledger gets each time, and the recording one span.
+
+mod files;
+mod locks;
+
+use std::{collections::BTreeMap, hash::BuildHasher as _, mem, sync::Arc};
+
+use foldhash::fast::FixedState;
+use systrace_common::wait::{Cause, FileCall, Holder, Stall};
+use systrace_timeline::{End, Event, Role, arg, ledger::total};
+
+use self::{files::Files, locks::Locks};
+use super::{Context, Output, sched::Sched};
+use crate::{
+    catalog::Catalog,
+    kernel::{KernelEvent, Payload},
+    stacks::{Question, Ticket},
+};
+
+/// A thread that blocks again within this much of its own time is still in the same wait.
+const BRIEF_NS: u64 = 200_000;
+/// Likewise, where the kernel's count of finished calls confirms it.
+const COPYING_NS: u64 = 20_000_000;
+const HOLDER_TID: &str = "holder_tid";
+
+struct Wait {
+    span: Event,
+    stack: Ticket,
+    /// The same for each time that it blocks.
+    identity: u64,
+    patience_ns: u64,
+    blocked_ns: u64,
+    woken_ns: Option<u64>,
+    scheduled_ns: Option<u64>,
+}
+
+pub struct Waits {
+    process: u32,
+    pid: u32,
+    /// By thread, the one that it is in or may yet go back to.
+    threads: BTreeMap<u32, Wait>,
+    /// By thread, its reclaim or compaction, the outermost first.
+    housekeeping: BTreeMap<u32, Vec<(Event, Ticket)>>,
+    locks: Locks,
+    files: Files,
+}
+
+impl Waits {
+    pub fn new(process: u32, pid: u32) -> Self {
+        let (threads, housekeeping, locks, files) = Default::default();
+        Self { process, pid, threads, housekeeping, locks, files }
+    }
+
+    pub fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        sched: Option<&Sched>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        match (event.payload, sched) {
+            (Payload::FileCall(call), _) => {
+                self.finish(tid, End::Lost, None, context.catalog, out);
+                self.files.enter(self.process, call, out);
+            }
+            (Payload::FileReturn(value), _) => {
+                let wait = self.threads.get(&tid).filter(|wait| wait.span.role() == Some(Role::Io));
+                let stack = wait.map(|wait| wait.stack.clone());
+                self.finish(tid, End::Lost, None, context.catalog, out);
+                out.extend(
+                    self.files.leave(tid, time_ns, value).map(|span| Output::Aside(span, stack)),
+                );
+            }
+            (Payload::ThreadExit, _) => {
+                self.end_thread(tid, End::Exited, Some(time_ns), context.catalog, out)
+            }
+            // Nothing would end a wait.
+            (_, None) => {}
+            (Payload::Stall(stall), Some(sched)) => self.stall(stall, sched, context, out),
+            (Payload::FileStall(call), _) => self.file_stall(call, context, out),
+            (Payload::Holder(holder), _) => self.name_holder(holder, context),
+            (Payload::Woken { .. }, _) => self.wake(tid, time_ns, context.catalog, out),
+            (Payload::Scheduled { .. }, _) => {
+                self.wake(tid, time_ns, context.catalog, out);
+                let wait = self.threads.get_mut(&tid);
+                wait.into_iter().for_each(|wait| _ = wait.scheduled_ns.get_or_insert(time_ns));
+            }
+            // The kernel has left out both its wake-up and its switch.
+            (Payload::SwitchOut { .. }, _)
+                if self.threads.get(&tid).is_some_and(|wait| wait.woken_ns.is_none()) =>
+            {
+                self.finish(tid, End::Lost, None, context.catalog, out);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives out the waits that cannot go on after `now_ns`, and the totals of files.
+    pub fn flush(&mut self, now_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
+        let is_over =
+            |(_, wait): &(&u32, &Wait)| wait.woken_ns.is_some() && !wait.may_go_on(now_ns);
+        let over: Vec<u32> = self.threads.iter().filter(is_over).map(|(&tid, _)| tid).collect();
+        over.into_iter().for_each(|tid| self.finish(tid, End::Returned, None, catalog, out));
+        self.locks.judge(catalog, now_ns == u64::MAX, out);
+        self.files.flush(self.process, out);
+    }
+
+    pub fn end_all(
+        &mut self,
+        how: End,
+        time_ns: Option<u64>,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
+        while let Some((&tid, _)) = self.threads.first_key_value() {
+            self.finish(tid, how, time_ns, catalog, out);
+        }
+        self.end_housekeeping(how, time_ns, out);
+        self.end_file_calls(how, time_ns, out);
+        self.locks.judge(catalog, how == End::Exited, out);
+    }
+
+    pub fn end_housekeeping(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        let all = mem::take(&mut self.housekeeping).into_values().flatten();
+        out.extend(all.map(|(span, stack)| Output::Stacked(span.ended(how, time_ns), stack)));
+    }
+
+    pub fn end_file_calls(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        self.files.end_where(|_| true, how, time_ns, out);
+        self.files.flush(self.process, out);
+    }
+
+    pub fn in_flight<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = Event> {
+        let is_listed = |wait: &&Wait| {
+            let is_lock = wait.span.role() == Some(Role::LockWait);
+            let is_contended =
+                || locks::is_contention(&wait.span, &wait.stack, catalog) == Some(true);
+            wait.woken_ns.is_none() && (!is_lock || is_contended())
+        };
+        let waits = self.threads.values().filter(is_listed).map(|wait| (&wait.span, &wait.stack));
+        let housekeeping = self.housekeeping.values().flatten().map(|(span, stack)| (span, stack));
+        waits.chain(housekeeping).map(|(span, stack)| stack.attach_if_ready(span.clone()))
+    }
+
+    fn stall(
+        &mut self,
+        stall: &Stall,
+        sched: &Sched,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, time_ns) = (stall.header.tid, stall.header.time_ns);
+        let (name, role) = match stall.cause {
+            Cause::GIL => ("GIL", Role::GilWait),
+            Cause::MUTEX => ("mutex", Role::LockWait),
+            Cause::RWLOCK => ("rwlock", Role::LockWait),
+            Cause::SEMAPHORE => (locks::SEMAPHORE, Role::LockWait),
+            Cause::FAULT => ("page fault", Role::Paging),
+            Cause::RECLAIM => ("reclaim", Role::Paging),
+            Cause::COMPACTION => ("compaction", Role::Paging),
+            Cause::MAJOR_FAULT => return self.end_fault(stall, context, out),
+            _ => {
+                let ended = self.housekeeping.get_mut(&tid).and_then(Vec::pop);
+                let ended =
+                    ended.map(|(span, stack)| (span.ended(End::Returned, Some(time_ns)), stack));
+                return out.extend(ended.map(|(span, stack)| Output::Stacked(span, stack)));
+            }
+        };
+        let mut span = Event::open_span(self.process, tid, time_ns, name.into(), role);
+        if let Cause::RECLAIM | Cause::COMPACTION = stall.cause {
+            return self.housekeeping.entry(tid).or_default().push((span, (context.stack)()));
+        }
+        if role == Role::LockWait {
+            span.set("address", stall.address);
+            // In a container it is another namespace's number.
+            if sched.knows(stall.owner) && stall.owner != tid {
+                span.set(HOLDER_TID, u64::from(stall.owner));
+            }
+        }
+        self.block(span, stall.address, BRIEF_NS, context, out);
+    }
+
+    fn file_stall(&mut self, call: &FileCall, context: &mut Context<'_>, out: &mut Vec<Output>) {
+        let Some(span) = files::span_of(self.process, call) else { return };
+        let is_counted = call.finished != 0 && span.arg(arg::BYTES).is_some();
+        let identity = (call.syscall, call.finished, span.text(arg::PATH));
+        let identity = FixedState::default().hash_one(identity);
+        self.block(span, identity, if is_counted { COPYING_NS } else { BRIEF_NS }, context, out);
+    }
+
+    fn block(
+        &mut self,
+        span: Event,
+        identity: u64,
+        patience_ns: u64,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, time_ns) = (span.tid, span.start_ns);
+        if let Some(wait) = self.threads.get_mut(&tid) {
+            // A thread that must give up the GIL first waits for someone to take it.
+            let is_handover =
+                span.role() == Some(Role::GilWait) && wait.span.arg(HOLDER_TID).is_none();
+            let is_same = wait.span.name == span.name && (wait.identity == identity || is_handover);
+            if is_same && wait.may_go_on(time_ns) {
+                (wait.identity, wait.blocked_ns) = (identity, time_ns);
+                return (wait.woken_ns, wait.scheduled_ns) = (None, None);
+            }
+            self.finish(tid, End::Lost, None, context.catalog, out);
+        }
+        let (stack, woken_ns, scheduled_ns) = ((context.stack)(), None, None);
+        let wait = Wait {
+            span,
+            stack,
+            identity,
+            patience_ns,
+            blocked_ns: time_ns,
+            woken_ns,
+            scheduled_ns,
+        };
+        self.threads.insert(tid, wait);
+    }
+
+    /// The latest word counts: a holder that keeps others waiting has by then got to where it does.
+    fn name_holder(&mut self, holder: &Holder, context: &mut Context<'_>) {
+        let wait = self.threads.get_mut(&holder.header.tid);
+        let Some(wait) = wait.filter(|wait| wait.woken_ns.is_none()) else { return };
+        wait.span.set(HOLDER_TID, u64::from(holder.tid));
+        if holder.pid != self.pid {
+            wait.span.set("holder_pid", u64::from(holder.pid));
+        }
+        wait.stack = wait.stack.with((context.stack)());
+    }
+
+    fn wake(&mut self, tid: u32, time_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
+        let wait = self.threads.get_mut(&tid);
+        let Some(wait) = wait.filter(|wait| wait.woken_ns.is_none()) else { return };
+        wait.woken_ns = Some(time_ns);
+        if wait.span.role() == Some(Role::LockWait) {
+            return self.finish(tid, End::Returned, None, catalog, out);
+        }
+        out.push(wait.claim(time_ns));
+    }
+
+    fn end_fault(&mut self, fault: &Stall, context: &mut Context<'_>, out: &mut Vec<Output>) {
+        let (tid, time_ns) = (fault.header.tid, fault.header.time_ns);
+        let is_its =
+            |wait: &&mut Wait| wait.span.role() == Some(Role::Paging) && wait.may_go_on(time_ns);
+        let Some(wait) = self.threads.get_mut(&tid).filter(is_its) else { return };
+        wait.span.name = "major fault".into();
+        let page = (context.ask)(Question::Page { address: fault.address, time_ns });
+        wait.stack = wait.stack.with(page);
+        self.finish(tid, End::Returned, None, context.catalog, out);
+    }
+
+    fn end_thread(
+        &mut self,
+        tid: u32,
+        how: End,
+        time_ns: Option<u64>,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
+        self.finish(tid, how, time_ns, catalog, out);
+        self.housekeeping.remove(&tid);
+        self.files.end_where(|its| its == tid, how, time_ns, out);
+    }
+
+    /// `how` and `time_ns` are for a thread that has not been woken.
+    fn finish(
+        &mut self,
+        tid: u32,
+        how: End,
+        time_ns: Option<u64>,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
+        let Some(Wait { span, stack, woken_ns, .. }) = self.threads.remove(&tid) else { return };
+        let span = span.ended(woken_ns.map_or(how, |_| End::Returned), woken_ns.or(time_ns));
+        match span.role() {
+            Some(Role::LockWait) => self.locks.add(span, stack, catalog, out),
+            Some(Role::Io) => {
+                let end_ns = span.end_ns().unwrap_or(span.start_ns);
+                let amounts = [
+                    (total::IO_CALLS, 1),
+                    (total::IO_BYTES, span.number(arg::BYTES).unwrap_or(0)),
+                    (total::IO_TIME, end_ns - span.start_ns),
+                ];
+                let time_ns = span.start_ns;
+                out.extend(amounts.map(|(name, amount)| Output::RankTotal {
+                    name,
+                    amount,
+                    time_ns,
+                }));
+                if !self.files.note_block(tid) {
+                    out.push(Output::Aside(span, Some(stack)));
+                }
+            }
+            _ => out.push(Output::Aside(span, Some(stack))),
+        }
+    }
+}
+
+impl Wait {
+    fn may_go_on(&self, time_ns: u64) -> bool {
+        let since_ns = self.scheduled_ns.unwrap_or(time_ns);
+        self.woken_ns.is_some()
+            && time_ns != u64::MAX
+            && time_ns.saturating_sub(since_ns) < self.patience_ns
+    }
+
+    fn claim(&self, end_ns: u64) -> Output {
+        let Event { process, tid, ref name, ref kind, .. } = self.span;
+        let span = Event::new(process, tid, self.blocked_ns, Arc::clone(name), kind.clone());
+        Output::Claim(span.ended(End::Returned, Some(end_ns)))
+    }
+}

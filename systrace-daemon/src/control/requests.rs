@@ -1,0 +1,122 @@
+//! What the switchboard does for a client, and tells it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use systrace_control::{Reply, Request, Settings, Status};
+use systrace_timeline::proto::{change::Author, collector_status::State};
+use tokio::sync::oneshot;
+
+use super::{Order, Switchboard, Wishes, deadline};
+use crate::tracker::{Notice, Outcome};
+
+/// A window that is forgotten must not stay open.
+const WINDOW: Duration = Duration::from_secs(10);
+
+impl Switchboard {
+    pub(super) fn answer(&mut self, request: Request, reply: oneshot::Sender<Reply>) {
+        let answer = match request {
+            Request::Status {} => Ok(Reply::Status(self.status())),
+            Request::Disable { collector } => self.disable(&collector),
+            Request::Enable { collector, settings } => match self.enable(&collector, &settings) {
+                Ok(collector) => {
+                    let orders = self.wiring.orders.clone();
+                    let then = move |outcomes| {
+                        drop(orders.send(Order::Attached { collector, outcomes, reply }))
+                    };
+                    return drop(self.wiring.notices.send(Notice::Ask(collector, Box::new(then))));
+                }
+                Err(error) => Err(error),
+            },
+        };
+        let _ = reply.send(answer.unwrap_or_else(|error| Reply::Error(format!("{error:#}"))));
+    }
+
+    /// A collector's time counts from here, as its probes may have taken much of it.
+    pub(super) fn confirm(&mut self, number: usize, outcomes: &[Outcome]) -> Reply {
+        let (attached, refused): (Vec<_>, Vec<_>) =
+            outcomes.iter().partition(|(state, _)| *state == State::Attached);
+        let collector = &mut self.collectors[number];
+        let name = collector.name.clone();
+        if let Some((_, reason)) =
+            refused.first().filter(|_| attached.is_empty() && collector.is_window)
+        {
+            self.turn_off(number, Author::User);
+            self.collectors[number].note = reason.clone();
+            return Reply::Error(format!("cannot turn `{name}` on: {reason}"));
+        }
+        let limit = collector.wishes.duration.filter(|limit| !limit.is_zero());
+        if collector.is_on() {
+            collector.until = deadline(limit);
+        }
+        let how_long = limit.map_or("until it is disabled".into(), |limit| {
+            format!("for {}", humantime::format_duration(limit))
+        });
+        let mut sentences = vec![format!("`{name}` is on {how_long}")];
+        let costs = self.catalog.descriptions.get(&name).and_then(|it| it.costs.as_ref());
+        sentences
+            .extend(costs.map(|costs| format!("cost: {costs}. `systrace status` measures it")));
+        sentences.extend(collector.running.as_ref().and_then(|running| running.limit.clone()));
+        sentences.extend(refused.first().map(|(_, reason)| format!("not everywhere: {reason}")));
+        let is_probed =
+            self.catalog.groups.iter().any(|group| group.collector.as_ref() == Some(&name));
+        if outcomes.is_empty() && is_probed && collector.is_window {
+            sentences.push("no process has any of its libraries yet".into());
+        }
+        Reply::Done(sentences)
+    }
+
+    fn enable(&mut self, name: &str, settings: &Settings) -> Result<usize> {
+        let number = self.catalog.number_of(name)?;
+        let mut wishes = Wishes::of(name, settings, &self.catalog)?;
+        let followed: Vec<_> =
+            self.wiring.roster.all().iter().map(|(_, target)| target.pid).collect();
+        let stranger = wishes.pids.iter().flatten().find(|pid| !followed.contains(pid));
+        ensure!(stranger.is_none(), "the daemon follows no process {}", stranger.unwrap_or(&0));
+        let collector = &self.collectors[number];
+        ensure!(
+            self.has_sched() || !collector.needs_sched(),
+            "`{name}` needs `sched`. Enable that first"
+        );
+        if collector.is_window {
+            wishes.duration.get_or_insert(WINDOW);
+        }
+        if collector.running.is_some() {
+            self.turn_off(number, Author::User);
+        }
+        let collector = &mut self.collectors[number];
+        (collector.until, collector.wishes) = (None, wishes);
+        self.start(number).map_err(|error| error.context(format!("cannot turn `{name}` on")))?;
+        let collector = &mut self.collectors[number];
+        // In case the tracker is held up.
+        collector.until = deadline(collector.wishes.duration).map(|until| until + WINDOW);
+        (collector.is_asked_for, collector.retry) = (true, None);
+        self.apply();
+        self.announce(number, Author::User);
+        Ok(number)
+    }
+
+    fn disable(&mut self, name: &str) -> Result<Reply> {
+        let number = self.catalog.number_of(name)?;
+        let collector = &self.collectors[number];
+        if !collector.is_on() && collector.retry.is_none() {
+            return Ok(Reply::Done(vec![format!("`{name}` was off already")]));
+        }
+        self.turn_off(number, Author::User);
+        let note = Some(self.collectors[number].note.clone()).filter(|note| !note.is_empty());
+        Ok(Reply::Done([format!("`{name}` is off")].into_iter().chain(note).collect()))
+    }
+
+    fn status(&self) -> Status {
+        let mut collectors: Vec<_> = self.collectors.iter().collect();
+        collectors.sort_by_key(|collector| (collector.is_window, &collector.name));
+        Status {
+            pid: std::process::id(),
+            folder: self.folder.clone(),
+            seconds: self.started.elapsed().as_secs_f64(),
+            processes: self.wiring.roster.all().len(),
+            budget_percent: self.guard.as_ref().map(|guard| (1e6 * guard.budget).round() / 1e4),
+            collectors: collectors.iter().map(|it| it.status(self.has_sched())).collect(),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The `key=value` settings of a collector. None reaches a shell, or a file unchecked.
+
+use std::{collections::BTreeSet, str::FromStr, time::Duration};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use systrace_control::{Settings, parse_duration};
+use systrace_timeline::Printable;
+
+use crate::{
+    catalog::{COUNTERS, Catalog, FTRACE},
+    windows::ftrace::{self, Scope, Tracer},
+};
+
+const DURATION: &str = "duration";
+const PID: &str = "pid";
+const SHORTEST: &str = "min_dur_ns";
+const FTRACE_KEYS: [&str; 6] =
+    ["events", "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
+const LONGEST: Duration = Duration::from_secs(366 * 86_400);
+const MAX_BUFFER_KB: u32 = 256 << 10;
+
+#[derive(Clone, Debug, Default)]
+pub struct Wishes {
+    /// Zero for no limit.
+    pub duration: Option<Duration>,
+    /// Only these processes.
+    pub pids: Option<BTreeSet<u32>>,
+    /// Shorter calls are not recorded.
+    pub shortest_ns: u64,
+    pub ftrace: ftrace::Settings,
+    /// As they were given.
+    pub text: String,
+}
+
+/// Those that `collector` takes.
+pub fn keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
+    let is_probed =
+        catalog.groups.iter().any(|group| group.collector.as_deref() == Some(collector));
+    let own: &[_] = match collector {
+        FTRACE => &FTRACE_KEYS,
+        _ if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
+        _ if collector == COUNTERS || is_probed && catalog.is_window(collector) => &[PID],
+        _ => &[],
+    };
+    [&[DURATION], own].concat()
+}
+
+impl Wishes {
+    pub fn of(collector: &str, settings: &Settings, catalog: &Catalog) -> Result<Self> {
+        let known = keys(collector, catalog);
+        let shortest_ns = catalog.shortest_ns(collector).unwrap_or(0);
+        let mut wishes = Self { shortest_ns, ..Self::default() };
+        for (key, value) in settings {
+            let (shown, choice) = (Printable(key), known.join(", "));
+            ensure!(
+                known.contains(&&**key),
+                "`{collector}` has no setting `{shown}`. It takes {choice}"
+            );
+            wishes
+                .set(collector, key, value.trim())
+                .with_context(|| format!("`{key}={}` will not do", Printable(value)))?;
+        }
+        wishes.text =
+            Vec::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}"))).join(" ");
+        let ftrace::Settings { events, functions, tracer, .. } = &mut wishes.ftrace;
+        if !functions.is_empty() {
+            tracer.get_or_insert(Tracer::Function);
+        }
+        ensure!(
+            collector != FTRACE || tracer.is_some() || !events.is_empty(),
+            "say what to trace, as in events=sched:sched_switch,block:* or func=vfs_read"
+        );
+        Ok(wishes)
+    }
+
+    fn set(&mut self, collector: &str, key: &str, value: &str) -> Result<()> {
+        let ftrace = &mut self.ftrace;
+        match key {
+            DURATION => {
+                let duration = parse_duration(value).filter(|&duration| duration <= LONGEST);
+                self.duration = Some(duration.context("write seconds, or 0 for no limit")?);
+            }
+            SHORTEST => self.shortest_ns = number(value)?,
+            PID if collector == FTRACE && value == "all" => ftrace.scope = Scope::Host,
+            PID => {
+                let pids: BTreeSet<u32> = value.split(',').map(number).collect::<Result<_>>()?;
+                (ftrace.scope, self.pids) = (Scope::Processes(pids.clone()), Some(pids));
+            }
+            "events" => ftrace.events = names(value, "_-*:")?,
+            // A colon would make it a command, and some of those dump or stop the host's traces.
+            "func" => ftrace.functions = names(value, "_.*")?,
+            "function_tracer" => {
+                ftrace.tracer = Some(match value {
+                    "function" => Tracer::Function,
+                    "function_graph" => Tracer::Graph,
+                    _ => bail!("write function or function_graph"),
+                })
+            }
+            "cpu_list" => {
+                let range = |text: &str| {
+                    let (first, last) = text.split_once('-').unwrap_or((text, text));
+                    let range = number::<u16>(first)?..=number(last)?;
+                    ensure!(!range.is_empty(), "write CPUs like 0-3,8");
+                    Ok(range)
+                };
+                let ranges = value.split(',').map(range).collect::<Result<Vec<_>>>()?;
+                ftrace.cpus = ranges.into_iter().flatten().collect();
+            }
+            _ => {
+                let kilobytes = number(value)?;
+                ensure!((4..=MAX_BUFFER_KB).contains(&kilobytes), "write 4 to {MAX_BUFFER_KB}");
+                ftrace.buffer_kb = Some(kilobytes);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn number<T: FromStr>(text: &str) -> Result<T> {
+    text.trim().parse().ok().context("write a whole number")
+}
+
+fn names(text: &str, signs: &str) -> Result<Vec<String>> {
+    let name = |text: &str| {
+        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || signs.contains(letter);
+        let is_sound = !text.is_empty() && text.chars().all(is_allowed);
+        ensure!(is_sound, "write names with commas between them, and * for any text");
+        Ok(text.into())
+    };
+    text.split(',').map(str::trim).map(name).collect()
+}

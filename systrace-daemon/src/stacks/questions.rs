@@ -1,0 +1,107 @@
+//! What an event needs looked up in `/proc` or in the job, which the recorder cannot wait for.
+
+use std::{fs, ops::Range, sync::Arc};
+
+use foldhash::HashMap;
+use systrace_timeline::{Value, arg};
+
+use super::{Clue, kernels::KernelNames, native::Process};
+use crate::{clock, target::Target};
+
+const MAX_PROCESSES: usize = 64;
+
+pub enum Question {
+    Kernel(Clue),
+    /// The name and the cgroup of any process.
+    Neighbour {
+        pid: u32,
+    },
+    /// What a fault read in.
+    Page {
+        address: u64,
+        time_ns: u64,
+    },
+}
+
+/// Arguments for the event.
+pub type Answer = Vec<(Arc<str>, Value)>;
+
+/// A process's mappings, with their files.
+struct Mappings {
+    read_ns: u64,
+    all: Vec<(Range<u64>, Option<Arc<str>>)>,
+}
+
+#[derive(Default)]
+pub struct Answers {
+    kernels: KernelNames,
+    /// By pid.
+    mappings: HashMap<u32, Mappings>,
+}
+
+impl Answers {
+    pub fn answer(&mut self, process: Process<'_>, question: Question) -> Answer {
+        let args = match question {
+            Question::Kernel(clue) => vec![self.kernels.look_up(process, clue)],
+            Question::Neighbour { pid } => neighbour(pid),
+            Question::Page { address, time_ns } => {
+                self.page(process.target, address, time_ns).into_iter().collect()
+            }
+        };
+        args.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    }
+
+    fn page(
+        &mut self,
+        target: &Target,
+        address: u64,
+        time_ns: u64,
+    ) -> Option<(&'static str, Value)> {
+        if self.mappings.get(&target.pid).is_none_or(|known| known.read_ns < time_ns) {
+            if self.mappings.len() >= MAX_PROCESSES {
+                self.mappings.clear();
+            }
+            let mappings = Mappings { read_ns: clock::now_ns(), all: target.mappings() };
+            self.mappings.insert(target.pid, mappings);
+        }
+        let all = &self.mappings[&target.pid].all;
+        let index = all.partition_point(|(addresses, _)| addresses.end <= address);
+        let (_, file) = all.get(index).filter(|(addresses, _)| addresses.contains(&address))?;
+        Some(file.clone().map_or(("swap_in", true.into()), |path| (arg::PATH, path.into())))
+    }
+}
+
+fn neighbour(pid: u32) -> Vec<(&'static str, Value)> {
+    let read = |name| {
+        let bytes = fs::read(format!("/proc/{pid}/{name}")).ok()?;
+        Some(String::from_utf8_lossy(&bytes).trim_end_matches('\n').to_owned())
+    };
+    let (name, cgroups) = (read("comm"), read("cgroup"));
+    let found = [
+        ("neighbour_process", name.as_deref()),
+        ("neighbour_cgroup", cgroups.as_deref().and_then(cpu_cgroup)),
+    ];
+    found.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).collect()
+}
+
+/// Lines are `ID:CONTROLLERS:PATH`, and the unified hierarchy's has no controllers.
+fn cpu_cgroup(lines: &str) -> Option<&str> {
+    let path_with = |controller: &str| {
+        lines.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|it| it == controller).then_some(path)
+        })
+    };
+    path_with("cpu").or_else(|| path_with(""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cgroup_is_the_one_that_shares_out_the_cpu() {
+        assert_eq!(cpu_cgroup("3:cpuset:/a\n2:cpu,cpuacct:/b:c\n0::/d"), Some("/b:c"));
+        assert_eq!([cpu_cgroup("0::/d"), cpu_cgroup("")], [Some("/d"), None]);
+    }
+}

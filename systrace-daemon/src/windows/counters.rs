@@ -1,0 +1,155 @@
+//! The `counters` window: the CPU's counters and the kernel's, for all threads of each process.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    io::{self, Read as _},
+    os::fd::{AsFd as _, OwnedFd},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result};
+use systrace_timeline::{Event, Kind, ledger::total};
+
+use super::{Outlet, Running};
+use crate::{catalog::COUNTERS, clock, kernel::open_counter, recorder::News, target::Target};
+
+/// A perf type, and the names and numbers of its events. The kernel runs a group as a whole.
+type Group = (u32, &'static [(&'static str, u64)]);
+
+const HARDWARE: Group = (0, &[("cycles", 0), ("instructions", 1), ("cache_misses", 3)]);
+const SOFTWARE: Group =
+    (1, &[(total::CPU_TIME, 1), ("page_faults", 2), ("context_switches", 3), ("migrations", 4)]);
+const PERIOD: Duration = Duration::from_millis(5);
+/// With very many threads, it rests this many times as long as it reads.
+const REST_PER_WORK: u32 = 10;
+const SLOW_PERIOD_NS: u64 = 100_000_000;
+const MAX_THREADS: usize = 1024;
+
+/// One group on one thread.
+struct Counting {
+    names: &'static [(&'static str, u64)],
+    leader: File,
+    _members: Vec<OwnedFd>,
+    /// The times for which it was wanted and ran, and then its counts.
+    last: Vec<u64>,
+}
+
+#[derive(Default)]
+struct Counted {
+    threads: BTreeMap<u32, Vec<Counting>>,
+    /// Since the window opened.
+    sums: BTreeMap<&'static str, u64>,
+}
+
+pub fn open(pids: Option<BTreeSet<u32>>, outlet: Outlet) -> Result<Running> {
+    Counting::open(SOFTWARE, 0).context("the kernel refuses perf events")?;
+    let refusal = Counting::open(HARDWARE, 0).err();
+    let groups = if refusal.is_some() { vec![SOFTWARE] } else { vec![SOFTWARE, HARDWARE] };
+    let mut running =
+        outlet.spawn(COUNTERS, move |outlet| count(&groups, pids.as_ref(), &outlet))?;
+    running.limit = refusal.map(|_| {
+        "this host has no PMU for cycles, instructions and cache misses, so only the software \
+         counters run"
+            .into()
+    });
+    Ok(running)
+}
+
+fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
+    let mut processes: BTreeMap<u32, Counted> = BTreeMap::new();
+    let (mut read_ns, mut listed_ns, mut is_open) = (clock::now_ns(), 0, true);
+    while is_open {
+        is_open = outlet.is_open();
+        let (began, now_ns) = (Instant::now(), clock::now_ns());
+        let amounts = processes.iter_mut().flat_map(|(&id, process)| {
+            process.read().into_iter().map(move |(name, amount)| (id, name, amount))
+        });
+        let time_ns = std::mem::replace(&mut read_ns, now_ns).midpoint(now_ns);
+        outlet.send(News::Totals { time_ns, amounts: amounts.collect() });
+
+        if now_ns - listed_ns >= SLOW_PERIOD_NS || !is_open {
+            listed_ns = now_ns;
+            let readings = processes.iter().flat_map(|(&id, process)| process.readings(id, now_ns));
+            outlet.send(News::Events(readings.collect()));
+            let mut before = std::mem::take(&mut processes);
+            let mut room = MAX_THREADS;
+            for (id, target) in outlet.roster.all() {
+                if is_open && pids.is_none_or(|pids| pids.contains(&target.pid)) {
+                    let process =
+                        processes.entry(id).or_insert(before.remove(&id).unwrap_or_default());
+                    process.follow(&target, groups, &mut room);
+                }
+            }
+        }
+        thread::sleep(if is_open {
+            PERIOD.max(REST_PER_WORK * began.elapsed())
+        } else {
+            Duration::ZERO
+        });
+    }
+}
+
+impl Counted {
+    fn follow(&mut self, target: &Target, groups: &[Group], room: &mut usize) {
+        let tids = target.tids();
+        if tids.len() > *room {
+            log::debug!("process {} is not counted, as there are too many threads", target.pid);
+            return self.threads.clear();
+        }
+        *room -= tids.len();
+        self.threads.retain(|tid, _| tids.contains(tid));
+        for tid in tids {
+            let open =
+                || groups.iter().filter_map(|&group| Counting::open(group, tid).ok()).collect();
+            self.threads.entry(tid).or_insert_with(open);
+        }
+    }
+
+    fn read(&mut self) -> BTreeMap<&'static str, u64> {
+        let mut amounts = BTreeMap::new();
+        for (name, amount) in self.threads.values_mut().flatten().flat_map(Counting::read) {
+            *amounts.entry(name).or_default() += amount;
+            *self.sums.entry(name).or_default() += amount;
+        }
+        amounts
+    }
+
+    fn readings(&self, id: u32, time_ns: u64) -> impl Iterator<Item = Event> {
+        self.sums.iter().map(move |(&name, &sum)| {
+            let unit = if name == total::CPU_TIME { "ns" } else { "count" }.into();
+            Event::new(id, 0, time_ns, name.into(), Kind::Counter { value: sum as f64, unit })
+        })
+    }
+}
+
+impl Counting {
+    /// Thread 0 is the caller.
+    fn open((kind, names): Group, tid: u32) -> io::Result<Self> {
+        let leader = File::from(open_counter(kind, names[0].1, tid, None)?);
+        let member =
+            |&(_, number): &(_, u64)| open_counter(kind, number, tid, Some(leader.as_fd()));
+        let members = names[1..].iter().map(member).collect::<io::Result<_>>()?;
+        Ok(Self { names, leader, _members: members, last: vec![0; 2 + names.len()] })
+    }
+
+    /// What has been added. If the group shared the PMU with others, that is scaled up.
+    fn read(&mut self) -> Vec<(&'static str, u64)> {
+        let mut words = vec![0_u64; 1 + self.last.len()];
+        if self.leader.read_exact(bytemuck::cast_slice_mut(&mut words)).is_err() {
+            return Vec::new();
+        }
+        let added: Vec<_> = words[1..]
+            .iter()
+            .zip(&self.last)
+            .map(|(now, last)| now.saturating_sub(*last))
+            .collect();
+        let Some(scale) = (added[1] > 0).then(|| added[0] as f64 / added[1] as f64) else {
+            return Vec::new();
+        };
+        self.last = words.split_off(1);
+        let scaled = added[2..].iter().map(|&amount| (amount as f64 * scale).round() as u64);
+        self.names.iter().map(|&(name, _)| name).zip(scaled).collect()
+    }
+}
