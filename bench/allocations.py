@@ -108,7 +108,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
     tracers: dict[str, Callable[[], Daemon | EmptyProbes]] = {
         "empty": lambda: EmptyProbes(job, places),
         "bpftrace": lambda: Bpftrace(job, places),
-        "systrace": lambda: Daemon(job.pid, next(folders), "--budget=off"),
+        "systrace": lambda: Daemon(job.pid, next(folders)),
     }
     seconds: dict[str, list[float]] = {name: [] for name in [*tracers, "untraced"]}
     order = random.Random(1)
@@ -138,7 +138,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
 
 
 def sustained(job: Allocator, folder: Path) -> None:
-    daemon = Daemon(job.pid, folder, "--budget=off")
+    daemon = Daemon(job.pid, folder)
     count = FAST_PACE * FAST_SECONDS
     _, rate = job.run(count, FAST_PACE)
     cpu_seconds, megabytes = daemon.cpu_seconds(), daemon.peak_megabytes()

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import allocations
+import bystander
 from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, row, stream
 
 REFERENCE_STEP_S = 0.050
@@ -139,8 +140,10 @@ def steady_state(job: Job, folder: Path) -> None:
     rank_steps = len(job.train(STEADY_STEPS)) * RANKS
     cpu_share = (daemon.cpu_seconds() - cpu_before) / (time.monotonic() - began)
     recorded_bytes = daemon.recorded_bytes() - bytes_before
+    reckoned = daemon.cost_percent()
     daemon.stop()
-    row("Recording, per rank and step", f"{recorded_bytes / rank_steps:.0f} bytes")
+    row("Recording, per rank and step", f"{recorded_bytes / rank_steps:.0f} bytes", "2 KB")
+    row("What the guard reckons the defaults cost a rank", f"{reckoned:.2f}% of a CPU")
     row("Daemon and symboliser", f"{cpu_share / RANKS:.2%} of a core per rank")
 
 
@@ -217,7 +220,8 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
-    parser.add_argument("--only", choices=["steps", "allocations"], help="run one part")
+    parts = ["steps", "bystander", "allocations"]
+    parser.add_argument("--only", choices=parts, help="run one part")
     arguments = parser.parse_args()
     rounds = max(arguments.rounds, 20)
 
@@ -225,12 +229,15 @@ def main() -> None:
     print("| Measure | Result | At most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
-        if arguments.only != "allocations":
+        parts = [arguments.only] if arguments.only else parts
+        if "steps" in parts:
             probes_and_sampling(1, rounds // 2, folders)
             probes_and_sampling(RANKS, rounds, folders)
             memory(next(folders))
             span_edges(next(folders))
-        if arguments.only != "steps":
+        if "bystander" in parts:
+            bystander.measure(folders)
+        if "allocations" in parts:
             allocations.measure(folders)
 
 

@@ -81,6 +81,8 @@ class Daemon:
     def __init__(self, pid: int, output: Path, *flags: str) -> None:
         self.output, self.started_ns = output, time.time_ns()
         command = [f"{BINARIES}/systrace-daemon", f"--pid={pid}", f"--output={output}"]
+        # The guard would shed what is magnified to be measured.
+        command.append("--budget=off")
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
         self.expect("tracing ")
 
@@ -110,6 +112,11 @@ class Daemon:
     def peak_megabytes(self) -> float:
         statuses = [Path(f"/proc/{pid}/status").read_text() for pid in self.family()]
         return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in statuses) * 1024 / 1e6
+
+    def cost_percent(self) -> float:
+        command = [f"{BINARIES}/systrace", "status", f"--socket={self.output}", "--json"]
+        collectors = json.loads(subprocess.check_output(command))["collectors"]
+        return float(sum(collector["cost_percent"] or 0 for collector in collectors))
 
     def stacks(self) -> list[list[dict[str, Any]]]:
         """The last stack of each thread so far."""

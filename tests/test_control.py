@@ -81,6 +81,13 @@ def test_a_default_collector_records_only_while_it_is_on(rig, stalling, collecto
     assert not [line for line in report(daemon.output)["unseen"] if "was turned off" in line]
 
 
+def test_a_default_collector_outlasts_the_time_that_it_is_asked_for(rig, puppet):
+    daemon = rig.trace(puppet)
+    assert "the guard spares it for 100ms" in daemon.switch("enable", "sched", "duration=0.1")
+    wait_for(lambda: daemon.collector("sched")["seconds_left"] is None, "its time to pass")
+    assert daemon.collector("sched")["state"] == "on"
+
+
 def test_a_leak_is_found_in_a_window_that_closed_long_before_the_end(rig, accelerated):
     job = accelerated("cuda")
     daemon = rig.trace(job, "--ring-size=64MiB")
@@ -120,7 +127,7 @@ def test_twenty_cycles_leak_nothing_and_record_each_call_once(rig, accelerated, 
             daemon.switch("disable", name)
 
     def holdings():
-        wait_for(lambda: daemon.collector("api")["state"] == "off", "the probes to go")
+        wait_for(lambda: "detaching" not in daemon.switch("status"), "the probes to go")
         links = [each.resolve().name for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir()]
         return sum(link.startswith(("anon_inode", "trace")) for link in links), breakpoints(job)
 
@@ -137,7 +144,7 @@ def test_twenty_cycles_leak_nothing_and_record_each_call_once(rig, accelerated, 
 
 def test_a_storm_trips_the_guard_and_the_recording_says_so(rig, stalling):
     job = stalling()
-    daemon = rig.trace(job, "--budget=1%", "--enable=gil", "--ring-size=256MiB")
+    daemon = rig.trace(job, "--budget=1%", "--enable=gc", "--ring-size=256MiB")
 
     def is_shed():
         job.evaluate("storm(0.5)")
@@ -153,7 +160,7 @@ def test_a_storm_trips_the_guard_and_the_recording_says_so(rig, stalling):
 
     (rank,) = (result := report(daemon.output))["ranks"]
     assert any("`sched` was off" in line and "The guard" in line for line in result["unseen"])
-    assert not any("`gil` was" in line for line in result["unseen"])
+    assert not any("`gc` was" in line for line in result["unseen"])
     recorded = events(daemon.output, f"--steps={rank['steps'] - 1}:")
     assert [step for step in select(recorded, role="step") if step["end_ns"] > since_ns]
     assert not [s for s in select(recorded, role="off_cpu") if since_ns < s["start_ns"] < until_ns]

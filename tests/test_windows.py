@@ -98,6 +98,7 @@ def test_ftrace_puts_the_jobs_kernel_events_on_its_timeline(rig, stalling):
     before_ns, _, after_ns = job.evaluate("time.time_ns(), hand_over(25), time.time_ns()")
     assert instances_of(daemon)
     daemon.switch("disable", "ftrace")
+    wait_for(lambda: daemon.collector("ftrace")["state"] == "off", "the window to close")
     assert not instances_of(daemon) and daemon.collector("ftrace")["events"] > 25
     daemon.stop()
 

@@ -5,10 +5,7 @@ use std::{
     fmt,
     fs::{self, File},
     io::{self, BufRead as _, BufReader, Read as _, Write as _},
-    os::{
-        fd::AsRawFd as _,
-        unix::net::{SocketAddr, UnixStream},
-    },
+    os::{fd::AsRawFd as _, unix::net::UnixStream},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -101,21 +98,31 @@ fn connect_to_the_lone_daemon() -> Result<UnixStream> {
         .filter_map(|line| line.split_whitespace().nth(7)?.strip_prefix('@'))
         .filter(|name| name.starts_with(ABSTRACT_PREFIX))
         .collect();
-    match Vec::from_iter(names)[..] {
-        [] => bail!("no daemon is running here. If it runs in a container, give --socket"),
-        [name] => Ok(UnixStream::connect_addr(&abstract_address(name)?)?),
-        ref names => bail!(
+    let mut daemons: Vec<_> = names.into_iter().filter_map(connect_to_roots).collect();
+    match (daemons.pop(), daemons.len()) {
+        (None, _) => bail!("no daemon is running here. If it runs in a container, give --socket"),
+        (Some(daemon), 0) => Ok(daemon),
+        (_, others) => bail!(
             "{} daemons are running. Give --socket the --output of the one that you mean",
-            names.len()
+            others + 1
         ),
     }
 }
 
-fn abstract_address(name: &str) -> io::Result<SocketAddr> {
-    cfg_select! {
-        target_os = "linux" => <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name(name),
-        _ => Err(io::Error::other(name)),
-    }
+/// Any user can take such a name.
+#[cfg(target_os = "linux")]
+fn connect_to_roots(name: &str) -> Option<UnixStream> {
+    use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
+    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
+    net::sockopt::socket_peercred(&socket).ok().filter(|peer| peer.uid.is_root())?;
+    Some(UnixStream::from(socket)).filter(|stream| stream.set_nonblocking(false).is_ok())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn connect_to_roots(_: &str) -> Option<UnixStream> {
+    None
 }
 
 impl fmt::Display for StatusReport {

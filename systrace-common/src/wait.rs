@@ -38,8 +38,10 @@ impl Subject {
     pub const PATH: Self = Self(3);
     /// Its second is.
     pub const PATH_AT: Self = Self(4);
-    /// All files.
+    /// Files that its arguments do not name.
     pub const FILES: Self = Self(5);
+    /// It is `close`, which has let go of its descriptor by the time that it blocks.
+    pub const CLOSE: Self = Self(6);
 }
 
 /// A thread's system call.

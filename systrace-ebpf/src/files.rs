@@ -60,6 +60,12 @@ fn calling_on_a_file(number: i64) -> Option<Thread> {
     if let Subject::NONE | Subject::FUTEX = subject(number) { None } else { Thread::current() }
 }
 
+#[inline(always)]
+fn has_descriptor(number: i64, is_blocked: bool) -> bool {
+    let subject = subject(number);
+    subject == Subject::DESCRIPTOR || (subject == Subject::CLOSE && !is_blocked)
+}
+
 /// The `struct file` behind one of the current thread's descriptors, or zero.
 #[inline(always)]
 fn file_of(descriptor: u64) -> u64 {
@@ -74,8 +80,9 @@ fn file_of(descriptor: u64) -> u64 {
 verified_once! {
     /// Returns 0 if the current system call is on a socket, a pipe, a device or the like.
     pub fn is_on_a_file() -> u64 {
-        let syscall = Task(sys::current_task()).syscall();
-        if subject(syscall.number) != Subject::DESCRIPTOR {
+        let task = Task(sys::current_task());
+        let syscall = task.syscall();
+        if !has_descriptor(syscall.number, !task.can_run()) {
             return 1;
         }
         let (layout, file) = (FILE_LAYOUT.load(), file_of(syscall.arguments[0]));
@@ -100,7 +107,7 @@ verified_once! {
             call.finished = count(layout.reads).wrapping_add(count(layout.writes));
             let [first, second, _] = call.syscall.arguments;
             match subject(call.syscall.number) {
-                Subject::DESCRIPTOR => write_path(call, file_of(first)),
+                _ if has_descriptor(call.syscall.number, is_blocked) => write_path(call, file_of(first)),
                 Subject::PATH => call.length = sys::copy_user_text(&mut call.path, first),
                 Subject::PATH_AT => call.length = sys::copy_user_text(&mut call.path, second),
                 _ => {}

@@ -281,7 +281,9 @@ impl Process {
     #[inline(always)]
     pub fn count_hit(self, counter: u16, spent_ns: u32) {
         // SAFETY: as in `live`.
-        let (entry, index) = (unsafe { &mut *self.0.as_ptr() }, usize::from(counter));
+        let entry = unsafe { &mut *self.0.as_ptr() };
+        // Otherwise one copy of it is checked and another used, which older verifiers refuse.
+        let index = core::hint::black_box(usize::from(counter));
         if let Some((hits, spent)) = entry.hits.get_mut(index).zip(entry.spent_ns.get_mut(index)) {
             add(hits, 1);
             add(spent, spent_ns);

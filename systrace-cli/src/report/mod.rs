@@ -93,9 +93,9 @@ impl Report {
     }
 }
 
-/// Such a loss leaves every span and step as it is.
+/// Such a loss is of no record that is known to have been due.
 pub fn is_of_stacks(loss: &Loss) -> bool {
-    matches!(loss.cause(), Cause::StackShed | Cause::SamplerLate)
+    matches!(loss.cause(), Cause::StackShed | Cause::SamplerLate | Cause::WaitUnjudged)
 }
 
 pub fn lost_events(jobs: &[Job]) -> u64 {

@@ -90,6 +90,10 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
         Cause::FtraceFull => {
             format!("{count} events were lost to ftrace's buffer (raise buffer_size_kb)")
         }
+        Cause::WaitUnjudged => format!(
+            "{count} waits on semaphores or Python's locks had no stack to tell them from idling, \
+             so their time is in unexplained and not in lock"
+        ),
         Cause::Unspecified => format!("{count} events were lost"),
     };
     totals.into_iter().map(sentence).collect()
@@ -120,7 +124,12 @@ fn changes(job: &Job) -> Vec<String> {
         let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
         let remedy =
             if is_guarded { ". The guard did that: raise --budget to prevent it" } else { "" };
-        format!("`{collector}` was {}{remedy}", parts.join(", "))
+        let others = if collector == "sched" {
+            ". While it is off, so are gil, locks, io and paging"
+        } else {
+            ""
+        };
+        format!("`{collector}` was {}{others}{remedy}", parts.join(", "))
     };
     by_collector.into_iter().map(sentence).collect()
 }

@@ -241,6 +241,11 @@ impl Collectors {
         }
     }
 
+    /// The end of the oldest span that may yet prove to be one for the ledger.
+    pub fn undecided_ns(&self) -> Option<u64> {
+        self.waits.undecided_ns()
+    }
+
     pub fn start_sched(&mut self) {
         self.sched.get_or_insert_with(|| Sched::new(self.process));
     }

@@ -177,6 +177,9 @@ impl Sched {
             "neighbour_thread",
             String::from_utf8_lossy(name).split('\0').next().unwrap_or_default(),
         );
+        if ![0, pid].contains(&wait.neighbour.pid) {
+            span.set("first_neighbour_pid", u64::from(wait.neighbour.pid));
+        }
         if pid == 0 {
             return Output::Event(span);
         }

@@ -34,6 +34,8 @@ pub struct Collector {
     pub wishes: Wishes,
     /// When the user's time for it is over.
     pub until: Option<Instant>,
+    /// It was on by default, and then only goes back to that.
+    pub outlasts_its_time: bool,
     /// When the guard is to undo what it did to it.
     pub retry: Option<Instant>,
     patience: Duration,
@@ -43,6 +45,7 @@ pub struct Collector {
     pub tally: Tally,
     /// The thread of a window that has one.
     pub running: Option<Running>,
+    pub closing: Vec<Running>,
     pub events: u64,
     pub lost: u64,
     /// A share of one CPU.
@@ -66,6 +69,8 @@ impl Collector {
             is_broken: false,
             tally: Tally::default(),
             running: None,
+            closing: Vec::new(),
+            outlasts_its_time: false,
             events: 0,
             lost: 0,
             cost: 0.0,
@@ -105,6 +110,13 @@ impl Collector {
         }
     }
 
+    pub fn forget_finished(&mut self) {
+        for finished in self.closing.extract_if(.., |closing| closing.is_finished()) {
+            (self.events, self.lost) =
+                (self.events + finished.events(), self.lost + finished.lost());
+        }
+    }
+
     /// It waits twice as long each time.
     pub fn plan_retry(&mut self) {
         if self.retry.is_none() {
@@ -132,13 +144,18 @@ impl Collector {
 
     pub fn status(&self, has_sched: bool) -> systrace_control::Collector {
         let lacks_sched = self.is_on() && self.needs_sched() && !has_sched;
+        // The tracker has a clone too.
+        let is_attached = Tally::strong_count(&self.tally) > 2;
+        let threads = || self.running.iter().chain(&self.closing);
         let state = match self.mode {
             _ if lacks_sched => State::Off,
             Mode::On | Mode::OverBudget => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,
             Mode::Off if self.retry.is_some() => State::Shed,
-            Mode::Off if Tally::strong_count(&self.tally) > 2 => State::Detaching,
+            Mode::Off if is_attached || !self.closing.iter().all(Running::is_finished) => {
+                State::Detaching
+            }
             Mode::Off => State::Off,
         };
         let left =
@@ -146,8 +163,8 @@ impl Collector {
         systrace_control::Collector {
             name: self.name.clone(),
             state,
-            events: self.events + self.running.as_ref().map_or(0, Running::events),
-            lost: self.lost + self.running.as_ref().map_or(0, Running::lost),
+            events: self.events + threads().map(Running::events).sum::<u64>(),
+            lost: self.lost + threads().map(Running::lost).sum::<u64>(),
             cost_percent: self.has_measured_cost().then_some(100.0 * self.cost),
             seconds_left: left.map(|left| left.as_secs_f64()),
             note: if lacks_sched { "it needs `sched`".into() } else { self.note.clone() },

@@ -40,7 +40,7 @@ use crate::{
     kernel::Hooks,
     recorder::News,
     tracker::{Notice, Outcome, Selection, Tally, status},
-    windows::{Outlet, Roster, counters, ftrace},
+    windows::{Outlet, Roster, Running, counters, ftrace},
 };
 
 pub enum Order {
@@ -51,8 +51,8 @@ pub enum Order {
         outcomes: Vec<Outcome>,
         reply: oneshot::Sender<Reply>,
     },
-    /// From the recorder: by process and collector, what has happened since the last time.
-    Metered(Vec<(u32, [Usage; NUMBERS])>),
+    /// From the recorder: by process and collector, what has happened in so many nanoseconds.
+    Metered(Vec<(u32, [Usage; NUMBERS])>, u64),
     Stop,
 }
 
@@ -82,7 +82,6 @@ pub struct Switchboard {
     wiring: Wiring,
     pub folder: String,
     started: Instant,
-    metered: Instant,
 }
 
 impl Switchboard {
@@ -97,17 +96,7 @@ impl Switchboard {
         let collector = |name: &String| Collector::new(name.clone(), catalog.is_window(name));
         let collectors = catalog.collectors.iter().map(collector).collect();
         let (guard, folder, now) = (budget.map(Guard::new), String::new(), Instant::now());
-        Self {
-            catalog,
-            hooks,
-            collectors,
-            guard,
-            trap_ns,
-            wiring,
-            folder,
-            started: now,
-            metered: now,
-        }
+        Self { catalog, hooks, collectors, guard, trap_ns, wiring, folder, started: now }
     }
 
     /// Turns on all but those that are `off`, and returns what then holds for all processes.
@@ -170,7 +159,7 @@ impl Switchboard {
 
     /// Works until it is told to stop. The programs stay attached until the result is dropped.
     pub fn run(mut self, orders: &Receiver<Order>) -> Hooks {
-        (self.started, self.metered) = (Instant::now(), Instant::now());
+        self.started = Instant::now();
         for number in 0..self.collectors.len() {
             let Collector { is_window, is_asked_for, wishes, .. } = &self.collectors[number];
             let limit = wishes.duration;
@@ -189,7 +178,7 @@ impl Switchboard {
                 Ok(Order::Attached { collector, outcomes, reply }) => {
                     drop(reply.send(self.confirm(collector, &outcomes)));
                 }
-                Ok(Order::Metered(usages)) => self.meter(&usages),
+                Ok(Order::Metered(usages, elapsed_ns)) => self.meter(&usages, elapsed_ns as f64),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return self.hooks,
             }
@@ -201,8 +190,13 @@ impl Switchboard {
         let is_due = |then: &mut Instant| *then <= Instant::now();
         for number in 0..self.collectors.len() {
             let collector = &mut self.collectors[number];
+            collector.forget_finished();
             if collector.until.take_if(is_due).is_some() {
-                self.turn_off(number, Author::Timer);
+                if collector.outlasts_its_time {
+                    collector.is_asked_for = false;
+                } else {
+                    self.turn_off(number, Author::Timer);
+                }
             } else if collector.retry.take_if(is_due).is_some() && self.start(number).is_ok() {
                 self.apply();
                 self.announce(number, Author::Guard);
@@ -210,9 +204,9 @@ impl Switchboard {
         }
     }
 
-    fn meter(&mut self, usages: &[(u32, [Usage; NUMBERS])]) {
-        let elapsed_ns =
-            std::mem::replace(&mut self.metered, Instant::now()).elapsed().as_nanos() as f64;
+    fn meter(&mut self, usages: &[(u32, [Usage; NUMBERS])], elapsed_ns: f64) {
+        let is_needed = |it: &Collector| it.is_asked_for && it.is_on() && it.needs_sched();
+        let is_sched_needed = self.collectors.iter().any(is_needed);
         let mut bills: Vec<(u32, Bill)> = Vec::new();
         for (process, usage) in usages {
             let price = |number| Collector::price(number, usage[number], self.trap_ns);
@@ -225,7 +219,8 @@ impl Switchboard {
             }
             collector
                 .meter(bills.iter().map(|(_, bill)| bill[number]).fold(0.0, f64::max), elapsed_ns);
-            if collector.is_asked_for || !collector.is_on() {
+            let is_needed = is_sched_needed && number == usize::from(SCHED_COUNTER);
+            if collector.is_asked_for || is_needed || !collector.is_on() {
                 bills.iter_mut().for_each(|(_, bill)| bill[number] = 0.0);
             }
         }
@@ -277,10 +272,8 @@ impl Switchboard {
     fn turn_off(&mut self, number: usize, author: Author) {
         let collector = &mut self.collectors[number];
         (collector.mode, collector.until, collector.retry) = (Mode::Off, None, None);
-        if let Some(running) = collector.running.take() {
-            let (events, lost) = running.stop();
-            (collector.events, collector.lost) = (collector.events + events, collector.lost + lost);
-        }
+        collector.running.iter_mut().for_each(Running::close);
+        collector.closing.extend(collector.running.take());
         let (paid_ns, elapsed_ns) = collector.spent_ns;
         let is_telling = collector.is_window && collector.has_measured_cost() && elapsed_ns > 0.0;
         let cost =

@@ -52,7 +52,8 @@ impl Switchboard {
         let how_long = limit.map_or("until it is disabled".into(), |limit| {
             format!("for {}", humantime::format_duration(limit))
         });
-        let mut sentences = vec![format!("`{name}` is on {how_long}")];
+        let spared = if collector.outlasts_its_time { ", and the guard spares it" } else { "" };
+        let mut sentences = vec![format!("`{name}` is on{spared} {how_long}")];
         let costs = self.catalog.descriptions.get(&name).and_then(|it| it.costs.as_ref());
         sentences
             .extend(costs.map(|costs| format!("cost: {costs}. `systrace status` measures it")));
@@ -85,6 +86,9 @@ impl Switchboard {
             self.turn_off(number, Author::User);
         }
         let collector = &mut self.collectors[number];
+        let is_default = collector.retry.is_some()
+            || collector.is_on() && (collector.until.is_none() || collector.outlasts_its_time);
+        collector.outlasts_its_time = is_default && !collector.is_window;
         (collector.until, collector.wishes) = (None, wishes);
         self.start(number).map_err(|error| error.context(format!("cannot turn `{name}` on")))?;
         let collector = &mut self.collectors[number];

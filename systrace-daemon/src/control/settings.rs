@@ -8,6 +8,7 @@ use systrace_timeline::Printable;
 
 use crate::{
     catalog::{COUNTERS, Catalog, FTRACE},
+    kernel::host,
     windows::ftrace::{self, Scope, Tracer},
 };
 
@@ -100,6 +101,11 @@ impl Wishes {
                 let range = |text: &str| {
                     let (first, last) = text.split_once('-').unwrap_or((text, text));
                     let range = number::<u16>(first)?..=number(last)?;
+                    ensure!(
+                        usize::from(*range.end()) < host::cpus()?,
+                        "there is no CPU {}",
+                        range.end()
+                    );
                     ensure!(!range.is_empty(), "write CPUs like 0-3,8");
                     Ok(range)
                 };

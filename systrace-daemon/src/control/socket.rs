@@ -7,7 +7,7 @@ use std::{
         fd::AsRawFd as _,
         linux::net::SocketAddrExt as _,
         unix::{
-            fs::{FileTypeExt as _, lchown},
+            fs::{FileTypeExt as _, MetadataExt as _},
             net::{self, SocketAddr},
         },
     },
@@ -17,7 +17,11 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use rustix::{fs::Mode, net as raw};
+use rustix::{
+    fs::{AtFlags, Gid, Mode, OFlags, Uid},
+    io::Errno,
+    net as raw,
+};
 use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request};
 use systrace_timeline::Owner;
 use tokio::{
@@ -95,21 +99,36 @@ fn bind(path: &Path, owner: Option<Owner>) -> Result<(net::UnixListener, SocketF
     let folder = File::open(Path::new(".").join(path.parent().unwrap_or(path)))?;
     // That also gets round the 107 bytes of a socket's address.
     let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
+    let address = raw::SocketAddrUnix::new(&path)?;
+    let new_socket = || {
+        let flags = raw::SocketFlags::CLOEXEC | raw::SocketFlags::NONBLOCK;
+        raw::socket_with(raw::AddressFamily::UNIX, raw::SocketType::STREAM, flags, None)
+    };
     if let Ok(existing) = path.symlink_metadata() {
         ensure!(existing.file_type().is_socket(), "something else is there");
-        ensure!(net::UnixStream::connect(&path).is_err(), "another daemon listens there");
+        let is_dead = raw::connect(new_socket()?, &address) == Err(Errno::CONNREFUSED);
+        ensure!(is_dead, "another daemon listens there");
         std::fs::remove_file(&path)?;
     }
-    let (family, kind) = (raw::AddressFamily::UNIX, raw::SocketType::STREAM);
-    let socket = raw::socket_with(family, kind, raw::SocketFlags::CLOEXEC, None)?;
+    let socket = new_socket()?;
     // The file gets the socket's mode. To change it later would be to follow a link.
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
-    raw::bind(&socket, &raw::SocketAddrUnix::new(&path)?)?;
+    raw::bind(&socket, &address)?;
     let file = SocketFile { _folder: folder, path };
     raw::listen(&socket, MAX_CLIENTS as i32)?;
     // Some network file systems refuse. Its owner can still find the daemon without it.
-    let _ = owner.map(|Owner { uid, gid }| lchown(&file.path, Some(uid), Some(gid)));
+    let _ = owner.map(|owner| hand_over(&file.path, owner));
     Ok((socket.into(), file))
+}
+
+/// The folder's owner may have put another file in its place meanwhile.
+fn hand_over(path: &Path, Owner { uid, gid }: Owner) -> Result<()> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let found = file.metadata()?;
+    ensure!(found.file_type().is_socket() && found.nlink() == 1, "it is not the socket");
+    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+    Ok(rustix::fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH)?)
 }
 
 impl Drop for SocketFile {

@@ -109,7 +109,7 @@ impl Kernel {
             with_patterns,
             classic_uprobes,
         } = settings;
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
+        let cpus = host::cpus()? as u32;
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
         let file_layout = layout.files.as_ref().map_or(FileLayout::zeroed(), |&files| files);

@@ -34,8 +34,9 @@ const COMMON: &[Known] = known! {
     DESCRIPTOR In: SYS_read SYS_pread64 SYS_readv SYS_preadv SYS_preadv2 SYS_copy_file_range;
     DESCRIPTOR Out: SYS_write SYS_pwrite64 SYS_writev SYS_pwritev SYS_pwritev2;
     DESCRIPTOR Neither: SYS_fsync SYS_fdatasync SYS_syncfs SYS_fstat SYS_fstatfs SYS_getdents64
-        SYS_ftruncate SYS_fallocate SYS_flock SYS_fcntl SYS_lseek SYS_readahead SYS_close
+        SYS_ftruncate SYS_fallocate SYS_flock SYS_fcntl SYS_lseek SYS_readahead
         SYS_fchmod SYS_fchown SYS_fgetxattr;
+    CLOSE Neither: SYS_close;
     PATH Neither: SYS_statfs SYS_truncate SYS_chdir SYS_getxattr SYS_lgetxattr;
     PATH_AT Neither: SYS_openat SYS_openat2 SYS_newfstatat SYS_statx SYS_faccessat SYS_faccessat2
         SYS_readlinkat SYS_mkdirat SYS_unlinkat SYS_renameat2 SYS_linkat SYS_fchmodat SYS_fchownat

@@ -18,7 +18,7 @@ pub use outbox::Outbox;
 pub use processes::Processes;
 use systrace_timeline::{
     Event,
-    proto::{Change, Loss, loss::Cause},
+    proto::{Change, CollectorStatus, Loss, loss::Cause},
 };
 pub use traced::Shared;
 
@@ -49,6 +49,7 @@ pub enum News {
         amounts: Vec<(u32, &'static str, u64)>,
     },
     Lost(Loss),
+    Status(CollectorStatus),
 }
 
 pub struct Recorder {
@@ -110,8 +111,8 @@ impl Recorder {
             } else {
                 let now_ns = self.catch_up();
                 self.disk.flush(&mut self.processes, now_ns);
-                self.flushed_ns = now_ns;
-                let _ = self.orders.send(Order::Metered(self.processes.take_usages()));
+                let elapsed_ns = now_ns - std::mem::replace(&mut self.flushed_ns, now_ns);
+                let _ = self.orders.send(Order::Metered(self.processes.take_usages(), elapsed_ns));
             }
         }
         self.finish();
@@ -155,6 +156,7 @@ impl Recorder {
                     amounts.into_iter().map(|(id, name, amount)| (id, name, amount, time_ns));
                 self.processes.shared.totals.extend(timed);
             }
+            News::Status(status) => self.processes.learn(Finding::Status(status)),
             News::Lost(loss) => self.processes.shared.outbox.loss(loss),
         }
     }

@@ -12,7 +12,7 @@ use systrace_timeline::{
     },
 };
 
-use super::outbox::Outbox;
+use super::outbox::{self, Outbox};
 use crate::{
     catalog::{COLLECTIVES, Catalog, Pattern, SCHED, STAGES},
     clock,
@@ -251,9 +251,12 @@ impl Traced {
         self.collectors.flush(now_ns, false, &shared.catalog, &mut self.outputs);
         self.record_outputs(shared);
         let in_flight = self.collectors.in_flight(&shared.catalog);
-        // Events that were dropped after the last one may be known only to the kernel as yet.
-        let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
-        self.record_rows(rows, shared);
+        let recent = now_ns.saturating_sub(outbox::PATIENCE.as_nanos() as u64)..now_ns;
+        if self.collectors.undecided_ns().is_none_or(|time_ns| !recent.contains(&time_ns)) {
+            // Events that were dropped after the last one may be known only to the kernel as yet.
+            let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
+            self.record_rows(rows, shared);
+        }
         in_flight.spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
     }
 

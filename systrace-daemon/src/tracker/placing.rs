@@ -90,7 +90,16 @@ impl Placer {
             match placed {
                 Ok((placed, _)) if placed.is_empty() => {}
                 Ok((placed, plan)) => {
-                    let limit = match plan.left_out.join(", ") {
+                    let is_dropped = |(&at, site): (&u64, &Site)| {
+                        let is_placed = placed.iter().any(|placed| placed.trap.offset == at);
+                        (mapping.address_of(at).is_some() && !is_placed).then_some(site.symbol)
+                    };
+                    let dropped = plan.sites.iter().filter_map(is_dropped);
+                    let dropped = dropped
+                        .filter_map(|it| Some(self.catalog.symbols.get(it)?.name.to_string()));
+                    let limit = match Vec::from_iter(plan.left_out.iter().cloned().chain(dropped))
+                        .join(", ")
+                    {
                         names if names.is_empty() => names,
                         names => format!("{names} cannot be probed"),
                     };

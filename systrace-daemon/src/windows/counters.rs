@@ -1,7 +1,7 @@
 //! The `counters` window: the CPU's counters and the kernel's, for all threads of each process.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fs::File,
     io::{self, Read as _},
     os::fd::{AsFd as _, OwnedFd},
@@ -10,10 +10,13 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use systrace_timeline::{Event, Kind, ledger::total};
+use nix::sys::resource::{Resource, getrlimit};
+use systrace_timeline::{Event, Kind, ledger::total, proto::collector_status::State};
 
 use super::{Outlet, Running};
-use crate::{catalog::COUNTERS, clock, kernel::open_counter, recorder::News, target::Target};
+use crate::{
+    catalog::COUNTERS, clock, kernel::open_counter, recorder::News, target::Target, tracker::status,
+};
 
 /// A perf type, and the names and numbers of its events. The kernel runs a group as a whole.
 type Group = (u32, &'static [(&'static str, u64)]);
@@ -25,7 +28,7 @@ const PERIOD: Duration = Duration::from_millis(5);
 /// With very many threads, it rests this many times as long as it reads.
 const REST_PER_WORK: u32 = 10;
 const SLOW_PERIOD_NS: u64 = 100_000_000;
-const MAX_THREADS: usize = 1024;
+const MAX_THREADS: usize = 4096;
 
 /// One group on one thread.
 struct Counting {
@@ -41,6 +44,7 @@ struct Counted {
     threads: BTreeMap<u32, Vec<Counting>>,
     /// Since the window opened.
     sums: BTreeMap<&'static str, u64>,
+    is_short: bool,
 }
 
 pub fn open(pids: Option<BTreeSet<u32>>, outlet: Outlet) -> Result<Running> {
@@ -60,6 +64,9 @@ pub fn open(pids: Option<BTreeSet<u32>>, outlet: Outlet) -> Result<Running> {
 fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
     let mut processes: BTreeMap<u32, Counted> = BTreeMap::new();
     let (mut read_ns, mut listed_ns, mut is_open) = (clock::now_ns(), 0, true);
+    // A quarter of the descriptors.
+    let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(limit, _)| limit as usize);
+    let most_threads = MAX_THREADS.min(descriptors / 4 / (HARDWARE.1.len() + SOFTWARE.1.len()));
     while is_open {
         is_open = outlet.is_open();
         let (began, now_ns) = (Instant::now(), clock::now_ns());
@@ -74,12 +81,22 @@ fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
             let readings = processes.iter().flat_map(|(&id, process)| process.readings(id, now_ns));
             outlet.send(News::Events(readings.collect()));
             let mut before = std::mem::take(&mut processes);
-            let mut room = MAX_THREADS;
+            let mut room = most_threads;
             for (id, target) in outlet.roster.all() {
                 if is_open && pids.is_none_or(|pids| pids.contains(&target.pid)) {
                     let process =
                         processes.entry(id).or_insert(before.remove(&id).unwrap_or_default());
-                    process.follow(&target, groups, &mut room);
+                    if let Err(error) = process.follow(&target, groups, &mut room)
+                        && !std::mem::replace(&mut process.is_short, true)
+                    {
+                        let outcome = (State::Broken, format!("{error:#}"));
+                        outlet.send(News::Status(status(
+                            id,
+                            COUNTERS,
+                            "the counts of some threads",
+                            outcome,
+                        )));
+                    }
                 }
             }
         }
@@ -92,19 +109,22 @@ fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
 }
 
 impl Counted {
-    fn follow(&mut self, target: &Target, groups: &[Group], room: &mut usize) {
+    /// Counts as many of its threads as it can.
+    fn follow(&mut self, target: &Target, groups: &[Group], room: &mut usize) -> Result<()> {
         let tids = target.tids();
-        if tids.len() > *room {
-            log::debug!("process {} is not counted, as there are too many threads", target.pid);
-            return self.threads.clear();
-        }
-        *room -= tids.len();
         self.threads.retain(|tid, _| tids.contains(tid));
         for tid in tids {
-            let open =
-                || groups.iter().filter_map(|&group| Counting::open(group, tid).ok()).collect();
-            self.threads.entry(tid).or_insert_with(open);
+            *room = room
+                .checked_sub(1)
+                .context("the job has too many. Name some processes with pid=")?;
+            let Entry::Vacant(entry) = self.threads.entry(tid) else { continue };
+            match groups.iter().map(|&group| Counting::open(group, tid)).collect() {
+                Ok(countings) => drop(entry.insert(countings)),
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                Err(error) => return Err(error.into()),
+            }
         }
+        Ok(())
     }
 
     fn read(&mut self) -> BTreeMap<&'static str, u64> {

@@ -33,6 +33,8 @@ use crate::{
 };
 
 const PREFIX: &str = "systrace-";
+const OPTIONS: &str = "event-fork function-fork context-info nolatency-format norecord-tgid noraw nohex \
+    nobin nosym-offset nosym-addr nostacktrace nouserstacktrace";
 const REST: Duration = Duration::from_millis(20);
 const BATCH: usize = 2048;
 const MAX_THREADS: usize = 1 << 16;
@@ -103,12 +105,18 @@ pub fn open(settings: &Settings, outlet: Outlet) -> Result<Running> {
     );
     let mut instance = Instance::create().context("no tracefs instance can be made")?;
     instance.configure(settings)?;
-    let scope = settings.scope.clone();
-    Ok(outlet.spawn(FTRACE, move |outlet| {
+    let (scope, switch) = (settings.scope.clone(), instance.path.join("tracing_on"));
+    let mut running = outlet.spawn(FTRACE, move |outlet| {
         if let Err(error) = instance.record(&scope, &outlet) {
             log::warn!("ftrace has stopped: {error:#}");
         }
-    })?)
+    })?;
+    running.switch_off = Some(Box::new(|| drop(append(switch, "0"))));
+    Ok(running)
+}
+
+fn append(path: PathBuf, text: &str) -> io::Result<()> {
+    OpenOptions::new().append(true).open(path)?.write_all(text.as_bytes())
 }
 
 impl Instance {
@@ -131,17 +139,17 @@ impl Instance {
     }
 
     fn write(&self, file: &str, text: &str) -> io::Result<()> {
-        OpenOptions::new().append(true).open(self.path.join(file))?.write_all(text.as_bytes())
+        append(self.path.join(file), text)
     }
 
     fn configure(&mut self, settings: &Settings) -> Result<()> {
         self.write("tracing_on", "0")?;
         self.write("trace_clock", "boot")?;
         // An instance starts with the host's options.
-        for option in ["event-fork", "function-fork", "context-info", "nolatency-format"] {
+        for option in OPTIONS.split(' ') {
             let _ = self.write("trace_options", option);
         }
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let cpus = host::cpus()?;
         if let Some(kilobytes) = settings.buffer_kb {
             ensure!(
                 u64::from(kilobytes) * cpus as u64 <= MAX_BUFFERS_KB,
@@ -149,8 +157,7 @@ impl Instance {
             );
             self.write("buffer_size_kb", &kilobytes.to_string())?;
         }
-        if let Some(&last) = settings.cpus.last() {
-            ensure!(usize::from(last) < cpus, "there is no CPU {last}");
+        if !settings.cpus.is_empty() {
             self.write("tracing_cpumask", &mask(&settings.cpus))?;
         }
         self.choose_events(&settings.events)?;

@@ -36,11 +36,13 @@ struct Progress {
     lost: AtomicU64,
 }
 
-/// A window is open until this is dropped.
+/// A window is open until this is closed or dropped.
 pub struct Running {
     /// What it cannot see here.
     pub limit: Option<String>,
     progress: Arc<Progress>,
+    /// Stops the kernel's side at once, whatever the thread is busy with.
+    switch_off: Option<Box<dyn FnOnce() + Send>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -65,7 +67,7 @@ impl Outlet {
     fn spawn(self, name: &str, run: impl FnOnce(Self) + Send + 'static) -> io::Result<Running> {
         let progress = self.progress.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(|| run(self))?;
-        Ok(Running { limit: None, progress, thread: Some(thread) })
+        Ok(Running { limit: None, progress, switch_off: None, thread: Some(thread) })
     }
 
     fn is_open(&self) -> bool {
@@ -92,17 +94,20 @@ impl Running {
         self.progress.lost.load(Relaxed)
     }
 
-    /// Returns its events, and those that it has lost.
-    pub fn stop(self) -> (u64, u64) {
-        let progress = self.progress.clone();
-        drop(self);
-        (progress.events.load(Relaxed), progress.lost.load(Relaxed))
+    /// Its thread goes on until it has sent all that it has.
+    pub fn close(&mut self) {
+        self.progress.is_closed.store(true, Relaxed);
+        self.switch_off.take().into_iter().for_each(|switch_off| switch_off());
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.progress.is_closed.store(true, Relaxed);
+        self.close();
         self.thread.take().into_iter().for_each(|thread| drop(thread.join()));
     }
 }

@@ -448,6 +448,8 @@ pub mod loss {
         ReturnMissed = 8,
         /// The count is of events that ftrace's own buffer had no room for.
         FtraceFull = 9,
+        /// The count is of waits on semaphores that had no stack to tell a lock from a queue.
+        WaitUnjudged = 10,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -466,6 +468,7 @@ pub mod loss {
                 Self::SamplerLate => "CAUSE_SAMPLER_LATE",
                 Self::ReturnMissed => "CAUSE_RETURN_MISSED",
                 Self::FtraceFull => "CAUSE_FTRACE_FULL",
+                Self::WaitUnjudged => "CAUSE_WAIT_UNJUDGED",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -481,6 +484,7 @@ pub mod loss {
                 "CAUSE_SAMPLER_LATE" => Some(Self::SamplerLate),
                 "CAUSE_RETURN_MISSED" => Some(Self::ReturnMissed),
                 "CAUSE_FTRACE_FULL" => Some(Self::FtraceFull),
+                "CAUSE_WAIT_UNJUDGED" => Some(Self::WaitUnjudged),
                 _ => None,
             }
         }

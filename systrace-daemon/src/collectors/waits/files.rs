@@ -76,7 +76,7 @@ pub fn span_of(process: u32, call: &FileCall) -> Option<Event> {
     let (header, known) = (call.header, Known::of(&call.syscall)?);
     let mut span =
         Event::open_span(process, header.tid, header.time_ns, known.name().into(), Role::Io);
-    let path = path_of(call, known.subject == Subject::DESCRIPTOR);
+    let path = path_of(call, matches!(known.subject, Subject::DESCRIPTOR | Subject::CLOSE));
     if !path.is_empty() {
         span.set(arg::PATH, &*path);
     }
@@ -88,7 +88,7 @@ pub fn span_of(process: u32, call: &FileCall) -> Option<Event> {
 fn path_of(call: &FileCall, is_in_parts: bool) -> String {
     let bytes = call.path.get(..call.length.saturating_sub(1) as usize).unwrap_or_default();
     let text = String::from_utf8_lossy(bytes);
-    if is_in_parts {
+    if is_in_parts && (call.length, call.is_whole) != (0, 0) {
         let start = if call.is_whole == 0 { "…" } else { "" };
         format!("{start}/{}", Vec::from_iter(text.rsplit('\0')).join("/"))
     } else {

@@ -24,11 +24,18 @@ impl Locks {
         self.judge(catalog, false, out);
     }
 
+    /// The end of the oldest that is held back.
+    pub fn undecided_ns(&self) -> Option<u64> {
+        self.unjudged.front().and_then(|(span, _)| span.end_ns())
+    }
+
     /// With `is_last`, those that still have no stack are judged without.
     pub fn judge(&mut self, catalog: &Catalog, is_last: bool, out: &mut Vec<Output>) {
         loop {
             let is_due = is_last || self.unjudged.len() > MAX_UNJUDGED;
-            let next = self.unjudged.pop_front_if(|(_, stack)| is_due || stack.is_ready());
+            let next = self
+                .unjudged
+                .pop_front_if(|(_, stack)| is_due || stack.is_void() || stack.frames().is_some());
             let Some((mut span, stack)) = next else { return };
             match is_contention(&span, &stack, catalog) {
                 Some(false) => {}
@@ -42,7 +49,7 @@ impl Locks {
                 }
                 None => out.push(Output::Missed {
                     collector: LOCKS,
-                    cause: Cause::StackShed,
+                    cause: Cause::WaitUnjudged,
                     count: 1,
                     during: span.start_ns..span.start_ns,
                 }),

@@ -133,6 +133,10 @@ impl Waits {
         self.files.flush(self.process, out);
     }
 
+    pub fn undecided_ns(&self) -> Option<u64> {
+        self.locks.undecided_ns()
+    }
+
     pub fn in_flight<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = Event> {
         let is_listed = |wait: &&Wait| {
             let is_lock = wait.span.role() == Some(Role::LockWait);

@@ -25,6 +25,7 @@ use crate::{
 };
 
 const FRAMES: &str = "Python's frames, functions and garbage collections";
+const GIL_WAITS: &str = "Python's waits for its GIL";
 /// As in the catalog's group, whose status stands in for this one.
 const COLLECTIONS: &str = "garbage collections";
 
@@ -132,10 +133,7 @@ impl Pythons {
                 if python.gil.is_none() && !python.is_free_threaded && occasion.selection.is_on(GIL)
                 {
                     let reason = "this build of Python keeps its GIL in an unusual place".into();
-                    outcomes.insert(
-                        (GIL, "Python's waits for its GIL".into()),
-                        (State::Broken, reason),
-                    );
+                    outcomes.insert((GIL, GIL_WAITS.into()), (State::Broken, reason));
                 }
                 watched.listed.look(&python, &memory, &self.functions, occasion);
                 let defined = self.watch(target, &python, watched, occasion, &mut outcomes);
@@ -153,6 +151,10 @@ impl Pythons {
             Err(error) => {
                 let reason = format!("{error:#}");
                 if watched.refusal.replace(reason.clone()).as_ref() == Some(&reason) {
+                    if occasion.selection.is_on(GIL) {
+                        let reason = "that Python cannot be read".into();
+                        outcomes.insert((GIL, GIL_WAITS.into()), (State::Broken, reason));
+                    }
                     outcomes.insert((STACKS, FRAMES.into()), (State::Broken, reason));
                 }
             }
