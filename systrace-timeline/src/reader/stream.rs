@@ -1,12 +1,12 @@
 //! Reading the events of one rank, a chunk at a time.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, mem, sync::mpsc, thread};
 
 use super::{Job, files::SegmentFile};
 use crate::{
     End, Event,
     codec::{Decoder, Malformed},
-    proto::loss::Cause,
+    proto::{Chunk, loss::Cause},
     segment::Fault,
 };
 
@@ -94,14 +94,36 @@ fn read_segment<E>(
         Ok(chunks) => chunks,
         Err(fault) => return Ok(Err(fault)),
     };
+    // Inflating and parsing are a third of the work, and get a thread of their own.
+    let (send, parsed) = mpsc::sync_channel(1);
+    let (give_back, used) = mpsc::channel::<Chunk>();
+    thread::scope(|scope| {
+        let parser = scope.spawn(move || {
+            let mut position = chunks.position();
+            while let Some(chunk) = chunks.next()? {
+                let bytes = chunks.position() - mem::replace(&mut position, chunks.position());
+                if send.send((chunk, bytes)).is_err() {
+                    break;
+                }
+                // Memory is freed fastest by the thread that allocated it.
+                used.try_iter().for_each(drop);
+            }
+            Ok(())
+        });
+        let decoded = decode(parsed, in_flight, visit, |chunk| drop(give_back.send(chunk)))?;
+        Ok(decoded.and(parser.join().unwrap_or(Err(Fault::Corrupt))))
+    })
+}
+
+fn decode<E>(
+    chunks: impl IntoIterator<Item = (Chunk, u64)>,
+    in_flight: &mut InFlight,
+    visit: &mut impl FnMut(Vec<Event>, u64) -> Result<(), E>,
+    discard: impl Fn(Chunk),
+) -> Result<Result<(), Fault>, E> {
     let mut decoder = Decoder::default();
     let mut numbers = 0..;
-    loop {
-        let position = chunks.position();
-        let chunk = match chunks.next() {
-            Ok(Some(chunk)) => chunk,
-            ended => return Ok(ended.map(drop)),
-        };
+    for (chunk, bytes) in chunks {
         let decoded = decoder
             .learn(&chunk)
             .and_then(|()| Ok((decoder.events(&chunk.events)?, decoder.events(&chunk.opened)?)));
@@ -119,6 +141,8 @@ fn read_segment<E>(
             .spans
             .extend(opened.into_iter().zip(&mut numbers).map(|(span, number)| (number, span)));
         (in_flight.as_of_ns, in_flight.is_final) = (chunk.time_ns, chunk.finished);
-        visit(events, chunks.position() - position)?;
+        discard(chunk);
+        visit(events, bytes)?;
     }
+    Ok(Ok(()))
 }
