@@ -114,6 +114,28 @@ def test_the_ui_shows_a_hang_a_loss_and_an_allocation(rig, puppet, puppet_progra
     assert [row[4] for row in slices if row[2] == "<b>stuck</b>"] == [-1]
 
 
+@pytest.mark.slow
+def test_the_ui_shows_who_holds_the_gil_and_the_kernels_events(rig, stalling):
+    job = stalling()
+    daemon = rig.trace(
+        job, "--enable=gil-handover,ftrace,counters", "--set=events=sys_enter_getpid"
+    )
+    daemon.repeat_until_seen(lambda: job.evaluate("hand_over(3)"), name="sys_getpid")
+    helper = job.evaluate("train(gil) and helper.native_id")
+    daemon.stop()
+
+    on_track = (
+        "SELECT DISTINCT s.name FROM slice s JOIN track t ON t.id = track_id WHERE t.name LIKE"
+    )
+    with perfetto_ui.opened(export(daemon.output, rig.folder / "job.pftrace")) as page:
+        assert perfetto_ui.query(page, PROBLEMS) == []
+        turns = {int(name.split()[-1]) for (name,) in perfetto_ui.query(page, f"{on_track} 'GIL'")}
+        assert turns == {job.pid, helper}
+        assert perfetto_ui.query(page, f"{on_track} '% kernel'") == [("sys_getpid",)]
+        stacks = perfetto_ui.query(page, STACKS.replace("debug.stack", "debug.holder_stack"))
+    assert any("hog_the_gil" in stack for (stack,) in stacks)
+
+
 def test_progress_is_drawn_on_a_terminal_only(ddp, tmp_path):
     command = [SYSTRACE, "export", ddp.daemon.output, "--output", tmp_path / "t"]
     assert run(*command).stderr == ""

@@ -68,6 +68,9 @@ fn any_event() -> impl Strategy<Value = Event> {
         any::<i64>().prop_map(Value::Integer),
         (-1e9..1e9).prop_map(Value::Real),
         text().prop_map(Value::Text),
+        text().prop_map(|function| Value::Stack(
+            [Frame { function: Some(function), ..Frame::default() }].into()
+        )),
         any::<bool>().prop_map(Value::Flag)
     ];
     let memory = any::<(Option<u64>, Option<u64>, Option<u32>)>()

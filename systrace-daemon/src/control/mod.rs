@@ -4,6 +4,7 @@
 
 mod collector;
 mod guard;
+mod metering;
 mod requests;
 mod settings;
 mod socket;
@@ -30,10 +31,7 @@ use systrace_timeline::proto::{
 };
 use tokio::sync::oneshot;
 
-use self::{
-    collector::Collector,
-    guard::{Bill, Guard},
-};
+use self::{collector::Collector, guard::Guard};
 use crate::{
     catalog::{COUNTERS, Catalog, FTRACE},
     clock,
@@ -202,42 +200,6 @@ impl Switchboard {
                 self.announce(number, Author::Guard);
             }
         }
-    }
-
-    fn meter(&mut self, usages: &[(u32, [Usage; NUMBERS])], elapsed_ns: f64) {
-        let is_needed = |it: &Collector| it.is_asked_for && it.is_on() && it.needs_sched();
-        let is_sched_needed = self.collectors.iter().any(is_needed);
-        let mut bills: Vec<(u32, Bill)> = Vec::new();
-        for (process, usage) in usages {
-            let price = |number| Collector::price(number, usage[number], self.trap_ns);
-            bills.push((*process, std::array::from_fn(price)));
-        }
-        for (number, collector) in self.collectors.iter_mut().enumerate() {
-            for (_, usage) in usages {
-                collector.events += u64::from(usage[number].hits);
-                collector.lost += u64::from(usage[number].lost);
-            }
-            collector
-                .meter(bills.iter().map(|(_, bill)| bill[number]).fold(0.0, f64::max), elapsed_ns);
-            let is_needed = is_sched_needed && number == usize::from(SCHED_COUNTER);
-            if collector.is_asked_for || is_needed || !collector.is_on() {
-                bills.iter_mut().for_each(|(_, bill)| bill[number] = 0.0);
-            }
-        }
-        let Some(guard) = &mut self.guard else { return };
-        let (budget, dear) = (100.0 * guard.budget, guard.settle(&bills, elapsed_ns));
-        let next = |&(number, share): &(usize, f64)| {
-            Some((number, share, self.collectors[number].when_shed()?))
-        };
-        let Some((number, share, mode)) = dear.iter().find_map(next) else { return };
-        let collector = &mut self.collectors[number];
-        collector.note =
-            format!("it cost {:.1}% of a CPU, and the budget is {budget}%", 100.0 * share);
-        log::debug!("{} is now {mode:?}: {}", collector.name, collector.note);
-        collector.mode = mode;
-        collector.plan_retry();
-        self.apply();
-        self.announce(number, Author::Guard);
     }
 
     /// Gets a collector going, short of what [`Self::apply`] does.

@@ -55,8 +55,12 @@ impl Switchboard {
         let spared = if collector.outlasts_its_time { ", and the guard spares it" } else { "" };
         let mut sentences = vec![format!("`{name}` is on{spared} {how_long}")];
         let costs = self.catalog.descriptions.get(&name).and_then(|it| it.costs.as_ref());
-        sentences
-            .extend(costs.map(|costs| format!("cost: {costs}. `systrace status` measures it")));
+        sentences.extend(costs.map(|costs| {
+            format!(
+                "cost: {costs}{}",
+                if collector.has_measured_cost() { ". `systrace status` measures it" } else { "" }
+            )
+        }));
         sentences.extend(collector.running.as_ref().and_then(|running| running.limit.clone()));
         sentences.extend(refused.first().map(|(_, reason)| format!("not everywhere: {reason}")));
         let is_probed =

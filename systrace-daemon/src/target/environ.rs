@@ -40,11 +40,11 @@ impl LiveEnvironment {
         }
         let in_file = |mapping: &Mapping| {
             let library = target.library(mapping, libraries).ok()?;
-            let elf = Elf::open(&library.file).ok()?;
             let is_environ = |name: &[u8]| matches!(name, b"environ" | b"__environ");
-            let symbol =
-                (*symbols.entry(library.id).or_insert_with(|| elf.variable(is_environ).ok()?))?;
-            Some(elf.load_bias(mapping.addresses.start, mapping.offset)?.wrapping_add(symbol))
+            let symbol = (*symbols
+                .entry(library.id)
+                .or_insert_with(|| Elf::open(&library.file).ok()?.variable(is_environ).ok()?))?;
+            Some(mapping.bias(&library)?.wrapping_add(symbol))
         };
         // A program that refers to the variable has its own copy, and libc then uses that one.
         let is_program = target.is_program();

@@ -4,6 +4,7 @@
 //! of its own, and the recorder never waits for it.
 
 mod links;
+mod messages;
 mod placing;
 mod probes;
 mod python;
@@ -19,24 +20,22 @@ use std::{
 };
 
 pub use links::Tally;
+pub use messages::{Finding, Notice, status};
 pub use placing::Outcome;
 pub use probes::{Prober, Selection};
 pub use python::Pythons;
 pub use ranks::{Activity, Identity};
-use systrace_timeline::{
-    Event, Kind, RESIDENT_MEMORY,
-    proto::{CollectorStatus, collector_status::State, process::Part},
-};
+use systrace_timeline::proto::{CollectorStatus, process::Part};
 
 use self::{
+    messages::{Answer, readings},
     probes::Probed,
     python::{Occasion, Watched},
     ranks::{Evidence, Family},
 };
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Catalog, MEMORY, PAGING, Pattern},
-    clock,
+    catalog::{Catalog, Pattern},
     collectors::Functions,
     target::{LiveEnvironment, Mapping, Target},
 };
@@ -51,43 +50,6 @@ const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that a launcher has numbered gets to that call before long.
 const SPAWN_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REMEMBERED_FILES: usize = 4096;
-
-/// From the recorder. Processes go by their ids.
-pub enum Notice {
-    /// The handle is missing if the process was gone too soon.
-    Appeared {
-        id: u32,
-        parent: Option<u32>,
-        target: Option<Arc<Target>>,
-    },
-    Execed(u32),
-    Active(u32, Activity),
-    ThreadStarted(u32),
-    /// A watched code object at this address.
-    CodeFreed(u32, u64),
-    Exited(u32),
-    /// From the switchboard.
-    Selected(Selection),
-    /// Likewise: it wants the outcomes of the collector with this number, once its probes are set.
-    Ask(usize, Answer),
-}
-
-type Answer = Box<dyn FnOnce(Vec<Outcome>) + Send>;
-
-/// To the recorder.
-pub enum Finding {
-    Identity {
-        id: u32,
-        name: String,
-        identity: Identity,
-    },
-    Status(CollectorStatus),
-    Functions(u32, Functions),
-    /// A counter of the process that it names.
-    Reading(Event),
-    /// `/proc` shows that it has exited.
-    Gone(u32),
-}
 
 struct Tracked {
     target: Arc<Target>,
@@ -369,39 +331,6 @@ impl Tracker {
             self.family.update(id, evidence);
             self.family_changed = true;
         }
-    }
-}
-
-fn readings(id: u32, target: &Target, selection: &Selection) -> impl Iterator<Item = Event> {
-    let resident = selection.is_on(MEMORY).then(|| target.resident_bytes()).flatten();
-    let faults = selection.is_on(PAGING).then(|| target.faults()).flatten();
-    let all = [
-        (RESIDENT_MEMORY, "bytes", resident),
-        ("minor faults", "count", faults.map(|[minor, _]| minor)),
-        ("major faults", "count", faults.map(|[_, major]| major)),
-    ];
-    all.into_iter().filter_map(move |(name, unit, value)| {
-        let kind = Kind::Counter { value: value? as f64, unit: unit.into() };
-        Some(Event::new(id, 0, clock::now_ns(), name.into(), kind))
-    })
-}
-
-/// Process 0 stands for all.
-pub fn status(
-    process: u32,
-    collector: &str,
-    subject: &str,
-    (state, reason): (State, String),
-) -> CollectorStatus {
-    let (collector, subject, state) = (collector.into(), subject.into(), state.into());
-    CollectorStatus {
-        process,
-        collector,
-        subject,
-        state,
-        reason,
-        since_ns: clock::now_ns(),
-        late: false,
     }
 }
 

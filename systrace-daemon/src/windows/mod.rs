@@ -2,7 +2,6 @@
 
 pub mod counters;
 pub mod ftrace;
-mod trace_line;
 
 use std::{
     io,

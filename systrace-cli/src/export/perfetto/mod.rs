@@ -28,6 +28,7 @@ use crate::{
     filter::Filter,
     heaps::Heaps,
     json_name,
+    labels::thread_name,
 };
 
 /// The end of a slice that Perfetto shows as not ended.
@@ -157,7 +158,10 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         });
         let numbered =
             step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
-        let name = numbered.as_deref().unwrap_or(&event.name);
+        let holder = event
+            .arg(arg::HOLDS)
+            .map(|_| format!("{} {}", thread_name(job, process, event.tid), event.tid));
+        let name = numbered.as_deref().or(holder.as_deref()).unwrap_or(&event.name);
         let stack = event.stack.as_ref();
         let label = |category| Label {
             name,

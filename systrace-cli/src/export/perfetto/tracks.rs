@@ -17,7 +17,6 @@ use super::{
     packets::Packets,
     schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor},
 };
-
 use crate::{
     feed::{ProcessKey, process_key},
     labels::thread_name,

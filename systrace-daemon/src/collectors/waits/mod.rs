@@ -322,3 +322,6 @@ impl Wait {
         Output::Claim(span.ended(End::Returned, Some(end_ns)))
     }
 }
+
+#[cfg(test)]
+mod tests;

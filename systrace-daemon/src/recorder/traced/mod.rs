@@ -1,34 +1,31 @@
 //! One process on its way into the recording: its collectors, its ledger and its losses.
 
+mod counts;
+mod outputs;
+
 use std::{ops::Range, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::process::{COUNTERS, Followed};
 use systrace_timeline::{
-    End, Event, Kind, Role, SEQUENCE_NUMBERS, Writer,
+    End, Event, Kind, Writer,
     ledger::Ledger,
-    proto::{
-        LedgerRow, Loss, Process, Thread, collector_status::State, loss::Cause, process::Part,
-    },
+    proto::{LedgerRow, Process},
 };
 
 use super::outbox::{self, Outbox};
 use crate::{
-    catalog::{COLLECTIVES, Catalog, Pattern, SCHED, STAGES},
+    catalog::{Catalog, SCHED, STAGES},
     clock,
     collectors::{Collectors, Context, Functions, Output, Settings},
-    control::Usage,
     kernel::{KernelEvent, Payload},
     stacks::{Capture, Familiar, Stacks, Tick, Ticket},
     target::{Image, Target},
-    tracker::{Activity, status},
+    tracker::Activity,
 };
 
 /// Stacks whose events have yet to come. Each CPU can be sending a few at once.
 const MAX_CAPTURES: usize = 1024;
-
-const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
-    communicators were made unseen or events were lost";
 
 /// What all processes share.
 pub struct Shared {
@@ -186,63 +183,6 @@ impl Traced {
         self.record_outputs(shared);
     }
 
-    /// Adds to `usages` what `counters` add.
-    pub fn meter(&mut self, counters: &Followed, usages: &mut [Usage; COUNTERS]) {
-        let before = std::mem::replace(&mut self.metered, *counters);
-        for (number, usage) in usages.iter_mut().enumerate() {
-            let add = |sum: &mut u32, now: &[u32], then: &[u32]| {
-                *sum = sum.saturating_add(now[number].wrapping_sub(then[number]));
-            };
-            add(&mut usage.hits, &counters.hits, &before.hits);
-            add(&mut usage.spent_ns, &counters.spent_ns, &before.spent_ns);
-            add(&mut usage.lost, &counters.lost, &before.lost);
-        }
-    }
-
-    /// Records what `counters` add. All events from before they were read must be handled.
-    pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
-        self.notice_drops(counters.drops as u32, read_ns, shared);
-        let Some(blind) = self.blind.clone().filter(|_| counters.drops > self.counted.drops) else {
-            return;
-        };
-        let counts = counters
-            .lost
-            .iter()
-            .zip(self.counted.lost)
-            .map(|(now, before)| u64::from(now.wrapping_sub(before)));
-        let mut lost: Vec<_> = shared
-            .catalog
-            .collectors
-            .iter()
-            .cloned()
-            .zip(counts)
-            .filter(|&(_, count)| count > 0)
-            .collect();
-        if lost.is_empty() {
-            lost.push((String::new(), 0));
-        }
-        for (collector, count) in lost {
-            let (process, cause) = (self.process.id, Cause::RingFull.into());
-            shared.lost += count;
-            shared.writer.facts().losses.push(Loss {
-                process,
-                collector,
-                cause,
-                count,
-                start_ns: blind.start,
-                end_ns: blind.end,
-            });
-        }
-        self.counted = *counters;
-        if self.drops_seen == counters.drops as u32 {
-            self.blind = None;
-            // A thread that is stuck would send no event to show it again.
-            if !self.has_exited() {
-                self.adopt_threads(shared);
-            }
-        }
-    }
-
     /// Brings the ledger up to `now_ns`, and returns the spans in flight.
     pub fn advance(&mut self, now_ns: u64, shared: &mut Shared) -> Vec<Event> {
         if self.has_exited() {
@@ -300,22 +240,6 @@ impl Traced {
         shared.outbox.process(self.process.clone(), &mut shared.writer);
     }
 
-    /// Any span in flight may have ended among dropped events, and its handle be in use again.
-    fn notice_drops(&mut self, drops: u32, time_ns: u64, shared: &mut Shared) {
-        // Another thread's event can bring an older count.
-        if drops.wrapping_sub(self.drops_seen).cast_signed() > 0 {
-            let gap = self.seen_until_ns..time_ns.max(self.seen_until_ns);
-            self.drops_seen = drops;
-            self.blind = Some(self.blind.as_ref().map_or(gap.start, |blind| blind.start)..gap.end);
-            if !self.has_exited() {
-                self.interrupt_ledger(gap, shared);
-                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
-                self.record_outputs(shared);
-            }
-        }
-        self.seen_until_ns = self.seen_until_ns.max(time_ns);
-    }
-
     fn interrupt_ledger(&mut self, gap: Range<u64>, shared: &mut Shared) -> Vec<Event> {
         let in_flight = self.collectors.in_flight(&shared.catalog);
         let rows = self.ledger.interrupt(gap.start, gap.end, &in_flight);
@@ -330,69 +254,5 @@ impl Traced {
             .facts()
             .rows
             .extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
-    }
-
-    fn record_outputs(&mut self, shared: &mut Shared) {
-        for output in self.outputs.drain(..) {
-            match output {
-                Output::Began { role, tid, .. } => {
-                    self.activity = self.activity.max(match role {
-                        Role::Optimizer => Activity::Steps,
-                        Role::Collective => Activity::Communicates,
-                        _ => Activity::None,
-                    });
-                    self.ledger.began(role, tid);
-                }
-                Output::Event(event) => {
-                    self.ledger.ended(&event);
-                    shared.writer.event(event);
-                }
-                Output::Stacked(event, stack) => {
-                    self.ledger.ended(&event);
-                    shared.outbox.event(event, stack, &mut shared.writer);
-                }
-                Output::Aside(event, Some(stack)) => {
-                    shared.outbox.event(event, stack, &mut shared.writer)
-                }
-                Output::Aside(event, None) => shared.writer.event(event),
-                Output::Claim(span) => self.ledger.ended(&span),
-                Output::RankTotal { name, amount, time_ns }
-                    if self.process.part() == Part::Worker =>
-                {
-                    shared.totals.push((self.process.lead, name, amount, time_ns));
-                }
-                Output::Total { name, amount, time_ns }
-                | Output::RankTotal { name, amount, time_ns } => {
-                    self.ledger.add(name, amount, time_ns);
-                }
-                Output::File(total) => shared.writer.facts().files.push(total),
-                Output::Stepped { tid, time_ns } => {
-                    self.activity = Activity::Steps;
-                    self.ledger.step_call_ended(tid, time_ns);
-                }
-                Output::Missed { collector, cause, count, during } => {
-                    let (process, collector, cause) =
-                        (self.process.id, collector.into(), cause.into());
-                    let Range { start: start_ns, end: end_ns } = during;
-                    shared.outbox.loss(Loss { process, collector, cause, count, start_ns, end_ns });
-                }
-                Output::EstimatesSequence => {
-                    let outcome = (State::Attached, ESTIMATED_SEQUENCE.into());
-                    let status = status(self.process.id, COLLECTIVES, SEQUENCE_NUMBERS, outcome);
-                    shared.writer.facts().statuses.push(status);
-                }
-                Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
-                Output::ThreadNamed { tid, name } => {
-                    if Pattern::any(&shared.catalog.backward_threads, name.as_bytes()) {
-                        self.ledger.add_helper(tid);
-                    }
-                    shared.writer.facts().threads.push(Thread {
-                        process: self.process.id,
-                        tid,
-                        name: name.to_string(),
-                    });
-                }
-            }
-        }
     }
 }

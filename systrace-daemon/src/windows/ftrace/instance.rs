@@ -1,78 +1,35 @@
-//! The `ftrace` window: the kernel's tracepoints and functions, in a tracefs instance of its own.
+//! Making, setting up and removing a tracefs instance.
 
 use std::{
     collections::BTreeSet,
     fs::{self, File, OpenOptions},
-    io::{self, BufRead as _, BufReader, Write as _},
+    io::{self, BufReader, Write as _},
     os::{
         fd::{AsRawFd as _, OwnedFd},
         unix::fs::OpenOptionsExt as _,
     },
     path::PathBuf,
-    thread,
-    time::Duration,
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use foldhash::HashMap;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
-use systrace_timeline::{
-    End, Event, Kind, Role, arg,
-    proto::{Loss, loss::Cause},
-};
 
-use super::{
-    Outlet, Running,
-    trace_line::{self, Line, Record},
-};
-use crate::{
-    catalog::{FTRACE, Pattern},
-    clock,
-    kernel::host,
-    recorder::News,
-};
+use super::{Settings, Tracer};
+use crate::{catalog::Pattern, clock, kernel::host};
 
 const PREFIX: &str = "systrace-";
 const OPTIONS: &str = "event-fork function-fork context-info nolatency-format norecord-tgid noraw nohex \
     nobin nosym-offset nosym-addr nostacktrace nouserstacktrace";
-const REST: Duration = Duration::from_millis(20);
-const BATCH: usize = 2048;
-const MAX_THREADS: usize = 1 << 16;
 const MAX_BUFFERS_KB: u64 = 2 << 20;
-
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub events: Vec<String>,
-    pub functions: Vec<String>,
-    pub tracer: Option<Tracer>,
-    /// All, if it is empty.
-    pub cpus: BTreeSet<u16>,
-    pub scope: Scope,
-    pub buffer_kb: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tracer {
-    Function,
-    Graph,
-}
-
-#[derive(Clone, Debug, Default)]
-pub enum Scope {
-    #[default]
-    Job,
-    Processes(BTreeSet<u32>),
-    Host,
-}
 
 /// A mount that is attached nowhere, so the host's own stay as they are.
 struct Tracefs(OwnedFd);
 
 /// It is removed when this is dropped.
-struct Instance {
-    path: PathBuf,
+pub struct Instance {
+    pub path: PathBuf,
     /// While this is open, the kernel lets no one remove the instance.
-    pipe: Option<BufReader<File>>,
+    pub pipe: Option<BufReader<File>>,
     _mount: Tracefs,
 }
 
@@ -98,29 +55,12 @@ pub fn remove_leftovers() {
     }
 }
 
-pub fn open(settings: &Settings, outlet: Outlet) -> Result<Running> {
-    ensure!(
-        host::pid_namespace().is_none(),
-        "ftrace numbers tasks as the host does. Run the daemon in the host's pid namespace"
-    );
-    let mut instance = Instance::create().context("no tracefs instance can be made")?;
-    instance.configure(settings)?;
-    let (scope, switch) = (settings.scope.clone(), instance.path.join("tracing_on"));
-    let mut running = outlet.spawn(FTRACE, move |outlet| {
-        if let Err(error) = instance.record(&scope, &outlet) {
-            log::warn!("ftrace has stopped: {error:#}");
-        }
-    })?;
-    running.switch_off = Some(Box::new(|| drop(append(switch, "0"))));
-    Ok(running)
-}
-
-fn append(path: PathBuf, text: &str) -> io::Result<()> {
+pub fn append(path: PathBuf, text: &str) -> io::Result<()> {
     OpenOptions::new().append(true).open(path)?.write_all(text.as_bytes())
 }
 
 impl Instance {
-    fn create() -> io::Result<Self> {
+    pub fn create() -> io::Result<Self> {
         let mount = Tracefs::mount()?;
         let path =
             mount.instances().join(format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns()));
@@ -138,11 +78,11 @@ impl Instance {
         Ok(())
     }
 
-    fn write(&self, file: &str, text: &str) -> io::Result<()> {
+    pub fn write(&self, file: &str, text: &str) -> io::Result<()> {
         append(self.path.join(file), text)
     }
 
-    fn configure(&mut self, settings: &Settings) -> Result<()> {
+    pub fn configure(&mut self, settings: &Settings) -> Result<()> {
         self.write("tracing_on", "0")?;
         self.write("trace_clock", "boot")?;
         // An instance starts with the host's options.
@@ -208,68 +148,6 @@ impl Instance {
         }
         Ok(())
     }
-
-    fn record(mut self, scope: &Scope, outlet: &Outlet) -> Result<()> {
-        // An empty filter would let the whole host through.
-        while outlet.roster.all().is_empty() && outlet.is_open() {
-            thread::sleep(REST);
-        }
-        if !matches!(scope, Scope::Host) {
-            let is_wanted = |pid| !matches!(scope, Scope::Processes(pids) if !pids.contains(&pid));
-            let all = outlet.roster.all();
-            let tids = all.iter().filter(|(_, it)| is_wanted(it.pid)).flat_map(|(_, it)| it.tids());
-            let tids: String = tids.map(|tid| format!("{tid} ")).collect();
-            ensure!(!tids.is_empty(), "its processes are gone");
-            self.write("set_event_pid", &tids)?;
-            // A kernel without function tracers has no such file.
-            let _ = self.write("set_ftrace_pid", &tids);
-        }
-        self.write("tracing_on", "1")?;
-        let mut owners = HashMap::default();
-        while outlet.is_open() {
-            if !self.read(&mut owners, outlet) {
-                thread::sleep(REST);
-            }
-        }
-        self.write("tracing_on", "0")?;
-        while self.read(&mut owners, outlet) {}
-        Ok(())
-    }
-
-    /// Returns whether there may be more.
-    fn read(&mut self, owners: &mut HashMap<u32, Option<u32>>, outlet: &Outlet) -> bool {
-        let (all, mut events, mut bytes) = (outlet.roster.all(), Vec::new(), Vec::new());
-        let Some(pipe) = &mut self.pipe else { return false };
-        let (mut lines, began_ns) = (0, clock::now_ns());
-        while lines < BATCH && pipe.read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
-            match trace_line::parse(String::from_utf8_lossy(&bytes).trim_end()) {
-                Some(Line::Record(record)) => {
-                    if owners.len() >= MAX_THREADS {
-                        owners.clear();
-                    }
-                    let find =
-                        || all.iter().find(|(_, it)| it.has_thread(record.tid)).map(|&(id, _)| id);
-                    let owner = *owners.entry(record.tid).or_insert_with(find);
-                    events.push(event(&record, owner, all.first().map_or(1, |&(id, _)| id)));
-                }
-                Some(Line::Lost(count)) => outlet.send(News::Lost(Loss {
-                    collector: FTRACE.into(),
-                    cause: Cause::FtraceFull.into(),
-                    count,
-                    start_ns: events.last().map_or(began_ns, |event| event.start_ns).min(began_ns),
-                    end_ns: began_ns,
-                    process: 0,
-                })),
-                None => {}
-            }
-            bytes.clear();
-            lines += 1;
-        }
-        if !events.is_empty() {
-            outlet.send(News::Events(events));
-        }
-        lines == BATCH
-    }
 }
 
 impl Drop for Instance {
@@ -279,26 +157,6 @@ impl Drop for Instance {
             log::warn!("a tracefs instance is left until the next daemon starts: {error}");
         }
     }
-}
-
-/// One of a task that is not the job's goes on the `first` process, and on no thread.
-fn event(record: &Record<'_>, owner: Option<u32>, first: u32) -> Event {
-    let (process, tid) = owner.map_or((first, 0), |process| (process, record.tid));
-    let (name, start_ns) = (record.name.into(), record.time_ns);
-    let mut event = match record.duration_ns {
-        Some(duration_ns) => Event::open_span(process, tid, start_ns, name, Role::Api)
-            .ended(End::Returned, Some(start_ns.saturating_add(duration_ns))),
-        None => Event::new(process, tid, start_ns, name, Kind::Instant { size: None }),
-    };
-    event.set(arg::CPU, u64::from(record.cpu));
-    if !record.detail.is_empty() {
-        event.set("detail", record.detail);
-    }
-    if owner.is_none() {
-        event.set("task", record.task);
-        event.set("task_tid", u64::from(record.tid));
-    }
-    event
 }
 
 /// Words of 32 bits in hexadecimal, the highest first.

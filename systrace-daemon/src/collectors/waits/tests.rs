@@ -1,0 +1,86 @@
+//! Blocks and wake-ups in, spans out.
+
+use bytemuck::Zeroable as _;
+use systrace_common::{
+    event::{Header, Neighbour},
+    python::Memory,
+    wait::Syscall,
+};
+
+use super::*;
+
+const SCHEDULED: Payload<'_> =
+    Payload::Scheduled { previous: &Neighbour { pid: 0, tid: 0, name: [0; _] } };
+
+/// Each stall has its cause, its address, and when it blocks and when it runs again. Returns the
+/// recorded spans, and the time that the ledger gets.
+fn play(stalls: &[(Cause, u64, u64, u64)]) -> (Vec<(String, u64, u64)>, u64) {
+    let (catalog, sched) = (Catalog::load(&[]).unwrap(), Sched::new(1));
+    let (mut waits, mut out) = (Waits::new(1, 1), Vec::new());
+    let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
+    let mut context = Context { catalog: &catalog, python: None, stack, ask, shortest_ns: &[0; _] };
+    for &(cause, address, blocked_ns, woken_ns) in stalls {
+        let at = |time_ns| Header { time_ns, pid: 1, tid: 1, ..Header::zeroed() };
+        let stall = Stall { header: at(blocked_ns), address, cause, owner: 0 };
+        let holder = Holder { header: at(blocked_ns), pid: 1, tid: 2 };
+        for (time_ns, payload) in [
+            (blocked_ns, Payload::Stall(&stall)),
+            (blocked_ns, Payload::Holder(&holder)),
+            (woken_ns, SCHEDULED),
+        ] {
+            let event = KernelEvent { header: at(time_ns), payload };
+            waits.handle(&event, Some(&sched), &mut context, &mut out);
+        }
+    }
+    waits.flush(u64::MAX, &catalog, &mut out);
+    let described = |span: &Event| (span.name.to_string(), span.start_ns, span.end_ns().unwrap());
+    let claimed = |output: &Output| match output {
+        Output::Claim(span) | Output::Stacked(span, _) => span.end_ns().unwrap() - span.start_ns,
+        _ => 0,
+    };
+    (out.iter().filter_map(Output::event).map(described).collect(), out.iter().map(claimed).sum())
+}
+
+#[test]
+fn timeouts_on_the_gil_are_one_wait_until_it_changes_hands() {
+    let (spans, claimed) =
+        play(&[(Cause::GIL, 7, 0, 50), (Cause::GIL, 7, 60, 100), (Cause::GIL, 8, 110, 120)]);
+    assert_eq!((spans, claimed), (vec![("GIL".into(), 0, 100), ("GIL".into(), 110, 120)], 100));
+}
+
+#[test]
+fn faults_that_lie_apart_and_waits_for_one_lock_stay_apart() {
+    let later = 10 + BRIEF_NS;
+    assert_eq!(play(&[(Cause::FAULT, 0, 0, 10), (Cause::FAULT, 0, later, later + 1)]).0.len(), 2);
+    assert_eq!(play(&[(Cause::MUTEX, 8, 0, 10), (Cause::MUTEX, 8, 11, 20)]).0.len(), 2);
+}
+
+#[test]
+fn a_semaphore_without_a_stack_is_not_called_contention() {
+    assert_eq!(play(&[(Cause::SEMAPHORE, 8, 0, 10)]), (Vec::new(), 0));
+}
+
+#[test]
+fn futexes_are_told_apart_by_what_they_hold() {
+    struct Words([u64; 2]);
+    impl Memory for Words {
+        fn word(&self, address: u64) -> u64 {
+            self.0[address as usize / 8]
+        }
+    }
+    let (wait, wait_until, private) = (0, 9, 128);
+    for (operation, expected, words, lock) in [
+        (wait, 2, [2, 77], Some((Cause::MUTEX, 77))),
+        (wait_until, 2, [2, 77], Some((Cause::MUTEX, 77))),
+        (wait, 1 << 31 | 77, [0, 0], Some((Cause::MUTEX, 77))),
+        (wait_until, 2, [2, 0], Some((Cause::RWLOCK, 0))),
+        (wait_until, 0, [1 << 32, 128], Some((Cause::SEMAPHORE, 0))),
+        // A condition variable, a join, and a C++ future.
+        (wait_until, 0, [0, 0], None),
+        (wait_until, 4242, [4242, 0], None),
+        (wait, 1 << 31, [0, 0], None),
+    ] {
+        let call = Syscall { arguments: [0, operation | private, expected], number: 0 };
+        assert_eq!(call.lock(&Words(words)), lock);
+    }
+}

@@ -1,0 +1,85 @@
+//! What the kernel counts of a process: its dropped events, and what its probes cost.
+
+use systrace_common::process::{COUNTERS, Followed};
+use systrace_timeline::{
+    End,
+    proto::{Loss, loss::Cause},
+};
+
+use super::{Shared, Traced};
+use crate::control::Usage;
+
+impl Traced {
+    /// Adds to `usages` what `counters` add.
+    pub fn meter(&mut self, counters: &Followed, usages: &mut [Usage; COUNTERS]) {
+        let before = std::mem::replace(&mut self.metered, *counters);
+        for (number, usage) in usages.iter_mut().enumerate() {
+            let add = |sum: &mut u32, now: &[u32], then: &[u32]| {
+                *sum = sum.saturating_add(now[number].wrapping_sub(then[number]));
+            };
+            add(&mut usage.hits, &counters.hits, &before.hits);
+            add(&mut usage.spent_ns, &counters.spent_ns, &before.spent_ns);
+            add(&mut usage.lost, &counters.lost, &before.lost);
+        }
+    }
+
+    /// Records what `counters` add. All events from before they were read must be handled.
+    pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
+        self.notice_drops(counters.drops as u32, read_ns, shared);
+        let Some(blind) = self.blind.clone().filter(|_| counters.drops > self.counted.drops) else {
+            return;
+        };
+        let counts = counters
+            .lost
+            .iter()
+            .zip(self.counted.lost)
+            .map(|(now, before)| u64::from(now.wrapping_sub(before)));
+        let mut lost: Vec<_> = shared
+            .catalog
+            .collectors
+            .iter()
+            .cloned()
+            .zip(counts)
+            .filter(|&(_, count)| count > 0)
+            .collect();
+        if lost.is_empty() {
+            lost.push((String::new(), 0));
+        }
+        for (collector, count) in lost {
+            let (process, cause) = (self.process.id, Cause::RingFull.into());
+            shared.lost += count;
+            shared.writer.facts().losses.push(Loss {
+                process,
+                collector,
+                cause,
+                count,
+                start_ns: blind.start,
+                end_ns: blind.end,
+            });
+        }
+        self.counted = *counters;
+        if self.drops_seen == counters.drops as u32 {
+            self.blind = None;
+            // A thread that is stuck would send no event to show it again.
+            if !self.has_exited() {
+                self.adopt_threads(shared);
+            }
+        }
+    }
+
+    /// Any span in flight may have ended among dropped events, and its handle be in use again.
+    pub(super) fn notice_drops(&mut self, drops: u32, time_ns: u64, shared: &mut Shared) {
+        // Another thread's event can bring an older count.
+        if drops.wrapping_sub(self.drops_seen).cast_signed() > 0 {
+            let gap = self.seen_until_ns..time_ns.max(self.seen_until_ns);
+            self.drops_seen = drops;
+            self.blind = Some(self.blind.as_ref().map_or(gap.start, |blind| blind.start)..gap.end);
+            if !self.has_exited() {
+                self.interrupt_ledger(gap, shared);
+                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
+                self.record_outputs(shared);
+            }
+        }
+        self.seen_until_ns = self.seen_until_ns.max(time_ns);
+    }
+}

@@ -1,0 +1,84 @@
+//! Handing what collectors give out to the ledger and the writer.
+
+use std::ops::Range;
+
+use systrace_timeline::{
+    Role, SEQUENCE_NUMBERS,
+    proto::{Loss, Thread, collector_status::State, process::Part},
+};
+
+use super::{Shared, Traced};
+use crate::{
+    catalog::{COLLECTIVES, Pattern},
+    collectors::Output,
+    tracker::{Activity, status},
+};
+
+const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
+    communicators were made unseen or events were lost";
+
+impl Traced {
+    pub(super) fn record_outputs(&mut self, shared: &mut Shared) {
+        for output in self.outputs.drain(..) {
+            match output {
+                Output::Began { role, tid, .. } => {
+                    self.activity = self.activity.max(match role {
+                        Role::Optimizer => Activity::Steps,
+                        Role::Collective => Activity::Communicates,
+                        _ => Activity::None,
+                    });
+                    self.ledger.began(role, tid);
+                }
+                Output::Event(event) => {
+                    self.ledger.ended(&event);
+                    shared.writer.event(event);
+                }
+                Output::Stacked(event, stack) => {
+                    self.ledger.ended(&event);
+                    shared.outbox.event(event, stack, &mut shared.writer);
+                }
+                Output::Aside(event, Some(stack)) => {
+                    shared.outbox.event(event, stack, &mut shared.writer)
+                }
+                Output::Aside(event, None) => shared.writer.event(event),
+                Output::Claim(span) => self.ledger.ended(&span),
+                Output::RankTotal { name, amount, time_ns }
+                    if self.process.part() == Part::Worker =>
+                {
+                    shared.totals.push((self.process.lead, name, amount, time_ns));
+                }
+                Output::Total { name, amount, time_ns }
+                | Output::RankTotal { name, amount, time_ns } => {
+                    self.ledger.add(name, amount, time_ns);
+                }
+                Output::File(total) => shared.writer.facts().files.push(total),
+                Output::Stepped { tid, time_ns } => {
+                    self.activity = Activity::Steps;
+                    self.ledger.step_call_ended(tid, time_ns);
+                }
+                Output::Missed { collector, cause, count, during } => {
+                    let (process, collector, cause) =
+                        (self.process.id, collector.into(), cause.into());
+                    let Range { start: start_ns, end: end_ns } = during;
+                    shared.outbox.loss(Loss { process, collector, cause, count, start_ns, end_ns });
+                }
+                Output::EstimatesSequence => {
+                    let outcome = (State::Attached, ESTIMATED_SEQUENCE.into());
+                    let status = status(self.process.id, COLLECTIVES, SEQUENCE_NUMBERS, outcome);
+                    shared.writer.facts().statuses.push(status);
+                }
+                Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
+                Output::ThreadNamed { tid, name } => {
+                    if Pattern::any(&shared.catalog.backward_threads, name.as_bytes()) {
+                        self.ledger.add_helper(tid);
+                    }
+                    shared.writer.facts().threads.push(Thread {
+                        process: self.process.id,
+                        tid,
+                        name: name.to_string(),
+                    });
+                }
+            }
+        }
+    }
+}
