@@ -187,13 +187,14 @@ def test_in_qemu(architecture, version, tmp_path):
     output_of("sh", "-c", "find . | cpio --quiet -o -H newc >../initramfs", cwd=root)
 
     screen = run(
+        *("timeout", "400"),
         *(f"qemu-system-{architecture}", *machine, "-accel", "tcg", "-m", "1G", "-smp", "2"),
         *("-nic", "none", "-nographic", "-no-reboot", *disk * is_recent),
         *("-kernel", parts / f"vmlinuz-{version}", "-initrd", tmp_path / "initramfs"),
-        *("-append", f"console={console} loglevel=1 panic=-1 TRACER={tracer}"),
+        *("-append", f"console={console} loglevel=3 oops=panic panic=-1 TRACER={tracer}"),
         input="",
         errors="replace",
-        timeout=400,
+        timeout=None,
     ).stdout
     assert re.search(rf"status 0 on {version}\.\S+ {architecture}", screen), screen
     archive = bytes.fromhex(screen.partition("BEGIN\n")[2].partition("\nEND\n")[0])

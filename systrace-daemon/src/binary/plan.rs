@@ -97,6 +97,7 @@ impl Planner<'_> {
             for symbol in matching {
                 let name = String::from_utf8_lossy(&symbol.name);
                 match self.function(&symbol, &name, probe, &mut plan) {
+                    Err(_) if probe.may_fail => {}
                     Err(_) if matches!(probe.place, Place::Selected { .. }) => {
                         plan.left_out.push(name.into())
                     }

@@ -193,6 +193,7 @@ impl Catalog {
                     site: Site::default(),
                     locations: Vec::new(),
                     runtime: None,
+                    may_fail: false,
                 };
                 self.add_group(Group {
                     collector: Some(API.into()),

@@ -32,6 +32,8 @@ pub struct Probe {
     pub locations: Vec<Location>,
     /// Its group's [`Runtime`], with the group's index.
     pub runtime: Option<(usize, Runtime)>,
+    /// Its group does without those of its functions that cannot be probed.
+    pub may_fail: bool,
 }
 
 #[derive(Debug)]
@@ -321,6 +323,6 @@ impl Probe {
     /// Whether its group still tells the truth without it. A vendor's functions come and go with
     /// its versions.
     pub fn is_optional(&self) -> bool {
-        matches!(self.action, Action::Label) || self.runtime.is_some()
+        matches!(self.action, Action::Label) || self.runtime.is_some() || self.may_fail
     }
 }

@@ -24,6 +24,8 @@ pub struct Written {
     architecture: Option<Architecture>,
     #[serde(default)]
     returns_object: bool,
+    #[serde(default)]
+    optional: bool,
     name: Option<Arc<str>>,
     role: Option<Role>,
     end: Option<End>,
@@ -143,7 +145,16 @@ impl Written {
             }
         };
         let (name, locations) = (self.name, fields.locations);
-        Ok(Some(Probe { place, action, name, args, site, locations, runtime: None }))
+        Ok(Some(Probe {
+            place,
+            action,
+            name,
+            args,
+            site,
+            locations,
+            runtime: None,
+            may_fail: self.optional,
+        }))
     }
 
     /// Takes the keys that it uses, so that whatever is left is one too many. Also returns where

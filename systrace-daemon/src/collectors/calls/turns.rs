@@ -12,6 +12,10 @@ pub struct Turns {
 impl Turns {
     /// A release that the compiler has inlined has no probe, so that turn ends with the next.
     pub fn acquire(&mut self, mut span: Event, time_ns: u64, out: &mut Vec<Output>) {
+        // One function that acquires can call another.
+        if self.current.as_ref().is_some_and(|current| current.tid == span.tid) {
+            return;
+        }
         self.current.iter_mut().for_each(|unreleased| unreleased.estimated = true);
         self.end(End::Returned, Some(time_ns), out);
         span.start_ns = time_ns;
