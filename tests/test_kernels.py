@@ -186,9 +186,11 @@ def test_in_qemu(architecture, version, tmp_path):
     (root / "init").chmod(0o755)
     output_of("sh", "-c", "find . | cpio --quiet -o -H newc >../initramfs", cwd=root)
 
+    # An x86 kernel patches its own code for each probe, which emulated CPUs had best take in turns.
+    accelerator = "tcg,thread=single" if architecture == "x86_64" else "tcg"
     screen = run(
         *("timeout", "400"),
-        *(f"qemu-system-{architecture}", *machine, "-accel", "tcg", "-m", "1G", "-smp", "2"),
+        *(f"qemu-system-{architecture}", *machine, "-accel", accelerator, "-m", "1G", "-smp", "2"),
         *("-nic", "none", "-nographic", "-no-reboot", *disk * is_recent),
         *("-kernel", parts / f"vmlinuz-{version}", "-initrd", tmp_path / "initramfs"),
         *("-append", f"console={console} loglevel=3 oops=panic panic=-1 TRACER={tracer}"),
