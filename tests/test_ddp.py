@@ -103,12 +103,13 @@ def test_the_ledger_adds_up_and_shows_who_waits(ddp):
 
 def test_running_is_the_time_that_no_wait_took(ddp):
     pid = ddp.logs[1][0]["pid"]
-    # A wait for the GIL can span several sleeps, and the moments between them are running.
-    roles = {"off_cpu", "run_queue", "data", "peer_wait", "device_wait"}
-    roles |= {"gc", "lock_wait", "io", "paging"}
+    # Waits for the GIL, locks and files claim only their sleeps, which `off_cpu` covers.
+    roles = {"off_cpu", "run_queue", "data", "peer_wait", "gc"}
     waits = [span for span in select(ddp.events, tid=pid) if span["role"] in roles]
     # A wait whose end the kernel left out is placed after the ledger may have passed it.
     inexact = {span["step"] for span in waits if span["estimated"] or not span["end_ns"]}
+    # Reclaim claims time on the CPU too.
+    inexact |= {span["step"] for span in select(ddp.events, tid=pid, role="paging")}
     waits = [span for span in waits if span["end_ns"]]
     steps = [step for step, _ in logged_steps(ddp, 1)]
     steps = [step for step in steps if not {step["step"], step["step"] - 1} & inexact]
