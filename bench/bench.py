@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import accuracy
 import allocations
 import bystander
 from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, row, stream
@@ -220,13 +221,17 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
-    parts = ["steps", "bystander", "allocations"]
+    parts = ["steps", "bystander", "allocations", "accuracy"]
     parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--seed", type=int, default=1, help="for the faults of `accuracy`")
+    parser.add_argument("--repeats", type=int, default=4, help="how often it has each fault")
+    parser.add_argument("--keep", type=Path, help="where it keeps, or finds, its recordings")
     arguments = parser.parse_args()
     rounds = max(arguments.rounds, 20)
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
-    print("| Measure | Result | At most |\n|---|---|---|")
+    if arguments.only != "accuracy":
+        print("| Measure | Result | At most |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())
         parts = [arguments.only] if arguments.only else parts
@@ -239,6 +244,8 @@ def main() -> None:
             bystander.measure(folders)
         if "allocations" in parts:
             allocations.measure(folders)
+        if "accuracy" in parts:
+            accuracy.measure(arguments.repeats, arguments.seed, arguments.keep or next(folders))
 
 
 if __name__ == "__main__":

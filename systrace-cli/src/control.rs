@@ -15,7 +15,7 @@ use serde::Serialize;
 use systrace_control::{ABSTRACT_PREFIX, Collector, Reply, Request, SOCKET_NAME, Status};
 use systrace_timeline::Printable;
 
-use crate::json_name;
+use crate::{json_name, top::Top};
 
 /// Probes can take long to attach.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -36,6 +36,13 @@ impl Daemon {
     pub fn status(&self) -> Result<StatusReport> {
         match self.ask(&Request::Status {})? {
             Reply::Status(status) => Ok(StatusReport(status)),
+            _ => bail!("the daemon answered another question"),
+        }
+    }
+
+    pub fn overview(&self) -> Result<Top> {
+        match self.ask(&Request::Top {})? {
+            Reply::Top(overview) => Ok(Top(overview)),
             _ => bail!("the daemon answered another question"),
         }
     }

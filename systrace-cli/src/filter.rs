@@ -45,7 +45,7 @@ fn ranks(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
         .ok_or("write ranks like 3, 0-3 or 0-3,8, the lower first")
 }
 
-fn steps(text: &str) -> Result<Range<u64>, &'static str> {
+pub fn steps(text: &str) -> Result<Range<u64>, &'static str> {
     let bound = |text: &str, if_empty| {
         if text.trim().is_empty() { Some(if_empty) } else { text.trim().parse().ok() }
     };

@@ -3,27 +3,13 @@
 use systrace_timeline::{
     Frame, Job, Language,
     proto::{Process, process::Part},
+    words::{file_name, from_own_line},
 };
-
-/// With its line, or else its place in its library.
-pub fn located(frame: &Frame) -> String {
-    let function = frame.function.as_deref().unwrap_or("(unknown)");
-    match frame {
-        Frame { file: Some(file), line: Some(line), .. } => format!("{function} ({file}:{line})"),
-        Frame { file: Some(file), .. } => format!("{function} ({file})"),
-        Frame { module: Some(module), offset: Some(offset), .. } => {
-            format!("{function} ({module}+{offset:#x})")
-        }
-        Frame { lang: Language::Kernel, .. } => format!("{function} (kernel)"),
-        Frame { lang: Language::Python, .. } => format!("{function} (Python)"),
-        _ => function.into(),
-    }
-}
 
 /// For adding up samples: Python by its line, and other code by its function.
 pub fn summed(frame: &Frame) -> String {
     match (frame.lang, &frame.function, &frame.module) {
-        (Language::Python, ..) | (_, None, None) => located(frame),
+        (Language::Python, ..) | (_, None, None) => frame.located(),
         (_, Some(function), _) => function.to_string(),
         (_, None, Some(module)) => format!("({})", file_name(module)),
     }
@@ -31,17 +17,7 @@ pub fn summed(frame: &Frame) -> String {
 
 /// The line that a user can change: the innermost that is in no installed package.
 pub fn culprit(stack: Option<&[Frame]>) -> String {
-    let stack = stack.unwrap_or_default();
-    let mut python = stack.iter().filter(|frame| frame.lang == Language::Python);
-    let is_installed = |file: &str| {
-        file.starts_with("<frozen ")
-            || ["/site-packages/", "/dist-packages/", "/lib/python"]
-                .iter()
-                .any(|part| file.contains(part))
-    };
-    let own =
-        python.clone().find(|frame| frame.file.as_deref().is_some_and(|file| !is_installed(file)));
-    own.or_else(|| python.next()).or(stack.first()).map_or("(no stack)".into(), located)
+    from_own_line(stack.unwrap_or_default()).first().map_or("(no stack)".into(), Frame::located)
 }
 
 /// Such as `rank 3`.
@@ -51,10 +27,6 @@ pub fn process(process: &Process) -> String {
         (_, Some(rank)) => format!("rank {}", rank.number),
         (_, None) => format!("process {} (pid {})", process.name, process.pid),
     }
-}
-
-pub fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 pub fn thread_name<'a>(job: &'a Job, process: &Process, tid: u32) -> &'a str {

@@ -7,11 +7,14 @@ mod filter;
 mod heaps;
 mod labels;
 mod memory;
+mod output;
 mod report;
 mod stacks;
+mod table;
+mod top;
 
 use std::{
-    io::{self, Write as _},
+    io::{self, IsTerminal as _, Write as _},
     path::PathBuf,
     process::ExitCode,
 };
@@ -26,7 +29,7 @@ use crate::{
     export::{Format, ProfileOptions},
     filter::Filter,
     memory::MemoryReport,
-    report::Report,
+    report::{Report, ScopeOptions},
     stacks::Stacks,
 };
 
@@ -37,6 +40,17 @@ use crate::{
 enum Command {
     #[command(flatten)]
     Read(Reading),
+    /// Show a running daemon's ranks, where their time goes, and which is the culprit
+    Top {
+        /// Print once and exit, as is done where there is no terminal
+        #[arg(long)]
+        once: bool,
+        /// Print JSON, once
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
     /// Print what each collector of a running daemon does, and what it costs
     Status {
         /// Print JSON
@@ -68,7 +82,7 @@ enum Command {
 
 #[derive(clap::Subcommand)]
 enum Reading {
-    /// Print each rank's step times and where that time went
+    /// Say which rank is slow, stuck, dead or leaking, why, and at which line
     Report {
         /// A daemon's --output, or one job's folder in it
         #[arg(value_name = "DIR", required = true)]
@@ -76,6 +90,14 @@ enum Reading {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Also write a page with charts and flame graphs, which works offline
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
+        /// Exit with status 1 if there is a finding
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        scope: ScopeOptions,
     },
     /// Print each thread's last known stack, with alike ranks together
     Stacks {
@@ -124,39 +146,58 @@ enum Reading {
 }
 
 fn main() -> ExitCode {
-    let is_closed_pipe = |error: &anyhow::Error| {
-        error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    };
-    match run(Command::parse()) {
-        Err(error) if !is_closed_pipe(&error) => {
-            say("error", &format!("{error:#}"));
-            ExitCode::from(2)
+    run(Command::parse()).unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return ExitCode::SUCCESS;
         }
-        _ => ExitCode::SUCCESS,
-    }
+        say("error", &format!("{error:#}"));
+        ExitCode::from(2)
+    })
 }
 
-fn run(command: Command) -> Result<()> {
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Read(reading) => read(reading),
+        Command::Read(reading) => return read(reading),
+        Command::Top { once, json, daemon } if once || json || !io::stdout().is_terminal() => {
+            print(&daemon.overview()?, json)
+        }
+        Command::Top { daemon, .. } => top::watch(&daemon),
         Command::Status { json, daemon } => print(&daemon.status()?, json),
         Command::Enable { collector, settings, daemon } => {
             daemon.change(&Request::Enable { collector, settings: settings.into_iter().collect() })
         }
         Command::Disable { collector, daemon } => daemon.change(&Request::Disable { collector }),
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
-fn read(command: Reading) -> Result<()> {
+fn read(command: Reading) -> Result<ExitCode> {
     let (Reading::Report { folders, .. }
     | Reading::Stacks { folders, .. }
     | Reading::Memory { folders, .. }
     | Reading::Export { folders, .. }) = &command;
     let mut recording = Recording::open(folders)?;
+    let mut status = ExitCode::SUCCESS;
     match command {
-        Reading::Report { json, .. } => print(&Report::of(&recording), json)?,
+        Reading::Report { json, html, check, scope, .. } => {
+            let scope = scope.apply(&mut recording.jobs)?;
+            let report = Report::of(&recording, scope);
+            if check && !report.findings.is_empty() {
+                status = ExitCode::FAILURE;
+            }
+            if let Some(path) = &html {
+                report::html::write(&report, &mut recording, path)?;
+            }
+            if html.is_none_or(|path| path.as_os_str() != "-") {
+                // A reader that has seen enough must not turn a finding into a pass.
+                print(&report, json)
+                    .or_else(|it| if is_closed_pipe(&it) { Ok(()) } else { Err(it) })?;
+            }
+        }
         Reading::Stacks { full, json, filter, .. } => {
             print(&Stacks::of(&mut recording, &filter, full)?, json)?
         }
@@ -190,7 +231,7 @@ fn read(command: Reading) -> Result<()> {
             &format!("{first}{others}. The rest was read; if this is a copy, copy it again"),
         );
     }
-    Ok(())
+    Ok(status)
 }
 
 fn print(what: &(impl serde::Serialize + std::fmt::Display), as_json: bool) -> Result<()> {

@@ -22,6 +22,8 @@ pub type Settings = BTreeMap<String, String>;
 pub enum Request {
     /// A [`Status`].
     Status {},
+    /// An [`Overview`].
+    Top {},
     /// Turn a collector on. Only root may.
     Enable {
         /// Its name.
@@ -47,6 +49,55 @@ pub enum Reply {
     Done(Vec<String>),
     /// The answer to [`Request::Status`].
     Status(Status),
+    /// The answer to [`Request::Top`].
+    Top(Overview),
+}
+
+/// How the jobs that a daemon traces are doing, as of a second ago.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Overview {
+    /// One for each job, and for each of its restarts.
+    pub jobs: Vec<JobOverview>,
+}
+
+/// One job in an [`Overview`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct JobOverview {
+    /// The lines with which its report would begin.
+    pub verdict: Vec<String>,
+    /// In order.
+    pub ranks: Vec<RankOverview>,
+}
+
+/// One rank in a [`JobOverview`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RankOverview {
+    /// `None` where it is not known.
+    pub rank: Option<u32>,
+    /// Its process.
+    pub pid: u32,
+    /// Its part in the findings that are not over.
+    pub standing: Standing,
+    /// The last that it has finished.
+    pub step: Option<u64>,
+    /// Of its latest steps.
+    pub step_ms_mean: Option<f64>,
+    /// By column, the mean of those, or without steps of its latest seconds.
+    pub ledger_ms: BTreeMap<String, f64>,
+}
+
+/// The part of a [`RankOverview`] in what is wrong.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// It has none.
+    Fine,
+    /// It is to blame.
+    Culprit,
+    /// It waits for one that is.
+    Waiting,
+    /// It is gone.
+    Exited,
 }
 
 /// What a daemon is doing.

@@ -16,7 +16,7 @@ use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use systrace_control::SOCKET_NAME;
 use systrace_timeline::{Owner, Writer, proto::Header};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::{
     binary::Libraries,
@@ -25,7 +25,7 @@ use crate::{
     control::{Order, Server, Switchboard, Wiring},
     kernel::{Kernel, Layout, calibrate, host},
     options::Options,
-    recorder::{self, Outbox, Processes, Recorder, Shared},
+    recorder::{self, Outbox, Processes, Recorder, Sentry, Shared},
     stacks::{Familiar, Sampler, Stacks},
     target::{Target, tree},
     tracker::{Notice, Prober, Pythons, Tracker},
@@ -104,7 +104,8 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, tallies);
     let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
 
-    let mut server = Server::start(owner, orders.clone())?;
+    let overview = watch::Sender::default();
+    let mut server = Server::start(owner, orders.clone(), overview.subscribe())?;
     let mut writer = create_writer(&options.output, options.max_disk, owner)?;
     let default_socket = options.output.join(SOCKET_NAME);
     match server.listen_at(options.socket.as_ref().unwrap_or(&default_socket)) {
@@ -117,7 +118,9 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     writer.facts().statuses = statuses;
     switchboard.folder = writer.path().to_string_lossy().into();
 
+    let sentry = Sentry::new(&writer, overview);
     let shared = Shared {
+        outbox: Outbox::new(catalog.clone()),
         catalog,
         settings: collectors::Settings {
             with_sched: switchboard.has_sched(),
@@ -125,14 +128,13 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
         },
         stacks,
         familiar: Familiar::default(),
-        outbox: Outbox::default(),
         writer,
         shortest_ns: [0; _],
         totals: Vec::new(),
         lost: 0,
     };
     let processes = Processes::new(table, notices, sampler, roster, unmatched, shared);
-    let recorder = Recorder::new(ring, found, heard, orders, processes);
+    let recorder = Recorder::new(ring, found, heard, orders, processes, sentry);
     Ok(Prepared {
         recorder,
         tracker: (tracker, noticed),

@@ -40,3 +40,19 @@ pub const PATH: &str = "path";
 pub const HOLDS: &str = "holds";
 /// On an event of the kernel's own tracer: where it happened.
 pub const CPU: &str = "cpu";
+/// On a sample: the [name](crate::Inside::name) of what its stack shows it to be in.
+pub const INSIDE: &str = "inside";
+/// On a wait: the thread that it was for.
+pub const HOLDER_TID: &str = "holder_tid";
+/// On a collection: which generation it was of.
+pub const GENERATION: &str = "generation";
+/// On a wait for a CPU: the job's cgroup had used up its quota.
+pub const THROTTLED: &str = "throttled";
+/// On a wait for a CPU: the process that had it last.
+pub const NEIGHBOUR_PID: &str = "neighbour_pid";
+/// That process's name.
+pub const NEIGHBOUR_PROCESS: &str = "neighbour_process";
+/// Its thread.
+pub const NEIGHBOUR_TID: &str = "neighbour_tid";
+/// That thread's name.
+pub const NEIGHBOUR_THREAD: &str = "neighbour_thread";

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{End, Language, Memory, Role, Space, arg};
 
@@ -71,6 +71,48 @@ pub struct Sample {
     pub period_ns: u64,
     /// How many in a row found it in the same wait.
     pub count: u64,
+}
+
+/// What a sample's stack shows its thread to be in, even if that began before the attach. Where
+/// several apply, the first wins.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[serde(rename_all = "snake_case")]
+pub enum Inside {
+    /// A signal, a debugger or the freezer holds it.
+    Stopped,
+    /// A wait for other ranks.
+    PeerWait,
+    /// A wait for the device.
+    DeviceWait,
+    /// A wait for a lock.
+    LockWait,
+    /// Writing a checkpoint or compiling, which may take minutes.
+    Chore,
+    /// Backward, which other threads may be running for it.
+    Backward,
+}
+
+impl Inside {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Stopped,
+        Self::PeerWait,
+        Self::DeviceWait,
+        Self::LockWait,
+        Self::Chore,
+        Self::Backward,
+    ];
+
+    /// As it is written in a recording.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stopped => "stopped",
+            Self::PeerWait => "peer_wait",
+            Self::DeviceWait => "device_wait",
+            Self::LockWait => "lock_wait",
+            Self::Chore => "chore",
+            Self::Backward => "backward",
+        }
+    }
 }
 
 const BLOCKED: &str = "blocked";

@@ -122,3 +122,8 @@ void all_reduce(Communicator* communicator, void* buffer, void* stream) {
 EXPORT void hold_stream(void* stream) {
   device::launch(stream, [](void*) { char byte; [[maybe_unused]] auto count = read(0, &byte, 1); });
 }
+
+// Keeps `stream` busy for so many microseconds, as a kernel would.
+EXPORT void occupy_stream(void* stream, long time) {
+  device::launch(stream, [](void* time) { usleep(reinterpret_cast<long>(time)); }, reinterpret_cast<void*>(time));
+}

@@ -255,6 +255,25 @@ def train_together(comms, steps, lag_s=0, marks_steps=True):
     return value.value
 
 
+def prepare(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        sum(range(20_000))  # blame: host
+
+
+def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0):
+    """From step `onset`, the host or the device takes longer. Only a slow device is waited for."""
+    device = library("libdevice.so")
+    for step in range(steps):
+        prepare(host_s * (step >= onset))
+        device.occupy_stream(STREAM, c_long(int(1e6 * (kernel_s + device_s * (step >= onset)))))
+        if device_s:
+            vendor.synchronize()
+        all_reduce(comm, 1000, vendor.float32)
+        vendor.synchronize()
+        end_step()
+
+
 def wait_for_the_device():
     library("libdevice.so").hold_stream(STREAM)
     print(flush=True)

@@ -1,6 +1,6 @@
 //! Streaming a recording into another format.
 
-mod flamegraph;
+pub mod flamegraph;
 mod heap_profile;
 mod jsonl;
 mod perfetto;
@@ -12,20 +12,19 @@ mod torch_memory;
 
 use std::{
     collections::HashMap,
-    fs::{File, Permissions},
     hash::Hash,
-    io::{self, BufWriter, Write},
-    os::unix::fs::PermissionsExt as _,
+    io::{BufWriter, Write as _},
     path::Path,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use systrace_timeline::Recording;
 
-pub use self::profile::ProfileOptions;
+pub use self::{profile::ProfileOptions, time_profile::Adder};
 use crate::{
     feed::feed,
     filter::{Filter, NO_MATCH},
+    output::write_whole,
 };
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -66,10 +65,7 @@ pub fn run(
             || options == ProfileOptions::default(),
         "--time, --heap and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
     );
-    let cannot_write = || {
-        format!("cannot write {}. Give --output a writable place with free space", output.display())
-    };
-    let mut write_to = |file: &mut dyn Write| {
+    write_whole(output, "--output", |file| {
         let mut buffer = BufWriter::with_capacity(1 << 20, file);
         let exported = match format {
             Format::Perfetto => perfetto::Perfetto::new(&mut buffer, &recording.jobs, filter)
@@ -93,27 +89,11 @@ pub fn run(
                 write(&profile, &mut buffer).map(|()| profile.samples.len() as u64)
             }
         };
-        let count =
-            exported.and_then(|count| buffer.flush().map(|()| count)).with_context(cannot_write)?;
+        let count = exported?;
+        buffer.flush()?;
         ensure!(count > 0 || !filter.is_set(), NO_MATCH);
         Ok(())
-    };
-
-    if output == Path::new("-") {
-        return write_to(&mut io::stdout().lock());
-    }
-    if output.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-        return write_to(&mut File::create(output).with_context(cannot_write)?);
-    }
-    // An export that fails leaves no half file, and an earlier one as it was.
-    let folder =
-        output.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let mut draft =
-        draft.map_err(|error| io::Error::from(error.kind())).with_context(cannot_write)?;
-    write_to(draft.as_file_mut())?;
-    draft.persist(output).map(drop).with_context(cannot_write)
+    })
 }
 
 /// The number of `key`, counting from 1. Calls `announce` if it is new.

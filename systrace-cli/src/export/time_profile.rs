@@ -14,7 +14,8 @@ use crate::{
 
 pub const BLOCKED: (&str, &str) = ("state", "blocked");
 
-struct Adder {
+#[derive(Default)]
+pub struct Adder {
     options: ProfileOptions,
     profile: Profile,
 }
@@ -23,24 +24,29 @@ pub fn of(recording: &mut Recording, filter: &Filter, options: ProfileOptions) -
     let mut adder = Adder { options, profile: Profile::default() };
     adder.profile.start_ns = u64::MAX;
     feed(recording, filter, &mut adder)?;
-    let mut profile = adder.profile;
     let remedy = match (filter.is_set(), options.time) {
         (true, _) => "`systrace report` shows which ranks and steps there are",
         (false, Time::Cpu) => "If no thread ran, try --time wall",
         (false, Time::Wall) => "Record with the `stacks` collector on, or add --heap for memory",
     };
-    ensure!(!profile.samples.is_empty(), "there are no such samples. {remedy}");
+    ensure!(!adder.profile.samples.is_empty(), "there are no such samples. {remedy}");
+    Ok(adder.finish())
+}
 
-    let (name, title, limit) = match options.time {
-        Time::Cpu => ("cpu", "On-CPU time", ""),
-        Time::Wall => ("wall", "Wall time", " Waits for a CPU are not in it."),
-    };
-    let period_ms = profile.period_ns as f64 / 1e6;
-    let subtitle =
-        format!("Estimated from a sample every {period_ms:.1} ms. Python is green.{limit}");
-    (profile.types, profile.shown) = (vec![("samples", "count"), (name, "nanoseconds")], 1);
-    profile.drawing = Drawing { title, subtitle, unit: ("ms", 1_000_000) };
-    Ok(profile)
+impl Adder {
+    pub fn finish(self) -> Profile {
+        let Self { options, mut profile } = self;
+        let (name, title, limit) = match options.time {
+            Time::Cpu => ("cpu", "On-CPU time", ""),
+            Time::Wall => ("wall", "Wall time", " Waits for a CPU are not in it."),
+        };
+        let period_ms = profile.period_ns as f64 / 1e6;
+        let subtitle =
+            format!("Estimated from a sample every {period_ms:.1} ms. Python is green.{limit}");
+        (profile.types, profile.shown) = (vec![("samples", "count"), (name, "nanoseconds")], 1);
+        profile.drawing = Drawing { title, subtitle, unit: ("ms", 1_000_000) };
+        profile
+    }
 }
 
 impl Sink for Adder {

@@ -6,7 +6,6 @@ use bytesize::ByteSize;
 use systrace_timeline::{Language, Printable, Value, proto::process::Part};
 
 use super::{Failure, Growing, Holder, MemoryReport, ProcessMemory, Verdict};
-use crate::labels;
 
 const FRAMES: usize = 6;
 
@@ -92,9 +91,7 @@ impl ProcessMemory {
         let stack = holder.stack.as_deref().unwrap_or_default();
         let has_python = stack.iter().any(|frame| frame.lang == Language::Python);
         let shown = stack.iter().filter(|frame| frame.lang == Language::Python || !has_python);
-        shown
-            .take(FRAMES)
-            .try_for_each(|frame| line(out, "", &format!("  {}", labels::located(frame))))
+        shown.take(FRAMES).try_for_each(|frame| line(out, "", &format!("  {}", frame.located())))
     }
 }
 

@@ -3,35 +3,45 @@
 use std::{collections::BTreeSet, fmt};
 
 use bytesize::ByteSize;
-use systrace_timeline::{Printable, ledger::COLUMNS, proto::Exit};
+use systrace_timeline::{Column, Printable, ledger::COLUMNS};
 
-use super::{JobReport, RankReport, Report, amounts::File};
-use crate::json_name;
+use super::{JobReport, RankReport, Report, amounts::File, scope::written};
+use crate::{json_name, table::Table};
 
 const FILES: usize = 5;
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (_, verdict) in &self.verdicts {
+            write!(out, "{verdict}")?;
+        }
+        writeln!(out, "LOST     {} events", self.lost_events)?;
+        for (index, sentence) in self.unseen.iter().enumerate() {
+            writeln!(out, "{:9}{}", if index == 0 { "UNSEEN" } else { "" }, Printable(sentence))?;
+        }
         for (index, job) in self.jobs.iter().enumerate() {
             let ranks: Vec<_> = self.ranks.iter().filter(|rank| rank.job == index).collect();
+            writeln!(out)?;
             heading(out, job, &ranks)?;
+            if let Some(steps) = &self.scope.baseline {
+                let before: Vec<_> = ranks.iter().filter_map(|it| it.baseline.as_deref()).collect();
+                writeln!(out, "\nMilliseconds per step, in steps {}", written(steps))?;
+                ledgers(out, &before)?;
+            }
+            let steps = self.scope.steps.as_ref().map(|it| format!(", in steps {}", written(it)));
             for (unit, title) in
                 [("step", "Milliseconds per step"), ("second", "No steps; milliseconds per second")]
             {
                 let ranks: Vec<_> =
                     ranks.iter().copied().filter(|rank| rank.ledger_per == unit).collect();
                 if !ranks.is_empty() {
-                    writeln!(out, "\n{title}")?;
+                    writeln!(out, "\n{title}{}", steps.as_deref().unwrap_or_default())?;
                     ledgers(out, &ranks)?;
+                    changes(out, &ranks)?;
                     totals(out, &ranks, unit)?;
                 }
             }
             ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))?;
-            writeln!(out)?;
-        }
-        writeln!(out, "LOST    {} events", self.lost_events)?;
-        for (index, sentence) in self.unseen.iter().enumerate() {
-            writeln!(out, "{:8}{}", if index == 0 { "UNSEEN" } else { "" }, Printable(sentence))?;
         }
         Ok(())
     }
@@ -50,23 +60,14 @@ fn heading(out: &mut fmt::Formatter<'_>, job: &JobReport, ranks: &[&RankReport])
     )
 }
 
-fn who(rank: &RankReport) -> String {
-    rank.rank.map_or(format!("pid {}", rank.pid), |number| format!("rank {number}"))
-}
-
 fn exit(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
-    let how = match rank.exit {
-        Some(Exit { oom_killed: true, .. }) => "was killed by the kernel for want of memory".into(),
-        Some(Exit { signal: Some(signal), .. }) => format!("was ended by signal {signal}"),
-        Some(Exit { status: Some(status @ 1..), .. }) => format!("exited with status {status}"),
-        _ => return Ok(()),
-    };
-    writeln!(out, "\n{} {how}", who(rank))
+    let failure = rank.exit.filter(|exit| exit.status != Some(0));
+    failure.iter().try_for_each(|exit| writeln!(out, "\n{} {exit}", rank.who()))
 }
 
 fn files(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
     if !rank.files.is_empty() {
-        writeln!(out, "\nFiles of {}, in all", who(rank))?;
+        writeln!(out, "\nFiles of {}, in all", rank.who())?;
         writeln!(out, "{:>10}{:>9}{:>12}{:>12}", "ms", "calls", "read", "written")?;
     }
     for File { path, calls, bytes_read, bytes_written, ms } in rank.files.iter().take(FILES) {
@@ -81,7 +82,7 @@ fn totals(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport], unit: &str) -> fm
     if names.is_empty() {
         return Ok(());
     }
-    let mut table = Table::new(ranks);
+    let mut table = table_of(ranks);
     for name in names {
         let (title, scale) = match name.strip_suffix("_ns") {
             Some(start) => (format!("{start}_ms"), 1e6),
@@ -94,64 +95,54 @@ fn totals(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport], unit: &str) -> fm
 }
 
 fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
-    let mut table = Table::new(ranks);
-    let mut add = |title: &str, cell: &dyn Fn(&RankReport) -> String| table.add(title, cell);
-    let milliseconds = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
-
+    let mut table = table_of(ranks);
     if ranks.iter().any(|rank| rank.restarts > 0) {
-        add("restart", &|rank| rank.restarts.to_string());
+        table.add("restart", |rank| rank.restarts.to_string());
     }
-    add("pid", &|rank| rank.pid.to_string());
+    table.add("pid", |rank| rank.pid.to_string());
     if ranks.iter().any(|rank| rank.steps > 0) {
-        add("steps", &|rank| rank.steps.to_string());
-        add("mean", &|rank| milliseconds(rank.step_ms_mean));
-        add("median", &|rank| milliseconds(rank.step_ms_median));
-        add("p99", &|rank| milliseconds(rank.step_ms_p99));
-        add("max", &|rank| milliseconds(rank.step_ms_max));
+        table.add("steps", |rank| rank.steps.to_string());
+        table.add_ms("mean", |rank| rank.step_ms_mean);
+        table.add_ms("median", |rank| rank.step_ms_median);
+        table.add_ms("p99", |rank| rank.step_ms_p99);
+        table.add_ms("max", |rank| rank.step_ms_max);
     }
-    add("|", &|_| "|".into());
-    for column in COLUMNS
-        .into_iter()
-        .filter(|column| ranks.iter().any(|rank| rank.ledger_ms.contains_key(column)))
-    {
-        add(&json_name(column), &|rank| milliseconds(rank.ledger_ms.get(&column).copied()));
+    table.add("|", |_| "|".into());
+    for column in columns(ranks) {
+        table.add_ms(&json_name(column), |rank| rank.ledger_ms.get(&column).copied());
     }
-
     write!(out, "{table}")
 }
 
-/// A line for each rank.
-struct Table<'a> {
-    ranks: &'a [&'a RankReport],
-    /// Each starts with its title.
-    columns: Vec<Vec<String>>,
-}
-
-impl<'a> Table<'a> {
-    fn new(ranks: &'a [&'a RankReport]) -> Self {
-        let mut table = Self { ranks, columns: Vec::new() };
-        table.add("rank", |rank| {
-            let mark = if rank.rank_guessed { "?" } else { "" };
-            rank.rank.map_or("-".into(), |number| format!("{number}{mark}"))
-        });
+/// From the baseline, if there is one.
+fn changes(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
+    if ranks.iter().all(|rank| rank.baseline.is_none()) {
+        return Ok(());
+    }
+    let change = |rank: &RankReport, figure: &dyn Fn(&RankReport) -> Option<f64>| {
+        let before = rank.baseline.as_deref().filter(|it| it.ledger_per == rank.ledger_per);
+        let both = figure(rank).zip(before.and_then(figure));
+        both.map_or("-".into(), |(after, before)| format!("{:+.1}", after - before))
+    };
+    let mut table = table_of(ranks);
+    table.add("mean", |rank| change(rank, &|it| it.step_ms_mean));
+    table.add("|", |_| "|".into());
+    for column in columns(ranks) {
         table
+            .add(&json_name(column), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
     }
-
-    fn add(&mut self, title: &str, cell: impl Fn(&RankReport) -> String) {
-        let cells = self.ranks.iter().map(|rank| cell(rank));
-        self.columns.push([title.into()].into_iter().chain(cells).collect());
-    }
+    write!(out, "\nThe change\n{table}")
 }
 
-impl fmt::Display for Table<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = |cells: &Vec<String>| cells.iter().map(String::len).max().unwrap_or(0);
-        let widths: Vec<_> = self.columns.iter().map(width).collect();
-        for line in 0..=self.ranks.len() {
-            let cell = |(cells, width): (&Vec<String>, &usize)| format!("{:>width$}", cells[line]);
-            let cells: Vec<_> = self.columns.iter().zip(&widths).map(cell).collect();
-            writeln!(out, "{}", cells.join("  "))?;
-        }
-        Ok(())
-    }
+fn columns(ranks: &[&RankReport]) -> impl Iterator<Item = Column> {
+    COLUMNS.into_iter().filter(|column| ranks.iter().any(|it| it.ledger_ms.contains_key(column)))
+}
+
+fn table_of<'a>(ranks: &'a [&'a RankReport]) -> Table<'a, &'a RankReport> {
+    let mut table = Table::new(ranks);
+    table.add("rank", |rank| {
+        let mark = if rank.rank_guessed { "?" } else { "" };
+        rank.rank.map_or("-".into(), |number| format!("{number}{mark}"))
+    });
+    table
 }

@@ -3,36 +3,52 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_timeline::{
-    Job, Recording,
+    Column, Job, Recording,
+    diagnosis::Verdict,
     proto::{
         Change, CollectorStatus, Loss, Process,
         change::{Author, Mode},
         collector_status::State,
         loss::Cause,
     },
+    words,
 };
+
+use super::RankReport;
 
 const MAX_CHANGES: usize = 4;
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
-const NOT_MEASURED: &str = "what devices do is not measured. Sleeps, and waits for sockets, pipes, \
-    queues and conditions, are in unexplained";
-const NO_VERDICT: &str = "this report gives no verdict";
 
-pub fn list(recording: &Recording) -> Vec<String> {
+pub fn list(
+    recording: &Recording,
+    verdicts: &[(usize, Verdict)],
+    ranks: &[RankReport],
+) -> Vec<String> {
     let mut sentences = recording.damage.clone();
-    for job in &recording.jobs {
+    for (index, job) in recording.jobs.iter().enumerate() {
         let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
-        let of_job = [losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)]
-            .concat()
-            .into_iter();
+        let unjudged =
+            verdicts.iter().filter(|(its, _)| *its == index).flat_map(|(_, it)| it.unseen.clone());
+        let gaps = [losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)];
+        let of_job = unjudged.chain(gaps.into_iter().flatten());
         sentences.extend(of_job.map(|sentence| {
             if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
         }));
     }
     if recording.jobs.len() > 1 {
-        sentences.push("each recording numbers its steps on its own".into());
+        sentences
+            .push("each recording numbers its steps on its own, and is judged on its own".into());
     }
-    sentences.extend([NOT_MEASURED, NO_VERDICT].map(String::from));
+    let unexplained =
+        ranks.iter().filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it)));
+    if let Some((most_ms, rank)) = unexplained.max_by(|one, other| one.0.total_cmp(&other.0)) {
+        sentences.push(format!(
+            "up to {} ms per {} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions",
+            words::ms(most_ms),
+            rank.ledger_per
+        ));
+    }
+    sentences.push("what devices do is not measured".into());
     sentences
 }
 
@@ -218,6 +234,9 @@ fn whole_job(job: &Job) -> Vec<String> {
             late.len()
         ));
     }
+    sentences.extend(job.cost_percent().map(|percent| {
+        format!("tracing took an estimated {percent:.1}% of a rank's CPU, besides the daemon's own")
+    }));
     if !job.finished {
         sentences
             .push("the recording is unfinished: the daemon is still running, or was killed".into());

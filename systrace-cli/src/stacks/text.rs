@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use systrace_timeline::{Frame, Language, Printable, proto::process::Part};
+use systrace_timeline::{Frame, Language, Printable, proto::process::Part, words};
 
 use super::{BLOCKED, Group, Stacks, Thread};
-use crate::labels;
 
 /// Of the innermost frames, this many are shown unless all are asked for.
 const KERNEL_FRAMES: usize = 2;
@@ -16,7 +15,7 @@ const NATIVE_NAME_CHARS: usize = 100;
 pub fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
     let is_python = |frame: &&Frame| frame.lang == Language::Python;
     let mut lines: Vec<_> = if is_full {
-        thread.stack.iter().map(labels::located).collect()
+        thread.stack.iter().map(Frame::located).collect()
     } else {
         let inner = |lang| {
             thread
@@ -31,11 +30,11 @@ pub fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
         let native = inner(Language::Native).take(if is_chance { 0 } else { NATIVE_FRAMES });
         let left_out =
             (!is_chance && inner(Language::Native).count() > NATIVE_FRAMES).then(|| "…".into());
-        let kernel = inner(Language::Kernel).take(KERNEL_FRAMES).map(labels::located);
+        let kernel = inner(Language::Kernel).take(KERNEL_FRAMES).map(Frame::located);
         kernel
             .chain(native.map(brief))
             .chain(left_out)
-            .chain(thread.stack.iter().filter(is_python).map(labels::located))
+            .chain(thread.stack.iter().filter(is_python).map(Frame::located))
             .collect()
     };
     lines.extend(thread.stack_cut.then(|| "(cut: the outer frames could not be read)".into()));
@@ -54,9 +53,9 @@ fn brief(frame: &Frame) -> String {
     };
     match frame {
         Frame { file: Some(file), line: Some(line), .. } => {
-            format!("{name} ({}:{line})", labels::file_name(file))
+            format!("{name} ({}:{line})", words::file_name(file))
         }
-        Frame { module: Some(module), .. } => format!("{name} ({})", labels::file_name(module)),
+        Frame { module: Some(module), .. } => format!("{name} ({})", words::file_name(module)),
         _ => name,
     }
 }
@@ -105,9 +104,7 @@ impl Group {
             unnumbered.map(|thread| (&thread.process, thread.pid)).collect();
         let whose = if self.threads[0].part == Part::Worker { "workers of " } else { "" };
         let mut owners = Vec::new();
-        owners.extend((!ranks.is_empty()).then(|| {
-            format!("{whose}rank{} {}", if ranks.len() > 1 { "s" } else { "" }, ranges(ranks))
-        }));
+        owners.extend((!ranks.is_empty()).then(|| format!("{whose}{}", words::ranks(ranks))));
         for alike in Vec::from_iter(unnumbered).chunk_by(|one, other| one.0 == other.0) {
             owners.push(match alike {
                 [(name, pid)] => format!("{name} (pid {pid})"),
@@ -115,26 +112,5 @@ impl Group {
             });
         }
         owners.join(", ")
-    }
-}
-
-/// As `--ranks` takes them.
-fn ranges(numbers: BTreeSet<u32>) -> String {
-    let range = |run: &[u32]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    Vec::from_iter(numbers)
-        .chunk_by(|one, next| one + 1 == *next)
-        .map(range)
-        .collect::<Vec<_>>()
-        .join(",")
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn ranks_are_written_as_ranges() {
-        assert_eq!(super::ranges([0, 2, 3, 4, 7, 8].into()), "0,2-4,7-8");
     }
 }

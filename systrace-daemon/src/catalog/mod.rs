@@ -1,10 +1,10 @@
 //! What the daemon knows of frameworks, vendors and launchers. All of it is data, in TOML.
 
 mod field;
+mod frames;
 mod function;
 mod launcher;
 mod location;
-mod parked;
 mod pattern;
 mod probe;
 mod symbols;
@@ -14,9 +14,9 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
+use frames::{FramePattern, Telltales};
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
-pub use parked::Parked;
 pub use pattern::Pattern;
 pub use probe::{
     Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, Runtime, Source,
@@ -26,7 +26,7 @@ use systrace_common::{
     probe::Site,
     process::{self, UNCOUNTED},
 };
-use systrace_timeline::{Printable, Role};
+use systrace_timeline::{Inside, Printable, Role};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;
@@ -115,7 +115,8 @@ struct Selectable {
 struct File {
     backward_threads: Vec<Pattern>,
     worker_processes: Vec<Pattern>,
-    parked: Vec<Parked>,
+    parked: Vec<FramePattern>,
+    inside: BTreeMap<Inside, Vec<FramePattern>>,
     roles: BTreeMap<Pattern, Role>,
     not_a_rank: BTreeMap<String, String>,
     launcher: Vec<launcher::Launcher>,
@@ -138,7 +139,7 @@ pub struct Catalog {
     pub backward_threads: Vec<Pattern>,
     /// Names of processes that are never ranks.
     pub worker_processes: Vec<Pattern>,
-    pub parked: Vec<Parked>,
+    pub telltales: Telltales,
     /// In the order of their loss counters.
     pub collectors: Vec<String>,
     /// Not all have an entry.
@@ -269,7 +270,10 @@ impl Catalog {
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
-        self.parked.extend(file.parked);
+        self.telltales.parked.extend(file.parked);
+        for (inside, frames) in file.inside {
+            self.telltales.inside.extend(frames.into_iter().map(|frame| (inside, frame)));
+        }
         self.roles.extend(file.roles);
         Ok(())
     }

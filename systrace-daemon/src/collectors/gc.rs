@@ -9,7 +9,7 @@ use systrace_common::{
     event::Collection,
     watch::{GENERATIONS, GenerationStats},
 };
-use systrace_timeline::{End, Event, Role, Value, proto::loss::Cause};
+use systrace_timeline::{End, Event, Role, Value, arg, proto::loss::Cause};
 
 use super::Output;
 use crate::{catalog::GC, stacks::Ticket};
@@ -70,7 +70,7 @@ impl Gc {
             return;
         };
         let counts = [
-            ("generation", generation),
+            (arg::GENERATION, generation),
             ("collected", after.collected.wrapping_sub(before.collected)),
             ("uncollectable", after.uncollectable.wrapping_sub(before.uncollectable)),
         ];

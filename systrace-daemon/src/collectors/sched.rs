@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 use foldhash::HashMap;
 use systrace_common::event::Neighbour;
 use systrace_timeline::{
-    End, Event, Role,
+    End, Event, Role, arg,
     ledger::{InFlight, OnCpu, total},
 };
 
@@ -174,7 +174,7 @@ impl Sched {
             return Output::Event(span);
         };
         span.set(
-            "neighbour_thread",
+            arg::NEIGHBOUR_THREAD,
             String::from_utf8_lossy(name).split('\0').next().unwrap_or_default(),
         );
         if ![0, pid].contains(&wait.neighbour.pid) {
@@ -183,8 +183,8 @@ impl Sched {
         if pid == 0 {
             return Output::Event(span);
         }
-        span.set("neighbour_pid", u64::from(pid));
-        span.set("neighbour_tid", u64::from(tid));
+        span.set(arg::NEIGHBOUR_PID, u64::from(pid));
+        span.set(arg::NEIGHBOUR_TID, u64::from(tid));
         if time_ns.saturating_sub(self.neighbours.1) > NEIGHBOURS_LAST_NS {
             self.neighbours = (HashMap::default(), time_ns);
         }
@@ -268,7 +268,7 @@ impl Spans {
         let mut span = Event::open_span(self.process, tid, wait.since_ns, name.clone(), role);
         span.estimated = wait.assumed;
         if wait.is_throttled {
-            span.set("throttled", true);
+            span.set(arg::THROTTLED, true);
         }
         span
     }

@@ -1,9 +1,10 @@
 //! Pricing what the programs have done, and acting on the guard's verdict.
 
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER};
-use systrace_timeline::proto::change::Author;
+use systrace_timeline::proto::{Cost, change::Author};
 
 use super::{Switchboard, Usage, collector::Collector, guard::Bill};
+use crate::recorder::News;
 
 impl Switchboard {
     pub(super) fn meter(&mut self, usages: &[(u32, [Usage; NUMBERS])], elapsed_ns: f64) {
@@ -14,6 +15,9 @@ impl Switchboard {
             let price = |number| Collector::price(number, usage[number], self.trap_ns);
             bills.push((*process, std::array::from_fn(price)));
         }
+        let paid_ns = bills.iter().map(|(_, bill)| bill.iter().sum()).fold(0.0, f64::max);
+        let cost = Cost { paid_ns: paid_ns as u64, elapsed_ns: elapsed_ns as u64 };
+        let _ = self.wiring.news.try_send(News::Cost(cost));
         for (number, collector) in self.collectors.iter_mut().enumerate() {
             for (_, usage) in usages {
                 collector.events += u64::from(usage[number].hits);

@@ -23,7 +23,7 @@ use anyhow::Result;
 pub use settings::{Wishes, keys};
 pub use socket::Server;
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER, STACKS_COUNTER, Switches};
-use systrace_control::{Reply, Request};
+use systrace_control::{Reply, Settings};
 use systrace_timeline::proto::{
     Change, CollectorStatus,
     change::{Author, Mode},
@@ -42,7 +42,10 @@ use crate::{
 };
 
 pub enum Order {
-    Answer(Request, oneshot::Sender<Reply>),
+    Status(oneshot::Sender<Reply>),
+    /// These two name a collector.
+    Enable(String, Settings, oneshot::Sender<Reply>),
+    Disable(String, oneshot::Sender<Reply>),
     /// From the tracker: it has done what a request called for, with these outcomes.
     Attached {
         collector: usize,
@@ -172,7 +175,11 @@ impl Switchboard {
             let patience =
                 due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             match orders.recv_timeout(patience) {
-                Ok(Order::Answer(request, reply)) => self.answer(request, reply),
+                Ok(Order::Status(reply)) => drop(reply.send(Reply::Status(self.status()))),
+                Ok(Order::Enable(name, settings, reply)) => self.open(&name, &settings, reply),
+                Ok(Order::Disable(name, reply)) => {
+                    drop(reply.send(self.disable(&name).unwrap_or_else(requests::refusal)));
+                }
                 Ok(Order::Attached { collector, outcomes, reply }) => {
                     drop(reply.send(self.confirm(collector, &outcomes)));
                 }

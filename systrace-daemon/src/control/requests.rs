@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use systrace_control::{Reply, Request, Settings, Status};
+use systrace_control::{Reply, Settings, Status};
 use systrace_timeline::proto::{change::Author, collector_status::State};
 use tokio::sync::oneshot;
 
@@ -13,23 +13,21 @@ use crate::tracker::{Notice, Outcome};
 /// A window that is forgotten must not stay open.
 const WINDOW: Duration = Duration::from_secs(10);
 
+pub fn refusal(error: anyhow::Error) -> Reply {
+    Reply::Error(format!("{error:#}"))
+}
+
 impl Switchboard {
-    pub(super) fn answer(&mut self, request: Request, reply: oneshot::Sender<Reply>) {
-        let answer = match request {
-            Request::Status {} => Ok(Reply::Status(self.status())),
-            Request::Disable { collector } => self.disable(&collector),
-            Request::Enable { collector, settings } => match self.enable(&collector, &settings) {
-                Ok(collector) => {
-                    let orders = self.wiring.orders.clone();
-                    let then = move |outcomes| {
-                        drop(orders.send(Order::Attached { collector, outcomes, reply }))
-                    };
-                    return drop(self.wiring.notices.send(Notice::Ask(collector, Box::new(then))));
-                }
-                Err(error) => Err(error),
-            },
+    /// Turns a collector on. The reply goes out once the tracker has set its probes.
+    pub(super) fn open(&mut self, name: &str, settings: &Settings, reply: oneshot::Sender<Reply>) {
+        let collector = match self.enable(name, settings) {
+            Ok(collector) => collector,
+            Err(error) => return drop(reply.send(refusal(error))),
         };
-        let _ = reply.send(answer.unwrap_or_else(|error| Reply::Error(format!("{error:#}"))));
+        let orders = self.wiring.orders.clone();
+        let then =
+            move |outcomes| drop(orders.send(Order::Attached { collector, outcomes, reply }));
+        let _ = self.wiring.notices.send(Notice::Ask(collector, Box::new(then)));
     }
 
     /// A collector's time counts from here, as its probes may have taken much of it.
@@ -104,7 +102,7 @@ impl Switchboard {
         Ok(number)
     }
 
-    fn disable(&mut self, name: &str) -> Result<Reply> {
+    pub(super) fn disable(&mut self, name: &str) -> Result<Reply> {
         let number = self.catalog.number_of(name)?;
         let collector = &self.collectors[number];
         if !collector.is_on() && collector.retry.is_none() {
@@ -115,7 +113,7 @@ impl Switchboard {
         Ok(Reply::Done([format!("`{name}` is off")].into_iter().chain(note).collect()))
     }
 
-    fn status(&self) -> Status {
+    pub(super) fn status(&self) -> Status {
         let mut collectors: Vec<_> = self.collectors.iter().collect();
         collectors.sort_by_key(|collector| (collector.is_window, &collector.name));
         Status {

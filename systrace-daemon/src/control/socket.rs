@@ -16,18 +16,18 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use rustix::{
     fs::{AtFlags, Gid, Mode, OFlags, Uid},
     io::Errno,
     net as raw,
 };
-use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request};
+use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Overview, Reply, Request};
 use systrace_timeline::Owner;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
     net::{UnixListener, UnixStream},
-    sync::{Semaphore, oneshot},
+    sync::{Semaphore, oneshot, watch},
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -57,13 +57,19 @@ struct SocketFile {
 struct Clients {
     owner: Option<Owner>,
     orders: Sender<Order>,
+    overview: watch::Receiver<Overview>,
     places: Arc<Semaphore>,
 }
 
 impl Server {
     /// Listens where clients find it by themselves.
-    pub fn start(owner: Option<Owner>, orders: Sender<Order>) -> Result<Self> {
-        let clients = Clients { owner, orders, places: Semaphore::new(MAX_CLIENTS).into() };
+    pub fn start(
+        owner: Option<Owner>,
+        orders: Sender<Order>,
+        overview: watch::Receiver<Overview>,
+    ) -> Result<Self> {
+        let clients =
+            Clients { owner, orders, overview, places: Semaphore::new(MAX_CLIENTS).into() };
         let mut server = Self { tasks: JoinSet::new(), files: Vec::new(), clients };
         let name = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
         server.serve(net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?)?;
@@ -164,10 +170,15 @@ impl Clients {
         let request = serde_json::from_slice(&line).map_err(|error| {
             anyhow!(r#"that is no request: {error}. Send a line like {{"command": "status"}}"#)
         })?;
-        ensure!(uid == 0 || matches!(request, Request::Status {}), NOT_ROOT);
-
         let (reply, replied) = oneshot::channel();
-        let _ = self.orders.send(Order::Answer(request, reply));
+        let order = match request {
+            Request::Top {} => return Ok(Reply::Top(self.overview.borrow().clone())),
+            Request::Status {} => Order::Status(reply),
+            _ if uid != 0 => bail!(NOT_ROOT),
+            Request::Enable { collector, settings } => Order::Enable(collector, settings, reply),
+            Request::Disable { collector } => Order::Disable(collector, reply),
+        };
+        let _ = self.orders.send(order);
         replied.await.map_err(|_| anyhow!("the recording has ended"))
     }
 }

@@ -2,6 +2,7 @@
 
 mod outbox;
 mod processes;
+mod sentry;
 mod traced;
 
 use std::{
@@ -16,9 +17,10 @@ use std::{
 use anyhow::{Result, ensure};
 pub use outbox::Outbox;
 pub use processes::Processes;
+pub use sentry::Sentry;
 use systrace_timeline::{
     Event,
-    proto::{Change, CollectorStatus, Loss, loss::Cause},
+    proto::{Change, CollectorStatus, Cost, Loss, loss::Cause},
 };
 pub use traced::Shared;
 
@@ -50,6 +52,7 @@ pub enum News {
     },
     Lost(Loss),
     Status(CollectorStatus),
+    Cost(Cost),
 }
 
 pub struct Recorder {
@@ -71,6 +74,7 @@ impl Recorder {
         news: Receiver<News>,
         orders: Sender<Order>,
         processes: Processes,
+        sentry: Sentry,
     ) -> Self {
         let now_ns = clock::now_ns();
         Self {
@@ -79,7 +83,7 @@ impl Recorder {
             news,
             orders,
             processes,
-            disk: Disk::default(),
+            disk: Disk { sentry, reported: Vec::new() },
             flushed_ns: now_ns,
             clocked_ns: now_ns,
             unfollowed: 0,
@@ -111,6 +115,7 @@ impl Recorder {
             } else {
                 let now_ns = self.catch_up();
                 self.disk.flush(&mut self.processes, now_ns);
+                self.disk.sentry.judge(now_ns, false);
                 let elapsed_ns = now_ns - std::mem::replace(&mut self.flushed_ns, now_ns);
                 let _ = self.orders.send(Order::Metered(self.processes.take_usages(), elapsed_ns));
             }
@@ -157,6 +162,7 @@ impl Recorder {
                 self.processes.shared.totals.extend(timed);
             }
             News::Status(status) => self.processes.learn(Finding::Status(status)),
+            News::Cost(cost) => self.processes.shared.writer.facts().costs.push(cost),
             News::Lost(loss) => self.processes.shared.outbox.loss(loss),
         }
     }
@@ -220,7 +226,9 @@ impl Recorder {
         }
         writer.facts().clocks.push(clock::snapshot());
         let path = writer.path().to_owned();
+        self.disk.sentry.see(now_ns, &mut writer, &in_flight);
         self.disk.report(writer.finish(now_ns, in_flight), &path);
+        self.disk.sentry.judge(now_ns, true);
         if lost > 0 {
             log::warn!(
                 "{lost} events were lost because the ring buffer was full. Raise --ring-size"
@@ -229,9 +237,10 @@ impl Recorder {
     }
 }
 
-/// Tells the user of each sort of write failure once, not at every flush.
-#[derive(Default)]
 struct Disk {
+    /// It sees all that goes there, whether or not that can be written.
+    sentry: Sentry,
+    /// The user is told of each sort of failure once, not at every flush.
     reported: Vec<io::ErrorKind>,
 }
 
@@ -241,6 +250,7 @@ impl Disk {
         let in_flight = processes.gather(|traced, shared| traced.advance(certain_ns, shared));
         let Shared { outbox, writer, .. } = &mut processes.shared;
         outbox.release(false, writer);
+        self.sentry.see(now_ns, writer, &in_flight);
         self.report(writer.flush(now_ns, in_flight), writer.path());
     }
 

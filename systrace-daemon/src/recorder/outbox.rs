@@ -2,22 +2,23 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use systrace_timeline::{
-    Event, Writer,
+    Event, Kind, Writer, arg,
     proto::{Loss, Process, loss::Cause},
 };
 
-use crate::stacks::Ticket;
+use crate::{catalog::Catalog, stacks::Ticket};
 
 /// Beyond these, events go without.
 const MAX_WAITING: usize = 50_000;
 pub const PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub struct Outbox {
+    catalog: Arc<Catalog>,
     /// They leave in order, since a reader must get a free before its address is used again.
     waiting: VecDeque<(Event, Ticket, Instant)>,
     /// The writer takes no events of a process after its exit.
@@ -27,6 +28,10 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self { catalog, waiting: VecDeque::new(), exits: Vec::new(), losses: BTreeMap::new() }
+    }
+
     pub fn event(&mut self, event: Event, stack: Ticket, writer: &mut Writer) {
         self.waiting.push_back((event, stack, Instant::now()));
         let is_full = self.waiting.len() > MAX_WAITING;
@@ -71,7 +76,7 @@ impl Outbox {
         self.losses.entry((loss.process, loss.cause)).and_modify(merge).or_insert(loss);
     }
 
-    fn write(&mut self, event: Event, stack: &Ticket, writer: &mut Writer) {
+    fn write(&mut self, mut event: Event, stack: &Ticket, writer: &mut Writer) {
         if stack.is_a_loss() {
             self.loss(Loss {
                 process: event.process,
@@ -81,6 +86,10 @@ impl Outbox {
                 end_ns: event.start_ns,
                 ..Loss::default()
             });
+        }
+        let frames = stack.frames().filter(|_| event.kind == Kind::Sample);
+        if let Some(inside) = frames.and_then(|frames| self.catalog.telltales.inside(frames)) {
+            event.set(arg::INSIDE, inside.name());
         }
         writer.event(stack.attach(event));
     }

@@ -188,6 +188,7 @@ impl Processes {
                     self.shared.writer.event(reading);
                 }
             }
+            Finding::Level(level) => self.shared.writer.facts().levels.push(level),
             Finding::Gone(id) => {
                 self.by_id(id).into_iter().for_each(|traced| traced.is_gone = true)
             }

@@ -6,7 +6,10 @@ use foldhash::HashMap;
 use systrace_timeline::{Value, arg};
 
 use super::{Clue, kernels::KernelNames, native::Process};
-use crate::{clock, target::Target};
+use crate::{
+    clock,
+    target::{Target, cgroup_path},
+};
 
 const MAX_PROCESSES: usize = 64;
 
@@ -78,21 +81,14 @@ fn neighbour(pid: u32) -> Vec<(&'static str, Value)> {
     };
     let (name, cgroups) = (read("comm"), read("cgroup"));
     let found = [
-        ("neighbour_process", name.as_deref()),
+        (arg::NEIGHBOUR_PROCESS, name.as_deref()),
         ("neighbour_cgroup", cgroups.as_deref().and_then(cpu_cgroup)),
     ];
     found.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).collect()
 }
 
-/// Lines are `ID:CONTROLLERS:PATH`, and the unified hierarchy's has no controllers.
 fn cpu_cgroup(lines: &str) -> Option<&str> {
-    let path_with = |controller: &str| {
-        lines.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|it| it == controller).then_some(path)
-        })
-    };
-    path_with("cpu").or_else(|| path_with(""))
+    cgroup_path(lines, "cpu").or_else(|| cgroup_path(lines, ""))
 }
 
 #[cfg(test)]

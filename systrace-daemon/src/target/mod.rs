@@ -3,6 +3,7 @@
 mod code;
 mod environ;
 mod memory;
+mod room;
 mod title;
 pub mod tree;
 
@@ -16,6 +17,7 @@ pub use code::{Mapping, mapping_at};
 pub use environ::LiveEnvironment;
 pub use memory::Remote;
 use procfs::{ProcResult, process::Process};
+pub use room::cgroup_path;
 
 use crate::python::Python;
 

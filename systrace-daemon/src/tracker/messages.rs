@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use systrace_timeline::{
     Event, Kind, RESIDENT_MEMORY,
-    proto::{CollectorStatus, collector_status::State},
+    proto::{CollectorStatus, Level, collector_status::State},
 };
 
 use super::{Activity, Identity, Outcome, Selection};
@@ -14,6 +14,8 @@ use crate::{
     collectors::Functions,
     target::Target,
 };
+
+const LEVEL_RESOLUTION: u64 = 64 << 10;
 
 /// From the recorder. Processes go by their ids.
 pub enum Notice {
@@ -48,6 +50,7 @@ pub enum Finding {
     Functions(u32, Functions),
     /// A counter of the process that it names.
     Reading(Event),
+    Level(Level),
     /// `/proc` shows that it has exited.
     Gone(u32),
 }
@@ -65,6 +68,16 @@ pub fn readings(id: u32, target: &Target, selection: &Selection) -> impl Iterato
         let kind = Kind::Counter { value: value? as f64, unit: unit.into() };
         Some(Event::new(id, 0, clock::now_ns(), name.into(), kind))
     })
+}
+
+/// Its resident memory, if that is no longer what it was `before`.
+pub fn level(id: u32, target: &Target, selection: &Selection, before: &mut u64) -> Option<Level> {
+    let bytes = selection.is_on(MEMORY).then(|| target.anonymous_bytes())??;
+    (bytes.abs_diff(*before) >= LEVEL_RESOLUTION).then_some(())?;
+    let has_risen = bytes > std::mem::replace(before, bytes);
+    let room_bytes = has_risen.then(|| target.room_bytes()).flatten();
+    let (time_ns, pool) = (clock::now_ns(), RESIDENT_MEMORY.into());
+    Some(Level { process: id, time_ns, pool, bytes, room_bytes, tensors: false })
 }
 
 /// Process 0 stands for all.

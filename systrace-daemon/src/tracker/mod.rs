@@ -28,7 +28,7 @@ pub use ranks::{Activity, Identity};
 use systrace_timeline::proto::{CollectorStatus, process::Part};
 
 use self::{
-    messages::{Answer, readings},
+    messages::{Answer, level, readings},
     probes::Probed,
     python::{Occasion, Watched},
     ranks::{Evidence, Family},
@@ -69,6 +69,8 @@ struct Tracked {
     looked_fully: Instant,
     /// When its counters were last read.
     weighed: Option<Instant>,
+    /// Its last level.
+    resident_bytes: u64,
     due: Instant,
 }
 
@@ -263,9 +265,10 @@ impl Tracker {
         let mut evidence = process.evidence.clone();
         if process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL) {
             process.weighed = Some(now);
-            for reading in readings(id, &process.target, &self.prober.selection) {
-                let _ = self.findings.send(Finding::Reading(reading));
-            }
+            let Tracked { target, resident_bytes, .. } = process;
+            let level = level(id, target, &self.prober.selection, resident_bytes);
+            let readings = readings(id, target, &self.prober.selection).map(Finding::Reading);
+            readings.chain(level.map(Finding::Level)).for_each(|it| drop(self.findings.send(it)));
         }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
@@ -352,6 +355,7 @@ impl Tracked {
             changed: now,
             looked_fully: now,
             weighed: None,
+            resident_bytes: 0,
             due: now,
         }
     }

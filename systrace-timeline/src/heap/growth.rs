@@ -67,6 +67,11 @@ impl Window {
         }
     }
 
+    /// For a heap that is followed as it changes.
+    pub(crate) fn endless(start_ns: u64) -> Self {
+        Self { times: start_ns..u64::MAX, steps: Some(1), middle_ns: start_ns, first_ns: None }
+    }
+
     /// Its length in steps, or else in seconds.
     pub fn length(&self) -> f64 {
         let seconds = self.times.end.saturating_sub(self.times.start).max(1) as f64 / 1e9;

@@ -4,9 +4,13 @@ mod boundary;
 mod owner;
 pub mod total;
 
-use std::{collections::BTreeSet, mem};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
 
 pub use owner::COLUMNS;
+pub(crate) use owner::has_column;
 
 use self::{
     boundary::{Boundaries, Boundary},
@@ -51,6 +55,7 @@ pub struct Ledger {
     candidates: BTreeSet<u32>,
     intervals: Vec<Interval>,
     collective_ends: Vec<u64>,
+    enqueues: Vec<u64>,
     /// With their times.
     amounts: Vec<(u64, &'static str, u64)>,
     /// A collective is on the device, and nothing has waited for that yet.
@@ -72,6 +77,7 @@ impl Ledger {
             candidates: [main_tid].into(),
             intervals: Vec::new(),
             collective_ends: Vec::new(),
+            enqueues: Vec::new(),
             amounts: Vec::new(),
             has_enqueued: false,
             row: LedgerRow {
@@ -111,7 +117,10 @@ impl Ledger {
         let seen_end_ns = end_ns.filter(|_| matches!(end, End::Returned | End::Unwound));
         self.boundaries.ended(role, seen_end_ns.map(|time_ns| Boundary { time_ns, tid: span.tid }));
         match role {
-            Role::Collective if span.arg(arg::CALL).is_some() => self.has_enqueued = true,
+            Role::Collective if span.arg(arg::CALL).is_some() => {
+                self.has_enqueued = true;
+                self.enqueues.push(span.origin_ns());
+            }
             Role::Collective => self.collective_ends.extend(seen_end_ns),
             Role::DeviceWait if mem::take(&mut self.has_enqueued) => {
                 self.collective_ends.extend(seen_end_ns)
@@ -196,6 +205,7 @@ impl Ledger {
         self.row.end_ns = self.row.start_ns;
         self.intervals.clear();
         self.collective_ends.clear();
+        self.enqueues.clear();
         rows
     }
 
@@ -219,6 +229,8 @@ impl Ledger {
         }
         let ended = self.collective_ends.extract_if(.., |end_ns| *end_ns <= time_ns).max();
         self.row.synchronised_ns = self.row.synchronised_ns.max(ended);
+        let enqueued = self.enqueues.extract_if(.., |at_ns| *at_ns <= time_ns).max();
+        self.row.enqueued_ns = self.row.enqueued_ns.max(enqueued);
         for (_, name, amount) in self.amounts.extract_if(.., |(at_ns, ..)| *at_ns < time_ns) {
             match self.row.totals.get_mut(name) {
                 Some(total) => *total = total.saturating_add(amount),
@@ -266,6 +278,24 @@ impl LedgerRow {
     pub fn is_whole_step(&self) -> bool {
         self.step.is_some() && !self.partial
     }
+}
+
+/// The milliseconds of each column in `rows`, which make up so many `units`, per unit. A column
+/// that has none is there only if it `is_measured`.
+pub fn mean_ms(
+    rows: &[&LedgerRow],
+    units: f64,
+    is_measured: impl Fn(Column) -> bool,
+) -> BTreeMap<Column, f64> {
+    let mut means = BTreeMap::new();
+    if units > 0.0 {
+        means.extend(COLUMNS.into_iter().filter(|&it| is_measured(it)).map(|it| (it, 0.0)));
+        for share in rows.iter().flat_map(|row| &row.shares) {
+            *means.entry(share.column()).or_default() += share.ns as f64;
+        }
+        means.values_mut().for_each(|total| *total /= 1e6 * units);
+    }
+    means
 }
 
 fn interval(span: &Event, end_ns: u64) -> Option<Interval> {

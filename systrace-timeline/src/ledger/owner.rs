@@ -46,6 +46,10 @@ impl Claim {
     }
 }
 
+pub fn has_column(role: Role) -> bool {
+    matches!(Claim::of(role), Some(Claim::Column(_)))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Interval {
     pub tid: u32,

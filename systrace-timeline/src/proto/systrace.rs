@@ -67,6 +67,39 @@ pub struct Facts {
     /// These add to earlier ones with the same process and path.
     #[prost(message, repeated, tag = "8")]
     pub files: ::prost::alloc::vec::Vec<FileTotal>,
+    #[prost(message, repeated, tag = "9")]
+    pub levels: ::prost::alloc::vec::Vec<Level>,
+    #[prost(message, repeated, tag = "10")]
+    pub costs: ::prost::alloc::vec::Vec<Cost>,
+}
+/// How much of one sort of memory a process holds. It stands until the next of that sort.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Level {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub time_ns: u64,
+    /// "resident memory", which leaves out pages of files. Or a pool of recorded allocations, such
+    /// as "device 0 memory", which has the least that was live since the last level.
+    #[prost(string, tag = "3")]
+    pub pool: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "4")]
+    pub bytes: u64,
+    /// How much more there was to be had.
+    #[prost(uint64, optional, tag = "5")]
+    pub room_bytes: ::core::option::Option<u64>,
+    /// The pool is of tensors, which are recorded only while a window is open.
+    #[prost(bool, tag = "6")]
+    pub tensors: bool,
+}
+/// What the probes took from the process that paid most, by the guard's estimate.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Cost {
+    #[prost(uint64, tag = "1")]
+    pub paid_ns: u64,
+    /// Since the last cost.
+    #[prost(uint64, tag = "2")]
+    pub elapsed_ns: u64,
 }
 /// A collector was switched during the recording, or a window was open as that began.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -524,6 +557,9 @@ pub struct LedgerRow {
         ::prost::alloc::string::String,
         u64,
     >,
+    /// When the host asked for the row's last collective, if that only put it on a device's queue.
+    #[prost(uint64, optional, tag = "11")]
+    pub enqueued_ns: ::core::option::Option<u64>,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Share {

@@ -9,7 +9,7 @@ use super::OpenError;
 use crate::segment::{self, Chunks, EVENTS, Fault, LEDGER};
 
 /// A segment as long as it was when it was found.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct SegmentFile {
     pub path: PathBuf,
     pub number: u32,
@@ -66,15 +66,18 @@ fn list_job(folder: &Path) -> Result<JobFiles, OpenError> {
     };
     let mut named: Vec<_> = folders(folder)?.into_iter().filter(is_stream).collect();
     // A process that turns out to be a rank moves to its own stream from that of an older one.
-    named.sort_by_cached_key(|path| {
-        path.to_string_lossy().rsplit_once('-').and_then(|(_, id)| id.parse::<u32>().ok())
-    });
+    named.sort_by_cached_key(|path| lead_of(path));
     let mut streams = Vec::new();
     for stream in named {
         streams.push(segments(&stream, EVENTS)?);
     }
     streams.retain(|segments| !segments.is_empty());
     Ok(JobFiles { folder: folder.into(), streams, ledger: segments(folder, LEDGER)? })
+}
+
+/// The id of the process that a stream's folder is named after.
+pub fn lead_of(folder: &Path) -> Option<u32> {
+    folder.to_string_lossy().rsplit_once('-')?.1.parse().ok()
 }
 
 fn segments(folder: &Path, run: &str) -> Result<Vec<SegmentFile>, OpenError> {

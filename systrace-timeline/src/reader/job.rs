@@ -13,15 +13,16 @@ use super::{
     line_up::line_up,
 };
 use crate::{
+    Column,
     proto::{
-        Change, Chunk, ClockSnapshot, CollectorStatus, FileTotal, LedgerRow, Loss, Process,
-        change::Mode, collector_status::State, loss::Cause, process::Part,
+        Change, Chunk, ClockSnapshot, CollectorStatus, Cost, FileTotal, LedgerRow, Level, Loss,
+        Process, change::Mode, collector_status::State, loss::Cause, process::Part,
     },
     segment::Fault,
 };
 
 /// One run of the daemon on one host.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     /// Where it is.
     pub folder: PathBuf,
@@ -49,6 +50,10 @@ pub struct Job {
     pub files: BTreeMap<(u32, String), FileTotal>,
     /// Rows by process id, in order, with steps lined up across ranks.
     pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
+    /// By process id and pool, in order.
+    pub levels: BTreeMap<(u32, String), Vec<Level>>,
+    /// What tracing has cost in all.
+    pub cost: Cost,
     /// The events, in one stream for each rank and one for each launcher.
     pub streams: Vec<Stream>,
     has_header: bool,
@@ -85,6 +90,37 @@ impl Job {
             from_id.map(|(_, status)| status).take_while(move |status| status.process == id)
         };
         of(0).chain(of(process))
+    }
+
+    /// Whether a column of a process's ledger was looked for, so that a zero in it means something.
+    pub fn measures(&self, process: &Process, column: Column) -> bool {
+        let collector = match column {
+            Column::Unexplained => return true,
+            Column::Gc => "gc",
+            Column::PeerWait => "collectives",
+            Column::DeviceWait => "sync",
+            Column::RunQueue | Column::Running => "sched",
+            Column::Paging => "paging",
+            Column::Gil => "gil",
+            Column::Data => "stages",
+            Column::Io => "io",
+            Column::Lock => "locks",
+        };
+        let mut states =
+            self.statuses_of(process.id).filter(|it| it.collector == collector).peekable();
+        states.peek().is_some() && states.all(|status| status.state() == State::Attached)
+    }
+
+    /// What the probes have taken of a CPU, by the guard's estimate.
+    pub fn cost_percent(&self) -> Option<f64> {
+        let Cost { paid_ns, elapsed_ns } = self.cost;
+        (elapsed_ns > 0).then(|| 100.0 * paid_ns as f64 / elapsed_ns as f64)
+    }
+
+    /// The levels of each of a process's pools. None is empty.
+    pub fn levels_of(&self, process: u32) -> impl Iterator<Item = &[Level]> {
+        let from_id = self.levels.range((process, String::new())..);
+        from_id.take_while(move |((id, _), _)| *id == process).map(|(_, levels)| &**levels)
     }
 
     /// The last stretch for which `collector` was turned on during the recording.
@@ -164,15 +200,22 @@ impl Job {
             }
             return None;
         }
-        let has_steps =
-            |id| job.ledgers.get(&id).is_some_and(|rows| rows.iter().any(|row| row.step.is_some()));
-        demote_helpers(&mut job.processes, has_steps);
-        job.order_ledgers();
-        job.order_changes();
+        job.settle();
         Some(job)
     }
 
-    fn absorb(&mut self, chunk: Chunk) {
+    /// Draws the conclusions that take all the facts.
+    pub(super) fn settle(&mut self) {
+        let has_steps = |id| {
+            self.ledgers.get(&id).is_some_and(|rows| rows.iter().any(|row| row.step.is_some()))
+        };
+        demote_helpers(&mut self.processes, has_steps);
+        self.order_ledgers();
+        self.order_changes();
+        self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
+    }
+
+    pub(crate) fn absorb(&mut self, chunk: Chunk) {
         if let Some(header) = chunk.header {
             (self.host, self.origin, self.has_header) =
                 (header.host, header.origin.unwrap_or_default(), true);
@@ -204,6 +247,13 @@ impl Job {
         for more in facts.files {
             let key = (more.process, more.path.clone());
             self.files.entry(key).and_modify(|file| file.add(&more)).or_insert(more);
+        }
+        for level in facts.levels {
+            self.levels.entry((level.process, level.pool.clone())).or_default().push(level);
+        }
+        for Cost { paid_ns, elapsed_ns } in facts.costs {
+            self.cost.paid_ns = self.cost.paid_ns.saturating_add(paid_ns);
+            self.cost.elapsed_ns = self.cost.elapsed_ns.saturating_add(elapsed_ns);
         }
         for row in facts.rows.into_iter().filter(|row| row.start_ns <= row.end_ns) {
             self.ledgers.entry(row.process).or_default().push(row);

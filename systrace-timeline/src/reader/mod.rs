@@ -4,6 +4,7 @@ mod files;
 mod hindsight;
 mod job;
 mod line_up;
+mod recent;
 mod sequences;
 mod stream;
 

@@ -1,8 +1,11 @@
 //! Reading the events of one rank, a chunk at a time.
 
-use std::{collections::BTreeMap, mem, sync::mpsc, thread};
+use std::{collections::BTreeMap, mem, ops::Range, sync::mpsc, thread};
 
-use super::{Job, files::SegmentFile};
+use super::{
+    Job,
+    files::{SegmentFile, lead_of},
+};
 use crate::{
     End, Event,
     codec::{Decoder, Malformed},
@@ -11,7 +14,7 @@ use crate::{
 };
 
 /// The events of one rank and its workers, or of a launcher and its helpers.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Stream {
     segments: Vec<SegmentFile>,
 }
@@ -54,11 +57,36 @@ impl Stream {
         &self,
         job: &Job,
         damage: &mut Vec<String>,
+        visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.read_during(job, 0..u64::MAX, damage, visit)
+    }
+
+    /// The id of the process whose folder it is in.
+    pub fn lead(&self) -> Option<u32> {
+        lead_of(self.segments.first()?.path.parent()?)
+    }
+
+    /// Like [`Self::read`], but only the segments that were being written during `times`.
+    pub fn read_during<E>(
+        &self,
+        job: &Job,
+        times: Range<u64>,
+        damage: &mut Vec<String>,
         mut visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
     ) -> Result<(), E> {
+        let begun_before = |time_ns: u64| {
+            self.segments.partition_point(|segment| {
+                let first = segment.open().and_then(|mut chunks| chunks.next());
+                first.ok().flatten().is_none_or(|chunk| chunk.time_ns < time_ns)
+            })
+        };
+        let first = if times.start == 0 { 0 } else { begun_before(times.start).saturating_sub(1) };
+        let last =
+            if times.end == u64::MAX { self.segments.len() } else { begun_before(times.end) };
         let mut in_flight = InFlight::default();
         let mut is_intact = true;
-        for segment in &self.segments {
+        for segment in self.segments.iter().take(last.max(first + 1)).skip(first) {
             let fault = read_segment(segment, &mut in_flight, &mut visit)?.err();
             is_intact = matches!(fault, None | Some(Fault::Unsealed));
             let named = format!("{} ", segment.path.display());

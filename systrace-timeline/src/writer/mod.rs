@@ -109,6 +109,16 @@ impl Writer {
         &mut self.facts
     }
 
+    /// What the next flush will write.
+    pub fn pending(&mut self) -> (&mut Facts, &[Event]) {
+        (&mut self.facts, &self.events)
+    }
+
+    /// What each segment begins with.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
     /// Adds an event to the next flush.
     pub fn event(&mut self, event: Event) {
         self.events.push(event);
@@ -287,7 +297,8 @@ impl Writer {
 }
 
 fn append(facts: &mut Facts, more: Facts) {
-    let Facts { clocks, processes, threads, statuses, losses, rows, changes, files } = more;
+    let Facts { clocks, processes, threads, statuses, losses, rows, changes, files, levels, costs } =
+        more;
     facts.clocks.extend(clocks);
     facts.processes.extend(processes);
     facts.threads.extend(threads);
@@ -296,6 +307,8 @@ fn append(facts: &mut Facts, more: Facts) {
     facts.rows.extend(rows);
     facts.changes.extend(changes);
     facts.files.extend(files);
+    facts.levels.extend(levels);
+    facts.costs.extend(costs);
 }
 
 /// Adds `loss` to the one of its sort, so that a lasting fault takes no growing memory.

@@ -76,6 +76,8 @@ impl Roster {
             rows: select(&facts.rows, |row| belongs(row.process)),
             changes: facts.changes.clone(),
             files: select(&facts.files, |file| belongs(file.process)),
+            levels: select(&facts.levels, |level| belongs(level.process)),
+            costs: Vec::new(),
         }
     }
 }

@@ -48,7 +48,7 @@ impl Interned {
         let key =
             stack.iter().map(|frame| number(&mut self.frame_keys, frame.clone(), drop)).collect();
         number(&mut self.stack_texts, key, |iid| {
-            let name = stack.iter().map(labels::located).collect::<Vec<_>>().join("\n");
+            let name = stack.iter().map(Frame::located).collect::<Vec<_>>().join("\n");
             new.debug_annotation_string_values.push(InternedName { iid, name });
         })
     }
@@ -64,7 +64,9 @@ impl Interned {
         let module = match frame.lang {
             Language::Python => "python",
             Language::Kernel => "kernel",
-            Language::Native => frame.module.as_deref().map_or("unknown", labels::file_name),
+            Language::Native => {
+                frame.module.as_deref().map_or("unknown", systrace_timeline::words::file_name)
+            }
         };
         let path = self.paths.intern(module, &mut new.mapping_paths);
         let mapping_id = number(&mut self.mappings, path, |iid| {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use systrace_timeline::{Event, Language, proto::loss::Cause};
 
 use crate::{
-    catalog::{Catalog, LOCKS, Parked},
+    catalog::{Catalog, LOCKS},
     collectors::Output,
     stacks::Ticket,
 };
@@ -67,7 +67,7 @@ fn is_pythons_lock(frame: &systrace_timeline::Frame) -> bool {
 /// `None` if only the stack that it lacks could tell.
 pub fn is_contention(span: &Event, stack: &Ticket, catalog: &Catalog) -> Option<bool> {
     match stack.frames() {
-        Some(frames) => Some(!Parked::any(&catalog.parked, frames)),
+        Some(frames) => Some(!catalog.telltales.is_parked(frames)),
         None => (&*span.name != SEMAPHORE).then_some(true),
     }
 }

@@ -23,7 +23,6 @@ use crate::{
 const BRIEF_NS: u64 = 200_000;
 /// Likewise, where the kernel's count of finished calls confirms it.
 const COPYING_NS: u64 = 20_000_000;
-const HOLDER_TID: &str = "holder_tid";
 
 struct Wait {
     span: Event,
@@ -181,7 +180,7 @@ impl Waits {
             span.set("address", stall.address);
             // In a container it is another namespace's number.
             if sched.knows(stall.owner) && stall.owner != tid {
-                span.set(HOLDER_TID, u64::from(stall.owner));
+                span.set(arg::HOLDER_TID, u64::from(stall.owner));
             }
         }
         self.block(span, stall.address, BRIEF_NS, context, out);
@@ -207,7 +206,7 @@ impl Waits {
         if let Some(wait) = self.threads.get_mut(&tid) {
             // A thread that must give up the GIL first waits for someone to take it.
             let is_handover =
-                span.role() == Some(Role::GilWait) && wait.span.arg(HOLDER_TID).is_none();
+                span.role() == Some(Role::GilWait) && wait.span.arg(arg::HOLDER_TID).is_none();
             let is_same = wait.span.name == span.name && (wait.identity == identity || is_handover);
             if is_same && wait.may_go_on(time_ns) {
                 (wait.identity, wait.blocked_ns) = (identity, time_ns);
@@ -232,7 +231,7 @@ impl Waits {
     fn name_holder(&mut self, holder: &Holder, context: &mut Context<'_>) {
         let wait = self.threads.get_mut(&holder.header.tid);
         let Some(wait) = wait.filter(|wait| wait.woken_ns.is_none()) else { return };
-        wait.span.set(HOLDER_TID, u64::from(holder.tid));
+        wait.span.set(arg::HOLDER_TID, u64::from(holder.tid));
         if holder.pid != self.pid {
             wait.span.set("holder_pid", u64::from(holder.pid));
         }

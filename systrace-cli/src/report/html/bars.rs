@@ -1,0 +1,62 @@
+//! Each rank's ledger as a bar.
+
+use maud::{Markup, html};
+use systrace_timeline::{diagnosis::Verdict, ledger::COLUMNS, words::ms};
+
+use super::{RankReport, is_culprit};
+use crate::json_name;
+
+const MAX_BARS: usize = 32;
+/// A narrower part has no room for its figure.
+const LABELLED: f64 = 0.04;
+
+pub fn draw(verdict: &Verdict, all: &[&RankReport]) -> Markup {
+    let mut ranks: Vec<_> = all.iter().filter(|rank| !rank.ledger_ms.is_empty()).collect();
+    if ranks.len() > MAX_BARS {
+        ranks.sort_by_key(|rank| !is_culprit(verdict, rank));
+        ranks.truncate(MAX_BARS);
+    }
+    let bars: Vec<_> = (ranks.iter())
+        .flat_map(|rank| {
+            let before =
+                rank.baseline.as_deref().map(|it| (format!("{}, before", rank.who()), it, false));
+            before.into_iter().chain([(rank.who(), **rank, is_culprit(verdict, rank))])
+        })
+        .collect();
+    let Some((_, first, _)) = bars.first() else { return html! {} };
+    let longest =
+        bars.iter().map(|(_, it, _)| it.ledger_ms.values().sum()).fold(f64::EPSILON, f64::max);
+    let is_shown =
+        |column: &_| bars.iter().any(|(_, it, _)| it.ledger_ms.get(column) >= Some(&0.05));
+    // What all ranks do alike comes first, so that what differs starts from one edge.
+    let columns: Vec<_> = COLUMNS.into_iter().rev().filter(is_shown).collect();
+    let is_waiting = |column: &&_| json_name(column).ends_with("_wait");
+    let columns: Vec<_> = columns
+        .iter()
+        .filter(|it| !is_waiting(it))
+        .chain(columns.iter().filter(is_waiting))
+        .collect();
+    html! {
+        section.bars {
+            h2 { "Where the time goes" }
+            p.about {
+                "Mean milliseconds per " (first.ledger_per) ". "
+                @if all.len() > MAX_BARS { "These are " (MAX_BARS) " of the ranks, the culprits first. " }
+                @for column in &columns { span.key { i class=(json_name(column)) {} (json_name(column)) } }
+            }
+            div.rows {
+                @for (label, rank, is_culprit) in &bars {
+                    span.label.culprit[*is_culprit] { (label) }
+                    div.bar {
+                        @for column in &columns {
+                            @let (name, value) = (json_name(column), rank.ledger_ms.get(column).copied().unwrap_or(0.0));
+                            i class=(name) style=(format!("width:{:.2}%", 100.0 * value / longest)) title={ (name) " " (ms(value)) " ms" } {
+                                @if value >= LABELLED * longest { (ms(value)) }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

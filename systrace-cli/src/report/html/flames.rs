@@ -1,0 +1,123 @@
+//! Flame graphs of a few ranks: the culprits, and one to compare them with.
+
+use std::{convert::Infallible, ops::Range};
+
+use anyhow::Result;
+use maud::{Markup, html};
+use systrace_timeline::{Job, Language, Recording, diagnosis::Verdict, words::period};
+
+use super::{RankReport, Report, is_culprit};
+use crate::{
+    export::{Adder, flamegraph},
+    feed::{Place, Sink as _},
+};
+
+const MAX_CULPRITS: usize = 3;
+/// The end of a long recording, or of a finding that is over, stands for all of it.
+const MAX_SHOWN_NS: u64 = 300_000_000_000;
+/// A frame in a page may not have an address of its own, which is where inferno keeps its zoom.
+const PROLOGUE: &str =
+    "<!DOCTYPE html><body style='margin:0'><script>history.replaceState = () => {}</script>";
+
+pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
+    let Some((index, verdict)) = report.verdicts.first() else { return Ok(html! {}) };
+    let job = &recording.jobs[*index];
+    let ranks = report
+        .ranks
+        .iter()
+        .filter(|it| it.job == *index && verdict.processes.contains(&it.process));
+    let (culprits, others): (Vec<_>, Vec<_>) = ranks.partition(|rank| is_culprit(verdict, rank));
+    let mut graphs = Vec::new();
+    for rank in culprits.into_iter().take(MAX_CULPRITS).chain(others.into_iter().take(1)) {
+        let times = times(job, report, verdict, rank);
+        let seconds = period(times.end.saturating_sub(times.start) as f64 / 1e9);
+        graphs.extend(
+            graph(job, rank, times, &mut recording.damage)?.map(|svg| (rank, seconds, svg)),
+        );
+    }
+    Ok(html! {
+        @if !graphs.is_empty() {
+            section.flames {
+                h2 { "Flame graphs" }
+                p.about {
+                    "The threads that run Python, with the innermost native function. Click to zoom. "
+                    code { "systrace export --output job.svg" } " has every frame."
+                }
+                @for (rank, seconds, svg) in &graphs {
+                    details open {
+                        summary { span.culprit[is_culprit(verdict, rank)] { (rank.who()) } ", over " (seconds) }
+                        iframe sandbox="allow-scripts allow-modals" title={ "Flame graph of " (rank.who()) }
+                            height=(height(svg)) srcdoc={ (PROLOGUE) (svg) } {}
+                    }
+                }
+            }
+        }
+    })
+}
+
+/// Those of the first finding, within the report's scope.
+fn times(job: &Job, report: &Report, verdict: &Verdict, rank: &RankReport) -> Range<u64> {
+    let finding = verdict.findings.first();
+    let until = finding.and_then(|finding| finding.until_step).unwrap_or(u64::MAX);
+    let rows = job
+        .ledger(rank.process)
+        .iter()
+        .filter(|row| report.scope.has(job, row) && row.step < Some(until));
+    let start_ns = rows.clone().map(|row| row.start_ns).min().unwrap_or(job.origin.boottime_ns);
+    let is_open = until == u64::MAX && report.scope.steps.is_none();
+    let end_ns = rows.map(|row| row.end_ns).max().filter(|_| !is_open).unwrap_or(job.end_ns);
+    // A death has no length.
+    let lasting =
+        finding.filter(|finding| finding.status() != systrace_timeline::diagnosis::Status::Failed);
+    let since_ns = lasting.map_or(0, |finding| finding.since_ns.wrapping_sub(job.unix_ns(0)));
+    start_ns.max(since_ns).max(end_ns.saturating_sub(MAX_SHOWN_NS))..end_ns
+}
+
+fn graph(
+    job: &Job,
+    rank: &RankReport,
+    times: Range<u64>,
+    damage: &mut Vec<String>,
+) -> Result<Option<String>> {
+    let mut adder = Adder::default();
+    for stream in job.streams.iter().filter(|stream| stream.lead() == Some(rank.process)) {
+        let Ok(()) = stream.read_during::<Infallible>(job, times.clone(), damage, |events, _| {
+            for mut event in events.into_iter().filter(|event| times.contains(&event.start_ns)) {
+                let (Some(process), Some(stack)) =
+                    (job.processes.get(&event.process), &event.stack)
+                else {
+                    continue;
+                };
+                let of = |lang| stack.iter().filter(move |frame| frame.lang == lang);
+                let inner = stack.iter().take_while(|frame| frame.lang != Language::Python);
+                let native =
+                    inner.filter(|it| it.lang == Language::Native).find(|it| it.function.is_some());
+                if of(Language::Python).next().is_some() || event.tid == process.pid {
+                    event.stack = Some(
+                        native
+                            .into_iter()
+                            .chain(of(Language::Python))
+                            .map(|it| it.shortened())
+                            .collect(),
+                    );
+                    let _ = adder.event(Place { job, process, step: None }, &event);
+                }
+            }
+            Ok(())
+        });
+    }
+    let profile = adder.finish();
+    if profile.samples.is_empty() {
+        return Ok(None);
+    }
+    let mut svg = Vec::new();
+    flamegraph::write(&profile, &mut svg)?;
+    let svg = String::from_utf8_lossy(&svg);
+    Ok(svg.find("<svg").map(|start| svg[start..].into()))
+}
+
+fn height(svg: &str) -> u32 {
+    let height =
+        svg.split_once(" height=\"").and_then(|(_, rest)| rest.split('"').next()?.parse().ok());
+    height.unwrap_or(600) + 8
+}

@@ -1,0 +1,96 @@
+//! One rank's step times and ledger.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use systrace_timeline::{
+    Column, Job,
+    diagnosis::Scope,
+    ledger::mean_ms,
+    proto::{Exit, LedgerRow, Process},
+};
+
+use super::amounts;
+
+#[derive(Serialize)]
+pub struct RankReport {
+    pub rank: Option<u32>,
+    pub rank_guessed: bool,
+    pub host: String,
+    pub pid: u32,
+    pub name: String,
+    /// An index into `jobs`.
+    pub job: usize,
+    pub restarts: u32,
+    pub steps: usize,
+    pub step_ms_mean: Option<f64>,
+    pub step_ms_median: Option<f64>,
+    pub step_ms_p99: Option<f64>,
+    pub step_ms_max: Option<f64>,
+    /// `step`, or `second` for a rank that had no steps.
+    pub ledger_per: &'static str,
+    /// A column that was not measured is left out, as a zero would say that it was looked for.
+    pub ledger_ms: BTreeMap<Column, f64>,
+    /// Per step or second, like the ledger.
+    pub totals: BTreeMap<String, f64>,
+    pub files: Vec<amounts::File>,
+    pub exit: Option<Exit>,
+    /// With `--compare`, the same for the first range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Box<Self>>,
+    #[serde(skip)]
+    pub process: u32,
+}
+
+impl RankReport {
+    pub fn of(index: usize, job: &Job, process: &Process, scope: &Scope) -> Self {
+        let length_ms = |row: &&LedgerRow| (row.end_ns - row.start_ns) as f64 / 1e6;
+        let in_scope = || job.ledger(process.id).iter().filter(|row| scope.has(job, row));
+        let steps: Vec<_> = in_scope().filter(|row| row.is_whole_step()).collect();
+        let mut lengths_ms: Vec<f64> = steps.iter().map(length_ms).collect();
+        lengths_ms.sort_by(f64::total_cmp);
+        let quantile = |share: f64| {
+            lengths_ms
+                .get(((lengths_ms.len() as f64 * share).ceil() as usize).checked_sub(1)?)
+                .copied()
+        };
+
+        let (rows, units, ledger_per) = if steps.is_empty() {
+            let rows: Vec<_> = in_scope().collect();
+            let seconds = rows.iter().map(length_ms).sum::<f64>() / 1e3;
+            (rows, seconds, "second")
+        } else {
+            (steps, lengths_ms.len() as f64, "step")
+        };
+        let baseline = scope.baseline.clone().map(|steps| {
+            let scope = Scope { steps: Some(steps), ..Scope::default() };
+            Box::new(Self::of(index, job, process, &scope))
+        });
+        Self {
+            rank: process.rank.as_ref().map(|rank| rank.number),
+            rank_guessed: process.rank.as_ref().is_some_and(|rank| rank.guessed),
+            host: job.host.clone(),
+            pid: process.pid,
+            name: process.name.clone(),
+            job: index,
+            restarts: process.rank.as_ref().map_or(0, |rank| rank.restarts),
+            steps: lengths_ms.len(),
+            step_ms_mean: (!lengths_ms.is_empty())
+                .then(|| lengths_ms.iter().sum::<f64>() / lengths_ms.len() as f64),
+            step_ms_median: quantile(0.5),
+            step_ms_p99: quantile(0.99),
+            step_ms_max: quantile(1.0),
+            ledger_per,
+            ledger_ms: mean_ms(&rows, units, |column| job.measures(process, column)),
+            totals: amounts::totals(&rows, units),
+            files: amounts::files(job, process),
+            exit: process.exit,
+            baseline,
+            process: process.id,
+        }
+    }
+
+    pub fn who(&self) -> String {
+        self.rank.map_or(format!("pid {}", self.pid), |number| format!("rank {number}"))
+    }
+}

@@ -1,0 +1,79 @@
+//! `--since`, `--steps` and `--compare`: the part of a recording that a report is about.
+
+use std::{
+    ops::Range,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use anyhow::{Result, ensure};
+use systrace_control::parse_duration;
+use systrace_timeline::{Job, diagnosis::Scope};
+
+use crate::filter;
+
+#[derive(Clone, Copy)]
+enum Since {
+    BeforeTheEnd(Duration),
+    Unix(Duration),
+}
+
+#[derive(clap::Args)]
+pub struct ScopeOptions {
+    /// Only the last so long of the recording, such as 10m, or from a UTC time such as
+    /// 2026-01-31T03:00:00
+    #[arg(long, value_name = "WHEN", value_parser = since)]
+    since: Option<Since>,
+    /// Only these steps: 20:40 is 20 to 39. Also 20: and :40
+    #[arg(long, value_name = "FROM:TO", value_parser = filter::steps)]
+    steps: Option<Range<u64>>,
+    /// Judge the second range of steps against the first, such as 0:30 30:70
+    #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], value_parser = filter::steps)]
+    #[arg(conflicts_with_all = ["since", "steps"], action = clap::ArgAction::Set)]
+    compare: Vec<Range<u64>>,
+}
+
+impl ScopeOptions {
+    /// Drops the `jobs` that ended before it.
+    pub fn apply(self, jobs: &mut Vec<Job>) -> Result<Scope> {
+        let end_ns = |job: &Job| job.unix_ns(job.end_ns);
+        let ns = |duration: Duration| u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        let since_ns = match self.since {
+            None => 0,
+            Some(Since::Unix(time)) => ns(time),
+            Some(Since::BeforeTheEnd(length)) => {
+                jobs.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
+            }
+        };
+        jobs.retain(|job| self.since.is_none() || end_ns(job) > since_ns);
+        ensure!(
+            !jobs.is_empty(),
+            "nothing was recorded after --since. Give an earlier time, in UTC"
+        );
+
+        let mut compared = self.compare.into_iter();
+        let (baseline, steps) = (compared.next(), compared.next().or(self.steps));
+        for range in [&baseline, &steps].into_iter().flatten() {
+            let rows = jobs.iter().flat_map(|job| job.ledgers.values().flatten());
+            let mut whole = rows.filter(|row| row.is_whole_step()).filter_map(|row| row.step);
+            ensure!(
+                whole.any(|step| range.contains(&step)),
+                "there is no whole step in {}. `systrace report` alone shows how many there are",
+                written(range)
+            );
+        }
+        Ok(Scope { since_ns, steps, baseline })
+    }
+}
+
+/// As `--steps` takes it.
+pub fn written(steps: &Range<u64>) -> String {
+    let end = if steps.end == u64::MAX { String::new() } else { steps.end.to_string() };
+    format!("{}:{end}", steps.start)
+}
+
+fn since(text: &str) -> Result<Since, &'static str> {
+    let time = humantime::parse_rfc3339_weak(text.trim()).ok();
+    let time = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(Since::Unix);
+    time.or_else(|| parse_duration(text).map(Since::BeforeTheEnd))
+        .ok_or("write a length like 10m or 2h, or a UTC time like 2026-01-31T03:00:00")
+}

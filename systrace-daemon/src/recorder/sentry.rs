@@ -1,0 +1,142 @@
+//! Diagnosis while the recording is made: it logs each finding once, and keeps `systrace top` fed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use systrace_control::{JobOverview, Overview, RankOverview, Standing};
+use systrace_timeline::{
+    Event, Job, Printable, Writer,
+    diagnosis::{Cause, Finding, Verdict, Watch},
+    ledger::mean_ms,
+    proto::{LedgerRow, Process},
+};
+use tokio::sync::watch;
+
+const INTERVAL_NS: u64 = 1_000_000_000;
+/// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
+const CONFIRMATION_NS: u64 = 3_000_000_000;
+/// Memory that grows is mostly a cache that fills.
+const LEAK_CONFIRMATION_NS: u64 = 10_000_000_000;
+/// So that all who die together have died.
+const EXIT_CONFIRMATION_NS: u64 = 1_500_000_000;
+/// After this long without it, a finding is a new one.
+const MEMORY_NS: u64 = 60_000_000_000;
+const RECENT_ROWS: usize = 20;
+
+/// The first process of its job, and its cause.
+type Key = (u32, Cause);
+
+struct Known {
+    first_ns: u64,
+    last_ns: u64,
+    /// The pids that it has been logged for, if it has.
+    logged: Option<BTreeSet<u32>>,
+}
+
+pub struct Sentry {
+    watch: Watch,
+    judged_ns: u64,
+    known: BTreeMap<Key, Known>,
+    overview: watch::Sender<Overview>,
+}
+
+impl Sentry {
+    pub fn new(writer: &Writer, overview: watch::Sender<Overview>) -> Self {
+        let watch = Watch::new(writer.header().clone());
+        Self { watch, judged_ns: 0, known: BTreeMap::new(), overview }
+    }
+
+    /// Looks at what `writer` is about to flush.
+    pub fn see(&mut self, now_ns: u64, writer: &mut Writer, in_flight: &[Event]) {
+        let (facts, events) = writer.pending();
+        self.watch.see(now_ns, facts, events, in_flight);
+    }
+
+    pub fn judge(&mut self, now_ns: u64, is_last: bool) {
+        if !is_last && now_ns < self.judged_ns + INTERVAL_NS {
+            return;
+        }
+        let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
+        let (job, verdicts) = self.watch.judge();
+        self.known.retain(|_, known| match known.logged {
+            Some(_) => now_ns < known.last_ns + MEMORY_NS,
+            None => known.last_ns == before_ns,
+        });
+        for verdict in &verdicts {
+            for finding in &verdict.findings {
+                let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
+                let known = self.known.entry((verdict.processes[0], finding.cause)).or_insert(new);
+                if known.is_news(finding, now_ns, is_last) {
+                    crate::say(format_args!("finding: {}", Printable(&line(verdict, finding))));
+                }
+            }
+        }
+        let jobs = verdicts.iter().map(|verdict| overview(&job, verdict)).collect();
+        self.overview.send_replace(Overview { jobs });
+    }
+}
+
+impl Known {
+    fn is_news(&mut self, finding: &Finding, now_ns: u64, is_last: bool) -> bool {
+        self.last_ns = now_ns;
+        let confirmation_ns = match finding.cause {
+            Cause::Hang => 0,
+            Cause::RankExit => EXIT_CONFIRMATION_NS,
+            Cause::Leak => LEAK_CONFIRMATION_NS,
+            _ => CONFIRMATION_NS,
+        };
+        let mut pids = finding.culprits.iter().map(|culprit| culprit.pid);
+        let is_known = self
+            .logged
+            .as_ref()
+            .is_some_and(|it| pids.clone().any(|pid| it.contains(&pid)) || pids.len() == 0);
+        if is_known || !is_last && now_ns < self.first_ns + confirmation_ns {
+            return false;
+        }
+        self.logged.get_or_insert_default().extend(&mut pids);
+        true
+    }
+}
+
+fn line(verdict: &Verdict, finding: &Finding) -> String {
+    let Finding { headline, summary, evidence, advice, .. } = finding;
+    let evidence = evidence.first().map(|first| format!("; {first}")).unwrap_or_default();
+    format!("{} {headline}. {summary}{evidence}. Try: {advice}", verdict.name)
+}
+
+fn overview(job: &Job, verdict: &Verdict) -> JobOverview {
+    let rank = |process: &Process| {
+        let number = process.rank.as_ref().map(|rank| rank.number);
+        let all = job.ledger(process.id);
+        let step = all.last().and_then(|row| row.step);
+        let recent =
+            all.iter().rev().filter(|row| !row.partial && row.step.is_some() == step.is_some());
+        let rows: Vec<&LedgerRow> = recent.take(RECENT_ROWS).collect();
+        let total_ms: f64 = rows.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e6).sum();
+        let ledger = mean_ms(&rows, rows.len() as f64, |column| job.measures(process, column));
+        let ongoing = || verdict.findings.iter().filter(|finding| finding.until_step.is_none());
+        let standing = if ongoing().flat_map(|it| &it.culprits).any(|it| it.pid == process.pid) {
+            Standing::Culprit
+        } else if process.exit_ns.is_some() {
+            Standing::Exited
+        } else if ongoing().flat_map(|it| &it.waiting_ranks).any(|&it| Some(it) == number) {
+            Standing::Waiting
+        } else {
+            Standing::Fine
+        };
+        let name = |column: systrace_timeline::Column| {
+            column.as_str_name().trim_start_matches("COLUMN_").to_lowercase()
+        };
+        RankOverview {
+            rank: number,
+            pid: process.pid,
+            standing,
+            step,
+            step_ms_mean: step.filter(|_| !rows.is_empty()).map(|_| total_ms / rows.len() as f64),
+            ledger_ms: ledger.into_iter().map(|(column, ms)| (name(column), ms)).collect(),
+        }
+    };
+    JobOverview {
+        verdict: verdict.to_string().lines().map(String::from).collect(),
+        ranks: verdict.processes.iter().filter_map(|id| job.processes.get(id)).map(rank).collect(),
+    }
+}

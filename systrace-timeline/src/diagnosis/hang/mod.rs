@@ -1,0 +1,211 @@
+//! A job that has stopped stepping, and the rank that the others wait for.
+
+mod state;
+mod threads;
+
+use std::ops::Range;
+
+use self::state::{Doing, State};
+use super::{
+    Cause, Finding, Verdict,
+    clues::Clue,
+    cohort::{Cohort, names, numbers},
+    death,
+    lines::{Tally, line, own_line, place},
+};
+use crate::{Inside, Role, proto::Process, words::period};
+
+const SECOND: u64 = 1_000_000_000;
+/// No step for this long, and for so many usual steps, is looked into.
+const PATIENCE: (u64, u64) = (10 * SECOND, 5);
+/// A recording that is over cannot wait for that, and neither can a rank that has timed out.
+const LAST_WORD_NS: u64 = 2 * SECOND;
+/// For a job that has yet to make its first step, or where every rank waits and none was seen to step.
+const SET_UP_NS: u64 = 60 * SECOND;
+const CHORE_NS: u64 = 300 * SECOND;
+/// Probes and stacks take a moment to start.
+const ATTACH_NS: u64 = SECOND / 2;
+const LISTED_PLACES: usize = 4;
+
+struct Stall {
+    times: Range<u64>,
+    /// The part that is looked at.
+    window: Range<u64>,
+    /// The one that did not end.
+    step: Option<u64>,
+}
+
+pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
+    let stall = Stall::of(cohort)?;
+    let state = |rank| {
+        let since_ns = stall.times.start.max(stall.times.end.saturating_sub(SET_UP_NS));
+        let clues = cohort.clues(rank, since_ns..stall.times.end);
+        State::of(rank, cohort.thread_of(rank), &clues, since_ns, &stall.window)
+    };
+    let states: Vec<_> = cohort.ranks.iter().copied().map(state).collect();
+    let stalled_ns = stall.times.end - stall.times.start;
+    let lasted = period(stalled_ns as f64 / 1e9);
+    let is_busy = |state: &&State<'_>| match state.doing {
+        Doing::Chore => stalled_ns < CHORE_NS,
+        doing => doing == Doing::Working,
+    };
+    if let Some(busy) = states.iter().find(is_busy) {
+        let (who, at) = (names(&[busy.rank]), place(busy.stack.as_ref()));
+        let sentence = format!("no step for {lasted}, but {who} is still at work, at {at}");
+        verdict.unseen.extend(stall.step.map(|_| sentence));
+        return None;
+    }
+    let (culprits, why) = culprits(&states);
+    let has_waiters = states.iter().any(State::is_waiting);
+    let is_locked = states.iter().any(|state| state.inside == Some(Inside::LockWait));
+    let is_hung = match stall.step {
+        Some(_) => has_waiters || states.iter().all(|state| state.doing != Doing::Unseen),
+        None if has_waiters => !culprits.is_empty() || stalled_ns >= SET_UP_NS,
+        None => is_locked && stalled_ns >= PATIENCE.0,
+    };
+    is_hung.then(|| word(cohort, &stall, &states, &culprits, why))
+}
+
+impl Stall {
+    fn of(cohort: &Cohort<'_>) -> Option<Self> {
+        let job = cohort.job;
+        let ends = cohort.rows().filter_map(|row| match (row.step?, row.partial) {
+            (step, true) => Some((row.start_ns, step)),
+            (step, false) => Some((row.end_ns, step.saturating_add(1))),
+        });
+        let last = ends.max();
+        let born_ns = cohort.ranks.iter().map(|rank| rank.start_ns).max()?;
+        let since_ns = last.map_or(born_ns.max(job.origin.boottime_ns) + ATTACH_NS, |(ns, _)| ns);
+        let recent = job.ledger(cohort.ranks[0].id).iter().rev().filter(|row| row.is_whole_step());
+        let mut lengths: Vec<_> = recent.take(20).map(|row| row.end_ns - row.start_ns).collect();
+        lengths.sort_unstable();
+        let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
+
+        let first_out =
+            cohort.ranks.iter().filter(|it| it.exit_ns.is_some()).min_by_key(|it| it.exit_ns);
+        let mut end_ns = first_out.and_then(|rank| rank.exit_ns).unwrap_or(job.end_ns);
+        let mut patience_ns = match last {
+            None if born_ns > job.origin.boottime_ns => SET_UP_NS,
+            None if job.finished => LAST_WORD_NS,
+            _ => PATIENCE.0,
+        };
+        if let Some(rank) = first_out {
+            (end_ns.saturating_sub(since_ns) >= LAST_WORD_NS).then_some(())?;
+            cohort.ranks.iter().any(|rank| death::has_failed(rank)).then_some(())?;
+            if let Some(gave_up_ns) = gave_up(cohort, rank, since_ns..end_ns) {
+                (end_ns, patience_ns) = (gave_up_ns, LAST_WORD_NS);
+            }
+        }
+        let patience_ns = patience_ns.max(usual_ns.saturating_mul(PATIENCE.1));
+        // The stall begins with as much of a step as could be done.
+        let quiet_ns = end_ns.saturating_sub(since_ns.saturating_add(usual_ns.saturating_mul(2)));
+        (quiet_ns >= patience_ns).then(|| Self {
+            times: since_ns..end_ns,
+            window: end_ns - quiet_ns.min(PATIENCE.0)..end_ns,
+            step: last.map(|(_, step)| step),
+        })
+    }
+}
+
+/// When a rank that has ended itself stopped waiting, if it had waited for most of `times`.
+fn gave_up(cohort: &Cohort<'_>, rank: &Process, times: Range<u64>) -> Option<u64> {
+    death::has_ended_itself(rank).then_some(())?;
+    let window = times.start.max(times.end.saturating_sub(SET_UP_NS))..times.end;
+    let clues = cohort.clues(rank, window.clone());
+    let is_wait = |clue: &&Clue| {
+        let is_marked = matches!(clue.inside(), Some(Inside::PeerWait | Inside::DeviceWait));
+        clue.process == rank.id
+            && (is_marked || clue.is(Role::PeerWait) || clue.is(Role::DeviceWait))
+    };
+    let end_ns = clues.iter().filter(is_wait).map(|clue| clue.times.end.min(times.end)).max()?;
+    (end_ns > window.start.midpoint(window.end)).then_some(end_ns)
+}
+
+/// With what singles them out.
+fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
+    let those = |is_it: &dyn Fn(&State<'_>) -> bool| {
+        let found: Vec<_> = states.iter().filter(|state| is_it(state)).collect();
+        Some(found).filter(|found| !found.is_empty() && found.len() < states.len())
+    };
+    let most = states.iter().map(|state| state.entered.0).max().unwrap_or(0);
+    let line = |state: &State<'_>| state.stack.as_deref().and_then(own_line).cloned();
+    let lines: Tally<_> = states.iter().map(|state| (line(state), 1)).collect();
+    let majority = lines.ranked().into_iter().find(|(_, share)| *share > 0.5).map(|(line, _)| line);
+    if let Some(found) = those(&|state| state.inside == Some(Inside::Stopped)) {
+        (found, "does not run")
+    } else if let Some(found) = those(&|state| !state.is_waiting()) {
+        let has_entered = most > 0 && found.iter().all(|state| state.entered.0 == most);
+        (found, if has_entered { "is not waiting with the others" } else { NEVER_ENTERED })
+    } else if let Some(found) = those(&|state| state.entered.0 < most) {
+        (found, NEVER_ENTERED)
+    } else if let Some(found) = majority.and_then(|usual| those(&|state| line(state) != usual)) {
+        (found, "is not where the others are")
+    } else if states.iter().any(State::is_waiting) {
+        (Vec::new(), "every rank here is waiting")
+    } else {
+        (states.iter().collect(), "has stopped stepping")
+    }
+}
+
+const NEVER_ENTERED: &str = "never entered the collective";
+
+fn word(
+    cohort: &Cohort<'_>,
+    stall: &Stall,
+    states: &[State<'_>],
+    culprits: &[&State<'_>],
+    why: &str,
+) -> Finding {
+    let blamed: Vec<_> = culprits.iter().map(|state| state.rank).collect();
+    let is_blamed = |state: &State<'_>| blamed.iter().any(|rank| rank.id == state.rank.id);
+    let others: Vec<_> = states.iter().filter(|state| !is_blamed(state)).collect();
+    let first = culprits.first();
+    let stack = first.and_then(|state| state.stack.as_ref());
+    let instead = first.map(|state| format!(", and is {} at {}", state.how(), place(stack)));
+    let what = format!("{why}{}", instead.unwrap_or_default());
+    let mut finding = cohort.finding(Cause::Hang, &blamed, &what);
+    finding.point_at(stack.map_or(&[], |stack| stack));
+
+    let mut evidence = Vec::new();
+    if let Some(state) = first {
+        let clues = cohort.clues(state.rank, stall.window.clone());
+        evidence = threads::evidence(cohort, state, &clues, &stall.window);
+    }
+    let place_of =
+        |state: &State<'_>| format!("{} at {}", state.how(), line(state.stack.as_deref()));
+    let rest = || culprits.iter().skip(1).chain(&others);
+    let places: Tally<_> = rest().map(|state| (place_of(state), 1)).collect();
+    for (place, _) in places.ranked().into_iter().rev().take(LISTED_PLACES) {
+        let there: Vec<_> = rest().filter(|it| place_of(it) == place).map(|it| it.rank).collect();
+        evidence.push(format!("{}: {place}", names(&there)));
+    }
+    evidence.extend(death::first_exit(cohort).map(|exit| format!("later, {exit}")));
+
+    let advice = match first.map(|state| state.inside) {
+        Some(Some(Inside::Stopped)) => format!("resume it: kill -CONT {}", blamed[0].pid),
+        Some(Some(Inside::LockWait)) => "take locks in the same order on every thread".into(),
+        Some(_) => format!("see why it does not get past {}", line(stack.map(|it| &**it))),
+        None if cohort.absent() > 0 => {
+            format!("record the {} ranks that are not in this recording", cohort.absent())
+        }
+        None => "check that all call the same collective. If so, it is a device or the network, \
+            and device timing is needed to decide"
+            .into(),
+    };
+    let (clock, lasted) = (cohort.clock(stall.times.start), stall.times.end - stall.times.start);
+    let lasted = period(lasted as f64 / 1e9);
+    let waiting: Vec<_> = others.iter().map(|state| state.rank).collect();
+    Finding {
+        headline: match stall.step {
+            Some(step) => format!("HUNG in step {step} ({clock}), for {lasted}"),
+            None => format!("HUNG since {clock} or earlier: no step in {lasted}"),
+        },
+        evidence,
+        advice,
+        waiting_ranks: numbers(&waiting),
+        waiting_in: others.first().and_then(|state| state.entered.1.clone()),
+        since_step: stall.step,
+        since_ns: cohort.job.unix_ns(stall.times.start),
+        ..finding
+    }
+}

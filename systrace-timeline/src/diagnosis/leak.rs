@@ -1,0 +1,194 @@
+//! Memory that grows step after step, and has not stopped.
+
+use std::ops::Range;
+
+use bytesize::ByteSize;
+
+use super::{
+    Cause, Finding, Leak, Verdict,
+    cohort::Cohort,
+    lines::{line, place},
+    witness::Grower,
+};
+use crate::{
+    RESIDENT_MEMORY,
+    proto::{Level, Process},
+    words::period,
+};
+
+const MIN_STEPS: usize = 20;
+const MIN_SPAN_NS: u64 = 2_000_000_000;
+/// A leak must have lasted a quarter of the recording, or this long.
+const LONG_NS: u64 = 600_000_000_000;
+/// The least that each of so many blocks of time holds must be more than the one before.
+const BLOCKS: u64 = 4;
+/// The least growth in all and per second. Resident memory also grows by fragmentation.
+const RESIDENT_BAR: (f64, f64) = (8e6, 64e3);
+const RECORDED_BAR: (f64, f64) = (16e3, 4e3);
+/// Touching new memory takes time, so a smaller loss with no cause of its own is the leak's.
+const LEAKS_OWN_SHARE: f64 = 0.25;
+
+struct Climb<'a> {
+    process: &'a Process,
+    last: &'a Level,
+    since_ns: u64,
+    bytes_per_second: f64,
+    step_s: f64,
+    room_bytes: Option<u64>,
+    grower: Option<Grower>,
+}
+
+pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
+    let mut leaks: Vec<(&Process, Climb<'_>)> = Vec::new();
+    let mut is_checked = false;
+    for rank in cohort.ranks {
+        let steps: Vec<_> = cohort.steps_of(rank).collect();
+        let (Some(first), Some(last)) =
+            (steps.first(), steps.get(MIN_STEPS..).and_then(<[_]>::last))
+        else {
+            continue;
+        };
+        let lengths = steps.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e9);
+        let step_s = lengths.sum::<f64>() / steps.len() as f64;
+        let family = cohort.job.processes.values().filter(|process| process.lead == rank.id);
+        let mut climbs = Vec::new();
+        for (process, levels) in
+            family.flat_map(|it| cohort.job.levels_of(it.id).map(move |l| (it, l)))
+        {
+            let mut times = first.start_ns..last.end_ns;
+            if let Some(window) = cohort.job.last_window("tensors").filter(|_| levels[0].tensors) {
+                times = times.start.max(window.start)..times.end.min(window.end);
+            }
+            is_checked |= times.end.saturating_sub(times.start) >= MIN_SPAN_NS;
+            climbs.extend(Climb::of(cohort, process, levels, times, step_s));
+        }
+        // Tensors lie in the others' memory, and tell the line best.
+        let room_bytes = climbs.iter().filter_map(|climb| climb.room_bytes).min();
+        let best = climbs.into_iter().max_by_key(|it| (it.last.tensors, it.grower.is_some()));
+        let is_on_host = |climb: &Climb<'_>| !climb.last.pool.starts_with("device");
+        leaks.extend(
+            best.map(|it| {
+                (*rank, Climb { room_bytes: room_bytes.filter(|_| is_on_host(&it)), ..it })
+            }),
+        );
+    }
+
+    leaks.sort_by(|(_, one), (_, other)| other.bytes_per_second.total_cmp(&one.bytes_per_second));
+    let Some((_, worst)) = leaks.first() else {
+        return verdict.checked.extend(is_checked.then_some(Cause::Leak));
+    };
+    let is_its_own = |finding: &Finding| {
+        matches!(finding.cause, Cause::Compute | Cause::Paging | Cause::Unknown)
+            && finding.share < LEAKS_OWN_SHARE
+    };
+    let position = verdict.findings.iter().position(is_its_own).unwrap_or(verdict.findings.len());
+    verdict.findings.insert(position, word(cohort, worst, &leaks));
+}
+
+impl<'a> Climb<'a> {
+    fn of(
+        cohort: &Cohort<'a>,
+        process: &'a Process,
+        levels: &'a [Level],
+        times: Range<u64>,
+        step_s: f64,
+    ) -> Option<Self> {
+        let levels = &levels[..levels.partition_point(|level| level.time_ns <= times.end)];
+        let (last, whole_ns) = (levels.last()?, times.end.checked_sub(times.start)?);
+        let is_resident = last.pool == RESIDENT_MEMORY;
+        let (least, least_rate) = if is_resident { RESIDENT_BAR } else { RECORDED_BAR };
+        // The first quarter is warm-up, and a leak may have begun at any time after that.
+        let spans = std::iter::successors(Some(whole_ns / 4 * 3), |ns| Some(ns / 3 * 2));
+        let shortest_ns = (whole_ns / 4).clamp(MIN_SPAN_NS, LONG_NS).max((step_s * 1e10) as u64);
+        let (since_ns, bytes_per_second) =
+            spans.take_while(|&ns| ns >= shortest_ns).find_map(|ns| {
+                let rate = rate(levels, times.end - ns..times.end, least)?;
+                (rate >= least_rate).then_some((times.end - ns, rate))
+            })?;
+        let grower = (!is_resident).then(|| cohort.witness.grower(process, &last.pool)).flatten();
+        grower.as_ref().is_none_or(|grower| !grower.may_be_replacing).then_some(())?;
+        let room_bytes = levels.iter().rev().find_map(|level| level.room_bytes);
+        Some(Self { process, last, since_ns, bytes_per_second, step_s, room_bytes, grower })
+    }
+}
+
+/// Bytes per second, if they grow evenly all through `times`, and by `least` in all.
+fn rate(levels: &[Level], times: Range<u64>, least: f64) -> Option<f64> {
+    let standing_at = |ns: u64| levels.partition_point(|it| it.time_ns <= ns).saturating_sub(1);
+    let edge = |block: u64| standing_at(times.start + (times.end - times.start) / BLOCKS * block);
+    let low = |block| levels[edge(block)..=edge(block + 1)].iter().min_by_key(|level| level.bytes);
+    let lows: Vec<_> = (0..BLOCKS).map(low).collect::<Option<_>>()?;
+    let slope = |from: &Level, to: &Level| {
+        let seconds = to.time_ns.saturating_sub(from.time_ns).max(1) as f64 / 1e9;
+        (to.bytes as f64 - from.bytes as f64) / seconds
+    };
+    let (first, latest, last) = (lows[0], lows[lows.len() - 1], levels.last()?);
+    let (growth, overall) = (latest.bytes as f64 - first.bytes as f64, slope(first, latest));
+    let falls =
+        levels[edge(0)..].windows(2).map(|pair| pair[0].bytes.saturating_sub(pair[1].bytes));
+    let is_even = lows.windows(2).all(|pair| slope(pair[0], pair[1]) >= overall / 2.0);
+    let goes_on = (last.bytes as f64 - latest.bytes as f64) >= growth / (4 * BLOCKS) as f64;
+    let is_clear = growth >= least.max(2.0 * falls.max().unwrap_or(0) as f64);
+    (is_even && goes_on && is_clear).then(|| slope(lows[1], latest))
+}
+
+fn word(cohort: &Cohort<'_>, worst: &Climb<'_>, leaks: &[(&Process, Climb<'_>)]) -> Finding {
+    let Climb { process, last, since_ns, bytes_per_second, step_s, room_bytes, grower } = worst;
+    let mut ranks: Vec<_> = leaks.iter().map(|(rank, _)| *rank).collect();
+    ranks.sort_by_key(|process| process.rank.as_ref().map(|rank| rank.number));
+    let bytes_per_step = bytes_per_second * step_s;
+    // The ranks of a host draw on the same room.
+    let all_per_second: f64 = leaks.iter().map(|(_, climb)| climb.bytes_per_second).sum();
+    let seconds_until_full = room_bytes.map(|bytes| bytes as f64 / all_per_second);
+
+    let (pool, per_step) = (&last.pool, ByteSize(bytes_per_step as u64));
+    let whose = if process.lead == process.id {
+        String::new()
+    } else {
+        format!(" of its worker (pid {})", process.pid)
+    };
+    let what = format!("a leak, {per_step} per step in {pool}{whose}");
+    let mut finding = cohort.finding(Cause::Leak, &ranks, &what);
+    let stack = grower.as_ref().and_then(|grower| grower.stack.as_ref());
+    let python: Vec<_> = stack
+        .into_iter()
+        .flat_map(|it| it.iter())
+        .filter(|it| it.lang == crate::Language::Python)
+        .cloned()
+        .collect();
+    let stack = stack.map(|all| if python.is_empty() { all.clone() } else { python.into() });
+    finding.point_at(stack.as_deref().unwrap_or_default());
+
+    let mut evidence = vec![match room_bytes.zip(seconds_until_full) {
+        Some((room, seconds)) => {
+            format!(
+                "at that rate, the {} that are left run out in {}",
+                ByteSize(room),
+                period(seconds)
+            )
+        }
+        None => "how much room is left is not known".into(),
+    }];
+    evidence.extend(stack.as_ref().map(|it| format!("it is allocated at {}", place(Some(it)))));
+    let advice = match &stack {
+        Some(stack) if last.tensors => format!("stop keeping what {} allocates", line(Some(stack))),
+        Some(stack) => format!(
+            "stop keeping what {} allocates. If that only makes a caching allocator grow, \
+             `sudo systrace enable tensors` finds the line that keeps",
+            line(Some(stack))
+        ),
+        None => "`sudo systrace enable tensors` finds the line, if they are tensors".into(),
+    };
+    let since_step = cohort.job.step_at(process, *since_ns);
+    let step =
+        since_step.map(|step| format!("step {step}")).unwrap_or_else(|| cohort.clock(*since_ns));
+    Finding {
+        headline: format!("LEAKING since {step} or earlier"),
+        evidence,
+        advice,
+        since_step,
+        since_ns: cohort.job.unix_ns(*since_ns),
+        leak: Some(Leak { pool: pool.clone(), bytes_per_step, seconds_until_full }),
+        ..finding
+    }
+}

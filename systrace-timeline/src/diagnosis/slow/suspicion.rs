@@ -1,0 +1,158 @@
+//! Holding the slowest rank of each step against its peers, its past, or nothing at all.
+//!
+//! Only a rank that held a step up is ever looked at, so one that waits is never blamed.
+
+use super::{
+    spell::{Loss, MIN_STEPS, Rhythm, Spell, mean, tame_mean},
+    table::{Step, Table, Times},
+};
+use crate::diagnosis::Shape;
+
+/// A rank is a culprit if it had a part in this much of what the worst one had.
+const ACCOMPLICE: f64 = 0.2;
+/// Culprits are slow together if each has a part in this much of the loss.
+const TOGETHER: f64 = 0.7;
+/// One rank alone is to blame if it is this often the slowest, with this much of the loss.
+const MOSTLY: f64 = 0.72;
+const ONE_RANKS_SHARE: f64 = 0.4;
+/// The past is cut into so many blocks, of which the calmest is the first guess at health.
+const BLOCKS: usize = 10;
+
+/// Some of a step's time.
+pub type Part<'a> = &'a dyn Fn(&Times) -> f64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Against {
+    Peers,
+    /// With the milliseconds that it took then.
+    Past(f64),
+    Nothing,
+}
+
+#[derive(Clone)]
+pub struct Suspicion {
+    pub against: Against,
+    pub spell: Spell,
+    /// Indexes into the table's ranks, in order.
+    pub culprits: Vec<usize>,
+    pub shape: Shape,
+}
+
+impl<'a> Table<'a> {
+    /// First that of one rank all along, if that is likely. Then that of whichever is slowest.
+    pub fn against_peers(&self, part: Part<'_>, bar: f64, rhythm: Rhythm) -> Vec<Suspicion> {
+        let Some(any) = self.suspect(part, Against::Peers, bar, rhythm) else { return Vec::new() };
+        // Ranks may just spend the same time in different ways.
+        let is_behind = |suspicion: &Suspicion| {
+            let ahead = |step: &Step<'_>| self.lag(step, step.slowest) - self.lag(step, step.fast);
+            mean(self.steps[suspicion.spell.steps.clone()].iter().map(ahead))
+                >= suspicion.spell.lost_ms / 2.0
+        };
+        let is_noisy = rhythm == Rhythm::Steady && any.shape != Shape::Group;
+        let one = is_noisy.then(|| self.one_rank(part, bar, &any)).flatten();
+        one.into_iter().chain([any]).filter(is_behind).collect()
+    }
+
+    /// Some rank is always slowest, if only by chance. For one rank, chance averages out.
+    fn one_rank(&self, part: Part<'_>, bar: f64, any: &Suspicion) -> Option<Suspicion> {
+        let losses = |rank: usize| {
+            self.steps.iter().map(move |step| Loss {
+                ms: part(&step.times(rank)) - part(&step.times(step.model_for(rank))),
+                step_ms: step.length(),
+            })
+        };
+        let total = |rank: &usize| losses(*rank).map(|loss| loss.ms / loss.step_ms).sum::<f64>();
+        let totals = any.culprits.iter().map(|rank| (*rank, total(rank)));
+        let (rank, _) = totals.max_by(|one, other| one.1.total_cmp(&other.1))?;
+        let spell = Spell::find(&losses(rank).collect::<Vec<_>>(), bar, Rhythm::Steady)?;
+        let steps = &self.steps[spell.steps.clone()];
+        let often =
+            steps.iter().filter(|step| step.slowest == rank).count() as f64 / steps.len() as f64;
+        (often >= MOSTLY && spell.total_ms() >= ONE_RANKS_SHARE * any.spell.total_ms()).then(|| {
+            Suspicion { against: Against::Peers, spell, culprits: vec![rank], shape: Shape::Fixed }
+        })
+    }
+
+    pub fn against_past(&self, part: Part<'_>, bar: f64, rhythm: Rhythm) -> Option<Suspicion> {
+        let usual = |steps: &[Step<'_>]| {
+            let values = steps.iter().map(|step| part(&step.times(step.slowest)));
+            if rhythm == Rhythm::Steady { tame_mean(values) } else { mean(values) }
+        };
+        let past_ms = if self.baseline.is_empty() {
+            let blocks = self.steps.chunks_exact(MIN_STEPS.max(self.steps.len() / BLOCKS));
+            let calmest = blocks.map(usual).min_by(f64::total_cmp)?;
+            let guess = self.suspect(part, Against::Past(calmest), bar, rhythm)?;
+            usual(self.before(&guess.spell)?)
+        } else {
+            usual(&self.baseline)
+        };
+        let found = self.suspect(part, Against::Past(past_ms), bar, rhythm)?;
+        (self.growth_ms(&found.spell)? >= found.spell.lost_ms / 2.0).then_some(found)
+    }
+
+    pub fn suspect(
+        &self,
+        part: Part<'_>,
+        against: Against,
+        bar: f64,
+        rhythm: Rhythm,
+    ) -> Option<Suspicion> {
+        let excess = |step: &Step<'_>, rank: usize| {
+            part(&step.times(rank))
+                - match against {
+                    Against::Peers => part(&step.times(step.fast)),
+                    Against::Past(ms) => ms,
+                    Against::Nothing => 0.0,
+                }
+        };
+        let loss =
+            |step: &Step<'_>| Loss { ms: excess(step, step.slowest), step_ms: step.length() };
+        let spell = Spell::find(&self.steps.iter().map(loss).collect::<Vec<_>>(), bar, rhythm)?;
+        let has_part = |step: &Step<'_>, rank: usize, lost_ms: f64| {
+            let ahead_ms = self.lag(step, step.slowest) - self.lag(step, rank);
+            excess(step, rank) >= lost_ms / 2.0 && ahead_ms <= lost_ms / 2.0
+        };
+        Some(self.blame(against, spell, |step| loss(step).ms, has_part))
+    }
+
+    pub fn blame(
+        &self,
+        against: Against,
+        spell: Spell,
+        lost_ms: impl Fn(&Step<'a>) -> f64,
+        has_part: impl Fn(&Step<'a>, usize, f64) -> bool,
+    ) -> Suspicion {
+        let (mut parts, mut total) = (vec![0.0; self.ranks.len()], 0.0);
+        for step in &self.steps[spell.steps.clone()] {
+            // One freak step must not make a culprit.
+            let lost_ms = lost_ms(step).max(0.0);
+            let weight = lost_ms.min(spell.step_ms.max(4.0 * spell.lost_ms));
+            total += weight;
+            let ranks = parts.iter_mut().enumerate();
+            ranks.filter(|(rank, _)| has_part(step, *rank, lost_ms)).for_each(|it| *it.1 += weight);
+        }
+        let worst = parts.iter().copied().fold(0.0, f64::max);
+        let culprits: Vec<_> =
+            (0..parts.len()).filter(|&it| parts[it] >= ACCOMPLICE * worst).collect();
+        let shape = match culprits.len() {
+            1 => Shape::Fixed,
+            _ if mean(culprits.iter().map(|&it| parts[it])) < TOGETHER * total => Shape::Moving,
+            count if count == self.ranks.len() => Shape::Everyone,
+            _ => Shape::Group,
+        };
+        Suspicion { against, spell, culprits, shape }
+    }
+
+    /// The steps to hold a spell against, if there are enough.
+    pub fn before(&self, spell: &Spell) -> Option<&[Step<'a>]> {
+        if !self.baseline.is_empty() {
+            return Some(&self.baseline);
+        }
+        Some(&self.steps[..spell.steps.start]).filter(|steps| steps.len() >= MIN_STEPS)
+    }
+
+    /// How much longer steps are in a spell than they were.
+    pub fn growth_ms(&self, spell: &Spell) -> Option<f64> {
+        Some(spell.step_ms - tame_mean(self.before(spell)?.iter().map(Step::length)))
+    }
+}

@@ -1,0 +1,117 @@
+//! What the host cannot see into: time on a device, on the network, or on ranks that are not here.
+
+use super::{
+    BAR,
+    case::{Case, Explanation},
+    spell::{Loss, Rhythm, Spell, mean},
+    suspicion::Against,
+    table::{Step, Table, Times},
+    word,
+};
+use crate::{
+    Column,
+    diagnosis::{
+        Cause, Finding, Shape,
+        cohort::{Cohort, names},
+    },
+    words::ms,
+};
+
+/// Collectives on CPUs drift with the machine, as compute does.
+const LONGER_WAITS_BAR: f64 = 0.3;
+const LONGER_DEVICE_WAITS_BAR: f64 = 0.12;
+
+/// A host's delay costs nothing while its device has work. An error says why this one did not.
+pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Result<(), String> {
+    let (spell, culprits) = (&case.suspicion.spell, &case.suspicion.culprits);
+    let lost_ms = found.lost_ms.unwrap_or(spell.lost_ms);
+    let growth_ms = case.table.growth_ms(spell);
+    if growth_ms.is_some_and(|growth_ms| growth_ms < lost_ms / 3.0) {
+        let ranks: Vec<_> = culprits.iter().map(|&index| case.table.ranks[index]).collect();
+        return Err(format!(
+            "{}: {} ms more per step go to {}, but steps are no longer, as the device hides it",
+            names(&ranks),
+            ms(lost_ms),
+            found.cause.title()
+        ));
+    }
+    found.lost_ms = Some(growth_ms.map_or(lost_ms, |growth_ms| growth_ms.min(lost_ms)));
+
+    let steps = case.steps();
+    let is_last = |step: &&Step<'_>| step.last_to_arrive() == Some(step.slowest);
+    let late_ms = mean(steps.iter().filter_map(|step| step.later_by(step.slowest, step.fast)));
+    if case.suspicion.shape != Shape::Everyone && late_ms > 0.0 {
+        found.evidence.push(format!(
+            "it asked for the step's last collective after all others in {} of {} steps, {} ms late",
+            steps.iter().filter(is_last).count(),
+            steps.len(),
+            ms(late_ms)
+        ));
+    }
+    let slack_ms = mean(steps.iter().map(|step| step.times(step.slowest).get(Column::DeviceWait)));
+    if growth_ms.is_none() && (case.table.hides_waits || slack_ms >= BAR * spell.step_ms) {
+        found.evidence.push(
+            "that is the most that it can cost: the device may be busy meanwhile, and device \
+             timing is needed to decide"
+                .into(),
+        );
+    }
+    Ok(())
+}
+
+/// A rank that comes late to the collective, because it was still waiting for its own device.
+pub fn slow_device(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
+    let late_ms = |step: &Step<'_>, rank: usize| {
+        let first = (0..step.rows.len()).min_by_key(|&rank| step.rows[rank].enqueued_ns)?;
+        let busier_ms = (table.lag(step, step.slowest) - table.lag(step, first)).max(0.0);
+        Some(
+            (step.later_by(rank, first)? - busier_ms).min(step.times(rank).get(Column::DeviceWait)),
+        )
+    };
+    let lost_ms =
+        |step: &Step<'_>| step.last_to_arrive().and_then(|it| late_ms(step, it)).unwrap_or(0.0);
+    let loss = |step: &Step<'_>| Loss { ms: lost_ms(step), step_ms: step.length() };
+    let losses: Vec<_> = table.steps.iter().map(loss).collect();
+    let spell = Spell::find(&losses, BAR, Rhythm::Steady)?;
+    let has_part = |step: &Step<'_>, rank, lost_ms: f64| late_ms(step, rank) >= Some(lost_ms / 2.0);
+    let suspicion = table.blame(Against::Peers, spell, lost_ms, has_part);
+    let explanation = Explanation {
+        cause: Cause::Device,
+        evidence: vec![
+            "it is the last to ask for the collective, and spends the difference waiting for its \
+             own device"
+                .into(),
+            "device timing is needed to tell slower kernels from more of them".into(),
+        ],
+        advice: "compare that device's clocks, temperature and batch sizes with the others'".into(),
+        ..Explanation::default()
+    };
+    Some(word(&Case { cohort, table, suspicion: &suspicion, slow: Vec::new() }, explanation))
+}
+
+/// Even the slowest rank waits longer than it did, by more than what is `explained_ms` can cause.
+pub fn longer_waits(cohort: &Cohort<'_>, table: &Table<'_>, explained_ms: f64) -> Option<Finding> {
+    let hidden =
+        |times: &Times| if table.hides_waits { times.get(Column::Unexplained) } else { 0.0 };
+    let waited = |times: &Times| times.waiting() + hidden(times);
+    let on_device = table.steps.iter().any(|step| step.times(0).get(Column::DeviceWait) > 0.0);
+    let bar = if on_device { LONGER_DEVICE_WAITS_BAR } else { LONGER_WAITS_BAR };
+    let mut suspicion = table.against_past(&waited, bar, Rhythm::Steady)?;
+    (suspicion.spell.lost_ms > 2.0 * explained_ms).then_some(())?;
+    (suspicion.culprits, suspicion.shape) = (Vec::new(), Shape::Everyone);
+
+    let mut evidence =
+        vec!["every rank here waits longer than before, and none for another".into()];
+    let mut advice = Vec::new();
+    if cohort.absent() > 0 {
+        evidence.push(format!("{} of the job's ranks are not in this recording", cohort.absent()));
+        advice.push("record the other nodes");
+    }
+    if on_device {
+        evidence.push("device timing is needed to tell a slow device from a slow network".into());
+        advice.push("take a device profile of a few steps");
+    }
+    advice.push("check the network");
+    let explanation = Explanation { evidence, advice: advice.join(", or "), ..Default::default() };
+    Some(word(&Case { cohort, table, suspicion: &suspicion, slow: Vec::new() }, explanation))
+}

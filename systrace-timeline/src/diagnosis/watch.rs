@@ -1,0 +1,121 @@
+//! The same rules on a recording that is being made, from a bounded memory of its latest part.
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+
+use super::{
+    Scope, Verdict,
+    clues::Clues,
+    judge,
+    witness::{Grower, Witness},
+};
+use crate::{
+    Event, Job, Kind,
+    heap::{Grouping, Heap, Window},
+    proto::{Chunk, Facts, Header, Level, Process},
+};
+
+/// Of a rank and its workers. That is about half a minute of a busy one.
+const CLUES: usize = 8192;
+/// A process with more live blocks starts afresh.
+const MAX_BLOCKS: u64 = 100_000;
+const SECOND: u64 = 1_000_000_000;
+
+/// Takes in what a [`Writer`](crate::Writer) is about to flush.
+pub struct Watch {
+    job: Job,
+    /// By the id of the process that leads them.
+    clues: BTreeMap<u32, Clues>,
+    holdings: BTreeMap<u32, Holdings>,
+}
+
+struct Holdings {
+    heap: Heap,
+    /// By pool: the least since the last flush, and the last level that was given out.
+    lows: Vec<(u64, u64)>,
+}
+
+impl Watch {
+    /// For the recording with that header.
+    pub fn new(header: Header) -> Self {
+        let mut job = Job::default();
+        job.absorb(Chunk { header: Some(header), ..Chunk::default() });
+        Self { job, clues: BTreeMap::new(), holdings: BTreeMap::new() }
+    }
+
+    /// Adds the levels of recorded allocations to `facts`.
+    pub fn see(&mut self, now_ns: u64, facts: &mut Facts, events: &[Event], in_flight: &[Event]) {
+        let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
+        for event in events.iter().filter(is_of_memory) {
+            let new = || Holdings::new(event.start_ns);
+            self.holdings.entry(event.process).or_insert_with(new).add(event);
+        }
+        for (&process, holdings) in &mut self.holdings {
+            facts.levels.extend(holdings.levels(process, now_ns));
+        }
+        let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..facts.clone() };
+        kept.rows.iter_mut().for_each(|row| row.totals.clear());
+        self.job.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
+
+        self.clues.values_mut().for_each(|clues| clues.forget(CLUES));
+        for event in events.iter().chain(in_flight) {
+            if let Some(process) = self.job.processes.get(&event.process) {
+                self.clues.entry(process.lead).or_default().add(event);
+            }
+        }
+    }
+
+    /// The latest part of the recording, and the verdicts on it.
+    pub fn judge(&mut self) -> (Job, Vec<Verdict>) {
+        self.job.forget_the_past();
+        let processes = &self.job.processes;
+        self.clues.retain(|id, _| processes.contains_key(id));
+        self.holdings.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
+        let job = self.job.in_hindsight();
+        let verdicts = judge(&job, &Scope::default(), self);
+        (job, verdicts)
+    }
+}
+
+impl Witness for Watch {
+    fn clues(&self, rank: &Process, _: Range<u64>) -> Cow<'_, Clues> {
+        self.clues.get(&rank.id).map(Cow::Borrowed).unwrap_or_default()
+    }
+
+    fn grower(&self, process: &Process, pool: &str) -> Option<Grower> {
+        Grower::of(&self.holdings.get(&process.id)?.heap, pool)
+    }
+}
+
+impl Holdings {
+    fn new(since_ns: u64) -> Self {
+        Self { heap: Heap::new(Window::endless(since_ns), Grouping::Lines), lows: Vec::new() }
+    }
+
+    fn blocks(&self) -> u64 {
+        self.heap.pools.iter().map(|usage| usage.live.blocks).sum()
+    }
+
+    fn add(&mut self, event: &Event) {
+        // Its step is not known yet, and seconds serve as well to tell growth by.
+        let removed = self.heap.add(event, Some(event.start_ns / SECOND)).removed;
+        self.lows.resize(self.heap.pools.len(), (0, 0));
+        if let Some(block) = removed {
+            let (low, _) = &mut self.lows[self.heap.sites[block.site].pool];
+            *low = self.heap.usage_of(block).live.bytes.min(*low);
+        }
+    }
+
+    fn levels(&mut self, process: u32, time_ns: u64) -> impl Iterator<Item = Level> {
+        self.heap.pools.iter().zip(&mut self.lows).filter_map(move |(usage, (low, told))| {
+            let bytes = std::mem::replace(low, usage.live.bytes);
+            (std::mem::replace(told, bytes) != bytes).then(|| Level {
+                process,
+                time_ns,
+                pool: usage.pool.to_string(),
+                bytes,
+                room_bytes: None,
+                tensors: usage.pool.is_tensors,
+            })
+        })
+    }
+}

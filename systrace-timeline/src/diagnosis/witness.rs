@@ -1,0 +1,78 @@
+//! Where the rules get events from: a recording's files, or the daemon's memory.
+
+use std::{borrow::Cow, convert::Infallible, ops::Range};
+
+use super::clues::Clues;
+use crate::{
+    Event, Job, Stack,
+    heap::{Grouping, Heap, Window},
+    proto::Process,
+};
+
+/// An event is written up to this long after its end, when it waits for its stack.
+const LATENESS_NS: u64 = 6_000_000_000;
+
+pub trait Witness {
+    /// Those of `rank` and its workers: at least the ones in `times` that are still there.
+    fn clues(&self, rank: &Process, times: Range<u64>) -> Cow<'_, Clues>;
+
+    /// The recorded allocations of `process` that have grown most steadily in `pool`.
+    fn grower(&self, process: &Process, pool: &str) -> Option<Grower>;
+}
+
+pub struct Grower {
+    pub stack: Option<Stack>,
+    /// Older blocks are freed about as fast, whose sizes were not seen.
+    pub may_be_replacing: bool,
+}
+
+impl Grower {
+    pub fn of(heap: &Heap, pool: &str) -> Option<Self> {
+        let sites = heap.sites.iter().filter(|site| heap.pools[site.pool].pool.to_string() == pool);
+        let site = sites.filter(|it| it.growth.is_steady()).max_by_key(|it| it.growth.bytes())?;
+        Some(Self { stack: site.stack.clone(), may_be_replacing: heap.may_be_replacing(site) })
+    }
+}
+
+impl Job {
+    fn each_event(&self, lead: u32, times: Range<u64>, mut visit: impl FnMut(&Event)) {
+        for stream in self.streams.iter().filter(|stream| stream.lead() == Some(lead)) {
+            // The ledger's reader has told of the damage that it can see.
+            let Ok(()) = stream.read_during::<Infallible>(
+                self,
+                times.clone(),
+                &mut Vec::new(),
+                |events, _| {
+                    events.iter().for_each(&mut visit);
+                    Ok(())
+                },
+            );
+        }
+    }
+}
+
+impl Witness for Job {
+    fn clues(&self, rank: &Process, times: Range<u64>) -> Cow<'_, Clues> {
+        let mut clues = Clues::default();
+        self.each_event(rank.id, times.start..times.end.saturating_add(LATENESS_NS), |event| {
+            let end_ns = event.end_ns().unwrap_or(match event.role() {
+                Some(_) => u64::MAX,
+                None => event.start_ns.saturating_add(LATENESS_NS),
+            });
+            if event.start_ns < times.end && end_ns > times.start {
+                clues.add(event);
+            }
+        });
+        Cow::Owned(clues)
+    }
+
+    fn grower(&self, process: &Process, pool: &str) -> Option<Grower> {
+        let mut heap = Heap::new(Window::of(self, process, |_| true), Grouping::Lines);
+        self.each_event(process.lead, 0..u64::MAX, |event| {
+            if event.process == process.id {
+                heap.add(event, self.step_at(process, event.start_ns));
+            }
+        });
+        Grower::of(&heap, pool)
+    }
+}
