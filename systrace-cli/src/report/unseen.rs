@@ -216,11 +216,7 @@ fn whole_job(job: &Job) -> Vec<String> {
             "no collective was seen to end, so nothing tells which rank waits for which".into(),
         );
     }
-    if job
-        .statuses
-        .values()
-        .any(|status| status.collector == "sync" && status.state() == State::Attached)
-    {
+    if job.ledgers.values().flatten().any(|row| row.enqueued_ns.is_some()) {
         sentences.push(
             "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait".into(),
         );

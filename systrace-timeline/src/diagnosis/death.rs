@@ -52,7 +52,7 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
         && exited.iter().all(|rank| rank.exit == first.exit)
         && spread_ns <= if signal == Some(SIGINT) { TOGETHER_NS.1 } else { TOGETHER_NS.0 };
     if is_at_once && signal.is_some_and(|signal| POLITE.contains(&signal)) {
-        let sentence = format!("the job was told to stop: {} {}", names(&exited), first.exit?);
+        let sentence = format!("the job was told to stop: each rank {}", first.exit?);
         verdict.unseen.push(sentence);
         return None;
     }

@@ -23,7 +23,7 @@ const LONG_NS: u64 = 600_000_000_000;
 /// The least that each of so many blocks of time holds must be more than the one before.
 const BLOCKS: u64 = 4;
 /// The least growth in all and per second. Resident memory also grows by fragmentation.
-const RESIDENT_BAR: (f64, f64) = (8e6, 64e3);
+const RESIDENT_BAR: (f64, f64) = (24e6, 64e3);
 const RECORDED_BAR: (f64, f64) = (16e3, 4e3);
 /// Touching new memory takes time, so a smaller loss with no cause of its own is the leak's.
 const LEAKS_OWN_SHARE: f64 = 0.25;
@@ -128,7 +128,8 @@ fn rate(levels: &[Level], times: Range<u64>, least: f64) -> Option<f64> {
         levels[edge(0)..].windows(2).map(|pair| pair[0].bytes.saturating_sub(pair[1].bytes));
     let is_even = lows.windows(2).all(|pair| slope(pair[0], pair[1]) >= overall / 2.0);
     let goes_on = (last.bytes as f64 - latest.bytes as f64) >= growth / (4 * BLOCKS) as f64;
-    let is_clear = growth >= least.max(2.0 * falls.max().unwrap_or(0) as f64);
+    let is_clear = growth >= 3.0 * falls.max().unwrap_or(0) as f64
+        && last.bytes as f64 - first.bytes as f64 >= least;
     (is_even && goes_on && is_clear).then(|| slope(lows[1], latest))
 }
 

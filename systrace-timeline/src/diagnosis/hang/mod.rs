@@ -39,7 +39,7 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
     let stall = Stall::of(cohort)?;
     let state = |rank| {
         let since_ns = stall.times.start.max(stall.times.end.saturating_sub(SET_UP_NS));
-        let clues = cohort.clues(rank, since_ns..stall.times.end);
+        let clues = cohort.clues(rank, since_ns.saturating_sub(PATIENCE.0)..stall.times.end);
         State::of(rank, cohort.thread_of(rank), &clues, since_ns, &stall.window)
     };
     let states: Vec<_> = cohort.ranks.iter().copied().map(state).collect();
@@ -128,6 +128,11 @@ fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
         Some(found).filter(|found| !found.is_empty() && found.len() < states.len())
     };
     let most = states.iter().map(|state| state.entered.0).max().unwrap_or(0);
+    // On a device every collective is seen enqueued, so their counts say more.
+    let counts_tell = states
+        .iter()
+        .any(|it| it.doing == Doing::Waiting(Role::DeviceWait) && it.entered.0 != most);
+    let is_telling = |strays: &[&State<'_>]| 2 * strays.len() <= states.len() && !counts_tell;
     let line = |state: &State<'_>| state.stack.as_deref().and_then(own_line).cloned();
     let lines: Tally<_> = states.iter().map(|state| (line(state), 1)).collect();
     let majority = lines.ranked().into_iter().find(|(_, share)| *share > 0.5).map(|(line, _)| line);
@@ -136,6 +141,8 @@ fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
     } else if let Some(found) = those(&|state| !state.is_waiting()) {
         let has_entered = most > 0 && found.iter().all(|state| state.entered.0 == most);
         (found, if has_entered { "is not waiting with the others" } else { NEVER_ENTERED })
+    } else if let Some(found) = those(&|state| state.has_strayed).filter(|it| is_telling(it)) {
+        (found, "has left the path that its steps take")
     } else if let Some(found) = those(&|state| state.entered.0 < most) {
         (found, NEVER_ENTERED)
     } else if let Some(found) = majority.and_then(|usual| those(&|state| line(state) != usual)) {
@@ -184,6 +191,9 @@ fn word(
     let advice = match first.map(|state| state.inside) {
         Some(Some(Inside::Stopped)) => format!("resume it: kill -CONT {}", blamed[0].pid),
         Some(Some(Inside::LockWait)) => "take locks in the same order on every thread".into(),
+        Some(_) if first.is_some_and(|state| state.is_waiting()) => {
+            format!("make every rank reach {}, or none", line(stack.map(|it| &**it)))
+        }
         Some(_) => format!("see why it does not get past {}", line(stack.map(|it| &**it))),
         None if cohort.absent() > 0 => {
             format!("record the {} ranks that are not in this recording", cohort.absent())
@@ -194,6 +204,7 @@ fn word(
     };
     let (clock, lasted) = (cohort.clock(stall.times.start), stall.times.end - stall.times.start);
     let lasted = period(lasted as f64 / 1e9);
+    let collective = others.first().and_then(|state| state.entered.1.clone());
     let waiting: Vec<_> = others.iter().map(|state| state.rank).collect();
     Finding {
         headline: match stall.step {
@@ -203,7 +214,8 @@ fn word(
         evidence,
         advice,
         waiting_ranks: numbers(&waiting),
-        waiting_in: others.first().and_then(|state| state.entered.1.clone()),
+        waiting_in: collective
+            .filter(|name| others.iter().all(|it| it.entered.1.as_ref() == Some(name))),
         since_step: stall.step,
         since_ns: cohort.job.unix_ns(stall.times.start),
         ..finding

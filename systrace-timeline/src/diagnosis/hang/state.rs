@@ -6,7 +6,7 @@ use crate::{
     Inside, Role, Stack,
     diagnosis::{
         clues::{Clue, Clues, Sort},
-        lines::{Tally, heaviest},
+        lines::{Tally, heaviest, own_line},
     },
     proto::Process,
 };
@@ -17,6 +17,7 @@ const STUCK: (usize, f64) = (6, 0.9);
 const BUSY_WITH_FILES: f64 = 0.1;
 /// Less of the time than this is too little to go by.
 const SEEN: f64 = 0.3;
+const ENOUGH_SAMPLES: usize = 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Doing {
@@ -35,6 +36,8 @@ pub struct State<'a> {
     pub tid: u32,
     pub doing: Doing,
     pub stack: Option<Stack>,
+    /// It was sampled in the steps before, and never at that line.
+    pub has_strayed: bool,
     pub inside: Option<Inside>,
     pub is_blocked: bool,
     /// The native function, if it is blocked.
@@ -102,11 +105,18 @@ impl<'a> State<'a> {
             |it: &&Clue| it.process == rank.id && (since_ns..window.end).contains(&it.times.start);
         let collectives = clues.iter().filter(|clue| clue.is(Role::Collective)).filter(is_new);
         let last = collectives.clone().max_by_key(|clue| clue.times.start);
+        let stack = heaviest(samples().map(|(clue, ns)| (clue.stack.as_ref(), ns)));
+        let earlier =
+            clues.iter().filter(|it| it.tid == tid && it.is_sample() && it.times.start < since_ns);
+        let mut lines = earlier.filter_map(|clue| own_line(clue.stack.as_ref()?));
+        let has_strayed = lines.clone().count() >= ENOUGH_SAMPLES
+            && stack.as_deref().and_then(own_line).is_some_and(|now| lines.all(|line| line != now));
         Self {
             rank,
             tid,
             doing,
-            stack: heaviest(samples().map(|(clue, ns)| (clue.stack.as_ref(), ns))),
+            stack,
+            has_strayed,
             inside,
             is_blocked,
             blocked_in: blocked_in.as_deref().map(String::from),
@@ -130,7 +140,9 @@ impl<'a> State<'a> {
                 "stopped by a signal, a debugger or the freezer".into()
             }
             (_, Some(Inside::LockWait), _) => "waiting for a lock".into(),
-            (.., Some(function)) => {
+            (.., Some(function))
+                if self.stack.as_ref().is_none_or(|it| own_line(it) == it.first()) =>
+            {
                 format!(
                     "blocked in {}",
                     function.trim_start_matches("__GI_").trim_start_matches('_')

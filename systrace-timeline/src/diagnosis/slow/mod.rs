@@ -29,10 +29,10 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
     for table in Table::all(cohort) {
         if table.steps.len() < MIN_STEPS {
             let (who, count) = (names(&table.ranks), table.steps.len());
-            let unit = if table.is_by_seconds { "seconds" } else { "steps" };
-            verdict.unseen.push(format!(
-                "{who}: {count} whole {unit} are too few to judge speed by, as it takes {MIN_STEPS}"
-            ));
+            let sentence = format!(
+                "{who}: {count} whole steps are too few to judge speed by, as it takes {MIN_STEPS}"
+            );
+            verdict.unseen.extend((!table.is_by_seconds).then_some(sentence));
             continue;
         }
         let is_measured = |rule: &&Rule| {
@@ -53,10 +53,24 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
         verdict.unseen.extend(rare_stalls(&table).filter(|_| findings.len() == first));
     }
     findings.sort_by(|one, other| other.lost_ms_per_step.total_cmp(&one.lost_ms_per_step));
+    let all = findings.clone();
+    findings.retain(|finding| !all.iter().any(|worse| overshadows(worse, finding)));
     verdict.checked.sort();
     verdict.checked.dedup();
     verdict.checked.retain(|&it| it != Cause::Unknown && findings.iter().all(|f| f.cause != it));
     verdict.findings.extend(findings);
+}
+
+/// A rank that mostly waits for a culprit is now and then the slower by chance.
+fn overshadows(worse: &Finding, other: &Finding) -> bool {
+    let ends_before = |one: &Finding, other: &Finding| {
+        one.until_step.is_some_and(|it| Some(it) <= other.since_step)
+    };
+    matches!(other.cause, Cause::Compute | Cause::CpuContention)
+        && worse.lost_ms_per_step > other.lost_ms_per_step
+        && !ends_before(worse, other)
+        && !ends_before(other, worse)
+        && other.ranks.iter().any(|rank| worse.waiting_ranks.contains(rank))
 }
 
 /// The rule for files counts the CPU time of the function that calls on them.
@@ -103,7 +117,9 @@ fn apply(
         (lost_ms >= BAR * suspicion.spell.step_ms).then_some(())?;
         if table.runs_ahead {
             waiting::allow_for_running_ahead(&case, &mut explanation)
-                .inspect_err(|why_not| unseen.push(why_not.clone()))
+                .inspect_err(|why_not| {
+                    unseen.extend((!unseen.contains(why_not)).then(|| why_not.clone()))
+                })
                 .ok()?;
         }
         Some(word(&case, explanation))
@@ -152,7 +168,8 @@ fn word(case: &Case<'_>, explanation: Explanation) -> Finding {
         let clues =
             cohort.clues(rank, last[0].rows[0].start_ns..last[last.len() - 1].rows[0].end_ns);
         let spans = clues.iter().filter(|clue| clue.is(Role::Collective) && !clue.is_open());
-        let by_name: Tally<_> = spans.map(|it| (&it.name, it.times.end - it.times.start)).collect();
+        let by_name: Tally<_> =
+            spans.map(|it| (&it.name, (it.times.end - it.times.start).max(1))).collect();
         by_name.top().map(ToString::to_string)
     });
     Finding {

@@ -108,35 +108,41 @@ impl<'a> Table<'a> {
         let loss =
             |step: &Step<'_>| Loss { ms: excess(step, step.slowest), step_ms: step.length() };
         let spell = Spell::find(&self.steps.iter().map(loss).collect::<Vec<_>>(), bar, rhythm)?;
-        let has_part = |step: &Step<'_>, rank: usize, lost_ms: f64| {
-            let ahead_ms = self.lag(step, step.slowest) - self.lag(step, rank);
-            excess(step, rank) >= lost_ms / 2.0 && ahead_ms <= lost_ms / 2.0
+        let has_part =
+            |step: &Step<'_>, rank: usize, lost_ms: f64| excess(step, rank) >= lost_ms / 2.0;
+        let is_behind = |step: &Step<'_>, rank: usize, lost_ms: f64| {
+            self.lag(step, step.slowest) - self.lag(step, rank) <= lost_ms / 2.0
         };
-        Some(self.blame(against, spell, |step| loss(step).ms, has_part))
+        Some(self.blame(against, spell, |step| loss(step).ms, has_part, is_behind))
     }
 
+    /// A culprit `has_part` in a step's loss, and `is_behind` far enough to hold that step up.
     pub fn blame(
         &self,
         against: Against,
         spell: Spell,
         lost_ms: impl Fn(&Step<'a>) -> f64,
         has_part: impl Fn(&Step<'a>, usize, f64) -> bool,
+        is_behind: impl Fn(&Step<'a>, usize, f64) -> bool,
     ) -> Suspicion {
-        let (mut parts, mut total) = (vec![0.0; self.ranks.len()], 0.0);
+        let (mut ailed, mut held_up) = (vec![0.0; self.ranks.len()], vec![0.0; self.ranks.len()]);
+        let mut total = 0.0;
         for step in &self.steps[spell.steps.clone()] {
-            // One freak step must not make a culprit.
             let lost_ms = lost_ms(step).max(0.0);
+            // One freak step must not make a culprit.
             let weight = lost_ms.min(spell.step_ms.max(4.0 * spell.lost_ms));
             total += weight;
-            let ranks = parts.iter_mut().enumerate();
-            ranks.filter(|(rank, _)| has_part(step, *rank, lost_ms)).for_each(|it| *it.1 += weight);
+            for rank in (0..self.ranks.len()).filter(|&rank| has_part(step, rank, lost_ms)) {
+                ailed[rank] += weight;
+                held_up[rank] += if is_behind(step, rank, lost_ms) { weight } else { 0.0 };
+            }
         }
-        let worst = parts.iter().copied().fold(0.0, f64::max);
+        let worst = held_up.iter().copied().fold(0.0, f64::max);
         let culprits: Vec<_> =
-            (0..parts.len()).filter(|&it| parts[it] >= ACCOMPLICE * worst).collect();
+            (0..self.ranks.len()).filter(|&it| held_up[it] >= ACCOMPLICE * worst).collect();
         let shape = match culprits.len() {
             1 => Shape::Fixed,
-            _ if mean(culprits.iter().map(|&it| parts[it])) < TOGETHER * total => Shape::Moving,
+            _ if mean(culprits.iter().map(|&it| ailed[it])) < TOGETHER * total => Shape::Moving,
             count if count == self.ranks.len() => Shape::Everyone,
             _ => Shape::Group,
         };

@@ -74,7 +74,7 @@ pub fn slow_device(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
     let losses: Vec<_> = table.steps.iter().map(loss).collect();
     let spell = Spell::find(&losses, BAR, Rhythm::Steady)?;
     let has_part = |step: &Step<'_>, rank, lost_ms: f64| late_ms(step, rank) >= Some(lost_ms / 2.0);
-    let suspicion = table.blame(Against::Peers, spell, lost_ms, has_part);
+    let suspicion = table.blame(Against::Peers, spell, lost_ms, has_part, has_part);
     let explanation = Explanation {
         cause: Cause::Device,
         evidence: vec![

@@ -11,12 +11,16 @@ use crate::{
         lines::line,
         slow::{BAR, case::Stint, spell::median, suspicion::Against, table::Step},
     },
+    ledger::has_column,
     proto::LedgerRow,
 };
 
-/// How many times as much work is a finding, against peers and against the past.
-const MORE_WORK: (f64, f64) = (1.18, 1.35);
-/// Likewise, how many times as slow a CPU.
+/// How many times as much work is a finding.
+const MORE_WORK: f64 = 1.45;
+/// Less will do in a spell of so many steps that is most of the recording: for one rank, and for
+/// one after another. Over a few seconds, even the allocator can make one rank that much slower.
+const LASTING_WORK: (usize, f64, f64) = (60, 1.2, 1.14);
+/// How many times as slow a CPU is a finding, against peers and against the past.
 const SLOWER_CPU: (f64, f64) = (1.6, 2.2);
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
@@ -37,14 +41,22 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
 
     (spell.share() >= BAR).then_some(())?;
     let (slowdown, work) = ratios(case, &usual)?;
-    let bar = |(peers, past)| if against_peers { peers } else { past };
+    let slower_cpu = if against_peers { SLOWER_CPU.0 } else { SLOWER_CPU.1 };
     let is_moving = case.suspicion.shape == Shape::Moving;
+    let is_lasting = against_peers
+        && spell.steps.len()
+            >= LASTING_WORK.0.max(case.table.steps.len() / 2).min(10 * LASTING_WORK.0);
+    let more_work = match (is_lasting, is_moving) {
+        (true, false) => LASTING_WORK.1,
+        (true, true) => LASTING_WORK.2,
+        (false, _) => MORE_WORK,
+    };
     let (evidence, advice) = match work {
-        Some(work) if work >= bar(MORE_WORK) && work * work >= slowdown => (
+        Some(work) if work >= more_work && work * work >= slowdown => (
             "while its optimizer is no slower",
             if is_moving { "even out the batches' sizes" } else { "check the size of its batches" },
         ),
-        _ if slowdown >= bar(SLOWER_CPU) && !(is_moving && work.is_some()) => (
+        _ if slowdown >= slower_cpu && !(is_moving && work.is_some()) => (
             "and no function stands out",
             "check the size of its batches, its CPU's clock, and what shares its core and caches",
         ),
@@ -89,13 +101,19 @@ fn ratios(case: &Case<'_>, usual: &[Stint<'_>]) -> Option<(f64, Option<f64>)> {
     Some((median(all.iter().map(|it| it.0))?, median(all.iter().filter_map(|it| it.1))))
 }
 
-/// The process, start and length of each optimizer step, in order.
+/// The process, start and running time of each optimizer step, in order.
 struct Optimizers(Vec<(u32, u64, u64)>);
 
 impl Optimizers {
     fn of(stints: &[Stint<'_>]) -> Self {
-        let spans = stints.iter().flat_map(Stint::own).filter(|(clue, _)| clue.is(Role::Optimizer));
-        let mut all: Vec<_> = spans.map(|(it, ns)| (it.process, it.times.start, ns)).collect();
+        let mut all = Vec::new();
+        for stint in stints {
+            let interruptions = stint.times_of(has_column);
+            let spans = stint.own().filter(|(clue, _)| clue.is(Role::Optimizer));
+            all.extend(spans.map(|(it, ns)| {
+                (it.process, it.times.start, ns.saturating_sub(it.ns_in(&interruptions)).max(1))
+            }));
+        }
         all.sort_unstable();
         Self(all)
     }

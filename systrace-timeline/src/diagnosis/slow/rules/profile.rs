@@ -160,12 +160,17 @@ impl<'a> Profile<'a> {
             [&slow_tally, &usual_tally].map(|it| it.total().max(1) as f64);
         // How many samples of the usual profile one of the slow profile is worth.
         let weight = if usual_tally.total() > 0 { typical * slow_count / usual_count } else { 0.0 };
+        // If its samples are gone, any code would look new.
+        let is_known =
+            usual_tally.total() > 0 || usual.ms_per_step < self.ms_per_step / STANDING_OUT;
+
         let difference = |(code, share): (Option<Frame>, f64)| {
             let usual_share = usual_tally.share(&code);
             let (count, expected) = (share * slow_count, typical * usual_share * slow_count);
             let deviation = (count.midpoint(expected) * (1.0 + weight)).sqrt();
-            let stands_out =
-                count >= STANDING_OUT * expected && count - expected >= SIGNIFICANCE * deviation;
+            let stands_out = is_known
+                && count >= STANDING_OUT * expected
+                && count - expected >= SIGNIFICANCE * deviation;
             let excess_ms = (count - expected) / slow_count * self.ms_per_step;
             Difference {
                 code,
