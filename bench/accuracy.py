@@ -19,6 +19,8 @@ import stand_ins  # noqa: E402
 SLOWDOWNS = [1.2, 1.3, 1.5, 2.0]
 HEALTHY_PER_ROUND = 8
 TOLERANCE = 0.2
+# The default, which the tests turn off.
+BUDGET = "--budget=1%"
 Run = dict[str, Any]
 
 
@@ -49,11 +51,11 @@ def record(trials: list[tuple[str, Any]], kept: Path) -> Iterator[Run]:
         while waiting:
             rig, model = harness.Rig(Path(tempfile.mkdtemp(dir=scratch))), waiting[0][0]
             try:
-                training = faults.Training(rig, model)
+                training = faults.Training(rig, model, BUDGET)
                 for trial in [trial for its, trial in waiting if its == model]:
                     waiting.remove((model, trial))
                     if trial.fault == "host":
-                        truth = faults.record_on_stand_ins(rig, runtimes, trial)
+                        truth = faults.record_on_stand_ins(rig, runtimes, trial, BUDGET)
                     else:
                         truth = training.record(trial)
                     name = f"{len(trials) - len(waiting):03}-{trial.fault}"

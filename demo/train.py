@@ -1,13 +1,20 @@
-"""A small DDP job that knows nothing of systrace. Rank 1 is slow to prepare its batches."""
+"""A small DDP job that knows nothing of systrace. From step 60, rank 1 has a fault."""
 
-import time
+from collections import deque
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-STEPS, BATCH, TOKENS, WIDTH = 120, 8, 32, 128
+STEPS, BATCH, TOKENS, WIDTH = 180, 8, 32, 128
+FAULT_FROM_STEP = 60
+history: deque[list[object]] = deque(maxlen=8)
+
+
+def remember(batch: torch.Tensor) -> None:
+    """So many small objects keep Python's garbage collector busy."""
+    history.append([[value] for value in batch.flatten().tolist()])
 
 
 def main() -> None:
@@ -20,7 +27,8 @@ def main() -> None:
     for step, (batch,) in enumerate(DataLoader(samples, batch_size=BATCH, num_workers=1)):
         with torch.profiler.record_function("augment"):
             batch = batch + 0.1 * torch.randn_like(batch)
-            time.sleep(0.015 * dist.get_rank())
+            if dist.get_rank() == 1 and step >= FAULT_FROM_STEP:
+                remember(batch)
         loss = (model(batch) - batch).square().mean()
         loss.backward()
         optimizer.step()

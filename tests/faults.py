@@ -72,8 +72,8 @@ def mean_ms(seconds):
 class Training:
     """A running torchrun job, which takes one trial after another until one is fatal."""
 
-    def __init__(self, rig, model):
-        self.rig, self.job = rig, rig.torchrun("faulty.py", model)
+    def __init__(self, rig, model, *flags):
+        self.rig, self.job, self.flags = rig, rig.torchrun("faulty.py", model), flags
         self.step_s = 0
         self.control(Trial(None))
 
@@ -99,7 +99,7 @@ class Training:
         if trial.onset == 0:
             self.begin(trial)
             wait_for(lambda: fault in FATAL or (rig.folder / "begun").exists(), "the fault")
-        daemon = self.daemon = rig.trace(self.job, *flags)
+        daemon = self.daemon = rig.trace(self.job, *self.flags, *flags)
         if trial.onset > 0:
             self.begin(trial)
 
@@ -124,7 +124,7 @@ class Training:
         return truth
 
 
-def record_on_stand_ins(rig, runtimes, trial, vendor="cuda", kernel_s=0.03):
+def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", kernel_s=0.03):
     """Two ranks on an asynchronous runtime. The fault is `host`, `device` or None."""
     lost_s = (trial.slowdown - 1) * kernel_s
     jobs = []
@@ -135,7 +135,7 @@ def record_on_stand_ins(rig, runtimes, trial, vendor="cuda", kernel_s=0.03):
         )
         jobs[-1].answer()
         jobs[-1].evaluate("load()")
-    daemon = rig.trace(jobs[0], "--pid", jobs[1].pid)
+    daemon = rig.trace(jobs[0], "--pid", jobs[1].pid, *flags)
     for rank, job in enumerate(jobs):
         delay = f", {trial.fault}_s={lost_s}" if trial.fault and rank == trial.rank else ""
         communicator = f"vendor.connect({jobs[0].pid}, 2, {rank})"

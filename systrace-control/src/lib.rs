@@ -53,7 +53,7 @@ pub enum Reply {
     Top(Overview),
 }
 
-/// How the jobs that a daemon traces are doing, as of a second ago.
+/// How the jobs that a daemon traces are doing, as of a moment ago.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Overview {
     /// One for each job, and for each of its restarts.

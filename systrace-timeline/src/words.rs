@@ -22,15 +22,10 @@ impl Frame {
         }
     }
 
-    /// With its files' names in place of their paths.
-    #[must_use]
-    pub fn shortened(&self) -> Self {
+    /// Likewise, with its files' names in place of their paths.
+    pub fn brief(&self) -> String {
         let short = |path: &Option<_>| path.as_deref().map(|path| file_name(path).into());
-        Self { file: short(&self.file), module: short(&self.module), ..self.clone() }
-    }
-
-    pub(crate) fn brief(&self) -> String {
-        self.shortened().located()
+        Self { file: short(&self.file), module: short(&self.module), ..self.clone() }.located()
     }
 
     /// Whether it is Python that is in no installed package.

@@ -13,6 +13,7 @@ use xshell::cmd;
 use crate::{setup, workspace::Workspace};
 
 const RECORDING: &str = "systrace-out/demo";
+const PAGE: &str = "systrace-out/demo.html";
 const TIMELINE: &str = "systrace-out/demo.pftrace";
 
 pub fn run(workspace: &Workspace) -> Result<()> {
@@ -50,8 +51,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .run();
     ensure!(job.wait()?.success(), "the job failed; see above");
     traced?;
-    cmd!(shell, "{systrace} report {RECORDING}").run()?;
+    cmd!(shell, "{systrace} report {RECORDING} --html {PAGE}").run()?;
     cmd!(shell, "{systrace} export {RECORDING} --output {TIMELINE}").run()?;
-    println!("Open {TIMELINE} at https://ui.perfetto.dev");
+    println!("Open {PAGE} in a browser, and {TIMELINE} at https://ui.perfetto.dev");
     Ok(())
 }

@@ -19,7 +19,7 @@ use crate::workspace::Workspace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Trace a real 2-rank PyTorch job, print the report and leave a timeline
+    /// Trace a real 2-rank PyTorch job with a fault, find that, and leave a page and a timeline
     Demo,
     /// Install what is missing and run every check
     Test {

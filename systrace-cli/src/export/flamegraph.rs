@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use inferno::flamegraph::{
     self, Options,
-    color::{MultiPalette, Palette},
+    color::{BackgroundColor, Color, MultiPalette, Palette, PaletteMap},
 };
 use systrace_timeline::{Frame, Language, Printable};
 
@@ -17,9 +17,54 @@ use crate::labels;
 /// Keeps the sum within a word.
 const MAX_COUNT: u64 = 1 << 44;
 
+const BLOCKED_FRAME: &str = "(blocked)_[i]";
+
+type Label = fn(&Frame) -> String;
+
 pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
-    let names: Vec<_> = profile.frames.iter().map(name).collect();
-    let Drawing { title, subtitle, unit: (unit, scale) } = &profile.drawing;
+    let mut options = Options::default();
+    options.subtitle = Some(profile.drawing.subtitle.clone());
+    options.colors = Palette::Multi(MultiPalette::Java);
+    draw(profile, options, labels::summed, output)
+}
+
+/// In calm colours, and so many pixels wide.
+pub fn write_for_page(profile: &Profile, width: usize, output: &mut dyn Write) -> io::Result<()> {
+    let shade = |r, g, b| Color { r, g, b };
+    let mut colours = PaletteMap::default();
+    for frame in &profile.frames {
+        colours.insert(
+            name(frame, brief),
+            match frame.lang {
+                _ if frame.is_users() => shade(0xfb, 0xc5, 0x8c),
+                Language::Python => shade(0xb9, 0xcf, 0xec),
+                _ => shade(0xd3, 0xd8, 0xe0),
+            },
+        );
+    }
+    let roots = profile.samples.keys().flat_map(|key| [clean(&key.process), clean(&key.part.1)]);
+    for name in roots.chain([String::new(), BLOCKED_FRAME.into()]) {
+        colours.insert(name, shade(0xec, 0xef, 0xf4));
+    }
+    let mut options = Options::default();
+    (options.image_width, options.font_width) = (Some(width), 0.62);
+    options.bgcolors = Some(BackgroundColor::Flat(shade(0xff, 0xff, 0xff)));
+    options.palette_map = Some(&mut colours);
+    draw(profile, options, brief, output)
+}
+
+fn brief(frame: &Frame) -> String {
+    if frame.lang == Language::Python { frame.brief() } else { labels::summed(frame) }
+}
+
+fn draw(
+    profile: &Profile,
+    mut options: Options<'_>,
+    label: Label,
+    output: &mut dyn Write,
+) -> io::Result<()> {
+    let names: Vec<_> = profile.frames.iter().map(|frame| name(frame, label)).collect();
+    let Drawing { title, unit: (unit, scale), .. } = &profile.drawing;
     let line = |(key, values): (&Key, &Vec<u64>)| {
         let value = Some(values[profile.shown]).filter(|&value| value > 0)?;
         let mut line = format!("{};{}", clean(&key.process), clean(&key.part.1));
@@ -29,16 +74,13 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
         }
         let is_blocked =
             key.detail.as_ref().is_some_and(|(name, value)| (*name, &**value) == BLOCKED);
-        let state = if is_blocked { ";(blocked)_[i]" } else { "" };
+        let state = if is_blocked { format!(";{BLOCKED_FRAME}") } else { String::new() };
         Some(format!("{line}{state} {}", (value / scale).clamp(1, MAX_COUNT)))
     };
     let lines: Vec<_> = profile.samples.iter().filter_map(line).collect();
 
-    let mut options = Options::default();
     options.title = (*title).into();
-    options.subtitle = Some(subtitle.clone());
     options.count_name = (*unit).into();
-    options.colors = Palette::Multi(MultiPalette::Java);
     // Stacks are deep, and a browser opens at the top.
     options.direction = flamegraph::Direction::Inverted;
     options.deterministic = true;
@@ -47,8 +89,8 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
 }
 
 /// The suffix picks a colour, and is not shown.
-fn name(frame: &Frame) -> String {
-    let name = clean(&labels::summed(frame));
+fn name(frame: &Frame, label: Label) -> String {
+    let name = clean(&label(frame));
     match frame.lang {
         Language::Python => name + "_[j]",
         Language::Kernel => name + "_[k]",

@@ -90,6 +90,17 @@ impl RankReport {
         }
     }
 
+    /// Those that its figures are of.
+    pub fn rows<'a>(
+        &self,
+        job: &'a Job,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a LedgerRow> + use<'a> {
+        let has_steps = self.steps > 0;
+        let rows = job.ledger(self.process).iter();
+        rows.filter(move |row| row.is_whole_step() == has_steps && scope.has(job, row))
+    }
+
     pub fn who(&self) -> String {
         self.rank.map_or(format!("pid {}", self.pid), |number| format!("rank {number}"))
     }

@@ -11,7 +11,11 @@ use systrace_timeline::{
 };
 use tokio::sync::watch;
 
-const INTERVAL_NS: u64 = 1_000_000_000;
+use crate::clock;
+
+/// Between these, it judges as often as keeps it to one part in so many of a CPU.
+const INTERVAL_NS: (u64, u64) = (1_000_000_000, 2_500_000_000);
+const THRIFT: u64 = 1000;
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
 /// Memory that grows is mostly a cache that fills.
@@ -35,6 +39,7 @@ struct Known {
 pub struct Sentry {
     watch: Watch,
     judged_ns: u64,
+    due_ns: u64,
     known: BTreeMap<Key, Known>,
     overview: watch::Sender<Overview>,
 }
@@ -42,7 +47,7 @@ pub struct Sentry {
 impl Sentry {
     pub fn new(writer: &Writer, overview: watch::Sender<Overview>) -> Self {
         let watch = Watch::new(writer.header().clone());
-        Self { watch, judged_ns: 0, known: BTreeMap::new(), overview }
+        Self { watch, judged_ns: 0, due_ns: 0, known: BTreeMap::new(), overview }
     }
 
     /// Looks at what `writer` is about to flush.
@@ -52,11 +57,14 @@ impl Sentry {
     }
 
     pub fn judge(&mut self, now_ns: u64, is_last: bool) {
-        if !is_last && now_ns < self.judged_ns + INTERVAL_NS {
+        if !is_last && now_ns < self.due_ns {
             return;
         }
         let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
+        let began_ns = clock::now_ns();
         let (job, verdicts) = self.watch.judge();
+        self.due_ns =
+            now_ns + (THRIFT * (clock::now_ns() - began_ns)).clamp(INTERVAL_NS.0, INTERVAL_NS.1);
         self.known.retain(|_, known| match known.logged {
             Some(_) => now_ns < known.last_ns + MEMORY_NS,
             None => known.last_ns == before_ns,

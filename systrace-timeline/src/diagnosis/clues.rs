@@ -52,6 +52,10 @@ impl Clue {
         matches!(self.sort, Sort::Sample { .. })
     }
 
+    pub fn is_blocked(&self) -> bool {
+        matches!(self.sort, Sort::Sample { is_blocked: true, .. })
+    }
+
     pub fn inside(&self) -> Option<Inside> {
         if let Sort::Sample { inside, .. } = self.sort { inside } else { None }
     }
@@ -77,6 +81,11 @@ impl Clue {
 impl Clues {
     pub fn iter(&self) -> impl Iterator<Item = &Clue> + Clone {
         self.ended.iter().chain(&self.in_flight)
+    }
+
+    /// By its position in [`Self::iter`].
+    pub fn get(&self, position: usize) -> Option<&Clue> {
+        self.ended.get(position).or_else(|| self.in_flight.get(position - self.ended.len()))
     }
 
     pub fn add(&mut self, event: &Event) {

@@ -1,6 +1,7 @@
 //! Recording a made-up job. A line of its script is a verb, a number, and words like `rank=1`.
 //!
-//! `job` has `ranks`, `steps`, and optionally `world` and `device`. Then comes what each step does
+//! `job` has `ranks`, `steps`, and optionally `world`, `device` and `no_sched`.
+//! Then comes what each step does
 //! before its collective, in milliseconds: `running`, `sleep`, or a span's role. `network` is the
 //! collective's own time, `slow_cpu` a factor, and `grow` kilobytes. After the last step, `stuck`
 //! is a time and `exit` a delay. `rank`, `from`, `until`, `every` and `moving` say where a line
@@ -38,6 +39,7 @@ struct Player {
     ledger: Ledger,
     now_ns: u64,
     bytes: u64,
+    has_sched: bool,
     events: Vec<Event>,
 }
 
@@ -82,7 +84,7 @@ impl Player {
             inside.into_iter().for_each(|inside| event.set(arg::INSIDE, inside));
             self.events.push(event);
         }
-        if !is_blocked {
+        if !is_blocked && self.has_sched {
             self.ledger.ran(OnCpu { tid: *pid, start_ns: self.now_ns, end_ns });
         }
         self.now_ns = end_ns;
@@ -236,7 +238,14 @@ impl<'a> Script<'a> {
         if self.0[0].number("steps") > Some(0) {
             ledger.step_call_ended(pid, START_NS);
         }
-        Player { process, ledger, now_ns: START_NS, bytes: 500 << 20, events: Vec::new() }
+        Player {
+            process,
+            ledger,
+            now_ns: START_NS,
+            bytes: 500 << 20,
+            has_sched: !self.0[0].words.contains_key("no_sched"),
+            events: Vec::new(),
+        }
     }
 
     fn conclude(&self, player: &mut Player, on_device: bool) {

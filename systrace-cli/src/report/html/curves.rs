@@ -10,6 +10,8 @@ use super::RankReport;
 
 /// The ones that grew most are shown. There is a colour for each.
 const MAX_CURVES: usize = 8;
+/// Of a worker.
+const NOTABLE_GROWTH: u64 = 4 << 20;
 const MAX_POINTS: usize = 400;
 const SIZE: (f64, f64) = (1000.0, 160.0);
 /// The scale spans at least this share of the largest value, so that noise stays flat.
@@ -18,13 +20,8 @@ const LEAST_RANGE: f64 = 0.1;
 type Curve<'a> = (String, &'a [Level]);
 
 pub fn draw(job: &Job, scope: &Scope, ranks: &[&RankReport]) -> Markup {
-    let rows =
-        || ranks.iter().flat_map(|rank| job.ledger(rank.process)).filter(|row| scope.has(job, row));
-    let Some((start, end)) =
-        rows().map(|row| row.start_ns).min().zip(rows().map(|row| row.end_ns).max())
-    else {
-        return html! {};
-    };
+    let rows = ranks.iter().flat_map(|rank| rank.rows(job, scope));
+    let Some(Range { start, end }) = super::extent(rows) else { return html! {} };
     let mut pools: BTreeMap<&str, Vec<Curve<'_>>> = BTreeMap::new();
     for rank in ranks {
         let family = job.processes.values().filter(|process| process.lead == rank.process);
@@ -35,7 +32,7 @@ pub fn draw(job: &Job, scope: &Scope, ranks: &[&RankReport]) -> Markup {
             let levels =
                 &levels[standing..levels.partition_point(|it| it.time_ns <= end).max(standing)];
             let is_rank = process.id == rank.process;
-            if growth(levels) > 0 || is_rank && !levels.is_empty() {
+            if growth(levels) > NOTABLE_GROWTH || is_rank && !levels.is_empty() {
                 let worker =
                     if is_rank { String::new() } else { format!(", worker {}", process.pid) };
                 pools.entry(&levels[0].pool).or_default().push((rank.who() + &worker, levels));

@@ -4,7 +4,12 @@ use std::{convert::Infallible, ops::Range};
 
 use anyhow::Result;
 use maud::{Markup, html};
-use systrace_timeline::{Job, Language, Recording, diagnosis::Verdict, words::period};
+use systrace_timeline::{
+    Event, Frame, Job, Language, Recording,
+    diagnosis::{Cause, Verdict},
+    proto::Process,
+    words::period,
+};
 
 use super::{RankReport, Report, is_culprit};
 use crate::{
@@ -16,8 +21,9 @@ const MAX_CULPRITS: usize = 3;
 /// The end of a long recording, or of a finding that is over, stands for all of it.
 const MAX_SHOWN_NS: u64 = 300_000_000_000;
 /// A frame in a page may not have an address of its own, which is where inferno keeps its zoom.
-const PROLOGUE: &str =
-    "<!DOCTYPE html><body style='margin:0'><script>history.replaceState = () => {}</script>";
+const PROLOGUE: &str = "<!DOCTYPE html><script>history.replaceState = () => {}</script>\
+    <style>body { margin: 0 } body > svg { display: block; width: 100%; height: auto }</style>";
+const WIDTH: usize = 1100;
 
 pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
     let Some((index, verdict)) = report.verdicts.first() else { return Ok(html! {}) };
@@ -27,12 +33,14 @@ pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
         .iter()
         .filter(|it| it.job == *index && verdict.processes.contains(&it.process));
     let (culprits, others): (Vec<_>, Vec<_>) = ranks.partition(|rank| is_culprit(verdict, rank));
+    let has_workers = verdict.findings.iter().any(|finding| finding.cause == Cause::Data);
     let mut graphs = Vec::new();
     for rank in culprits.into_iter().take(MAX_CULPRITS).chain(others.into_iter().take(1)) {
         let times = times(job, report, verdict, rank);
         let seconds = period(times.end.saturating_sub(times.start) as f64 / 1e9);
         graphs.extend(
-            graph(job, rank, times, &mut recording.damage)?.map(|svg| (rank, seconds, svg)),
+            graph(job, rank, has_workers, times, &mut recording.damage)?
+                .map(|svg| (rank, seconds, svg)),
         );
     }
     Ok(html! {
@@ -40,14 +48,15 @@ pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
             section.flames {
                 h2 { "Flame graphs" }
                 p.about {
-                    "The threads that run Python, with the innermost native function. Click to zoom. "
+                    "Samples of the threads that run your code. That is orange, libraries are blue, and the "
+                    "innermost native function is grey. Click to zoom. "
                     code { "systrace export --output job.svg" } " has every frame."
                 }
                 @for (rank, seconds, svg) in &graphs {
                     details open {
                         summary { span.culprit[is_culprit(verdict, rank)] { (rank.who()) } ", over " (seconds) }
                         iframe sandbox="allow-scripts allow-modals" title={ "Flame graph of " (rank.who()) }
-                            height=(height(svg)) srcdoc={ (PROLOGUE) (svg) } {}
+                            style={ "aspect-ratio:" (WIDTH) "/" (height(svg)) } srcdoc={ (PROLOGUE) (svg) } {}
                     }
                 }
             }
@@ -57,29 +66,32 @@ pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
 
 /// Those of the first finding, within the report's scope.
 fn times(job: &Job, report: &Report, verdict: &Verdict, rank: &RankReport) -> Range<u64> {
-    let finding = verdict.findings.first();
-    let until = finding.and_then(|finding| finding.until_step).unwrap_or(u64::MAX);
-    let rows = job
-        .ledger(rank.process)
-        .iter()
-        .filter(|row| report.scope.has(job, row) && row.step < Some(until));
-    let start_ns = rows.clone().map(|row| row.start_ns).min().unwrap_or(job.origin.boottime_ns);
-    let is_open = until == u64::MAX && report.scope.steps.is_none();
-    let end_ns = rows.map(|row| row.end_ns).max().filter(|_| !is_open).unwrap_or(job.end_ns);
     // A death has no length.
-    let lasting =
-        finding.filter(|finding| finding.status() != systrace_timeline::diagnosis::Status::Failed);
-    let since_ns = lasting.map_or(0, |finding| finding.since_ns.wrapping_sub(job.unix_ns(0)));
-    start_ns.max(since_ns).max(end_ns.saturating_sub(MAX_SHOWN_NS))..end_ns
+    let finding = verdict.findings.first().filter(|finding| finding.cause != Cause::RankExit);
+    let until = finding.and_then(|finding| finding.until_step).unwrap_or(u64::MAX);
+    let rows = rank.rows(job, &report.scope).filter(|row| row.step < Some(until));
+    let mut times = super::extent(rows).unwrap_or(job.origin.boottime_ns..job.end_ns);
+    if let Some(finding) = finding {
+        times.start = finding.since_ns.wrapping_sub(job.unix_ns(0));
+        times.end = if finding.cause == Cause::Hang { job.end_ns } else { times.end };
+    }
+    times.start.max(times.end.saturating_sub(MAX_SHOWN_NS))..times.end
 }
 
 fn graph(
     job: &Job,
     rank: &RankReport,
+    has_workers: bool,
     times: Range<u64>,
     damage: &mut Vec<String>,
 ) -> Result<Option<String>> {
     let mut adder = Adder::default();
+    // Idle threads would take most of the width.
+    let is_shown = |process: &Process, event: &Event| {
+        let mut frames = event.stack.iter().flat_map(|stack| stack.iter());
+        (process.id == rank.process || has_workers)
+            && (event.tid == process.pid || frames.any(Frame::is_users))
+    };
     for stream in job.streams.iter().filter(|stream| stream.lead() == Some(rank.process)) {
         let Ok(()) = stream.read_during::<Infallible>(job, times.clone(), damage, |events, _| {
             for mut event in events.into_iter().filter(|event| times.contains(&event.start_ns)) {
@@ -92,14 +104,9 @@ fn graph(
                 let inner = stack.iter().take_while(|frame| frame.lang != Language::Python);
                 let native =
                     inner.filter(|it| it.lang == Language::Native).find(|it| it.function.is_some());
-                if of(Language::Python).next().is_some() || event.tid == process.pid {
-                    event.stack = Some(
-                        native
-                            .into_iter()
-                            .chain(of(Language::Python))
-                            .map(|it| it.shortened())
-                            .collect(),
-                    );
+                if is_shown(process, &event) {
+                    event.stack =
+                        Some(native.into_iter().chain(of(Language::Python)).cloned().collect());
                     let _ = adder.event(Place { job, process, step: None }, &event);
                 }
             }
@@ -111,7 +118,7 @@ fn graph(
         return Ok(None);
     }
     let mut svg = Vec::new();
-    flamegraph::write(&profile, &mut svg)?;
+    flamegraph::write_for_page(&profile, WIDTH, &mut svg)?;
     let svg = String::from_utf8_lossy(&svg);
     Ok(svg.find("<svg").map(|start| svg[start..].into()))
 }

@@ -51,9 +51,7 @@ impl Cell {
 
 pub fn draw(job: &Job, scope: &Scope, verdict: &Verdict, ranks: &[&RankReport]) -> Markup {
     let steps_of = |rank: &RankReport| {
-        let rows = job.ledger(rank.process).iter();
-        rows.filter(|row| row.is_whole_step() && scope.has(job, row))
-            .filter_map(|row| Some((row.step?, row)))
+        rank.rows(job, scope).filter(|row| !row.partial).filter_map(|row| Some((row.step?, row)))
     };
     let numbers = || ranks.iter().flat_map(|rank| steps_of(rank)).map(|(step, _)| step);
     let Some((first, last)) = numbers().min().zip(numbers().max()) else { return html! {} };

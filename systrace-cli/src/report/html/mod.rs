@@ -5,13 +5,14 @@ mod curves;
 mod flames;
 mod heat_map;
 
-use std::path::Path;
+use std::{ops::Range, path::Path};
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use systrace_timeline::{
     Printable, Recording,
     diagnosis::{Finding, Verdict},
+    proto::LedgerRow,
 };
 
 use super::{RankReport, Report};
@@ -97,4 +98,10 @@ fn card(finding: &Finding) -> Markup {
 
 fn is_culprit(verdict: &Verdict, rank: &RankReport) -> bool {
     verdict.findings.iter().flat_map(|finding| &finding.culprits).any(|it| it.pid == rank.pid)
+}
+
+fn extent<'a>(rows: impl Iterator<Item = &'a LedgerRow>) -> Option<Range<u64>> {
+    let both =
+        |one: Range<u64>, other: Range<u64>| one.start.min(other.start)..one.end.max(other.end);
+    rows.map(|row| row.start_ns..row.end_ns).reduce(both)
 }

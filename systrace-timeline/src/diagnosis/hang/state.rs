@@ -5,7 +5,7 @@ use std::{ops::Range, slice};
 use crate::{
     Inside, Role, Stack,
     diagnosis::{
-        clues::{Clue, Clues, Sort},
+        clues::{Clue, Clues},
         lines::{Tally, heaviest, own_line},
     },
     proto::Process,
@@ -97,9 +97,8 @@ impl<'a> State<'a> {
             _ => Doing::Unseen,
         };
 
-        let is_blocked = |clue: &Clue| matches!(clue.sort, Sort::Sample { is_blocked: true, .. });
         let states: Tally<_> =
-            samples().map(|(it, ns)| ((is_blocked(it), &it.detail), ns)).collect();
+            samples().map(|(it, ns)| ((it.is_blocked(), &it.detail), ns)).collect();
         let (is_blocked, blocked_in) = states.top().unwrap_or((is_asleep, &None));
         let is_new =
             |it: &&Clue| it.process == rank.id && (since_ns..window.end).contains(&it.times.start);

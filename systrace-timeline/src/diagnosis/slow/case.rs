@@ -4,7 +4,7 @@ use std::{borrow::Cow, ops::Range};
 
 use super::{
     suspicion::{Against, Suspicion},
-    table::{Step, Table},
+    table::{Step, Table, has_sched},
 };
 use crate::{
     Role, Stack,
@@ -41,6 +41,8 @@ pub struct Stint<'a> {
     pub tid: u32,
     pub times: Vec<Range<u64>>,
     pub clues: Cow<'a, Clues>,
+    /// The positions of [`Self::own`].
+    own: Vec<(usize, u64)>,
 }
 
 pub struct Case<'a> {
@@ -70,6 +72,12 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// Whether `sched` was on for nearly all of the spell.
+    pub fn has_sched(&self) -> bool {
+        let without = self.steps().iter().filter(|step| !has_sched(step.rows[step.slowest]));
+        10 * without.count() <= self.steps().len()
+    }
+
     /// The rank to hold that one against.
     pub fn model_in(&self, step: &Step<'_>) -> usize {
         step.model_for(self.suspect_in(step).unwrap_or(step.slowest))
@@ -97,7 +105,14 @@ impl<'a> Case<'a> {
             let times: Vec<_> = rows.map(|row| row.start_ns..row.end_ns).collect();
             let rank = self.table.ranks[index];
             let clues = self.cohort.clues(rank, times.first()?.start..times.last()?.end);
-            Some(Stint { rank, tid: self.cohort.thread_of(rank), times, clues })
+            let tid = self.cohort.thread_of(rank);
+            let own =
+                clues.iter().enumerate().filter(|(_, it)| (it.process, it.tid) == (rank.id, tid));
+            let own = own
+                .map(|(position, clue)| (position, clue.ns_in(&times)))
+                .filter(|it| it.1 > 0)
+                .collect();
+            Some(Stint { rank, tid, times, clues, own })
         };
         often.ranked().into_iter().take(MAX_EXAMINED_RANKS).filter_map(stint).collect()
     }
@@ -140,8 +155,7 @@ impl Stint<'_> {
 
     /// Those of the thread that steps, with their nanoseconds in these steps.
     pub fn own(&self) -> impl Iterator<Item = (&Clue, u64)> + Clone {
-        let own = self.clues.iter().filter(|clue| self.is_own(clue));
-        own.map(|clue| (clue, clue.ns_in(&self.times))).filter(|(_, ns)| *ns > 0)
+        self.own.iter().filter_map(|&(position, ns)| Some((self.clues.get(position)?, ns)))
     }
 }
 

@@ -36,7 +36,9 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
             continue;
         }
         let is_measured = |rule: &&Rule| {
-            let is_measured = |rank: &&_| cohort.job.measures(rank, rule.column);
+            let is_measured = |rank: &&_| {
+                rule.column == Column::Running || cohort.job.measures(rank, rule.column)
+            };
             (rule.without_steps || !table.is_by_seconds) && table.ranks.iter().any(is_measured)
         };
         let first = findings.len();

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::spell::mean;
 use crate::{
     Column,
     diagnosis::cohort::Cohort,
@@ -16,11 +17,14 @@ const LOCKSTEP: f64 = 0.05;
 
 /// Milliseconds by column.
 #[derive(Clone, Copy, Default)]
-pub struct Times([f64; COLUMNS.len()]);
+pub struct Times([f32; COLUMNS.len()]);
 
 pub struct Step<'a> {
     /// One for each of the table's ranks.
     pub rows: Vec<&'a LedgerRow>,
+    times: Vec<Times>,
+    /// The mean of the ranks', whose boundaries differ a little.
+    length: f64,
     /// The rank that the others waited for.
     pub slowest: usize,
     /// A rank that did not hold it up. With many, it is not the very fastest, which is luck.
@@ -40,19 +44,27 @@ pub struct Table<'a> {
     pub is_by_seconds: bool,
 }
 
+/// Without that, running is not told from being blocked, and all such time counts as running here.
+pub fn has_sched(row: &LedgerRow) -> bool {
+    row.shares.iter().any(|share| share.column() == Column::Running)
+}
+
 impl Times {
     pub fn of(row: &LedgerRow) -> Self {
         let mut times = Self::default();
-        row.shares.iter().for_each(|it| times.0[it.column() as usize] += it.ns as f64 / 1e6);
+        row.shares.iter().for_each(|it| times.0[it.column() as usize] += it.ns as f32 / 1e6);
+        if !has_sched(row) {
+            times.0.swap(Column::Running as usize, Column::Unexplained as usize);
+        }
         times
     }
 
     pub fn get(&self, column: Column) -> f64 {
-        self.0[column as usize]
+        self.0[column as usize].into()
     }
 
     pub fn total(&self) -> f64 {
-        self.0.iter().sum()
+        self.0.iter().sum::<f32>().into()
     }
 
     pub fn waiting(&self) -> f64 {
@@ -62,7 +74,7 @@ impl Times {
 
 impl Step<'_> {
     pub fn times(&self, rank: usize) -> Times {
-        Times::of(self.rows[rank])
+        self.times[rank]
     }
 
     /// The rank to compare `rank` with.
@@ -70,10 +82,8 @@ impl Step<'_> {
         if rank == self.fast { self.slowest } else { self.fast }
     }
 
-    /// The mean of the ranks', whose boundaries differ a little.
     pub fn length(&self) -> f64 {
-        let ns: f64 = self.rows.iter().map(|row| (row.end_ns - row.start_ns) as f64).sum();
-        ns / 1e6 / self.rows.len() as f64
+        self.length
     }
 
     /// How long after `other` the rank `one` asked for the step's last collective.
@@ -150,7 +160,9 @@ impl<'a> Table<'a> {
     }
 
     fn step(&self, rows: Vec<&'a LedgerRow>) -> Step<'a> {
-        let mut step = Step { rows, slowest: 0, fast: 0 };
+        let times: Vec<_> = rows.iter().map(|row| Times::of(row)).collect();
+        let length = mean(times.iter().map(Times::total));
+        let mut step = Step { rows, times, length, slowest: 0, fast: 0 };
         let mut order: Vec<_> = (0..self.ranks.len()).map(|it| (self.lag(&step, it), it)).collect();
         order.sort_by(|one, other| one.0.total_cmp(&other.0));
         (step.slowest, step.fast) = (order[order.len() - 1].1, order[(order.len() - 1) / 4].1);

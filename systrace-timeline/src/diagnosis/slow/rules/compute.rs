@@ -8,7 +8,8 @@ use crate::{
     Column, Role,
     diagnosis::{
         Cause, Shape,
-        lines::line,
+        clues::Clue,
+        lines::{Tally, line},
         slow::{BAR, case::Stint, spell::median, suspicion::Against, table::Step},
     },
     ledger::has_column,
@@ -24,6 +25,24 @@ const LASTING_WORK: (usize, f64, f64) = (60, 1.2, 1.14);
 const SLOWER_CPU: (f64, f64) = (1.6, 2.2);
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
+    let mut found = running(case)?;
+    if case.has_sched() {
+        return Some(found);
+    }
+    let is_there = |(clue, _): &(&Clue, u64)| clue.is_sample() && clue.stack == found.stack;
+    let there = case.slow.iter().flat_map(Stint::own).filter(is_there);
+    let runs: Tally<_> = there.map(|(clue, ns)| (!clue.is_blocked(), ns)).collect();
+    if runs.top() != Some(true) {
+        found.cause = Cause::Unknown;
+        found
+            .evidence
+            .insert(0, "`sched` was off, so what it may have waited for is not known".into());
+        found.advice = "`sudo systrace enable sched`, which the guard then spares".into();
+    }
+    Some(found)
+}
+
+fn running(case: &Case<'_>) -> Option<Explanation> {
     let (usual, spell) = (case.usual(), &case.suspicion.spell);
     let comparison = Comparison::of(case, &usual, Column::Running);
     let mut found = Explanation { cause: Cause::Compute, ..comparison.explain(case) };

@@ -1,5 +1,7 @@
 //! The difference between the culprits' samples and those that they are held against.
 
+use std::{cmp::Reverse, sync::Arc};
+
 use super::{Case, Explanation};
 use crate::{
     Column, Frame, Stack,
@@ -59,7 +61,7 @@ impl<'a> Comparison<'a> {
             }
             _ => tame_mean(case.steps().iter().map(|it| it.times(case.model_in(it)).get(column))),
         };
-        let is_blocked = column != Column::Running;
+        let is_blocked = case.has_sched().then_some(column != Column::Running);
         let slow = Profile::of(&case.slow, is_blocked, tame_mean(slow));
         let usual = Profile::of(usual, is_blocked, usual_ms);
         let [by_line, by_function] = [LINE, FUNCTION].map(|code| slow.differences(&usual, code));
@@ -122,12 +124,14 @@ fn standing_out_ms(differences: &[Difference]) -> f64 {
 
 impl<'a> Profile<'a> {
     /// Leaves out the samples that fall in spans which another column owns.
-    fn of(stints: &'a [Stint<'_>], is_blocked: bool, ms_per_step: f64) -> Self {
+    fn of(stints: &'a [Stint<'_>], is_blocked: Option<bool>, ms_per_step: f64) -> Self {
         let mut samples = Vec::new();
         for stint in stints {
             let owned = stint.times_of(has_column);
             let sample = |(clue, ns): (&'a Clue, u64)| match clue.sort {
-                Sort::Sample { is_blocked: it, period_ns, .. } if it == is_blocked => {
+                Sort::Sample { is_blocked: it, period_ns, .. }
+                    if is_blocked.is_none_or(|wanted| it == wanted) =>
+                {
                     let count = ns.saturating_sub(clue.ns_in(&owned)).checked_div(period_ns)?;
                     Some((clue.process, clue.stack.as_ref()?, count)).filter(|_| count > 0)
                 }
@@ -135,6 +139,14 @@ impl<'a> Profile<'a> {
             };
             samples.extend(stint.own().filter_map(sample));
         }
+        // Stacks are shared, and adding them up by address spares hashing all their text.
+        samples.sort_by_key(|&(process, stack, _)| (process, stack.as_ptr()));
+        samples.dedup_by(|later, earlier| {
+            let is_same = later.0 == earlier.0 && Arc::ptr_eq(later.1, earlier.1);
+            earlier.2 += if is_same { later.2 } else { 0 };
+            is_same
+        });
+        samples.sort_by_key(|&(process, stack, count)| (Reverse(count), process, stack[0].line));
         Self { samples, ms_per_step }
     }
 
