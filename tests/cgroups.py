@@ -24,10 +24,15 @@ class Cgroup:
     def add(self, process):
         return self.set("cgroup.procs", process.pid)
 
+    def enter(self):
+        """For `preexec_fn`."""
+        self.set("cgroup.procs", 0)
+
     def remove(self):
         def is_removed():
             with contextlib.suppress(OSError):
-                self.folder.rmdir()
+                for folder, _, _ in os.walk(self.folder, topdown=False):
+                    os.rmdir(folder)
             return not self.folder.exists()
 
         wait_for(is_removed, "a cgroup to empty")

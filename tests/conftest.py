@@ -91,6 +91,26 @@ def cgroup(rig):
         each.remove()
 
 
+@pytest.fixture
+def node(cgroup):
+    """All that a test's service may discover."""
+    return cgroup("pids")
+
+
+@pytest.fixture
+def launch(rig, node, puppet_program):
+    """Starts a puppet on `node`, as a rank of the job with that port."""
+
+    def start(*arguments, rank=0, port=1, env=None, program=puppet_program, **options):
+        seat = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "n1", "MASTER_PORT": str(port)}
+        options = {"env": seat | (env or {}), "preexec_fn": node.enter} | options
+        job = rig.start(program, *arguments, **options)
+        job.ask()
+        return job
+
+    return start
+
+
 @pytest.fixture(scope="session")
 def chain(tmp_path_factory):
     return build_chain(tmp_path_factory.mktemp("chain"))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import http.client
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ TESTS = Path(__file__).parent
 WORKLOADS = TESTS / "workloads"
 BINARIES = Path(os.environ.get("SYSTRACE_BIN", TESTS.parent / "target/release"))
 DAEMON, SYSTRACE = BINARIES / "systrace-daemon", BINARIES / "systrace"
+CACHE = Path(os.environ.get("SYSTRACE_CACHE", ""))
 # Only a bound on how long a failure takes. No test measures speed.
 PATIENCE_S = 120
 
@@ -41,6 +43,20 @@ def output_of(*command, **options):
     result = run(*command, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def get(port, path):
+    """The body of a good answer from loopback, or else None."""
+    client = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+    with contextlib.closing(client), contextlib.suppress(ConnectionError):
+        client.request("GET", path)
+        answer = client.getresponse()
+        return answer.read().decode() if answer.status == 200 else None
 
 
 def report(folder):
@@ -171,6 +187,25 @@ class Daemon:
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def wait_until_traced(self, *puppets):
+        """Until a service's recorders have probes in them."""
+        name = f"probed at {time.time_ns()}"
+
+        def are_traced():
+            for puppet in puppets:
+                puppet.ask(f"range {name}")
+            lines = run(SYSTRACE, "export", self.output, "--format=jsonl", "--output=-").stdout
+            seen = {json.loads(line)["pid"] for line in lines.split("\n") if name in line}
+            return seen >= {puppet.pid for puppet in puppets}
+
+        wait_for(are_traced, "the jobs to be traced")
+
+    def recordings(self):
+        return sorted(self.output.glob("2*Z-*"))
+
+    def pids(self):
+        return set(json.loads(self.switch("status", "--json"))["pids"])
+
     def collector(self, name):
         collectors = json.loads(self.switch("status", "--json"))["collectors"]
         return next(collector for collector in collectors if collector["name"] == name)
@@ -225,10 +260,15 @@ class Rig:
     def python(self, script, *arguments, **options):
         return self.start(sys.executable, WORKLOADS / script, *arguments, **options)
 
-    def torchrun(self, script, *arguments):
+    def torchrun(self, script, *arguments, flags=(), cgroup=None):
+        def prepare():
+            enter_private_network()
+            if cgroup:
+                cgroup.enter()
+
         launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        command = [sys.executable, *launch, WORKLOADS / script, *arguments]
-        return self.start(*command, preexec_fn=enter_private_network)
+        command = [sys.executable, *launch, *flags, WORKLOADS / script, *arguments]
+        return self.start(*command, preexec_fn=prepare)
 
     def daemon(self, *arguments, output=None, before=(), program=DAEMON, **options):
         number = len(self.processes)
@@ -242,6 +282,11 @@ class Rig:
 
     def trace(self, job, *arguments, **options):
         return self.daemon("--pid", job.pid, *arguments, **options).wait_until_tracing()
+
+    def discover(self, cgroup, *arguments, **options):
+        """A service that is confined to `cgroup`."""
+        confined = ["--discover", "--cgroup", cgroup.folder]
+        return self.daemon(*confined, *arguments, **options).wait_until_tracing()
 
     def close(self):
         # torchrun passes SIGTERM on to its ranks, which lead groups of their own.

@@ -1,12 +1,10 @@
 """The builds of CPython that the tests trace. `cargo xtask test` installs conda-forge's."""
 
-import os
 import shutil
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
-from harness import TESTS, output_of
+from harness import CACHE, TESTS, output_of
 
 # conda-forge's programs are static, with symbols. Debian's is static and stripped.
 VERSIONS = sorted(path.stem for path in (TESTS.parent / "systrace-daemon/catalog/python").iterdir())
@@ -20,7 +18,7 @@ int main(int count, char **words) { return Py_BytesMain(count, words); }
 
 
 def home(version):
-    return Path(os.environ["SYSTRACE_CACHE"]) / "pythons" / version
+    return CACHE / "pythons" / version
 
 
 def prepare(name, folder):

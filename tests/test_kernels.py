@@ -1,14 +1,11 @@
-"""One scenario on this kernel, and in QEMU on Linux 5.10 for both architectures and on 6.12."""
+"""One scenario on this kernel, and in QEMU: 5.10 for both architectures, 6.1 and 6.12."""
 
-import io
 import json
-import os
-import re
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
+import stand_ins
+import virtual
 from harness import (
     DAEMON,
     TESTS,
@@ -21,19 +18,11 @@ from harness import (
     output_of,
     python_frames,
     report,
-    run,
     select,
 )
 
 SCENARIO = TESTS / "workloads/scenario.sh"
-MACHINES = {
-    "x86_64": ("g++", ["-cpu", "max"], "ttyS0"),
-    "aarch64": (
-        "aarch64-linux-gnu-g++",
-        ["-machine", "virt", "-cpu", "max,pauth-impdef=on"],
-        "ttyAMA0",
-    ),
-}
+GUESTS = [("aarch64", "5.10"), ("x86_64", "5.10"), ("x86_64", "6.1"), ("x86_64", "6.12")]
 INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
 export PATH=/bin LD_LIBRARY_PATH=/lib:$(echo /lib/*-linux-gnu):$(echo /usr/lib/*-linux-gnu)
@@ -80,7 +69,7 @@ def check_scenario(folder):
 
 def check_python(folder):
     recorded = events(folder / "python-out")
-    traceback = json.loads((folder / "python-answers").read_text().splitlines()[2])
+    traceback = json.loads((folder / "python-answers").read_text().splitlines()[4])
     blocked = select(recorded, kind="sample", name="blocked")
     stacks = [[s for s in blocked if python_frames(s.get("stack", [])) == traceback][-1]]
     stacks += select(recorded, role="gc")
@@ -96,6 +85,17 @@ def check_python(folder):
     assert any("spin" in functions(s["stack"]) and "stack_cut" not in s["args"] for s in running)
     spans = select(recorded, name="__main__@spin")
     assert [span["estimated"] for span in spans] == [False]
+
+    addresses, caller = json.loads((folder / "python-answers").read_text().splitlines()[3])
+    blocks = select(recorded, kind="alloc", space="device")
+    expected = list(zip([1000, 4096, 3 << 20], addresses, strict=True))
+    assert [(block["size"], block["address"]) for block in blocks] == expected
+    for block in blocks:
+        assert block["name"] == "aclrtMalloc" and python_frames(block["stack"])[1:] == caller
+        assert is_in_order(
+            ["ffi_call", "allocate_on_ascend", "Py_RunMain"], functions(block["stack"])
+        )
+    assert [free["address"] for free in select(recorded, kind="free")] == addresses[:1]
 
 
 def check_waits(folder, has_swap):
@@ -129,6 +129,7 @@ def build_jobs(folder, compiler):
     for script in ("scripted.py", "stalls.py"):
         shutil.copy(TESTS / "workloads" / script, folder)
     build_chain(folder, compiler.replace("g++", "gcc"))
+    stand_ins.build(folder, ["libascendcl.so"], compiler)
     return build_puppet(folder, compiler)
 
 
@@ -139,40 +140,16 @@ def test_on_this_kernel(tmp_path):
     check_python(tmp_path)
 
 
-def copy_libraries(program, compiler, root):
-    """Copies the loader and the libraries that `program` needs from the compiler's own."""
-    headers = output_of("readelf", "--dynamic", "--program-headers", program)
-    loader = re.findall(r"interpreter: /(.*)\]", headers)
-    for path in loader + [f"lib/{name}" for name in re.findall(r"NEEDED.*\[(.*)\]", headers)]:
-        found = Path(output_of(compiler, f"-print-file-name={Path(path).name}").strip())
-        is_there = (root / path).exists() or (root / "job" / found.name).exists()
-        if found.is_absolute() and not is_there:
-            (root / path).parent.mkdir(exist_ok=True)
-            copy_libraries(shutil.copy(found, root / path), compiler, root)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("architecture", "version"), [("x86_64", "5.10"), ("aarch64", "5.10"), ("x86_64", "6.12")]
-)
-def test_in_qemu(architecture, version, tmp_path):
-    compiler, machine, console = MACHINES[architecture]
-    # Only this one has a function graph in an instance, and a disk driver that is built in.
+def run_guest(architecture, version, folder):
+    compiler, parts = virtual.MACHINES[architecture][0], virtual.parts_of(architecture)
+    # Only this one has a function graph in an instance.
     is_recent = version == "6.12"
-    tracer = "function_graph" if is_recent else "function"
-    (tmp_path / "swap").write_bytes(bytes(64 << 20) * is_recent)
-    disk = [
-        "-drive",
-        f"file={tmp_path}/swap,if=none,id=a,format=raw",
-        "-device",
-        "nvme,drive=a,serial=1",
-    ]
-    parts = Path(os.environ["SYSTRACE_CACHE"]) / "vm" / architecture
-    root = tmp_path / "root"
-    shutil.copytree(parts / "python", root, symlinks=True)
-    for name in ("bin", "dev", "job", "proc", "sys"):
+    (folder / "swap").write_bytes(bytes(64 << 20) * is_recent)
+    disk = ["-drive", f"file={folder}/swap,if=none,id=a,format=raw"]
+    disk += ["-device", "nvme,drive=a,serial=1"]
+    root = shutil.copytree(parts / "userland", folder / "root", symlinks=True)
+    for name in ("dev", "job", "proc", "sys"):
         (root / name).mkdir()
-    shutil.copy(parts / "busybox", root / "bin")
     shutil.copy(SCENARIO, root)
     shutil.copy(TESTS / "workloads/kernel.sh", root)
     for program in (
@@ -181,27 +158,29 @@ def test_in_qemu(architecture, version, tmp_path):
         *(root / "job").glob("lib*"),
         root / "usr/bin/python3.9",
     ):
-        copy_libraries(program, compiler, root)
+        virtual.copy_libraries(program, compiler, root)
     (root / "init").write_text(INIT)
     (root / "init").chmod(0o755)
-    output_of("sh", "-c", "find . | cpio --quiet -o -H newc >../initramfs", cwd=root)
+    tracer = "function_graph" if is_recent else "function"
+    virtual.boot(architecture, version, root, f"TRACER={tracer}", disk * is_recent)
+    return folder
 
-    # An x86 kernel patches its own code for each probe, which emulated CPUs had best take in turns.
-    accelerator = "tcg,thread=single" if architecture == "x86_64" else "tcg"
-    screen = run(
-        *("timeout", "400"),
-        *(f"qemu-system-{architecture}", *machine, "-accel", accelerator, "-m", "1G", "-smp", "2"),
-        *("-nic", "none", "-nographic", "-no-reboot", *disk * is_recent),
-        *("-kernel", parts / f"vmlinuz-{version}", "-initrd", tmp_path / "initramfs"),
-        *("-append", f"console={console} loglevel=3 oops=panic panic=-1 TRACER={tracer}"),
-        input="",
-        errors="replace",
-        timeout=None,
-    ).stdout
-    assert re.search(rf"status 0 on {version}\.\S+ {architecture}", screen), screen
-    archive = bytes.fromhex(screen.partition("BEGIN\n")[2].partition("\nEND\n")[0])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as results:
-        results.extractall(tmp_path, filter="data")
-    check_scenario(tmp_path)
-    check_python(tmp_path)
-    check_waits(tmp_path, has_swap=is_recent)
+
+@pytest.fixture(scope="module")
+def guests(request, tmp_path_factory):
+    """The folders of those that are to be tested, which run side by side."""
+    chosen = [item for item in request.session.items if "guests" in item.fixturenames]
+    with virtual.pool() as pool:
+        yield {
+            guest: pool.submit(run_guest, *guest, tmp_path_factory.mktemp("guest"))
+            for guest in (item.callspec.params["guest"] for item in chosen)
+        }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guest", GUESTS, ids="-".join)
+def test_in_qemu(guest, guests):
+    folder = guests[guest].result()
+    check_scenario(folder)
+    check_python(folder)
+    check_waits(folder, has_swap=guest[1] == "6.12")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import tomli
-from harness import TESTS, events, output_of, python_frames, report, select
+from harness import CACHE, TESTS, events, output_of, python_frames, report, select
 
 CATALOG = TESTS.parent / "systrace-daemon/catalog"
-VENDORS = Path(os.environ["SYSTRACE_CACHE"]) / "vendors"
+VENDORS = CACHE / "vendors"
 PACKAGES = Path(sysconfig.get_path("purelib"))
 LIBRARIES = {
     "HIP 5.2": Path("/usr/lib/x86_64-linux-gnu/libamdhip64.so.5"),

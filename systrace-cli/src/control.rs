@@ -134,7 +134,7 @@ fn connect_to_roots(_: &str) -> Option<UnixStream> {
 
 impl fmt::Display for StatusReport {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Status { pid, folder, seconds, processes, budget_percent, collectors } = &self.0;
+        let Status { pid, folder, seconds, processes, budget_percent, collectors, .. } = &self.0;
         let budget = budget_percent.map_or("off".into(), |percent| format!("{percent}%"));
         let (folder, es) = (Printable(folder), if *processes == 1 { "" } else { "es" });
         writeln!(out, "daemon {pid}  {processes} process{es}  {seconds:.0} s into {folder}")?;

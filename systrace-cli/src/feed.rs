@@ -8,7 +8,7 @@ use systrace_timeline::{
     proto::{Change, LedgerRow, Loss, Process, process::Part},
 };
 
-use crate::{filter::Filter, json_name, report::is_of_stacks};
+use crate::{filter::Filter, json_name};
 
 /// Where in a recording something happened.
 #[derive(Clone, Copy)]
@@ -65,7 +65,7 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
     let sequences = Sequences::of(if sink.numbers_collectives() { jobs } else { &[] });
     for job in jobs.iter() {
         // A loss is told whatever the steps, since it may be why one is missing.
-        for loss in job.losses.iter().filter(|loss| !is_of_stacks(loss)) {
+        for loss in job.losses.iter().filter(|loss| !loss.is_of_stacks()) {
             let process = job.processes.get(&loss.process);
             if process.is_none_or(|process| filter.has_process(process)) {
                 sink.loss(job, process, loss)?;

@@ -20,7 +20,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory as _, Parser};
 use systrace_control::{Request, parse_setting};
 use systrace_timeline::{Printable, Recording};
 
@@ -146,6 +146,7 @@ enum Reading {
 }
 
 fn main() -> ExitCode {
+    systrace_manual::write_if_asked(Command::command);
     run(Command::parse()).unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
             return ExitCode::SUCCESS;

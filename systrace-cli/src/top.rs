@@ -93,6 +93,11 @@ impl fmt::Display for Top {
             writeln!(out, "the daemon has seen no rank yet")?;
         }
         for job in &self.0.jobs {
+            let labels: Vec<_> =
+                job.labels.iter().map(|(name, it)| format!("{name}={it}")).collect();
+            if !labels.is_empty() {
+                writeln!(out, "{}", Printable(&labels.join("  ")))?;
+            }
             job.verdict.iter().try_for_each(|line| writeln!(out, "{}", Printable(line)))?;
             let mut table = Table::new(&job.ranks);
             table.add("", |rank| match rank.standing {

@@ -58,15 +58,41 @@ pub enum Reply {
 pub struct Overview {
     /// One for each job, and for each of its restarts.
     pub jobs: Vec<JobOverview>,
+    /// Dropped or not written, since the daemon started.
+    pub lost_events: u64,
+    /// Those that the service has no room for.
+    pub untraced_jobs: usize,
 }
 
 /// One job in an [`Overview`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct JobOverview {
+    /// Its script.
+    pub name: String,
+    /// Its recording's folder, and a number that tells it from the others there.
+    pub run: String,
+    /// Those of its recording.
+    pub labels: BTreeMap<String, String>,
+    /// As in a report.
+    pub status: String,
+    /// All its ranks have exited.
+    pub has_ended: bool,
+    /// Those that are not over.
+    pub findings: Vec<FindingOverview>,
     /// The lines with which its report would begin.
     pub verdict: Vec<String>,
     /// In order.
     pub ranks: Vec<RankOverview>,
+}
+
+/// One finding in a [`JobOverview`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[expect(missing_docs, reason = "as in a report")]
+pub struct FindingOverview {
+    pub cause: String,
+    pub ranks: Vec<u32>,
+    pub lost_ms_per_step: f64,
+    pub seconds_until_full: Option<f64>,
 }
 
 /// One rank in a [`JobOverview`].
@@ -84,6 +110,8 @@ pub struct RankOverview {
     pub step_ms_mean: Option<f64>,
     /// By column, the mean of those, or without steps of its latest seconds.
     pub ledger_ms: BTreeMap<String, f64>,
+    /// By pool.
+    pub memory_bytes: BTreeMap<String, u64>,
 }
 
 /// The part of a [`RankOverview`] in what is wrong.
@@ -111,6 +139,9 @@ pub struct Status {
     pub seconds: f64,
     /// How many it follows.
     pub processes: usize,
+    /// Which those are.
+    #[serde(default)]
+    pub pids: Vec<u32>,
     /// What the default collectors may cost a process, or `None` if nothing limits them.
     pub budget_percent: Option<f64>,
     /// By name.

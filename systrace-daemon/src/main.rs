@@ -8,11 +8,14 @@ mod catalog;
 mod check;
 mod clock;
 mod collectors;
+mod config;
 mod control;
 mod kernel;
+mod metrics;
 mod options;
 mod python;
 mod recorder;
+mod service;
 mod stacks;
 mod supervise;
 mod target;
@@ -27,7 +30,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Parser as _;
+use clap::CommandFactory as _;
 
 use crate::{
     caller::Caller,
@@ -38,9 +41,17 @@ use crate::{
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let options = Options::parse();
+    systrace_manual::write_if_asked(Options::command);
+    start().await.unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}
+
+async fn start() -> Result<ExitCode> {
+    let options = config::load()?;
     if options.symbol_server {
-        return stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return Ok(stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
     }
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),
@@ -55,16 +66,27 @@ async fn main() -> ExitCode {
     })
     .init();
     if options.check {
-        return check::run(&options);
+        return Ok(check::run(&options));
     }
-    run(&options).await.unwrap_or_else(|error| {
-        say(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
-    })
+    let caller = Caller::identify();
+    if options.discover {
+        return service::run(options, caller.owner).await;
+    }
+    if options.supervised.is_some() {
+        // Some may have been short-lived.
+        let roots: Vec<_> =
+            options.pid.iter().filter_map(|&pid| tree::open_named(pid).ok()).collect();
+        if roots.is_empty() {
+            return Ok(ExitCode::SUCCESS);
+        }
+        let signals = Signals::listen(false)?;
+        return supervise::serve(trace::prepare(&options, caller.owner)?.start(roots)?, signals)
+            .await;
+    }
+    run(&options, &caller).await
 }
 
-async fn run(options: &Options) -> Result<ExitCode> {
-    let caller = Caller::identify();
+async fn run(options: &Options, caller: &Caller) -> Result<ExitCode> {
     let named = options.pid.iter().map(|&pid| tree::open_named(pid)).collect::<Result<Vec<_>>>()?;
     let Some((program, arguments)) = options.command.split_first() else {
         let signals = Signals::listen(false)?;

@@ -17,6 +17,7 @@ use crate::{
     catalog::{API, Catalog, Entry, Function, PYTHON, Pattern},
     control::{self, Wishes},
     kernel::{KERNEL_BTF, Settings},
+    service::Rules,
     stacks::symbol_server,
 };
 
@@ -26,6 +27,7 @@ const MAX_RING_BYTES: u64 = 1 << 30;
 #[derive(Debug, Parser)]
 #[command(override_usage = "systrace-daemon [OPTIONS] --pid <PID>
        systrace-daemon [OPTIONS] -- <COMMAND>...
+       systrace-daemon [OPTIONS] --discover
        systrace-daemon [OPTIONS] --check")]
 #[command(version, group = ArgGroup::new("target").required(true))]
 pub struct Options {
@@ -33,12 +35,21 @@ pub struct Options {
     #[arg(long, group = "target", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..=i64::from(i32::MAX)))]
     pub pid: Vec<u32>,
 
+    /// Run as a service: find training jobs as they start, and record each
+    #[arg(long, group = "target")]
+    pub discover: bool,
+
     /// Say what works on this host, and the remedy for what does not
     #[arg(long, group = "target")]
     pub check: bool,
 
-    /// Where the recording goes
+    /// A TOML file with any of the other options. $SYSTRACE_MAX_DISK and so on beat it, and flags beat those
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Where the recording goes. With --discover, the default is /var/lib/systrace
     #[arg(long, short, value_name = "DIR", default_value = "systrace-out")]
+    #[arg(default_value_if("discover", "true", "/var/lib/systrace"))]
     pub output: PathBuf,
 
     /// Stop recording after this long, such as 30s or 5min
@@ -69,6 +80,18 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
+    /// Where to serve /metrics for Prometheus and /healthz, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
+
+    /// What to call this host in the recording [default: its own name]
+    #[arg(long, value_name = "NAME")]
+    pub host: Option<String>,
+
+    /// Something to note in the recording, such as team=vision. Repeatable
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
+    pub label: Vec<(String, String)>,
+
     /// A Python function to time, as module@function or module@Class@method. Repeatable
     #[arg(long, value_name = "ENTRY", value_delimiter = ',')]
     py_func: Vec<Entry>,
@@ -85,7 +108,7 @@ pub struct Options {
     #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=1000))]
     sample_rate: u32,
 
-    /// The most that this recording may take. Its oldest events are deleted first
+    /// The most that this recording may take, or with --discover all together. The oldest events are deleted first
     #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = disk_cap)]
     pub max_disk: u64,
 
@@ -115,9 +138,66 @@ pub struct Options {
     /// A job to start as the calling user, and trace. The daemon exits with its status
     #[arg(last = true, group = "target")]
     pub command: Vec<OsString>,
+
+    /// The abstract socket on which to answer the service that started this
+    #[arg(long, hide = true)]
+    pub supervised: Option<String>,
+
+    /// The flags for the service's recorders.
+    #[arg(skip)]
+    pub forwarded: Vec<OsString>,
+
+    #[command(flatten)]
+    pub service: Service,
+}
+
+pub const SERVICE: &str = "With --discover";
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = SERVICE)]
+pub struct Service {
+    /// Only processes in or below this cgroup: its folder, or its path with * for any text. Repeatable
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Vec<String>,
+
+    /// Only this user's, by name or number. Repeatable
+    #[arg(long)]
+    pub user: Vec<String>,
+
+    /// Only those whose command line has this in it, with * for any text. Repeatable
+    #[arg(long = "command", value_name = "TEXT")]
+    pub command_pattern: Vec<String>,
+
+    /// None in or below this cgroup. Repeatable
+    #[arg(long, value_name = "PATH")]
+    pub exclude_cgroup: Vec<String>,
+
+    /// None of this user's. Repeatable
+    #[arg(long, value_name = "USER")]
+    pub exclude_user: Vec<String>,
+
+    /// None whose command line has this in it. Repeatable
+    #[arg(long, value_name = "TEXT")]
+    pub exclude_command: Vec<String>,
+
+    /// How many jobs to record at once
+    #[arg(long, value_name = "N", default_value_t = 8)]
+    pub max_jobs: usize,
+
+    /// How long to keep what is recorded, such as 12h or 30d
+    #[arg(long, value_name = "TIME", default_value = "14d", value_parser = duration)]
+    pub max_age: Duration,
 }
 
 impl Options {
+    /// Fails as starting to record with them would.
+    pub fn validate(&self) -> Result<()> {
+        let mut catalog = Catalog::load(&self.catalog)?;
+        catalog.select(&self.api)?;
+        self.asked_for(&catalog, &self.functions(&catalog, &self.disabled(&catalog)?)?)?;
+        Rules::of(&self.service).map(drop)
+    }
+
     pub fn kernel_settings(&self) -> Settings {
         Settings {
             ring_bytes: self.ring_size,

@@ -2,8 +2,9 @@
 
 use std::{
     future::pending,
-    io,
+    io::{self, Write as _},
     os::unix::process::ExitStatusExt as _,
+    path::PathBuf,
     process::{Child, ExitCode, ExitStatus},
     sync::atomic::Ordering,
     thread,
@@ -19,7 +20,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{say, trace::Tracing};
+use crate::{say, target::Target, trace::Tracing};
 
 /// A signal that was sent to the job too should give the job's status, if that comes promptly.
 const GRACE_FOR_THE_JOB: Duration = Duration::from_secs(1);
@@ -121,13 +122,43 @@ pub async fn supervise(
     Ok(ExitCode::from(code as u8))
 }
 
+/// Records for the service, which names further roots on standard input and closes that to stop it.
+/// The last overview goes to standard output.
+pub async fn serve(tracing: Tracing, mut signals: Signals) -> Result<ExitCode> {
+    let (more, stop, overview) =
+        (tracing.more.clone(), tracing.stop.clone(), tracing.overview.clone());
+    thread::Builder::new().name("orders".into()).spawn(move || {
+        let pids = io::stdin().lines().map_while(Result::ok).filter_map(|line| line.parse().ok());
+        pids.filter_map(|pid| Target::open(pid).ok()).for_each(|root| drop(more.send(root)));
+        stop.store(true, Ordering::Relaxed);
+    })?;
+    let folder = finish(tracing, &mut signals, None).await?.0;
+    say(format_args!("recorded {}", folder.display()));
+    // The service may be gone.
+    let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&*overview.borrow())?);
+    Ok(ExitCode::SUCCESS)
+}
+
 /// Returns the signal that ended the recording, if one did.
 async fn record(
     tracing: Tracing,
     signals: &mut Signals,
     duration: Option<Duration>,
 ) -> Result<Option<i32>> {
-    let Tracing { folder, stop, mut finished, server: _server } = tracing;
+    let (folder, signal) = finish(tracing, signals, duration).await?;
+    let folder = quoted(&folder.to_string_lossy());
+    say(format_args!(
+        "recorded {folder}. Next:\n  systrace report {folder}\n  systrace stacks {folder}\n  systrace export {folder} --output job.pftrace"
+    ));
+    Ok(signal)
+}
+
+async fn finish(
+    tracing: Tracing,
+    signals: &mut Signals,
+    duration: Option<Duration>,
+) -> Result<(PathBuf, Option<i32>)> {
+    let Tracing { folder, stop, mut finished, server: _server, .. } = tracing;
     let time_is_up = async {
         match duration {
             Some(duration) => sleep(duration).await,
@@ -145,12 +176,7 @@ async fn record(
         None => finished.await,
     };
     outcome.context("recording stopped because of a fault in the daemon. Please report it")??;
-
-    let folder = quoted(&folder.to_string_lossy());
-    say(format_args!(
-        "recorded {folder}. Next:\n  systrace report {folder}\n  systrace stacks {folder}\n  systrace export {folder} --output job.pftrace"
-    ));
-    Ok(signal)
+    Ok((folder, signal))
 }
 
 /// As a shell word, so that the commands can be pasted.

@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use systrace_control::SOCKET_NAME;
+use systrace_control::Overview;
 use systrace_timeline::{Owner, Writer, proto::Header};
 use tokio::sync::{oneshot, watch};
 
@@ -22,7 +22,7 @@ use crate::{
     binary::Libraries,
     catalog::{Catalog, Function},
     clock, collectors,
-    control::{Order, Server, Switchboard, Wiring},
+    control::{Backend, Order, Server, Switchboard, Wiring},
     kernel::{Kernel, Layout, calibrate, host},
     options::Options,
     recorder::{self, Outbox, Processes, Recorder, Sentry, Shared},
@@ -55,6 +55,9 @@ pub struct Tracing {
     /// Fires once the recording is sealed.
     pub finished: oneshot::Receiver<Result<()>>,
     pub server: Server,
+    /// Takes further processes to trace.
+    pub more: mpsc::Sender<Target>,
+    pub overview: watch::Receiver<Overview>,
 }
 
 pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
@@ -105,15 +108,14 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
 
     let overview = watch::Sender::default();
-    let mut server = Server::start(owner, orders.clone(), overview.subscribe())?;
-    let mut writer = create_writer(&options.output, options.max_disk, owner)?;
-    let default_socket = options.output.join(SOCKET_NAME);
-    match server.listen_at(options.socket.as_ref().unwrap_or(&default_socket)) {
-        Err(error) if options.socket.is_some() => {
-            writer.discard();
-            return Err(error);
-        }
-        listening => listening.unwrap_or_else(|error| log::warn!("{error:#}")),
+    let backend = Backend::Recorder { orders: orders.clone(), overview: overview.subscribe() };
+    let mut server = Server::start(owner, backend, options.supervised.as_deref())?;
+    let mut writer = create_writer(options, owner)?;
+    if options.supervised.is_some() {
+        writer.share_the_cap();
+    } else if let Err(error) = server.listen_as_asked(options) {
+        writer.discard();
+        return Err(error);
     }
     writer.facts().statuses = statuses;
     switchboard.folder = writer.path().to_string_lossy().into();
@@ -153,8 +155,10 @@ fn unmatched(catalog: &Catalog, functions: &[Function]) -> BTreeMap<String, Stri
         .collect()
 }
 
-fn create_writer(output: &Path, disk_cap: u64, owner: Option<Owner>) -> Result<Writer> {
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+fn create_writer(options: &Options, owner: Option<Owner>) -> Result<Writer> {
+    let (output, labels) = (&options.output, options.label.iter().cloned().collect());
+    let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+    let host = options.host.clone().unwrap_or(own_name);
     let time =
         humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
     let name = format!(
@@ -162,8 +166,8 @@ fn create_writer(output: &Path, disk_cap: u64, owner: Option<Owner>) -> Result<W
         host.replace(|letter: char| !letter.is_alphanumeric() && letter != '.', "-")
     );
     let writer = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION")).into();
-    let header = Header { host, writer, origin: Some(clock::snapshot()) };
-    Writer::create(output, &name, header, disk_cap, owner)
+    let header = Header { host, writer, origin: Some(clock::snapshot()), labels };
+    Writer::create(output, &name, header, options.max_disk, owner)
         .map_err(|error| unwritable(output, &error))
 }
 
@@ -189,6 +193,7 @@ impl Prepared {
         let followed = tree::follow(roots, recorder.processes.table())?;
         let since_ns = clock::now_ns();
 
+        let ((more, newcomers), overview) = (mpsc::channel(), recorder.overview());
         let (is_stopped, path) = (stop.clone(), folder.clone());
         let record = move || {
             for (target, parent) in followed {
@@ -199,7 +204,7 @@ impl Prepared {
             thread::Builder::new().name("track".into()).spawn(track)?;
             let switch = move || switchboard.0.run(&switchboard.1);
             let _hooks = thread::Builder::new().name("switch".into()).spawn(switch)?;
-            recorder.run(&is_stopped, &is_attached, |ranks, processes| {
+            recorder.run(&is_stopped, &is_attached, &newcomers, |ranks, processes| {
                 let plural = |count, ending| if count == 1 { "" } else { ending };
                 let (s, es) = (plural(ranks, "s"), plural(processes, "es"));
                 crate::say(format_args!(
@@ -209,6 +214,6 @@ impl Prepared {
             })
         };
         thread::Builder::new().name("record".into()).spawn(move || finish.send(record()))?;
-        Ok(Tracing { folder, stop, finished, server })
+        Ok(Tracing { folder, stop, finished, server, more, overview })
     }
 }

@@ -29,4 +29,4 @@ pub use proto::{Column, End, Language, Memory, Role, Space};
 pub use reader::{Job, OpenError, Recording, SEQUENCE_NUMBERS, Sequences, Stream};
 pub use segment::VERSION as FORMAT_VERSION;
 pub use text::Printable;
-pub use writer::{MIN_DISK_CAP, Owner, Writer};
+pub use writer::{MIN_DISK_CAP, Owner, Retention, Writer};

@@ -17,8 +17,11 @@ pub const SEAL: &[u8; 8] = b"\0\0\0\0SEAL";
 /// What the segments of the two kinds of run are called.
 pub const LEDGER: &str = "ledger";
 pub const EVENTS: &str = "events";
+/// The empty files that mark a finding, and a recording that has lost segments to retention.
+pub const FINDING: &str = "finding-";
+pub const PRUNED: &str = "pruned";
 
-const MAGIC: &[u8; 8] = b"SYSTRACE";
+pub const MAGIC: &[u8; 8] = b"SYSTRACE";
 const PREAMBLE_BYTES: usize = 12;
 const MAX_CHUNK_BYTES: u64 = 64 << 20;
 /// Most of a chunk is the low bits of times, on which higher levels gain little.
@@ -46,6 +49,11 @@ pub fn frame(chunk: &Chunk) -> io::Result<Vec<u8>> {
     bytes.extend(crc32fast::hash(&payload).to_le_bytes());
     bytes.extend(payload);
     Ok(bytes)
+}
+
+pub fn is_sealed(file: &File, length: u64) -> bool {
+    let mut tail = [0; SEAL.len()];
+    file.read_exact_at(&mut tail, length.saturating_sub(SEAL.len() as u64)).is_ok() && tail == *SEAL
 }
 
 /// Why a segment has no more chunks to give, other than its seal.
@@ -119,9 +127,7 @@ impl Chunks {
 
     /// Whether the segment ends in a seal, without reading what is before it.
     pub fn is_sealed(&self) -> bool {
-        let mut tail = [0; SEAL.len()];
-        let offset = self.length.saturating_sub(SEAL.len() as u64);
-        self.input.get_ref().get_ref().read_exact_at(&mut tail, offset).is_ok() && tail == *SEAL
+        is_sealed(self.input.get_ref().get_ref(), self.length)
     }
 
     /// Bytes read so far.

@@ -99,6 +99,21 @@ def many_naps():
         time.sleep(0.002)
 
 
+def load(path):
+    global runtime
+    runtime = ctypes.CDLL(path)
+
+
+def allocate_on_ascend(*sizes):
+    """Frees the first block. Returns their addresses, and the stack."""
+    blocks = []
+    for size in sizes:
+        blocks.append(ctypes.c_void_p())
+        assert runtime.aclrtMalloc(ctypes.byref(blocks[-1]), ctypes.c_long(size), 0) == 0
+    assert runtime.aclrtFree(blocks[0]) == 0
+    return [block.value for block in blocks], here()[1:]
+
+
 def share_time():
     """When each of three functions began and ended."""
     times = {}

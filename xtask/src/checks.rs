@@ -3,18 +3,20 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{generated, pythons, setup, vendors, vm, workspace::Workspace};
+use crate::{generated, operations, package, pythons, setup, vendors, vm, workspace::Workspace};
 
 const QUICK_PACKAGES: &[&str] =
-    &["g++", "libamdhip64-5", "python3", "sudo", "systemtap-sdt-dev", "util-linux"];
+    &["e2fsprogs", "g++", "libamdhip64-5", "python3", "sudo", "systemtap-sdt-dev", "util-linux"];
 const SLOW_PACKAGES: &[&str] = &[
     "chromium",
     "cpio",
     "g++-aarch64-linux-gnu",
     "golang-go",
+    "openssl",
     "qemu-system-arm",
     "qemu-system-x86",
     "qemu-user",
+    "runc",
 ];
 
 pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> {
@@ -46,7 +48,10 @@ pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> 
         pythons::install(workspace)?;
         vendors::install(workspace, &python)?;
         vm::prepare(workspace)?;
+        operations::prepare(workspace)?;
     }
     let arguments = arguments.into_iter().map(String::from).chain(pytest.iter().cloned());
-    workspace.run_as_root(&python, &arguments.collect::<Vec<_>>())
+    // What is tested is what the packages hold.
+    let binaries = package::build(workspace, std::env::consts::ARCH)?;
+    workspace.run_as_root(&binaries, &python, &arguments.collect::<Vec<_>>())
 }

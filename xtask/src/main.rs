@@ -1,15 +1,18 @@
 //! `cargo xtask`: everything that building and checking systrace takes beyond `cargo build`.
 
 mod checks;
+mod debian;
 mod demo;
 mod generated;
+mod operations;
+mod package;
 mod pythons;
 mod setup;
 mod vendors;
 mod vm;
 mod workspace;
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -36,6 +39,13 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
+    /// Make a .deb and a tarball that run on old distributions too
+    Package {
+        #[arg(long, default_value = std::env::consts::ARCH, value_parser = generated::ARCHITECTURES)]
+        arch: String,
+        #[arg(long, value_name = "DIR", default_value = "dist")]
+        output: PathBuf,
+    },
     /// Rebuild the committed eBPF objects
     BuildEbpf,
     /// Regenerate the committed Rust code for proto/, and the data file of each CPython
@@ -58,8 +68,13 @@ fn run(task: Task) -> Result<()> {
             xshell::cmd!(workspace.shell, "cargo build --locked --release --example churn")
                 .run()?;
             arguments.insert(0, "bench/bench.py".into());
-            workspace.run_as_root(&setup::test_python(&workspace)?, &arguments)
+            workspace.run_as_root(
+                &workspace.build_release()?,
+                &setup::test_python(&workspace)?,
+                &arguments,
+            )
         }
+        Task::Package { arch, output } => package::run(&workspace, &arch, &output),
         Task::BuildEbpf => generated::build_ebpf(&workspace),
         Task::Codegen => generated::generate_protobuf(&workspace)
             .and_then(|()| pythons::generate_layouts(&workspace)),

@@ -89,14 +89,19 @@ fn virtual_environment(workspace: &Workspace, requirements: &str) -> Result<Path
     let folder = workspace.cache.join("venv");
     let python = folder.join("bin/python");
     if !succeeds(cmd!(shell, "{python} -m pip --version")) {
-        if !succeeds(cmd!(shell, "python3 -c 'import ensurepip'")) {
-            debian_packages(workspace, &["python3-venv"])?;
-        }
         eprintln!("Installing PyTorch into {}. That takes about 6 GB, once.", folder.display());
-        cmd!(shell, "python3 -m venv --clear {folder}").run()?;
+        empty_environment(workspace, &folder)?;
     }
     cmd!(shell, "{python} -m pip install --quiet --requirement {requirements}").run()?;
     Ok(python)
+}
+
+pub fn empty_environment(workspace: &Workspace, folder: &Path) -> Result<()> {
+    let shell = &workspace.shell;
+    if !succeeds(cmd!(shell, "python3 -c 'import ensurepip'")) {
+        debian_packages(workspace, &["python3-venv"])?;
+    }
+    Ok(cmd!(shell, "python3 -m venv --clear {folder}").run()?)
 }
 
 /// The folder that holds `bpf-linker`.

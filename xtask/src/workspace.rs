@@ -45,9 +45,8 @@ impl Workspace {
         Ok(self.target.join("release"))
     }
 
-    /// Runs Python as root, with the means to find the release binaries.
-    pub fn run_as_root(&self, python: &Path, arguments: &[String]) -> Result<()> {
-        let binaries = self.build_release()?;
+    /// Runs Python as root, with the means to find the `binaries`.
+    pub fn run_as_root(&self, binaries: &Path, python: &Path, arguments: &[String]) -> Result<()> {
         let inherited = ["PATH", "HOME", "CARGO_HOME", "RUSTUP_HOME"]
             .into_iter()
             .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));

@@ -7,11 +7,12 @@ mod scope;
 mod text;
 mod unseen;
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use systrace_timeline::{
     Job, Recording,
-    diagnosis::{Cause as Suspect, Finding, Scope, Status, Verdict, diagnose},
-    proto::{Loss, loss::Cause},
+    diagnosis::{Cause, Finding, Scope, Status, Verdict, diagnose},
     words,
 };
 
@@ -26,7 +27,7 @@ pub struct Report {
     status: Status,
     ranks: Vec<RankReport>,
     pub findings: Vec<FindingReport>,
-    checked: Vec<Suspect>,
+    checked: Vec<Cause>,
     unseen: Vec<String>,
     lost_events: u64,
     jobs: Vec<JobReport>,
@@ -49,6 +50,7 @@ pub struct FindingReport {
 struct JobReport {
     folder: String,
     host: String,
+    labels: BTreeMap<String, String>,
     started: String,
     seconds: f64,
     finished: bool,
@@ -68,7 +70,13 @@ impl Report {
         }
         // The worst first, and of those the latest.
         verdicts.reverse();
-        verdicts.sort_by_key(|(_, verdict)| std::cmp::Reverse(verdict.status()));
+        verdicts.sort_by_key(|(_, verdict)| {
+            let first = verdict
+                .findings
+                .first()
+                .map(|it| (!it.culprits.is_empty(), it.lost_ms_per_step as u64));
+            std::cmp::Reverse((verdict.status(), first))
+        });
 
         let findings = verdicts.iter().flat_map(|(job, verdict)| {
             verdict.findings.iter().map(|it| FindingReport { finding: it.clone(), job: *job })
@@ -89,16 +97,8 @@ impl Report {
     }
 }
 
-/// Such a loss is of no record that is known to have been due.
-pub fn is_of_stacks(loss: &Loss) -> bool {
-    matches!(loss.cause(), Cause::StackShed | Cause::SamplerLate | Cause::WaitUnjudged)
-}
-
 pub fn lost_events(jobs: &[Job]) -> u64 {
-    let of_events = jobs
-        .iter()
-        .flat_map(|job| &job.losses)
-        .filter(|loss| loss.cause() != Cause::TooManyProcesses && !is_of_stacks(loss));
+    let of_events = jobs.iter().flat_map(|job| &job.losses).filter(|loss| loss.is_of_events());
     of_events.fold(0, |total, loss| total.saturating_add(loss.count))
 }
 
@@ -107,6 +107,7 @@ impl JobReport {
         Self {
             folder: job.folder.to_string_lossy().into(),
             host: job.host.clone(),
+            labels: job.labels.clone(),
             started: words::date(job.origin.realtime_ns),
             seconds: job.end_ns.saturating_sub(job.origin.boottime_ns) as f64 / 1e9,
             finished: job.finished,

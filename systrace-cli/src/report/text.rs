@@ -51,12 +51,14 @@ fn heading(out: &mut fmt::Formatter<'_>, job: &JobReport, ranks: &[&RankReport])
     let name = ranks.first().map_or("", |rank| &rank.name);
     let (count, plural) = (ranks.len(), if ranks.len() == 1 { "" } else { "s" });
     let so_far = if job.finished { "" } else { " so far" };
-    let JobReport { host, started, seconds, .. } = job;
+    let JobReport { host, labels, started, seconds, .. } = job;
+    let labels: String = labels.iter().map(|(name, value)| format!("  {name}={value}")).collect();
     writeln!(
         out,
-        "{}  {count} rank{plural} on {}  {seconds:.1} s{so_far} from {started}",
+        "{}  {count} rank{plural} on {}  {seconds:.1} s{so_far} from {started}{}",
         Printable(name),
-        Printable(host)
+        Printable(host),
+        Printable(&labels)
     )
 }
 

@@ -61,7 +61,7 @@ pub fn of_stacks(recording: &Recording) -> Vec<String> {
     let lost = recording
         .jobs
         .iter()
-        .flat_map(|job| losses(job.losses.iter().filter(|loss| super::is_of_stacks(loss))));
+        .flat_map(|job| losses(job.losses.iter().filter(|loss| loss.is_of_stacks())));
     sentences.into_iter().chain(lost).collect()
 }
 
@@ -233,6 +233,11 @@ fn whole_job(job: &Job) -> Vec<String> {
     sentences.extend(job.cost_percent().map(|percent| {
         format!("tracing took an estimated {percent:.1}% of a rank's CPU, besides the daemon's own")
     }));
+    if job.is_pruned {
+        sentences.push(
+            "the service has deleted older parts, to stay within --max-disk and --max-age".into(),
+        );
+    }
     if !job.finished {
         sentences
             .push("the recording is unfinished: the daemon is still running, or was killed".into());

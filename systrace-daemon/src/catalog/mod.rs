@@ -29,6 +29,8 @@ use systrace_common::{
 use systrace_timeline::{Inside, Printable, Role};
 use toml::Spanned;
 
+use crate::target::Mapping;
+
 pub use self::symbols::Symbol;
 use self::{field::Tables, symbols::Symbols, written::Written};
 
@@ -276,6 +278,16 @@ impl Catalog {
         }
         self.roles.extend(file.roles);
         Ok(())
+    }
+
+    /// Whether any of `code` is a library that a default collector probes.
+    pub fn has_framework(&self, code: &[Mapping]) -> bool {
+        let is_default =
+            |group: &&Group| group.collector.as_ref().is_some_and(|it| !self.is_window(it));
+        self.groups.iter().filter(is_default).any(|group| {
+            code.iter()
+                .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
+        })
     }
 
     pub fn is_window(&self, collector: &str) -> bool {

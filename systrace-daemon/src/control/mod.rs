@@ -2,6 +2,7 @@
 //!
 //! It has a thread of its own that never waits for the job, so a window closes on time.
 
+mod backend;
 mod collector;
 mod guard;
 mod metering;
@@ -20,6 +21,7 @@ use std::{
 };
 
 use anyhow::Result;
+pub use backend::Backend;
 pub use settings::{Wishes, keys};
 pub use socket::Server;
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER, STACKS_COUNTER, Switches};

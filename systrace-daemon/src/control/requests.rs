@@ -116,11 +116,13 @@ impl Switchboard {
     pub(super) fn status(&self) -> Status {
         let mut collectors: Vec<_> = self.collectors.iter().collect();
         collectors.sort_by_key(|collector| (collector.is_window, &collector.name));
+        let pids: Vec<_> = self.wiring.roster.all().iter().map(|(_, target)| target.pid).collect();
         Status {
             pid: std::process::id(),
             folder: self.folder.clone(),
             seconds: self.started.elapsed().as_secs_f64(),
-            processes: self.wiring.roster.all().len(),
+            processes: pids.len(),
+            pids,
             budget_percent: self.guard.as_ref().map(|guard| (1e6 * guard.budget).round() / 1e4),
             collectors: collectors.iter().map(|it| it.status(self.has_sched())).collect(),
         }

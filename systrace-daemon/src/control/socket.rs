@@ -12,28 +12,29 @@ use std::{
         },
     },
     path::{Path, PathBuf},
-    sync::{Arc, mpsc::Sender},
+    sync::Arc,
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
+use procfs::process::Process;
 use rustix::{
     fs::{AtFlags, Gid, Mode, OFlags, Uid},
     io::Errno,
     net as raw,
 };
-use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Overview, Reply, Request};
+use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request, SOCKET_NAME};
 use systrace_timeline::Owner;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
-    net::{UnixListener, UnixStream},
-    sync::{Semaphore, oneshot, watch},
+    net::{UnixListener, UnixStream, unix::UCred},
+    sync::Semaphore,
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use super::Order;
-use crate::clock;
+use super::Backend;
+use crate::{clock, metrics, options::Options};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_CLIENTS: usize = 16;
@@ -56,27 +57,34 @@ struct SocketFile {
 #[derive(Clone)]
 struct Clients {
     owner: Option<Owner>,
-    orders: Sender<Order>,
-    overview: watch::Receiver<Overview>,
+    backend: Backend,
     places: Arc<Semaphore>,
 }
 
 impl Server {
-    /// Listens where clients find it by themselves.
-    pub fn start(
-        owner: Option<Owner>,
-        orders: Sender<Order>,
-        overview: watch::Receiver<Overview>,
-    ) -> Result<Self> {
-        let clients =
-            Clients { owner, orders, overview, places: Semaphore::new(MAX_CLIENTS).into() };
+    /// Listens on the abstract socket with that `name`, or else where clients find it by themselves.
+    pub fn start(owner: Option<Owner>, backend: Backend, name: Option<&str>) -> Result<Self> {
+        let clients = Clients { owner, backend, places: Semaphore::new(MAX_CLIENTS).into() };
         let mut server = Self { tasks: JoinSet::new(), files: Vec::new(), clients };
-        let name = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
-        server.serve(net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?)?;
+        let public = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
+        let address = SocketAddr::from_abstract_name(name.unwrap_or(&public))?;
+        server.serve(net::UnixListener::bind_addr(&address)?)?;
         Ok(server)
     }
 
-    pub fn listen_at(&mut self, path: &Path) -> Result<()> {
+    /// It fails only for an address that the user gave.
+    pub fn listen_as_asked(&mut self, options: &Options) -> Result<()> {
+        if let Some(address) = &options.metrics {
+            self.tasks.spawn(metrics::listen(address, self.clients.backend.clone())?);
+        }
+        if let Some(path) = &options.socket {
+            return self.listen_at(path);
+        }
+        self.listen_at(&options.output.join(SOCKET_NAME)).unwrap_or_else(|it| log::warn!("{it:#}"));
+        Ok(())
+    }
+
+    fn listen_at(&mut self, path: &Path) -> Result<()> {
         let (listener, file) = bind(path, self.clients.owner).map_err(|error| {
             anyhow!("cannot listen at {}: {error:#}. Give --socket another path", path.display())
         })?;
@@ -128,13 +136,20 @@ fn bind(path: &Path, owner: Option<Owner>) -> Result<(net::UnixListener, SocketF
 }
 
 /// The folder's owner may have put another file in its place meanwhile.
-fn hand_over(path: &Path, Owner { uid, gid }: Owner) -> Result<()> {
+fn hand_over(path: &Path, owner: Owner) -> Result<()> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     let found = file.metadata()?;
     ensure!(found.file_type().is_socket() && found.nlink() == 1, "it is not the socket");
-    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
-    Ok(rustix::fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH)?)
+    let (uid, gid) = (Some(Uid::from_raw(owner.uid)), Some(Gid::from_raw(owner.gid)));
+    rustix::fs::chownat(&file, "", uid, gid, AtFlags::EMPTY_PATH)?;
+    if readers(Some(owner)).is_some() {
+        rustix::fs::chmod(
+            format!("/proc/self/fd/{}", file.as_raw_fd()),
+            Mode::from_raw_mode(0o660),
+        )?;
+    }
+    Ok(())
 }
 
 impl Drop for SocketFile {
@@ -152,8 +167,10 @@ impl Clients {
     }
 
     async fn reply(&self, stream: &mut UnixStream) -> Result<Reply> {
-        let uid = stream.peer_cred()?.uid();
-        ensure!(uid == 0 || self.owner.is_some_and(|owner| owner.uid == uid), STRANGER);
+        let peer = stream.peer_cred()?;
+        let uid = peer.uid();
+        let is_a_reader = || readers(self.owner).is_some_and(|gid| is_in_group(&peer, gid));
+        ensure!(uid == 0 || self.owner.is_some_and(|it| it.uid == uid) || is_a_reader(), STRANGER);
         // A user must not be able to keep root from closing a window.
         let _place = (uid != 0).then(|| self.places.try_acquire()).transpose();
         ensure!(_place.is_ok(), "the daemon has too many clients. Try again");
@@ -170,15 +187,18 @@ impl Clients {
         let request = serde_json::from_slice(&line).map_err(|error| {
             anyhow!(r#"that is no request: {error}. Send a line like {{"command": "status"}}"#)
         })?;
-        let (reply, replied) = oneshot::channel();
-        let order = match request {
-            Request::Top {} => return Ok(Reply::Top(self.overview.borrow().clone())),
-            Request::Status {} => Order::Status(reply),
-            _ if uid != 0 => bail!(NOT_ROOT),
-            Request::Enable { collector, settings } => Order::Enable(collector, settings, reply),
-            Request::Disable { collector } => Order::Disable(collector, reply),
-        };
-        let _ = self.orders.send(order);
-        replied.await.map_err(|_| anyhow!("the recording has ended"))
+        let is_a_question = matches!(request, Request::Top {} | Request::Status {});
+        ensure!(uid == 0 || is_a_question, NOT_ROOT);
+        self.backend.answer(request).await
     }
+}
+
+/// The group that recordings are shared with, if they belong to no one user.
+fn readers(owner: Option<Owner>) -> Option<u32> {
+    owner.filter(|owner| owner.uid == 0).map(|owner| owner.gid)
+}
+
+fn is_in_group(peer: &UCred, gid: u32) -> bool {
+    let status = peer.pid().and_then(|pid| Process::new(pid).ok()?.status().ok());
+    peer.gid() == gid || status.is_some_and(|it| it.euid == peer.uid() && it.groups.contains(&gid))
 }

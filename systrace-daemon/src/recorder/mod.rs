@@ -1,6 +1,7 @@
 //! The recorder empties the ring into the recording. It never waits for the tracker.
 
 mod outbox;
+mod overview;
 mod processes;
 mod sentry;
 mod traced;
@@ -18,13 +19,21 @@ use anyhow::{Result, ensure};
 pub use outbox::Outbox;
 pub use processes::Processes;
 pub use sentry::Sentry;
+use systrace_control::Overview;
 use systrace_timeline::{
     Event,
     proto::{Change, CollectorStatus, Cost, Loss, loss::Cause},
 };
+use tokio::sync::watch;
 pub use traced::Shared;
 
-use crate::{clock, control::Order, kernel::Ring, tracker::Finding};
+use crate::{
+    clock,
+    control::Order,
+    kernel::Ring,
+    target::{Target, tree},
+    tracker::Finding,
+};
 
 /// With the wait for a step's end to be certain, a killed daemon loses less than a second, and
 /// the events that wait for their stacks.
@@ -96,6 +105,7 @@ impl Recorder {
         mut self,
         stop: &AtomicBool,
         attached: &AtomicBool,
+        newcomers: &Receiver<Target>,
         announce: impl FnOnce(usize, usize),
     ) -> Result<()> {
         let mut announce = Some(announce);
@@ -105,6 +115,7 @@ impl Recorder {
                 (self.flushed_ns + FLUSH_INTERVAL_NS).saturating_sub(clock::now_ns());
             let longest = if announce.is_some() { LONGEST_SLEEP / 20 } else { LONGEST_SLEEP };
             self.ring.wait(longest.min(Duration::from_millis(until_flush_ns.div_ceil(1_000_000))));
+            newcomers.try_iter().for_each(|root| self.follow(root));
             let is_attached = attached.load(Ordering::Acquire);
             tracker_lives = self.learn();
             if let Some(announce) = announce.take_if(|_| is_attached) {
@@ -115,7 +126,7 @@ impl Recorder {
             } else {
                 let now_ns = self.catch_up();
                 self.disk.flush(&mut self.processes, now_ns);
-                self.disk.sentry.judge(now_ns, false);
+                self.disk.sentry.judge(now_ns, false, &self.processes.shared.writer);
                 let elapsed_ns = now_ns - std::mem::replace(&mut self.flushed_ns, now_ns);
                 let _ = self.orders.send(Order::Metered(self.processes.take_usages(), elapsed_ns));
             }
@@ -126,6 +137,22 @@ impl Recorder {
             "tracing stopped because of a fault in the daemon. Please report it"
         );
         Ok(())
+    }
+
+    pub fn overview(&self) -> watch::Receiver<Overview> {
+        self.disk.sentry.overview.subscribe()
+    }
+
+    fn follow(&mut self, root: Target) {
+        // Forks that the kernel has seen come first, so that none is adopted twice.
+        self.drain(clock::now_ns());
+        let followed = tree::follow(vec![root], self.processes.table());
+        for (target, parent) in followed.inspect_err(|it| log::warn!("{it:#}")).unwrap_or_default()
+        {
+            if !self.processes.knows(&target) {
+                self.processes.adopt(target, parent, clock::now_ns());
+            }
+        }
     }
 
     /// Takes in the tracker's findings, and returns whether more can come.
@@ -227,8 +254,8 @@ impl Recorder {
         writer.facts().clocks.push(clock::snapshot());
         let path = writer.path().to_owned();
         self.disk.sentry.see(now_ns, &mut writer, &in_flight);
+        self.disk.sentry.judge(now_ns, true, &writer);
         self.disk.report(writer.finish(now_ns, in_flight), &path);
-        self.disk.sentry.judge(now_ns, true);
         if lost > 0 {
             log::warn!(
                 "{lost} events were lost because the ring buffer was full. Raise --ring-size"

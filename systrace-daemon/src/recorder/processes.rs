@@ -99,6 +99,10 @@ impl Processes {
         self.by_pid.values().filter(matters).all(Traced::has_exited)
     }
 
+    pub fn knows(&self, target: &Target) -> bool {
+        self.by_pid.get(&target.pid).is_some_and(|it| it.process.start_ns == target.start_ns)
+    }
+
     pub fn ranks(&self) -> usize {
         self.by_pid.values().filter(|traced| traced.process.part() == Part::Rank).count()
     }

@@ -2,15 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use systrace_control::{JobOverview, Overview, RankOverview, Standing};
+use systrace_control::Overview;
 use systrace_timeline::{
     Event, Job, Printable, Writer,
     diagnosis::{Cause, Finding, Verdict, Watch},
-    ledger::mean_ms,
-    proto::{LedgerRow, Process},
 };
 use tokio::sync::watch;
 
+use super::overview;
 use crate::clock;
 
 /// Between these, it judges as often as keeps it to one part in so many of a CPU.
@@ -24,7 +23,6 @@ const LEAK_CONFIRMATION_NS: u64 = 10_000_000_000;
 const EXIT_CONFIRMATION_NS: u64 = 1_500_000_000;
 /// After this long without it, a finding is a new one.
 const MEMORY_NS: u64 = 60_000_000_000;
-const RECENT_ROWS: usize = 20;
 
 /// The first process of its job, and its cause.
 type Key = (u32, Cause);
@@ -41,22 +39,25 @@ pub struct Sentry {
     judged_ns: u64,
     due_ns: u64,
     known: BTreeMap<Key, Known>,
-    overview: watch::Sender<Overview>,
+    lost_events: u64,
+    pub overview: watch::Sender<Overview>,
 }
 
 impl Sentry {
     pub fn new(writer: &Writer, overview: watch::Sender<Overview>) -> Self {
         let watch = Watch::new(writer.header().clone());
-        Self { watch, judged_ns: 0, due_ns: 0, known: BTreeMap::new(), overview }
+        Self { watch, judged_ns: 0, due_ns: 0, lost_events: 0, known: BTreeMap::new(), overview }
     }
 
     /// Looks at what `writer` is about to flush.
     pub fn see(&mut self, now_ns: u64, writer: &mut Writer, in_flight: &[Event]) {
         let (facts, events) = writer.pending();
+        self.lost_events +=
+            facts.losses.iter().filter(|it| it.is_of_events()).map(|it| it.count).sum::<u64>();
         self.watch.see(now_ns, facts, events, in_flight);
     }
 
-    pub fn judge(&mut self, now_ns: u64, is_last: bool) {
+    pub fn judge(&mut self, now_ns: u64, is_last: bool, writer: &Writer) {
         if !is_last && now_ns < self.due_ns {
             return;
         }
@@ -74,12 +75,20 @@ impl Sentry {
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
                 let known = self.known.entry((verdict.processes[0], finding.cause)).or_insert(new);
                 if known.is_news(finding, now_ns, is_last) {
-                    crate::say(format_args!("finding: {}", Printable(&line(verdict, finding))));
+                    writer.mark_finding();
+                    crate::say(format_args!(
+                        "finding: {}",
+                        Printable(&line(&job, verdict, finding))
+                    ));
                 }
             }
         }
-        let jobs = verdicts.iter().map(|verdict| overview(&job, verdict)).collect();
-        self.overview.send_replace(Overview { jobs });
+        let recording = writer.path().file_name().unwrap_or_default().to_string_lossy();
+        self.overview.send_replace(Overview {
+            jobs: verdicts.iter().map(|verdict| overview::of(&job, verdict, &recording)).collect(),
+            lost_events: self.lost_events + writer.unwritten(),
+            untraced_jobs: 0,
+        });
     }
 }
 
@@ -105,46 +114,9 @@ impl Known {
     }
 }
 
-fn line(verdict: &Verdict, finding: &Finding) -> String {
+fn line(job: &Job, verdict: &Verdict, finding: &Finding) -> String {
     let Finding { headline, summary, evidence, advice, .. } = finding;
     let evidence = evidence.first().map(|first| format!("; {first}")).unwrap_or_default();
-    format!("{} {headline}. {summary}{evidence}. Try: {advice}", verdict.name)
-}
-
-fn overview(job: &Job, verdict: &Verdict) -> JobOverview {
-    let rank = |process: &Process| {
-        let number = process.rank.as_ref().map(|rank| rank.number);
-        let all = job.ledger(process.id);
-        let step = all.last().and_then(|row| row.step);
-        let recent =
-            all.iter().rev().filter(|row| !row.partial && row.step.is_some() == step.is_some());
-        let rows: Vec<&LedgerRow> = recent.take(RECENT_ROWS).collect();
-        let total_ms: f64 = rows.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e6).sum();
-        let ledger = mean_ms(&rows, rows.len() as f64, |column| job.measures(process, column));
-        let ongoing = || verdict.findings.iter().filter(|finding| finding.until_step.is_none());
-        let standing = if ongoing().flat_map(|it| &it.culprits).any(|it| it.pid == process.pid) {
-            Standing::Culprit
-        } else if process.exit_ns.is_some() {
-            Standing::Exited
-        } else if ongoing().flat_map(|it| &it.waiting_ranks).any(|&it| Some(it) == number) {
-            Standing::Waiting
-        } else {
-            Standing::Fine
-        };
-        let name = |column: systrace_timeline::Column| {
-            column.as_str_name().trim_start_matches("COLUMN_").to_lowercase()
-        };
-        RankOverview {
-            rank: number,
-            pid: process.pid,
-            standing,
-            step,
-            step_ms_mean: step.filter(|_| !rows.is_empty()).map(|_| total_ms / rows.len() as f64),
-            ledger_ms: ledger.into_iter().map(|(column, ms)| (name(column), ms)).collect(),
-        }
-    };
-    JobOverview {
-        verdict: verdict.to_string().lines().map(String::from).collect(),
-        ranks: verdict.processes.iter().filter_map(|id| job.processes.get(id)).map(rank).collect(),
-    }
+    let labels: String = job.labels.iter().map(|(name, it)| format!(" {name}={it}")).collect();
+    format!("{}{labels} {headline}. {summary}{evidence}. Try: {advice}", verdict.name)
 }

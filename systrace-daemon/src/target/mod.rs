@@ -2,6 +2,7 @@
 
 mod code;
 mod environ;
+mod facts;
 mod memory;
 mod room;
 mod title;

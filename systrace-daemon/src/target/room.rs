@@ -22,8 +22,7 @@ impl Target {
 
     /// The least that the host, or any cgroup above the process, has left.
     pub fn room_bytes(&self) -> Option<u64> {
-        let lines = self.read("cgroup", 16 << 10).unwrap_or_default();
-        let lines = String::from_utf8_lossy(&lines);
+        let lines = self.cgroups();
         let in_cgroups = VERSIONS.iter().filter_map(|&(controller, mount, limit, used)| {
             let path = cgroup_path(&lines, controller).filter(|path| !path.contains("/.."))?;
             let folder = Path::new(mount).join(path.trim_start_matches('/'));

@@ -288,16 +288,7 @@ impl Tracker {
                 &self.libraries,
                 &mut self.environ_symbols,
             );
-            let is_default = |name: &String| !self.catalog.is_window(name);
-            let mut frameworks = self
-                .catalog
-                .groups
-                .iter()
-                .filter(|group| group.collector.as_ref().is_some_and(is_default));
-            evidence.has_framework = frameworks.any(|group| {
-                code.iter()
-                    .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
-            });
+            evidence.has_framework = self.catalog.has_framework(&code);
             // Addresses are random, so only a fork has its parent's.
             let last = |code: &[Mapping]| code.last().map(|mapping| mapping.addresses.clone());
             evidence.is_forked = parents_code.is_some_and(|parents| last(&parents) == last(&code));

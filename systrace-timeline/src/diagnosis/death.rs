@@ -66,7 +66,10 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
                 clue.times.end > since_ns
             }
             Sort::Span(Role::PeerWait | Role::DeviceWait, End::Open | End::Exited) => {
-                clue.times.start <= since_ns && first.exit_ns <= Some(since_ns)
+                // A watchdog aborts a rank whose peer on another node is gone.
+                let is_aborted =
+                    cohort.absent() > 0 && rank.exit.is_some_and(|it| it.signal == Some(SIGABRT));
+                is_aborted || clue.times.start <= since_ns && first.exit_ns <= Some(since_ns)
             }
             _ => false,
         };
@@ -75,18 +78,18 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
             .iter()
             .any(|it| it.process == rank.id && is_telling(it))
     };
-    let is_after_a_failure = |rank: &Process| {
-        let signal = rank.exit.and_then(|exit| exit.signal);
-        rank.id != first.id && signal.is_some_and(|signal| POLITE.contains(&signal))
+    // A launcher ends the rest. One of those is the culprit only if there can be no other.
+    let is_collateral = |rank: &Process| {
+        let is_ended =
+            rank.exit.and_then(|exit| exit.signal).is_some_and(|it| POLITE.contains(&it));
+        rank.id != first.id && is_ended && (!has_failed(first) || cohort.absent() > 0)
     };
     let failed = || exited.iter().copied().filter(|rank| has_failed(rank));
     let deserter = || {
         let mut left = cohort.ranks.iter().filter(|it| it.exit.is_none() || has_failed(it));
         (!has_failed(first) && left.any(|rank| is_victim(rank))).then_some(*first)
     };
-    let culprit = failed()
-        .find(|rank| !is_victim(rank) && (has_failed(first) || !is_after_a_failure(rank)))
-        .or_else(deserter);
+    let culprit = failed().find(|rank| !is_collateral(rank) && !is_victim(rank)).or_else(deserter);
     let subject = culprit.or_else(|| failed().next())?;
     let culprits = if is_at_once && signal == Some(SIGKILL) && spread_ns < TOGETHER_NS.0 / 10 {
         exited.clone()

@@ -40,7 +40,8 @@ struct Climb<'a> {
 
 pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
     let mut leaks: Vec<(&Process, Climb<'_>)> = Vec::new();
-    let mut is_checked = false;
+    // The processes of a host draw on the same room.
+    let (mut is_checked, mut resident_per_second) = (false, 0.0);
     for rank in cohort.ranks {
         let steps: Vec<_> = cohort.steps_of(rank).collect();
         let (Some(first), Some(last)) =
@@ -62,15 +63,22 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
             is_checked |= times.end.saturating_sub(times.start) >= MIN_SPAN_NS;
             climbs.extend(Climb::of(cohort, process, levels, times, step_s));
         }
-        // Tensors lie in the others' memory, and tell the line best.
+        let on_host = climbs.iter().filter(|climb| climb.last.pool == RESIDENT_MEMORY);
+        resident_per_second += on_host.map(|climb| climb.bytes_per_second).sum::<f64>();
         let room_bytes = climbs.iter().filter_map(|climb| climb.room_bytes).min();
-        let best = climbs.into_iter().max_by_key(|it| (it.last.tensors, it.grower.is_some()));
-        let is_on_host = |climb: &Climb<'_>| !climb.last.pool.starts_with("device");
-        leaks.extend(
-            best.map(|it| {
-                (*rank, Climb { room_bytes: room_bytes.filter(|_| is_on_host(&it)), ..it })
-            }),
-        );
+        let fastest = climbs.iter().map(|climb| climb.bytes_per_second).fold(0.0, f64::max);
+        // Of those that matter, tensors tell the line best, and resident memory not at all.
+        let merit = |it: &Climb<'_>| {
+            (
+                it.bytes_per_second >= fastest / 4.0,
+                it.last.tensors,
+                it.grower.is_some(),
+                it.bytes_per_second as u64,
+            )
+        };
+        let Some(best) = climbs.into_iter().max_by_key(merit) else { continue };
+        let room_bytes = room_bytes.filter(|_| !best.last.pool.starts_with("device"));
+        leaks.push((*rank, Climb { room_bytes, ..best }));
     }
 
     leaks.sort_by(|(_, one), (_, other)| other.bytes_per_second.total_cmp(&one.bytes_per_second));
@@ -82,7 +90,7 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
             && finding.share < LEAKS_OWN_SHARE
     };
     let position = verdict.findings.iter().position(is_its_own).unwrap_or(verdict.findings.len());
-    verdict.findings.insert(position, word(cohort, worst, &leaks));
+    verdict.findings.insert(position, word(cohort, worst, &leaks, resident_per_second));
 }
 
 impl<'a> Climb<'a> {
@@ -133,14 +141,17 @@ fn rate(levels: &[Level], times: Range<u64>, least: f64) -> Option<f64> {
     (is_even && goes_on && is_clear).then(|| slope(lows[1], latest))
 }
 
-fn word(cohort: &Cohort<'_>, worst: &Climb<'_>, leaks: &[(&Process, Climb<'_>)]) -> Finding {
+fn word(
+    cohort: &Cohort<'_>,
+    worst: &Climb<'_>,
+    leaks: &[(&Process, Climb<'_>)],
+    resident_per_second: f64,
+) -> Finding {
     let Climb { process, last, since_ns, bytes_per_second, step_s, room_bytes, grower } = worst;
     let mut ranks: Vec<_> = leaks.iter().map(|(rank, _)| *rank).collect();
     ranks.sort_by_key(|process| process.rank.as_ref().map(|rank| rank.number));
     let bytes_per_step = bytes_per_second * step_s;
-    // The ranks of a host draw on the same room.
-    let all_per_second: f64 = leaks.iter().map(|(_, climb)| climb.bytes_per_second).sum();
-    let seconds_until_full = room_bytes.map(|bytes| bytes as f64 / all_per_second);
+    let seconds_until_full = room_bytes.map(|bytes| bytes as f64 / resident_per_second);
 
     let (pool, per_step) = (&last.pool, ByteSize(bytes_per_step as u64));
     let whose = if process.lead == process.id {

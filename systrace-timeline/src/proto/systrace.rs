@@ -32,7 +32,7 @@ pub struct Chunk {
     #[prost(bool, tag = "10")]
     pub finished: bool,
 }
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Header {
     #[prost(string, tag = "1")]
     pub host: ::prost::alloc::string::String,
@@ -43,6 +43,12 @@ pub struct Header {
     /// that a wall clock that is set meanwhile distorts no duration.
     #[prost(message, optional, tag = "3")]
     pub origin: ::core::option::Option<ClockSnapshot>,
+    /// Such as pod, container and slurm_job.
+    #[prost(btree_map = "string, string", tag = "4")]
+    pub labels: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
 }
 /// Everything but events: all that a report needs.
 #[derive(Clone, PartialEq, ::prost::Message)]

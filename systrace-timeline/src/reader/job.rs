@@ -18,7 +18,7 @@ use crate::{
         Change, Chunk, ClockSnapshot, CollectorStatus, Cost, FileTotal, LedgerRow, Level, Loss,
         Process, change::Mode, collector_status::State, loss::Cause, process::Part,
     },
-    segment::Fault,
+    segment::{Fault, PRUNED},
 };
 
 /// One run of the daemon on one host.
@@ -28,6 +28,10 @@ pub struct Job {
     pub folder: PathBuf,
     /// The host's name.
     pub host: String,
+    /// Such as `pod` and `slurm_job`.
+    pub labels: BTreeMap<String, String>,
+    /// The service has deleted some of its segments.
+    pub is_pruned: bool,
     /// The clocks as it began.
     pub origin: ClockSnapshot,
     /// The last moment that is recorded.
@@ -148,7 +152,7 @@ impl Job {
 
     pub(super) fn read(files: JobFiles, damage: &mut Vec<String>) -> Option<Self> {
         let JobFiles { folder, ledger, streams } = files;
-        let mut job = Self { folder, ..Self::default() };
+        let mut job = Self { is_pruned: folder.join(PRUNED).exists(), folder, ..Self::default() };
         let known_damage = damage.len();
 
         // Event segments repeat the facts, so they can fill whatever hole the ledger has.
@@ -184,10 +188,10 @@ impl Job {
         }
 
         let capped = job.losses.iter().any(|loss| loss.cause() == Cause::DiskCap);
-        for run in streams.iter().chain([&ledger]) {
+        for run in streams.iter().chain([&ledger]).filter(|_| !job.is_pruned) {
             damage.extend(missing_segment(run, capped));
         }
-        if ledger.is_empty() {
+        if ledger.is_empty() && !job.is_pruned {
             damage.push(format!("{} has lost its ledger files", job.folder.display()));
         }
         job.streams = streams
@@ -217,6 +221,7 @@ impl Job {
 
     pub(crate) fn absorb(&mut self, chunk: Chunk) {
         if let Some(header) = chunk.header {
+            self.labels = header.labels;
             (self.host, self.origin, self.has_header) =
                 (header.host, header.origin.unwrap_or_default(), true);
         }
@@ -282,6 +287,18 @@ impl Job {
             }
         }
         groups.into_values().for_each(line_up);
+    }
+}
+
+impl Loss {
+    /// Such a loss is of no record that is known to have been due.
+    pub fn is_of_stacks(&self) -> bool {
+        matches!(self.cause(), Cause::StackShed | Cause::SamplerLate | Cause::WaitUnjudged)
+    }
+
+    /// Whether its count is one of events.
+    pub fn is_of_events(&self) -> bool {
+        self.cause() != Cause::TooManyProcesses && !self.is_of_stacks()
     }
 }
 

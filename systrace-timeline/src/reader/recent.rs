@@ -1,5 +1,7 @@
 //! Keeping only the latest part of a job that is still being recorded.
 
+use std::collections::BTreeSet;
+
 use super::Job;
 use crate::proto::{Process, process::Part};
 
@@ -7,17 +9,31 @@ use crate::proto::{Process, process::Part};
 const FIRST_ROWS: usize = 64;
 const LATEST_ROWS: usize = 600;
 const MAX_LEVELS: usize = 256;
+const MAX_THREADS: usize = 4096;
 const MAX_CHANGES: usize = 64;
 /// How long a rank is remembered after its exit, and any other process.
 const MOURNING_NS: (u64, u64) = (600_000_000_000, 5_000_000_000);
 
 impl Job {
     pub(crate) fn forget_the_past(&mut self) {
-        let is_of_interest = |process: &Process| {
-            let ns = if process.part() == Part::Rank { MOURNING_NS.0 } else { MOURNING_NS.1 };
+        // The ranks of a job go together, or the last to be remembered would be the first to die.
+        let is_mourned = |process: &Process, ns| {
             process.exit_ns.is_none_or(|exit_ns| exit_ns.saturating_add(ns) > self.end_ns)
         };
-        self.processes.retain(|_, process| is_of_interest(process));
+        let launch =
+            |process: &Process| process.rank.as_ref().map(|it| (it.job.clone(), it.restarts));
+        let ranks = self.processes.values().filter(|process| process.part() == Part::Rank);
+        let jobs: BTreeSet<_> =
+            ranks.filter(|it| is_mourned(it, MOURNING_NS.0)).filter_map(launch).collect();
+        self.processes.retain(|_, process| match (process.part(), launch(process)) {
+            (Part::Rank, Some(job)) => jobs.contains(&job),
+            (Part::Rank, None) => is_mourned(process, MOURNING_NS.0),
+            _ => is_mourned(process, MOURNING_NS.1),
+        });
+        // A job may start a thread for each step. Their names only grace a finding.
+        if self.threads.len() > MAX_THREADS {
+            self.threads.clear();
+        }
         let is_known = |id: &u32| *id == 0 || self.processes.contains_key(id);
         self.threads.retain(|(id, _), _| is_known(id));
         self.statuses.retain(|(id, ..), _| is_known(id));

@@ -5,13 +5,14 @@ use std::{
     fs::{self, File},
     io,
     os::{
-        fd::OwnedFd,
-        unix::fs::{fchown, lchown},
+        fd::AsFd,
+        unix::fs::{DirBuilderExt as _, fchown, lchown},
     },
     path::Path,
 };
 
 use nix::{
+    dir::Dir,
     fcntl::{OFlag, openat},
     sys::stat::{Mode, mkdirat},
     unistd::{UnlinkatFlags, unlinkat},
@@ -27,7 +28,7 @@ pub struct Owner {
 }
 
 pub struct Folder {
-    descriptor: OwnedFd,
+    descriptor: File,
     owner: Option<Owner>,
 }
 
@@ -36,13 +37,47 @@ impl Folder {
     pub fn open_or_create(path: &Path, owner: Option<Owner>) -> io::Result<Self> {
         let is_missing = |path: &&Path| !path.as_os_str().is_empty() && !path.exists();
         let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
-        fs::create_dir_all(path)?;
+        fs::DirBuilder::new().recursive(true).mode(0o750).create(path)?;
         if let Some(Owner { uid, gid }) = owner {
             for created in missing {
                 ignore_refusal(lchown(created, Some(uid), Some(gid)))?;
             }
         }
-        Ok(Self { descriptor: File::open(path)?.into(), owner })
+        Ok(Self { descriptor: File::open(path)?, owner })
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { descriptor: File::open(path)?, owner: None })
+    }
+
+    /// Those that are text.
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let mut listing = Dir::openat(
+            &self.descriptor,
+            ".",
+            OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?;
+        Ok(listing
+            .iter()
+            .flatten()
+            .filter_map(|it| Some(it.file_name().to_str().ok()?.into()))
+            .collect())
+    }
+
+    pub fn open_file(&self, name: &str) -> io::Result<File> {
+        let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+        Ok(openat(&self.descriptor, name, flags, Mode::empty())?.into())
+    }
+
+    /// Says that it is being written, for as long as this is open.
+    pub fn lock(&self) {
+        let _ = self.descriptor.lock_shared();
+    }
+
+    /// True on a file system that cannot tell.
+    pub fn is_locked(&self) -> bool {
+        self.descriptor.try_lock().is_err() || self.descriptor.unlock().is_err()
     }
 
     /// Creates a folder inside this one. It must not exist.
@@ -56,7 +91,7 @@ impl Folder {
     pub fn folder(&self, name: &str) -> io::Result<Self> {
         let flags = OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         let descriptor = openat(&self.descriptor, name, flags, Mode::empty())?;
-        Ok(Self { descriptor, owner: self.owner })
+        Ok(Self { descriptor: descriptor.into(), owner: self.owner })
     }
 
     /// Creates a file to append to. It must not exist.
@@ -76,7 +111,7 @@ impl Folder {
         Ok(unlinkat(&self.descriptor, name, UnlinkatFlags::RemoveDir)?)
     }
 
-    fn hand_over(&self, descriptor: &OwnedFd) -> io::Result<()> {
+    fn hand_over(&self, descriptor: impl AsFd) -> io::Result<()> {
         let Some(Owner { uid, gid }) = self.owner else { return Ok(()) };
         ignore_refusal(fchown(descriptor, Some(uid), Some(gid)))
     }

@@ -1,6 +1,7 @@
 //! Writing a recording.
 
 mod folder;
+mod retention;
 mod roster;
 mod store;
 mod stream;
@@ -12,7 +13,9 @@ use std::{
 };
 
 pub use folder::Owner;
+use nix::unistd::{AccessFlags, access};
 use prost::Message as _;
+pub use retention::Retention;
 
 use self::{
     folder::Folder,
@@ -23,12 +26,14 @@ use self::{
 use crate::{
     Event,
     proto::{Chunk, Facts, Header, Loss, loss::Cause},
+    segment::FINDING,
 };
 
 /// The smallest disk cap that leaves room for a useful recording.
 pub const MIN_DISK_CAP: u64 = 64 << 10;
 /// Events to gather at most before a flush, which bounds memory and the size of a chunk.
 const MAX_PENDING_EVENTS: usize = 20_000;
+const MIN_PENDING_EVENTS: usize = 128;
 /// On disk, and generously. Under a small cap, it keeps a chunk smaller than a segment.
 const TYPICAL_EVENT_BYTES: usize = 32;
 /// How much of the ledger may wait in memory for a disk that takes no writes.
@@ -49,6 +54,7 @@ pub struct Writer {
     /// Facts that are not in the ledger yet.
     backlog: Facts,
     flushed_ns: u64,
+    unwritten: u64,
 }
 
 #[derive(Default)]
@@ -93,9 +99,32 @@ impl Writer {
             ended_threads,
             backlog,
             flushed_ns,
+            unwritten: 0,
         };
         writer.write_ledger(flushed_ns, false)?;
         Ok(writer)
+    }
+
+    /// Makes `output` if it is not there, and fails if it cannot be written.
+    pub fn prepare_output(output: &Path, owner: Option<Owner>) -> io::Result<()> {
+        Folder::open_or_create(output, owner)?.names()?;
+        Ok(access(output, AccessFlags::W_OK)?)
+    }
+
+    /// From now on it deletes nothing, as a [`Retention`] with its cap does that.
+    pub fn share_the_cap(&mut self) {
+        self.store.share_the_cap();
+    }
+
+    /// Has a [`Retention`] keep the events around now longer.
+    pub fn mark_finding(&self) {
+        // Without it, they are only kept as long as any.
+        let _ = self.store.mark(&format!("{FINDING}{}", self.flushed_ns));
+    }
+
+    /// How many events the disk has refused.
+    pub fn unwritten(&self) -> u64 {
+        self.unwritten
     }
 
     /// The recording's own folder.
@@ -132,7 +161,9 @@ impl Writer {
     /// Whether so much has gathered that a flush should not wait.
     pub fn is_full(&self) -> bool {
         self.events.len()
-            >= MAX_PENDING_EVENTS.min(self.store.segment_limit() as usize / TYPICAL_EVENT_BYTES)
+            >= MAX_PENDING_EVENTS.min(
+                (self.store.segment_limit as usize / TYPICAL_EVENT_BYTES).max(MIN_PENDING_EVENTS),
+            )
     }
 
     /// Writes what has gathered, and which spans are `in_flight` at `now_ns`.
@@ -239,6 +270,7 @@ impl Writer {
         let contents = self.loss(lead, batch.events.len(), now_ns);
         self.store.append(run, &chunk, contents.clone()).inspect_err(|_| {
             self.streams.insert(run, Stream::default());
+            self.unwritten += contents.count;
             merge_loss(&mut self.backlog.losses, contents);
         })
     }

@@ -19,6 +19,8 @@ const RESERVE_BYTES: usize = 8 << 10;
 const MAX_SEGMENT_BYTES: u64 = 16 << 20;
 /// So that one deletion takes only a small part of the recording.
 const MIN_SEGMENTS: u64 = 16;
+/// Open segments cannot be deleted, so those of many ranks and jobs must be smaller still.
+const SHARERS: u64 = 8;
 
 /// A sequence of segments.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
@@ -52,6 +54,8 @@ struct Segment {
 pub struct Store {
     folder: Folder,
     cap: u64,
+    /// The size at which a segment is full.
+    pub segment_limit: u64,
     used: u64,
     last_numbers: HashMap<Run, u32>,
     open: HashMap<Run, (File, Segment)>,
@@ -65,7 +69,10 @@ impl Store {
     pub fn new(folder: Folder, cap: u64) -> io::Result<Self> {
         let (last_numbers, open, sealed, deleted) = Default::default();
         let used = (RESERVES.len() * RESERVE_BYTES) as u64;
-        let mut store = Self { folder, cap, used, last_numbers, open, sealed, deleted };
+        folder.lock();
+        let segment_limit = (cap / MIN_SEGMENTS).min(MAX_SEGMENT_BYTES);
+        let mut store =
+            Self { folder, cap, segment_limit, used, last_numbers, open, sealed, deleted };
         let reserve = |name: &&str| store.folder.create_file(name)?.write_all(&[0; RESERVE_BYTES]);
         RESERVES.iter().try_for_each(reserve).inspect_err(|_| store.remove_all())?;
         Ok(store)
@@ -88,12 +95,17 @@ impl Store {
 
     /// Whether `run` has a segment that can take another chunk.
     pub fn can_continue(&self, run: Run) -> bool {
-        self.open.get(&run).is_some_and(|(_, segment)| segment.bytes < self.segment_limit())
+        self.open.get(&run).is_some_and(|(_, segment)| segment.bytes < self.segment_limit)
     }
 
-    /// The size at which a segment is full.
-    pub fn segment_limit(&self) -> u64 {
-        (self.cap / MIN_SEGMENTS).min(MAX_SEGMENT_BYTES)
+    /// Leaves it to [`Retention`](super::Retention) to share the cap among all recordings.
+    pub fn share_the_cap(&mut self) {
+        (self.cap, self.segment_limit) =
+            (u64::MAX / 2, (self.cap / MIN_SEGMENTS / SHARERS).min(MAX_SEGMENT_BYTES));
+    }
+
+    pub fn mark(&self, name: &str) -> io::Result<()> {
+        self.folder.create_file(name).map(drop)
     }
 
     /// Appends `chunk`, to a new segment if it has a header. `contents` is the loss that its

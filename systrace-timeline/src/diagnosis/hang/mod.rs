@@ -25,6 +25,7 @@ const SET_UP_NS: u64 = 60 * SECOND;
 const CHORE_NS: u64 = 300 * SECOND;
 /// Probes and stacks take a moment to start.
 const ATTACH_NS: u64 = SECOND / 2;
+const MAX_EXAMINED_NS: u64 = 3600 * SECOND;
 const LISTED_PLACES: usize = 4;
 
 struct Stall {
@@ -33,21 +34,29 @@ struct Stall {
     window: Range<u64>,
     /// The one that did not end.
     step: Option<u64>,
+    /// A rank that waited has given up.
+    has_timed_out: bool,
 }
 
 pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
     let stall = Stall::of(cohort)?;
     let state = |rank| {
-        let since_ns = stall.times.start.max(stall.times.end.saturating_sub(SET_UP_NS));
-        let clues = cohort.clues(rank, since_ns.saturating_sub(PATIENCE.0)..stall.times.end);
-        State::of(rank, cohort.thread_of(rank), &clues, since_ns, &stall.window)
+        let Range { start, end } = stall.times;
+        let clues = cohort.clues(
+            rank,
+            start.saturating_sub(PATIENCE.0).max(end.saturating_sub(MAX_EXAMINED_NS))..end,
+        );
+        State::of(rank, cohort.thread_of(rank), &clues, start, &stall.window)
     };
     let states: Vec<_> = cohort.ranks.iter().copied().map(state).collect();
     let stalled_ns = stall.times.end - stall.times.start;
     let lasted = period(stalled_ns as f64 / 1e9);
+    let has_waiters = states.iter().any(State::is_waiting);
+    let is_overdue = stall.has_timed_out || stalled_ns >= CHORE_NS;
     let is_busy = |state: &&State<'_>| match state.doing {
-        Doing::Chore => stalled_ns < CHORE_NS,
-        doing => doing == Doing::Working,
+        Doing::Chore => !is_overdue,
+        Doing::Working => !(is_overdue && has_waiters),
+        _ => false,
     };
     if let Some(busy) = states.iter().find(is_busy) {
         let (who, at) = (names(&[busy.rank]), place(busy.stack.as_ref()));
@@ -56,14 +65,21 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
         return None;
     }
     let (culprits, why) = culprits(&states);
-    let has_waiters = states.iter().any(State::is_waiting);
     let is_locked = states.iter().any(|state| state.inside == Some(Inside::LockWait));
     let is_hung = match stall.step {
         Some(_) => has_waiters || states.iter().all(|state| state.doing != Doing::Unseen),
         None if has_waiters => !culprits.is_empty() || stalled_ns >= SET_UP_NS,
         None => is_locked && stalled_ns >= PATIENCE.0,
     };
-    is_hung.then(|| word(cohort, &stall, &states, &culprits, why))
+    // One that has crashed can take long over its exit.
+    let first_out =
+        cohort.ranks.iter().filter(|it| it.exit_ns.is_some()).min_by_key(|it| it.exit_ns);
+    let is_on_its_way_out = |state: &&State<'_>| {
+        first_out.is_some_and(|it| it.id == state.rank.id && death::has_ended_itself(it))
+            && !state.is_waiting()
+    };
+    (is_hung && !culprits.iter().any(is_on_its_way_out))
+        .then(|| word(cohort, &stall, &states, &culprits, why))
 }
 
 impl Stall {
@@ -89,11 +105,12 @@ impl Stall {
             None if job.finished => LAST_WORD_NS,
             _ => PATIENCE.0,
         };
+        let mut has_timed_out = false;
         if let Some(rank) = first_out {
             (end_ns.saturating_sub(since_ns) >= LAST_WORD_NS).then_some(())?;
             cohort.ranks.iter().any(|rank| death::has_failed(rank)).then_some(())?;
             if let Some(gave_up_ns) = gave_up(cohort, rank, since_ns..end_ns) {
-                (end_ns, patience_ns) = (gave_up_ns, LAST_WORD_NS);
+                (end_ns, patience_ns, has_timed_out) = (gave_up_ns, LAST_WORD_NS, true);
             }
         }
         let patience_ns = patience_ns.max(usual_ns.saturating_mul(PATIENCE.1));
@@ -103,6 +120,7 @@ impl Stall {
             times: since_ns..end_ns,
             window: end_ns - quiet_ns.min(PATIENCE.0)..end_ns,
             step: last.map(|(_, step)| step),
+            has_timed_out,
         })
     }
 }
@@ -138,7 +156,17 @@ fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
     let majority = lines.ranked().into_iter().find(|(_, share)| *share > 0.5).map(|(line, _)| line);
     if let Some(found) = those(&|state| state.inside == Some(Inside::Stopped)) {
         (found, "does not run")
-    } else if let Some(found) = those(&|state| !state.is_waiting()) {
+    } else if let Some(mut found) = those(&|state| !state.is_waiting()) {
+        // A rank can also wait unseen, in a launch that finds the device's queue full.
+        for is_likelier in
+            [&(|it: &State<'_>| it.entered.0 < most) as &dyn Fn(&State<'_>) -> bool, &|it| {
+                it.doing != Doing::Unseen
+            }]
+        {
+            if found.iter().any(|state| is_likelier(state)) {
+                found.retain(|state| is_likelier(state));
+            }
+        }
         let has_entered = most > 0 && found.iter().all(|state| state.entered.0 == most);
         (found, if has_entered { "is not waiting with the others" } else { NEVER_ENTERED })
     } else if let Some(found) = those(&|state| state.has_strayed).filter(|it| is_telling(it)) {
@@ -193,6 +221,9 @@ fn word(
         Some(Some(Inside::LockWait)) => "take locks in the same order on every thread".into(),
         Some(_) if first.is_some_and(|state| state.is_waiting()) => {
             format!("make every rank reach {}, or none", line(stack.map(|it| &**it)))
+        }
+        Some(_) if first.is_some_and(|state| state.doing != Doing::Stuck) => {
+            "share that work out among the ranks, or raise the collectives' timeout".into()
         }
         Some(_) => format!("see why it does not get past {}", line(stack.map(|it| &**it))),
         None if cohort.absent() > 0 => {

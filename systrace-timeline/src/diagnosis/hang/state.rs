@@ -25,7 +25,7 @@ pub enum Doing {
     Waiting(Role),
     /// Asleep, or going round a small loop.
     Stuck,
-    /// A checkpoint or a compilation, which can look stuck for minutes.
+    /// A checkpoint, a compilation or the work of its children, which can look stuck for minutes.
     Chore,
     Working,
     Unseen,
@@ -83,7 +83,6 @@ impl<'a> State<'a> {
         let filed = of(tid).filter(|(clue, _)| clue.is(Role::Io) && clue.times.end < window.end);
         let places: Tally<_> =
             samples().filter_map(|(it, ns)| Some((it.stack.as_ref()?, ns))).collect();
-        let few: f64 = places.ranked().iter().take(STUCK.0).map(|(_, share)| share).sum();
         let is_asleep = of(tid).any(|(clue, ns)| clue.is(Role::OffCpu) && share(ns) > STUCK.1);
         let is_sampled = share(places.total()) >= SEEN;
         let doing = match waiting {
@@ -91,8 +90,10 @@ impl<'a> State<'a> {
             _ if of(tid).filter(is_progress).count() > 2 => Doing::Working,
             Some((role, _)) => Doing::Waiting(role),
             _ if share(filed.map(|(_, ns)| ns).sum()) > BUSY_WITH_FILES => Doing::Working,
-            _ if inside == Some(Inside::Chore) => Doing::Chore,
-            _ if is_asleep || is_sampled && few >= STUCK.1 => Doing::Stuck,
+            _ if inside == Some(Inside::Chore) || has_busy_worker(rank, clues, window) => {
+                Doing::Chore
+            }
+            _ if is_asleep || is_sampled && is_going_round(&places) => Doing::Stuck,
             _ if is_sampled => Doing::Working,
             _ => Doing::Unseen,
         };
@@ -151,6 +152,22 @@ impl<'a> State<'a> {
             _ => "running".into(),
         }
     }
+}
+
+/// One that is getting somewhere: it runs all manner of code, or gets through file calls.
+fn has_busy_worker(rank: &Process, clues: &Clues, window: &Range<u64>) -> bool {
+    let theirs = clues.iter().filter(|clue| clue.process != rank.id && clue.times.end < window.end);
+    let theirs = theirs.map(|clue| (clue, clue.ns_in(slice::from_ref(window))));
+    let share = |ns: u64| ns as f64 / (window.end - window.start) as f64;
+    let running = theirs.clone().filter(|(clue, _)| clue.is_sample() && !clue.is_blocked());
+    let places: Tally<_> = running.filter_map(|(it, ns)| Some((it.stack.as_ref()?, ns))).collect();
+    share(places.total()) >= SEEN && !is_going_round(&places)
+        || share(theirs.filter(|(clue, _)| clue.is(Role::Io)).map(|(_, ns)| ns).sum())
+            > BUSY_WITH_FILES
+}
+
+fn is_going_round(places: &Tally<&Stack>) -> bool {
+    places.ranked().iter().take(STUCK.0).map(|(_, share)| share).sum::<f64>() >= STUCK.1
 }
 
 const STAGES: [Role; 7] = [

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::spell::mean;
+use super::spell::{mean, median};
 use crate::{
     Column,
     diagnosis::cohort::Cohort,
@@ -14,6 +14,9 @@ use crate::{
 const LEAST_WAITING: f64 = 0.01;
 /// Ranks whose steps differ by more than this do not wait for each other.
 const LOCKSTEP: f64 = 0.05;
+
+/// The first steps are left out while they take this many times as long as those after them.
+const WARM_UP: f64 = 1.3;
 
 /// Milliseconds by column.
 #[derive(Clone, Copy, Default)]
@@ -104,8 +107,9 @@ impl<'a> Table<'a> {
         let count = |rank: &Process| cohort.steps_of(rank).count();
         let most = cohort.ranks.iter().map(|rank| count(rank)).max().unwrap_or(0);
         // One that has few would leave the others nothing to be compared in.
-        let ranks: Vec<_> =
-            cohort.ranks.iter().copied().filter(|it| 2 * count(it) >= most).collect();
+        let (ranks, rest): (Vec<_>, Vec<_>) =
+            cohort.ranks.iter().partition(|it| 2 * count(it) >= most);
+        let alone = |rank| Self::of(cohort, vec![rank]);
         let mean_ns = |rank: &&Process| {
             let lengths = cohort.steps_of(rank).map(|row| (row.end_ns - row.start_ns) as f64);
             lengths.sum::<f64>() / count(rank) as f64
@@ -116,9 +120,12 @@ impl<'a> Table<'a> {
             .fold((f64::MAX, 0.0_f64), |(least, most), ns| (least.min(ns), most.max(ns)));
         let is_coupled = cohort.rows().any(|row| row.synchronised_ns.or(row.enqueued_ns).is_some());
         if most > 0 && (is_coupled || longest <= least * (1.0 + LOCKSTEP)) {
-            return vec![Self::of(cohort, ranks)];
+            return [Self::of(cohort, ranks)]
+                .into_iter()
+                .chain(rest.into_iter().map(alone))
+                .collect();
         }
-        ranks.into_iter().map(|rank| Self::of(cohort, vec![rank])).collect()
+        cohort.ranks.iter().copied().map(alone).collect()
     }
 
     fn of(cohort: &Cohort<'a>, ranks: Vec<&'a Process>) -> Self {
@@ -156,7 +163,18 @@ impl<'a> Table<'a> {
                 table.steps.push(table.step(rows));
             }
         }
+        table.skip_warm_up();
         table
+    }
+
+    /// It would outweigh a later fault, or pass for part of the job's past.
+    fn skip_warm_up(&mut self) {
+        let quarter = self.steps.len() / 4;
+        let Some(usual) = median(self.steps[quarter..2 * quarter].iter().map(Step::length)) else {
+            return;
+        };
+        let slow = self.steps[..quarter].iter().take_while(|step| step.length() > WARM_UP * usual);
+        self.steps.drain(..slow.count());
     }
 
     fn step(&self, rows: Vec<&'a LedgerRow>) -> Step<'a> {

@@ -25,9 +25,9 @@ const LONGER_DEVICE_WAITS_BAR: f64 = 0.12;
 pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Result<(), String> {
     let (spell, culprits) = (&case.suspicion.spell, &case.suspicion.culprits);
     let lost_ms = found.lost_ms.unwrap_or(spell.lost_ms);
+    let ranks: Vec<_> = culprits.iter().map(|&index| case.table.ranks[index]).collect();
     let growth_ms = case.table.growth_ms(spell);
     if growth_ms.is_some_and(|growth_ms| growth_ms < lost_ms / 3.0) {
-        let ranks: Vec<_> = culprits.iter().map(|&index| case.table.ranks[index]).collect();
         return Err(format!(
             "{}: {} ms more per step go to {}, but steps are no longer, as the device hides it",
             names(&ranks),
@@ -39,7 +39,16 @@ pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Resu
 
     let steps = case.steps();
     let is_last = |step: &&Step<'_>| step.last_to_arrive() == Some(step.slowest);
-    let late_ms = mean(steps.iter().filter_map(|step| step.later_by(step.slowest, step.fast)));
+    let late_ms =
+        mean(steps.iter().filter_map(|it| it.later_by(case.suspect_in(it)?, case.model_in(it))));
+    if case.suspicion.against == Against::Peers && late_ms < 0.0 {
+        return Err(format!(
+            "{}: more time goes to {} than on other ranks, but it is not late for the collective, and may \
+             be waiting in a launch. Device timing is needed to decide",
+            names(&ranks),
+            found.cause.title()
+        ));
+    }
     if case.suspicion.shape != Shape::Everyone && late_ms > 0.0 {
         found.evidence.push(format!(
             "it asked for the step's last collective after all others in {} of {} steps, {} ms late",

@@ -7,7 +7,7 @@ use crate::{
         Cause,
         clues::Clue,
         lines::{Tally, line, place, waits_on_queue},
-        slow::case::stack_of,
+        slow::{case::stack_of, spell::median},
     },
 };
 
@@ -15,6 +15,7 @@ use crate::{
 const NOTABLE_IO: f64 = 0.3;
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
+    (!is_of_evaluations(case)).then_some(())?;
     let meanwhile = case.during(Role::Data);
     let of = |is_own: bool| {
         let those = meanwhile.iter().filter(move |(stint, clue, _)| stint.is_own(clue) == is_own);
@@ -51,4 +52,21 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     );
     let advice = format!("make {} cheaper, or {remedy}", line(stack.as_deref()));
     Some(Explanation { cause: Cause::Data, evidence, advice, stack, ..Explanation::default() })
+}
+
+/// Whether most of the time is in steps that load far more batches than a step does.
+fn is_of_evaluations(case: &Case<'_>) -> bool {
+    let mut steps: Vec<(f64, u64)> = Vec::new();
+    for stint in &case.slow {
+        let mut its = vec![(0.0, 0); stint.times.len()];
+        for (batch, ns) in stint.own().filter(|(clue, _)| clue.is(Role::Data)) {
+            let step = stint.times.partition_point(|times| times.end <= batch.times.start);
+            its.get_mut(step).into_iter().for_each(|it| *it = (it.0 + 1.0, it.1 + ns));
+        }
+        steps.extend(its);
+    }
+    let usual = median(steps.iter().map(|(batches, _)| *batches)).unwrap_or(0.0);
+    let time: Tally<_> =
+        steps.iter().map(|&(batches, ns)| (batches > 2.0 * usual + 2.0, ns)).collect();
+    time.top() == Some(true)
 }

@@ -1,0 +1,46 @@
+groups:
+  - name: systrace
+    rules:
+      # The daemon has already waited, so these two need not.
+      - alert: TrainingHung
+        expr: systrace_finding{cause="hang"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.script }} is hung. Culprit: rank {{ or $labels.rank "not known" }}'
+          description: Run `systrace report /var/lib/systrace --since 10m` on {{ $labels.instance }}.
+      - alert: TrainingRankDied
+        expr: systrace_finding{cause="rank_exit"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.script }} has failed. First to die: rank {{ or $labels.rank "not known" }}'
+          description: Run `systrace report /var/lib/systrace --since 10m` on {{ $labels.instance }}.
+      - alert: TrainingSlow
+        expr: systrace_finding{cause!~"hang|rank_exit|leak"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.script }} is slow: {{ $labels.cause }} on rank {{ or $labels.rank "not known" }}'
+      - alert: TrainingWillRunOutOfMemory
+        expr: systrace_leak_seconds_until_full < 12 * 3600
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.script }} leaks, and runs out of memory in {{ $value | humanizeDuration }}"
+      - alert: SystraceLosesEvents
+        expr: rate(systrace_lost_events_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "systrace on {{ $labels.instance }} loses events. Check its disk, and ring-size"
+      - alert: SystraceLeavesJobsUntraced
+        expr: systrace_untraced_jobs > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has more jobs than max-jobs"

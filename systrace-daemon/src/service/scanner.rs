@@ -1,0 +1,189 @@
+//! Finding the processes that have loaded a framework, from `/proc` alone.
+//!
+//! With no job running, no eBPF is loaded, so the host pays for nothing but this.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use systrace_timeline::proto::Rank;
+
+use super::{
+    labels::{self, Labels},
+    rules::Rules,
+};
+use crate::{
+    catalog::{Catalog, Pattern},
+    clock,
+    target::{LiveEnvironment, Target},
+};
+
+pub const TICK: Duration = Duration::from_millis(400);
+/// A process this young, or one that runs Python, is looked at on every tick.
+const YOUTH_NS: u64 = 30_000_000_000;
+/// Any other could still call exec, or be moved into a cgroup.
+const TICKS_PER_IDLE_LOOK: u32 = 50;
+const LISTING_INTERVAL: Duration = Duration::from_secs(60);
+/// Trying more pids than this costs more than listing them all.
+const MAX_NEW_PIDS: u32 = 200;
+
+/// A process that has loaded a framework, and is below no other such.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub pid: u32,
+    pub start_ns: u64,
+    /// Its parent first.
+    pub ancestors: Vec<u32>,
+    /// What those of one job have alike, and which of them it is. `None` if no launcher says.
+    pub seat: Option<(String, Rank)>,
+    pub labels: Labels,
+}
+
+#[derive(Default)]
+struct Known {
+    start_ns: u64,
+    parent: u32,
+    /// Of its address space, when its libraries were last listed.
+    size: u64,
+    has_python: bool,
+    is_kernels: bool,
+    /// It is below a candidate, and so is followed with that.
+    is_covered: bool,
+    candidate: Option<Candidate>,
+}
+
+pub struct Scanner {
+    catalog: Arc<Catalog>,
+    rules: Rules,
+    known: BTreeMap<u32, Known>,
+    last_pid: Option<u32>,
+    listed: Instant,
+    ticks: u32,
+}
+
+impl Scanner {
+    pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Self {
+        Self {
+            catalog,
+            rules,
+            known: BTreeMap::new(),
+            last_pid: None,
+            listed: Instant::now(),
+            ticks: 0,
+        }
+    }
+
+    /// All the candidates that there are now, the oldest first.
+    pub fn tick(&mut self) -> Vec<Candidate> {
+        self.ticks = self.ticks.wrapping_add(1);
+        let young_ns = clock::now_ns().saturating_sub(YOUTH_NS);
+        let is_due = |(pid, known): &(&u32, &Known)| {
+            let is_lively = known.candidate.is_some()
+                || !known.is_covered && (known.has_python || known.start_ns > young_ns);
+            !known.is_kernels
+                && (is_lively || pid.wrapping_add(self.ticks).is_multiple_of(TICKS_PER_IDLE_LOOK))
+        };
+        let mut due: Vec<_> = self.known.iter().filter(is_due).map(|(&pid, _)| pid).collect();
+        due.extend(self.new_pids());
+        let mut found = Vec::new();
+        for pid in due {
+            match Target::glance(pid) {
+                Some(glance) => found.push((pid, glance)),
+                None => drop(self.known.remove(&pid)),
+            }
+        }
+        found.sort_by_key(|(pid, glance)| (glance.start_ns, *pid));
+        for (pid, glance) in found {
+            let before = self.known.remove(&pid).filter(|known| known.start_ns == glance.start_ns);
+            let mut known = Known {
+                start_ns: glance.start_ns,
+                parent: glance.parent,
+                is_kernels: glance.is_kernels,
+                ..before.unwrap_or_default()
+            };
+            known.is_covered =
+                self.ancestors(known.parent).any(|(_, above)| above.candidate.is_some());
+            if !known.is_kernels
+                && !known.is_covered
+                && known.candidate.is_none()
+                && known.size != glance.size
+            {
+                self.look(pid, glance.size, &mut known);
+            }
+            self.known.insert(pid, known);
+        }
+        let mut candidates: Vec<_> =
+            self.known.values().filter_map(|it| it.candidate.clone()).collect();
+        candidates.sort_by_key(|candidate| candidate.start_ns);
+        candidates
+    }
+
+    fn new_pids(&mut self) -> Vec<u32> {
+        let load = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+        let last: Option<u32> = load.split_whitespace().nth(4).and_then(|pid| pid.parse().ok());
+        let fresh = std::mem::replace(&mut self.last_pid, last).zip(last);
+        let fresh = fresh.filter(|&(before, last)| last.wrapping_sub(before) <= MAX_NEW_PIDS);
+        if let Some((before, last)) = fresh.filter(|_| self.listed.elapsed() < LISTING_INTERVAL) {
+            // The last may have been in mid-fork.
+            return (before..=last)
+                .filter(|pid| before < last && self.known.get(pid).is_none_or(|it| it.is_kernels))
+                .collect();
+        }
+        self.listed = Instant::now();
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut pids: Vec<u32> =
+            entries.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+        pids.sort_unstable();
+        self.known.retain(|pid, _| pids.binary_search(pid).is_ok());
+        pids.retain(|pid| !self.known.contains_key(pid));
+        pids
+    }
+
+    fn ancestors(&self, parent: u32) -> impl Iterator<Item = (u32, &Known)> {
+        let entry = |pid: u32| Some((pid, self.known.get(&pid)?));
+        std::iter::successors(entry(parent), move |(_, known)| entry(known.parent))
+            .take(self.known.len())
+    }
+
+    /// Nothing but what the rules go by is read of a process that they do not admit.
+    fn look(&self, pid: u32, size: u64, known: &mut Known) {
+        let Some(target) =
+            Target::open_exactly(pid, known.start_ns).filter(|it| self.rules.admit(it))
+        else {
+            return;
+        };
+        known.size = size;
+        let code = target.refresh_code();
+        known.has_python = code.iter().any(|mapping| mapping.file_name().contains("python"));
+        let is_worker = || {
+            let names = &self.catalog.worker_processes;
+            target.title().is_some_and(|title| Pattern::any(names, title.thread_name.as_bytes()))
+        };
+        if !self.catalog.has_framework(&code) || is_worker() {
+            return;
+        }
+        let launchers = &self.catalog.launchers;
+        let environment = LiveEnvironment::default().poll(&target, launchers).unwrap_or_default();
+        let seat = launchers.claims(&environment).into_iter().next().map(|rank| {
+            let scope = match &*rank.job {
+                "" => format!("below {}", known.parent),
+                job if job.contains("127.0.0.1") || job.contains("localhost") => {
+                    target.network_namespace()
+                }
+                _ => String::new(),
+            };
+            (format!("{:?} {} {scope}", target.uid(), rank.job), rank)
+        });
+        let ancestors = self.ancestors(known.parent).map(|(pid, _)| pid).collect();
+        known.candidate = Some(Candidate {
+            pid,
+            start_ns: known.start_ns,
+            ancestors,
+            seat,
+            labels: labels::of(&target),
+        });
+    }
+}

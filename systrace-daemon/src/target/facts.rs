@@ -1,0 +1,74 @@
+//! What discovery goes by.
+
+use std::{fs, os::unix::fs::MetadataExt as _};
+
+use procfs::process::StatFlags;
+
+use super::{Target, tick_ns};
+
+const MAX_COMMAND_BYTES: u64 = 16 << 10;
+const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
+const MAX_VALUE_CHARS: usize = 256;
+
+/// What one read of `/proc` tells, without touching the process's memory.
+pub struct Glance {
+    pub start_ns: u64,
+    pub parent: u32,
+    /// Of its address space.
+    pub size: u64,
+    pub is_kernels: bool,
+}
+
+impl Target {
+    /// `None` for a thread, and for a process that has exited.
+    pub fn glance(pid: u32) -> Option<Glance> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name before this can hold anything.
+        let rest = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
+        let fields: Vec<_> = str::from_utf8(rest).ok()?.split_whitespace().collect();
+        // As proc_pid_stat(5) numbers them. Only a process has a signal for its exit.
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        field(38).filter(|_| fields[0] != "Z" || field(20) > Some(1))?;
+        Some(Glance {
+            start_ns: field(22)? * tick_ns(),
+            parent: field(4)? as u32,
+            size: field(23)?,
+            is_kernels: field(9)? & u64::from(StatFlags::PF_KTHREAD.bits()) != 0,
+        })
+    }
+
+    /// The lines of its `cgroup` file.
+    pub fn cgroups(&self) -> String {
+        String::from_utf8_lossy(&self.read("cgroup", 16 << 10).unwrap_or_default()).into()
+    }
+
+    /// The real one.
+    pub fn uid(&self) -> Option<u32> {
+        let status = self.read("status", 16 << 10).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+    }
+
+    /// With spaces between its words.
+    pub fn command_line(&self) -> Vec<u8> {
+        let words = self.read("cmdline", MAX_COMMAND_BYTES).unwrap_or_default();
+        words.into_iter().map(|byte| if byte == 0 { b' ' } else { byte }).collect()
+    }
+
+    /// As it was at exec.
+    pub fn initial_variable(&self, name: &str) -> Option<String> {
+        let entries = self.read("environ", MAX_ENVIRONMENT_BYTES).ok()?;
+        let value = entries
+            .split(|&byte| byte == 0)
+            .find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+        Some(String::from_utf8_lossy(value).trim().chars().take(MAX_VALUE_CHARS).collect())
+    }
+
+    pub fn network_namespace(&self) -> String {
+        fs::metadata(format!("/proc/{}/ns/net", self.pid))
+            .map(|it| it.ino().to_string())
+            .unwrap_or_default()
+    }
+}

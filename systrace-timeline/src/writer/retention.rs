@@ -1,0 +1,185 @@
+//! Keeping all the recordings in an output folder within a size and an age.
+//!
+//! Only what a [`Writer`](super::Writer) makes is ever deleted: a file must have a segment's name
+//! and first bytes, in a folder with a recording's name. No link is followed.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Read as _},
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use super::{folder::Folder, store::RESERVES};
+use crate::segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED};
+
+/// How long before and after a finding events are worth keeping.
+const AROUND: (Duration, Duration) = (Duration::from_secs(300), Duration::from_secs(60));
+/// The rest of the cap is for what is written between two sweeps.
+const FILL: f64 = 0.9;
+
+/// Limits on an output folder.
+#[derive(Clone, Copy, Debug)]
+pub struct Retention {
+    /// Of all its recordings together.
+    pub bytes: u64,
+    /// From a segment's last write.
+    pub age: Duration,
+}
+
+struct Segment {
+    recording: String,
+    /// The folder in that, for events.
+    stream: Option<String>,
+    name: String,
+    bytes: u64,
+    written: SystemTime,
+    /// It is a ledger's, or has the events around a finding.
+    is_precious: bool,
+    is_open: bool,
+}
+
+/// Whether a segment is to go, given the bytes that are left of all and of the precious.
+type Round<'a> = &'a dyn Fn(&Segment, u64, u64) -> bool;
+
+impl Retention {
+    /// Deletes what is too old, and then the oldest until the rest fits.
+    pub fn apply(&self, output: &Path) -> io::Result<()> {
+        let output = Folder::open(output)?;
+        let mut segments = Vec::new();
+        for name in output.names()?.into_iter().filter(|name| is_a_recording(name)) {
+            // It may be another user's, or have just been deleted.
+            segments.extend(survey(&output, &name).unwrap_or_default());
+        }
+        segments.sort_by_key(|it| (it.written, it.stream.is_none()));
+
+        let room = (self.bytes as f64 * FILL) as u64;
+        let sum = |is_it: fn(&Segment) -> bool| {
+            segments.iter().filter(|it| is_it(it)).map(|it| it.bytes).sum::<u64>()
+        };
+        let (mut total, mut precious) = (sum(|_| true), sum(|it| it.is_precious));
+        let mut doomed = vec![false; segments.len()];
+        let is_old = |it: &Segment| it.written.elapsed().is_ok_and(|age| age > self.age);
+        // Those that are kept longest may take half, so that there is always room for the present.
+        let rounds: [Round<'_>; 5] = [
+            &|it, _, _| is_old(it),
+            &|it, total, precious| total > room && precious > room / 2 && it.is_precious,
+            &|it, total, _| total > room && !it.is_precious,
+            &|it, total, _| total > room && it.stream.is_some(),
+            &|_, total, _| total > room,
+        ];
+        for is_due in rounds {
+            for (segment, is_doomed) in segments.iter().zip(&mut doomed) {
+                if !*is_doomed && !segment.is_open && is_due(segment, total, precious) {
+                    *is_doomed = true;
+                    total -= segment.bytes;
+                    precious -= if segment.is_precious { segment.bytes } else { 0 };
+                }
+            }
+        }
+
+        let mut by_recording: BTreeMap<&str, Vec<_>> = BTreeMap::new();
+        segments
+            .iter()
+            .zip(doomed)
+            .for_each(|it| by_recording.entry(&it.0.recording).or_default().push(it));
+        let touched =
+            by_recording.iter().filter(|(_, its)| its.iter().any(|(_, is_doomed)| *is_doomed));
+        touched.map(|(name, its)| prune(&output, name, its)).fold(Ok(()), Result::and)
+    }
+}
+
+/// Such as `20260131T030000Z-node7`.
+fn is_a_recording(name: &str) -> bool {
+    let shape = name.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
+    shape.take(17).eq(*b"00000000T000000Z-")
+}
+
+fn survey(output: &Folder, recording: &str) -> io::Result<Vec<Segment>> {
+    let folder = output.folder(recording)?;
+    let (names, is_live) = (folder.names()?, folder.is_locked());
+    let marks = names.iter().filter(|name| name.starts_with(FINDING));
+    let findings: Vec<_> = marks
+        .filter_map(|it| folder.open_file(it).ok()?.metadata().ok()?.modified().ok())
+        .collect();
+
+    let mut segments = Vec::new();
+    let streams = names.iter().filter(|name| name.starts_with("pid-"));
+    for stream in [None].into_iter().chain(streams.map(Some)) {
+        let Ok(folder) = stream.map_or_else(|| output.folder(recording), |it| folder.folder(it))
+        else {
+            continue;
+        };
+        let run = if stream.is_some() { EVENTS } else { LEDGER };
+        let mut numbered: Vec<_> = folder
+            .names()?
+            .into_iter()
+            .filter_map(|it| Some((segment::number(run, it.as_ref())?, it)))
+            .collect();
+        numbered.sort();
+        let mut before: Option<(u32, SystemTime)> = None;
+        for (index, (number, name)) in numbered.iter().enumerate() {
+            let Ok(mut file) = folder.open_file(name) else { continue };
+            let (found, mut start) = (file.metadata()?, [0; MAGIC.len()]);
+            if !found.is_file() || file.read_exact(&mut start).is_err() || start != *MAGIC {
+                continue;
+            }
+            let written = found.modified()?;
+            let is_next = |(its, _): &(u32, SystemTime)| its + 1 == *number;
+            let begun = before.replace((*number, written)).filter(is_next).map(|(_, time)| time);
+            let begun = begun.or(found.created().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
+            let is_near =
+                |time: &SystemTime| begun <= *time + AROUND.1 && *time <= written + AROUND.0;
+            segments.push(Segment {
+                recording: recording.into(),
+                stream: stream.cloned(),
+                name: name.clone(),
+                bytes: found.len(),
+                written,
+                is_precious: stream.is_none() || findings.iter().any(is_near),
+                is_open: is_live
+                    && index + 1 == numbered.len()
+                    && !segment::is_sealed(&file, found.len()),
+            });
+        }
+    }
+    Ok(segments)
+}
+
+/// Deletes the doomed of a recording's `segments`, and with the last of them its other files.
+fn prune(output: &Folder, recording: &str, segments: &[(&Segment, bool)]) -> io::Result<()> {
+    let folder = output.folder(recording)?;
+    for (segment, _) in segments.iter().filter(|(_, is_doomed)| *is_doomed) {
+        match &segment.stream {
+            None => folder.remove_file(&segment.name)?,
+            Some(stream) => {
+                folder.folder(stream)?.remove_file(&segment.name)?;
+                // These fail unless they are empty.
+                let _ = folder.remove_folder(stream);
+            }
+        }
+    }
+    if segments.iter().all(|(_, is_doomed)| *is_doomed) && !folder.is_locked() {
+        let is_ours = |name: &&String| {
+            *name == PRUNED || name.starts_with(FINDING) || RESERVES.contains(&&***name)
+        };
+        let is_blank = |name: &&String| {
+            folder
+                .open_file(name)
+                .is_ok_and(|file| io::BufReader::new(file).bytes().all(|it| matches!(it, Ok(0))))
+        };
+        folder
+            .names()?
+            .iter()
+            .filter(is_ours)
+            .filter(is_blank)
+            .try_for_each(|name| folder.remove_file(name))?;
+        let _ = output.remove_folder(recording);
+        return Ok(());
+    }
+    // It takes no block, and comes last since a full disk may now have room for it.
+    match folder.create_file(PRUNED) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,105 @@
+"""`--metrics`, read by a plain client and by Prometheus itself."""
+
+import http.client
+import json
+import re
+import shutil
+import socket
+import urllib.parse
+from pathlib import Path
+
+import pytest
+from harness import CACHE, DAEMON, TESTS, free_port, get, output_of, run, wait_for
+
+PROMETHEUS = CACHE / "operations/prometheus/usr/bin"
+SHIPPED = TESTS.parent / "deploy/prometheus"
+ON_LOOPBACK = "--metrics=127.0.0.1:0"
+
+
+def port_of(daemon):
+    return int(re.search(r"metrics at http://127.0.0.1:(\d+)/", daemon.messages())[1])
+
+
+def value(daemon, series):
+    found = re.search(rf"^systrace_{series} (\S+)$", get(port_of(daemon), "/metrics"), re.MULTILINE)
+    return found and float(found[1])
+
+
+def test_no_port_is_open_unless_asked_for(rig, node, launch):
+    launch()
+    service = rig.discover(node)
+    sockets = {path.readlink().name for path in Path(f"/proc/{service.process.pid}/fd").iterdir()}
+    for table in ("tcp", "tcp6"):
+        lines = Path(f"/proc/net/{table}").read_text().splitlines()[1:]
+        assert not sockets & {f"socket:[{line.split()[9]}]" for line in lines}
+
+
+def test_steps_are_counted_and_bad_requests_refused(rig, puppet):
+    daemon = rig.trace(puppet, ON_LOOPBACK)
+    port = port_of(daemon)
+    with socket.create_connection(("127.0.0.1", port)) as silent:
+        puppet.ask("train 30")
+        wait_for(lambda: value(daemon, r'steps_total\{rank="3".*\}') == 29, "the steps")
+        silent.sendall(b"\x00junk\r\n\r\n")
+        assert silent.recv(100).startswith(b"HTTP/1.1 400")
+    assert (
+        value(daemon, r"step_seconds\{.*\}") > 0
+        and value(daemon, "daemon_resident_memory_bytes") > 1e6
+    )
+    assert (value(daemon, "jobs"), value(daemon, "lost_events_total")) == (1, 0)
+    for method, path, status in [
+        ("GET", "/healthz", 200),
+        ("GET", "/", 404),
+        ("POST", "/metrics", 405),
+    ]:
+        client = http.client.HTTPConnection("127.0.0.1", port)
+        client.request(method, path)
+        assert client.getresponse().status == status
+        client.close()
+    for address in (f"127.0.0.1:{port}", "9464"):
+        result = run(DAEMON, "--pid", puppet.pid, "-o", rig.folder / "other", "--metrics", address)
+        assert result.returncode == 1 and "Give --metrics a free address" in result.stderr
+
+
+@pytest.mark.slow
+def test_prometheus_scrapes_it_and_the_hang_alert_fires(rig, node, launch, puppet_program):
+    name = 'a"b\\c{d="e"}'
+    folder = shutil.copytree(puppet_program.parent, rig.folder / "job")
+    job = launch(program=(folder / "puppet").rename(folder / name))
+    service = rig.discover(node, ON_LOOPBACK)
+    target = {
+        "job_name": "systrace",
+        "static_configs": [{"targets": [f"127.0.0.1:{port_of(service)}"]}],
+    }
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(SHIPPED / "alerts.yaml")],
+        "scrape_configs": [target],
+    }
+    (rig.folder / "prometheus.yml").write_text(json.dumps(config))
+    output_of(PROMETHEUS / "promtool", "check", "rules", "--lint-fatal", SHIPPED / "alerts.yaml")
+    port = free_port()
+    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=error"]
+    rig.start(
+        PROMETHEUS / "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", cwd=rig.folder
+    )
+
+    def query(expression):
+        text = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
+        return text and json.loads(text)["data"]["result"]
+
+    job.ask("train 30")
+    job.ask("hang stuck")
+    (alert,) = wait_for(lambda: query('ALERTS{alertstate="firing"}'), "an alert")
+    expected = {"alertname": "TrainingHung", "rank": "0", "script": name}
+    assert alert["metric"].items() >= expected.items()
+    text = get(port_of(service), "/metrics")
+    output_of(PROMETHEUS / "promtool", "check", "metrics", input=text)
+
+    panels = json.loads((SHIPPED / "dashboard.json").read_text())["panels"]
+    for expression in (target["expr"] for panel in panels for target in panel["targets"]):
+        filled = expression.replace("$script", ".*").replace("$__rate_interval", "1m")
+        wait_for(lambda: query(filled), f"a result for {expression}")  # noqa: B023
+    used = set(re.findall(r"systrace_\w+", (SHIPPED / "alerts.yaml").read_text()))
+    # That one is only there for a leak.
+    assert used - set(re.findall(r"systrace_\w+", text)) == {"systrace_leak_seconds_until_full"}

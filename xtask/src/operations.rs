@@ -1,0 +1,38 @@
+//! The real programs that the tests try `deploy/` and the packages on.
+
+use anyhow::Result;
+
+use crate::{debian::Archive, package, setup, workspace::Workspace};
+
+const CONDA_PACKAGES: [&str; 4] =
+    ["etcd=3.4", "kubernetes-client=1.34", "kubernetes-server=1.34", "sysroot_linux-64=2.28"];
+/// A root file system that systemd boots, and that a package installs into.
+const DEBIAN: [&str; 10] = [
+    "coreutils",
+    "dash",
+    "diffutils",
+    "dpkg",
+    "gzip",
+    "libc-bin",
+    "libstdc++6",
+    "passwd",
+    "procps",
+    "systemd",
+];
+
+/// Leaves `conda`, `debian`, `prometheus` and `dist` in `operations` in the cache.
+pub fn prepare(workspace: &Workspace) -> Result<()> {
+    let folder = workspace.cache.join("operations");
+    setup::conda_packages(workspace, &folder.join("conda"), &CONDA_PACKAGES)?;
+    let (root, prometheus) = (folder.join("debian"), folder.join("prometheus"));
+    setup::once(workspace, &root, &DEBIAN.join(" "), || {
+        let archive = Archive::open("bookworm", "amd64")?;
+        archive.unpack(&archive.closure(&DEBIAN)?, &root)
+    })?;
+    // To install it would start it, on every address.
+    setup::once(workspace, &prometheus, "bookworm", || {
+        Archive::open("bookworm", "amd64")?.unpack(&["prometheus"], &prometheus)
+    })?;
+    workspace.shell.remove_path(folder.join("dist"))?;
+    package::run(workspace, "x86_64", &folder.join("dist"))
+}

@@ -1,0 +1,90 @@
+//! `cargo xtask package`: a .deb and a tarball, both laid out from the root of the file system.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::cmd;
+
+use crate::{debian, setup, workspace::Workspace};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// That of RHEL 8. openEuler 22.03 has 2.34.
+const GLIBC: &str = "2.28";
+const PROGRAMS: [&str; 2] = ["systrace-daemon", "systrace"];
+/// zig is only the linker and C compiler here: it can link against any version of glibc.
+const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
+const CONFIG: &str = "etc/systrace/config.toml";
+const FILES: [(&str, &str); 8] = [
+    ("deploy/config.toml", CONFIG),
+    ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
+    ("deploy/systemd/sysusers.conf", "usr/lib/sysusers.d/systrace.conf"),
+    ("deploy/prometheus/alerts.yaml", "usr/share/systrace/alerts.yaml"),
+    ("deploy/prometheus/dashboard.json", "usr/share/systrace/dashboard.json"),
+    ("LICENSE-APACHE", "usr/share/doc/systrace/LICENSE-APACHE"),
+    ("LICENSE-MIT", "usr/share/doc/systrace/LICENSE-MIT"),
+    ("systrace-ebpf/LICENSE-GPL2", "usr/share/doc/systrace/LICENSE-GPL2"),
+];
+
+/// Builds both programs for an old glibc, and returns their folder.
+pub fn build(workspace: &Workspace, architecture: &str) -> Result<PathBuf> {
+    let (shell, tools) = (&workspace.shell, workspace.cache.join("zig"));
+    setup::once(workspace, &tools, &TOOLS.join(" "), || {
+        setup::empty_environment(workspace, &tools)?;
+        Ok(cmd!(shell, "{tools}/bin/pip install --quiet").args(TOOLS).run()?)
+    })?;
+    let target = format!("{architecture}-unknown-linux-gnu");
+    let cargo = if architecture == std::env::consts::ARCH {
+        cmd!(shell, "cargo zigbuild")
+    } else {
+        setup::cargo_building_std(workspace, "zigbuild", "std")?
+    };
+    let path = format!("{}/bin:{}", tools.display(), std::env::var("PATH")?);
+    cargo
+        .args(["--locked", "--release", "-p", "systrace-daemon", "-p", "systrace-cli"])
+        .arg(format!("--target={target}.{GLIBC}"))
+        .env("PATH", path)
+        .run()?;
+    Ok(workspace.target.join(target).join("release"))
+}
+
+pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<()> {
+    let shell = &workspace.shell;
+    ensure!(cmd!(shell, "dpkg-deb --version").read().is_ok(), "this needs dpkg-deb: install dpkg");
+    let (binaries, native) =
+        (build(workspace, architecture)?, build(workspace, std::env::consts::ARCH)?);
+    let scratch = shell.create_temp_dir()?;
+    let root = scratch.path().join("root");
+    for program in PROGRAMS {
+        shell.write_file(
+            root.join("usr/bin").join(program),
+            shell.read_binary_file(binaries.join(program))?,
+        )?;
+        cmd!(shell, "{native}/{program} --write-manual {root}/usr/share").quiet().run()?;
+    }
+    for (from, to) in FILES {
+        shell.write_file(root.join(to), shell.read_binary_file(from)?)?;
+    }
+    cmd!(shell, "gzip --recursive --no-name {root}/usr/share/man").quiet().run()?;
+    cmd!(shell, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
+    cmd!(shell, "chmod -R a+x {root}/usr/bin").quiet().run()?;
+
+    let output = shell.create_dir(output)?;
+    let tarball = output.join(format!("systrace-{VERSION}-{architecture}.tar.gz"));
+    cmd!(shell, "tar -C {root} --owner=0 --group=0 --sort=name -czf {tarball} etc usr").run()?;
+
+    let debians = debian::architecture(architecture);
+    let control = format!(
+        "Package: systrace\nVersion: {VERSION}\nArchitecture: {debians}\nSection: admin\n\
+         Priority: optional\nMaintainer: The systrace project\nDepends: libc6 (>= {GLIBC}), passwd\n\
+         Description: says which rank of a training job is slow, stuck or leaking\n"
+    );
+    shell.write_file(root.join("DEBIAN/control"), control)?;
+    shell.write_file(root.join("DEBIAN/conffiles"), format!("/{CONFIG}\n"))?;
+    cmd!(shell, "install deploy/debian/postinst deploy/debian/prerm {root}/DEBIAN")
+        .quiet()
+        .run()?;
+    cmd!(shell, "chmod 755 {root}/DEBIAN").quiet().run()?;
+    let package = output.join(format!("systrace_{VERSION}_{debians}.deb"));
+    // Older dpkgs know no zstd.
+    Ok(cmd!(shell, "dpkg-deb --root-owner-group -Zgzip --build {root} {package}").run()?)
+}
