@@ -78,9 +78,12 @@ class PySpy:
 class Daemon:
     """Starts tracing `pid`, and returns once the probes are attached."""
 
-    def __init__(self, pid: int, output: Path, *flags: str) -> None:
+    def __init__(
+        self, pid: int | None, output: Path, *flags: str, before: tuple[str, ...] = ()
+    ) -> None:
         self.output, self.started_ns = output, time.time_ns()
-        command = [f"{BINARIES}/systrace-daemon", f"--pid={pid}", f"--output={output}"]
+        command = [*before, f"{BINARIES}/systrace-daemon", f"--output={output}"]
+        command += [f"--pid={pid}"] if pid else []
         # The guard would shed what is magnified to be measured.
         command.append("--budget=off")
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)

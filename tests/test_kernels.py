@@ -87,7 +87,8 @@ def check_python(folder):
     assert [span["estimated"] for span in spans] == [False]
 
     addresses, caller = json.loads((folder / "python-answers").read_text().splitlines()[3])
-    blocks = select(recorded, kind="alloc", space="device")
+    scratch, *blocks = select(recorded, kind="alloc", space="device")
+    assert (scratch["name"], scratch["size"]) == ("halMemAlloc", 1 << 16)
     expected = list(zip([1000, 4096, 3 << 20], addresses, strict=True))
     assert [(block["size"], block["address"]) for block in blocks] == expected
     for block in blocks:

@@ -73,6 +73,7 @@ def test_only_training_that_the_rules_admit_is_traced(
     rig, node, launch, puppet_program, public_folder
 ):
     program = shutil.copytree(puppet_program.parent, public_folder / "job") / "puppet"
+    program.parent.chmod(0o755)
     (node.folder / "batch").mkdir()
     rules = ["--exclude-command=--serve", f"--exclude-user={NOBODY}", "--command=pup*et"]
     service = rig.discover(node, *rules, f"--exclude-cgroup={node.name}/batch")

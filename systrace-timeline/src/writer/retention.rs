@@ -183,3 +183,47 @@ fn prune(output: &Folder, recording: &str, segments: &[(&Segment, bool)]) -> io:
         _ => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, io::Write as _};
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// What is left of a recording with a ledger and six hours of events, a segment of 1,000 bytes
+    /// each, and a finding in the second hour.
+    fn survivors(bytes: u64, hours: u32) -> Vec<String> {
+        let output = tempfile::tempdir().unwrap();
+        let folder = output.path().join("20260101T000000Z-node");
+        std::fs::create_dir_all(folder.join("pid-1-1")).unwrap();
+        let make = |name: &str, size: u64, age: Duration| {
+            let mut file = File::create(folder.join(name)).unwrap();
+            file.write_all(MAGIC).and_then(|()| file.set_len(size)).unwrap();
+            file.set_modified(SystemTime::now() - age).unwrap();
+        };
+        let mut names = vec![segment::file_name(LEDGER, 1)];
+        make(&names[0], 1000, 7 * HOUR);
+        for number in 1..=6 {
+            names.push(format!("pid-1-1/{}", segment::file_name(EVENTS, number)));
+            make(&names[number as usize], 1000, (7 - number) * HOUR - HOUR / 10);
+        }
+        make(&format!("{FINDING}1"), 0, 11 * HOUR / 2);
+        Retention { bytes, age: hours * HOUR }.apply(output.path()).unwrap();
+        let brief =
+            |name: String| name.replace("pid-1-1/", "").replace("00000", "").replace(".seg", "");
+        names.into_iter().filter(|name| folder.join(name).exists()).map(brief).collect()
+    }
+
+    #[test]
+    fn the_ledger_and_the_events_of_a_finding_outlast_newer_events() {
+        assert_eq!(survivors(4500, 99), ["ledger-1", "events-2", "events-5", "events-6"]);
+    }
+
+    #[test]
+    fn they_leave_half_the_room_to_the_present_and_do_not_outlast_the_age() {
+        assert_eq!(survivors(3400, 99), ["events-2", "events-5", "events-6"]);
+        assert_eq!(survivors(1 << 20, 2), ["events-5", "events-6"]);
+    }
+}
