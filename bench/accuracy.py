@@ -27,7 +27,7 @@ Run = dict[str, Any]
 def plan(rounds: int, seed: int) -> list[tuple[str, Any]]:
     """Each round has every fault once. A quarter of them begin before the attach."""
     chance, trials = random.Random(seed), []
-    healthy = [None, "checkpoint"] * (HEALTHY_PER_ROUND // 2)
+    healthy = [None, "checkpoint"] * (HEALTHY_PER_ROUND // 2) + ["bridged"]
     for number in range(rounds):
         for index, fault in enumerate([*faults.CAUSES, *healthy]):
             is_early = chance.random() < 0.25 and faults.CAUSES.get(fault) != "rank_exit"
@@ -54,7 +54,7 @@ def record(trials: list[tuple[str, Any]], kept: Path) -> Iterator[Run]:
                 training = faults.Training(rig, model, BUDGET)
                 for trial in [trial for its, trial in waiting if its == model]:
                     waiting.remove((model, trial))
-                    if trial.fault == "host":
+                    if trial.fault in faults.ON_STAND_INS:
                         truth = faults.record_on_stand_ins(rig, runtimes, trial, BUDGET)
                     else:
                         truth = training.record(trial)

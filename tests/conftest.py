@@ -10,7 +10,17 @@ import cgroups
 import pytest
 import pythons
 import stand_ins
-from harness import DAEMON, WORKLOADS, Rig, build_chain, build_puppet, events, output_of, wait_for
+from harness import (
+    BRIDGE,
+    DAEMON,
+    WORKLOADS,
+    Rig,
+    build_chain,
+    build_puppet,
+    events,
+    output_of,
+    wait_for,
+)
 
 
 def pytest_sessionstart():
@@ -57,8 +67,9 @@ def runtimes(tmp_path_factory):
 def accelerated(rig, runtimes):
     """Starts accelerated.py on a vendor's stand-ins, and returns once it waits for a line."""
 
-    def start(vendor, rank=0, is_loaded=True):
-        options = {"env": {"RANK": str(rank)}, "cwd": rig.folder}
+    def start(vendor, rank=0, is_loaded=True, has_bridge=False):
+        env = stand_ins.bridged(runtimes, vendor, BRIDGE) if has_bridge else {}
+        options = {"env": env | {"RANK": str(rank)}, "cwd": rig.folder}
         job = rig.python("accelerated.py", vendor, runtimes, **options)
         job.answer()
         if is_loaded:

@@ -2,11 +2,11 @@
 
 import json
 import statistics
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import WORKLOADS, wait_for
+import stand_ins
+from harness import BRIDGE, WORKLOADS, wait_for
 
 MODELS = ["transformer", "convnet"]
 CAUSES = {
@@ -22,6 +22,7 @@ CAUSES = {
     "batch": "compute",
     "moving": "compute",
     "host": "compute",
+    "kernels": "device",
     "leak": "leak",
     "sleep": "hang",
     "spin": "hang",
@@ -32,6 +33,8 @@ CAUSES = {
 FATAL = {fault for fault, cause in CAUSES.items() if cause in ("hang", "rank_exit")}
 # The job has no clock for these, so their cost is the growth of its steps.
 UNTIMED = {"gil", "neighbour", "batch"}
+# `bridged` is a healthy run there.
+ON_STAND_INS = {"host", "kernels", "bridged"}
 CONTROL_STEPS = 20
 
 
@@ -124,24 +127,35 @@ class Training:
         return truth
 
 
-def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", kernel_s=0.03):
-    """Two ranks on an asynchronous runtime. The fault is `host`, `device` or None."""
+def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", prepare=None, **options):
+    """Two ranks on an asynchronous runtime. The host is slow, or a `device` that the host waits
+    for, or the `kernels` of one, which only the bridge shows."""
+    kernel_s = 0.03
     lost_s = (trial.slowdown - 1) * kernel_s
+    has_bridge = trial.fault in ("kernels", "bridged")
+    env = stand_ins.bridged(runtimes, vendor, BRIDGE) if has_bridge else {}
     jobs = []
     for rank in (0, 1):
-        options = {"env": {"RANK": str(rank), "WORLD_SIZE": "2"}, "cwd": rig.folder}
-        jobs.append(
-            rig.start(sys.executable, WORKLOADS / "accelerated.py", vendor, runtimes, **options)
-        )
+        seat = {"env": env | {"RANK": str(rank), "WORLD_SIZE": "2"}, "cwd": rig.folder}
+        jobs.append(rig.python("accelerated.py", vendor, runtimes, **seat))
         jobs[-1].answer()
         jobs[-1].evaluate("load()")
-    daemon = rig.trace(jobs[0], "--pid", jobs[1].pid, *flags)
+    if prepare:
+        prepare(jobs)
+    daemon = rig.trace(jobs[0], "--pid", jobs[1].pid, *flags, **options)
+    if has_bridge:
+        wait_for(lambda: all(job.evaluate("call('is_observed')") for job in jobs), "the bridges")
+    delays = {"host": "host_s", "device": "device_s", "kernels": "waits=False, device_s"}
     for rank, job in enumerate(jobs):
-        delay = f", {trial.fault}_s={lost_s}" if trial.fault and rank == trial.rank else ""
+        is_slow = trial.fault in delays and rank == trial.rank
+        delay = f", {delays[trial.fault]}={lost_s}" if is_slow else ""
         communicator = f"vendor.connect({jobs[0].pid}, 2, {rank})"
         job.tell(f"run_ahead({communicator}, {trial.steps}, {trial.onset}, {kernel_s}{delay})")
     for job in jobs:
         job.answer()
     daemon.stop()
-    cause, line = CAUSES.get(trial.fault, trial.fault), line_to_blame(trial.fault, "accelerated.py")
+    for job in jobs:
+        job.finish()
+    cause = (CAUSES | {"device": "device"}).get(trial.fault)
+    line = line_to_blame(trial.fault, "accelerated.py")
     return Truth(daemon.output, cause, [trial.rank] if cause else [], line, 1e3 * lost_s)

@@ -20,6 +20,7 @@ TESTS = Path(__file__).parent
 WORKLOADS = TESTS / "workloads"
 BINARIES = Path(os.environ.get("SYSTRACE_BIN", TESTS.parent / "target/release"))
 DAEMON, SYSTRACE = BINARIES / "systrace-daemon", BINARIES / "systrace"
+BRIDGE = BINARIES / "libsystrace_bridge.so"
 CACHE = Path(os.environ.get("SYSTRACE_CACHE", ""))
 # Only a bound on how long a failure takes. No test measures speed.
 PATIENCE_S = 120

@@ -7,6 +7,7 @@ import pytest
 import stand_ins
 import virtual
 from harness import (
+    BRIDGE,
     DAEMON,
     TESTS,
     assert_steps_match,
@@ -98,6 +99,9 @@ def check_python(folder):
         )
     assert [free["address"] for free in select(recorded, kind="free")] == addresses[:1]
 
+    kernels = select(recorded, role="kernel", name="kernels::multiply(float*)")
+    assert [kernel["end_ns"] - kernel["start_ns"] for kernel in kernels] == 300 * [1000]
+
 
 def check_waits(folder, has_swap):
     recorded = events(folder / "kernel-out")
@@ -126,16 +130,17 @@ def check_waits(folder, has_swap):
         assert (outer["kind"], inner["args"]["detail"]) == ("instant", "<-vfs_read")
 
 
-def build_jobs(folder, compiler):
+def build_jobs(folder, compiler, bridge):
+    shutil.copy(bridge, folder)
     for script in ("scripted.py", "stalls.py"):
         shutil.copy(TESTS / "workloads" / script, folder)
     build_chain(folder, compiler.replace("g++", "gcc"))
-    stand_ins.build(folder, ["libascendcl.so"], compiler)
+    stand_ins.build(folder, ["libascendcl.so", "libmspti.so"], compiler)
     return build_puppet(folder, compiler)
 
 
 def test_on_this_kernel(tmp_path):
-    build_jobs(tmp_path, "g++")
+    build_jobs(tmp_path, "g++", BRIDGE)
     output_of("sh", "-e", SCENARIO, DAEMON, "/usr/bin/python3", cwd=tmp_path)
     check_scenario(tmp_path)
     check_python(tmp_path)
@@ -155,7 +160,7 @@ def run_guest(architecture, version, folder):
     shutil.copy(TESTS / "workloads/kernel.sh", root)
     for program in (
         shutil.copy(parts / "systrace-daemon", root),
-        build_jobs(root / "job", compiler),
+        build_jobs(root / "job", compiler, parts / BRIDGE.name),
         *(root / "job").glob("lib*"),
         root / "usr/bin/python3.9",
     ):

@@ -55,6 +55,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
+            # For telemetry, the node's own NVML or DCMI.
+            - name: SYSTRACE_DRIVER_ROOT
+              value: /proc/1/root
             - name: SYSTRACE_HOST
               valueFrom:
                 fieldRef:

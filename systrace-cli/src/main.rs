@@ -5,6 +5,7 @@ mod export;
 mod feed;
 mod filter;
 mod heaps;
+mod import;
 mod labels;
 mod memory;
 mod output;
@@ -40,6 +41,8 @@ use crate::{
 enum Command {
     #[command(flatten)]
     Read(Reading),
+    /// Add a vendor's trace of kernels, copies and collectives to a recording, or make one of it
+    Import(import::Options),
     /// Show a running daemon's ranks, where their time goes, and which is the culprit
     Top {
         /// Print once and exit, as is done where there is no terminal
@@ -163,6 +166,10 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Read(reading) => return read(reading),
+        Command::Import(options) => {
+            let sentences = import::run(&options)?;
+            Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
+        }
         Command::Top { once, json, daemon } if once || json || !io::stdout().is_terminal() => {
             print(&daemon.overview()?, json)
         }

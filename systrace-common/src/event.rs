@@ -68,6 +68,8 @@ impl Kind {
     pub const FILE_CALL: Self = Self(25);
     /// A [`FileReturn`](crate::wait::FileReturn).
     pub const FILE_RETURN: Self = Self(26);
+    /// The bridge's [`Activity`](crate::activity::Activity).
+    pub const ACTIVITY: Self = Self(27);
 }
 
 /// The start of every event.

@@ -2,6 +2,7 @@
 
 #![no_std]
 
+pub mod activity;
 pub mod event;
 pub mod kernel;
 pub mod probe;

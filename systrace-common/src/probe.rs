@@ -73,6 +73,8 @@ impl Report {
     /// A call, and the thread's stack unless it is inside another such call. One allocation
     /// passes through several layers of a runtime, and one stack serves them all.
     pub const LAYER: Self = Self(4);
+    /// An [`Activity`](crate::activity::Activity). The site's values are its address and its count.
+    pub const ACTIVITY: Self = Self(5);
 }
 
 /// A register, followed through up to [`MAX_LOADS`] pointers.

@@ -19,6 +19,7 @@ mod service;
 mod stacks;
 mod supervise;
 mod target;
+mod telemetry;
 mod trace;
 mod tracker;
 mod windows;
@@ -52,6 +53,9 @@ async fn start() -> Result<ExitCode> {
     let options = config::load()?;
     if options.symbol_server {
         return Ok(stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
+    }
+    if let Some(vendor) = options.telemetry_reader {
+        return Ok(telemetry::read(vendor, &options.driver_root));
     }
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),

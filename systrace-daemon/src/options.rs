@@ -19,6 +19,7 @@ use crate::{
     kernel::{KERNEL_BTF, Settings},
     service::Rules,
     stacks::symbol_server,
+    telemetry,
 };
 
 const MAX_RING_BYTES: u64 = 1 << 30;
@@ -131,6 +132,13 @@ pub struct Options {
     /// The running kernel's type information
     #[arg(long, value_name = "FILE", default_value = KERNEL_BTF)]
     pub btf: PathBuf,
+
+    /// Where the host's drivers and /sys are, for telemetry from inside a container
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    pub driver_root: PathBuf,
+
+    #[arg(long = telemetry::OPTION, group = "target", hide = true)]
+    pub telemetry_reader: Option<telemetry::Vendor>,
 
     #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
     pub symbol_server: bool,

@@ -88,6 +88,7 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
         news,
         roster: roster.clone(),
         is_sampling: is_sampling.clone(),
+        driver_root: options.driver_root.clone(),
     };
     let mut switchboard =
         Switchboard::new(catalog.clone(), hooks, options.budget.0, trap_ns, wiring);
@@ -166,7 +167,7 @@ fn create_writer(options: &Options, owner: Option<Owner>) -> Result<Writer> {
         host.replace(|letter: char| !letter.is_alphanumeric() && letter != '.', "-")
     );
     let writer = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION")).into();
-    let header = Header { host, writer, origin: Some(clock::snapshot()), labels };
+    let header = Header { host, writer, origin: Some(clock::snapshot()), labels, import: None };
     Writer::create(output, &name, header, options.max_disk, owner)
         .map_err(|error| unwritable(output, &error))
 }

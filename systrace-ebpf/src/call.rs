@@ -9,6 +9,7 @@ use aya_ebpf::{
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable as _;
 use systrace_common::{
+    activity::Activity,
     event::{Call, Kind},
     probe::{Edge, Fetch, Report, Site, SiteKey},
     process::{GC_COUNTER, UNCOUNTED},
@@ -53,6 +54,8 @@ fn call(ctx: ProbeContext) {
     }
     if site.report == Report::COLLECTION {
         collect(site.edge, &mut call, thread);
+    } else if site.report == Report::ACTIVITY {
+        pass_on(site, registers, &mut call, thread);
     } else if site.edge == Edge::ENTRY {
         call.function = key.address;
         enter(site, registers, &mut call, thread);
@@ -150,6 +153,21 @@ fn collect(edge: Edge, call: &mut Call, thread: Thread) {
         Stack::Familiar
     };
     watch::send_collection(stack, &call.header, interpreter.collecting, thread);
+}
+
+#[inline(always)]
+fn pass_on(site: &Site, registers: Registers, call: &mut Call, thread: Thread) {
+    let (mut address, mut count) = (0, 0);
+    registers.fetch(&site.values[0], &mut address);
+    registers.fetch(&site.values[1], &mut count);
+    call.header.kind = Kind::ACTIVITY;
+    let fill = |activity: &mut Activity| {
+        (activity.header, activity.count) = (call.header, count);
+        sys::copy_user(&mut activity.batch, address);
+    };
+    if !ring::send_bulk(fill) {
+        thread.process.count_lost(site.counter, count as u32);
+    }
 }
 
 /// The address of the kernel's `pt_regs`.

@@ -78,6 +78,12 @@ pub fn send_piece<T: Pod>(fill: impl FnOnce(&mut T)) -> bool {
     has_page_free_in(3) && sys::build_in(&EVENTS, BPF_RB_NO_WAKEUP.into(), fill)
 }
 
+/// Sends what must leave room for the host's events. Returns whether there was enough.
+#[inline(always)]
+pub fn send_bulk<T: Pod>(fill: impl FnOnce(&mut T)) -> bool {
+    has_page_free_in(3) && sys::build_in(&EVENTS, wake_if_filling(), fill)
+}
+
 /// Sends `call` with the string at `text` in the current process.
 #[inline(always)]
 pub fn send_with_text(call: &Call, text: u64, process: Process, counter: u16) {

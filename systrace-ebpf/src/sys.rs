@@ -278,6 +278,16 @@ impl Process {
         }
     }
 
+    /// For records whose loss leaves no gap in the threads' own events.
+    #[inline(always)]
+    pub fn count_lost(self, counter: u16, count: u32) {
+        // SAFETY: as in `live`.
+        let entry = unsafe { &mut *self.0.as_ptr() };
+        if let Some(lost) = entry.lost.get_mut(core::hint::black_box(usize::from(counter))) {
+            add(lost, count);
+        }
+    }
+
     #[inline(always)]
     pub fn count_hit(self, counter: u16, spent_ns: u32) {
         // SAFETY: as in `live`.

@@ -12,10 +12,18 @@ pub const TENSOR: &str = "tensor";
 pub const SPACE_GUESSED: &str = "space_guessed";
 /// On a failed allocation: the [name](crate::Space::name) of its space.
 pub const SPACE: &str = "space";
-/// On a failed allocation: its device.
+/// On a failed allocation, a gauge or a device's work: the device.
 pub const DEVICE: &str = "device";
 /// On a launch: the kernel's name.
 pub const KERNEL: &str = "kernel";
+/// On a device's work: the vendor's number for its stream or queue.
+pub const STREAM: &str = "stream";
+/// On a device's work and its launch: what the two have in common.
+pub const CORRELATION: &str = "correlation";
+/// On what comes from a vendor's trace: the tool that made that.
+pub const IMPORTED: &str = "imported";
+/// On the gauge of throttling: why.
+pub const REASONS: &str = "reasons";
 /// How long before its start it was asked for, on another thread. It belongs to the step of then.
 pub const QUEUED: &str = "queued_ns";
 /// On a copy, collective or file call: its size.

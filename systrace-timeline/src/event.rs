@@ -284,6 +284,11 @@ impl Event {
         }
     }
 
+    /// Whether it is a kernel, copy or collective as a device ran it.
+    pub fn is_on_device(&self) -> bool {
+        self.tid == 0 && matches!(self.role(), Some(Role::Kernel | Role::Copy | Role::Collective))
+    }
+
     /// The end of a span, if that is known.
     pub fn end_ns(&self) -> Option<u64> {
         match self.kind {

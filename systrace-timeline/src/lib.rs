@@ -8,6 +8,7 @@
 
 pub mod arg;
 mod codec;
+pub mod device;
 pub mod diagnosis;
 mod event;
 pub mod heap;
@@ -26,7 +27,7 @@ pub mod proto {
 
 pub use event::{Event, Frame, Inside, Kind, RESIDENT_MEMORY, Sample, Stack, Value};
 pub use proto::{Column, End, Language, Memory, Role, Space};
-pub use reader::{Job, OpenError, Recording, SEQUENCE_NUMBERS, Sequences, Stream};
-pub use segment::VERSION as FORMAT_VERSION;
+pub use reader::{Imported, Job, OpenError, Recording, SEQUENCE_NUMBERS, Sequences, Stream};
+pub use segment::{IMPORT as IMPORT_PREFIX, VERSION as FORMAT_VERSION};
 pub use text::Printable;
 pub use writer::{MIN_DISK_CAP, Owner, Retention, Writer};

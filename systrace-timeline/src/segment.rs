@@ -20,6 +20,8 @@ pub const EVENTS: &str = "events";
 /// The empty files that mark a finding, and a recording that has lost segments to retention.
 pub const FINDING: &str = "finding-";
 pub const PRUNED: &str = "pruned";
+/// How the name of an import's folder starts.
+pub const IMPORT: &str = "import-";
 
 pub const MAGIC: &[u8; 8] = b"SYSTRACE";
 const PREAMBLE_BYTES: usize = 12;

@@ -1,6 +1,8 @@
 """Builds the stand-in libraries: the real file names and signatures, and no frame pointers."""
 
+import os
 import subprocess
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,6 +29,23 @@ LIBRARIES = {
     "libtorch_npu.so": ["torch_npu.cpp", "libnnopbase.so", "libhccl.so"],
     "libms_tools_ext.so": ["markers.cpp"],
 }
+PACKAGES = Path(sysconfig.get_path("purelib"))
+CONDA = Path(os.environ.get("SYSTRACE_CACHE", ""), "vendors/conda/targets/x86_64-linux")
+CUDA_HEADERS = [f"-I{PACKAGES}/{it}/include" for it in ("nvidia/cu13", "triton/backends/nvidia")]
+# For profilers and telemetry. Where a package has the vendor's headers, they are built with those.
+TOOLS = {
+    "libcupti.so.13": ["cupti.cpp", DEVICE, *CUDA_HEADERS],
+    "librocprofiler-sdk.so.1": [
+        "rocprofiler.cpp",
+        DEVICE,
+        f"-I{PACKAGES}/triton/backends/amd/include",
+    ],
+    "libmspti.so": ["mspti.cpp", DEVICE],
+    "libnvidia-ml.so.1": ["nvml.cpp", f"-I{CONDA}/include", "-Wno-deprecated-declarations"],
+    "libdcmi.so": ["dcmi.cpp"],
+    "libkfd.so": ["kfd.cpp"],
+}
+PROFILERS = {"ascend": "libmspti.so", "cuda": "libcupti.so.13", "rocm": "librocprofiler-sdk.so.1"}
 
 
 def compile_command(compiler):
@@ -40,7 +59,7 @@ def build(folder, names=LIBRARIES, compiler="g++"):
     builds = {}
 
     def start(name):
-        source, *others = LIBRARIES[name]
+        source, *others = (LIBRARIES | TOOLS)[name]
         needed = [start(other) for other in others if other in LIBRARIES]
         flags = [f"-l:{other}" if other in LIBRARIES else other for other in others]
         linking = ["-shared", "-fPIC", f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN"]
@@ -49,7 +68,8 @@ def build(folder, names=LIBRARIES, compiler="g++"):
         def run():
             for other in needed:
                 other.result()
-            subprocess.run([*command, "-o", folder / name], check=True)
+            if not (folder / name).exists():
+                subprocess.run([*command, "-o", folder / name], check=True)
 
         if name not in builds:
             builds[name] = pool.submit(run)
@@ -59,3 +79,14 @@ def build(folder, names=LIBRARIES, compiler="g++"):
         for started in [start(name) for name in names]:
             started.result()
     return folder
+
+
+def bridged(folder, vendor, bridge):
+    """The environment in which a vendor's stand-ins in `folder` load `bridge`."""
+    profiler = build(folder, [PROFILERS[vendor]]) / PROFILERS[vendor]
+    loader = {
+        "ascend": {"LD_PRELOAD": f"{profiler} {bridge}"},
+        "cuda": {"CUDA_INJECTION64_PATH": str(bridge)},
+        "rocm": {"ROCP_TOOL_LIBRARIES": str(bridge)},
+    }
+    return loader[vendor] | {"LD_LIBRARY_PATH": str(folder), "STAND_IN_PROFILER": profiler.name}

@@ -1,6 +1,10 @@
 // A stand-in for libcuda.so. Each export has a return of its own that is never reached, and
 // otherwise jumps through a pointer.
 
+#include <dlfcn.h>
+
+#include <cstdlib>
+
 #include "device.h"
 
 __attribute__((visibility("hidden"))) bool is_shut_down;
@@ -24,3 +28,9 @@ DRIVER(cuMemcpyAsync, (void* to, void* from, size_t size, void* stream), (to, fr
 DRIVER(cuModuleGetFunction, (void** out, void* module, const char* name), (out, module, name), (*out = new char, 0))
 DRIVER(cuLaunchKernel, (void* kernel, int a, int b, int c, int d, int e, int f, int g, void* stream, void** h, void** i),
        (kernel, a, b, c, d, e, f, g, stream, h, i), (device::launch(stream), 0))
+
+EXPORT int cuInit(int) {
+  const char* path = getenv("CUDA_INJECTION64_PATH");
+  if (path) reinterpret_cast<int (*)()>(dlsym(dlopen(path, RTLD_NOW), "InitializeInjection"))();
+  return 0;
+}

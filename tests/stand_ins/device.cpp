@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +12,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 namespace device {
@@ -19,7 +21,7 @@ namespace {
 constexpr size_t largest = 1ul << 34, granule = 512;
 
 struct Stream {
-  std::deque<std::pair<void (*)(void*), void*>> work;
+  std::deque<std::tuple<void (*)(void*), void*, Activity>> work;
 };
 
 // Never destroyed, since the streams' threads outlive main.
@@ -32,12 +34,30 @@ struct State {
   std::map<void*, Stream> streams;
 }& state = *new State;
 
+std::atomic<void (*)(const Activity&)> observer;
+std::atomic<unsigned long> correlations, observed_count, observed_ns;
+
+void report(const Activity& activity) {
+  if (auto tell = observer.load(); tell && activity.name) {
+    observed_count++, observed_ns += activity.end - activity.start;
+    tell(activity);
+  }
+}
+
+Activity launching(Activity activity) {
+  if (activity.name) activity.correlation = ++correlations, activity.thread = syscall(SYS_gettid), activity.launched = now();
+  return activity;
+}
+
 void run(Stream& stream) {
   for (std::unique_lock lock(state.mutex);;) {
     state.changed.wait(lock, [&] { return !stream.work.empty(); });
-    auto [work, argument] = stream.work.front();
+    auto [work, argument, activity] = stream.work.front();
     lock.unlock();
+    activity.start = now();
     if (work) work(argument);
+    activity.end = now();
+    report(activity);
     lock.lock();
     stream.work.pop_front();
     state.changed.notify_all();
@@ -64,11 +84,19 @@ int release(void* address) {
   return block || !address ? 0 : invalid;
 }
 
-void launch(void* handle, void (*work)(void*), void* argument) {
+unsigned long now() {
+  timespec time;
+  return clock_gettime(CLOCK_REALTIME, &time), time.tv_sec * 1000000000ul + time.tv_nsec;
+}
+
+void observe(void (*new_observer)(const Activity&)) { observer = new_observer; }
+
+void launch(void* handle, void (*work)(void*), void* argument, Activity activity) {
+  activity = launching(activity);
   std::lock_guard lock(state.mutex);
   auto [stream, is_new] = state.streams.try_emplace(handle);
   if (is_new) std::thread(run, std::ref(stream->second)).detach();
-  stream->second.work.emplace_back(work, argument);
+  stream->second.work.emplace_back(work, argument, activity);
   state.changed.notify_all();
 }
 
@@ -113,7 +141,7 @@ void all_reduce(Communicator* communicator, void* buffer, void* stream) {
     communicator->meet();
     if (value) *value = sum;
   };
-  launch(stream, work, new Order{communicator, static_cast<float*>(buffer)});
+  launch(stream, work, new Order{communicator, static_cast<float*>(buffer)}, {Activity::collective, collective_name, 4000});
 }
 
 }  // namespace device
@@ -125,5 +153,23 @@ EXPORT void hold_stream(void* stream) {
 
 // Keeps `stream` busy for so many microseconds, as a kernel would.
 EXPORT void occupy_stream(void* stream, long time) {
-  device::launch(stream, [](void* time) { usleep(reinterpret_cast<long>(time)); }, reinterpret_cast<void*>(time));
+  auto work = [](void* time) { usleep(reinterpret_cast<long>(time)); };
+  device::launch(stream, work, reinterpret_cast<void*>(time), {device::Activity::kernel, device::kernel_name});
 }
+
+EXPORT void upload(void* stream, long bytes) {
+  device::launch(stream, nullptr, nullptr, {device::Activity::copy, "copy", static_cast<unsigned long>(bytes)});
+}
+
+// So many kernels of a microsecond, at once.
+EXPORT void flood(long count) {
+  while (count--) {
+    auto activity = device::launching({device::Activity::kernel, device::kernel_name});
+    activity.start = activity.launched, activity.end = activity.start + 1000;
+    device::report(activity);
+  }
+}
+
+EXPORT long is_observed() { return device::observer != nullptr; }
+EXPORT long observed_count() { return device::observed_count; }
+EXPORT long observed_ns() { return device::observed_ns; }

@@ -17,8 +17,22 @@ constexpr int out_of_memory = 2, invalid = 1;
 int allocate(void** address, size_t size);
 int release(void* address);
 
-// Each stream runs its work in order, on a thread of its own.
-void launch(void* stream, void (*work)(void*) = nullptr, void* argument = nullptr);
+// Work that has run, for a stand-in profiler. Its times are on CLOCK_REALTIME.
+struct Activity {
+  enum { kernel, copy, collective } sort;
+  const char* name;
+  unsigned long bytes, correlation, thread, launched, start, end;
+};
+
+constexpr const char *kernel_name = "_ZN7kernels8multiplyEPf", *collective_name = "ncclDevKernel_AllReduce";
+constexpr int profiled_device = 3, profiled_stream = 7;
+
+unsigned long now();
+// Null for none.
+void observe(void (*observer)(const Activity&));
+
+// Each stream runs its work in order, on a thread of its own. Work without a name is not observed.
+void launch(void* stream, void (*work)(void*) = nullptr, void* argument = nullptr, Activity = {});
 int synchronize(void* stream);
 
 // Ranks meet in a file that is named after `id`, in the current folder.

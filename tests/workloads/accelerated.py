@@ -73,6 +73,8 @@ class Rocm(Gpu):
     prefix = "hip"
 
     def __init__(self):
+        if "ROCP_TOOL_LIBRARIES" in os.environ:
+            library("librocprofiler-sdk.so.1").load_tools()
         hip = self.runtime = library("libamdhip64.so")
         self.collectives, self.markers = library("librccl.so.1"), library("libroctx64.so.4")
         self.find, self.launch_by_handle = hip.hipModuleGetFunction, hip.hipModuleLaunchKernel
@@ -92,6 +94,7 @@ class Cuda(Gpu):
     def __init__(self):
         driver, cuda = library("libcuda.so.1"), library("libcudart.so.13")
         self.runtime = cuda
+        driver.cuInit(0)
         self.collectives, self.markers = library("libnccl.so.2"), library("libnvToolsExt.so.1")
         self.find, self.launch_by_handle = driver.cuModuleGetFunction, driver.cuLaunchKernel
         self.ways = [
@@ -261,13 +264,51 @@ def prepare(seconds):
         sum(range(20_000))  # blame: host
 
 
-def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0):
-    """From step `onset`, the host or the device takes longer. Only a slow device is waited for."""
+def call(name, *numbers, of="libdevice.so"):
+    """Calls one of a stand-in's own functions, which no vendor has."""
+    function = getattr(library(of), name)
+    function.restype = c_long
+    return function(*[c_long(each) if isinstance(each, int) else each for each in numbers])
+
+
+def call_profiler(name, *numbers):
+    return call(name, *numbers, of=os.environ["STAND_IN_PROFILER"])
+
+
+def give_work(comm, steps):
+    """Each step has a kernel, three copies and a collective. Returns what a profiler has seen."""
+    for _ in range(steps):
+        call("occupy_stream", STREAM, 2000)
+        for size in (1000, 1001, 1002):
+            call("upload", STREAM, size)
+        all_reduce(comm, 1000, vendor.float32)
+        vendor.synchronize()
+        end_step()
+    return call("observed_count"), call("observed_ns")
+
+
+def flood(per_second, seconds):
+    began = time.monotonic()
+    for tick in range(100 * seconds):
+        call("flood", per_second // 100)
+        time.sleep(max(0, began + (tick + 1) / 100 - time.monotonic()))
+    return call("observed_count")
+
+
+def fork_and_exit():
+    """The child ends as C programs do, by way of its exit handlers."""
+    if not (child := os.fork()):
+        ctypes.CDLL(None).exit(7)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0, waits=True):
+    """From step `onset`, the host or the device takes longer. It `waits` for a slow device."""
     device = library("libdevice.so")
     for step in range(steps):
         prepare(host_s * (step >= onset))
         device.occupy_stream(STREAM, c_long(int(1e6 * (kernel_s + device_s * (step >= onset)))))
-        if device_s:
+        if device_s and waits:
             vendor.synchronize()
         all_reduce(comm, 1000, vendor.float32)
         vendor.synchronize()

@@ -32,13 +32,15 @@ wait $job
 wait $daemon
 
 touch python-answers
-"$2" scripted.py ./libchain.so <orders >python-answers &
+LD_PRELOAD="./libmspti.so ./libsystrace_bridge.so" \
+  "$2" scripted.py ./libchain.so <orders >python-answers &
 job=$!
 exec 3>orders
 echo 'load("./libascendcl.so")' >&3
 until [ "$(wc -l <python-answers)" -eq 2 ]; do sleep 0.1; done
 trace python-out --py-func __main__@spin
-printf '%s\n' "spin(0.5)" "allocate_on_ascend(1000, 4096, 3 << 20)" "nested()" >&3
+printf '%s\n' "spin(0.5), run_kernels(300)" \
+  "allocate_on_ascend(1000, 4096, 3 << 20)" "nested()" >&3
 until [ "$(wc -l <python-answers)" -eq 5 ]; do sleep 0.1; done
 # Python's names are read from the living job, so the recording ends first.
 sleep 2

@@ -114,6 +114,14 @@ def allocate_on_ascend(*sizes):
     return [block.value for block in blocks], here()[1:]
 
 
+def run_kernels(count):
+    """Once the bridge has asked the stand-in device for them."""
+    device = ctypes.CDLL("./libdevice.so")
+    while not device.is_observed():
+        time.sleep(0.05)
+    device.flood(ctypes.c_long(count))
+
+
 def share_time():
     """When each of three functions began and ended."""
     times = {}

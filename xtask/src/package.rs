@@ -13,6 +13,7 @@ const GLIBC: &str = "2.28";
 const PROGRAMS: [&str; 2] = ["systrace-daemon", "systrace"];
 /// zig is only the linker and C compiler here: it can link against any version of glibc.
 const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
+const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
 const FILES: [(&str, &str); 8] = [
     ("deploy/config.toml", CONFIG),
@@ -25,8 +26,12 @@ const FILES: [(&str, &str); 8] = [
     ("systrace-ebpf/LICENSE-GPL2", "usr/share/doc/systrace/LICENSE-GPL2"),
 ];
 
-/// Builds both programs for an old glibc, and returns their folder.
+/// Builds both programs and the bridge for an old glibc, and returns their folder.
 pub fn build(workspace: &Workspace, architecture: &str) -> Result<PathBuf> {
+    build_only(workspace, architecture, &["systrace-daemon", "systrace-cli", "systrace-bridge"])
+}
+
+pub fn build_only(workspace: &Workspace, architecture: &str, crates: &[&str]) -> Result<PathBuf> {
     let (shell, tools) = (&workspace.shell, workspace.cache.join("zig"));
     setup::once(workspace, &tools, &TOOLS.join(" "), || {
         setup::empty_environment(workspace, &tools)?;
@@ -40,7 +45,8 @@ pub fn build(workspace: &Workspace, architecture: &str) -> Result<PathBuf> {
     };
     let path = format!("{}/bin:{}", tools.display(), std::env::var("PATH")?);
     cargo
-        .args(["--locked", "--release", "-p", "systrace-daemon", "-p", "systrace-cli"])
+        .args(["--locked", "--release"])
+        .args(crates.iter().flat_map(|name| ["-p", name]))
         .arg(format!("--target={target}.{GLIBC}"))
         .env("PATH", path)
         .run()?;
@@ -61,6 +67,7 @@ pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<(
         )?;
         cmd!(shell, "{native}/{program} --write-manual {root}/usr/share").quiet().run()?;
     }
+    shell.copy_file(binaries.join(BRIDGE), shell.create_dir(root.join("usr/lib/systrace"))?)?;
     for (from, to) in FILES {
         shell.write_file(root.join(to), shell.read_binary_file(from)?)?;
     }

@@ -7,8 +7,9 @@ use xshell::cmd;
 
 use crate::{setup, workspace::Workspace};
 
-/// HIP over HSA, and a CUDA driver that has the real exports and refuses every call.
-const CONDA_PACKAGES: [&str; 2] = ["hip-runtime-amd=6.3.3", "cuda-driver-dev_linux-64=13.2.75"];
+/// HIP over HSA. And CUDA's driver and NVML, which have the real exports and refuse every call.
+const CONDA_PACKAGES: [&str; 3] =
+    ["hip-runtime-amd=6.3.3", "cuda-driver-dev_linux-64=13.2.75", "cuda-nvml-dev=13.2.51"];
 const TORCH_NPU: &str = "torch-npu==2.14.0";
 
 /// Leaves `vendors/conda` and `vendors/npu` in the cache.

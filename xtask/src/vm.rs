@@ -30,7 +30,7 @@ const USERLAND: [&str; 8] = [
     "zlib1g",
 ];
 
-/// Leaves `VERSION/vmlinuz`, `userland` and `systrace-daemon` in `vm/ARCHITECTURE` in the cache.
+/// Leaves `VERSION/vmlinuz`, `userland`, the daemon and the bridge in `vm/ARCHITECTURE` in the cache.
 pub fn prepare(workspace: &Workspace) -> Result<()> {
     let (shell, parts) = (&workspace.shell, workspace.cache.join("vm"));
     for (architecture, version, suite, package) in KERNELS {
@@ -49,8 +49,14 @@ pub fn prepare(workspace: &Workspace) -> Result<()> {
         setup::once(workspace, &folder, &USERLAND.join(" "), || {
             Archive::open(SUITE, debian::architecture(architecture))?.unpack(&USERLAND, &folder)
         })?;
-        let daemon = package::build(workspace, architecture)?.join("systrace-daemon");
-        shell.copy_file(daemon, parts.join(architecture))?;
+        let built = if architecture == std::env::consts::ARCH {
+            package::build(workspace, architecture)?
+        } else {
+            package::build_only(workspace, architecture, &["systrace-daemon", "systrace-bridge"])?
+        };
+        for name in ["systrace-daemon", "libsystrace_bridge.so"] {
+            shell.copy_file(built.join(name), parts.join(architecture))?;
+        }
     }
     Ok(())
 }

@@ -38,10 +38,13 @@ impl Workspace {
         Ok(if is_root { cmd!(self.shell, "env") } else { cmd!(self.shell, "sudo env") })
     }
 
-    /// Builds the daemon and the reader, and returns their folder.
+    /// Builds the daemon, the reader and the bridge, and returns their folder.
     pub fn build_release(&self) -> Result<PathBuf> {
-        cmd!(self.shell, "cargo build --locked --release -p systrace-daemon -p systrace-cli")
-            .run()?;
+        cmd!(
+            self.shell,
+            "cargo build --locked --release -p systrace-daemon -p systrace-cli -p systrace-bridge"
+        )
+        .run()?;
         Ok(self.target.join("release"))
     }
 

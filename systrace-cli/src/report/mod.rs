@@ -1,6 +1,7 @@
 //! `systrace report`: the verdict, and the step times and ledgers that it rests on.
 
 mod amounts;
+mod device;
 pub mod html;
 mod rank;
 mod scope;

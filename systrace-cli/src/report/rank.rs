@@ -10,7 +10,7 @@ use systrace_timeline::{
     proto::{Exit, LedgerRow, Process},
 };
 
-use super::amounts;
+use super::{amounts, device};
 
 #[derive(Serialize)]
 pub struct RankReport {
@@ -35,6 +35,8 @@ pub struct RankReport {
     pub totals: BTreeMap<String, f64>,
     pub files: Vec<amounts::File>,
     pub exit: Option<Exit>,
+    pub device_activity: Option<device::Activity>,
+    pub devices: Vec<device::Telemetry>,
     /// With `--compare`, the same for the first range.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Box<Self>>,
@@ -66,7 +68,10 @@ impl RankReport {
             let scope = Scope { steps: Some(steps), ..Scope::default() };
             Box::new(Self::of(index, job, process, &scope))
         });
+        let (device_activity, devices) = device::of(job, process, scope);
         Self {
+            device_activity,
+            devices,
             rank: process.rank.as_ref().map(|rank| rank.number),
             rank_guessed: process.rank.as_ref().is_some_and(|rank| rank.guessed),
             host: job.host.clone(),
@@ -99,6 +104,12 @@ impl RankReport {
         let has_steps = self.steps > 0;
         let rows = job.ledger(self.process).iter();
         rows.filter(move |row| row.is_whole_step() == has_steps && scope.has(job, row))
+    }
+
+    /// For a table.
+    pub fn number(&self) -> String {
+        let mark = if self.rank_guessed { "?" } else { "" };
+        self.rank.map_or("-".into(), |number| format!("{number}{mark}"))
     }
 
     pub fn who(&self) -> String {

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt};
 use bytesize::ByteSize;
 use systrace_timeline::{Column, Printable, ledger::COLUMNS};
 
-use super::{JobReport, RankReport, Report, amounts::File, scope::written};
+use super::{JobReport, RankReport, Report, amounts::File, device::Devices, scope::written};
 use crate::{json_name, table::Table};
 
 const FILES: usize = 5;
@@ -32,8 +32,11 @@ impl fmt::Display for Report {
             for (unit, title) in
                 [("step", "Milliseconds per step"), ("second", "No steps; milliseconds per second")]
             {
-                let ranks: Vec<_> =
-                    ranks.iter().copied().filter(|rank| rank.ledger_per == unit).collect();
+                let ranks: Vec<_> = ranks
+                    .iter()
+                    .copied()
+                    .filter(|rank| rank.ledger_per == unit && !rank.ledger_ms.is_empty())
+                    .collect();
                 if !ranks.is_empty() {
                     writeln!(out, "\n{title}{}", steps.as_deref().unwrap_or_default())?;
                     ledgers(out, &ranks)?;
@@ -41,6 +44,7 @@ impl fmt::Display for Report {
                     totals(out, &ranks, unit)?;
                 }
             }
+            write!(out, "{}", Devices(&ranks))?;
             ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))?;
         }
         Ok(())
@@ -142,9 +146,6 @@ fn columns(ranks: &[&RankReport]) -> impl Iterator<Item = Column> {
 
 fn table_of<'a>(ranks: &'a [&'a RankReport]) -> Table<'a, &'a RankReport> {
     let mut table = Table::new(ranks);
-    table.add("rank", |rank| {
-        let mark = if rank.rank_guessed { "?" } else { "" };
-        rank.rank.map_or("-".into(), |number| format!("{number}{mark}"))
-    });
+    table.add("rank", |rank| rank.number());
     table
 }

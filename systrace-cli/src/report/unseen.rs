@@ -29,7 +29,10 @@ pub fn list(
         let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
         let unjudged =
             verdicts.iter().filter(|(its, _)| *its == index).flat_map(|(_, it)| it.unseen.clone());
-        let gaps = [losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)];
+        let gaps = match job.import {
+            Some(_) => vec![only_imports(job)],
+            None => vec![losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)],
+        };
         let of_job = unjudged.chain(gaps.into_iter().flatten());
         sentences.extend(of_job.map(|sentence| {
             if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
@@ -39,8 +42,9 @@ pub fn list(
         sentences
             .push("each recording numbers its steps on its own, and is judged on its own".into());
     }
+    let recorded = ranks.iter().filter(|rank| recording.jobs[rank.job].import.is_none());
     let unexplained =
-        ranks.iter().filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it)));
+        recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it)));
     if let Some((most_ms, rank)) = unexplained.max_by(|one, other| one.0.total_cmp(&other.0)) {
         sentences.push(format!(
             "up to {} ms per {} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions",
@@ -48,7 +52,27 @@ pub fn list(
             rank.ledger_per
         ));
     }
-    sentences.push("what devices do is not measured".into());
+    let untimed: Vec<_> = ranks.iter().filter(|rank| rank.device_activity.is_none()).collect();
+    if untimed.len() == ranks.len() {
+        sentences.push(
+            "what devices do is not measured: that takes the bridge, or `systrace import`".into(),
+        );
+    } else if !untimed.is_empty() {
+        let who = Vec::from_iter(untimed.iter().map(|rank| rank.who())).join(", ");
+        sentences.push(format!("what devices do is not measured for {who}"));
+    }
+    sentences
+}
+
+fn only_imports(job: &Job) -> Vec<String> {
+    let mut sentences =
+        vec!["there are only imported traces, so nothing tells where the host's time went".into()];
+    if job.import.as_ref().is_some_and(|import| import.since_boot) {
+        sentences.push(
+            "rocprofv3 counts from the host's boot, so without a recording its dates are not real"
+                .into(),
+        );
+    }
     sentences
 }
 
@@ -109,6 +133,9 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
         Cause::WaitUnjudged => format!(
             "{count} waits on semaphores or Python's locks had no stack to tell them from idling, \
              so their time is in unexplained and not in lock"
+        ),
+        Cause::DeviceDropped => format!(
+            "{count} records of a device's activity were lost, so its busy time is too low (raise --ring-size)"
         ),
         Cause::Unspecified => format!("{count} events were lost"),
     };

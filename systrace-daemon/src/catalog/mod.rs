@@ -26,6 +26,7 @@ use systrace_common::{
     probe::Site,
     process::{self, UNCOUNTED},
 };
+pub use systrace_timeline::device::{ACTIVITY, TELEMETRY};
 use systrace_timeline::{Inside, Printable, Role};
 use toml::Spanned;
 
@@ -51,7 +52,7 @@ pub const IO_CALLS: &str = "io-calls";
 pub const FTRACE: &str = "ftrace";
 pub const COUNTERS: &str = "counters";
 
-const BUILT_IN: [&str; 11] = [
+const BUILT_IN: [&str; 12] = [
     include_str!("../../catalog/collectors.toml"),
     include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
@@ -63,6 +64,7 @@ const BUILT_IN: [&str; 11] = [
     include_str!("../../catalog/nccl.toml"),
     include_str!("../../catalog/rocm.toml"),
     include_str!("../../catalog/waits.toml"),
+    include_str!("../../catalog/bridge.toml"),
 ];
 
 /// Probes that make sense only together, so they are attached all or none.
@@ -170,7 +172,7 @@ impl Catalog {
         ] {
             catalog.collectors.insert(counter.into(), name.into());
         }
-        catalog.collectors.extend([FTRACE, COUNTERS].map(String::from));
+        catalog.collectors.extend([FTRACE, COUNTERS, TELEMETRY].map(String::from));
         for path in files {
             let text = fs::read_to_string(path).map_err(anyhow::Error::from);
             text.and_then(|text| catalog.add(&text))
@@ -282,8 +284,10 @@ impl Catalog {
 
     /// Whether any of `code` is a library that a default collector probes.
     pub fn has_framework(&self, code: &[Mapping]) -> bool {
-        let is_default =
-            |group: &&Group| group.collector.as_ref().is_some_and(|it| !self.is_window(it));
+        // A bridge that is preloaded is in every shell too.
+        let is_default = |group: &&Group| {
+            group.collector.as_ref().is_some_and(|it| !self.is_window(it) && it != ACTIVITY)
+        };
         self.groups.iter().filter(is_default).any(|group| {
             code.iter()
                 .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
@@ -373,7 +377,7 @@ mod tests {
             ("name = 'x'", "name = 'x'\nsize = 'arg1'", "line 6: this action takes no `size`"),
             ("name = 'x'", "args = { size = 'rdi' }", "line 6: `rdi` is not a location"),
             ("name = 'x'", "args = { a = 'arg0 as b' }", "line 6: this file has no [names.b]"),
-            ("symbols = ['x']", "usdt = 'a:b'", "line 6: `usdt` serves mark, alloc and free"),
+            ("symbols = ['x']", "usdt = 'a:b'", "line 6: `usdt` serves mark, alloc, free and"),
         ] {
             let message = format!("{:#}", load(&EXTRA.replace(right, wrong)).unwrap_err());
             assert!(message.contains(expected), "{message}");

@@ -128,6 +128,8 @@ pub enum Action {
     Catch,
     /// A garbage collection of Python's, from the entry to the return.
     Collect,
+    /// The bridge passes a batch of records.
+    Activity,
 }
 
 /// Where a call has the address or handle that it is about.

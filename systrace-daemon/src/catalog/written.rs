@@ -79,6 +79,7 @@ enum Verb {
     Release,
     Catch,
     Collect,
+    Activity,
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
@@ -133,12 +134,14 @@ impl Written {
                 let is_an_instant = matches!(
                     action,
                     Action::Mark
+                        | Action::Activity
                         | Action::Free(_)
                         | Action::Alloc(Alloc { address: Source::Entry(_), .. })
                 );
                 if !(is_an_instant && is_plain && text.is_none()) {
                     return Err(
-                        "`usdt` serves mark, alloc and free, with locations like arg1".into()
+                        "`usdt` serves mark, alloc, free and activity, with locations like arg1"
+                            .into(),
                     );
                 }
                 Place::Marker(name)
@@ -252,6 +255,11 @@ impl Written {
             Verb::Release => Action::Release,
             Verb::Catch => Action::Catch,
             Verb::Collect => Action::Collect,
+            Verb::Activity => {
+                // The eBPF program expects them in this order.
+                let _ = (field!(address), field!(count));
+                Action::Activity
+            }
         };
         Ok((action, output))
     }
@@ -292,6 +300,7 @@ fn report(action: &Action) -> Report {
         | Action::Copy { waits: true, .. }
         | Action::Collective(_) => Report::CALL_AND_LINES,
         Action::Collect => Report::COLLECTION,
+        Action::Activity => Report::ACTIVITY,
         _ => Report::CALL,
     }
 }

@@ -3,6 +3,7 @@
 //! They own no file, thread or kernel handle: events go in, and [`Output`]s come out.
 
 mod calls;
+mod device;
 mod forward;
 mod gc;
 mod python;
@@ -22,8 +23,8 @@ use systrace_timeline::{
 };
 
 use self::{
-    calls::Calls, forward::Forward, gc::Gc, python::PythonCalls, samples::Samples, sched::Sched,
-    stage::Stages, waits::Waits,
+    calls::Calls, device::Device, forward::Forward, gc::Gc, python::PythonCalls, samples::Samples,
+    sched::Sched, stage::Stages, waits::Waits,
 };
 use crate::{
     catalog::{Catalog, GC, IO_CALLS, PAGING, SCHED},
@@ -47,6 +48,10 @@ pub enum Output {
     /// One that the ledger must not go by: it is from samples, which miss short calls, or it has
     /// more in it than a wait.
     Aside(Event, Option<Ticket>),
+    /// A kernel, copy or collective as a device ran it.
+    OnDevice(Event),
+    /// Why the bridge does not record. Empty if it does again.
+    Hindered(String),
     /// A span that is only for the ledger.
     Claim(Event),
     /// Something to add to the process's own ledger.
@@ -87,7 +92,10 @@ pub enum Output {
 impl Output {
     pub fn event(&self) -> Option<&Event> {
         match self {
-            Self::Event(event) | Self::Stacked(event, _) | Self::Aside(event, _) => Some(event),
+            Self::Event(event)
+            | Self::Stacked(event, _)
+            | Self::Aside(event, _)
+            | Self::OnDevice(event) => Some(event),
             _ => None,
         }
     }
@@ -114,6 +122,7 @@ pub struct Settings {
 /// All the collectors of one process.
 pub struct Collectors {
     calls: Calls,
+    device: Device,
     forward: Forward,
     gc: Gc,
     python: PythonCalls,
@@ -128,6 +137,7 @@ impl Collectors {
     pub fn new(process: u32, pid: u32, settings: Settings) -> Self {
         Self {
             calls: Calls::new(process),
+            device: Device::new(process),
             forward: Forward::new(process),
             gc: Gc::new(process),
             python: PythonCalls::new(process, settings.sample_period_ns),
@@ -162,6 +172,9 @@ impl Collectors {
         out: &mut Vec<Output>,
     ) {
         let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        if let Payload::Activity(activity) = event.payload {
+            return self.device.handle(activity, out);
+        }
         self.waits.handle(event, self.sched.as_ref(), context, out);
         let first = out.len();
         match event.payload {

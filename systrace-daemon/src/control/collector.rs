@@ -9,7 +9,8 @@ use systrace_timeline::proto::change::Mode;
 use super::{Usage, settings::Wishes};
 use crate::{
     catalog::{
-        COUNTERS, FTRACE, GIL, IO, IO_CALLS, LOCKS, MEMORY, PAGING, PYTHON, SCHED, STACKS, STAGES,
+        ACTIVITY, COUNTERS, FTRACE, GIL, IO, IO_CALLS, LOCKS, MEMORY, PAGING, PYTHON, SCHED,
+        STACKS, STAGES, TELEMETRY,
     },
     kernel::Hook,
     tracker::Tally,
@@ -103,7 +104,7 @@ impl Collector {
     pub fn when_shed(&self) -> Option<Mode> {
         match (&*self.name, self.mode) {
             (_, Mode::Off | Mode::OverBudget) => None,
-            (SCHED | STACKS, _) => Some(Mode::Off),
+            (SCHED | STACKS | ACTIVITY, _) => Some(Mode::Off),
             (STAGES, _) | (MEMORY | PYTHON, Mode::Stackless) => Some(Mode::OverBudget),
             (_, Mode::On) => Some(Mode::Stackless),
             (_, Mode::Stackless) => Some(Mode::Off),
@@ -139,7 +140,7 @@ impl Collector {
     }
 
     pub fn has_measured_cost(&self) -> bool {
-        !matches!(&*self.name, FTRACE | COUNTERS)
+        !matches!(&*self.name, FTRACE | COUNTERS | TELEMETRY)
     }
 
     pub fn status(&self, has_sched: bool) -> systrace_control::Collector {

@@ -12,6 +12,7 @@ mod socket;
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -35,10 +36,11 @@ use tokio::sync::oneshot;
 
 use self::{collector::Collector, guard::Guard};
 use crate::{
-    catalog::{COUNTERS, Catalog, FTRACE},
+    catalog::{COUNTERS, Catalog, FTRACE, TELEMETRY},
     clock,
     kernel::Hooks,
     recorder::News,
+    telemetry,
     tracker::{Notice, Outcome, Selection, Tally, status},
     windows::{Outlet, Roster, Running, counters, ftrace},
 };
@@ -73,6 +75,7 @@ pub struct Wiring {
     pub news: SyncSender<News>,
     pub roster: Roster,
     pub is_sampling: Arc<AtomicBool>,
+    pub driver_root: PathBuf,
 }
 
 pub struct Switchboard {
@@ -213,7 +216,8 @@ impl Switchboard {
 
     /// Gets a collector going, short of what [`Self::apply`] does.
     fn start(&mut self, number: usize) -> Result<()> {
-        let (has_sched, Wiring { news, roster, .. }) = (self.has_sched(), &self.wiring);
+        let (has_sched, Wiring { news, roster, driver_root, .. }) =
+            (self.has_sched(), &self.wiring);
         let collector = &mut self.collectors[number];
         let mut start = || {
             let hooks = if collector.needs_sched() && !has_sched { &[] } else { collector.hooks() };
@@ -222,6 +226,7 @@ impl Switchboard {
             anyhow::Ok(match &*collector.name {
                 FTRACE => Some(ftrace::open(&collector.wishes.ftrace, outlet)?),
                 COUNTERS => Some(counters::open(collector.wishes.pids.clone(), outlet)?),
+                TELEMETRY => Some(telemetry::open(driver_root, outlet)?),
                 _ => None,
             })
         };

@@ -8,6 +8,7 @@ use aya_log::EbpfLogger;
 use bytemuck::{Pod, try_from_bytes};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use systrace_common::{
+    activity::Activity,
     event::{
         Call, CallWithText, Collection, CountChange, Exit, Fork, Header, Kind, Neighbour, SwitchIn,
         SwitchOut, Wakeup,
@@ -63,6 +64,7 @@ pub enum Payload<'a> {
         is_begin: bool,
         collection: &'a Collection,
     },
+    Activity(&'a Activity),
     /// Part of the stack of an event that is about to come.
     Piece(Piece<'a>),
 }
@@ -124,6 +126,7 @@ impl<'a> KernelEvent<'a> {
                 is_begin: header.kind == Kind::GC_BEGIN,
                 collection: start_of(bytes)?,
             },
+            Kind::ACTIVITY => Payload::Activity(start_of(bytes)?),
             Kind::STACK_START => Payload::Piece(Piece::Start(start_of(bytes)?)),
             Kind::STACK_PAGE => Payload::Piece(Piece::Page(start_of(bytes)?)),
             Kind::PYTHON_FRAMES => Payload::Piece(Piece::Python(start_of(bytes)?)),

@@ -22,7 +22,7 @@ pub use sentry::Sentry;
 use systrace_control::Overview;
 use systrace_timeline::{
     Event,
-    proto::{Change, CollectorStatus, Cost, Loss, loss::Cause},
+    proto::{Change, CollectorStatus, Cost, Device, Loss, loss::Cause},
 };
 use tokio::sync::watch;
 pub use traced::Shared;
@@ -62,6 +62,7 @@ pub enum News {
     Lost(Loss),
     Status(CollectorStatus),
     Cost(Cost),
+    Device(Device),
 }
 
 pub struct Recorder {
@@ -190,6 +191,7 @@ impl Recorder {
             }
             News::Status(status) => self.processes.learn(Finding::Status(status)),
             News::Cost(cost) => self.processes.shared.writer.facts().costs.push(cost),
+            News::Device(device) => self.processes.shared.writer.facts().devices.push(device),
             News::Lost(loss) => self.processes.shared.outbox.loss(loss),
         }
     }

@@ -177,7 +177,7 @@ impl Processes {
             }
             Finding::Status(status) => {
                 self.tell_user(&status);
-                if self.by_id(status.process).is_some() {
+                if status.process == 0 || self.by_id(status.process).is_some() {
                     self.shared.writer.facts().statuses.push(status);
                 }
             }

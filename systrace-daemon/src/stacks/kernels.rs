@@ -97,7 +97,7 @@ fn kernel_of(slot: &[u8]) -> Option<Vec<u8>> {
     Some(stub.get(STUB.len() - 1..)?.into())
 }
 
-fn demangle(name: &[u8]) -> Arc<str> {
+pub fn demangle(name: &[u8]) -> Arc<str> {
     let is_mangled = name.starts_with(b"_Z");
     let symbol = is_mangled.then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
     let demangled = symbol.and_then(|symbol| symbol.demangle().ok());

@@ -30,7 +30,7 @@ use std::{
 pub use blocked::{Sampler, Tick, Wait};
 pub use capture::Capture;
 pub use familiar::Familiar;
-pub use kernels::Clue;
+pub use kernels::{Clue, demangle};
 pub use questions::Question;
 pub use ticket::Ticket;
 

@@ -1,4 +1,4 @@
-//! The windows that need no eBPF. Each has a thread, which reads the kernel and tells the recorder.
+//! The collectors that need no eBPF. Each has a thread, which reads the kernel and tells the recorder.
 
 pub mod counters;
 pub mod ftrace;
@@ -24,7 +24,7 @@ type Member = (u32, Weak<Target>);
 /// A window's way to the recorder.
 pub struct Outlet {
     news: SyncSender<News>,
-    roster: Roster,
+    pub roster: Roster,
     progress: Arc<Progress>,
 }
 
@@ -41,7 +41,7 @@ pub struct Running {
     pub limit: Option<String>,
     progress: Arc<Progress>,
     /// Stops the kernel's side at once, whatever the thread is busy with.
-    switch_off: Option<Box<dyn FnOnce() + Send>>,
+    pub switch_off: Option<Box<dyn FnOnce() + Send>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -63,18 +63,18 @@ impl Outlet {
         Self { news, roster, progress: Arc::default() }
     }
 
-    fn spawn(self, name: &str, run: impl FnOnce(Self) + Send + 'static) -> io::Result<Running> {
+    pub fn spawn(self, name: &str, run: impl FnOnce(Self) + Send + 'static) -> io::Result<Running> {
         let progress = self.progress.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(|| run(self))?;
         Ok(Running { limit: None, progress, switch_off: None, thread: Some(thread) })
     }
 
-    fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         !self.progress.is_closed.load(Relaxed)
     }
 
     /// Waits while the recorder is behind.
-    fn send(&self, news: News) {
+    pub fn send(&self, news: News) {
         match &news {
             News::Events(events) => self.progress.events.fetch_add(events.len() as u64, Relaxed),
             News::Lost(loss) => self.progress.lost.fetch_add(loss.count, Relaxed),

@@ -173,6 +173,7 @@ fn sort_of(event: &Event) -> Option<(Sort, u64)> {
         ));
     }
     let Kind::Span { role, end_ns, end } = event.kind else { return None };
+    (!event.is_on_device()).then_some(())?;
     let end_ns = end_ns.or((end == End::Open).then_some(u64::MAX))?;
     let is_wanted = match role {
         Role::Data | Role::Forward | Role::Backward | Role::Optimizer => true,

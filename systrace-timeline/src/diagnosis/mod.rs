@@ -49,6 +49,11 @@ pub fn diagnose(job: &Job, scope: &Scope) -> Vec<Verdict> {
 fn judge(job: &Job, scope: &Scope, witness: &dyn Witness) -> Vec<Verdict> {
     let verdict = |cohort: Cohort<'_>| {
         let mut verdict = cohort.verdict();
+        if job.import.is_some() {
+            // Nothing but its devices was seen.
+            slow::find_in_imports(&cohort, &mut verdict);
+            return verdict;
+        }
         if cohort.has_its_end_in_scope() {
             // After a hang, the first to die is one that grew tired of waiting.
             let fatal =
@@ -56,6 +61,7 @@ fn judge(job: &Job, scope: &Scope, witness: &dyn Witness) -> Vec<Verdict> {
             verdict.findings.extend(fatal);
         }
         slow::find(&cohort, &mut verdict);
+        slow::find_in_imports(&cohort, &mut verdict);
         leak::find(&cohort, &mut verdict);
         verdict
     };

@@ -10,7 +10,9 @@ use super::{
 };
 use crate::{
     Event, Job, Kind,
+    device::Usage,
     heap::{Grouping, Heap, Window},
+    ledger::total,
     proto::{Chunk, Facts, Header, Level, Process},
 };
 
@@ -19,6 +21,9 @@ const CLUES: usize = 8192;
 /// A process with more live blocks starts afresh.
 const MAX_BLOCKS: u64 = 100_000;
 const SECOND: u64 = 1_000_000_000;
+/// What devices did is kept as sums over such slices of time.
+const SLICE_NS: u64 = SECOND / 2;
+const SLICES: u64 = 60;
 
 /// Takes in what a [`Writer`](crate::Writer) is about to flush.
 pub struct Watch {
@@ -26,6 +31,8 @@ pub struct Watch {
     /// By the id of the process that leads them.
     clues: BTreeMap<u32, Clues>,
     holdings: BTreeMap<u32, Holdings>,
+    /// By process and slice.
+    usages: BTreeMap<(u32, u64), Usage>,
 }
 
 struct Holdings {
@@ -39,7 +46,7 @@ impl Watch {
     pub fn new(header: Header) -> Self {
         let mut job = Job::default();
         job.absorb(Chunk { header: Some(header), ..Chunk::default() });
-        Self { job, clues: BTreeMap::new(), holdings: BTreeMap::new() }
+        Self { job, clues: BTreeMap::new(), holdings: BTreeMap::new(), usages: BTreeMap::new() }
     }
 
     /// Adds the levels of recorded allocations to `facts`.
@@ -53,9 +60,17 @@ impl Watch {
             facts.levels.extend(holdings.levels(process, now_ns));
         }
         let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..facts.clone() };
-        kept.rows.iter_mut().for_each(|row| row.totals.clear());
+        let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
+        for row in &mut kept.rows {
+            row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
+        }
         self.job.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
 
+        for event in events.iter().filter(|event| Usage::takes(event)) {
+            let slice = event.origin_ns().min(now_ns) / SLICE_NS;
+            self.usages.entry((event.process, slice)).or_default().add(event);
+        }
+        self.usages.retain(|&(_, slice), _| slice + SLICES > now_ns / SLICE_NS);
         self.clues.values_mut().for_each(|clues| clues.forget(CLUES));
         for event in events.iter().chain(in_flight) {
             if let Some(process) = self.job.processes.get(&event.process) {
@@ -83,6 +98,14 @@ impl Witness for Watch {
 
     fn grower(&self, process: &Process, pool: &str) -> Option<Grower> {
         Grower::of(&self.holdings.get(&process.id)?.heap, pool)
+    }
+
+    fn usage(&self, rank: &Process, times: Range<u64>) -> Usage {
+        let (first, last) = (times.start.div_ceil(SLICE_NS), times.end / SLICE_NS);
+        let mut usage = Usage::default();
+        let slices = self.usages.range((rank.id, first)..(rank.id, last.max(first)));
+        slices.for_each(|(_, slice)| usage.merge(slice));
+        usage
     }
 }
 

@@ -4,7 +4,8 @@ use std::{borrow::Cow, convert::Infallible, ops::Range};
 
 use super::clues::Clues;
 use crate::{
-    Event, Job, Stack,
+    Event, Job, Stack, Stream,
+    device::Usage,
     heap::{Grouping, Heap, Window},
     proto::Process,
 };
@@ -18,6 +19,9 @@ pub trait Witness {
 
     /// The recorded allocations of `process` that have grown most steadily in `pool`.
     fn grower(&self, process: &Process, pool: &str) -> Option<Grower>;
+
+    /// What the devices of `rank` did in `times`, as far as that is still there.
+    fn usage(&self, rank: &Process, times: Range<u64>) -> Usage;
 }
 
 pub struct Grower {
@@ -35,8 +39,40 @@ impl Grower {
 }
 
 impl Job {
-    fn each_event(&self, lead: u32, times: Range<u64>, mut visit: impl FnMut(&Event)) {
-        for stream in self.streams.iter().filter(|stream| stream.lead() == Some(lead)) {
+    /// Those events of `rank` in `times` that a [`Usage`] may have a use for.
+    pub fn each_device_event(
+        &self,
+        rank: &Process,
+        times: Range<u64>,
+        mut visit: impl FnMut(&Event),
+    ) {
+        let written = times.start..times.end.saturating_add(LATENESS_NS);
+        self.each_event_of(
+            |it| it.lead() == Some(rank.lead),
+            written,
+            |event| {
+                if event.process == rank.id
+                    && Usage::takes(event)
+                    && times.contains(&event.origin_ns())
+                {
+                    visit(event);
+                }
+            },
+        );
+    }
+
+    /// Those that the daemon recorded.
+    fn each_event(&self, lead: u32, times: Range<u64>, visit: impl FnMut(&Event)) {
+        self.each_event_of(|it| it.lead() == Some(lead) && !it.is_imported(), times, visit);
+    }
+
+    fn each_event_of(
+        &self,
+        is_wanted: impl Fn(&Stream) -> bool,
+        times: Range<u64>,
+        mut visit: impl FnMut(&Event),
+    ) {
+        for stream in self.streams.iter().filter(|stream| is_wanted(stream)) {
             // The ledger's reader has told of the damage that it can see.
             let Ok(()) = stream.read_during::<Infallible>(
                 self,
@@ -74,5 +110,13 @@ impl Witness for Job {
             }
         });
         Grower::of(&heap, pool)
+    }
+
+    fn usage(&self, rank: &Process, times: Range<u64>) -> Usage {
+        let mut usage = Usage::default();
+        if self.times_kernels(rank.id) || self.devices_of(rank.id).next().is_some() {
+            self.each_device_event(rank, times, |event| usage.add(event));
+        }
+        usage
     }
 }

@@ -1,6 +1,7 @@
 //! The step ledger: every nanosecond of a step goes to exactly one column.
 
 mod boundary;
+mod late;
 mod owner;
 pub mod total;
 
@@ -14,11 +15,12 @@ pub(crate) use owner::has_column;
 
 use self::{
     boundary::{Boundaries, Boundary},
+    late::Late,
     owner::{Claim, Interval, owners},
 };
 use crate::{
     Column, End, Event, Kind, Role, arg,
-    proto::{LedgerRow, Share},
+    proto::{Addendum, LedgerRow, Share},
 };
 
 /// The length of a row before the first step.
@@ -58,6 +60,7 @@ pub struct Ledger {
     enqueues: Vec<u64>,
     /// With their times.
     amounts: Vec<(u64, &'static str, u64)>,
+    late: Late,
     /// A collective is on the device, and nothing has waited for that yet.
     has_enqueued: bool,
     /// The row being filled. It is accounted for up to its `end_ns`.
@@ -79,6 +82,7 @@ impl Ledger {
             collective_ends: Vec::new(),
             enqueues: Vec::new(),
             amounts: Vec::new(),
+            late: Late::default(),
             has_enqueued: false,
             row: LedgerRow {
                 process,
@@ -152,6 +156,26 @@ impl Ledger {
     /// Adds to a [total] of the row that holds `time_ns`, or of the next if that is closed.
     pub fn add(&mut self, name: &'static str, amount: u64, time_ns: u64) {
         self.amounts.extend((amount > 0).then_some((time_ns, name, amount)));
+    }
+
+    /// Notes a kernel, in the row that launched it, even if that is closed.
+    pub fn ran_on_device(&mut self, work: &Event) {
+        let Some(end_ns) = work.end_ns().filter(|_| work.role() == Some(Role::Kernel)) else {
+            return;
+        };
+        let time_ns = work.origin_ns();
+        for (name, amount) in [(total::KERNELS, 1), (total::KERNEL_TIME, end_ns - work.start_ns)] {
+            if time_ns < self.row.start_ns {
+                self.late.add(name, amount, time_ns);
+            } else {
+                self.add(name, amount, time_ns);
+            }
+        }
+    }
+
+    /// What is to be added to rows that were given out.
+    pub fn take_addenda(&mut self) -> impl Iterator<Item = Addendum> + use<> {
+        self.late.take(self.row.process)
     }
 
     /// The rows that are complete, given that everything up to `now_ns` has been told.
@@ -264,7 +288,8 @@ impl Ledger {
 
     /// Ends the row where it is accounted for, and starts one without a step there.
     fn cut(&mut self, partial: bool) -> LedgerRow {
-        let LedgerRow { process, tid, end_ns, .. } = self.row;
+        let LedgerRow { process, tid, start_ns, end_ns, .. } = self.row;
+        self.late.closed(start_ns..end_ns);
         let next = LedgerRow { process, tid, start_ns: end_ns, end_ns, ..LedgerRow::default() };
         let shares = mem::take(&mut self.shares);
         let share = |column: Column| Share { column: column.into(), ns: shares[column as usize] };

@@ -49,6 +49,21 @@ pub struct Header {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    /// Absent if the daemon wrote it.
+    #[prost(message, optional, tag = "5")]
+    pub import: ::core::option::Option<Import>,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Import {
+    /// kineto, rocprofv3 or msprof.
+    #[prost(string, tag = "1")]
+    pub tool: ::prost::alloc::string::String,
+    /// The name of its file.
+    #[prost(string, tag = "2")]
+    pub file: ::prost::alloc::string::String,
+    /// Its times count from the host's boot, and nothing ties them to the wall clock.
+    #[prost(bool, tag = "3")]
+    pub since_boot: bool,
 }
 /// Everything but events: all that a report needs.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -77,6 +92,41 @@ pub struct Facts {
     pub levels: ::prost::alloc::vec::Vec<Level>,
     #[prost(message, repeated, tag = "10")]
     pub costs: ::prost::alloc::vec::Vec<Cost>,
+    /// A later record replaces an earlier one with the same process and number.
+    #[prost(message, repeated, tag = "11")]
+    pub devices: ::prost::alloc::vec::Vec<Device>,
+    #[prost(message, repeated, tag = "12")]
+    pub addenda: ::prost::alloc::vec::Vec<Addendum>,
+}
+/// An accelerator that a process uses.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Device {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    /// As the vendor's tools number it on the host.
+    #[prost(uint32, tag = "2")]
+    pub number: u32,
+    /// These are empty or 0 where the driver does not tell.
+    #[prost(string, tag = "3")]
+    pub model: ::prost::alloc::string::String,
+    #[prost(string, tag = "4")]
+    pub bus_id: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "5")]
+    pub memory_bytes: u64,
+    #[prost(string, tag = "6")]
+    pub driver: ::prost::alloc::string::String,
+}
+/// More for one of the totals of a row that was written before.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Addendum {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub row_start_ns: u64,
+    #[prost(string, tag = "3")]
+    pub total: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "4")]
+    pub amount: u64,
 }
 /// How much of one sort of memory a process holds. It stands until the next of that sort.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -489,6 +539,8 @@ pub mod loss {
         FtraceFull = 9,
         /// The count is of waits on semaphores that had no stack to tell a lock from a queue.
         WaitUnjudged = 10,
+        /// The count is of a device's records that the vendor, the bridge or the ring had no room for.
+        DeviceDropped = 11,
     }
     impl Cause {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -508,6 +560,7 @@ pub mod loss {
                 Self::ReturnMissed => "CAUSE_RETURN_MISSED",
                 Self::FtraceFull => "CAUSE_FTRACE_FULL",
                 Self::WaitUnjudged => "CAUSE_WAIT_UNJUDGED",
+                Self::DeviceDropped => "CAUSE_DEVICE_DROPPED",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -524,6 +577,7 @@ pub mod loss {
                 "CAUSE_RETURN_MISSED" => Some(Self::ReturnMissed),
                 "CAUSE_FTRACE_FULL" => Some(Self::FtraceFull),
                 "CAUSE_WAIT_UNJUDGED" => Some(Self::WaitUnjudged),
+                "CAUSE_DEVICE_DROPPED" => Some(Self::DeviceDropped),
                 _ => None,
             }
         }
@@ -785,6 +839,7 @@ pub enum Role {
     Io = 15,
     Paging = 16,
     Api = 17,
+    /// These two ran on a device, and belong to no thread. So did a collective that belongs to none.
     Kernel = 18,
     Copy = 19,
 }

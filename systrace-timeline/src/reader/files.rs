@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::OpenError;
-use crate::segment::{self, Chunks, EVENTS, Fault, LEDGER};
+use crate::segment::{self, Chunks, EVENTS, Fault, IMPORT, LEDGER};
 
 /// A segment as long as it was when it was found.
 #[derive(Clone, Debug)]
@@ -35,13 +35,13 @@ pub struct JobFiles {
 pub fn find_jobs(path: &Path) -> Result<Vec<JobFiles>, OpenError> {
     let this = list_job(path)?;
     if !this.is_empty() {
-        return Ok(vec![this]);
+        return with_imports(this);
     }
     let (mut jobs, mut refusal) = (Vec::new(), None);
     for folder in folders(path)? {
         match list_job(&folder) {
             Ok(job) if job.is_empty() => {}
-            Ok(job) => jobs.push(job),
+            Ok(job) => jobs.extend(with_imports(job)?),
             // It may be `lost+found`, or another user's recording beside ours.
             Err(error) => refusal = Some(error),
         }
@@ -53,6 +53,15 @@ pub fn find_jobs(path: &Path) -> Result<Vec<JobFiles>, OpenError> {
     }
 }
 
+fn with_imports(job: JobFiles) -> Result<Vec<JobFiles>, OpenError> {
+    let imports = folders(&job.folder)?.into_iter().filter(|path| is_named(path, IMPORT));
+    [Ok(job)].into_iter().chain(imports.map(|folder| list_job(&folder))).collect()
+}
+
+fn is_named(path: &Path, start: &str) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
+}
+
 impl JobFiles {
     fn is_empty(&self) -> bool {
         self.ledger.is_empty() && self.streams.is_empty()
@@ -61,9 +70,7 @@ impl JobFiles {
 
 /// Measures the events before the ledger, which is written first and so covers them all.
 fn list_job(folder: &Path) -> Result<JobFiles, OpenError> {
-    let is_stream = |path: &PathBuf| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pid-"))
-    };
+    let is_stream = |path: &PathBuf| is_named(path, "pid-");
     let mut named: Vec<_> = folders(folder)?.into_iter().filter(is_stream).collect();
     // A process that turns out to be a rank moves to its own stream from that of an older one.
     named.sort_by_cached_key(|path| lead_of(path));

@@ -7,16 +7,17 @@ use std::{
 };
 
 use super::{
-    Stream,
+    Imported, Stream,
     files::{JobFiles, SegmentFile},
     hindsight::demote_helpers,
     line_up::line_up,
 };
 use crate::{
     Column,
+    device::ACTIVITY,
     proto::{
-        Change, Chunk, ClockSnapshot, CollectorStatus, Cost, FileTotal, LedgerRow, Level, Loss,
-        Process, change::Mode, collector_status::State, loss::Cause, process::Part,
+        Change, Chunk, ClockSnapshot, CollectorStatus, Cost, Device, FileTotal, Import, LedgerRow,
+        Level, Loss, Process, change::Mode, collector_status::State, loss::Cause, process::Part,
     },
     segment::{Fault, PRUNED},
 };
@@ -60,6 +61,12 @@ pub struct Job {
     pub cost: Cost,
     /// The events, in one stream for each rank and one for each launcher.
     pub streams: Vec<Stream>,
+    /// By process id and number.
+    pub devices: BTreeMap<(u32, u32), Device>,
+    /// The vendors' traces that are among its streams, oldest first.
+    pub imports: Vec<Imported>,
+    /// If no daemon had a part in it: the trace that it began as.
+    pub import: Option<Import>,
     has_header: bool,
 }
 
@@ -113,6 +120,17 @@ impl Job {
         let mut states =
             self.statuses_of(process.id).filter(|it| it.collector == collector).peekable();
         states.peek().is_some() && states.all(|status| status.state() == State::Attached)
+    }
+
+    /// Whether the bridge or an import may show a process's kernels.
+    pub fn times_kernels(&self, process: u32) -> bool {
+        let is_bridged = |it: &CollectorStatus| it.process == process && it.collector == ACTIVITY;
+        self.statuses_of(process).any(is_bridged) || self.import_of(process).is_some()
+    }
+
+    /// Those that telemetry has seen a process use.
+    pub fn devices_of(&self, process: u32) -> impl Iterator<Item = &Device> {
+        self.devices.range((process, 0)..=(process, u32::MAX)).map(|(_, device)| device)
     }
 
     /// What the probes have taken of a CPU, by the guard's estimate.
@@ -221,7 +239,7 @@ impl Job {
 
     pub(crate) fn absorb(&mut self, chunk: Chunk) {
         if let Some(header) = chunk.header {
-            self.labels = header.labels;
+            (self.labels, self.import) = (header.labels, header.import);
             (self.host, self.origin, self.has_header) =
                 (header.host, header.origin.unwrap_or_default(), true);
         }
@@ -263,6 +281,15 @@ impl Job {
         for row in facts.rows.into_iter().filter(|row| row.start_ns <= row.end_ns) {
             self.ledgers.entry(row.process).or_default().push(row);
         }
+        self.devices.extend(facts.devices.into_iter().map(|it| ((it.process, it.number), it)));
+        for more in facts.addenda {
+            let rows = self.ledgers.get_mut(&more.process).into_iter().flatten().rev();
+            let mut recent = rows.take_while(|row| row.start_ns >= more.row_start_ns);
+            if let Some(row) = recent.find(|row| row.start_ns == more.row_start_ns) {
+                let total = row.totals.entry(more.total).or_default();
+                *total = total.saturating_add(more.amount);
+            }
+        }
     }
 
     fn order_changes(&mut self) {
@@ -286,7 +313,8 @@ impl Job {
                 groups.entry((&rank.job, rank.restarts)).or_default().push(rows.as_mut_slice());
             }
         }
-        groups.into_values().for_each(line_up);
+        // A profiler has numbered its steps itself.
+        groups.into_values().filter(|_| self.import.is_none()).for_each(line_up);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod files;
 mod hindsight;
+mod imports;
 mod job;
 mod line_up;
 mod recent;
@@ -14,6 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub use imports::Imported;
 pub use job::Job;
 pub use sequences::{SEQUENCE_NUMBERS, Sequences};
 pub use stream::Stream;
@@ -75,6 +77,7 @@ impl Recording {
                 first.unwrap_or_else(|| "no folder was named".into()),
             ));
         }
+        recording.jobs = imports::join(recording.jobs);
         recording.jobs.sort_by_key(|job| job.origin.realtime_ns);
         Ok(recording)
     }

@@ -7,7 +7,7 @@ use super::{
     files::{SegmentFile, lead_of},
 };
 use crate::{
-    End, Event,
+    End, Event, Kind,
     codec::{Decoder, Malformed},
     proto::{Chunk, loss::Cause},
     segment::Fault,
@@ -17,6 +17,15 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Stream {
     segments: Vec<SegmentFile>,
+    graft: Option<Graft>,
+}
+
+/// Where the events of an import belong in the job that it has joined.
+#[derive(Clone, Copy, Debug)]
+struct Graft {
+    process: u32,
+    lead: u32,
+    shift_ns: u64,
 }
 
 /// What the chunks of one segment leave in flight.
@@ -43,7 +52,16 @@ impl Stream {
                 Err(fault) => damage.push(segment.describe(&fault)),
             }
         }
-        Self { segments }
+        Self { segments, graft: None }
+    }
+
+    pub(super) fn grafted(self, process: u32, lead: u32, shift_ns: u64) -> Self {
+        Self { graft: Some(Graft { process, lead, shift_ns }), ..self }
+    }
+
+    /// Whether it is a vendor's trace.
+    pub fn is_imported(&self) -> bool {
+        self.graft.is_some()
     }
 
     /// Its size on disk.
@@ -64,7 +82,8 @@ impl Stream {
 
     /// The id of the process whose folder it is in.
     pub fn lead(&self) -> Option<u32> {
-        lead_of(self.segments.first()?.path.parent()?)
+        let own = || lead_of(self.segments.first()?.path.parent()?);
+        self.graft.map(|graft| graft.lead).or_else(own)
     }
 
     /// Like [`Self::read`], but only the segments that were being written during `times`.
@@ -75,6 +94,11 @@ impl Stream {
         damage: &mut Vec<String>,
         mut visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
     ) -> Result<(), E> {
+        let times = if self.is_imported() { 0..u64::MAX } else { times };
+        let mut visit = |mut events: Vec<Event>, bytes| {
+            self.graft.iter().for_each(|graft| events.iter_mut().for_each(|it| graft.apply(it)));
+            visit(events, bytes)
+        };
         let begun_before = |time_ns: u64| {
             self.segments.partition_point(|segment| {
                 let first = segment.open().and_then(|mut chunks| chunks.next());
@@ -109,6 +133,17 @@ impl Stream {
             End::Lost
         };
         visit(spans.into_values().map(|span| span.ended(end, None)).collect(), 0)
+    }
+}
+
+impl Graft {
+    fn apply(&self, event: &mut Event) {
+        // A trace can begin before the boot only if its clock is wrong.
+        let shifted = |time_ns: u64| time_ns.saturating_add_signed(self.shift_ns.cast_signed());
+        (event.process, event.start_ns) = (self.process, shifted(event.start_ns));
+        if let Kind::Span { end_ns: Some(end_ns), .. } = &mut event.kind {
+            *end_ns = shifted(*end_ns);
+        }
     }
 }
 

@@ -329,8 +329,20 @@ impl Writer {
 }
 
 fn append(facts: &mut Facts, more: Facts) {
-    let Facts { clocks, processes, threads, statuses, losses, rows, changes, files, levels, costs } =
-        more;
+    let Facts {
+        clocks,
+        processes,
+        threads,
+        statuses,
+        losses,
+        rows,
+        changes,
+        files,
+        levels,
+        costs,
+        devices,
+        addenda,
+    } = more;
     facts.clocks.extend(clocks);
     facts.processes.extend(processes);
     facts.threads.extend(threads);
@@ -341,6 +353,8 @@ fn append(facts: &mut Facts, more: Facts) {
     facts.files.extend(files);
     facts.levels.extend(levels);
     facts.costs.extend(costs);
+    facts.devices.extend(devices);
+    facts.addenda.extend(addenda);
 }
 
 /// Adds `loss` to the one of its sort, so that a lasting fault takes no growing memory.

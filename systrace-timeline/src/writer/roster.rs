@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use crate::proto::{CollectorStatus, Facts, Process, Thread};
+use crate::proto::{CollectorStatus, Device, Facts, Process, Thread};
 
 #[derive(Default)]
 pub struct Roster {
     processes: BTreeMap<u32, Process>,
     threads: BTreeMap<(u32, u32), Thread>,
     statuses: BTreeMap<(u32, String, String), CollectorStatus>,
+    devices: BTreeMap<(u32, u32), Device>,
 }
 
 impl Roster {
@@ -18,6 +19,9 @@ impl Roster {
         }
         for thread in &facts.threads {
             self.threads.insert((thread.process, thread.tid), thread.clone());
+        }
+        for device in &facts.devices {
+            self.devices.insert((device.process, device.number), device.clone());
         }
         for status in &facts.statuses {
             let key = (status.process, status.collector.clone(), status.subject.clone());
@@ -41,6 +45,7 @@ impl Roster {
         if needed.len() != self.processes.len() {
             self.processes.retain(|id, _| needed.contains(id));
             self.threads.retain(|(id, _), _| needed.contains(id));
+            self.devices.retain(|(id, _), _| needed.contains(id));
             self.statuses.retain(|(id, ..), _| *id == 0 || needed.contains(id));
         }
     }
@@ -56,6 +61,7 @@ impl Roster {
             .statuses
             .retain(|status| status.process != 0 && !self.processes.contains_key(&status.process));
         facts.statuses.extend(self.statuses.values().cloned());
+        facts.devices.extend(self.devices.values().cloned());
         facts
     }
 
@@ -78,6 +84,8 @@ impl Roster {
             files: select(&facts.files, |file| belongs(file.process)),
             levels: select(&facts.levels, |level| belongs(level.process)),
             costs: Vec::new(),
+            devices: select(&facts.devices, |device| belongs(device.process)),
+            addenda: select(&facts.addenda, |addendum| belongs(addendum.process)),
         }
     }
 }

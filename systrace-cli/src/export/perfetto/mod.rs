@@ -8,12 +8,14 @@ mod tracks;
 
 use std::{
     collections::HashMap,
+    hash::BuildHasher as _,
     io::{self, Write},
     ops::Range,
 };
 
+use foldhash::quality::FixedState;
 use systrace_timeline::{
-    End, Event, Job, Kind, Role, Stack, Value, arg,
+    End, Event, Imported, Job, Kind, Role, Stack, Value, arg,
     heap::{Grouping, Pool},
     proto::{Loss, Process},
 };
@@ -64,10 +66,12 @@ impl<'a, W: Write> Perfetto<'a, W> {
         row: Row,
         span: Range<u64>,
         label: Label<'_>,
+        flow_id: Option<u64>,
     ) -> io::Result<()> {
         let track_uuid = self.tracks.track(&mut self.packets, owner, row, Some(span.clone()))?;
         let edge = |r#type| TrackEvent { r#type, track_uuid, ..TrackEvent::default() };
-        self.packets.event(owner.0.unix_ns(span.start), edge(SLICE_BEGIN), Some(label))?;
+        let begin = TrackEvent { flow_id, ..edge(SLICE_BEGIN) };
+        self.packets.event(owner.0.unix_ns(span.start), begin, Some(label))?;
         if span.end != OPEN {
             self.packets.event(owner.0.unix_ns(span.end), edge(SLICE_END), None)?;
         }
@@ -136,6 +140,10 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         let Place { job, process, step } = place;
         let owner = (job, process);
         let row = match event.role() {
+            _ if event.is_on_device() => {
+                Row::Stream { device: event.number(arg::DEVICE), stream: event.number(arg::STREAM) }
+            }
+            _ if event.tid != 0 && event.arg(arg::IMPORTED).is_some() => Row::Imported(event.tid),
             Some(Role::Step) => Row::Beside(event.tid, "steps"),
             Some(Role::Collective) => Row::Beside(event.tid, "collectives"),
             Some(Role::OffCpu | Role::RunQueue) => Row::Beside(event.tid, "waits"),
@@ -178,7 +186,8 @@ impl<W: Write> Sink for Perfetto<'_, W> {
                 let open_until_ns = if ends_last { OPEN } else { job.end_ns.max(event.start_ns) };
                 match end_ns.or((end == End::Open).then_some(open_until_ns)) {
                     Some(end_ns) => {
-                        return self.slice(owner, row, event.start_ns..end_ns, label(category));
+                        let (span, flow_id) = (event.start_ns..end_ns, flow_id(owner, event));
+                        return self.slice(owner, row, span, label(category), flow_id);
                     }
                     // Any length would be invented, and none at all would look like a hang.
                     None => category,
@@ -221,8 +230,17 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         let label =
             Label { name: "events lost", category: "loss", annotations, stacks: Vec::new() };
         let span = loss.start_ns..loss.end_ns.max(loss.start_ns);
-        self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label)
+        self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label, None)
     }
+}
+
+/// Perfetto draws an arrow from each slice to the next that has the same.
+fn flow_id((job, process): (&Job, &Process), event: &Event) -> Option<u64> {
+    let correlation = event.number(arg::CORRELATION)?;
+    // Each run of a profiler may count anew.
+    let is_its = |it: &Imported| it.process == process.id && it.times.contains(&event.start_ns);
+    let import = event.arg(arg::IMPORTED).and_then(|_| job.imports.iter().position(is_its));
+    Some(FixedState::default().hash_one((process_key(job, process), import, correlation)))
 }
 
 fn stacks(event: &Event) -> Vec<(&str, &Stack)> {

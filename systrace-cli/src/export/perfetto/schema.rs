@@ -109,6 +109,8 @@ pub struct TrackEvent {
     pub track_uuid: u64,
     #[prost(double, optional, tag = "44")]
     pub double_counter_value: Option<f64>,
+    #[prost(fixed64, optional, tag = "47")]
+    pub flow_id: Option<u64>,
 }
 
 #[derive(Message)]

@@ -38,6 +38,13 @@ pub enum Row {
     Kernel(u32),
     /// And of tasks that are not the job's, on one CPU.
     Cpu(u64),
+    /// What a vendor's trace has of a thread.
+    Imported(u32),
+    /// A device's work.
+    Stream {
+        device: Option<u64>,
+        stream: Option<u64>,
+    },
     Counter {
         name: Arc<str>,
         unit: Arc<str>,
@@ -66,7 +73,8 @@ impl Tracks {
         span: Option<Range<u64>>,
     ) -> io::Result<u64> {
         let key = (process_key(job, process), row);
-        let nesting = if let Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) = key.1 {
+        let nesting = if let Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) | Row::Imported(_) = key.1
+        {
             Nesting::Nested
         } else {
             Nesting::Flat
@@ -86,16 +94,22 @@ impl Tracks {
         let uuid = match &key.1 {
             Row::Shared(name) => packets.track(child(group, name))?,
             Row::Cpu(cpu) => packets.track(child(group, &format!("CPU {cpu}")))?,
+            Row::Stream { device, stream } => {
+                let device = device.map(|number| format!(" {number}")).unwrap_or_default();
+                let stream = stream.map(|number| format!(" stream {number}")).unwrap_or_default();
+                packets.track(child(group, &format!("Device{device}{stream}")))?
+            }
             Row::Counter { name, unit } => {
                 let counter = Some(CounterDescriptor { unit_name: unit.to_string() });
                 packets.track(TrackDescriptor { counter, ..child(group, name) })?
             }
             &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?.0,
-            &Row::Calls(tid) | &Row::Beside(tid, _) | &Row::Kernel(tid) => {
+            &Row::Calls(tid) | &Row::Beside(tid, _) | &Row::Kernel(tid) | &Row::Imported(tid) => {
                 let (thread, _) = self.thread(packets, job, process, tid)?;
                 let what = match key.1 {
                     Row::Beside(_, what) => what,
                     Row::Kernel(_) => "kernel",
+                    Row::Imported(_) => "imported",
                     _ => "overlapping",
                 };
                 packets

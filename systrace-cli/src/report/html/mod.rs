@@ -15,7 +15,7 @@ use systrace_timeline::{
     proto::LedgerRow,
 };
 
-use super::{RankReport, Report};
+use super::{RankReport, Report, device::Devices};
 use crate::{json_name, output::write_whole};
 
 /// Nothing is fetched, even if text from the job were to get past the escaping.
@@ -72,6 +72,8 @@ fn training(report: &Report, recording: &Recording, index: usize, verdict: &Verd
         (heat_map::draw(job, &report.scope, verdict, &ranks))
         (bars::draw(verdict, &ranks))
         (curves::draw(job, &report.scope, &ranks))
+        @let devices = Devices(&ranks).to_string();
+        @if !devices.is_empty() { section.devices { h2 { "Devices" } pre { (devices.trim_start_matches('\n')) } } }
     }
 }
 

@@ -7,7 +7,7 @@ use systrace_timeline::{
 };
 
 use super::{Shared, Traced};
-use crate::control::Usage;
+use crate::{catalog::ACTIVITY, control::Usage};
 
 impl Traced {
     /// Adds to `usages` what `counters` add.
@@ -25,6 +25,7 @@ impl Traced {
 
     /// Records what `counters` add. All events from before they were read must be handled.
     pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
+        self.count_lost_activity(counters, read_ns, shared);
         self.notice_drops(counters.drops as u32, read_ns, shared);
         let Some(blind) = self.blind.clone().filter(|_| counters.drops > self.counted.drops) else {
             return;
@@ -64,6 +65,24 @@ impl Traced {
             if !self.has_exited() {
                 self.adopt_threads(shared);
             }
+        }
+    }
+
+    /// The bridge's records give way to the threads' own, so their loss blinds nothing else.
+    fn count_lost_activity(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
+        let Ok(number) = shared.catalog.number_of(ACTIVITY) else { return };
+        let before = std::mem::replace(&mut self.counted.lost[number], counters.lost[number]);
+        let count = u64::from(counters.lost[number].wrapping_sub(before));
+        if count > 0 {
+            shared.lost += count;
+            shared.outbox.loss(Loss {
+                process: self.process.id,
+                collector: ACTIVITY.into(),
+                cause: Cause::DeviceDropped.into(),
+                count,
+                start_ns: self.seen_until_ns.min(read_ns),
+                end_ns: read_ns,
+            });
         }
     }
 

@@ -247,12 +247,13 @@ impl Traced {
         in_flight.spans
     }
 
-    fn record_rows(&self, rows: Vec<LedgerRow>, shared: &mut Shared) {
+    fn record_rows(&mut self, rows: Vec<LedgerRow>, shared: &mut Shared) {
         let leads = self.process.lead == self.process.id;
         shared
             .writer
             .facts()
             .rows
             .extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
+        shared.writer.facts().addenda.extend(self.ledger.take_addenda());
     }
 }

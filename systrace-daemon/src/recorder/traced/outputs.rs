@@ -3,19 +3,22 @@
 use std::ops::Range;
 
 use systrace_timeline::{
-    Role, SEQUENCE_NUMBERS,
+    Printable, Role, SEQUENCE_NUMBERS,
     proto::{Loss, Thread, collector_status::State, process::Part},
 };
 
 use super::{Shared, Traced};
 use crate::{
-    catalog::{COLLECTIVES, Pattern},
+    catalog::{ACTIVITY, COLLECTIVES, Pattern},
     collectors::Output,
     tracker::{Activity, status},
 };
 
 const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
     communicators were made unseen or events were lost";
+
+const BRIDGED: &str = "what devices did from some point on";
+const RESUMED: &str = "the bridge did not record for a while";
 
 impl Traced {
     pub(super) fn record_outputs(&mut self, shared: &mut Shared) {
@@ -41,6 +44,28 @@ impl Traced {
                     shared.outbox.event(event, stack, &mut shared.writer)
                 }
                 Output::Aside(event, None) => shared.writer.event(event),
+                Output::OnDevice(work) => {
+                    self.ledger.ran_on_device(&work);
+                    shared.writer.event(work);
+                }
+                Output::Hindered(reason) => {
+                    let outcome = if reason.is_empty() {
+                        (State::Attached, RESUMED.into())
+                    } else {
+                        log::warn!(
+                            "the bridge in process {} does not record: {}",
+                            self.process.pid,
+                            Printable(&reason)
+                        );
+                        (State::Broken, reason)
+                    };
+                    shared.writer.facts().statuses.push(status(
+                        self.process.id,
+                        ACTIVITY,
+                        BRIDGED,
+                        outcome,
+                    ));
+                }
                 Output::Claim(span) => self.ledger.ended(&span),
                 Output::RankTotal { name, amount, time_ns }
                     if self.process.part() == Part::Worker =>

@@ -1,12 +1,15 @@
 //! Slowdowns: a column of the ledger that is too large on the rank that holds up the step.
 
 mod case;
+mod device;
+mod kernels;
 mod rules;
 mod spell;
 mod suspicion;
 mod table;
 mod waiting;
 
+pub use self::device::find_in_imports;
 use self::{
     case::{Case, Explanation},
     rules::{RULES, Rule},
@@ -49,7 +52,10 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
                 |it: &Finding| !findings[first..].iter().any(|known| has_counted(known, it));
             findings.extend(found.filter(is_new));
         }
-        findings.extend(waiting::slow_device(cohort, &table));
+        let is_timed = device::is_timed(&table.steps);
+        verdict.checked.extend(is_timed.then_some(Cause::Device));
+        let by_kernels = is_timed.then(|| device::slow_kernels(cohort, &table)).flatten();
+        findings.extend(by_kernels.or_else(|| waiting::slow_device(cohort, &table)));
         let explained_ms = findings[first..].iter().map(|it| it.lost_ms_per_step).sum();
         findings.extend(waiting::longer_waits(cohort, &table, explained_ms));
         verdict.unseen.extend(rare_stalls(&table).filter(|_| findings.len() == first));

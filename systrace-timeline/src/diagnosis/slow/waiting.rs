@@ -3,6 +3,7 @@
 use super::{
     BAR,
     case::{Case, Explanation},
+    device,
     spell::{Loss, Rhythm, Spell, mean},
     suspicion::Against,
     table::{Step, Table, Times},
@@ -84,18 +85,19 @@ pub fn slow_device(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
     let spell = Spell::find(&losses, BAR, Rhythm::Steady)?;
     let has_part = |step: &Step<'_>, rank, lost_ms: f64| late_ms(step, rank) >= Some(lost_ms / 2.0);
     let suspicion = table.blame(Against::Peers, spell, lost_ms, has_part, has_part);
-    let explanation = Explanation {
+    let mut explanation = Explanation {
         cause: Cause::Device,
         evidence: vec![
             "it is the last to ask for the collective, and spends the difference waiting for its \
              own device"
                 .into(),
-            "device timing is needed to tell slower kernels from more of them".into(),
         ],
         advice: "compare that device's clocks, temperature and batch sizes with the others'".into(),
         ..Explanation::default()
     };
-    Some(word(&Case { cohort, table, suspicion: &suspicion, slow: Vec::new() }, explanation))
+    let case = Case { cohort, table, suspicion: &suspicion, slow: Vec::new() };
+    device::explain_lateness(&case, &mut explanation);
+    Some(word(&case, explanation))
 }
 
 /// Even the slowest rank waits longer than it did, by more than what is `explained_ms` can cause.
@@ -108,6 +110,11 @@ pub fn longer_waits(cohort: &Cohort<'_>, table: &Table<'_>, explained_ms: f64) -
     let mut suspicion = table.against_past(&waited, bar, Rhythm::Steady)?;
     (suspicion.spell.lost_ms > 2.0 * explained_ms).then_some(())?;
     (suspicion.culprits, suspicion.shape) = (Vec::new(), Shape::Everyone);
+    let case = Case { cohort, table, suspicion: &suspicion, slow: Vec::new() };
+    let cleared = match device::explain_longer_waits(&case) {
+        Some(Ok(explanation)) => return Some(word(&case, explanation)),
+        other => other.and_then(Result::err),
+    };
 
     let mut evidence =
         vec!["every rank here waits longer than before, and none for another".into()];
@@ -116,11 +123,13 @@ pub fn longer_waits(cohort: &Cohort<'_>, table: &Table<'_>, explained_ms: f64) -
         evidence.push(format!("{} of the job's ranks are not in this recording", cohort.absent()));
         advice.push("record the other nodes");
     }
-    if on_device {
+    if let Some(sentence) = cleared {
+        evidence.push(sentence);
+    } else if on_device {
         evidence.push("device timing is needed to tell a slow device from a slow network".into());
         advice.push("take a device profile of a few steps");
     }
     advice.push("check the network");
     let explanation = Explanation { evidence, advice: advice.join(", or "), ..Default::default() };
-    Some(word(&Case { cohort, table, suspicion: &suspicion, slow: Vec::new() }, explanation))
+    Some(word(&case, explanation))
 }

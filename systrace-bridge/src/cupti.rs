@@ -1,0 +1,260 @@
+//! NVIDIA: CUPTI's activity records. The driver loads what `CUDA_INJECTION64_PATH` names.
+
+use std::{
+    ffi::{c_char, c_void},
+    ptr,
+    sync::OnceLock,
+};
+
+use systrace_common::activity::{Record, Sort};
+
+use crate::{
+    TAKEN, Vendor,
+    foreign::{self, check, contained, functions},
+    outbox::{self, Inbox},
+    worker,
+};
+
+const MEMCPY: u32 = 1;
+const MEMSET: u32 = 2;
+const DRIVER: u32 = 4;
+const RUNTIME: u32 = 5;
+const CONCURRENT_KERNEL: u32 = 10;
+const MEMCPY2: u32 = 22;
+const KINDS: [u32; 4] = [CONCURRENT_KERNEL, MEMCPY, MEMCPY2, MEMSET];
+const DOMAIN_DRIVER_API: u32 = 1;
+const DOMAIN_RUNTIME_API: u32 = 2;
+const MULTIPLE_SUBSCRIBERS: i32 = 39;
+const FLUSH_FORCED: u32 = 1;
+/// Beyond the number of the last function of either API.
+const CALLBACK_IDS: u32 = 2048;
+
+type Request = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+type Complete = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
+type Callback = extern "C" fn(*mut c_void, u32, u32, *const c_void);
+
+functions!(Api {
+    subscribe = c"cuptiSubscribe"(*mut *mut c_void, Callback, *mut c_void);
+    unsubscribe = c"cuptiUnsubscribe"(*mut c_void);
+    register = c"cuptiActivityRegisterCallbacks"(Request, Complete);
+    enable = c"cuptiActivityEnable"(u32);
+    disable = c"cuptiActivityDisable"(u32);
+    switch_driver_call = c"cuptiActivityEnableDriverApi"(u32, u8);
+    switch_runtime_call = c"cuptiActivityEnableRuntimeApi"(u32, u8);
+    flush = c"cuptiActivityFlushAll"(u32);
+    next = c"cuptiActivityGetNextRecord"(*mut u8, usize, *mut *const u32);
+    dropped = c"cuptiActivityGetNumDroppedRecords"(*mut c_void, u32, *mut usize);
+    call_name = c"cuptiGetCallbackName"(u32, u32, *mut *const c_char);
+    time = c"cuptiGetTimestamp"(*mut u64);
+});
+
+static API: OnceLock<Result<Api, String>> = OnceLock::new();
+
+/// The start of `CUpti_ActivityKernel`, which its versions have in common.
+#[repr(C)]
+struct Kernel {
+    _kind: [u32; 4],
+    start: u64,
+    end: u64,
+    _completed: u64,
+    device: u32,
+    _context: u32,
+    stream: u32,
+    _sizes: [u32; 10],
+    correlation: u32,
+    _grid: u64,
+    name: *const c_char,
+}
+
+/// The start of `CUpti_ActivityMemcpy`, `CUpti_ActivityMemset` and `CUpti_ActivityMemcpyPtoP`.
+#[repr(C)]
+struct Transfer {
+    _kind: u32,
+    direction: u8,
+    bytes: u64,
+    start: u64,
+    end: u64,
+    device: u32,
+    _context: u32,
+    stream: u32,
+    correlation: u32,
+}
+
+/// In the last of those, other fields come before the correlation.
+#[repr(C)]
+struct PeerTransfer {
+    _same: [u64; 5],
+    _places: [u32; 5],
+    correlation: u32,
+}
+
+/// `CUpti_ActivityAPI`.
+#[repr(C)]
+struct Call {
+    _kind: u32,
+    id: u32,
+    start: u64,
+    end: u64,
+    _process: u32,
+    thread: u32,
+    correlation: u32,
+}
+
+struct Cupti;
+
+#[unsafe(no_mangle)]
+extern "C" fn InitializeInjection() -> i32 {
+    contained(|| worker::spawn(Cupti));
+    1
+}
+
+fn api() -> Result<&'static Api, String> {
+    let load = || {
+        let library = foreign::library(&[c"libcupti.so.13", c"libcupti.so.12", c"libcupti.so"]);
+        Api::find(library.ok_or("the job cannot load libcupti.so. Add it to LD_LIBRARY_PATH")?)
+    };
+    API.get_or_init(load).as_ref().map_err(Clone::clone)
+}
+
+impl Api {
+    /// Profilers subscribe to keep each other out. The bridge lets go at once, so that one which
+    /// comes later is not refused.
+    fn check_that_it_is_free(&self) -> Result<(), String> {
+        extern "C" fn ignore(_: *mut c_void, _: u32, _: u32, _: *const c_void) {}
+        let mut handle = ptr::null_mut();
+        // SAFETY: the handle is given back only if there is one.
+        unsafe {
+            match (self.subscribe)(&raw mut handle, ignore, ptr::null_mut()) {
+                0 => check("cuptiUnsubscribe", (self.unsubscribe)(handle)),
+                MULTIPLE_SUBSCRIBERS => Err(TAKEN.into()),
+                status => check("cuptiSubscribe", status),
+            }
+        }
+    }
+
+    /// Without the version that CUPTI puts at its end.
+    fn name_of(&self, domain: u32, id: u32) -> &'static [u8] {
+        let mut name = ptr::null();
+        // SAFETY: it writes a static string, or nothing.
+        let name = unsafe {
+            (self.call_name)(domain, id, &raw mut name);
+            foreign::bytes(name)
+        };
+        &name[..name.windows(2).position(|pair| pair == b"_v").unwrap_or(name.len())]
+    }
+
+    /// Most calls are not launches, and each record costs the thread that makes it.
+    fn switch_launches(&self, is_on: bool) {
+        let apis = [
+            (DOMAIN_DRIVER_API, self.switch_driver_call),
+            (DOMAIN_RUNTIME_API, self.switch_runtime_call),
+        ];
+        for (domain, switch) in apis {
+            for id in (1..CALLBACK_IDS).filter(|&id| crate::launches(self.name_of(domain, id))) {
+                // SAFETY: it takes plain numbers.
+                unsafe { switch(id, is_on.into()) };
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `record` is one of CUPTI's.
+    unsafe fn add(&self, record: *const u32, shift_ns: u64, inbox: &mut Inbox) {
+        // SAFETY: its kind tells its type.
+        let (record, name) = unsafe {
+            match *record {
+                CONCURRENT_KERNEL => {
+                    let it = &*record.cast::<Kernel>();
+                    let work = crate::work(Sort::KERNEL, it.start..it.end, it.device, it.stream);
+                    (Record { correlation: it.correlation.into(), ..work }, foreign::bytes(it.name))
+                }
+                kind @ (MEMCPY | MEMCPY2 | MEMSET) => {
+                    let it = &*record.cast::<Transfer>();
+                    let correlation = match kind {
+                        MEMCPY2 => (*record.cast::<PeerTransfer>()).correlation,
+                        _ => it.correlation,
+                    };
+                    let name = match (kind, it.direction) {
+                        (MEMSET, _) => crate::FILL,
+                        (_, 1 | 3) => crate::HOST_TO_DEVICE,
+                        (_, 2 | 4) => crate::DEVICE_TO_HOST,
+                        (_, 5..=8 | 10) => crate::DEVICE_TO_DEVICE,
+                        _ => crate::COPY,
+                    };
+                    let work = crate::work(Sort::COPY, it.start..it.end, it.device, it.stream);
+                    (Record { correlation: correlation.into(), bytes: it.bytes, ..work }, name)
+                }
+                kind @ (DRIVER | RUNTIME) => {
+                    let it = &*record.cast::<Call>();
+                    let domain =
+                        if kind == DRIVER { DOMAIN_DRIVER_API } else { DOMAIN_RUNTIME_API };
+                    let launch = crate::launch(it.start..it.end, it.thread, it.correlation.into());
+                    (launch, self.name_of(domain, it.id))
+                }
+                _ => return,
+            }
+        };
+        inbox.add(record, name, shift_ns);
+    }
+}
+
+unsafe extern "C" fn take(
+    context: *mut c_void,
+    stream: u32,
+    buffer: *mut u8,
+    _: usize,
+    length: usize,
+) {
+    contained(|| {
+        let Ok(api) = api() else { return };
+        let shift_ns = foreign::shift_ns(|| {
+            let mut now_ns = 0;
+            // SAFETY: it only writes `now_ns`.
+            unsafe { (api.time)(&raw mut now_ns) };
+            now_ns
+        });
+        let mut dropped = 0;
+        // SAFETY: these are the arguments of CUPTI's callback.
+        unsafe {
+            foreign::take_buffer(buffer, length, api.next, |record| {
+                outbox::deliver(|inbox| api.add(record, shift_ns, inbox));
+            });
+            (api.dropped)(context, stream, &raw mut dropped);
+        }
+        outbox::deliver(|inbox| inbox.dropped += dropped as u64);
+    });
+}
+
+impl Vendor for Cupti {
+    fn start(&mut self) -> Result<(), String> {
+        let api = api()?;
+        api.check_that_it_is_free()?;
+        // SAFETY: the callbacks have the header's signatures, and the rest takes plain numbers.
+        let started = unsafe {
+            check("cuptiActivityRegisterCallbacks", (api.register)(foreign::lend_buffer, take))?;
+            KINDS.into_iter().try_for_each(|kind| check("cuptiActivityEnable", (api.enable)(kind)))
+        };
+        started.map(|()| api.switch_launches(true)).inspect_err(|_| self.stop())
+    }
+
+    fn flush(&mut self) -> Result<(), String> {
+        let api = api()?;
+        api.check_that_it_is_free()?;
+        // SAFETY: it takes a plain number.
+        check("cuptiActivityFlushAll", unsafe { (api.flush)(0) }).inspect_err(|_| self.stop())
+    }
+
+    fn stop(&mut self) {
+        // What is enabled is then the other profiler's.
+        let Some(api) = api().ok().filter(|api| api.check_that_it_is_free().is_ok()) else {
+            return;
+        };
+        api.switch_launches(false);
+        // SAFETY: these take plain numbers.
+        unsafe {
+            KINDS.into_iter().for_each(|kind| _ = (api.disable)(kind));
+            (api.flush)(FLUSH_FORCED);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The bridge's thread, which follows the daemon's wishes.
+
+use std::{
+    mem::MaybeUninit,
+    process, ptr,
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{Vendor, foreign::contained, outbox::Outbox, probe};
+
+const ROUND: Duration = Duration::from_millis(100);
+const REPETITION: Duration = Duration::from_secs(2);
+/// How long the job's exit can be held up by a round that is stuck in the vendor's library.
+const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
+
+/// The process that has the thread. A forked child has none, and its locks may be held for ever.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+static WORKER: Mutex<Option<Worker>> = Mutex::new(None);
+
+struct Worker {
+    vendor: Box<dyn Vendor>,
+    outbox: Outbox,
+    /// As of the last round.
+    listeners: u16,
+    is_recording: bool,
+    /// Why it does not record. It tries again only when the daemon asks anew.
+    hindrance: String,
+    repeated: Instant,
+}
+
+pub fn is_here() -> bool {
+    OWNER.load(Relaxed) == process::id()
+}
+
+/// Only the first vendor in a process gets the bridge.
+pub fn spawn(vendor: impl Vendor + 'static) {
+    if OWNER.compare_exchange(0, process::id(), Relaxed, Relaxed).is_err() {
+        return;
+    }
+    let worker = Worker {
+        vendor: Box::new(vendor),
+        outbox: Outbox::new(),
+        listeners: 0,
+        is_recording: false,
+        hindrance: String::new(),
+        repeated: Instant::now(),
+    };
+    if let Ok(mut slot) = WORKER.lock() {
+        *slot = Some(worker);
+    }
+    // It must not start a profiler in a process that is on its way out.
+    // SAFETY: the bridge is never unloaded.
+    unsafe { libc::atexit(finish) };
+    let work = || {
+        while WORKER.lock().is_ok_and(|mut slot| slot.as_mut().map(Worker::round).is_some()) {
+            thread::sleep(ROUND);
+        }
+    };
+    // The job's signals must go to its own threads, and a thread inherits its mask.
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let _ = thread::Builder::new().name("systrace-bridge".into()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+    }
+}
+
+/// Sends the last records, and ends the thread.
+pub extern "C" fn finish() {
+    contained(|| {
+        let began = Instant::now();
+        while is_here() && began.elapsed() < PATIENCE_AT_EXIT {
+            if let Ok(mut slot) = WORKER.try_lock() {
+                return slot.take().iter_mut().for_each(Worker::stop);
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+impl Worker {
+    fn round(&mut self) {
+        let listeners = probe::listeners();
+        let before = std::mem::replace(&mut self.listeners, listeners);
+        if listeners == 0 {
+            return self.stop();
+        }
+        let was_recording = self.is_recording;
+        let outcome = if was_recording {
+            Some(self.vendor.flush())
+        } else {
+            (listeners > before).then(|| self.start())
+        };
+        if let Some(outcome) = outcome {
+            (self.is_recording, self.hindrance) =
+                (outcome.is_ok(), outcome.err().unwrap_or_default());
+        }
+        let has_news = listeners != before || self.is_recording != was_recording;
+        if has_news || self.repeated.elapsed() >= REPETITION {
+            self.outbox.repeat_itself(&self.hindrance);
+            self.repeated = Instant::now();
+        }
+        self.outbox.send();
+    }
+
+    fn start(&mut self) -> Result<(), String> {
+        self.outbox.open();
+        self.vendor.start()?;
+        // Handlers run last to first, so this one runs before the vendor's library is torn down.
+        // SAFETY: as in `spawn`.
+        unsafe { libc::atexit(finish) };
+        Ok(())
+    }
+
+    fn stop(&mut self) {
+        if std::mem::take(&mut self.is_recording) {
+            self.vendor.stop();
+            self.outbox.send();
+        }
+        self.outbox.close();
+    }
+}

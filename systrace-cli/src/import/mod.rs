@@ -1,0 +1,176 @@
+//! `systrace import`: a vendor's trace becomes a recording, which readers join to the daemon's.
+//!
+//! A trace says what its times and numbers mean only further on, or in other files. So it is
+//! first read into a [`Spool`] on disk, and written from that.
+
+mod chrome;
+mod json;
+mod links;
+mod number;
+mod rocprof_csv;
+mod rocprof_json;
+mod spool;
+mod write;
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use flate2::bufread::MultiGzDecoder;
+use systrace_timeline::{Recording, proto::Process};
+
+use self::{json::Json, spool::Spool};
+
+const GZIP: [u8; 2] = [0x1f, 0x8b];
+const BOM: &[u8] = b"\xef\xbb\xbf";
+const FOREIGN: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
+    the JSON or CSV of rocprofv3, or msprof's trace_view.json";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The JSON of torch.profiler, the JSON or a CSV file of rocprofv3, or msprof's
+    /// trace_view.json, gzipped or not
+    file: PathBuf,
+    /// The daemon's --output to add it to, or a new folder
+    #[arg(long, short, value_name = "DIR")]
+    output: PathBuf,
+    /// The rank that it is of [default: what the trace says]
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
+}
+
+/// What a trace says of itself.
+#[derive(Default)]
+struct About {
+    tool: &'static str,
+    /// What is to be added to its times to get Unix time. `None` if they count from the boot.
+    base_ns: Option<u64>,
+    host: Option<String>,
+    pid: Option<u32>,
+    rank: Option<u32>,
+    world_size: Option<u32>,
+    /// For the user.
+    notes: Vec<String>,
+}
+
+/// Returns what to tell the user.
+pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
+    let missing: Vec<_> =
+        output.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists()).collect();
+    let attempt = || {
+        let unwritable = || {
+            format!(
+                "cannot write to {}. Give --output a writable folder with free space",
+                output.display()
+            )
+        };
+        fs::create_dir_all(output).with_context(unwritable)?;
+        let mut spool = Spool::new(output).with_context(unwritable)?;
+        let read =
+            read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()));
+        let spool = spool.finish().with_context(unwritable)?;
+        let mut about = read?;
+        ensure!(
+            !spool.is_empty(),
+            "cannot import {}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
+            file.display()
+        );
+        about.rank = rank.or(about.rank);
+        let written = write::write(spool, &about, file, output).with_context(unwritable)?;
+        anyhow::Ok((about, written))
+    };
+    let (about, written) =
+        attempt().inspect_err(|_| missing.iter().for_each(|it| drop(fs::remove_dir(it))))?;
+    let mut sentences = vec![format!(
+        "imported {} into {}",
+        written.counts,
+        output.join(&written.folder).display()
+    )];
+    sentences.extend(about.notes.iter().cloned().chain(written.notes));
+    sentences.extend(whereabouts(output, &written.folder, &about));
+    Ok(sentences)
+}
+
+fn read(path: &Path, spool: &mut Spool) -> Result<About> {
+    let mut input = open(path)?;
+    let start = loop {
+        let bytes = input.fill_buf().map_err(explain)?;
+        ensure!(
+            !bytes.is_empty(),
+            "it is empty. Wait for the profiler to finish, or copy it again"
+        );
+        match bytes.iter().position(|byte| !byte.is_ascii_whitespace()) {
+            Some(at) => break bytes[at],
+            None => {
+                let length = bytes.len();
+                input.consume(length);
+            }
+        }
+    };
+    if !matches!(start, b'{' | b'[') {
+        return rocprof_csv::read(path, input, spool);
+    }
+    let (mut json, mut trace, mut rocprof) = (Json::new(input), chrome::Trace::default(), None);
+    if start == b'[' {
+        trace.read_events(&mut json, spool)?;
+    } else {
+        json.each_member(|json, key| match key {
+            rocprof_json::KEY => rocprof_json::read(json, spool).map(|about| rocprof = Some(about)),
+            _ => trace.read_member(json, key, spool),
+        })?;
+    }
+    json.expect_the_end()?;
+    match rocprof {
+        Some(about) => Ok(about),
+        None if trace.is_known() => trace.about(spool),
+        None => bail!(FOREIGN),
+    }
+}
+
+/// Inflated, and without a byte order mark.
+fn open(path: &Path) -> Result<Box<dyn BufRead>> {
+    let file = File::open(path).context("it cannot be opened. Check its name")?;
+    let mut input: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, file));
+    if input.fill_buf().map_err(explain)?.starts_with(&GZIP) {
+        input = Box::new(BufReader::with_capacity(1 << 16, MultiGzDecoder::new(input)));
+    }
+    let mut start = Vec::new();
+    input.by_ref().take(BOM.len() as u64).read_to_end(&mut start).map_err(explain)?;
+    let start = if start == BOM { Vec::new() } else { start };
+    Ok(Box::new(io::Cursor::new(start).chain(input)))
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, UnexpectedEof};
+    match error.kind() {
+        UnexpectedEof => anyhow::anyhow!(json::TRUNCATED),
+        InvalidData | InvalidInput => {
+            anyhow::anyhow!("its gzip data is corrupt ({error}). Copy it again")
+        }
+        IsADirectory => anyhow::anyhow!("it is a folder. Name the trace file in it"),
+        _ => anyhow::anyhow!("it cannot be read: {error}"),
+    }
+}
+
+/// Which recording readers will join it to.
+fn whereabouts(output: &Path, folder: &str, about: &About) -> Option<String> {
+    let recording = Recording::open(&[output]).ok()?;
+    let (job, import) = recording
+        .jobs
+        .iter()
+        .find_map(|job| Some((job, job.imports.iter().find(|it| it.folder == folder)?)))?;
+    if job.import.is_none() {
+        let Process { pid, rank, .. } = job.processes.get(&import.process)?;
+        let who = rank.as_ref().map(|rank| format!("rank {}, ", rank.number)).unwrap_or_default();
+        return Some(format!("it joins {who}pid {pid} of {}", job.folder.display()));
+    }
+    let remedy =
+        if about.rank.is_some() { "" } else { ". If its pid is a container's, give --rank" };
+    let has_recordings = recording.jobs.iter().any(|job| job.import.is_none());
+    has_recordings.then(|| {
+        format!("it stands alone, as no recording there has its process at its time{remedy}")
+    })
+}

@@ -1,0 +1,198 @@
+//! The `device` collector: the bridge's batches become kernels, copies, collectives and launches.
+
+use std::{mem, sync::Arc};
+
+use foldhash::HashMap;
+use systrace_common::activity::{Activity, Record, Sort, records};
+use systrace_timeline::{
+    Role,
+    device::{self, ACTIVITY, Work},
+    proto::loss::Cause,
+};
+
+use super::Output;
+use crate::stacks::demangle;
+
+const UNNAMED: &str = "(name lost)";
+const MAX_NAMES: usize = 1 << 14;
+/// More than a device's queues hold. Twice as many are remembered at most.
+const LAUNCHES: usize = 1 << 15;
+/// No work waits or runs for longer, so such times are on another clock.
+const MAX_AGE_NS: u64 = 86_400_000_000_000;
+/// A device's clock is only so close to the host's.
+const MAX_LEAD_NS: u64 = 1_000_000_000;
+
+#[derive(Default)]
+pub struct Device {
+    process: u32,
+    /// By hash, with the role of a kernel of that name.
+    names: HashMap<u64, (Arc<str>, Role)>,
+    /// Their starts by correlation: the latest, and those before. A graph's has many kernels.
+    launches: [HashMap<u64, u64>; 2],
+    hindrance: Vec<u8>,
+}
+
+impl Device {
+    pub fn new(process: u32) -> Self {
+        Self { process, ..Self::default() }
+    }
+
+    pub fn handle(&mut self, activity: &Activity, out: &mut Vec<Output>) {
+        let now_ns = activity.header.time_ns;
+        let plausible = now_ns.saturating_sub(MAX_AGE_NS)..now_ns + MAX_LEAD_NS;
+        let (mut taken, mut dropped) = (0, 0_u64);
+        for (record, text) in records(&activity.batch) {
+            match record.sort {
+                Sort::STATE if self.hindrance != text => {
+                    self.hindrance = text.into();
+                    out.push(Output::Hindered(String::from_utf8_lossy(text).into()));
+                }
+                Sort::DROPPED => dropped = dropped.saturating_add(record.bytes),
+                Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
+                    if plausible.contains(&record.start_ns)
+                        && plausible.contains(&record.end_ns) =>
+                {
+                    out.push(self.convert(record, text));
+                    taken += 1;
+                }
+                _ => {}
+            }
+        }
+        let count =
+            dropped.saturating_add(activity.count.saturating_sub(taken)).min(u32::MAX.into());
+        let (cause, during) = (Cause::DeviceDropped, now_ns..now_ns);
+        out.extend((count > 0).then_some(Output::Missed {
+            collector: ACTIVITY,
+            cause,
+            count,
+            during,
+        }));
+    }
+
+    fn convert(&mut self, record: &Record, text: &[u8]) -> Output {
+        let &Record { start_ns, end_ns, correlation, bytes, stream, place, sort, .. } = record;
+        let (name, kernels_role) = self.name(record.name, text);
+        let role = match sort {
+            Sort::KERNEL => kernels_role,
+            Sort::COPY => Role::Copy,
+            Sort::COLLECTIVE => Role::Collective,
+            _ => {
+                if self.launches[0].len() >= LAUNCHES {
+                    self.launches[1] = mem::take(&mut self.launches[0]);
+                }
+                self.launches[0].entry(correlation).or_insert(start_ns);
+                let launch =
+                    device::launch(self.process, place, name, start_ns..end_ns, correlation);
+                return Output::Aside(launch, None);
+            }
+        };
+        let correlation = Some(correlation).filter(|&it| it != 0);
+        let launched = |id| self.launches.iter().find_map(|launches| launches.get(&id).copied());
+        let work = Work {
+            role,
+            name,
+            times: start_ns..end_ns,
+            device: Some(place.into()),
+            stream: Some(stream),
+            correlation,
+            bytes: Some(bytes).filter(|&bytes| bytes != 0),
+            launched_ns: correlation.and_then(launched),
+        };
+        Output::OnDevice(work.into_event(self.process))
+    }
+
+    fn name(&mut self, hash: u64, text: &[u8]) -> (Arc<str>, Role) {
+        if let Some(known) = self.names.get(&hash) {
+            return known.clone();
+        }
+        if text.is_empty() {
+            return (UNNAMED.into(), Role::Kernel);
+        }
+        if self.names.len() >= MAX_NAMES {
+            self.names.clear();
+        }
+        let name = demangle(text);
+        let role = device::role_of_kernel(&name);
+        self.names.entry(hash).or_insert((name, role)).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable as _;
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use systrace_timeline::arg;
+
+    use super::*;
+
+    const NOW_NS: u64 = 5000;
+
+    fn handle(device: &mut Device, count: u64, records: &[(Record, &[u8])]) -> Vec<Output> {
+        let mut bytes = Vec::new();
+        for &(record, text) in records {
+            bytes.extend(bytemuck::bytes_of(&Record { text_bytes: text.len() as u16, ..record }));
+            bytes.extend(text);
+            bytes.resize(bytes.len().next_multiple_of(8), 0);
+        }
+        let mut activity = Activity { count, ..Activity::zeroed() };
+        activity.header.time_ns = NOW_NS;
+        bytemuck::cast_slice_mut(&mut activity.batch)[..bytes.len()].copy_from_slice(&bytes);
+        let mut out = Vec::new();
+        device.handle(&activity, &mut out);
+        out
+    }
+
+    fn record(sort: Sort, start_ns: u64, name: u64) -> Record {
+        Record { sort, start_ns, end_ns: start_ns + 10, correlation: 7, name, ..Record::default() }
+    }
+
+    #[test]
+    fn work_gets_its_launch_and_its_name_from_earlier_batches() {
+        let mut device = Device::new(1);
+        let first = [
+            (record(Sort::LAUNCH, 100, 1), &b"launch"[..]),
+            (record(Sort::KERNEL, 130, 2), b"_Z13ncclDevKerneli"),
+        ];
+        handle(&mut device, 2, &first);
+        let out = handle(
+            &mut device,
+            2,
+            &[(record(Sort::KERNEL, 150, 2), b""), (record(Sort::KERNEL, 170, 3), b"")],
+        );
+        let seen = out
+            .iter()
+            .filter_map(Output::event)
+            .map(|it| (&*it.name, it.role(), it.number(arg::QUEUED)));
+        let expected = [
+            ("ncclDevKernel(int)", Some(Role::Collective), Some(50)),
+            (UNNAMED, Some(Role::Kernel), Some(70)),
+        ];
+        assert_eq!(Vec::from_iter(seen), expected);
+    }
+
+    #[test]
+    fn what_is_dropped_unreadable_or_on_another_clock_is_counted() {
+        let dropped = Record { bytes: 40, ..record(Sort::DROPPED, 0, 0) };
+        let out = handle(
+            &mut Device::new(1),
+            3,
+            &[(dropped, b""), (record(Sort::COPY, 1 << 60, 1), b"copy")],
+        );
+        assert!(matches!(out[..], [Output::Missed { count: 43, .. }]), "{out:?}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_batch_gives_spans_that_end_after_they_start(words in prop::collection::vec(0..8_u64, 0..200)) {
+            let mut activity = Activity::zeroed();
+            // The sort and the length of the text are in the upper half of a word.
+            let spread = words.iter().enumerate().map(|(index, &word)| word << [0, 32, 48][index % 3]);
+            activity.batch.iter_mut().zip(spread).for_each(|(slot, word)| *slot = word);
+            let mut out = Vec::new();
+            Device::new(1).handle(&activity, &mut out);
+            prop_assert!(out.iter().filter_map(Output::event).all(|it| it.end_ns() >= Some(it.start_ns)));
+        }
+    }
+}

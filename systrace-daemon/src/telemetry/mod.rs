@@ -1,0 +1,143 @@
+//! The `telemetry` collector: devices' gauges, with nothing in the job.
+//!
+//! A driver or its library can hang or crash, so each vendor is read by a process of its own.
+
+mod amd;
+mod dcmi;
+mod kfd;
+mod nvml;
+mod reader;
+mod supervisor;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::mpsc,
+    thread,
+};
+
+use anyhow::Result;
+use clap::ValueEnum as _;
+pub use reader::{OPTION, Vendor, read};
+use systrace_timeline::{
+    Event, Kind, arg,
+    device::{Gauge, TELEMETRY},
+    proto::{Device, collector_status::State},
+};
+
+use self::reader::{Incident, Reading};
+use crate::{
+    recorder::News,
+    tracker::status,
+    windows::{Outlet, Running},
+};
+
+enum Message {
+    Readings(Vendor, Vec<Reading>),
+    Trouble(Vendor, String),
+    Stop,
+}
+
+pub fn open(root: &Path, outlet: Outlet) -> Result<Running> {
+    let (send, messages) = mpsc::sync_channel(16);
+    for &vendor in Vendor::value_variants() {
+        let (root, send) = (root.to_owned(), send.clone());
+        // They are never joined, as one may wait for a process that a driver holds for ever.
+        let supervise = move || supervisor::run(vendor, &root, &send);
+        thread::Builder::new().name(TELEMETRY.into()).spawn(supervise)?;
+    }
+    let mut running = outlet.spawn(TELEMETRY, move |outlet| {
+        Relay { outlet, described: BTreeSet::new(), troubles: BTreeMap::new() }.run(&messages);
+    })?;
+    running.switch_off = Some(Box::new(move || drop(send.try_send(Message::Stop))));
+    Ok(running)
+}
+
+struct Relay {
+    outlet: Outlet,
+    /// By process and device.
+    described: BTreeSet<(u32, u32)>,
+    /// Why each vendor is not being read.
+    troubles: BTreeMap<Vendor, String>,
+}
+
+impl Relay {
+    fn run(mut self, messages: &mpsc::Receiver<Message>) {
+        while let Some(message) = messages.recv().ok().filter(|_| self.outlet.is_open()) {
+            match message {
+                Message::Readings(vendor, readings) => {
+                    if let Some(trouble) = self.troubles.remove(&vendor) {
+                        self.tell(vendor, State::Attached, format!("there is a gap, as {trouble}"));
+                    }
+                    self.record(&readings);
+                }
+                Message::Trouble(vendor, trouble)
+                    if self.troubles.get(&vendor) != Some(&trouble) =>
+                {
+                    self.troubles.insert(vendor, trouble.clone());
+                    self.tell(vendor, State::Broken, trouble);
+                }
+                Message::Trouble(..) | Message::Stop => {}
+            }
+        }
+    }
+
+    fn tell(&self, vendor: Vendor, state: State, reason: String) {
+        let subject = format!("{} telemetry", vendor.title());
+        self.outlet.send(News::Status(status(0, TELEMETRY, &subject, (state, reason))));
+    }
+
+    /// A device is recorded for each process that uses it. Other devices are other jobs'. If none
+    /// is known to be this job's, its first process gets them all.
+    fn record(&mut self, readings: &[Reading]) {
+        let roster = self.outlet.roster.all();
+        let alive = roster.iter().filter(|(_, target)| target.is_alive());
+        let members: Vec<_> = alive.map(|(id, target)| (*id, target.pid)).collect();
+        self.described.retain(|(id, _)| members.iter().any(|(its, _)| its == id));
+        let uses = |pid, reading: &Reading| reading.processes.contains_key(&pid);
+        let is_claimed = members.iter().any(|&(_, pid)| readings.iter().any(|it| uses(pid, it)));
+        let mut events = Vec::new();
+        for (index, &(process, pid)) in members.iter().enumerate() {
+            for reading in readings.iter().filter(|it| uses(pid, it) || !is_claimed && index == 0) {
+                if self.described.insert((process, reading.number)) {
+                    self.outlet.send(News::Device(describe(reading, process)));
+                }
+                events.extend(gauges(
+                    reading,
+                    process,
+                    reading.processes.get(&pid).copied().flatten(),
+                ));
+                let its = reading.incidents.iter().filter(|it| it.pid.is_none_or(|its| its == pid));
+                events.extend(its.map(|incident| mark(incident, process, reading.number)));
+            }
+        }
+        self.outlet.send(News::Events(events));
+    }
+}
+
+fn describe(reading: &Reading, process: u32) -> Device {
+    let Reading { number, model, bus_id, memory_bytes, driver, .. } = reading.clone();
+    Device { process, number, model, bus_id, memory_bytes, driver }
+}
+
+fn gauges(reading: &Reading, process: u32, bytes: Option<u64>) -> impl Iterator<Item = Event> {
+    let own = bytes.map(|bytes| (Gauge::ProcessMemory, bytes as f64));
+    let throttled =
+        reading.throttles.as_ref().map(|it| (Gauge::Throttled, f64::from(!it.is_empty())));
+    let all =
+        reading.gauges.iter().map(|(&gauge, &value)| (gauge, value)).chain(own).chain(throttled);
+    all.map(move |(gauge, value)| {
+        let mut event = gauge.reading(process, reading.number, reading.time_ns, value);
+        if gauge == Gauge::Throttled && value > 0.0 {
+            event.set(arg::REASONS, &*reading.throttles.as_deref().unwrap_or_default().join(", "));
+        }
+        event
+    })
+}
+
+fn mark(incident: &Incident, process: u32, device: u32) -> Event {
+    let kind = Kind::Instant { size: None };
+    let mut event = Event::new(process, 0, incident.time_ns, incident.name.as_str().into(), kind);
+    event.set(arg::DEVICE, u64::from(device));
+    event
+}

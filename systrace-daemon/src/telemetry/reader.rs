@@ -1,0 +1,173 @@
+//! The process that reads one vendor's devices, and writes a line of JSON each second.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write as _},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result};
+use libloading::Library;
+use nix::sys::{prctl, signal::Signal};
+use serde::{Deserialize, Serialize};
+use systrace_timeline::device::Gauge;
+
+use super::{amd, dcmi, nvml};
+use crate::clock;
+
+pub const OPTION: &str = "telemetry-reader";
+/// A vendor's library may print too.
+pub const PREFIX: &str = "systrace-telemetry ";
+const PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, clap::ValueEnum)]
+pub enum Vendor {
+    Amd,
+    Ascend,
+    Nvidia,
+}
+
+/// Of one device. What the driver does not tell is empty or absent.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Reading {
+    pub number: u32,
+    pub time_ns: u64,
+    pub model: String,
+    pub bus_id: String,
+    pub memory_bytes: u64,
+    pub driver: String,
+    pub gauges: BTreeMap<Gauge, f64>,
+    /// What holds its clock down.
+    pub throttles: Option<Vec<String>>,
+    /// By pid on the host, the memory of those that use it.
+    pub processes: BTreeMap<u32, Option<u64>>,
+    /// Since the last reading.
+    pub incidents: Vec<Incident>,
+}
+
+/// Something that a driver reports.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Incident {
+    pub time_ns: u64,
+    pub name: String,
+    /// Absent if it concerns all that use the device.
+    pub pid: Option<u32>,
+}
+
+pub type Line = Result<Vec<Reading>, String>;
+
+pub trait Driver {
+    fn read(&mut self) -> Result<Vec<Reading>>;
+}
+
+impl Vendor {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Amd => "AMD",
+            Self::Ascend => "Ascend",
+            Self::Nvidia => "NVIDIA",
+        }
+    }
+
+    /// Where the libraries are that its own needs.
+    pub fn library_path(self, root: &Path) -> Vec<PathBuf> {
+        let folders = if self == Self::Ascend { &dcmi::DRIVER_FOLDERS[..] } else { &[] };
+        folders.iter().map(|folder| root.join(folder)).collect()
+    }
+}
+
+impl Reading {
+    pub fn new(number: u32) -> Self {
+        Self { number, time_ns: clock::now_ns(), ..Self::default() }
+    }
+
+    /// `scale` gives the gauge's unit.
+    pub fn set(&mut self, gauge: Gauge, value: Option<impl Into<i128>>, scale: f64) {
+        self.gauges.extend(value.map(|value| (gauge, value.into() as f64 * scale)));
+    }
+
+    pub fn report(&mut self, name: String) {
+        self.incidents.push(Incident { time_ns: self.time_ns, name, pid: None });
+    }
+}
+
+/// It ends at once, and well, on a host without that vendor's devices.
+pub fn read(vendor: Vendor, root: &Path) -> ExitCode {
+    // A call that hangs must not outlast the daemon.
+    let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+    let run = || -> Result<()> {
+        let driver = match vendor {
+            Vendor::Amd => amd::open(root),
+            Vendor::Ascend => dcmi::open(root)?,
+            Vendor::Nvidia => nvml::open(root)?,
+        };
+        let Some(mut driver) = driver else { return Ok(()) };
+        loop {
+            write(&Ok(driver.read()?))?;
+            thread::sleep(PERIOD);
+        }
+    };
+    run().map_or_else(
+        |error| {
+            let _ = write(&Err(format!("{error:#}")));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn write(line: &Line) -> Result<()> {
+    Ok(writeln!(io::stdout(), "\n{PREFIX}{}", serde_json::to_string(line)?)?)
+}
+
+/// From where the loader finds it, or else the usual places below `root`. `None` if it is nowhere.
+#[expect(
+    unsafe_code,
+    reason = "loading a library runs its code, which is what this process is for"
+)]
+pub fn load(root: &Path, folders: &[&str], name: &str) -> Result<Option<Library>> {
+    let debians = format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let folders = folders.iter().copied().chain([&debians, "usr/lib64", "usr/lib"]);
+    let found = folders.map(|folder| root.join(folder).join(name)).find(|path| path.exists());
+    // SAFETY: see above.
+    let open = |path: &Path| unsafe { Library::new(path) };
+    let by_name = (root == Path::new("/")).then(|| open(Path::new(name)).ok()).flatten();
+    match (by_name, found) {
+        (None, Some(path)) => {
+            open(&path).map(Some).with_context(|| format!("{name} cannot be loaded"))
+        }
+        (library, _) => Ok(library),
+    }
+}
+
+/// Calls a function of a vendor's library, and gives its status, or `None` if there is no such
+/// function. Each argument is followed by its type in the vendor's header.
+macro_rules! call {
+    ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
+        #[expect(unsafe_code, reason = "it is a C library")]
+        // SAFETY: the types are the header's, and a fault ends only the reader's process.
+        let function = unsafe {
+            $library.get::<extern "C" fn($($type),*) -> i32>(stringify!($name).as_bytes())
+        };
+        function.ok().map(|function| function($($value),*))
+    }};
+}
+
+/// Likewise, and gives what it writes through a further argument at the end, if it succeeds.
+macro_rules! ask {
+    ($library:expr, $name:ident($($value:expr => $type:ty),*) -> $answer:ty) => {{
+        let mut answer = <$answer as bytemuck::Zeroable>::zeroed();
+        let status = call!($library, $name($($value => $type,)* &raw mut answer => *mut $answer));
+        (status == Some(0)).then_some(answer)
+    }};
+}
+
+pub(super) use {ask, call};
+
+/// A C string that may fill its array.
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).trim().into()
+}

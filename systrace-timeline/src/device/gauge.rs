@@ -1,0 +1,71 @@
+//! What telemetry reads of a device.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Kind, arg};
+
+/// Each is a counter with a name such as `device 0 power`.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gauge {
+    /// The share of the time in which it had work.
+    Utilisation,
+    /// That all processes use.
+    MemoryUsed,
+    /// That this process uses.
+    ProcessMemory,
+    /// What it draws.
+    Power,
+    /// Of the chip.
+    Temperature,
+    /// Of its compute units.
+    Clock,
+    /// Of its memory.
+    MemoryClock,
+    /// 1 while something holds its clock down.
+    Throttled,
+    /// Errors in its memory that could not be corrected, since the driver started.
+    Errors,
+}
+
+const ALL: [(Gauge, &str, &str); 9] = [
+    (Gauge::Utilisation, "utilisation", "%"),
+    (Gauge::MemoryUsed, "memory used", "bytes"),
+    (Gauge::ProcessMemory, "process memory", "bytes"),
+    (Gauge::Power, "power", "W"),
+    (Gauge::Temperature, "temperature", "°C"),
+    (Gauge::Clock, "clock", "MHz"),
+    (Gauge::MemoryClock, "memory clock", "MHz"),
+    (Gauge::Throttled, "throttled", "flag"),
+    (Gauge::Errors, "errors", "count"),
+];
+
+impl Gauge {
+    /// One reading of it.
+    pub fn reading(self, process: u32, device: u32, time_ns: u64, value: f64) -> Event {
+        let (_, name, unit) = ALL[self as usize];
+        let (name, kind) =
+            (format!("device {device} {name}"), Kind::Counter { value, unit: unit.into() });
+        let mut event = Event::new(process, 0, time_ns, name.into(), kind);
+        event.set(arg::DEVICE, u64::from(device));
+        event
+    }
+
+    /// The gauge that a counter of that name reads.
+    pub(super) fn named(counter: &str) -> Option<Self> {
+        let (_, name) = counter.strip_prefix("device ")?.split_once(' ')?;
+        ALL.iter().find(|(_, its, _)| *its == name).map(|&(gauge, ..)| gauge)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_is_known_by_its_counters_name() {
+        for (gauge, ..) in ALL {
+            assert_eq!(Gauge::named(&gauge.reading(1, 12, 0, 0.0).name), Some(gauge));
+        }
+    }
+}

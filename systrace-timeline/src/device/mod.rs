@@ -1,0 +1,98 @@
+//! What devices do: their work and their gauges as events, and the sums of those.
+
+mod gauge;
+mod usage;
+
+use std::{
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
+
+pub use gauge::Gauge;
+pub use usage::{Readings, Total, Usage};
+
+use crate::{End, Event, Kind, Role, arg};
+
+/// The collector of a device's work.
+pub const ACTIVITY: &str = "device";
+/// That of its gauges.
+pub const TELEMETRY: &str = "telemetry";
+
+/// How the kernels of NCCL, RCCL and HCCL are named.
+const COLLECTIVE_KERNELS: [&str; 6] =
+    ["ncclDevKernel", "ncclKernel", "ncclSymk", "rcclGenericKernel", "mscclKernel", "hcom_"];
+
+/// There are tens of thousands of events a second, so they share these.
+static KEYS: LazyLock<[Arc<str>; 5]> = LazyLock::new(|| {
+    [arg::DEVICE, arg::STREAM, arg::CORRELATION, arg::BYTES, arg::QUEUED].map(Arc::from)
+});
+
+/// A kernel, copy or collective as a device ran it.
+#[derive(Clone, Debug)]
+pub struct Work {
+    /// Which of those it is.
+    pub role: Role,
+    /// Demangled.
+    pub name: Arc<str>,
+    /// When it ran.
+    pub times: Range<u64>,
+    /// As its process numbers them.
+    pub device: Option<u64>,
+    /// The vendor's number.
+    pub stream: Option<u64>,
+    /// What it has in common with its launch.
+    pub correlation: Option<u64>,
+    /// What it moved.
+    pub bytes: Option<u64>,
+    /// When its launch began.
+    pub launched_ns: Option<u64>,
+}
+
+impl Work {
+    /// The span that stands for it.
+    pub fn into_event(self, process: u32) -> Event {
+        let Self { role, name, times, device, stream, correlation, bytes, launched_ns } = self;
+        let queued_ns = launched_ns.map(|launched_ns| times.start.saturating_sub(launched_ns));
+        let values = KEYS.iter().zip([device, stream, correlation, bytes, queued_ns]);
+        let mut span = span(process, 0, name, role, times);
+        span.args.extend(values.filter_map(|(key, value)| Some((key.clone(), value?.into()))));
+        span
+    }
+}
+
+/// The host's call that asked for the work with that `correlation`.
+pub fn launch(
+    process: u32,
+    tid: u32,
+    name: Arc<str>,
+    times: Range<u64>,
+    correlation: u64,
+) -> Event {
+    let mut span = span(process, tid, name, Role::Api, times);
+    span.args.push((KEYS[2].clone(), correlation.into()));
+    span
+}
+
+fn span(process: u32, tid: u32, name: Arc<str>, role: Role, times: Range<u64>) -> Event {
+    let kind = Kind::Span { role, end_ns: Some(times.end.max(times.start)), end: End::Returned };
+    Event::new(process, tid, times.start, name, kind)
+}
+
+/// A collective's kernel spends most of its time waiting for other ranks.
+pub fn role_of_kernel(name: &str) -> Role {
+    let function = name.split(['(', '<']).next().unwrap_or(name);
+    let is_collective = COLLECTIVE_KERNELS.iter().any(|sign| function.contains(sign));
+    if is_collective { Role::Collective } else { Role::Kernel }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_a_collective_by_its_own_name_only() {
+        let names =
+            ["void ncclKernel_AllReduce<float>(int)", "hcom_allReduce_", "f(ncclKernelArgs)"];
+        assert_eq!(names.map(role_of_kernel), [Role::Collective, Role::Collective, Role::Kernel]);
+    }
+}
