@@ -136,7 +136,7 @@ struct CodeEvent([u64; 8]);
 struct Agent {
     _size: u64,
     handle: u64,
-    _facts: [u64; 36],
+    _facts: [u64; 34],
     /// Among the agents of its type.
     number: u32,
 }

@@ -43,7 +43,7 @@ TOOLS = {
     "libmspti.so": ["mspti.cpp", DEVICE],
     "libnvidia-ml.so.1": ["nvml.cpp", f"-I{CONDA}/include", "-Wno-deprecated-declarations"],
     "libdcmi.so": ["dcmi.cpp"],
-    "libkfd.so": ["kfd.cpp"],
+    "libkfd.so": ["kfd.cpp", f"-I{FOLDER}/include"],
 }
 PROFILERS = {"ascend": "libmspti.so", "cuda": "libcupti.so.13", "rocm": "librocprofiler-sdk.so.1"}
 

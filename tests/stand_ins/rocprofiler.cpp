@@ -1,9 +1,18 @@
-// A stand-in for librocprofiler-sdk.so. Its records and signatures are those of AMD's real headers.
+// A stand-in for librocprofiler-sdk.so. It is built with the part of AMD's headers that Triton has.
 
 #define __HIP_PLATFORM_AMD__
 #include <dlfcn.h>
+#include <hip/hip_runtime.h>
+#include <hip/hip_deprecated.h>
+
+// Not all of them say this themselves.
+extern "C" {
+#include <rocprofiler-sdk/agent.h>
+#include <rocprofiler-sdk/buffer.h>
+#include <rocprofiler-sdk/buffer_tracing.h>
+#include <rocprofiler-sdk/callback_tracing.h>
 #include <rocprofiler-sdk/registration.h>
-#include <rocprofiler-sdk/rocprofiler.h>
+}
 
 #include <atomic>
 #include <cstdlib>
@@ -19,6 +28,24 @@ namespace {
 
 constexpr uint64_t gpu = 900, cpu = 899;
 constexpr auto success = ROCPROFILER_STATUS_SUCCESS;
+constexpr rocprofiler_tracing_operation_t launch_kernel = 7;
+
+// Those headers lack these two records.
+struct Call {
+  uint64_t size;
+  uint32_t kind, operation;
+  rocprofiler_correlation_id_t correlation_id;
+  uint64_t start_timestamp, end_timestamp, thread_id;
+};
+
+struct Copy {
+  uint64_t size;
+  uint32_t kind, operation;
+  rocprofiler_async_correlation_id_t correlation_id;
+  uint64_t thread_id, start_timestamp, end_timestamp;
+  rocprofiler_agent_id_t dst_agent_id, src_agent_id;
+  uint64_t bytes;
+};
 
 struct State {
   std::mutex mutex;
@@ -55,7 +82,7 @@ Record& add(rocprofiler_buffer_tracing_kind_t kind, const device::Activity& acti
 void observe(const device::Activity& activity) {
   std::lock_guard lock(state.mutex);
   if (activity.sort == activity.copy) {
-    auto& copy = add<rocprofiler_buffer_tracing_memory_copy_record_t>(ROCPROFILER_BUFFER_TRACING_MEMORY_COPY, activity);
+    auto& copy = add<Copy>(ROCPROFILER_BUFFER_TRACING_MEMORY_COPY, activity);
     copy.operation = ROCPROFILER_MEMORY_COPY_HOST_TO_DEVICE, copy.bytes = activity.bytes;
     copy.src_agent_id = {cpu}, copy.dst_agent_id = {gpu};
   } else {
@@ -64,8 +91,7 @@ void observe(const device::Activity& activity) {
   }
   auto call = activity;
   call.start = activity.launched, call.end = call.start + 100;
-  add<rocprofiler_buffer_tracing_hip_api_record_t>(ROCPROFILER_BUFFER_TRACING_HIP_RUNTIME_API, call).operation =
-      ROCPROFILER_HIP_RUNTIME_API_ID_hipLaunchKernel;
+  add<Call>(ROCPROFILER_BUFFER_TRACING_HIP_RUNTIME_API, call).operation = launch_kernel;
 }
 
 void load_kernel(uint64_t id, std::string name) {
@@ -79,6 +105,8 @@ void load_kernel(uint64_t id, std::string name) {
 }
 
 }  // namespace
+
+extern "C" {
 
 rocprofiler_status_t rocprofiler_create_context(rocprofiler_context_id_t* context) { return *context = {++state.contexts}, success; }
 
@@ -101,7 +129,7 @@ rocprofiler_status_t rocprofiler_configure_callback_tracing_service(rocprofiler_
 
 rocprofiler_status_t rocprofiler_query_buffer_tracing_kind_operation_name(rocprofiler_buffer_tracing_kind_t, rocprofiler_tracing_operation_t operation,
                                                                           const char** name, uint64_t*) {
-  return *name = operation == ROCPROFILER_HIP_RUNTIME_API_ID_hipLaunchKernel ? "hipLaunchKernel" : "hipGetDevice", success;
+  return *name = operation == launch_kernel ? "hipLaunchKernel" : "hipGetDevice", success;
 }
 
 rocprofiler_status_t rocprofiler_query_available_agents(rocprofiler_agent_version_t version, rocprofiler_query_available_agents_cb_t callback,
@@ -127,6 +155,8 @@ rocprofiler_status_t rocprofiler_flush_buffer(rocprofiler_buffer_id_t buffer) {
   state.take({state.traced}, buffer, headers.data(), headers.size(), nullptr, state.dropped);
   return state.headers.clear(), state.records.clear(), success;
 }
+
+}  // extern "C"
 
 EXPORT void load_tools() {
   auto configure = dlsym(dlopen(getenv("ROCP_TOOL_LIBRARIES"), RTLD_NOW), "rocprofiler_configure");
