@@ -222,7 +222,8 @@ def test_set_up_as_the_daemonset_says_it_traces_another_container(rig, node, pup
     (sources["pods"] / f"vision_trainer-0_{uid}").mkdir()
     fields = {"status.podIP": "127.0.0.1", "spec.nodeName": "node7"}
     variables = {
-        it["name"]: fields[it["valueFrom"]["fieldRef"]["fieldPath"]] for it in wanted["env"]
+        it["name"]: it.get("value") or fields[it["valueFrom"]["fieldRef"]["fieldPath"]]
+        for it in wanted["env"]
     }
     port, own_port = free_port(), str(wanted["ports"][0]["containerPort"])
     arguments = [

@@ -96,9 +96,8 @@ impl Outbox {
             self.push(record, name.map_or(&[], |name| name));
             self.count += 1;
         }
-        if dropped > 0 {
-            self.push(Record { sort: Sort::DROPPED, bytes: dropped, ..Record::default() }, &[]);
-        }
+        // What a batch counts and lacks is lost, as is all that it counts if the ring is full.
+        self.count += dropped;
         self.fire();
     }
 
@@ -116,7 +115,7 @@ impl Outbox {
     }
 
     fn fire(&mut self) {
-        if self.used > 0 {
+        if self.used > 0 || self.count > 0 {
             // This ends the batch, and maps its pages in, which the probe cannot do.
             self.batch[mem::take(&mut self.used) / 8..].fill(0);
             probe::fire(&self.batch, mem::take(&mut self.count));

@@ -27,7 +27,6 @@ use systrace_timeline::{Printable, Recording};
 
 use crate::{
     control::Daemon,
-    export::{Format, ProfileOptions},
     filter::Filter,
     memory::MemoryReport,
     report::{Report, ScopeOptions},
@@ -135,16 +134,8 @@ enum Reading {
         /// A daemon's --output, or one job's folder in it
         #[arg(value_name = "DIR", required = true)]
         folders: Vec<PathBuf>,
-        /// [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
-        #[arg(long, short)]
-        format: Option<Format>,
-        /// The file to write, or - for standard output
-        #[arg(long, short, value_name = "PATH")]
-        output: PathBuf,
         #[command(flatten)]
-        filter: Filter,
-        #[command(flatten)]
-        profile: ProfileOptions,
+        options: export::Options,
     },
 }
 
@@ -212,21 +203,8 @@ fn read(command: Reading) -> Result<ExitCode> {
         Reading::Memory { top, json, filter, .. } => {
             print(&MemoryReport::of(&mut recording, &filter, top)?, json)?
         }
-        Reading::Export { format, output, filter, profile, .. } => {
-            export::run(
-                &mut recording,
-                format.unwrap_or_else(|| Format::for_file(&output)),
-                &output,
-                &filter,
-                profile,
-            )?;
-            let lost = report::lost_events(&recording.jobs);
-            if lost > 0 {
-                say(
-                    "warning",
-                    &format!("{lost} events are not in the recording. `systrace report` says why"),
-                );
-            }
+        Reading::Export { options, .. } => {
+            export::run(&mut recording, options)?.iter().for_each(|gap| say("warning", gap))
         }
     }
     if let Some(first) = recording.damage.first() {

@@ -21,7 +21,7 @@ pub type Batch = [u64; BATCH_BYTES / 8];
 pub struct Activity {
     /// Names the bridge's thread.
     pub header: Header,
-    /// How many of its records are work or launches, by the bridge's count.
+    /// The work and launches that it has, and those that the vendor or the bridge had no room for.
     pub count: u64,
     /// All zero if it could not be read.
     pub batch: Batch,
@@ -43,10 +43,8 @@ impl Sort {
     pub const COLLECTIVE: Self = Self(3);
     /// The host's call that asked for one of those.
     pub const LAUNCH: Self = Self(4);
-    /// The vendor or the bridge had no room for `bytes` records.
-    pub const DROPPED: Self = Self(5);
     /// The bridge cannot record, for the reason that is its name. Without a name, it can.
-    pub const STATE: Self = Self(6);
+    pub const STATE: Self = Self(5);
 }
 
 /// Followed by `text_bytes` of its name, which are padded to a multiple of eight.

@@ -11,12 +11,15 @@ use clap::{
 };
 use toml::{Spanned, Value};
 
-use crate::options::{Options, SERVICE};
+use crate::{
+    control::sys_trace,
+    options::{Options, SERVICE},
+};
 
 /// What says what to do, rather than how.
 const ONLY_FLAGS: [&str; 4] = ["pid", "check", "discover", "config"];
 /// What the service does not pass on to the recorders of its jobs.
-const NOT_FORWARDED: [&str; 3] = ["duration", "socket", "metrics"];
+const NOT_FORWARDED: [&str; 4] = ["duration", "socket", "compat-socket", "metrics"];
 
 /// One option's flags, and where they are from.
 struct Given {
@@ -49,7 +52,9 @@ fn merge(
     let mut given = Vec::new();
     for arg in command.get_arguments().filter(|arg| is_settable(arg)) {
         let name = format!("SYSTRACE_{}", long(arg).to_uppercase().replace('-', "_"));
-        if let Some(value) = variable(&name).filter(|value| !value.is_empty()) {
+        let alias = (long(arg) == "output").then(|| sys_trace::OUTPUT_VARIABLE.to_owned());
+        let set = |name: String| Some((variable(&name).filter(|value| !value.is_empty())?, name));
+        if let Some((value, name)) = [name].into_iter().chain(alias).find_map(set) {
             given.push(Given::of(arg, vec![value], format!("${name}"))?);
         }
     }
@@ -198,6 +203,13 @@ mod tests {
                 .all(|&it| options.forwarded.contains(&it.into()))
         );
         assert_eq!(with("", &[], &[]).unwrap().output, Path::new("/var/lib/systrace"));
+    }
+
+    #[test]
+    fn systraces_variable_names_the_output_unless_ours_does() {
+        let variables = [("SYSTRACE_DUMP_PATH", "/theirs"), ("SYSTRACE_OUTPUT", "/ours")];
+        let output = |count: usize| with("", &variables[..count], &[]).unwrap().output;
+        assert_eq!([output(1), output(2)], ["/theirs", "/ours"].map(Path::new));
     }
 
     #[test]

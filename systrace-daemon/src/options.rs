@@ -15,7 +15,7 @@ use systrace_timeline::{MIN_DISK_CAP, Role};
 
 use crate::{
     catalog::{API, Catalog, Entry, Function, PYTHON, Pattern},
-    control::{self, Wishes},
+    control::{self, Wishes, sys_trace},
     kernel::{KERNEL_BTF, Settings},
     service::Rules,
     stacks::symbol_server,
@@ -81,6 +81,10 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
+    /// A folder in which to listen for openEuler sysTrace's client too. That looks in /tmp
+    #[arg(long, value_name = "DIR")]
+    pub compat_socket: Option<PathBuf>,
+
     /// Where to serve /metrics for Prometheus and /healthz, such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
@@ -97,7 +101,7 @@ pub struct Options {
     #[arg(long, value_name = "ENTRY", value_delimiter = ',')]
     py_func: Vec<Entry>,
 
-    /// A file with one such entry a line, as sysTrace's PyFuncList. Repeatable
+    /// A file with one such entry a line, as sysTrace's PyFuncList. Repeatable [default: /etc/systrace/config/PyFuncList, if it is there]
     #[arg(long, value_name = "FILE")]
     py_func_list: Vec<PathBuf>,
 
@@ -227,7 +231,10 @@ impl Options {
         disabled: &BTreeSet<String>,
     ) -> Result<Vec<Function>> {
         let mut entries: Vec<_> = self.py_step.iter().chain(&self.py_func).cloned().collect();
-        for path in &self.py_func_list {
+        let stock = PathBuf::from(sys_trace::FUNCTION_LIST);
+        let is_stock_due =
+            self.py_func_list.is_empty() && !disabled.contains(PYTHON) && stock.exists();
+        for path in self.py_func_list.iter().chain(is_stock_due.then_some(&stock)) {
             let listed =
                 std::fs::read(path).map_err(Into::into).and_then(|bytes| Entry::list(&bytes));
             entries.extend(

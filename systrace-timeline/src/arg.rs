@@ -28,8 +28,12 @@ pub const REASONS: &str = "reasons";
 pub const QUEUED: &str = "queued_ns";
 /// On a copy, collective or file call: its size.
 pub const BYTES: &str = "bytes";
-/// On a collective that only enqueues: the vendor's function.
+/// On a collective that only enqueues: the vendor's function. On a Python function: its number.
 pub const CALL: &str = "call";
+/// On a collective: how many elements it has.
+pub const COUNT: &str = "count";
+/// On a collective: their type.
+pub const DTYPE: &str = "dtype";
 /// On a collective: its communicator.
 pub const GROUP: &str = "group";
 /// How a [`GROUP`] starts that other ranks do not know by that name.
@@ -54,6 +58,10 @@ pub const INSIDE: &str = "inside";
 pub const HOLDER_TID: &str = "holder_tid";
 /// On a collection: which generation it was of.
 pub const GENERATION: &str = "generation";
+/// On a collection: how many objects it freed.
+pub const COLLECTED: &str = "collected";
+/// On a collection: how many it could not.
+pub const UNCOLLECTABLE: &str = "uncollectable";
 /// On a wait for a CPU: the job's cgroup had used up its quota.
 pub const THROTTLED: &str = "throttled";
 /// On a wait for a CPU: the process that had it last.

@@ -215,6 +215,11 @@ def stage(name):
     framework.end_range(c_void_p(handle))
 
 
+def within(name, action):
+    with stage(name):
+        return action()
+
+
 def end_step():
     with stage("Optimizer.step#SGD.step"):
         pass

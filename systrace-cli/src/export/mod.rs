@@ -7,6 +7,7 @@ mod perfetto;
 mod pickle;
 mod pprof;
 mod profile;
+mod sys_trace;
 mod time_profile;
 mod torch_memory;
 
@@ -14,12 +15,13 @@ use std::{
     collections::HashMap,
     hash::Hash,
     io::{BufWriter, Write as _},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use systrace_timeline::Recording;
 
+use self::sys_trace::SysTraceOptions;
 pub use self::{profile::ProfileOptions, time_profile::Adder};
 use crate::{
     feed::feed,
@@ -27,8 +29,8 @@ use crate::{
     output::write_whole,
 };
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
     /// For ui.perfetto.dev
     Perfetto,
     /// One JSON object a line
@@ -39,10 +41,29 @@ pub enum Format {
     Flamegraph,
     /// Allocations, for PyTorch's memory viewer
     TorchMemory,
+    /// A folder of openEuler sysTrace's files, for its analysers
+    Systrace,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
+    #[arg(long, short)]
+    format: Option<Format>,
+    /// The file or folder to write, or - for standard output. sysTrace's files go to
+    /// $SYSTRACE_DUMP_PATH without it
+    #[arg(long, short, value_name = "PATH")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    filter: Filter,
+    #[command(flatten)]
+    profile: ProfileOptions,
+    #[command(flatten)]
+    sys_trace: SysTraceOptions,
 }
 
 impl Format {
-    pub fn for_file(path: &Path) -> Self {
+    fn for_file(path: &Path) -> Self {
         match path.extension().and_then(|extension| extension.to_str()) {
             Some("jsonl") => Self::Jsonl,
             Some("pprof") => Self::Pprof,
@@ -53,18 +74,44 @@ impl Format {
     }
 }
 
-pub fn run(
+/// Returns a sentence for each thing that the export lacks.
+pub fn run(recording: &mut Recording, options: Options) -> Result<Vec<String>> {
+    let Options { format, output, filter, profile, sys_trace } = options;
+    let is_sys_trace = format == Some(Format::Systrace);
+    let theirs = || std::env::var_os(sys_trace::FOLDER_VARIABLE).filter(|it| !it.is_empty());
+    let output = output.or_else(|| theirs().filter(|_| is_sys_trace).map(Into::into));
+    let output = output.context("say where to write, with --output")?;
+    let format = format.unwrap_or_else(|| Format::for_file(&output));
+    ensure!(
+        matches!(format, Format::Pprof | Format::Flamegraph)
+            || profile == ProfileOptions::default(),
+        "--time, --heap and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
+    );
+    ensure!(
+        is_sys_trace || sys_trace == SysTraceOptions::default(),
+        "--json and --with-estimates are for sysTrace's files. Add --format systrace"
+    );
+    let mut gaps = Vec::from_iter(loss_in_words(recording));
+    match format {
+        Format::Systrace => gaps = sys_trace::run(recording, &output, &filter, sys_trace, gaps)?,
+        _ => write_file(recording, format, &output, &filter, profile)?,
+    }
+    Ok(gaps)
+}
+
+fn loss_in_words(recording: &Recording) -> Option<String> {
+    let lost = crate::report::lost_events(&recording.jobs);
+    (lost > 0)
+        .then(|| format!("{lost} events are not in the recording. `systrace report` says why"))
+}
+
+fn write_file(
     recording: &mut Recording,
     format: Format,
     output: &Path,
     filter: &Filter,
     options: ProfileOptions,
 ) -> Result<()> {
-    ensure!(
-        matches!(format, Format::Pprof | Format::Flamegraph)
-            || options == ProfileOptions::default(),
-        "--time, --heap and --merge-ranks are for profiles. Add --format pprof or --format flamegraph"
-    );
     write_whole(output, "--output", |file| {
         let mut buffer = BufWriter::with_capacity(1 << 20, file);
         let exported = match format {
@@ -74,7 +121,7 @@ pub fn run(
             Format::TorchMemory => {
                 torch_memory::Snapshot::of(recording, filter)?.write(&mut buffer)
             }
-            Format::Pprof | Format::Flamegraph => {
+            _ => {
                 let profile = match options.heap {
                     Some(which) => heap_profile::of(recording, filter, options, which)?,
                     None => time_profile::of(recording, filter, options)?,

@@ -40,14 +40,13 @@ impl Device {
     pub fn handle(&mut self, activity: &Activity, out: &mut Vec<Output>) {
         let now_ns = activity.header.time_ns;
         let plausible = now_ns.saturating_sub(MAX_AGE_NS)..now_ns + MAX_LEAD_NS;
-        let (mut taken, mut dropped) = (0, 0_u64);
+        let mut taken = 0;
         for (record, text) in records(&activity.batch) {
             match record.sort {
                 Sort::STATE if self.hindrance != text => {
                     self.hindrance = text.into();
                     out.push(Output::Hindered(String::from_utf8_lossy(text).into()));
                 }
-                Sort::DROPPED => dropped = dropped.saturating_add(record.bytes),
                 Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
                     if plausible.contains(&record.start_ns)
                         && plausible.contains(&record.end_ns) =>
@@ -58,8 +57,7 @@ impl Device {
                 _ => {}
             }
         }
-        let count =
-            dropped.saturating_add(activity.count.saturating_sub(taken)).min(u32::MAX.into());
+        let count = activity.count.saturating_sub(taken).min(u32::MAX.into());
         let (cause, during) = (Cause::DeviceDropped, now_ns..now_ns);
         out.extend((count > 0).then_some(Output::Missed {
             collector: ACTIVITY,
@@ -172,12 +170,7 @@ mod tests {
 
     #[test]
     fn what_is_dropped_unreadable_or_on_another_clock_is_counted() {
-        let dropped = Record { bytes: 40, ..record(Sort::DROPPED, 0, 0) };
-        let out = handle(
-            &mut Device::new(1),
-            3,
-            &[(dropped, b""), (record(Sort::COPY, 1 << 60, 1), b"copy")],
-        );
+        let out = handle(&mut Device::new(1), 43, &[(record(Sort::COPY, 1 << 60, 1), b"copy")]);
         assert!(matches!(out[..], [Output::Missed { count: 43, .. }]), "{out:?}");
     }
 

@@ -71,8 +71,8 @@ impl Gc {
         };
         let counts = [
             (arg::GENERATION, generation),
-            ("collected", after.collected.wrapping_sub(before.collected)),
-            ("uncollectable", after.uncollectable.wrapping_sub(before.uncollectable)),
+            (arg::COLLECTED, after.collected.wrapping_sub(before.collected)),
+            (arg::UNCOLLECTABLE, after.uncollectable.wrapping_sub(before.uncollectable)),
         ];
         span.args
             .extend(counts.map(|(name, count)| (name.into(), Value::Integer(count.cast_signed()))));

@@ -9,6 +9,7 @@ mod metering;
 mod requests;
 mod settings;
 mod socket;
+pub mod sys_trace;
 
 use std::{
     collections::BTreeMap,
@@ -225,7 +226,11 @@ impl Switchboard {
             let outlet = Outlet::new(news.clone(), roster.clone());
             anyhow::Ok(match &*collector.name {
                 FTRACE => Some(ftrace::open(&collector.wishes.ftrace, outlet)?),
-                COUNTERS => Some(counters::open(collector.wishes.pids.clone(), outlet)?),
+                COUNTERS => Some(counters::open(
+                    collector.wishes.pids.clone(),
+                    &collector.wishes.counters,
+                    outlet,
+                )?),
                 TELEMETRY => Some(telemetry::open(driver_root, outlet)?),
                 _ => None,
             })

@@ -9,14 +9,18 @@ use systrace_timeline::Printable;
 use crate::{
     catalog::{COUNTERS, Catalog, FTRACE},
     kernel::host,
-    windows::ftrace::{self, Scope, Tracer},
+    windows::{
+        counters::Counter,
+        ftrace::{self, Scope, Tracer},
+    },
 };
 
 const DURATION: &str = "duration";
+const EVENTS: &str = "events";
 const PID: &str = "pid";
 const SHORTEST: &str = "min_dur_ns";
 const FTRACE_KEYS: [&str; 6] =
-    ["events", "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
+    [EVENTS, "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 const MAX_BUFFER_KB: u32 = 256 << 10;
 
@@ -29,6 +33,8 @@ pub struct Wishes {
     /// Shorter calls are not recorded.
     pub shortest_ns: u64,
     pub ftrace: ftrace::Settings,
+    /// Beside the usual ones.
+    pub counters: BTreeSet<Counter>,
     /// As they were given.
     pub text: String,
 }
@@ -40,7 +46,8 @@ pub fn keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
     let own: &[_] = match collector {
         FTRACE => &FTRACE_KEYS,
         _ if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
-        _ if collector == COUNTERS || is_probed && catalog.is_window(collector) => &[PID],
+        COUNTERS => &[PID, EVENTS],
+        _ if is_probed && catalog.is_window(collector) => &[PID],
         _ => &[],
     };
     [&[DURATION], own].concat()
@@ -87,7 +94,10 @@ impl Wishes {
                 let pids: BTreeSet<u32> = value.split(',').map(number).collect::<Result<_>>()?;
                 (ftrace.scope, self.pids) = (Scope::Processes(pids.clone()), Some(pids));
             }
-            "events" => ftrace.events = names(value, "_-*:")?,
+            EVENTS if collector == COUNTERS => {
+                self.counters = value.split(',').map(Counter::named).collect::<Result<_>>()?
+            }
+            EVENTS => ftrace.events = names(value, "_-*:")?,
             // A colon would make it a command, and some of those dump or stop the host's traces.
             "func" => ftrace.functions = names(value, "_.*")?,
             "function_tracer" => {

@@ -33,7 +33,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::Backend;
+use super::{Backend, sys_trace};
 use crate::{clock, metrics, options::Options};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -54,6 +54,12 @@ struct SocketFile {
     path: PathBuf,
 }
 
+#[derive(Clone, Copy)]
+enum Protocol {
+    Ours,
+    SysTrace,
+}
+
 #[derive(Clone)]
 struct Clients {
     owner: Option<Owner>,
@@ -68,7 +74,7 @@ impl Server {
         let mut server = Self { tasks: JoinSet::new(), files: Vec::new(), clients };
         let public = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
         let address = SocketAddr::from_abstract_name(name.unwrap_or(&public))?;
-        server.serve(net::UnixListener::bind_addr(&address)?)?;
+        server.serve(net::UnixListener::bind_addr(&address)?, Protocol::Ours)?;
         Ok(server)
     }
 
@@ -77,28 +83,36 @@ impl Server {
         if let Some(address) = &options.metrics {
             self.tasks.spawn(metrics::listen(address, self.clients.backend.clone())?);
         }
-        if let Some(path) = &options.socket {
-            return self.listen_at(path);
+        if let Some(folder) = &options.compat_socket {
+            self.listen_at(&folder.join(sys_trace::socket_name()), Protocol::SysTrace)?;
         }
-        self.listen_at(&options.output.join(SOCKET_NAME)).unwrap_or_else(|it| log::warn!("{it:#}"));
+        if let Some(path) = &options.socket {
+            return self.listen_at(path, Protocol::Ours);
+        }
+        let outcome = self.listen_at(&options.output.join(SOCKET_NAME), Protocol::Ours);
+        outcome.unwrap_or_else(|it| log::warn!("{it:#}"));
         Ok(())
     }
 
-    fn listen_at(&mut self, path: &Path) -> Result<()> {
+    fn listen_at(&mut self, path: &Path, protocol: Protocol) -> Result<()> {
+        let flag = match protocol {
+            Protocol::Ours => "--socket",
+            Protocol::SysTrace => "--compat-socket",
+        };
         let (listener, file) = bind(path, self.clients.owner).map_err(|error| {
-            anyhow!("cannot listen at {}: {error:#}. Give --socket another path", path.display())
+            anyhow!("cannot listen at {}: {error:#}. Give {flag} another path", path.display())
         })?;
         self.files.push(file);
-        Ok(self.serve(listener)?)
+        Ok(self.serve(listener, protocol)?)
     }
 
-    fn serve(&mut self, listener: net::UnixListener) -> io::Result<()> {
+    fn serve(&mut self, listener: net::UnixListener, protocol: Protocol) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         let (listener, clients) = (UnixListener::from_std(listener)?, self.clients.clone());
         self.tasks.spawn(async move {
             loop {
                 match listener.accept().await {
-                    Ok((stream, _)) => drop(tokio::spawn(clients.clone().answer(stream))),
+                    Ok((stream, _)) => drop(tokio::spawn(clients.clone().answer(stream, protocol))),
                     // Most likely there are no descriptors to be had just now.
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
@@ -159,11 +173,25 @@ impl Drop for SocketFile {
 }
 
 impl Clients {
-    async fn answer(self, mut stream: UnixStream) {
-        let reply = self.reply(&mut stream).await;
-        let reply = reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}")));
-        let line = serde_json::to_string(&reply).unwrap_or_default() + "\n";
-        let _ = timeout(PATIENCE, stream.write_all(line.as_bytes())).await;
+    async fn answer(self, mut stream: UnixStream, protocol: Protocol) {
+        let text = match protocol {
+            Protocol::Ours => {
+                let reply = self.reply(&mut stream).await;
+                let reply = reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}")));
+                serde_json::to_string(&reply).unwrap_or_default() + "\n"
+            }
+            Protocol::SysTrace => {
+                self.acknowledge(&mut stream).await.unwrap_or(sys_trace::FAILURE).into()
+            }
+        };
+        let _ = timeout(PATIENCE, stream.write_all(text.as_bytes())).await;
+    }
+
+    /// Every request of that protocol switches a collector, which only root may.
+    async fn acknowledge(&self, stream: &mut UnixStream) -> Option<&'static str> {
+        stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
+        let message = timeout(PATIENCE, sys_trace::read(stream)).await.unwrap_or_default();
+        Some(sys_trace::acknowledge(&self.backend, &message).await)
     }
 
     async fn reply(&self, stream: &mut UnixStream) -> Result<Reply> {
@@ -189,7 +217,7 @@ impl Clients {
         })?;
         let is_a_question = matches!(request, Request::Top {} | Request::Status {});
         ensure!(uid == 0 || is_a_question, NOT_ROOT);
-        self.backend.answer(request).await
+        sys_trace::answer(&self.backend, request).await
     }
 }
 

@@ -164,8 +164,9 @@ impl Service {
     fn reload(&mut self) -> Result<()> {
         let (new, old) = (config::load()?, &self.options);
         anyhow::ensure!(
-            (&new.output, &new.socket, &new.metrics) == (&old.output, &old.socket, &old.metrics),
-            "output, socket and metrics change only with a restart"
+            (&new.output, &new.socket, &new.compat_socket, &new.metrics)
+                == (&old.output, &old.socket, &old.compat_socket, &old.metrics),
+            "output, sockets and metrics change only with a restart"
         );
         if new.forwarded != old.forwarded {
             self.jobs.stop(|_| true);

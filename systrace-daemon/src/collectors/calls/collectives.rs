@@ -70,7 +70,7 @@ impl Communicators {
         let bytes =
             read(&collective.count).zip(size).and_then(|(count, size)| count.checked_mul(size));
         let numbers = [
-            ("count", read(&collective.count)),
+            (arg::COUNT, read(&collective.count)),
             (arg::BYTES, bytes),
             (arg::PEER, read(&collective.peer)),
         ];
@@ -80,7 +80,7 @@ impl Communicators {
         dtype
             .and_then(|dtype| dtype.value(entry))
             .into_iter()
-            .for_each(|dtype| span.set("dtype", dtype));
+            .for_each(|dtype| span.set(arg::DTYPE, dtype));
 
         let Some(handle) = collective.communicator.number(entry) else { return };
         let communicator = self.find(handle);

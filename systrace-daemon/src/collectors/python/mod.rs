@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use systrace_common::python::RawFrame;
-use systrace_timeline::{End, Event, Role, Value};
+use systrace_timeline::{End, Event, Role, arg};
 
 use super::Output;
 use crate::stacks::Ticket;
@@ -199,7 +199,7 @@ impl Book {
         }
         let number = self.numbers.entry(call.span.name.clone()).or_default();
         *number += 1;
-        call.span.args.push(("call".into(), Value::Integer(*number)));
+        call.span.set(arg::CALL, *number);
         if let (Origin::Write { .. }, Some(role)) = (call.origin, call.span.role()) {
             out.push(Output::Began { role, tid: call.span.tid, time_ns: call.span.start_ns });
         }

@@ -5,6 +5,7 @@ use systrace_common::{
     event::{CountChange, Kind},
     watch::Reference,
 };
+use systrace_timeline::Value;
 
 use super::*;
 use crate::python::Frames;

@@ -1,10 +1,13 @@
 //! The `counters` window: the CPU's counters and the kernel's, for all threads of each process.
 
+mod events;
+
 use std::{
     collections::{BTreeMap, BTreeSet, btree_map::Entry},
     fs::File,
     io::{self, Read as _},
     os::fd::{AsFd as _, OwnedFd},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -13,17 +16,16 @@ use anyhow::{Context as _, Result};
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_timeline::{Event, Kind, ledger::total, proto::collector_status::State};
 
+pub use self::events::Counter;
+use self::events::{OF_THE_CPU, OF_THE_KERNEL};
 use super::{Outlet, Running};
 use crate::{
     catalog::COUNTERS, clock, kernel::open_counter, recorder::News, target::Target, tracker::status,
 };
 
-/// A perf type, and the names and numbers of its events. The kernel runs a group as a whole.
-type Group = (u32, &'static [(&'static str, u64)]);
+/// The kernel runs a group as a whole.
+type Group = Arc<[Counter]>;
 
-const HARDWARE: Group = (0, &[("cycles", 0), ("instructions", 1), ("cache_misses", 3)]);
-const SOFTWARE: Group =
-    (1, &[(total::CPU_TIME, 1), ("page_faults", 2), ("context_switches", 3), ("migrations", 4)]);
 const PERIOD: Duration = Duration::from_millis(5);
 /// With very many threads, it rests this many times as long as it reads.
 const REST_PER_WORK: u32 = 10;
@@ -32,7 +34,7 @@ const MAX_THREADS: usize = 4096;
 
 /// One group on one thread.
 struct Counting {
-    names: &'static [(&'static str, u64)],
+    group: Group,
     leader: File,
     _members: Vec<OwnedFd>,
     /// The times for which it was wanted and ran, and then its counts.
@@ -47,17 +49,21 @@ struct Counted {
     is_short: bool,
 }
 
-pub fn open(pids: Option<BTreeSet<u32>>, outlet: Outlet) -> Result<Running> {
-    Counting::open(SOFTWARE, 0).context("the kernel refuses perf events")?;
-    let refusal = Counting::open(HARDWARE, 0).err();
-    let groups = if refusal.is_some() { vec![SOFTWARE] } else { vec![SOFTWARE, HARDWARE] };
+pub fn open(
+    pids: Option<BTreeSet<u32>>,
+    asked: &BTreeSet<Counter>,
+    outlet: Outlet,
+) -> Result<Running> {
+    let usual: [Group; 2] = [OF_THE_KERNEL.into(), OF_THE_CPU.into()];
+    Counting::open(&usual[0], 0).context("the kernel refuses perf events")?;
+    let more = asked.iter().filter(|counter| !usual.iter().any(|group| group.contains(counter)));
+    let all = usual.iter().cloned().chain(more.map(|&counter| [counter].into()));
+    let (groups, refused): (Vec<_>, Vec<_>) = all.partition(|it| Counting::open(it, 0).is_ok());
     let mut running =
         outlet.spawn(COUNTERS, move |outlet| count(&groups, pids.as_ref(), &outlet))?;
-    running.limit = refusal.map(|_| {
-        "this host has no PMU for cycles, instructions and cache misses, so only the software \
-         counters run"
-            .into()
-    });
+    let names = Vec::from_iter(refused.concat().iter().map(|counter| counter.name)).join(", ");
+    running.limit = (!refused.is_empty())
+        .then(|| format!("this host has no PMU for {names}, so only the other counters run"));
     Ok(running)
 }
 
@@ -66,7 +72,7 @@ fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
     let (mut read_ns, mut listed_ns, mut is_open) = (clock::now_ns(), 0, true);
     // A quarter of the descriptors.
     let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(limit, _)| limit as usize);
-    let most_threads = MAX_THREADS.min(descriptors / 4 / (HARDWARE.1.len() + SOFTWARE.1.len()));
+    let most_threads = MAX_THREADS.min(descriptors / 4 / groups.concat().len());
     while is_open {
         is_open = outlet.is_open();
         let (began, now_ns) = (Instant::now(), clock::now_ns());
@@ -118,7 +124,7 @@ impl Counted {
                 .checked_sub(1)
                 .context("the job has too many. Name some processes with pid=")?;
             let Entry::Vacant(entry) = self.threads.entry(tid) else { continue };
-            match groups.iter().map(|&group| Counting::open(group, tid)).collect() {
+            match groups.iter().map(|group| Counting::open(group, tid)).collect() {
                 Ok(countings) => drop(entry.insert(countings)),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => return Err(error.into()),
@@ -146,12 +152,12 @@ impl Counted {
 
 impl Counting {
     /// Thread 0 is the caller.
-    fn open((kind, names): Group, tid: u32) -> io::Result<Self> {
-        let leader = File::from(open_counter(kind, names[0].1, tid, None)?);
-        let member =
-            |&(_, number): &(_, u64)| open_counter(kind, number, tid, Some(leader.as_fd()));
-        let members = names[1..].iter().map(member).collect::<io::Result<_>>()?;
-        Ok(Self { names, leader, _members: members, last: vec![0; 2 + names.len()] })
+    fn open(group: &Group, tid: u32) -> io::Result<Self> {
+        let leader = File::from(open_counter(group[0].kind, group[0].number, tid, None)?);
+        let member = |it: &Counter| open_counter(it.kind, it.number, tid, Some(leader.as_fd()));
+        let members = group[1..].iter().map(member).collect::<io::Result<_>>()?;
+        let last = vec![0; 2 + group.len()];
+        Ok(Self { group: group.clone(), leader, _members: members, last })
     }
 
     /// What has been added. If the group shared the PMU with others, that is scaled up.
@@ -170,6 +176,6 @@ impl Counting {
         };
         self.last = words.split_off(1);
         let scaled = added[2..].iter().map(|&amount| (amount as f64 * scale).round() as u64);
-        self.names.iter().map(|&(name, _)| name).zip(scaled).collect()
+        self.group.iter().map(|counter| counter.name).zip(scaled).collect()
     }
 }

@@ -1,0 +1,87 @@
+//! Many files that grow side by side, and appear only once all are whole.
+
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    fs,
+    io::{self, Write as _},
+    path::{Path, PathBuf},
+};
+
+use tempfile::TempDir;
+
+/// There can be more files than descriptors, so none stays open.
+const MAX_BUFFERED_BYTES: usize = 8 << 20;
+
+/// What stands before, between and after a file's entries.
+#[derive(Clone, Copy, Default)]
+pub struct Layout {
+    pub head: &'static str,
+    pub separator: &'static str,
+    pub tail: &'static str,
+}
+
+pub struct File {
+    path: PathBuf,
+    layout: Layout,
+}
+
+pub struct Drafts {
+    destination: PathBuf,
+    scratch: TempDir,
+    unwritten: BTreeMap<PathBuf, (Layout, Vec<u8>)>,
+    buffered_bytes: usize,
+}
+
+impl File {
+    pub fn new(folder: &str, name: String, layout: Layout) -> Self {
+        Self { path: Path::new(folder).join(name), layout }
+    }
+}
+
+impl Drafts {
+    pub fn new(destination: &Path) -> io::Result<Self> {
+        fs::create_dir_all(destination)?;
+        let scratch = tempfile::tempdir_in(destination).map_err(|it| io::Error::from(it.kind()))?;
+        let destination = destination.into();
+        Ok(Self { destination, scratch, unwritten: BTreeMap::new(), buffered_bytes: 0 })
+    }
+
+    pub fn has(&self, folder: &str) -> bool {
+        self.unwritten.keys().any(|path| path.starts_with(folder))
+    }
+
+    pub fn append(&mut self, File { path, layout }: File, entry: &[u8]) -> io::Result<()> {
+        let (before, (_, bytes)) = match self.unwritten.entry(path) {
+            Entry::Vacant(file) => (layout.head, file.insert((layout, Vec::new()))),
+            Entry::Occupied(file) => (layout.separator, file.into_mut()),
+        };
+        bytes.extend([before.as_bytes(), entry].concat());
+        self.buffered_bytes += entry.len();
+        if self.buffered_bytes > MAX_BUFFERED_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    pub fn publish(mut self) -> io::Result<()> {
+        self.unwritten.values_mut().for_each(|(layout, bytes)| bytes.extend(layout.tail.bytes()));
+        self.flush()?;
+        self.unwritten.keys().try_for_each(|path| {
+            fs::rename(self.scratch.path().join(path), with_folder(&self.destination, path)?)
+        })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.buffered_bytes = 0;
+        self.unwritten.iter_mut().try_for_each(|(path, (_, bytes))| {
+            let draft = with_folder(self.scratch.path(), path)?;
+            fs::File::options()
+                .append(true)
+                .create(true)
+                .open(draft)?
+                .write_all(&std::mem::take(bytes))
+        })
+    }
+}
+
+fn with_folder(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let path = root.join(path);
+    path.parent().map(fs::create_dir_all).transpose().map(|_| path)
+}

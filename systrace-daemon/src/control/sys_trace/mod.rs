@@ -1,0 +1,98 @@
+//! openEuler sysTrace's plugins, parameters and protocol, in terms of ours.
+
+mod arguments;
+mod plugins;
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::Value;
+use systrace_control::{Reply, Request, Settings};
+use systrace_timeline::Printable;
+use tokio::{io::AsyncReadExt as _, net::UnixStream};
+
+use self::plugins::{Plan, Plugin};
+use super::Backend;
+
+/// Where sysTrace looks for the Python functions to time.
+pub const FUNCTION_LIST: &str = "/etc/systrace/config/PyFuncList";
+/// Where it puts its files.
+pub const OUTPUT_VARIABLE: &str = "SYSTRACE_DUMP_PATH";
+pub const FAILURE: &str = "ACK_FAIL";
+const MAX_MESSAGE_BYTES: u64 = 1023;
+
+/// What its client sends.
+#[derive(Deserialize)]
+struct Message {
+    action: String,
+    path: String,
+    #[serde(default)]
+    params: serde_json::Map<String, Value>,
+}
+
+/// Its client sends to every socket in /tmp that is named like this.
+pub fn socket_name() -> String {
+    format!("sysTrace_{}.sock", std::process::id())
+}
+
+/// Answers as `backend` does, but also knows the plugins by name.
+pub async fn answer(backend: &Backend, request: Request) -> Result<Reply> {
+    let plan = match &request {
+        Request::Enable { collector, settings } => {
+            Plugin::named(collector).map(|plugin| plugin.enable(settings.clone())).transpose()?
+        }
+        Request::Disable { collector } => Plugin::named(collector).map(Plugin::disable),
+        _ => None,
+    };
+    let Some(Plan { requests, remarks }) = plan else { return backend.answer(request).await };
+    let (mut done, mut refusals) = (Vec::new(), Vec::new());
+    for request in requests {
+        match backend.answer(request).await? {
+            Reply::Done(sentences) => done.extend(sentences),
+            // An error means that nothing has changed.
+            Reply::Error(reason) if done.is_empty() => return Ok(Reply::Error(reason)),
+            Reply::Error(reason) => refusals.push(reason),
+            _ => {}
+        }
+    }
+    Ok(Reply::Done([done, refusals, remarks].concat()))
+}
+
+/// There is no framing, and the client keeps its end open. So this reads until the JSON is whole.
+pub async fn read(stream: &mut UnixStream) -> Vec<u8> {
+    let (mut bytes, mut stream) = (Vec::new(), stream.take(MAX_MESSAGE_BYTES));
+    while stream.read_buf(&mut bytes).await.is_ok_and(|count| count > 0)
+        && serde_json::from_slice::<Value>(&bytes).is_err_and(|error| error.is_eof())
+    {}
+    bytes
+}
+
+/// The one word that the client gets. The rest goes into the log.
+pub async fn acknowledge(backend: &Backend, bytes: &[u8]) -> &'static str {
+    let request = match parse(bytes) {
+        Ok(request) => request,
+        Err(word) => return word,
+    };
+    let (word, sentences) = match answer(backend, request).await {
+        Ok(Reply::Done(sentences)) => ("ACK_OK", sentences),
+        Ok(Reply::Error(reason)) => (FAILURE, vec![reason]),
+        Ok(_) => (FAILURE, Vec::new()),
+        Err(error) => (FAILURE, vec![format!("{error:#}")]),
+    };
+    crate::say(format_args!("sysTrace_cli got {word}: {}", Printable(&sentences.join("; "))));
+    word
+}
+
+fn parse(bytes: &[u8]) -> Result<Request, &'static str> {
+    let mut messages = serde_json::Deserializer::from_slice(bytes).into_iter();
+    let Some(Ok(Message { action, path, params })) = messages.next() else {
+        return Err("ACK_JSON_ERR");
+    };
+    Plugin::named(&path).ok_or("ACK_NOT_FOUND")?;
+    let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    let settings: Settings = params.into_iter().map(|(key, value)| (key, text(value))).collect();
+    match &*action {
+        "enable" => Ok(Request::Enable { collector: path, settings }),
+        "disable" => Ok(Request::Disable { collector: path }),
+        _ => Err("ACK_UNKNOWN_ACTION"),
+    }
+}
