@@ -19,6 +19,7 @@ from pathlib import Path
 import accuracy
 import allocations
 import bystander
+import cluster
 import device
 import service
 from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, row, stream
@@ -223,7 +224,7 @@ def start_and_stop(job: Job, folders: Iterator[Path], label: str, *flags: str) -
 def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
-    parts = ["steps", "bystander", "allocations", "service", "device", "accuracy"]
+    parts = ["steps", "bystander", "allocations", "service", "device", "cluster", "accuracy"]
     parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--seed", type=int, default=1, help="for the faults of `accuracy`")
     parser.add_argument("--repeats", type=int, default=4, help="how often it has each fault")
@@ -250,6 +251,8 @@ def main() -> None:
             service.measure(folders)
         if "device" in parts:
             device.measure(folders)
+        if "cluster" in parts:
+            cluster.measure(folders)
         if "accuracy" in parts:
             accuracy.measure(arguments.repeats, arguments.seed, arguments.keep or next(folders))
 

@@ -176,6 +176,8 @@ def test_a_real_api_server_accepts_the_manifests(rig):
     assert applied.returncode == 0 and "daemonset.apps/systrace created" in applied.stdout, (
         applied.stderr
     )
+    shipper = kubectl(*apply, input=MANIFESTS.with_name("ship.yaml").read_text())
+    assert "daemonset.apps/systrace-ship created" in shipper.stdout, shipper.stderr
     misspelt = kubectl(*apply, input=MANIFESTS.read_text().replace("hostPID", "hostPid"))
     assert misspelt.returncode == 1 and "hostPid" in misspelt.stderr
 

@@ -29,6 +29,16 @@ pub trait Sink {
     /// A sample may stand for [several](systrace_timeline::Sample::count).
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
 
+    /// Whether it wants the events before `--steps` read too.
+    fn takes_other_steps(&self) -> bool {
+        false
+    }
+
+    /// If it has a use only for what is so recent.
+    fn lookback_ns(&self) -> Option<u64> {
+        None
+    }
+
     /// An event that only `--steps` leaves out.
     fn other_step(&mut self, _place: Place<'_>, _event: &Event) {}
 
@@ -51,7 +61,7 @@ pub trait Sink {
 /// Returns the number of events that passed the filter. Adds to the recording's `damage` what
 /// only shows on reading them.
 pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> io::Result<u64> {
-    let Recording { jobs, damage } = recording;
+    let Recording { jobs, damage, .. } = recording;
     // It draws only on a terminal.
     let progress =
         ProgressBar::new(jobs.iter().flat_map(|job| &job.streams).map(Stream::bytes).sum())
@@ -64,6 +74,8 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
     let splits_samples = sink.takes_single_samples() || filter.has_steps();
     let sequences = Sequences::of(if sink.numbers_collectives() { jobs } else { &[] });
     for job in jobs.iter() {
+        let job = &*job.loaded();
+        let since_ns = since_ns(job, filter, sink);
         // A loss is told whatever the steps, since it may be why one is missing.
         for loss in job.losses.iter().filter(|loss| !loss.is_of_stacks()) {
             let process = job.processes.get(&loss.process);
@@ -102,8 +114,13 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
         if let Some(process) = job.ranks().into_iter().find(|process| filter.has_process(process)) {
             job.changes.iter().try_for_each(|change| offer(&change_mark(process, change)))?;
         }
-        for stream in &job.streams {
-            stream.read(job, damage, |events, bytes| {
+        // A rank's first events can be in its launcher's stream.
+        let is_of_another_rank = |stream: &&Stream| {
+            let lead = stream.lead().and_then(|id| job.processes.get(&id));
+            lead.is_some_and(|lead| lead.part() == Part::Rank && !filter.has_process(lead))
+        };
+        for stream in job.streams.iter().filter(|stream| !is_of_another_rank(stream)) {
+            stream.read_during(job, since_ns..u64::MAX, damage, |events, bytes| {
                 progress.inc(bytes);
                 events.iter().try_for_each(|event| {
                     if splits_samples {
@@ -116,6 +133,16 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
         }
     }
     Ok(count)
+}
+
+/// The segments that ended before this need not be read.
+fn since_ns(job: &Job, filter: &Filter, sink: &dyn Sink) -> u64 {
+    if !filter.has_steps() {
+        return sink.lookback_ns().map_or(0, |ns| job.end_ns.saturating_sub(ns));
+    }
+    let wanted = job.ledgers.values().flatten().filter(|row| filter.has_step(row.step));
+    let first_ns = wanted.map(|row| row.start_ns).min();
+    first_ns.filter(|_| !sink.takes_other_steps()).unwrap_or(0)
 }
 
 fn change_mark(process: &Process, change: &Change) -> Event {

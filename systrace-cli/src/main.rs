@@ -11,6 +11,7 @@ mod memory;
 mod output;
 mod report;
 mod stacks;
+mod store;
 mod table;
 mod top;
 
@@ -23,7 +24,7 @@ use std::{
 use anyhow::Result;
 use clap::{CommandFactory as _, Parser};
 use systrace_control::{Request, parse_setting};
-use systrace_timeline::{Printable, Recording};
+use systrace_timeline::Printable;
 
 use crate::{
     control::Daemon,
@@ -31,6 +32,7 @@ use crate::{
     memory::MemoryReport,
     report::{Report, ScopeOptions},
     stacks::Stacks,
+    store::{HELD_BYTES, Sources, ship},
 };
 
 /// Reads the recordings that systrace-daemon makes, also while they are being written, and
@@ -42,6 +44,8 @@ enum Command {
     Read(Reading),
     /// Add a vendor's trace of kernels, copies and collectives to a recording, or make one of it
     Import(import::Options),
+    /// Copy recordings to S3-compatible storage as they grow
+    Ship(ship::Options),
     /// Show a running daemon's ranks, where their time goes, and which is the culprit
     Top {
         /// Print once and exit, as is done where there is no terminal
@@ -86,9 +90,6 @@ enum Command {
 enum Reading {
     /// Say which rank is slow, stuck, dead or leaking, why, and at which line
     Report {
-        /// A daemon's --output, or one job's folder in it
-        #[arg(value_name = "DIR", required = true)]
-        folders: Vec<PathBuf>,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -100,12 +101,11 @@ enum Reading {
         check: bool,
         #[command(flatten)]
         scope: ScopeOptions,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// Print each thread's last known stack, with alike ranks together
     Stacks {
-        /// A daemon's --output, or one job's folder in it
-        #[arg(value_name = "DIR", required = true)]
-        folders: Vec<PathBuf>,
         /// Print every native and kernel frame, not only the innermost
         #[arg(long)]
         full: bool,
@@ -114,12 +114,11 @@ enum Reading {
         json: bool,
         #[command(flatten)]
         filter: Filter,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// Print who holds memory, who held the peak, and what keeps growing
     Memory {
-        /// A daemon's --output, or one job's folder in it
-        #[arg(value_name = "DIR", required = true)]
-        folders: Vec<PathBuf>,
         /// How many stacks to list for each figure
         #[arg(long, value_name = "N", default_value_t = 5)]
         top: usize,
@@ -128,14 +127,15 @@ enum Reading {
         json: bool,
         #[command(flatten)]
         filter: Filter,
+        #[command(flatten)]
+        sources: Sources,
     },
     /// Write a timeline or a profile for another tool
     Export {
-        /// A daemon's --output, or one job's folder in it
-        #[arg(value_name = "DIR", required = true)]
-        folders: Vec<PathBuf>,
         #[command(flatten)]
         options: export::Options,
+        #[command(flatten)]
+        sources: Sources,
     },
 }
 
@@ -161,6 +161,9 @@ fn run(command: Command) -> Result<ExitCode> {
             let sentences = import::run(&options)?;
             Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
         }
+        Command::Ship(options) => {
+            Ok(writeln!(io::stdout(), "{}", Printable(&ship::run(&options)?))?)
+        }
         Command::Top { once, json, daemon } if once || json || !io::stdout().is_terminal() => {
             print(&daemon.overview()?, json)
         }
@@ -175,16 +178,19 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn read(command: Reading) -> Result<ExitCode> {
-    let (Reading::Report { folders, .. }
-    | Reading::Stacks { folders, .. }
-    | Reading::Memory { folders, .. }
-    | Reading::Export { folders, .. }) = &command;
-    let mut recording = Recording::open(folders)?;
+    let (Reading::Report { sources, .. }
+    | Reading::Stacks { sources, .. }
+    | Reading::Memory { sources, .. }
+    | Reading::Export { sources, .. }) = &command;
+    let held_bytes = if let Reading::Memory { .. } = command { u64::MAX } else { HELD_BYTES };
+    let (mut recording, stores) = sources.open(held_bytes)?;
+    stores.check()?;
     let mut status = ExitCode::SUCCESS;
     match command {
         Reading::Report { json, html, check, scope, .. } => {
-            let scope = scope.apply(&mut recording.jobs)?;
-            let report = Report::of(&recording, scope);
+            let scope = scope.apply(&mut recording)?;
+            let report = Report::of(&recording, scope)?;
+            stores.check()?;
             if check && !report.findings.is_empty() {
                 status = ExitCode::FAILURE;
             }
@@ -207,6 +213,7 @@ fn read(command: Reading) -> Result<ExitCode> {
             export::run(&mut recording, options)?.iter().for_each(|gap| say("warning", gap))
         }
     }
+    stores.check()?;
     if let Some(first) = recording.damage.first() {
         let others = match recording.damage.len() - 1 {
             0 => String::new(),

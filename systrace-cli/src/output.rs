@@ -1,13 +1,13 @@
-//! Writing a file that is whole or not there at all.
+//! Writing files that are whole or not there at all.
 
 use std::{
-    fs::{File, Permissions},
+    fs::{self, File, Permissions},
     io::{self, Write},
     os::unix::fs::PermissionsExt as _,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 
 /// Has `fill` write `path`, which `flag` named. `-` is standard output.
 pub fn write_whole(
@@ -34,4 +34,25 @@ pub fn write_whole(
         draft.map_err(|error| io::Error::from(error.kind())).with_context(cannot_write)?;
     fill(draft.as_file_mut())?;
     draft.persist(path).map(drop).with_context(cannot_write)
+}
+
+/// Has `fill` write into a draft of `folder`. The paths that it returns then replace those there.
+pub fn write_folder(folder: &Path, fill: impl FnOnce(&Path) -> Result<Vec<PathBuf>>) -> Result<()> {
+    ensure!(folder != Path::new("-"), "this format is a folder of files. Give --output a folder");
+    let write = || {
+        fs::create_dir_all(folder)?;
+        let draft = tempfile::tempdir_in(folder).map_err(|error| io::Error::from(error.kind()))?;
+        for (number, path) in fill(draft.path())?.into_iter().enumerate() {
+            let place = folder.join(&path);
+            fs::create_dir_all(place.parent().unwrap_or(folder))?;
+            if place.is_dir() && draft.path().join(&path).is_dir() {
+                fs::rename(&place, draft.path().join(format!("replaced-{number}")))?;
+            }
+            fs::rename(draft.path().join(path), place)?;
+        }
+        anyhow::Ok(())
+    };
+    let remedy =
+        || format!("cannot write in {}. Give --output a folder with free space", folder.display());
+    write().map_err(|error| if error.is::<io::Error>() { error.context(remedy()) } else { error })
 }

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 pub mod arg;
+pub mod cluster;
 mod codec;
 pub mod device;
 pub mod diagnosis;
@@ -27,7 +28,10 @@ pub mod proto {
 
 pub use event::{Event, Frame, Inside, Kind, RESIDENT_MEMORY, Sample, Stack, Value};
 pub use proto::{Column, End, Language, Memory, Role, Space};
-pub use reader::{Imported, Job, OpenError, Recording, SEQUENCE_NUMBERS, Sequences, Stream};
-pub use segment::{IMPORT as IMPORT_PREFIX, VERSION as FORMAT_VERSION};
+pub use reader::{
+    Disk, Entry, Imported, Job, JobFiles, OpenError, Recording, SEQUENCE_NUMBERS, SegmentFile,
+    Sequences, Storage, Stream,
+};
+pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};
 pub use text::Printable;
 pub use writer::{MIN_DISK_CAP, Owner, Retention, Writer};

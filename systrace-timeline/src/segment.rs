@@ -2,12 +2,13 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, Read, Take},
+    io::{self, Read, Take},
     os::unix::fs::FileExt as _,
     path::Path,
 };
 
 use prost::Message as _;
+use zstd::bulk::Decompressor;
 
 use crate::proto::Chunk;
 
@@ -17,8 +18,9 @@ pub const SEAL: &[u8; 8] = b"\0\0\0\0SEAL";
 /// What the segments of the two kinds of run are called.
 pub const LEDGER: &str = "ledger";
 pub const EVENTS: &str = "events";
-/// The empty files that mark a finding, and a recording that has lost segments to retention.
+/// How the empty files that mark findings start.
 pub const FINDING: &str = "finding-";
+/// The empty file that marks a recording that has lost segments to retention.
 pub const PRUNED: &str = "pruned";
 /// How the name of an import's folder starts.
 pub const IMPORT: &str = "import-";
@@ -58,6 +60,19 @@ pub fn is_sealed(file: &File, length: u64) -> bool {
     file.read_exact_at(&mut tail, length.saturating_sub(SEAL.len() as u64)).is_ok() && tail == *SEAL
 }
 
+/// The `bytes` of a segment, without a last frame that is still being written.
+pub fn whole_frames(bytes: &[u8]) -> &[u8] {
+    let mut whole = 0;
+    let frame_at = |start: usize| {
+        let length = u32::from_le_bytes(*bytes.get(start..)?.first_chunk()?);
+        Some(start + 8 + length as usize).filter(|&end| end <= bytes.len())
+    };
+    while let Some(end) = frame_at(whole.max(PREAMBLE_BYTES)) {
+        whole = end;
+    }
+    &bytes[..whole]
+}
+
 /// Why a segment has no more chunks to give, other than its seal.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
@@ -78,14 +93,16 @@ pub enum Fault {
 
 /// The chunks of one segment.
 pub struct Chunks {
-    input: Take<BufReader<File>>,
+    input: Take<Box<dyn Read + Send>>,
     length: u64,
+    /// To make one takes longer than to inflate a small chunk.
+    inflater: Decompressor<'static>,
 }
 
 impl Chunks {
     /// Will read no further than `length`, so a file that grows meanwhile gives a steady view.
-    pub fn open(path: &Path, length: u64) -> Result<Self, Fault> {
-        let mut chunks = Self { input: BufReader::new(File::open(path)?).take(length), length };
+    pub fn new(input: Box<dyn Read + Send>, length: u64) -> Result<Self, Fault> {
+        let mut chunks = Self { input: input.take(length), length, inflater: Decompressor::new()? };
         let preamble = chunks.up_to(PREAMBLE_BYTES as u64)?;
         let (magic, version) = preamble.split_at(preamble.len().min(MAGIC.len()));
         if !MAGIC.starts_with(magic) {
@@ -120,16 +137,11 @@ impl Chunks {
         }
         let inflated = match zstd::zstd_safe::get_frame_content_size(&payload) {
             Ok(Some(size @ ..=MAX_CHUNK_BYTES)) => {
-                zstd::bulk::decompress(&payload, size as usize).ok()
+                self.inflater.decompress(&payload, size as usize).ok()
             }
             _ => None,
         };
         inflated.and_then(|bytes| Chunk::decode(&*bytes).ok()).map(Some).ok_or(Fault::Corrupt)
-    }
-
-    /// Whether the segment ends in a seal, without reading what is before it.
-    pub fn is_sealed(&self) -> bool {
-        is_sealed(self.input.get_ref().get_ref(), self.length)
     }
 
     /// Bytes read so far.

@@ -67,6 +67,14 @@ pub fn ranks(numbers: impl IntoIterator<Item = u32>) -> String {
     format!("rank{} {}", if numbers.len() > 1 { "s" } else { "" }, ranges(numbers))
 }
 
+/// Such as `a, b and 7 more`.
+pub fn some_of(names: &[&str], most: usize) -> String {
+    match names.split_at_checked(most) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
 /// A number of milliseconds, no more exact than is of use.
 pub fn ms(value: f64) -> String {
     format!("{value:.*}", usize::from(value.abs() < 9.95))

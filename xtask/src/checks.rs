@@ -11,6 +11,7 @@ const SLOW_PACKAGES: &[&str] = &[
     "chromium",
     "cpio",
     "g++-aarch64-linux-gnu",
+    "default-jre-headless",
     "golang-go",
     "openssl",
     "qemu-system-arm",

@@ -65,8 +65,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test { quick, pytest } => checks::run(&workspace, quick, &pytest),
         Task::Bench { mut arguments } => {
             setup::debian_packages(&workspace, &["bpftrace", "g++", "time"])?;
-            xshell::cmd!(workspace.shell, "cargo build --locked --release --example churn")
-                .run()?;
+            xshell::cmd!(workspace.shell, "cargo build --locked --release --examples").run()?;
             arguments.insert(0, "bench/bench.py".into());
             workspace.run_as_root(
                 &workspace.build_release()?,

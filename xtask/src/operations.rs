@@ -1,11 +1,16 @@
-//! The real programs that the tests try `deploy/` and the packages on.
+//! The real programs that the tests try `deploy/`, the packages and shipping on.
 
 use anyhow::Result;
 
 use crate::{debian::Archive, package, setup, workspace::Workspace};
 
-const CONDA_PACKAGES: [&str; 4] =
-    ["etcd=3.4", "kubernetes-client=1.34", "kubernetes-server=1.34", "sysroot_linux-64=2.28"];
+const CONDA_PACKAGES: [&str; 5] = [
+    "etcd=3.4",
+    "seaweedfs=4.18",
+    "kubernetes-client=1.34",
+    "kubernetes-server=1.34",
+    "sysroot_linux-64=2.28",
+];
 /// A root file system that systemd boots, and that a package installs into.
 const DEBIAN: [&str; 10] = [
     "coreutils",

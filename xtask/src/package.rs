@@ -15,9 +15,10 @@ const PROGRAMS: [&str; 2] = ["systrace-daemon", "systrace"];
 const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
 const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
-const FILES: [(&str, &str); 8] = [
+const FILES: [(&str, &str); 9] = [
     ("deploy/config.toml", CONFIG),
     ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
+    ("deploy/systemd/systrace-ship.service", "usr/lib/systemd/system/systrace-ship.service"),
     ("deploy/systemd/sysusers.conf", "usr/lib/sysusers.d/systrace.conf"),
     ("deploy/prometheus/alerts.yaml", "usr/share/systrace/alerts.yaml"),
     ("deploy/prometheus/dashboard.json", "usr/share/systrace/dashboard.json"),

@@ -21,6 +21,10 @@ const TYPES: [(&str, &str); 5] = [
 ];
 
 impl Sink for Heaps<'_> {
+    fn takes_other_steps(&self) -> bool {
+        true
+    }
+
     fn other_step(&mut self, place: Place<'_>, event: &Event) {
         self.add_unwanted(place, event);
     }

@@ -3,6 +3,7 @@
 pub mod flamegraph;
 mod heap_profile;
 mod jsonl;
+mod parquet;
 mod perfetto;
 mod pickle;
 mod pprof;
@@ -41,6 +42,8 @@ enum Format {
     Flamegraph,
     /// Allocations, for PyTorch's memory viewer
     TorchMemory,
+    /// A folder of tables, for DuckDB, Spark and their kin
+    Parquet,
     /// A folder of openEuler sysTrace's files, for its analysers
     Systrace,
 }
@@ -94,6 +97,7 @@ pub fn run(recording: &mut Recording, options: Options) -> Result<Vec<String>> {
     let mut gaps = Vec::from_iter(loss_in_words(recording));
     match format {
         Format::Systrace => gaps = sys_trace::run(recording, &output, &filter, sys_trace, gaps)?,
+        Format::Parquet => parquet::run(recording, &output, &filter)?,
         _ => write_file(recording, format, &output, &filter, profile)?,
     }
     Ok(gaps)

@@ -48,6 +48,10 @@ pub struct Snapshot<'a> {
 }
 
 impl Sink for Snapshot<'_> {
+    fn takes_other_steps(&self) -> bool {
+        true
+    }
+
     fn other_step(&mut self, place: Place<'_>, event: &Event) {
         self.heaps.add_unwanted(place, event);
     }

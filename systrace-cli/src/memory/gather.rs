@@ -29,6 +29,10 @@ pub(super) struct Gatherer<'a> {
 }
 
 impl Sink for Gatherer<'_> {
+    fn takes_other_steps(&self) -> bool {
+        true
+    }
+
     fn other_step(&mut self, place: Place<'_>, event: &Event) {
         self.heaps.add_unwanted(place, event);
     }

@@ -68,10 +68,9 @@ impl RankReport {
             let scope = Scope { steps: Some(steps), ..Scope::default() };
             Box::new(Self::of(index, job, process, &scope))
         });
-        let (device_activity, devices) = device::of(job, process, scope);
         Self {
-            device_activity,
-            devices,
+            device_activity: None,
+            devices: Vec::new(),
             rank: process.rank.as_ref().map(|rank| rank.number),
             rank_guessed: process.rank.as_ref().is_some_and(|rank| rank.guessed),
             host: job.host.clone(),
@@ -92,6 +91,15 @@ impl RankReport {
             exit: process.exit,
             baseline,
             process: process.id,
+        }
+    }
+
+    /// That takes reading its events.
+    pub fn add_devices(&mut self, job: &Job, scope: &Scope) {
+        let Some(process) = job.processes.get(&self.process) else { return };
+        (self.device_activity, self.devices) = device::of(job, process, scope);
+        if let Some(baseline) = &mut self.baseline {
+            baseline.add_devices(job, &Scope { steps: scope.baseline.clone(), ..Scope::default() });
         }
     }
 

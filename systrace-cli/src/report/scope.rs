@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use systrace_control::parse_duration;
-use systrace_timeline::{Job, diagnosis::Scope};
+use systrace_timeline::{
+    Job, Recording,
+    diagnosis::{Parallelism, Scope},
+};
 
 use crate::filter;
 
@@ -30,38 +33,44 @@ pub struct ScopeOptions {
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], value_parser = filter::steps)]
     #[arg(conflicts_with_all = ["since", "steps"], action = clap::ArgAction::Set)]
     compare: Vec<Range<u64>>,
+    /// The job's parallel groups, such as tp=8,pp=4. With dp too, the innermost first
+    #[arg(long, value_name = "SIZES")]
+    parallel: Option<Parallelism>,
 }
 
 impl ScopeOptions {
-    /// Drops the `jobs` that ended before it.
-    pub fn apply(self, jobs: &mut Vec<Job>) -> Result<Scope> {
+    /// Drops the jobs that ended before it.
+    pub fn apply(self, recording: &mut Recording) -> Result<Scope> {
         let end_ns = |job: &Job| job.unix_ns(job.end_ns);
         let ns = |duration: Duration| u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
         let since_ns = match self.since {
             None => 0,
             Some(Since::Unix(time)) => ns(time),
             Some(Since::BeforeTheEnd(length)) => {
-                jobs.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
+                recording.jobs.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
             }
         };
-        jobs.retain(|job| self.since.is_none() || end_ns(job) > since_ns);
+        recording.retain(|job| self.since.is_none() || end_ns(job) > since_ns);
         ensure!(
-            !jobs.is_empty(),
+            !recording.jobs.is_empty(),
             "nothing was recorded after --since. Give an earlier time, in UTC"
         );
 
         let mut compared = self.compare.into_iter();
         let (baseline, steps) = (compared.next(), compared.next().or(self.steps));
         for range in [&baseline, &steps].into_iter().flatten() {
-            let rows = jobs.iter().flat_map(|job| job.ledgers.values().flatten());
-            let mut whole = rows.filter(|row| row.is_whole_step()).filter_map(|row| row.step);
+            let has_one = |job: &Job| {
+                let job = job.loaded();
+                let mut whole = job.ledgers.values().flatten().filter(|row| row.is_whole_step());
+                whole.any(|row| row.step.is_some_and(|step| range.contains(&step)))
+            };
             ensure!(
-                whole.any(|step| range.contains(&step)),
+                recording.jobs.iter().any(has_one),
                 "there is no whole step in {}. `systrace report` alone shows how many there are",
                 written(range)
             );
         }
-        Ok(Scope { since_ns, steps, baseline })
+        Ok(Scope { since_ns, steps, baseline, parallelism: self.parallel })
     }
 }
 

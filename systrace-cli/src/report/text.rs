@@ -5,63 +5,102 @@ use std::{collections::BTreeSet, fmt};
 use bytesize::ByteSize;
 use systrace_timeline::{Column, Printable, ledger::COLUMNS};
 
-use super::{JobReport, RankReport, Report, amounts::File, device::Devices, scope::written};
+use super::{
+    JobReport, RankReport, Report, Training, amounts::File, device::Devices, scope::written,
+};
 use crate::{json_name, table::Table};
 
 const FILES: usize = 5;
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (_, verdict) in &self.verdicts {
-            write!(out, "{verdict}")?;
+        for training in &self.trainings {
+            write!(out, "{}", training.verdict)?;
         }
         writeln!(out, "LOST     {} events", self.lost_events)?;
         for (index, sentence) in self.unseen.iter().enumerate() {
             writeln!(out, "{:9}{}", if index == 0 { "UNSEEN" } else { "" }, Printable(sentence))?;
         }
-        for (index, job) in self.jobs.iter().enumerate() {
-            let ranks: Vec<_> = self.ranks.iter().filter(|rank| rank.job == index).collect();
-            writeln!(out)?;
-            heading(out, job, &ranks)?;
-            if let Some(steps) = &self.scope.baseline {
-                let before: Vec<_> = ranks.iter().filter_map(|it| it.baseline.as_deref()).collect();
-                writeln!(out, "\nMilliseconds per step, in steps {}", written(steps))?;
-                ledgers(out, &before)?;
+        let detailed =
+            |it: &Training| it.detailed(&self.ranks).into_iter().map(|index| &self.ranks[index]);
+        let mut by_job: Vec<Vec<&Training>> = vec![Vec::new(); self.jobs.len()];
+        let mut trainings = Vec::from_iter(&self.trainings);
+        trainings.sort_by_key(|training| training.ranks.start);
+        for training in trainings {
+            let all = &self.ranks[training.ranks.clone()];
+            if training.cluster.is_none() {
+                by_job[all[0].job].push(training);
+                continue;
             }
-            let steps = self.scope.steps.as_ref().map(|it| format!(", in steps {}", written(it)));
-            for (unit, title) in
-                [("step", "Milliseconds per step"), ("second", "No steps; milliseconds per second")]
-            {
-                let ranks: Vec<_> = ranks
-                    .iter()
-                    .copied()
-                    .filter(|rank| rank.ledger_per == unit && !rank.ledger_ms.is_empty())
-                    .collect();
-                if !ranks.is_empty() {
-                    writeln!(out, "\n{title}{}", steps.as_deref().unwrap_or_default())?;
-                    ledgers(out, &ranks)?;
-                    changes(out, &ranks)?;
-                    totals(out, &ranks, unit)?;
-                }
+            let nodes = BTreeSet::from_iter(all.iter().map(|rank| &rank.host)).len();
+            let place = format!("{nodes} node{}", if nodes == 1 { "" } else { "s" });
+            heading(out, &self.jobs[all[0].job], &training.verdict.name, all.len(), &place)?;
+            self.tables(out, &Vec::from_iter(detailed(training)), all.len())?;
+        }
+        let joined = BTreeSet::from_iter(self.ranks.iter().map(|rank| rank.job));
+        for (index, (job, its)) in self.jobs.iter().zip(by_job).enumerate() {
+            let ranks = Vec::from_iter(its.iter().flat_map(|training| detailed(training)));
+            let count = its.iter().map(|training| training.ranks.len()).sum();
+            if count > 0 || !joined.contains(&index) {
+                heading(out, job, ranks.first().map_or("", |rank| &rank.name), count, &job.host)?;
+                self.tables(out, &ranks, count)?;
             }
-            write!(out, "{}", Devices(&ranks))?;
-            ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))?;
         }
         Ok(())
     }
 }
 
-fn heading(out: &mut fmt::Formatter<'_>, job: &JobReport, ranks: &[&RankReport]) -> fmt::Result {
-    let name = ranks.first().map_or("", |rank| &rank.name);
-    let (count, plural) = (ranks.len(), if ranks.len() == 1 { "" } else { "s" });
+impl Report {
+    /// Of some `ranks` out of `count`.
+    fn tables(
+        &self,
+        out: &mut fmt::Formatter<'_>,
+        ranks: &[&RankReport],
+        count: usize,
+    ) -> fmt::Result {
+        if ranks.len() < count {
+            writeln!(out, "These are {} of them, with the culprits. --json has all", ranks.len())?;
+        }
+        if let Some(steps) = &self.scope.baseline {
+            let before: Vec<_> = ranks.iter().filter_map(|it| it.baseline.as_deref()).collect();
+            writeln!(out, "\nMilliseconds per step, in steps {}", written(steps))?;
+            ledgers(out, &before)?;
+        }
+        let steps = self.scope.steps.as_ref().map(|it| format!(", in steps {}", written(it)));
+        for (unit, title) in
+            [("step", "Milliseconds per step"), ("second", "No steps; milliseconds per second")]
+        {
+            let is_shown =
+                |rank: &&RankReport| rank.ledger_per == unit && !rank.ledger_ms.is_empty();
+            let ranks: Vec<_> = ranks.iter().copied().filter(is_shown).collect();
+            if !ranks.is_empty() {
+                writeln!(out, "\n{title}{}", steps.as_deref().unwrap_or_default())?;
+                ledgers(out, &ranks)?;
+                changes(out, &ranks)?;
+                totals(out, &ranks, unit)?;
+            }
+        }
+        write!(out, "{}", Devices(ranks))?;
+        ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))
+    }
+}
+
+fn heading(
+    out: &mut fmt::Formatter<'_>,
+    job: &JobReport,
+    name: &str,
+    count: usize,
+    place: &str,
+) -> fmt::Result {
+    let plural = if count == 1 { "" } else { "s" };
     let so_far = if job.finished { "" } else { " so far" };
-    let JobReport { host, labels, started, seconds, .. } = job;
+    let JobReport { labels, started, seconds, .. } = job;
     let labels: String = labels.iter().map(|(name, value)| format!("  {name}={value}")).collect();
     writeln!(
         out,
-        "{}  {count} rank{plural} on {}  {seconds:.1} s{so_far} from {started}{}",
+        "\n{}  {count} rank{plural} on {}  {seconds:.1} s{so_far} from {started}{}",
         Printable(name),
-        Printable(host),
+        Printable(place),
         Printable(&labels)
     )
 }
@@ -104,6 +143,9 @@ fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     let mut table = table_of(ranks);
     if ranks.iter().any(|rank| rank.restarts > 0) {
         table.add("restart", |rank| rank.restarts.to_string());
+    }
+    if ranks.iter().any(|rank| rank.host != ranks[0].host) {
+        table.add("host", |rank| Printable(&rank.host).to_string());
     }
     table.add("pid", |rank| rank.pid.to_string());
     if ranks.iter().any(|rank| rank.steps > 0) {

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_timeline::{
     Column, Job, Recording,
-    diagnosis::Verdict,
     proto::{
         Change, CollectorStatus, Loss, Process,
         change::{Author, Mode},
@@ -14,33 +13,54 @@ use systrace_timeline::{
     words,
 };
 
-use super::RankReport;
+use super::{MAX_DETAILED, RankReport, Training, nodes};
 
 const MAX_CHANGES: usize = 4;
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
 
+/// It must be loaded.
+pub fn of_job(job: &Job) -> Vec<String> {
+    match job.import {
+        Some(_) => only_imports(job),
+        None => {
+            [losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)].concat()
+        }
+    }
+}
+
+/// `gaps` are those of each job.
 pub fn list(
     recording: &Recording,
-    verdicts: &[(usize, Verdict)],
+    gaps: &[Vec<String>],
+    trainings: &[Training],
     ranks: &[RankReport],
 ) -> Vec<String> {
     let mut sentences = recording.damage.clone();
+    let mut alone = BTreeSet::from_iter(0..recording.jobs.len());
+    for Training { verdict, cluster, .. } in trainings {
+        let Some(cluster) = cluster.map(|index| &recording.clusters[index]) else { continue };
+        sentences.extend(verdict.unseen.iter().cloned());
+        let jobs = cluster.nodes.iter().map(|node| node.job).filter(|job| alone.remove(job));
+        let said =
+            jobs.flat_map(|job| gaps[job].iter().map(move |it| (&*recording.jobs[job].host, it)));
+        sentences.extend(nodes::condense(said));
+    }
     for (index, job) in recording.jobs.iter().enumerate() {
         let name = job.folder.file_name().unwrap_or_default().to_string_lossy();
-        let unjudged =
-            verdicts.iter().filter(|(its, _)| *its == index).flat_map(|(_, it)| it.unseen.clone());
-        let gaps = match job.import {
-            Some(_) => vec![only_imports(job)],
-            None => vec![losses(job.losses.iter()), blind_spots(job), changes(job), whole_job(job)],
-        };
-        let of_job = unjudged.chain(gaps.into_iter().flatten());
+        let its = trainings
+            .iter()
+            .filter(|it| it.cluster.is_none() && ranks[it.ranks.start].job == index);
+        let of_job = its
+            .flat_map(|it| &it.verdict.unseen)
+            .chain(gaps[index].iter().filter(|_| alone.contains(&index)));
         sentences.extend(of_job.map(|sentence| {
-            if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence }
+            if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence.clone() }
         }));
     }
-    if recording.jobs.len() > 1 {
-        sentences
-            .push("each recording numbers its steps on its own, and is judged on its own".into());
+    if recording.jobs.len() > 1 && !alone.is_empty() {
+        sentences.push(
+            "recordings that are not of one run of one job number their steps on their own, and are judged on their own".into(),
+        );
     }
     let recorded = ranks.iter().filter(|rank| recording.jobs[rank.job].import.is_none());
     let unexplained =
@@ -52,6 +72,12 @@ pub fn list(
             rank.ledger_per
         ));
     }
+    if trainings.iter().any(|training| training.ranks.len() > MAX_DETAILED) {
+        sentences
+            .push("of so many ranks, only those that are printed have their devices summed".into());
+    }
+    let ranks =
+        Vec::from_iter(trainings.iter().flat_map(|it| it.detailed(ranks)).map(|it| &ranks[it]));
     let untimed: Vec<_> = ranks.iter().filter(|rank| rank.device_activity.is_none()).collect();
     if untimed.len() == ranks.len() {
         sentences.push(
@@ -226,7 +252,12 @@ fn blind_spots(job: &Job) -> Vec<String> {
 fn whole_job(job: &Job) -> Vec<String> {
     let mut sentences = Vec::new();
     let mut present: BTreeMap<_, BTreeSet<u32>> = BTreeMap::new();
-    for rank in job.ranks().into_iter().filter_map(|process| process.rank.as_ref()) {
+    for rank in job
+        .ranks()
+        .into_iter()
+        .filter(|it| !job.has_joined(it.id))
+        .filter_map(|process| process.rank.as_ref())
+    {
         present.entry((&rank.job, rank.world_size.unwrap_or(0))).or_default().insert(rank.number);
     }
     for ((_, size), numbers) in

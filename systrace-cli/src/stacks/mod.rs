@@ -16,6 +16,7 @@ use crate::{
 
 /// A live thread is sampled many times a second, unless it never gets a CPU.
 const GONE_AFTER_NS: u64 = 1_000_000_000;
+const LOOKBACK_NS: u64 = 60_000_000_000;
 
 #[derive(Serialize)]
 pub struct Stacks {
@@ -102,6 +103,10 @@ impl Sink for Latest {
         };
         self.0.insert(key, thread);
         Ok(())
+    }
+
+    fn lookback_ns(&self) -> Option<u64> {
+        Some(LOOKBACK_NS)
     }
 }
 

@@ -147,11 +147,10 @@ fn word(
         _ => "read the end of that rank's log, and not the other ranks'",
     };
     let step = cohort
-        .job
-        .ledger(subject.id)
+        .laps_of(subject)
         .iter()
         .rev()
-        .find_map(|row| row.step?.checked_add(u64::from(!row.partial)));
+        .find_map(|row| row.step()?.checked_add(u64::from(!row.partial)));
     let in_step = step.map(|step| format!(" in step {step}")).unwrap_or_default();
     Finding {
         headline: format!("FAILED{in_step} ({})", cohort.clock(exit_ns)),

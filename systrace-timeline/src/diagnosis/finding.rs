@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::Layout;
 use crate::{Frame, Printable, Stack, words};
 
 /// How a job is doing. The later ones are worse.
@@ -106,6 +107,8 @@ pub struct Finding {
     pub ranks: Vec<u32>,
     /// The same, and those that have no number.
     pub culprits: Vec<Culprit>,
+    /// Their hosts, if the fault is on most ranks of those and not everywhere.
+    pub nodes: Vec<String>,
     /// The mean over the steps that it affects. For a job without steps, per second.
     pub lost_ms_per_step: f64,
     /// What has become of the job, such as `SLOW since step 30`.
@@ -174,6 +177,10 @@ pub struct Verdict {
     pub checked: Vec<Cause>,
     /// What could not be judged, a sentence each.
     pub unseen: Vec<String>,
+    /// Its parallel groups, if it is known to have any.
+    pub layout: Option<Layout>,
+    /// It is on one node of a cluster, and only about leaks.
+    pub is_partial: bool,
 }
 
 impl Verdict {
@@ -231,6 +238,7 @@ impl fmt::Display for Verdict {
             finding.waiting().iter().try_for_each(|waiting| line("WAITING", waiting))?;
             line("TRY", &finding.advice)?;
         }
+        self.layout.iter().try_for_each(|layout| line("GROUPS", &layout.to_string()))?;
         self.checked_in_words().iter().try_for_each(|checked| line("CHECKED", checked))
     }
 }

@@ -1,12 +1,12 @@
 //! Memory that grows step after step, and has not stopped.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use bytesize::ByteSize;
 
 use super::{
     Cause, Finding, Leak, Verdict,
-    cohort::Cohort,
+    cohort::{Cohort, number},
     lines::{line, place},
     witness::Grower,
 };
@@ -16,6 +16,7 @@ use crate::{
     words::period,
 };
 
+const LEAK: &str = "a leak";
 const MIN_STEPS: usize = 20;
 const MIN_SPAN_NS: u64 = 2_000_000_000;
 /// A leak must have lasted a quarter of the recording, or this long.
@@ -49,14 +50,14 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
         else {
             continue;
         };
-        let lengths = steps.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e9);
+        let lengths = steps.iter().map(|lap| lap.length_ms() / 1e3);
         let step_s = lengths.sum::<f64>() / steps.len() as f64;
         let family = cohort.job.processes.values().filter(|process| process.lead == rank.id);
         let mut climbs = Vec::new();
         for (process, levels) in
             family.flat_map(|it| cohort.job.levels_of(it.id).map(move |l| (it, l)))
         {
-            let mut times = first.start_ns..last.end_ns;
+            let mut times = first.start_ns..last.end_ns();
             if let Some(window) = cohort.job.last_window("tensors").filter(|_| levels[0].tensors) {
                 times = times.start.max(window.start)..times.end.min(window.end);
             }
@@ -85,12 +86,34 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
     let Some((_, worst)) = leaks.first() else {
         return verdict.checked.extend(is_checked.then_some(Cause::Leak));
     };
+    place_among(&mut verdict.findings, word(cohort, worst, &leaks, resident_per_second));
+}
+
+/// Makes one finding of those in the `partial` verdicts on a cluster's nodes.
+pub fn gather(cohort: &Cohort<'_>, partial: &[&Verdict], verdict: &mut Verdict) {
+    let found = || partial.iter().flat_map(|it| &it.findings);
+    let rate = |finding: &&Finding| finding.leak.as_ref().map_or(0, |it| it.bytes_per_step as u64);
+    let Some(worst) = found().max_by_key(rate) else {
+        let is_checked = partial.iter().any(|it| it.checked.contains(&Cause::Leak));
+        return verdict.checked.extend(is_checked.then_some(Cause::Leak));
+    };
+    let leaking = BTreeSet::from_iter(found().flat_map(|finding| finding.ranks.iter().copied()));
+    let is_leaking = |rank: &&Process| number(rank).is_some_and(|it| leaking.contains(&it));
+    let ranks = Vec::from_iter(cohort.ranks.iter().copied().filter(is_leaking));
+    let what = worst.summary.rfind(LEAK).map_or(LEAK, |start| &worst.summary[start..]);
+    let Finding { ranks, culprits, nodes, summary, .. } = cohort.finding(Cause::Leak, &ranks, what);
+    place_among(
+        &mut verdict.findings,
+        Finding { ranks, culprits, nodes, summary, ..worst.clone() },
+    );
+}
+
+fn place_among(findings: &mut Vec<Finding>, leak: Finding) {
     let is_its_own = |finding: &Finding| {
         matches!(finding.cause, Cause::Compute | Cause::Paging | Cause::Unknown)
             && finding.share < LEAKS_OWN_SHARE
     };
-    let position = verdict.findings.iter().position(is_its_own).unwrap_or(verdict.findings.len());
-    verdict.findings.insert(position, word(cohort, worst, &leaks, resident_per_second));
+    findings.insert(findings.iter().position(is_its_own).unwrap_or(findings.len()), leak);
 }
 
 impl<'a> Climb<'a> {
@@ -159,7 +182,7 @@ fn word(
     } else {
         format!(" of its worker (pid {})", process.pid)
     };
-    let what = format!("a leak, {per_step} per step in {pool}{whose}");
+    let what = format!("{LEAK}, {per_step} per step in {pool}{whose}");
     let mut finding = cohort.finding(Cause::Leak, &ranks, &what);
     let stack = grower.as_ref().and_then(|grower| grower.stack.as_ref());
     let python: Vec<_> = stack

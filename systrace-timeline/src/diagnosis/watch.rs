@@ -5,6 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap, ops::Range};
 use super::{
     Scope, Verdict,
     clues::Clues,
+    groups::Groups,
     judge,
     witness::{Grower, Witness},
 };
@@ -33,6 +34,7 @@ pub struct Watch {
     holdings: BTreeMap<u32, Holdings>,
     /// By process and slice.
     usages: BTreeMap<(u32, u64), Usage>,
+    groups: Groups,
 }
 
 struct Holdings {
@@ -46,10 +48,11 @@ impl Watch {
     pub fn new(header: Header) -> Self {
         let mut job = Job::default();
         job.absorb(Chunk { header: Some(header), ..Chunk::default() });
-        Self { job, clues: BTreeMap::new(), holdings: BTreeMap::new(), usages: BTreeMap::new() }
+        let (clues, holdings, usages, groups) = Default::default();
+        Self { job, clues, holdings, usages, groups }
     }
 
-    /// Adds the levels of recorded allocations to `facts`.
+    /// Adds to `facts` the levels of recorded allocations, and the communicators in use.
     pub fn see(&mut self, now_ns: u64, facts: &mut Facts, events: &[Event], in_flight: &[Event]) {
         let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
         for event in events.iter().filter(is_of_memory) {
@@ -59,6 +62,7 @@ impl Watch {
         for (&process, holdings) in &mut self.holdings {
             facts.levels.extend(holdings.levels(process, now_ns));
         }
+        facts.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
         let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..facts.clone() };
         let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
         for row in &mut kept.rows {
@@ -84,6 +88,7 @@ impl Watch {
         self.job.forget_the_past();
         let processes = &self.job.processes;
         self.clues.retain(|id, _| processes.contains_key(id));
+        self.groups.retain(|id| processes.contains_key(&id));
         self.holdings.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
         let job = self.job.in_hindsight();
         let verdicts = judge(&job, &Scope::default(), self);

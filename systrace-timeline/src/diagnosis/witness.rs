@@ -22,6 +22,11 @@ pub trait Witness {
 
     /// What the devices of `rank` did in `times`, as far as that is still there.
     fn usage(&self, rank: &Process, times: Range<u64>) -> Usage;
+
+    /// If it speaks for several recordings: the one that has a process, and its id there.
+    fn home(&self, _id: u32) -> Option<(&Job, u32)> {
+        None
+    }
 }
 
 pub struct Grower {
@@ -61,6 +66,23 @@ impl Job {
         );
     }
 
+    pub(super) fn each_clue(
+        &self,
+        rank: &Process,
+        times: Range<u64>,
+        mut visit: impl FnMut(&Event),
+    ) {
+        self.each_event(rank.id, times.start..times.end.saturating_add(LATENESS_NS), |event| {
+            let end_ns = event.end_ns().unwrap_or(match event.role() {
+                Some(_) => u64::MAX,
+                None => event.start_ns.saturating_add(LATENESS_NS),
+            });
+            if event.start_ns < times.end && end_ns > times.start {
+                visit(event);
+            }
+        });
+    }
+
     /// Those that the daemon recorded.
     fn each_event(&self, lead: u32, times: Range<u64>, visit: impl FnMut(&Event)) {
         self.each_event_of(|it| it.lead() == Some(lead) && !it.is_imported(), times, visit);
@@ -90,15 +112,7 @@ impl Job {
 impl Witness for Job {
     fn clues(&self, rank: &Process, times: Range<u64>) -> Cow<'_, Clues> {
         let mut clues = Clues::default();
-        self.each_event(rank.id, times.start..times.end.saturating_add(LATENESS_NS), |event| {
-            let end_ns = event.end_ns().unwrap_or(match event.role() {
-                Some(_) => u64::MAX,
-                None => event.start_ns.saturating_add(LATENESS_NS),
-            });
-            if event.start_ns < times.end && end_ns > times.start {
-                clues.add(event);
-            }
-        });
+        self.each_clue(rank, times, |event| clues.add(event));
         Cow::Owned(clues)
     }
 

@@ -1,6 +1,7 @@
 //! The step ledger: every nanosecond of a step goes to exactly one column.
 
 mod boundary;
+mod lap;
 mod late;
 mod owner;
 pub mod total;
@@ -10,6 +11,7 @@ use std::{
     mem,
 };
 
+pub use lap::Lap;
 pub use owner::COLUMNS;
 pub(crate) use owner::has_column;
 

@@ -97,6 +97,25 @@ pub struct Facts {
     pub devices: ::prost::alloc::vec::Vec<Device>,
     #[prost(message, repeated, tag = "12")]
     pub addenda: ::prost::alloc::vec::Vec<Addendum>,
+    /// A later record replaces an earlier one with the same process and name.
+    #[prost(message, repeated, tag = "13")]
+    pub groups: ::prost::alloc::vec::Vec<Group>,
+}
+/// A communicator that a process has used. It is written again as a count doubles.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Group {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    /// The same on all its members, unless it starts with "local-".
+    #[prost(string, tag = "2")]
+    pub name: ::prost::alloc::string::String,
+    #[prost(uint64, tag = "3")]
+    pub collectives: u64,
+    /// Sends and receives, and the first few ranks that they were with, as it numbers them.
+    #[prost(uint64, tag = "4")]
+    pub transfers: u64,
+    #[prost(uint32, repeated, tag = "5")]
+    pub peers: ::prost::alloc::vec::Vec<u32>,
 }
 /// An accelerator that a process uses.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -1,85 +1,135 @@
 //! Finding the segments under a folder.
 
 use std::{
-    fs,
+    fs::File,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use super::OpenError;
-use crate::segment::{self, Chunks, EVENTS, Fault, IMPORT, LEDGER};
+use super::{Entry, OpenError, Storage};
+use crate::{
+    proto::Header,
+    segment::{self, Chunks, EVENTS, FINDING, Fault, IMPORT, LEDGER, PRUNED},
+};
+
+/// A folder may hold the outputs of several nodes, each with its recordings.
+const MAX_DEPTH: usize = 2;
 
 /// A segment as long as it was when it was found.
 #[derive(Clone, Debug)]
 pub struct SegmentFile {
+    /// Where it is.
     pub path: PathBuf,
+    /// Its place in its run, from 1.
     pub number: u32,
+    /// In bytes.
     pub length: u64,
+    storage: Arc<dyn Storage>,
 }
 
 impl SegmentFile {
-    pub fn open(&self) -> Result<Chunks, Fault> {
-        Chunks::open(&self.path, self.length)
+    pub(super) fn open(&self) -> Result<Chunks, Fault> {
+        Chunks::new(self.storage.open(&self.path, self.length)?, self.length)
     }
 
-    pub fn describe(&self, fault: &Fault) -> String {
+    /// Whether it is on this host, and ends in a seal.
+    pub fn is_sealed(&self) -> bool {
+        !self.is_remote()
+            && File::open(&self.path).is_ok_and(|it| segment::is_sealed(&it, self.length))
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        self.storage.is_remote()
+    }
+
+    pub(super) fn describe(&self, fault: &Fault) -> String {
         format!("{} {fault}", self.path.display())
     }
 }
 
+/// The files of one recording.
+#[derive(Clone, Debug, Default)]
 pub struct JobFiles {
+    /// Its own.
     pub folder: PathBuf,
+    /// In order.
     pub ledger: Vec<SegmentFile>,
+    /// Likewise, for each rank and launcher.
     pub streams: Vec<Vec<SegmentFile>>,
+    /// The service has deleted some of its segments.
+    pub is_pruned: bool,
+    /// How many findings its daemon has marked.
+    pub findings: usize,
 }
 
-pub fn find_jobs(path: &Path) -> Result<Vec<JobFiles>, OpenError> {
-    let this = list_job(path)?;
-    if !this.is_empty() {
-        return with_imports(this);
+impl JobFiles {
+    /// The recordings in or below `path`.
+    pub fn find(storage: &Arc<dyn Storage>, path: &Path) -> Result<Vec<Self>, OpenError> {
+        let found = search(storage, path, MAX_DEPTH)?;
+        if found.is_empty() { Err(OpenError::NoRecording(path.into())) } else { Ok(found) }
+    }
+
+    /// That of the first segment that has one.
+    pub fn header(&self) -> Option<Header> {
+        self.segments().find_map(|segment| segment.open().ok()?.next().ok()??.header)
+    }
+
+    /// The ledger's, and then the others.
+    pub fn segments(&self) -> impl Iterator<Item = &SegmentFile> {
+        self.ledger.iter().chain(self.streams.iter().flatten())
+    }
+}
+
+fn search(
+    storage: &Arc<dyn Storage>,
+    path: &Path,
+    depth: usize,
+) -> Result<Vec<JobFiles>, OpenError> {
+    let (this, folders) = list_job(storage, path)?;
+    if this.segments().next().is_some() {
+        let imports = folders.iter().filter(|path| is_named(path, IMPORT));
+        return [Ok(this)]
+            .into_iter()
+            .chain(imports.map(|it| Ok(list_job(storage, it)?.0)))
+            .collect();
     }
     let (mut jobs, mut refusal) = (Vec::new(), None);
-    for folder in folders(path)? {
-        match list_job(&folder) {
-            Ok(job) if job.is_empty() => {}
-            Ok(job) => jobs.extend(with_imports(job)?),
+    // A hidden folder may be an import or an export that is not finished.
+    for folder in folders.iter().filter(|it| depth > 0 && !is_named(it, ".")) {
+        match search(storage, folder, depth - 1) {
+            Ok(found) => jobs.extend(found),
             // It may be `lost+found`, or another user's recording beside ours.
             Err(error) => refusal = Some(error),
         }
     }
-    if jobs.is_empty() {
-        Err(refusal.unwrap_or_else(|| OpenError::NoRecording(path.into())))
-    } else {
-        Ok(jobs)
-    }
-}
-
-fn with_imports(job: JobFiles) -> Result<Vec<JobFiles>, OpenError> {
-    let imports = folders(&job.folder)?.into_iter().filter(|path| is_named(path, IMPORT));
-    [Ok(job)].into_iter().chain(imports.map(|folder| list_job(&folder))).collect()
+    refusal.filter(|_| jobs.is_empty()).map_or(Ok(jobs), Err)
 }
 
 fn is_named(path: &Path, start: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-impl JobFiles {
-    fn is_empty(&self) -> bool {
-        self.ledger.is_empty() && self.streams.is_empty()
-    }
-}
-
-/// Measures the events before the ledger, which is written first and so covers them all.
-fn list_job(folder: &Path) -> Result<JobFiles, OpenError> {
-    let is_stream = |path: &PathBuf| is_named(path, "pid-");
-    let mut named: Vec<_> = folders(folder)?.into_iter().filter(is_stream).collect();
+/// With its other folders. It measures the events before the ledger, which is written first and
+/// so covers them all.
+fn list_job(
+    storage: &Arc<dyn Storage>,
+    folder: &Path,
+) -> Result<(JobFiles, Vec<PathBuf>), OpenError> {
+    let folders = entries(storage, folder)?.into_iter().filter(|entry| entry.length.is_none());
+    let (mut named, others): (Vec<_>, Vec<_>) =
+        folders.map(|entry| entry.path).partition(|path| is_named(path, "pid-"));
     // A process that turns out to be a rank moves to its own stream from that of an older one.
     named.sort_by_cached_key(|path| lead_of(path));
     let mut streams = Vec::new();
     for stream in named {
-        streams.push(segments(&stream, EVENTS)?);
+        streams.push(segments(storage, &entries(storage, &stream)?, EVENTS));
     }
     streams.retain(|segments| !segments.is_empty());
-    Ok(JobFiles { folder: folder.into(), streams, ledger: segments(folder, LEDGER)? })
+    let own = entries(storage, folder)?;
+    let count = |start| own.iter().filter(|entry| is_named(&entry.path, start)).count();
+    let (is_pruned, findings) = (count(PRUNED) > 0, count(FINDING));
+    let ledger = segments(storage, &own, LEDGER);
+    Ok((JobFiles { folder: folder.into(), streams, ledger, is_pruned, findings }, others))
 }
 
 /// The id of the process that a stream's folder is named after.
@@ -87,26 +137,19 @@ pub fn lead_of(folder: &Path) -> Option<u32> {
     folder.to_string_lossy().rsplit_once('-')?.1.parse().ok()
 }
 
-fn segments(folder: &Path, run: &str) -> Result<Vec<SegmentFile>, OpenError> {
-    let measure = |path: PathBuf| {
-        let number = segment::number(run, &path)?;
-        let length = path.metadata().ok().filter(fs::Metadata::is_file)?.len();
-        Some(SegmentFile { path, number, length })
+fn segments(storage: &Arc<dyn Storage>, entries: &[Entry], run: &str) -> Vec<SegmentFile> {
+    let segment = |Entry { path, length }: &Entry| {
+        let (number, storage) = (segment::number(run, path)?, storage.clone());
+        Some(SegmentFile { path: path.clone(), number, length: (*length)?, storage })
     };
-    let mut segments: Vec<_> = entries(folder)?.into_iter().filter_map(measure).collect();
+    let mut segments: Vec<_> = entries.iter().filter_map(segment).collect();
     segments.sort_by_key(|segment| segment.number);
-    Ok(segments)
+    segments
 }
 
-fn folders(path: &Path) -> Result<Vec<PathBuf>, OpenError> {
-    Ok(entries(path)?.into_iter().filter(|entry| entry.is_dir()).collect())
-}
-
-fn entries(path: &Path) -> Result<Vec<PathBuf>, OpenError> {
-    let listed =
-        fs::read_dir(path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut entries: Vec<_> =
-        listed.map_err(|error| OpenError::Folder { path: path.into(), error })?;
+fn entries(storage: &Arc<dyn Storage>, path: &Path) -> Result<Vec<Entry>, OpenError> {
+    let mut entries =
+        storage.list(path).map_err(|error| OpenError::Folder { path: path.into(), error })?;
     entries.sort();
     Ok(entries)
 }

@@ -1,7 +1,7 @@
 //! All that is known of one run of the daemon, short of its events.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::{Range, RangeInclusive},
     path::PathBuf,
 };
@@ -10,16 +10,18 @@ use super::{
     Imported, Stream,
     files::{JobFiles, SegmentFile},
     hindsight::demote_helpers,
-    line_up::line_up,
+    line_up::{line_up, renumber},
 };
 use crate::{
     Column,
+    cluster::Correction,
     device::ACTIVITY,
     proto::{
-        Change, Chunk, ClockSnapshot, CollectorStatus, Cost, Device, FileTotal, Import, LedgerRow,
-        Level, Loss, Process, change::Mode, collector_status::State, loss::Cause, process::Part,
+        Change, Chunk, ClockSnapshot, CollectorStatus, Cost, Device, FileTotal, Group, Import,
+        LedgerRow, Level, Loss, Process, change::Mode, collector_status::State, loss::Cause,
+        process::Part,
     },
-    segment::{Fault, PRUNED},
+    segment::Fault,
 };
 
 /// One run of the daemon on one host.
@@ -67,13 +69,51 @@ pub struct Job {
     pub imports: Vec<Imported>,
     /// If no daemon had a part in it: the trace that it began as.
     pub import: Option<Import>,
-    has_header: bool,
+    /// By process id and name.
+    pub groups: BTreeMap<(u32, String), Group>,
+    /// What puts its wall clock right, if it is part of a cluster.
+    pub(crate) correction: Option<Correction>,
+    /// The ranks that are judged with those of other recordings.
+    pub(crate) joined: BTreeSet<u32>,
+    /// What that has added to their step numbers.
+    pub(super) step_shifts: BTreeMap<u32, Vec<i64>>,
+    /// Where its ledgers are, if they are not held.
+    pub(super) shelved: Option<JobFiles>,
+    pub(super) has_header: bool,
 }
 
 impl Job {
-    /// Converts a recorded time to Unix nanoseconds.
+    /// Converts a recorded time to Unix nanoseconds, by the clock of its cluster if it has one.
     pub fn unix_ns(&self, time_ns: u64) -> u64 {
-        time_ns.wrapping_sub(self.origin.boottime_ns).wrapping_add(self.origin.realtime_ns)
+        let own_ns =
+            time_ns.wrapping_sub(self.origin.boottime_ns).wrapping_add(self.origin.realtime_ns);
+        self.correction.map_or(own_ns, |correction| correction.apply(own_ns))
+    }
+
+    /// The recorded times that some Unix times are.
+    pub fn own_times(&self, unix_ns: Range<u64>) -> Range<u64> {
+        let own = |unix_ns: u64| {
+            let own_ns = self.correction.map_or(unix_ns, |correction| correction.undo(unix_ns));
+            own_ns.saturating_add(self.origin.boottime_ns).saturating_sub(self.origin.realtime_ns)
+        };
+        own(unix_ns.start)..own(unix_ns.end)
+    }
+
+    /// Whether a rank is part of a [cluster](crate::cluster).
+    pub fn has_joined(&self, process: u32) -> bool {
+        self.joined.contains(&process)
+    }
+
+    /// The communicators that a process has used.
+    pub fn groups_of(&self, process: u32) -> impl Iterator<Item = &Group> {
+        let from_id = self.groups.range((process, String::new())..).map(|(_, group)| group);
+        from_id.take_while(move |group| group.process == process)
+    }
+
+    pub(crate) fn renumber(&mut self, process: u32, shifts: Vec<i64>) {
+        let rows = self.ledgers.get_mut(&process).filter(|_| self.shelved.is_none());
+        rows.into_iter().for_each(|rows| renumber(rows, &shifts));
+        self.step_shifts.insert(process, shifts);
     }
 
     /// The ranks, in order. If no process looked like one, those that the daemon was pointed at.
@@ -168,9 +208,9 @@ impl Job {
         }
     }
 
-    pub(super) fn read(files: JobFiles, damage: &mut Vec<String>) -> Option<Self> {
-        let JobFiles { folder, ledger, streams } = files;
-        let mut job = Self { is_pruned: folder.join(PRUNED).exists(), folder, ..Self::default() };
+    pub(super) fn read(files: &JobFiles, damage: &mut Vec<String>) -> Option<Self> {
+        let JobFiles { folder, ledger, streams, is_pruned, .. } = files;
+        let mut job = Self { is_pruned: *is_pruned, folder: folder.clone(), ..Self::default() };
         let known_damage = damage.len();
 
         // Event segments repeat the facts, so they can fill whatever hole the ledger has.
@@ -206,15 +246,15 @@ impl Job {
         }
 
         let capped = job.losses.iter().any(|loss| loss.cause() == Cause::DiskCap);
-        for run in streams.iter().chain([&ledger]).filter(|_| !job.is_pruned) {
+        for run in streams.iter().chain([ledger]).filter(|_| !job.is_pruned) {
             damage.extend(missing_segment(run, capped));
         }
         if ledger.is_empty() && !job.is_pruned {
             damage.push(format!("{} has lost its ledger files", job.folder.display()));
         }
         job.streams = streams
-            .into_iter()
-            .map(|segments| Stream::new(segments, job.finished, damage))
+            .iter()
+            .map(|segments| Stream::new(segments.clone(), job.finished, damage))
             .collect();
         if !job.has_header {
             if damage.len() == known_damage {
@@ -282,6 +322,7 @@ impl Job {
             self.ledgers.entry(row.process).or_default().push(row);
         }
         self.devices.extend(facts.devices.into_iter().map(|it| ((it.process, it.number), it)));
+        self.groups.extend(facts.groups.into_iter().map(|it| ((it.process, it.name.clone()), it)));
         for more in facts.addenda {
             let rows = self.ledgers.get_mut(&more.process).into_iter().flatten().rev();
             let mut recent = rows.take_while(|row| row.start_ns >= more.row_start_ns);

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::proto::LedgerRow;
+use crate::{ledger::Lap, proto::LedgerRow};
 
 /// Only the first steps vote, so that numbers do not change as a recording grows.
 const VOTERS: usize = 16;
@@ -23,57 +23,70 @@ pub fn line_up(mut ranks: Vec<&mut [LedgerRow]>) {
         (rows.iter().filter(|row| row.after_loss).count(), first_step(rows))
     });
     let Some(reference) = ranks.first() else { return };
-    let reference: Vec<_> = reference.iter().filter(|row| row.is_whole_step()).collect();
+    let reference: Vec<_> =
+        reference.iter().filter(|row| row.is_whole_step()).map(Lap::of).collect();
 
-    let is_unbroken = |_: &LedgerRow, next: &LedgerRow| !next.after_loss;
-    let (mut shifts, mut lowest) = (Vec::new(), 0);
+    let (mut all, mut lowest) = (Vec::new(), 0);
     for rows in &ranks {
-        let mut shift = 0;
-        for stretch in rows.chunk_by(is_unbroken) {
-            shift = vote(&reference, stretch, shift).unwrap_or(shift);
-            shifts.push(shift);
-            lowest = lowest.min(
-                first_step(stretch).map_or(0, |(_, step)| shift.saturating_add_unsigned(step)),
-            );
-        }
+        let its =
+            shifts(&reference, rows.chunk_by(is_unbroken).map(|it| it.iter().map(Lap::of)), 0);
+        let firsts = rows.chunk_by(is_unbroken).map(first_step).zip(&its);
+        let shifted =
+            firsts.filter_map(|(first, shift)| Some(shift.saturating_add_unsigned(first?.1)));
+        lowest = shifted.fold(lowest, i64::min);
+        all.push(its);
     }
-    for (stretch, shift) in
-        ranks.iter_mut().flat_map(|rows| rows.chunk_by_mut(is_unbroken)).zip(shifts)
-    {
-        for step in stretch.iter_mut().filter_map(|row| row.step.as_mut()) {
-            *step = step.saturating_add_signed(shift.saturating_sub(lowest));
-        }
+    for (rows, mut its) in ranks.into_iter().zip(all) {
+        its.iter_mut().for_each(|shift| *shift = shift.saturating_sub(lowest));
+        renumber(rows, &its);
     }
 }
 
-fn vote(reference: &[&LedgerRow], stretch: &[LedgerRow], current: i64) -> Option<i64> {
-    let pairs = stretch
-        .iter()
-        .filter(|row| row.is_whole_step())
-        .filter_map(|row| Some((row, partner(reference, row)?)));
+fn is_unbroken(_: &LedgerRow, next: &LedgerRow) -> bool {
+    !next.after_loss
+}
+
+/// Adds one of `shifts` to each stretch between losses.
+pub fn renumber(rows: &mut [LedgerRow], shifts: &[i64]) {
+    for (stretch, &shift) in rows.chunk_by_mut(is_unbroken).zip(shifts) {
+        let steps = stretch.iter_mut().filter_map(|row| row.step.as_mut());
+        steps.for_each(|step| *step = step.saturating_add_signed(shift));
+    }
+}
+
+/// For each stretch between losses, what gives its steps the numbers of the `reference`'s.
+pub fn shifts(
+    reference: &[Lap],
+    stretches: impl Iterator<Item = impl Iterator<Item = Lap>>,
+    mut likely: i64,
+) -> Vec<i64> {
+    Vec::from_iter(stretches.map(|stretch| {
+        likely = vote(reference, stretch, likely).unwrap_or(likely);
+        likely
+    }))
+}
+
+fn vote(reference: &[Lap], stretch: impl Iterator<Item = Lap>, current: i64) -> Option<i64> {
+    let whole = stretch.filter(Lap::is_whole_step);
+    let pairs = whole.filter_map(|lap| Some((lap, reference[partner(reference, &lap)?])));
     let mut votes: BTreeMap<i64, usize> = BTreeMap::new();
     let mut coupled = false;
-    for (row, partner) in pairs.take(VOTERS) {
-        coupled |= row.synchronised_ns.is_some() && partner.synchronised_ns.is_some();
-        *votes.entry(partner.step?.wrapping_sub(row.step?).cast_signed()).or_default() += 1;
+    for (lap, partner) in pairs.take(VOTERS) {
+        coupled |= lap.synchronised_ns().is_some() && partner.synchronised_ns().is_some();
+        *votes.entry(partner.step()?.wrapping_sub(lap.step()?).cast_signed()).or_default() += 1;
     }
     let (&shift, _) = votes.iter().max_by_key(|&(_, count)| count)?;
     (coupled || (votes.len() == 1 && shift.abs_diff(current) <= MAX_UNCOUPLED_SHIFT))
         .then_some(shift)
 }
 
-/// The step of the reference that reached the same point at nearly the same time.
-fn partner<'a>(reference: &[&'a LedgerRow], row: &LedgerRow) -> Option<&'a LedgerRow> {
-    let anchor = |row: &LedgerRow| row.synchronised_ns.unwrap_or(row.end_ns);
-    let after = reference.partition_point(|other| anchor(other) < anchor(row));
-    let distance = |other: &LedgerRow| anchor(other).abs_diff(anchor(row));
-    let nearest = reference
-        .iter()
-        .skip(after.saturating_sub(1))
-        .take(2)
-        .min_by_key(|other| distance(other))?;
-    let shorter_ns = (nearest.end_ns - nearest.start_ns).min(row.end_ns - row.start_ns);
-    (distance(nearest) < shorter_ns / 2).then_some(nearest)
+/// The position of the reference's step that reached the same point at nearly the same time.
+pub fn partner(reference: &[Lap], lap: &Lap) -> Option<usize> {
+    let after = reference.partition_point(|other| other.anchor_ns() < lap.anchor_ns());
+    let distance = |position: &usize| reference[*position].anchor_ns().abs_diff(lap.anchor_ns());
+    let nearest = (after.saturating_sub(1)..reference.len()).take(2).min_by_key(distance)?;
+    let shorter_ms = reference[nearest].length_ms().min(lap.length_ms());
+    ((distance(&nearest) as f64) < shorter_ms * 1e6 / 2.0).then_some(nearest)
 }
 
 #[cfg(test)]

@@ -39,6 +39,7 @@ impl Job {
         self.statuses.retain(|(id, ..), _| is_known(id));
         self.ledgers.retain(|id, _| is_known(id));
         self.devices.retain(|(id, _), _| is_known(id));
+        self.groups.retain(|(id, _), _| is_known(id));
         self.levels.retain(|(id, _), _| is_known(id));
         self.changes.drain(..self.changes.len().saturating_sub(MAX_CHANGES));
 

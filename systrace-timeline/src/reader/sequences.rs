@@ -77,6 +77,7 @@ impl Sequences {
         }
         let mut survey = Survey { gaps: gaps(jobs), ..Survey::default() };
         for job in jobs {
+            let job = &*job.loaded();
             for stream in &job.streams {
                 // Whoever reads the events next hears of the damage.
                 let Ok(()) = stream.read::<Infallible>(job, &mut Vec::new(), |events, _| {

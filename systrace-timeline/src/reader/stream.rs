@@ -37,16 +37,16 @@ struct InFlight {
 }
 
 impl Stream {
-    /// Checks the two ends of each segment, which is cheap, and adds what is wrong to `damage`.
+    /// Checks the two ends of each segment where that is cheap, and adds what is wrong to `damage`.
     pub(super) fn new(
         segments: Vec<SegmentFile>,
         finished: bool,
         damage: &mut Vec<String>,
     ) -> Self {
-        for (index, segment) in segments.iter().enumerate() {
+        for (index, segment) in segments.iter().enumerate().filter(|(_, it)| !it.is_remote()) {
             let may_be_growing = !finished && index + 1 == segments.len();
             match segment.open() {
-                Ok(chunks) if chunks.is_sealed() || may_be_growing => {}
+                Ok(_) if segment.is_sealed() || may_be_growing => {}
                 Err(Fault::Unsealed) if may_be_growing => {}
                 Ok(_) => damage.push(segment.describe(&Fault::Torn)),
                 Err(fault) => damage.push(segment.describe(&fault)),
@@ -57,6 +57,10 @@ impl Stream {
 
     pub(super) fn grafted(self, process: u32, lead: u32, shift_ns: u64) -> Self {
         Self { graft: Some(Graft { process, lead, shift_ns }), ..self }
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        self.segments.iter().any(SegmentFile::is_remote)
     }
 
     /// Whether it is a vendor's trace.

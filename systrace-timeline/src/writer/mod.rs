@@ -342,7 +342,9 @@ fn append(facts: &mut Facts, more: Facts) {
         costs,
         devices,
         addenda,
+        groups,
     } = more;
+    facts.groups.extend(groups);
     facts.clocks.extend(clocks);
     facts.processes.extend(processes);
     facts.threads.extend(threads);

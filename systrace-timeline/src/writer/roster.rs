@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::proto::{CollectorStatus, Device, Facts, Process, Thread};
+use crate::proto::{CollectorStatus, Device, Facts, Group, Process, Thread};
 
 #[derive(Default)]
 pub struct Roster {
@@ -10,6 +10,7 @@ pub struct Roster {
     threads: BTreeMap<(u32, u32), Thread>,
     statuses: BTreeMap<(u32, String, String), CollectorStatus>,
     devices: BTreeMap<(u32, u32), Device>,
+    groups: BTreeMap<(u32, String), Group>,
 }
 
 impl Roster {
@@ -22,6 +23,9 @@ impl Roster {
         }
         for device in &facts.devices {
             self.devices.insert((device.process, device.number), device.clone());
+        }
+        for group in &facts.groups {
+            self.groups.insert((group.process, group.name.clone()), group.clone());
         }
         for status in &facts.statuses {
             let key = (status.process, status.collector.clone(), status.subject.clone());
@@ -46,6 +50,7 @@ impl Roster {
             self.processes.retain(|id, _| needed.contains(id));
             self.threads.retain(|(id, _), _| needed.contains(id));
             self.devices.retain(|(id, _), _| needed.contains(id));
+            self.groups.retain(|(id, _), _| needed.contains(id));
             self.statuses.retain(|(id, ..), _| *id == 0 || needed.contains(id));
         }
     }
@@ -62,6 +67,7 @@ impl Roster {
             .retain(|status| status.process != 0 && !self.processes.contains_key(&status.process));
         facts.statuses.extend(self.statuses.values().cloned());
         facts.devices.extend(self.devices.values().cloned());
+        facts.groups.extend(self.groups.values().cloned());
         facts
     }
 
@@ -85,6 +91,7 @@ impl Roster {
             levels: select(&facts.levels, |level| belongs(level.process)),
             costs: Vec::new(),
             devices: select(&facts.devices, |device| belongs(device.process)),
+            groups: select(&facts.groups, |group| belongs(group.process)),
             addenda: select(&facts.addenda, |addendum| belongs(addendum.process)),
         }
     }

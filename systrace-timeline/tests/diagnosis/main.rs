@@ -56,7 +56,7 @@ fn each_case_gets_its_verdict_from_the_recording_and_live() {
 fn a_baseline_shows_what_no_rank_or_earlier_step_does() {
     let script = "job ranks=2 steps=90\nrunning 40\ndata 12 until=40 at=load:5";
     let lost = |steps, baseline| {
-        let (verdicts, _) = verdicts(script, &Scope { since_ns: 0, steps, baseline });
+        let (verdicts, _) = verdicts(script, &Scope { steps, baseline, ..Scope::default() });
         verdicts[0].findings.iter().map(|it| it.lost_ms_per_step.round()).collect::<Vec<_>>()
     };
     assert_eq!(lost(Some(0..40), None), []);

@@ -127,6 +127,10 @@ impl<'a, W: Write> Perfetto<'a, W> {
 }
 
 impl<W: Write> Sink for Perfetto<'_, W> {
+    fn takes_other_steps(&self) -> bool {
+        true
+    }
+
     fn other_step(&mut self, place: Place<'_>, event: &Event) {
         self.heaps.add_unwanted(place, event);
     }

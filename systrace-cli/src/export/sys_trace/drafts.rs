@@ -1,4 +1,4 @@
-//! Many files that grow side by side, and appear only once all are whole.
+//! Many files that grow side by side.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -6,8 +6,6 @@ use std::{
     io::{self, Write as _},
     path::{Path, PathBuf},
 };
-
-use tempfile::TempDir;
 
 /// There can be more files than descriptors, so none stays open.
 const MAX_BUFFERED_BYTES: usize = 8 << 20;
@@ -26,8 +24,7 @@ pub struct File {
 }
 
 pub struct Drafts {
-    destination: PathBuf,
-    scratch: TempDir,
+    folder: PathBuf,
     unwritten: BTreeMap<PathBuf, (Layout, Vec<u8>)>,
     buffered_bytes: usize,
 }
@@ -39,11 +36,8 @@ impl File {
 }
 
 impl Drafts {
-    pub fn new(destination: &Path) -> io::Result<Self> {
-        fs::create_dir_all(destination)?;
-        let scratch = tempfile::tempdir_in(destination).map_err(|it| io::Error::from(it.kind()))?;
-        let destination = destination.into();
-        Ok(Self { destination, scratch, unwritten: BTreeMap::new(), buffered_bytes: 0 })
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.into(), unwritten: BTreeMap::new(), buffered_bytes: 0 }
     }
 
     pub fn has(&self, folder: &str) -> bool {
@@ -60,28 +54,22 @@ impl Drafts {
         if self.buffered_bytes > MAX_BUFFERED_BYTES { self.flush() } else { Ok(()) }
     }
 
-    pub fn publish(mut self) -> io::Result<()> {
+    /// Returns their paths in the folder.
+    pub fn finish(mut self) -> io::Result<Vec<PathBuf>> {
         self.unwritten.values_mut().for_each(|(layout, bytes)| bytes.extend(layout.tail.bytes()));
-        self.flush()?;
-        self.unwritten.keys().try_for_each(|path| {
-            fs::rename(self.scratch.path().join(path), with_folder(&self.destination, path)?)
-        })
+        self.flush().map(|()| self.unwritten.into_keys().collect())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         self.buffered_bytes = 0;
         self.unwritten.iter_mut().try_for_each(|(path, (_, bytes))| {
-            let draft = with_folder(self.scratch.path(), path)?;
+            let path = self.folder.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
             fs::File::options()
                 .append(true)
                 .create(true)
-                .open(draft)?
+                .open(path)?
                 .write_all(&std::mem::take(bytes))
         })
     }
-}
-
-fn with_folder(root: &Path, path: &Path) -> io::Result<PathBuf> {
-    let path = root.join(path);
-    path.parent().map(fs::create_dir_all).transpose().map(|_| path)
 }

@@ -9,9 +9,13 @@ mod scheduling;
 mod schema;
 mod stages;
 
-use std::{collections::BTreeMap, io, path::Path};
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use systrace_timeline::{
     Event, Job, Kind, Recording, Role, arg,
     proto::{Process, process::Part},
@@ -26,6 +30,7 @@ use self::{
 use crate::{
     feed::{Place, ProcessKey, Sink, feed, process_key},
     filter::{Filter, NO_MATCH},
+    output::write_folder,
 };
 
 /// Where sysTrace puts its files.
@@ -77,11 +82,8 @@ pub fn run(
     folder: &Path,
     filter: &Filter,
     options: SysTraceOptions,
-    gaps: Vec<String>,
+    mut gaps: Vec<String>,
 ) -> Result<Vec<String>> {
-    ensure!(folder != Path::new("-"), "this format is a folder of files. Give --output a folder");
-    let cannot_write =
-        || format!("cannot write in {}. Give --output a folder with free space", folder.display());
     let mut outlines = Outlines::default();
     feed(recording, filter, &mut outlines)?;
     let mut ranks = BTreeMap::new();
@@ -91,16 +93,19 @@ pub fn run(
             ranks.insert(key, (Owner::of(job, process, outlines.take(key)), Pending::default()));
         }
     }
-    let drafts = Drafts::new(folder).with_context(cannot_write)?;
-    let output = Output { drafts, omissions: Omissions::default(), options };
-    let mut exporter = Exporter { output, ranks };
-    let count = feed(recording, filter, &mut exporter).with_context(cannot_write)?;
-    ensure!(count > 0 || !filter.is_set(), NO_MATCH);
-    exporter.finish(&recording.jobs, gaps).with_context(cannot_write)
+    write_folder(folder, |draft| {
+        let output =
+            Output { drafts: Drafts::new(draft), omissions: Omissions::default(), options };
+        let mut exporter = Exporter { output, ranks };
+        let count = feed(recording, filter, &mut exporter)?;
+        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
+        Ok(exporter.finish(&recording.jobs, &mut gaps)?)
+    })?;
+    Ok(gaps)
 }
 
 impl Exporter {
-    fn finish(self, jobs: &[Job], mut gaps: Vec<String>) -> io::Result<Vec<String>> {
+    fn finish(self, jobs: &[Job], gaps: &mut Vec<String>) -> io::Result<Vec<PathBuf>> {
         let Self { mut output, ranks } = self;
         let has_stages = ranks.values().all(|(owner, _)| owner.outline.counts_batches());
         for (owner, Pending { scheduling, gil, markers }) in ranks.into_values() {
@@ -112,7 +117,7 @@ impl Exporter {
         gaps.extend(omissions.sentences(jobs, has_stages, |folder| drafts.has(folder)));
         let notes = gaps.iter().flat_map(|it| [it, "\n"]).collect::<String>();
         drafts.append(File::new("", "left-out.txt".into(), Layout::default()), notes.as_bytes())?;
-        drafts.publish().map(|()| gaps)
+        drafts.finish()
     }
 }
 

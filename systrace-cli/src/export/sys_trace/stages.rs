@@ -36,6 +36,10 @@ impl Sink for Outlines {
         Ok(())
     }
 
+    fn takes_other_steps(&self) -> bool {
+        true
+    }
+
     fn other_step(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) {
         if let (Some(stage), false) = (event.role().and_then(index_of), event.estimated) {
             let spans = &mut self.0.entry(process_key(job, process)).or_default().spans[stage];

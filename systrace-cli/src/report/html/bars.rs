@@ -1,26 +1,21 @@
 //! Each rank's ledger as a bar.
 
 use maud::{Markup, html};
-use systrace_timeline::{diagnosis::Verdict, ledger::COLUMNS, words::ms};
+use systrace_timeline::{ledger::COLUMNS, words::ms};
 
-use super::{RankReport, is_culprit};
+use super::{RankReport, Training};
 use crate::json_name;
 
-const MAX_BARS: usize = 32;
 /// A narrower part has no room for its figure.
 const LABELLED: f64 = 0.04;
 
-pub fn draw(verdict: &Verdict, all: &[&RankReport]) -> Markup {
-    let mut ranks: Vec<_> = all.iter().filter(|rank| !rank.ledger_ms.is_empty()).collect();
-    if ranks.len() > MAX_BARS {
-        ranks.sort_by_key(|rank| !is_culprit(verdict, rank));
-        ranks.truncate(MAX_BARS);
-    }
+pub fn draw(training: &Training, shown: &[&RankReport]) -> Markup {
+    let ranks: Vec<_> = shown.iter().filter(|rank| !rank.ledger_ms.is_empty()).collect();
     let bars: Vec<_> = (ranks.iter())
         .flat_map(|rank| {
             let before =
                 rank.baseline.as_deref().map(|it| (format!("{}, before", rank.who()), it, false));
-            before.into_iter().chain([(rank.who(), **rank, is_culprit(verdict, rank))])
+            before.into_iter().chain([(rank.who(), **rank, training.blames(rank))])
         })
         .collect();
     let Some((_, first, _)) = bars.first() else { return html! {} };
@@ -41,7 +36,7 @@ pub fn draw(verdict: &Verdict, all: &[&RankReport]) -> Markup {
             h2 { "Where the time goes" }
             p.about {
                 "Mean milliseconds per " (first.ledger_per) ". "
-                @if all.len() > MAX_BARS { "These are " (MAX_BARS) " of the ranks, the culprits first. " }
+                @if shown.len() < training.ranks.len() { "These are " (shown.len()) " of the ranks, with the culprits. " }
                 @for column in &columns { span.key { i class=(json_name(column)) {} (json_name(column)) } }
             }
             div.rows {

@@ -11,7 +11,7 @@ use systrace_timeline::{
     words::period,
 };
 
-use super::{RankReport, Report, is_culprit};
+use super::{RankReport, Report, Training};
 use crate::{
     export::{Adder, flamegraph},
     feed::{Place, Sink as _},
@@ -26,16 +26,19 @@ const PROLOGUE: &str = "<!DOCTYPE html><script>history.replaceState = () => {}</
 const WIDTH: usize = 1100;
 
 pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
-    let Some((index, verdict)) = report.verdicts.first() else { return Ok(html! {}) };
-    let job = &recording.jobs[*index];
-    let ranks = report
-        .ranks
-        .iter()
-        .filter(|it| it.job == *index && verdict.processes.contains(&it.process));
-    let (culprits, others): (Vec<_>, Vec<_>) = ranks.partition(|rank| is_culprit(verdict, rank));
+    let Some(training @ Training { verdict, .. }) = report.trainings.first() else {
+        return Ok(html! {});
+    };
+    let ranks = report.ranks[training.ranks.clone()].iter();
+    let (culprits, others): (Vec<_>, Vec<_>) = ranks.partition(|rank| training.blames(rank));
+    let role =
+        |rank: &RankReport| verdict.layout.zip(rank.rank).map(|(layout, it)| layout.role(it));
+    let peer =
+        others.into_iter().find(|rank| culprits.first().is_none_or(|it| role(it) == role(rank)));
     let has_workers = verdict.findings.iter().any(|finding| finding.cause == Cause::Data);
     let mut graphs = Vec::new();
-    for rank in culprits.into_iter().take(MAX_CULPRITS).chain(others.into_iter().take(1)) {
+    for rank in culprits.into_iter().take(MAX_CULPRITS).chain(peer) {
+        let job = &*recording.jobs[rank.job].loaded();
         let times = times(job, report, verdict, rank);
         let seconds = period(times.end.saturating_sub(times.start) as f64 / 1e9);
         graphs.extend(
@@ -54,7 +57,7 @@ pub fn draw(report: &Report, recording: &mut Recording) -> Result<Markup> {
                 }
                 @for (rank, seconds, svg) in &graphs {
                     details open {
-                        summary { span.culprit[is_culprit(verdict, rank)] { (rank.who()) } ", over " (seconds) }
+                        summary { span.culprit[training.blames(rank)] { (rank.who()) } ", over " (seconds) }
                         iframe sandbox="allow-scripts allow-modals" title={ "Flame graph of " (rank.who()) }
                             style={ "aspect-ratio:" (WIDTH) "/" (height(svg)) } srcdoc={ (PROLOGUE) (svg) } {}
                     }
@@ -72,7 +75,7 @@ fn times(job: &Job, report: &Report, verdict: &Verdict, rank: &RankReport) -> Ra
     let rows = rank.rows(job, &report.scope).filter(|row| row.step < Some(until));
     let mut times = super::extent(rows).unwrap_or(job.origin.boottime_ns..job.end_ns);
     if let Some(finding) = finding {
-        times.start = finding.since_ns.wrapping_sub(job.unix_ns(0));
+        times.start = job.own_times(finding.since_ns..u64::MAX).start;
         times.end = if finding.cause == Cause::Hang { job.end_ns } else { times.end };
     }
     times.start.max(times.end.saturating_sub(MAX_SHOWN_NS))..times.end

@@ -1,47 +1,53 @@
 //! Ranks by steps, coloured by the time that a rank did not spend waiting for others.
 
+use std::borrow::Cow;
+
 use maud::{Markup, html};
 use systrace_timeline::{
-    Column, Job,
-    diagnosis::{Scope, Verdict},
-    proto::LedgerRow,
+    Column, Recording,
+    diagnosis::Scope,
+    ledger::{COLUMNS, Lap},
     words::ms,
 };
 
-use super::{RankReport, is_culprit};
+use super::{RankReport, Training};
 use crate::json_name;
 
 /// Beyond these, a cell has several steps, and a row the worst of several ranks.
 const MAX_COLUMNS: u64 = 200;
 const MAX_ROWS: usize = 64;
+/// Then so many culprits also get rows of their own.
+const MAX_CULPRITS: usize = 8;
 const SHADES: f64 = 8.0;
 /// The scale reaches at least this far above the usual, so that noise stays pale.
 const LEAST_RANGE: f64 = 0.5;
 const TICKS: u64 = 8;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Default)]
 struct Cell {
     steps: f64,
-    /// By column.
-    ms: std::collections::BTreeMap<Column, f64>,
+    /// In the order of [`COLUMNS`].
+    ms: [f64; COLUMNS.len()],
 }
 
 impl Cell {
-    fn add(&mut self, row: &LedgerRow) {
+    fn add(&mut self, lap: &Lap) {
         self.steps += 1.0;
-        let own = row
-            .shares
-            .iter()
-            .filter(|it| ![Column::PeerWait, Column::DeviceWait].contains(&it.column()));
-        own.for_each(|share| *self.ms.entry(share.column()).or_default() += share.ns as f64 / 1e6);
+        for (ms, column) in self.ms.iter_mut().zip(COLUMNS) {
+            *ms += if matches!(column, Column::PeerWait | Column::DeviceWait) {
+                0.0
+            } else {
+                lap.ms(column)
+            };
+        }
     }
 
     fn busy_ms(&self) -> f64 {
-        self.ms.values().sum::<f64>() / self.steps.max(1.0)
+        self.ms.iter().sum::<f64>() / self.steps.max(1.0)
     }
 
     fn in_words(&self) -> String {
-        let means = self.ms.iter().map(|(column, total)| (column, total / self.steps));
+        let means = COLUMNS.into_iter().zip(self.ms.map(|total| total / self.steps));
         let notable = means.filter(|(_, mean)| *mean >= 0.05 * self.busy_ms());
         let parts: Vec<_> =
             notable.map(|(it, mean)| format!("{} {}", json_name(it), ms(mean))).collect();
@@ -49,39 +55,65 @@ impl Cell {
     }
 }
 
-pub fn draw(job: &Job, scope: &Scope, verdict: &Verdict, ranks: &[&RankReport]) -> Markup {
-    let steps_of = |rank: &RankReport| {
-        rank.rows(job, scope).filter(|row| !row.partial).filter_map(|row| Some((row.step?, row)))
-    };
-    let numbers = || ranks.iter().flat_map(|rank| steps_of(rank)).map(|(step, _)| step);
+/// In Unix time.
+fn laps_of<'a>(recording: &'a Recording, training: &Training, rank: &RankReport) -> Cow<'a, [Lap]> {
+    if let Some((cluster, number)) = training.cluster.zip(rank.rank) {
+        return recording.clusters[cluster].laps_of(number).into();
+    }
+    let job = recording.jobs[rank.job].loaded();
+    let mut laps = Vec::from_iter(job.ledger(rank.process).iter().map(Lap::of));
+    laps.iter_mut().for_each(|lap| lap.start_ns = job.unix_ns(lap.start_ns));
+    laps.into()
+}
+
+pub fn draw(
+    recording: &Recording,
+    scope: &Scope,
+    training: &Training,
+    ranks: &[RankReport],
+) -> Markup {
+    let mut ranks =
+        Vec::from_iter(ranks.iter().map(|rank| (rank, laps_of(recording, training, rank))));
+    ranks.dedup_by(|(one, _), (other, _)| training.cluster.is_some() && one.rank == other.rank);
+    let step_of =
+        |lap: &Lap| lap.step().filter(|_| !lap.partial && scope.has_step(lap.end_ns(), lap.step()));
+    let numbers = || ranks.iter().flat_map(|(_, laps)| laps.iter().filter_map(step_of));
     let Some((first, last)) = numbers().min().zip(numbers().max()) else { return html! {} };
     let width = (last - first) / MAX_COLUMNS + 1;
     let columns = (last - first) / width + 1;
 
-    let row = |group: &[&RankReport]| {
+    let row = |group: &[(&RankReport, Cow<'_, [Lap]>)]| {
         let mut worst = vec![Cell::default(); columns as usize];
-        for rank in group {
+        for (_, laps) in group {
             let mut cells = vec![Cell::default(); columns as usize];
-            steps_of(rank)
-                .for_each(|(step, row)| cells[((step - first) / width) as usize].add(row));
+            for (step, lap) in laps.iter().filter_map(|lap| Some((step_of(lap)?, lap))) {
+                cells[((step - first) / width) as usize].add(lap);
+            }
             let pairs = worst.iter_mut().zip(cells);
             pairs
                 .filter(|(worst, cell)| cell.busy_ms() >= worst.busy_ms())
                 .for_each(|(it, cell)| *it = cell);
         }
         let label = match group {
-            [first, .., last] => format!("{} to {}", first.who(), last.rank.unwrap_or(last.pid)),
-            _ => group[0].who(),
+            [(first, _), .., (last, _)] => {
+                format!("{} to {}", first.who(), last.rank.unwrap_or(last.pid))
+            }
+            _ => group[0].0.who(),
         };
-        (label, group.iter().any(|rank| is_culprit(verdict, rank)), worst)
+        (label, group.iter().any(|(rank, _)| training.blames(rank)), worst)
     };
-    let rows: Vec<_> = ranks.chunks(ranks.len().div_ceil(MAX_ROWS)).map(row).collect();
+    let groups = ranks.chunks(ranks.len().div_ceil(MAX_ROWS));
+    let culprits = ranks.chunks(1).filter(|it| ranks.len() > MAX_ROWS && training.blames(it[0].0));
+    let rows: Vec<_> = culprits.take(MAX_CULPRITS).chain(groups).map(row).collect();
 
     let filled = rows.iter().flat_map(|(.., cells)| cells).filter(|cell| cell.steps > 0.0);
     let mut values: Vec<_> = filled.map(Cell::busy_ms).collect();
     values.sort_by(f64::total_cmp);
     let low = values[values.len() / 4];
-    let high = values[values.len() * 99 / 100].max(low * (1.0 + LEAST_RANGE)).max(f64::EPSILON);
+    // One row in a hundred would count as a freak.
+    let percentile = if ranks.len() > MAX_ROWS { 999 } else { 990 };
+    let high =
+        values[values.len() * percentile / 1000].max(low * (1.0 + LEAST_RANGE)).max(f64::EPSILON);
     let shade =
         |cell: &Cell| (SHADES * (cell.busy_ms() - low) / (high - low)).clamp(0.0, SHADES).round();
     let tick = (columns / TICKS).max(1).next_multiple_of(if columns > 4 * TICKS { 5 } else { 1 });
@@ -91,7 +123,7 @@ pub fn draw(job: &Job, scope: &Scope, verdict: &Verdict, ranks: &[&RankReport]) 
             p.about {
                 "Milliseconds not spent waiting for peers or the device. "
                 @if width > 1 { "A cell is the mean of " (width) " steps. " }
-                @if ranks.len() > MAX_ROWS { "A row shows the slowest of its ranks. " }
+                @if ranks.len() > MAX_ROWS { "A row shows the slowest of its ranks, and the first culprits come on top. " }
                 span.scale { (ms(low)) @for shade in 0..=SHADES as u8 { i class={ "s" (shade) } {} } (ms(high)) }
             }
             div.rows.many[rows.len() > 16] {

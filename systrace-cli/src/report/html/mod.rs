@@ -5,17 +5,13 @@ mod curves;
 mod flames;
 mod heat_map;
 
-use std::{ops::Range, path::Path};
+use std::{collections::BTreeSet, ops::Range, path::Path};
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use systrace_timeline::{
-    Printable, Recording,
-    diagnosis::{Finding, Verdict},
-    proto::LedgerRow,
-};
+use systrace_timeline::{Printable, Recording, diagnosis::Finding, proto::LedgerRow};
 
-use super::{RankReport, Report, device::Devices};
+use super::{RankReport, Report, Training, device::Devices};
 use crate::{json_name, output::write_whole};
 
 /// Nothing is fetched, even if text from the job were to get past the escaping.
@@ -23,7 +19,7 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 
 
 pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<()> {
     let flames = flames::draw(report, recording)?;
-    let title = report.verdicts.first().map(|(_, verdict)| verdict.heading()).unwrap_or_default();
+    let title = report.trainings.first().map(|it| it.verdict.heading()).unwrap_or_default();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,8 +31,8 @@ pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body { main {
-                @for (index, verdict) in &report.verdicts {
-                    (training(report, recording, *index, verdict))
+                @for each in &report.trainings {
+                    (training(report, recording, each))
                 }
                 (flames)
                 section #unseen {
@@ -52,27 +48,35 @@ pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<
     write_whole(path, "--html", |file| Ok(file.write_all(page.0.as_bytes())?))
 }
 
-fn training(report: &Report, recording: &Recording, index: usize, verdict: &Verdict) -> Markup {
-    let (job, about) = (&recording.jobs[index], &report.jobs[index]);
-    let is_its =
-        |rank: &&RankReport| rank.job == index && verdict.processes.contains(&rank.process);
-    let ranks: Vec<_> = report.ranks.iter().filter(is_its).collect();
+fn training(report: &Report, recording: &Recording, training: &Training) -> Markup {
+    let (verdict, ranks) = (&training.verdict, &report.ranks[training.ranks.clone()]);
+    let detailed =
+        Vec::from_iter(training.detailed(&report.ranks).into_iter().map(|it| &report.ranks[it]));
+    // Of a cluster, memory is shown for the first culprit's node.
+    let index = ranks.iter().find(|rank| training.blames(rank)).unwrap_or(&ranks[0]).job;
+    let (about, neighbours) =
+        (&report.jobs[index], Vec::from_iter(ranks.iter().filter(|it| it.job == index)));
+    let place = match BTreeSet::from_iter(ranks.iter().map(|rank| &rank.host)).len() {
+        1 => about.host.clone(),
+        count => format!("{count} nodes"),
+    };
     let status =
         if verdict.is_undecided() { "undecided".into() } else { json_name(verdict.status()) };
     html! {
         header class=(status) {
             p.about {
-                b { (Printable(&verdict.name)) } " · " (verdict.size()) " on " (Printable(&about.host))
+                b { (Printable(&verdict.name)) } " · " (verdict.size()) " on " (Printable(&place))
                 " · " (format!("{:.1} s", about.seconds)) " from " (about.started)
             }
             h1 { (verdict.headline()) }
             @for finding in &verdict.findings { (card(finding)) }
+            @if let Some(layout) = verdict.layout { p.about { "Parallel groups: " (layout) } }
             @if let Some(checked) = verdict.checked_in_words() { p.about { "Checked, and not found: " (checked) } }
         }
-        (heat_map::draw(job, &report.scope, verdict, &ranks))
-        (bars::draw(verdict, &ranks))
-        (curves::draw(job, &report.scope, &ranks))
-        @let devices = Devices(&ranks).to_string();
+        (heat_map::draw(recording, &report.scope, training, ranks))
+        (bars::draw(training, &detailed))
+        (curves::draw(&recording.jobs[index].loaded(), &report.scope, &neighbours))
+        @let devices = Devices(&detailed).to_string();
         @if !devices.is_empty() { section.devices { h2 { "Devices" } pre { (devices.trim_start_matches('\n')) } } }
     }
 }
@@ -96,10 +100,6 @@ fn card(finding: &Finding) -> Markup {
             }
         }
     }
-}
-
-fn is_culprit(verdict: &Verdict, rank: &RankReport) -> bool {
-    verdict.findings.iter().flat_map(|finding| &finding.culprits).any(|it| it.pid == rank.pid)
 }
 
 fn extent<'a>(rows: impl Iterator<Item = &'a LedgerRow>) -> Option<Range<u64>> {

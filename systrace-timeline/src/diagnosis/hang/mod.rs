@@ -3,13 +3,16 @@
 mod state;
 mod threads;
 
-use std::ops::Range;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use self::state::{Doing, State};
 use super::{
-    Cause, Finding, Verdict,
+    Cause, Finding, Layout, Verdict,
     clues::Clue,
-    cohort::{Cohort, names, numbers},
+    cohort::{Cohort, names, number, numbers},
     death,
     lines::{Tally, line, own_line, place},
 };
@@ -64,7 +67,7 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
         verdict.unseen.extend(stall.step.map(|_| sentence));
         return None;
     }
-    let (culprits, why) = culprits(&states);
+    let (culprits, why) = culprits(&states, verdict.layout);
     let is_locked = states.iter().any(|state| state.inside == Some(Inside::LockWait));
     let is_hung = match stall.step {
         Some(_) => has_waiters || states.iter().all(|state| state.doing != Doing::Unseen),
@@ -85,15 +88,15 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) -> Option<Finding> {
 impl Stall {
     fn of(cohort: &Cohort<'_>) -> Option<Self> {
         let job = cohort.job;
-        let ends = cohort.rows().filter_map(|row| match (row.step?, row.partial) {
+        let ends = cohort.last_steps().filter_map(|row| match (row.step()?, row.partial) {
             (step, true) => Some((row.start_ns, step)),
-            (step, false) => Some((row.end_ns, step.saturating_add(1))),
+            (step, false) => Some((row.end_ns(), step.saturating_add(1))),
         });
         let last = ends.max();
         let born_ns = cohort.ranks.iter().map(|rank| rank.start_ns).max()?;
         let since_ns = last.map_or(born_ns.max(job.origin.boottime_ns) + ATTACH_NS, |(ns, _)| ns);
-        let recent = job.ledger(cohort.ranks[0].id).iter().rev().filter(|row| row.is_whole_step());
-        let mut lengths: Vec<_> = recent.take(20).map(|row| row.end_ns - row.start_ns).collect();
+        let recent = cohort.laps_of(cohort.ranks[0]).iter().rev().filter(|row| row.is_whole_step());
+        let mut lengths: Vec<_> = recent.take(20).map(|row| row.end_ns() - row.start_ns).collect();
         lengths.sort_unstable();
         let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
 
@@ -140,26 +143,41 @@ fn gave_up(cohort: &Cohort<'_>, rank: &Process, times: Range<u64>) -> Option<u64
 }
 
 /// With what singles them out.
-fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
+fn culprits<'a>(
+    states: &'a [State<'a>],
+    layout: Option<Layout>,
+) -> (Vec<&'a State<'a>>, &'static str) {
     let those = |is_it: &dyn Fn(&State<'_>) -> bool| {
         let found: Vec<_> = states.iter().filter(|state| is_it(state)).collect();
         Some(found).filter(|found| !found.is_empty() && found.len() < states.len())
     };
-    let most = states.iter().map(|state| state.entered.0).max().unwrap_or(0);
+    // The stages of a pipeline make different calls.
+    let stage = |state: &State<'_>| Some(layout?.stage(number(state.rank)?));
+    let mut counts = BTreeMap::new();
+    for state in states {
+        let most = counts.entry(stage(state)).or_insert(0);
+        *most = state.entered.0.max(*most);
+    }
+    let most = |state: &State<'_>| counts[&stage(state)];
     // On a device every collective is seen enqueued, so their counts say more.
     let counts_tell = states
         .iter()
-        .any(|it| it.doing == Doing::Waiting(Role::DeviceWait) && it.entered.0 != most);
+        .any(|it| it.doing == Doing::Waiting(Role::DeviceWait) && it.entered.0 != most(it));
     let is_telling = |strays: &[&State<'_>]| 2 * strays.len() <= states.len() && !counts_tell;
     let line = |state: &State<'_>| state.stack.as_deref().and_then(own_line).cloned();
     let lines: Tally<_> = states.iter().map(|state| (line(state), 1)).collect();
-    let majority = lines.ranked().into_iter().find(|(_, share)| *share > 0.5).map(|(line, _)| line);
+    let has_stages = counts.len() > 1;
+    let majority = lines
+        .ranked()
+        .into_iter()
+        .find(|(_, share)| *share > 0.5 && !has_stages)
+        .map(|(line, _)| line);
     if let Some(found) = those(&|state| state.inside == Some(Inside::Stopped)) {
         (found, "does not run")
     } else if let Some(mut found) = those(&|state| !state.is_waiting()) {
         // A rank can also wait unseen, in a launch that finds the device's queue full.
         for is_likelier in
-            [&(|it: &State<'_>| it.entered.0 < most) as &dyn Fn(&State<'_>) -> bool, &|it| {
+            [&(|it: &State<'_>| it.entered.0 < most(it)) as &dyn Fn(&State<'_>) -> bool, &|it| {
                 it.doing != Doing::Unseen
             }]
         {
@@ -167,11 +185,12 @@ fn culprits<'a>(states: &'a [State<'a>]) -> (Vec<&'a State<'a>>, &'static str) {
                 found.retain(|state| is_likelier(state));
             }
         }
-        let has_entered = most > 0 && found.iter().all(|state| state.entered.0 == most);
+        let has_entered =
+            found.iter().all(|state| most(state) > 0 && state.entered.0 == most(state));
         (found, if has_entered { "is not waiting with the others" } else { NEVER_ENTERED })
     } else if let Some(found) = those(&|state| state.has_strayed).filter(|it| is_telling(it)) {
         (found, "has left the path that its steps take")
-    } else if let Some(found) = those(&|state| state.entered.0 < most) {
+    } else if let Some(found) = those(&|state| state.entered.0 < most(state)) {
         (found, NEVER_ENTERED)
     } else if let Some(found) = majority.and_then(|usual| those(&|state| line(state) != usual)) {
         (found, "is not where the others are")
@@ -192,7 +211,8 @@ fn word(
     why: &str,
 ) -> Finding {
     let blamed: Vec<_> = culprits.iter().map(|state| state.rank).collect();
-    let is_blamed = |state: &State<'_>| blamed.iter().any(|rank| rank.id == state.rank.id);
+    let ids = BTreeSet::from_iter(blamed.iter().map(|rank| rank.id));
+    let is_blamed = |state: &State<'_>| ids.contains(&state.rank.id);
     let others: Vec<_> = states.iter().filter(|state| !is_blamed(state)).collect();
     let first = culprits.first();
     let stack = first.and_then(|state| state.stack.as_ref());

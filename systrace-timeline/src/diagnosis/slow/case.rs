@@ -3,8 +3,9 @@
 use std::{borrow::Cow, ops::Range};
 
 use super::{
+    step::{Step, has_sched},
     suspicion::{Against, Suspicion},
-    table::{Step, Table, has_sched},
+    table::Table,
 };
 use crate::{
     Role, Stack,
@@ -96,13 +97,13 @@ impl<'a> Case<'a> {
         steps: &[Step<'a>],
         pick: impl Fn(&Step<'a>) -> Option<usize>,
     ) -> Vec<Stint<'a>> {
-        let end_ns = steps.last().map_or(0, |step| step.rows[0].end_ns);
-        let recent = steps.partition_point(|it| it.rows[0].end_ns + MAX_EXAMINED_NS < end_ns);
+        let end_ns = steps.last().map_or(0, |step| step.rows[0].end_ns());
+        let recent = steps.partition_point(|it| it.rows[0].end_ns() + MAX_EXAMINED_NS < end_ns);
         let steps = &steps[recent.min(steps.len().saturating_sub(MIN_EXAMINED_STEPS))..];
         let often: Tally<_> = steps.iter().filter_map(|step| Some((pick(step)?, 1))).collect();
         let stint = |(index, _): (usize, f64)| {
             let rows = steps.iter().filter(|it| pick(it) == Some(index)).map(|it| it.rows[index]);
-            let times: Vec<_> = rows.map(|row| row.start_ns..row.end_ns).collect();
+            let times: Vec<_> = rows.map(|row| row.start_ns..row.end_ns()).collect();
             let rank = self.table.ranks[index];
             let clues = self.cohort.clues(rank, times.first()?.start..times.last()?.end);
             let tid = self.cohort.thread_of(rank);

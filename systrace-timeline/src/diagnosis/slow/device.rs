@@ -7,8 +7,9 @@ use super::{
     case::{Case, Explanation},
     kernels::{ADVICE, Comparison, ailments, compare},
     spell::{Loss, Rhythm, Spell, mean},
+    step::Step,
     suspicion::Against,
-    table::{Step, Table},
+    table::Table,
     word,
 };
 use crate::{
@@ -17,7 +18,6 @@ use crate::{
         Cause, Finding, Shape, Verdict,
         cohort::{Cohort, names, numbers},
     },
-    ledger::total,
     proto::Process,
     words::ms,
 };
@@ -28,12 +28,8 @@ const MAX_EXAMINED_PEERS: usize = 3;
 /// So many times as many kernels are more work.
 const MORE_KERNELS: f64 = 1.1;
 
-fn total_of(step: &Step<'_>, rank: usize, name: &str) -> Option<f64> {
-    Some(*step.rows[rank].totals.get(name)? as f64)
-}
-
 fn kernel_ms(step: &Step<'_>, rank: usize) -> Option<f64> {
-    Some(total_of(step, rank, total::KERNEL_TIME)? / 1e6)
+    Some(step.rows[rank].kernels()?.0)
 }
 
 /// Whether the bridge has timed the kernels of all ranks, in most of `steps`.
@@ -44,44 +40,38 @@ pub fn is_timed(steps: &[Step<'_>]) -> bool {
 
 /// The mean milliseconds and number of the kernels of the rank that `pick` takes in each step.
 fn load(steps: &[Step<'_>], pick: impl Fn(&Step<'_>) -> usize) -> (f64, f64) {
-    let of = |name| mean(steps.iter().filter_map(|step| total_of(step, pick(step), name)));
-    (of(total::KERNEL_TIME) / 1e6, of(total::KERNELS))
+    let all = || steps.iter().filter_map(|step| step.rows[pick(step)].kernels());
+    (mean(all().map(|(ms, _)| ms)), mean(all().map(|(_, count)| count)))
 }
 
 /// What the devices of some ranks did at the end of a case's spell.
 fn usages(case: &Case<'_>, ranks: impl Iterator<Item = usize>) -> Vec<Usage> {
     let steps = case.steps();
-    let end_ns = steps[steps.len() - 1].rows[0].end_ns;
-    let recent = steps.partition_point(|step| step.rows[0].end_ns + MAX_EXAMINED_NS < end_ns);
+    let end_ns = steps[steps.len() - 1].rows[0].end_ns();
+    let recent = steps.partition_point(|step| step.rows[0].end_ns() + MAX_EXAMINED_NS < end_ns);
     let usage = |rank: usize| {
-        let times = steps[recent].rows[rank].start_ns..steps[steps.len() - 1].rows[rank].end_ns;
+        let times = steps[recent].rows[rank].start_ns..steps[steps.len() - 1].rows[rank].end_ns();
         case.cohort.witness.usage(case.table.ranks[rank], times)
     };
     ranks.map(usage).collect()
 }
 
 fn usages_of_peers(case: &Case<'_>) -> Vec<Usage> {
-    let others = (0..case.table.ranks.len()).filter(|it| !case.suspicion.culprits.contains(it));
+    let (culprits, step) = (&case.suspicion.culprits, &case.steps()[0]);
+    let is_peer = |it: &usize| !culprits.contains(it) && step.are_peers(*it, culprits[0]);
+    let others = (0..case.table.ranks.len()).filter(is_peer);
     usages(case, others.take(MAX_EXAMINED_PEERS))
 }
 
 /// A rank whose kernels take longer than its peers', and are the same ones.
 pub fn slow_kernels(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
-    let sorted = |step: &Step<'_>| {
-        let all: Option<Vec<_>> = (0..step.rows.len()).map(|it| kernel_ms(step, it)).collect();
-        let mut all = all?;
-        all.sort_by(f64::total_cmp);
-        Some(all)
+    let lost_ms = |step: &Step<'_>| {
+        (0..step.rows.len()).filter_map(|rank| step.extra_kernel_ms(rank)).fold(0.0, f64::max)
     };
-    let usual_ms = |all: &[f64]| all[(all.len() - 1) / 4];
-    let lost_ms =
-        |step: &Step<'_>| sorted(step).map_or(0.0, |all| all[all.len() - 1] - usual_ms(&all));
     let loss = |step: &Step<'_>| Loss { ms: lost_ms(step), step_ms: step.length() };
     let spell = Spell::find(&Vec::from_iter(table.steps.iter().map(loss)), BAR, Rhythm::Steady)?;
-    let has_part = |step: &Step<'_>, rank, lost_ms: f64| {
-        let both = kernel_ms(step, rank).zip(sorted(step));
-        both.is_some_and(|(own_ms, all)| own_ms - usual_ms(&all) >= lost_ms / 2.0)
-    };
+    let has_part =
+        |step: &Step<'_>, rank, lost_ms: f64| step.extra_kernel_ms(rank) >= Some(lost_ms / 2.0);
     let suspicion = table.blame(Against::Peers, spell, lost_ms, has_part, has_part);
     let case = Case { cohort, table, suspicion: &suspicion, slow: Vec::new() };
 
@@ -168,7 +158,9 @@ pub fn explain_longer_waits(case: &Case<'_>) -> Option<Result<Explanation, Strin
 /// A trace is short, but its times are exact, so it is judged as a whole.
 pub fn find_in_imports(cohort: &Cohort<'_>, verdict: &mut Verdict) {
     let traced = |rank: &Process| {
-        let times = cohort.job.import_of(rank.id)?.times.clone();
+        let (job, id) = cohort.home(rank.id);
+        let Range { start, end } = job.import_of(id)?.times;
+        let times = cohort.shared_time(rank, start)..cohort.shared_time(rank, end);
         let is_in_scope = cohort.job.unix_ns(times.end) > cohort.scope.since_ns
             && (cohort.scope.steps.is_none() || step_ms(cohort, rank, &times).is_some());
         is_in_scope.then_some(times)
@@ -234,6 +226,6 @@ pub fn find_in_imports(cohort: &Cohort<'_>, verdict: &mut Verdict) {
 /// The mean of the steps that touch `times`.
 fn step_ms(cohort: &Cohort<'_>, rank: &Process, times: &Range<u64>) -> Option<f64> {
     let rows =
-        cohort.steps_of(rank).filter(|row| row.start_ns < times.end && row.end_ns > times.start);
-    Some(mean(rows.map(|row| (row.end_ns - row.start_ns) as f64 / 1e6))).filter(|&ms| ms > 0.0)
+        cohort.steps_of(rank).filter(|row| row.start_ns < times.end && row.end_ns() > times.start);
+    Some(mean(rows.map(|row| row.length_ms()))).filter(|&ms| ms > 0.0)
 }

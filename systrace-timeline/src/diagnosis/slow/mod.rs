@@ -5,6 +5,7 @@ mod device;
 mod kernels;
 mod rules;
 mod spell;
+mod step;
 mod suspicion;
 mod table;
 mod waiting;
@@ -14,8 +15,9 @@ use self::{
     case::{Case, Explanation},
     rules::{RULES, Rule},
     spell::{MIN_STEPS, mean, median},
+    step::{Step, Times},
     suspicion::{Against, Suspicion},
-    table::{Step, Table, Times},
+    table::Table,
 };
 use super::{
     Cause, Finding, Shape, Verdict,
@@ -29,7 +31,7 @@ const BAR: f64 = 0.08;
 
 pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
     let mut findings = Vec::new();
-    for table in Table::all(cohort) {
+    for table in Table::all(cohort, verdict.layout) {
         if table.steps.len() < MIN_STEPS {
             let (who, count) = (names(&table.ranks), table.steps.len());
             let sentence = format!(
@@ -39,9 +41,8 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
             continue;
         }
         let is_measured = |rule: &&Rule| {
-            let is_measured = |rank: &&_| {
-                rule.column == Column::Running || cohort.job.measures(rank, rule.column)
-            };
+            let is_measured =
+                |rank: &&_| rule.column == Column::Running || cohort.measures(rank, rule.column);
             (rule.without_steps || !table.is_by_seconds) && table.ranks.iter().any(is_measured)
         };
         let first = findings.len();
@@ -78,7 +79,7 @@ fn overshadows(worse: &Finding, other: &Finding) -> bool {
         && worse.lost_ms_per_step > other.lost_ms_per_step
         && !ends_before(worse, other)
         && !ends_before(other, worse)
-        && other.ranks.iter().any(|rank| worse.waiting_ranks.contains(rank))
+        && other.ranks.iter().any(|rank| worse.waiting_ranks.binary_search(rank).is_ok())
 }
 
 /// The rule for files counts the CPU time of the function that calls on them.
@@ -123,13 +124,12 @@ fn apply(
         let mut explanation = (rule.explain)(&case)?;
         let lost_ms = explanation.lost_ms.unwrap_or(suspicion.spell.lost_ms);
         (lost_ms >= BAR * suspicion.spell.step_ms).then_some(())?;
-        if table.runs_ahead {
-            waiting::allow_for_running_ahead(&case, &mut explanation)
-                .inspect_err(|why_not| {
-                    unseen.extend((!unseen.contains(why_not)).then(|| why_not.clone()))
-                })
-                .ok()?;
-        }
+        waiting::allow_for_slack(&case, &mut explanation)
+            .and_then(|()| waiting::allow_for_running_ahead(&case, &mut explanation))
+            .inspect_err(|why_not| {
+                unseen.extend((!unseen.contains(why_not)).then(|| why_not.clone()))
+            })
+            .ok()?;
         Some(word(&case, explanation))
     })
 }
@@ -156,7 +156,7 @@ fn word(case: &Case<'_>, explanation: Explanation) -> Finding {
     finding.point_at(stack.as_deref().unwrap_or_default());
 
     let (first, after) = (case.steps()[0].rows[0], table.steps.get(spell.steps.end));
-    let (since_step, until_step) = (first.step, after.and_then(|step| step.rows[0].step));
+    let (since_step, until_step) = (first.step(), after.and_then(|step| step.rows[0].step()));
     let clock = cohort.clock(first.start_ns);
     let when = match (since_step, until_step) {
         (Some(since), Some(until)) => format!("in steps {since}:{until} (from {clock})"),
@@ -168,13 +168,14 @@ fn word(case: &Case<'_>, explanation: Explanation) -> Finding {
 
     let waits = |index: &usize| {
         let extra = |it: &Step<'_>| it.times(*index).waiting() - it.times(it.slowest).waiting();
-        !culprits.contains(index) && mean(case.steps().iter().map(extra)) >= lost_ms / 4.0
+        culprits.binary_search(index).is_err()
+            && mean(case.steps().iter().map(extra)) >= lost_ms / 4.0
     };
     let waiting: Vec<_> = (0..table.ranks.len()).filter(waits).map(|it| table.ranks[it]).collect();
     let waiting_in = waiting.first().and_then(|rank| {
         let last = &case.steps()[case.steps().len().saturating_sub(MIN_STEPS)..];
         let clues =
-            cohort.clues(rank, last[0].rows[0].start_ns..last[last.len() - 1].rows[0].end_ns);
+            cohort.clues(rank, last[0].rows[0].start_ns..last[last.len() - 1].rows[0].end_ns());
         let spans = clues.iter().filter(|clue| clue.is(Role::Collective) && !clue.is_open());
         let by_name: Tally<_> =
             spans.map(|it| (&it.name, (it.times.end - it.times.start).max(1))).collect();
@@ -206,7 +207,7 @@ fn rare_stalls(table: &Table<'_>) -> Option<String> {
         "steps of over 3 times the usual length are too rare to be a finding: {count} of {}, and \
          step {} took {} ms",
         table.steps.len(),
-        worst.rows[0].step?,
+        worst.rows[0].step()?,
         ms(worst.length())
     ))
 }

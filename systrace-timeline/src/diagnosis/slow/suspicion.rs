@@ -4,7 +4,8 @@
 
 use super::{
     spell::{Loss, MIN_STEPS, Rhythm, Spell, mean, tame_mean},
-    table::{Step, Table, Times},
+    step::{Step, Times},
+    table::Table,
 };
 use crate::diagnosis::Shape;
 
@@ -44,7 +45,7 @@ impl<'a> Table<'a> {
         let Some(any) = self.suspect(part, Against::Peers, bar, rhythm) else { return Vec::new() };
         // Ranks may just spend the same time in different ways.
         let is_behind = |suspicion: &Suspicion| {
-            let ahead = |step: &Step<'_>| self.lag(step, step.slowest) - self.lag(step, step.fast);
+            let ahead = |step: &Step<'_>| step.behind(step.slowest);
             mean(self.steps[suspicion.spell.steps.clone()].iter().map(ahead))
                 >= suspicion.spell.lost_ms / 2.0
         };
@@ -100,7 +101,7 @@ impl<'a> Table<'a> {
         let excess = |step: &Step<'_>, rank: usize| {
             part(&step.times(rank))
                 - match against {
-                    Against::Peers => part(&step.times(step.fast)),
+                    Against::Peers => part(&step.times(step.fast_beside(rank))),
                     Against::Past(ms) => ms,
                     Against::Nothing => 0.0,
                 }
@@ -111,7 +112,7 @@ impl<'a> Table<'a> {
         let has_part =
             |step: &Step<'_>, rank: usize, lost_ms: f64| excess(step, rank) >= lost_ms / 2.0;
         let is_behind = |step: &Step<'_>, rank: usize, lost_ms: f64| {
-            self.lag(step, step.slowest) - self.lag(step, rank) <= lost_ms / 2.0
+            step.behind(step.slowest) - step.behind(rank) <= lost_ms / 2.0
         };
         Some(self.blame(against, spell, |step| loss(step).ms, has_part, is_behind))
     }

@@ -5,8 +5,9 @@ use super::{
     case::{Case, Explanation},
     device,
     spell::{Loss, Rhythm, Spell, mean},
+    step::{Step, Times},
     suspicion::Against,
-    table::{Step, Table, Times},
+    table::Table,
     word,
 };
 use crate::{
@@ -22,8 +23,33 @@ use crate::{
 const LONGER_WAITS_BAR: f64 = 0.3;
 const LONGER_DEVICE_WAITS_BAR: f64 = 0.12;
 
+/// A light stage of a pipeline can be slow for nothing. An error says that this one was.
+pub fn allow_for_slack(case: &Case<'_>, found: &mut Explanation) -> Result<(), String> {
+    let Case { table, suspicion, .. } = case;
+    let lost_ms = found.lost_ms.unwrap_or(suspicion.spell.lost_ms);
+    let behind_ms = mean(case.steps().iter().map(|step| step.behind(step.slowest)));
+    if !table.has_roles || behind_ms < lost_ms / 2.0 {
+        return Ok(());
+    }
+    let beyond_ms = mean(case.steps().iter().map(|step| step.beyond_the_heaviest().max(0.0)));
+    let held_up_ms = table.growth_ms(&suspicion.spell).map_or(beyond_ms, |it| it.max(beyond_ms));
+    found.lost_ms = Some(lost_ms.min(held_up_ms));
+    (held_up_ms >= lost_ms / 3.0).then_some(()).ok_or_else(|| {
+        format!(
+            "{}: {} ms more per step go to {} than on the ranks that do the same work, but others \
+             have more to do, so that may cost nothing",
+            names(&Vec::from_iter(suspicion.culprits.iter().map(|&index| table.ranks[index]))),
+            ms(lost_ms),
+            found.cause.title()
+        )
+    })
+}
+
 /// A host's delay costs nothing while its device has work. An error says why this one did not.
 pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Result<(), String> {
+    if !case.table.runs_ahead {
+        return Ok(());
+    }
     let (spell, culprits) = (&case.suspicion.spell, &case.suspicion.culprits);
     let lost_ms = found.lost_ms.unwrap_or(spell.lost_ms);
     let ranks: Vec<_> = culprits.iter().map(|&index| case.table.ranks[index]).collect();
@@ -39,7 +65,7 @@ pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Resu
     found.lost_ms = Some(growth_ms.map_or(lost_ms, |growth_ms| growth_ms.min(lost_ms)));
 
     let steps = case.steps();
-    let is_last = |step: &&Step<'_>| step.last_to_arrive() == Some(step.slowest);
+    let is_last = |step: &&Step<'_>| step.last_beside(step.slowest) == Some(step.slowest);
     let late_ms =
         mean(steps.iter().filter_map(|it| it.later_by(case.suspect_in(it)?, case.model_in(it))));
     if case.suspicion.against == Against::Peers && late_ms < 0.0 {
@@ -72,8 +98,9 @@ pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Resu
 /// A rank that comes late to the collective, because it was still waiting for its own device.
 pub fn slow_device(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
     let late_ms = |step: &Step<'_>, rank: usize| {
-        let first = (0..step.rows.len()).min_by_key(|&rank| step.rows[rank].enqueued_ns)?;
-        let busier_ms = (table.lag(step, step.slowest) - table.lag(step, first)).max(0.0);
+        let first = step.first_beside(rank)?;
+        // The ranks that wait for a slow host are late too.
+        let busier_ms = (step.behind(step.slowest) - step.behind(first)).max(0.0);
         Some(
             (step.later_by(rank, first)? - busier_ms).min(step.times(rank).get(Column::DeviceWait)),
         )
@@ -97,6 +124,11 @@ pub fn slow_device(cohort: &Cohort<'_>, table: &Table<'_>) -> Option<Finding> {
     };
     let case = Case { cohort, table, suspicion: &suspicion, slow: Vec::new() };
     device::explain_lateness(&case, &mut explanation);
+    explanation.evidence.extend((table.has_roles && suspicion.culprits.len() > 1).then(|| {
+        "ranks of one tensor-parallel group or pipeline wait for each other on their devices, so \
+         one of these may hold up the rest"
+            .into()
+    }));
     Some(word(&case, explanation))
 }
 

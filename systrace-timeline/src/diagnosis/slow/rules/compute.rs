@@ -10,10 +10,10 @@ use crate::{
         Cause, Shape,
         clues::Clue,
         lines::{Tally, line},
-        slow::{BAR, case::Stint, spell::median, suspicion::Against, table::Step},
+        slow::{BAR, case::Stint, spell::median, step::Step, suspicion::Against},
     },
+    ledger::Lap,
     ledger::has_column,
-    proto::LedgerRow,
 };
 
 /// How many times as much work is a finding.
@@ -99,7 +99,10 @@ pub fn blocked(case: &Case<'_>) -> Option<Explanation> {
 fn ratios(case: &Case<'_>, usual: &[Stint<'_>]) -> Option<(f64, Option<f64>)> {
     let (slow_optimizers, usual_optimizers) = (Optimizers::of(&case.slow), Optimizers::of(usual));
     let measure = |step: &Step<'_>, rank: usize, optimizers: &Optimizers| {
-        (step.times(rank).get(Column::Running), optimizers.ns_in(step.rows[rank]))
+        (
+            step.times(rank).get(Column::Running),
+            optimizers.ns_in(case.table.ranks[rank].id, step.rows[rank]),
+        )
     };
     let before = case
         .table
@@ -137,9 +140,9 @@ impl Optimizers {
         Self(all)
     }
 
-    fn ns_in(&self, row: &LedgerRow) -> Option<f64> {
-        let position = |time_ns| self.0.partition_point(|&it| it < (row.process, time_ns, 0));
-        let inside = &self.0[position(row.start_ns)..position(row.end_ns)];
+    fn ns_in(&self, process: u32, row: &Lap) -> Option<f64> {
+        let position = |time_ns| self.0.partition_point(|&it| it < (process, time_ns, 0));
+        let inside = &self.0[position(row.start_ns)..position(row.end_ns())];
         inside.iter().map(|&(.., ns)| ns as f64).reduce(f64::max)
     }
 }

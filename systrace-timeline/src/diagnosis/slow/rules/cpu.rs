@@ -74,7 +74,8 @@ fn rival<'a>(case: &Case<'_>, wait: &'a Clue) -> Option<Rival<'a>> {
         return Some(Rival::Quota);
     }
     let (pid, name) = (wait.neighbour_pid.unwrap_or(0), wait.detail.as_deref()?);
-    let followed = case.cohort.job.processes.values().rfind(|process| process.pid == pid);
+    let followed =
+        case.cohort.home(wait.process).0.processes.values().rfind(|process| process.pid == pid);
     Some(match followed.map(|process| process.part()) {
         Some(Part::Rank) => Rival::Ranks,
         Some(_) => Rival::Child(pid, name),

@@ -1,0 +1,146 @@
+//! `--format parquet`: a folder for each table, with partitions by job and rank.
+
+mod rows;
+mod table;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    fs, io,
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+use systrace_timeline::{Event, Job, Recording, proto::Process, words};
+
+use self::rows::{KnownStacks, TABLES, Tables};
+use crate::{
+    feed::{Place, ProcessKey, Sink, feed, process_key},
+    filter::{Filter, NO_MATCH},
+    output::write_folder,
+};
+
+/// That of a process that has no rank's number.
+const NO_RANK: i64 = -1;
+
+/// A job's name, and a rank.
+type Partition = (String, i64);
+
+struct Exporter<'a> {
+    folder: &'a Path,
+    /// By the key of the rank that a process is, or works for.
+    partitions: BTreeMap<ProcessKey, Partition>,
+    /// The recording that is being read, and its files.
+    recording: u64,
+    open: BTreeMap<Partition, Tables>,
+    stacks: BTreeMap<Partition, KnownStacks>,
+    /// The recordings that are still to add to each partition.
+    remaining: BTreeMap<Partition, BTreeSet<u64>>,
+}
+
+pub fn run(recording: &mut Recording, folder: &Path, filter: &Filter) -> Result<()> {
+    write_folder(folder, |draft| {
+        let partitions = partitions(recording);
+        let jobs = BTreeSet::from_iter(partitions.values().map(|(job, _)| job.clone()));
+        let mut remaining: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for (&(recording, _), partition) in &partitions {
+            remaining.entry(partition.clone()).or_default().insert(recording);
+        }
+        let (open, stacks) = Default::default();
+        let mut exporter =
+            Exporter { folder: draft, partitions, recording: 0, open, stacks, remaining };
+        let count = feed(recording, filter, &mut exporter)?;
+        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
+        exporter.close()?;
+        let all = TABLES
+            .iter()
+            .flat_map(|table| jobs.iter().map(move |job| format!("{table}/job={job}")));
+        Ok(all
+            .map(Into::into)
+            .filter(|path| fs::exists(draft.join(path)).is_ok_and(|it| it))
+            .collect())
+    })
+}
+
+/// A job is named after its start and its script.
+fn partitions(recording: &Recording) -> BTreeMap<ProcessKey, Partition> {
+    let (mut partitions, mut taken) = (BTreeMap::new(), BTreeSet::new());
+    let mut add = |ranks: Vec<(&Job, &Process)>| {
+        let ranks = Vec::from_iter(
+            ranks.into_iter().filter(|it| !partitions.contains_key(&process_key(it.0, it.1))),
+        );
+        let begun = |(job, process): &(&Job, &Process)| {
+            job.unix_ns(process.start_ns.max(job.origin.boottime_ns))
+        };
+        let Some(start_ns) = ranks.iter().map(begun).min() else { return };
+        let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && letter != '.';
+        let name = format!(
+            "{}-{}",
+            words::date(start_ns).replace(['-', ':'], ""),
+            ranks[0].1.name.replace(is_foreign, "_")
+        );
+        let numbered = (2..).map(|number| format!("{name}-{number}"));
+        let name = [name.clone()]
+            .into_iter()
+            .chain(numbered)
+            .find(|it| taken.insert(it.clone()))
+            .unwrap_or_default();
+        for (job, process) in ranks {
+            let rank = process.rank.as_ref().map_or(NO_RANK, |rank| rank.number.into());
+            partitions.insert(process_key(job, process), (name.clone(), rank));
+        }
+    };
+    for cluster in &recording.clusters {
+        let seat = |(job, id): (usize, u32)| {
+            Some((&recording.jobs[job], recording.jobs[job].processes.get(&id)?))
+        };
+        add(cluster.members().filter_map(seat).collect());
+    }
+    for job in &recording.jobs {
+        let launch =
+            |process: &Process| process.rank.as_ref().map(|it| (it.job.clone(), it.restarts));
+        for ranks in job.ranks().chunk_by(|one, other| launch(one) == launch(other)) {
+            add(ranks.iter().map(|&process| (job, process)).collect());
+        }
+    }
+    partitions
+}
+
+impl Exporter<'_> {
+    fn close(&mut self) -> io::Result<()> {
+        for (partition, tables) in std::mem::take(&mut self.open) {
+            tables.close()?;
+            let recordings = self.remaining.entry(partition.clone()).or_default();
+            recordings.remove(&self.recording);
+            if recordings.is_empty() {
+                self.stacks.remove(&partition);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Exporter<'_> {
+    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
+        let (recording, _) = process_key(place.job, place.process);
+        if recording != self.recording {
+            self.close()?;
+            self.recording = recording;
+        }
+        let Some(partition @ (job, rank)) = self.partitions.get(&(recording, place.process.lead))
+        else {
+            return Ok(());
+        };
+        let path_of = |table: &str| {
+            self.folder.join(format!("{table}/job={job}/rank={rank}/{recording}.parquet"))
+        };
+        let tables = match self.open.entry(partition.clone()) {
+            Entry::Occupied(tables) => tables.into_mut(),
+            Entry::Vacant(tables) => tables.insert(Tables::create(path_of)?),
+        };
+        tables.add(place, event, self.stacks.entry(partition.clone()).or_default())
+    }
+
+    fn numbers_collectives(&self) -> bool {
+        true
+    }
+}

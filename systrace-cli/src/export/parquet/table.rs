@@ -1,0 +1,135 @@
+//! Writing one Parquet file, a row at a time.
+
+use std::{borrow::Cow, fs::File, io, path::Path, sync::Arc};
+
+use parquet::{
+    basic::{Compression, ZstdLevel},
+    column::writer::ColumnWriter,
+    data_type::ByteArray,
+    errors::ParquetError,
+    file::{properties::WriterProperties, writer::SerializedFileWriter},
+    schema::parser::parse_message_type,
+};
+
+/// Each open table holds up to so many.
+const ROWS_PER_GROUP: usize = 1 << 15;
+
+#[derive(Clone, Copy)]
+pub enum Sort {
+    Integer,
+    Real,
+    Flag,
+    Text,
+}
+
+/// What a row has in one column. It must be of that column's [`Sort`].
+pub enum Cell<'a> {
+    Null,
+    Integer(i64),
+    Real(f64),
+    Flag(bool),
+    Text(Cow<'a, str>),
+}
+
+/// Only one of its lists of values is used.
+#[derive(Default)]
+struct Column {
+    is_present: Vec<i16>,
+    integers: Vec<i64>,
+    reals: Vec<f64>,
+    flags: Vec<bool>,
+    texts: Vec<ByteArray>,
+}
+
+pub struct Table {
+    writer: SerializedFileWriter<File>,
+    columns: Vec<Column>,
+}
+
+macro_rules! cell_from {
+    ($($type:ty => $convert:expr),*) => {$(
+        impl<'a> From<$type> for Cell<'a> {
+            fn from(value: $type) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
+}
+
+cell_from!(
+    u64 => |number: u64| Cell::Integer(number.cast_signed()),
+    u32 => |number: u32| Cell::Integer(number.into()),
+    f64 => Cell::Real,
+    bool => Cell::Flag,
+    &'a str => |text: &'a str| Cell::Text(text.into()),
+    String => |text: String| Cell::Text(text.into())
+);
+
+impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+impl Table {
+    pub fn create(path: &Path, columns: &[(String, Sort)]) -> io::Result<Self> {
+        let field = |(name, sort): &(String, Sort)| match sort {
+            Sort::Integer => format!("optional int64 {name};"),
+            Sort::Real => format!("optional double {name};"),
+            Sort::Flag => format!("optional boolean {name};"),
+            Sort::Text => format!("optional binary {name} (STRING);"),
+        };
+        let schema = format!("message row {{ {} }}", String::from_iter(columns.iter().map(field)));
+        let properties =
+            WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+        let schema = Arc::new(parse_message_type(&schema)?);
+        Ok(Self {
+            writer: SerializedFileWriter::new(
+                File::create(path)?,
+                schema,
+                properties.build().into(),
+            )?,
+            columns: columns.iter().map(|_| Column::default()).collect(),
+        })
+    }
+
+    pub fn add<'a>(&mut self, row: impl IntoIterator<Item = Cell<'a>>) -> io::Result<()> {
+        for (column, cell) in self.columns.iter_mut().zip(row) {
+            column.is_present.push((!matches!(cell, Cell::Null)).into());
+            match cell {
+                Cell::Null => {}
+                Cell::Integer(number) => column.integers.push(number),
+                Cell::Real(number) => column.reals.push(number),
+                Cell::Flag(flag) => column.flags.push(flag),
+                Cell::Text(text) => column.texts.push(text.into_owned().into_bytes().into()),
+            }
+        }
+        if self.columns[0].is_present.len() < ROWS_PER_GROUP { Ok(()) } else { Ok(self.flush()?) }
+    }
+
+    pub fn close(mut self) -> io::Result<()> {
+        if !self.columns[0].is_present.is_empty() {
+            self.flush()?;
+        }
+        Ok(self.writer.close().map(drop)?)
+    }
+
+    fn flush(&mut self) -> Result<(), ParquetError> {
+        let mut group = self.writer.next_row_group()?;
+        for column in &mut self.columns {
+            let Column { is_present, integers, reals, flags, texts } = std::mem::take(column);
+            let (Some(mut writer), levels) = (group.next_column()?, Some(&*is_present)) else {
+                break;
+            };
+            match writer.untyped() {
+                ColumnWriter::Int64ColumnWriter(it) => it.write_batch(&integers, levels, None),
+                ColumnWriter::DoubleColumnWriter(it) => it.write_batch(&reals, levels, None),
+                ColumnWriter::BoolColumnWriter(it) => it.write_batch(&flags, levels, None),
+                ColumnWriter::ByteArrayColumnWriter(it) => it.write_batch(&texts, levels, None),
+                _ => Ok(0),
+            }?;
+            writer.close()?;
+        }
+        group.close().map(drop)
+    }
+}

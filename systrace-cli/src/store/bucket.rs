@@ -1,0 +1,183 @@
+//! One prefix of a bucket, with errors in words.
+
+use std::{env, ops::Range, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, ensure};
+use futures_util::{StreamExt as _, TryStreamExt as _, future};
+use object_store::{
+    ClientConfigKey, ObjectStore as _, ObjectStoreExt as _, RetryConfig,
+    aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
+    path::Path,
+};
+use tokio::runtime::{self, Runtime};
+
+use super::SCHEME;
+
+const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
+const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+const RETRIES: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For s3://, with $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY")]
+pub struct Access {
+    /// The store's address, such as http://127.0.0.1:8333 [default: $AWS_ENDPOINT_URL, or Amazon's]
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<String>,
+    /// Without those keys, ask the cloud's metadata service or token service for some
+    #[arg(long)]
+    cloud_credentials: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Bucket {
+    store: AmazonS3,
+    runtime: Arc<Runtime>,
+    pub name: String,
+    /// With no slash at either end.
+    pub prefix: String,
+    endpoint: String,
+}
+
+/// Why a request failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{sentence}")]
+pub struct Failure {
+    sentence: String,
+    /// To try again will not help.
+    pub is_lasting: bool,
+}
+
+impl Bucket {
+    /// It makes no request yet.
+    pub fn at(url: &str, access: &Access) -> Result<Self> {
+        let rest =
+            url.strip_prefix(SCHEME).filter(|rest| !rest.starts_with('/') && !rest.is_empty());
+        let rest =
+            rest.with_context(|| format!("`{url}` names no bucket. Write s3://BUCKET/PREFIX"))?;
+        let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+        ensure!(name.chars().all(is_plain), "`{name}` is no name for a bucket. Check the URL");
+
+        let variable =
+            |name: &str| Some(env::var(name).ok()?.trim().to_owned()).filter(|it| !it.is_empty());
+        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: PATIENCE, ..<_>::default() };
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
+        match KEYS.map(variable) {
+            [Some(id), Some(secret)] => {
+                builder = builder.with_access_key_id(id).with_secret_access_key(secret)
+            }
+            _ => ensure!(
+                access.cloud_credentials,
+                "{url} needs credentials. Set {} and {}, or give --cloud-credentials to ask the \
+                 cloud's metadata service",
+                KEYS[0],
+                KEYS[1]
+            ),
+        }
+        let endpoint = access.endpoint.clone().or_else(|| ENDPOINTS.into_iter().find_map(variable));
+        if let Some(endpoint) = &endpoint {
+            let is_sound = reqwest::Url::parse(endpoint)
+                .is_ok_and(|it| ["http", "https"].contains(&it.scheme()));
+            ensure!(is_sound, "`{endpoint}` is no endpoint. Write one like https://HOST:PORT");
+            builder = builder
+                .with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'))
+                .with_allow_http(endpoint.starts_with("http://"));
+        }
+        let timeout = humantime::format_duration(PATIENCE).to_string();
+        builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
+        // It is there already if this is the second bucket.
+        #[expect(
+            deprecated,
+            reason = "the other provider is slow to build, and needs more than cargo"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        Ok(Self {
+            store: builder.build().context("cannot set up for S3. Check the AWS_ variables")?,
+            runtime: runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()?
+                .into(),
+            name: name.into(),
+            prefix: prefix.trim_matches('/').into(),
+            endpoint: endpoint.unwrap_or_else(|| "Amazon S3".into()),
+        })
+    }
+
+    pub fn url(&self, key: &str) -> String {
+        format!("{SCHEME}{}/{key}", self.name)
+    }
+
+    /// The key of `path` under the prefix.
+    pub fn key(&self, path: &str) -> String {
+        format!("{}/{path}", self.prefix).trim_start_matches('/').into()
+    }
+
+    /// The keys that begin with `start`, with their sizes. At most `limit`.
+    pub fn list(&self, start: &str, limit: usize) -> Result<Vec<(String, u64)>, Failure> {
+        let (folder, rest) = start.rsplit_once('/').unwrap_or(("", start));
+        self.request(async {
+            let folder = Path::parse(folder)?;
+            let objects = match rest {
+                "" => self.store.list(Some(&folder)),
+                _ => self.store.list_with_offset(Some(&folder), &Path::parse(start)?),
+            };
+            let all = objects.map_ok(|object| (object.location.to_string(), object.size));
+            let wanted = all.try_take_while(|(key, _)| future::ok(key.starts_with(start)));
+            wanted.take(limit).try_collect().await
+        })
+    }
+
+    pub fn get(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Failure> {
+        self.request(async { Ok(self.store.get_range(&Path::parse(key)?, range).await?.into()) })
+    }
+
+    /// An object is there whole or not at all.
+    pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<(), Failure> {
+        self.request(async { self.store.put(&Path::parse(key)?, bytes.into()).await.map(drop) })
+    }
+
+    pub fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
+        self.runtime.block_on(future)
+    }
+
+    fn request<T>(
+        &self,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Failure> {
+        self.wait_for(request).map_err(|error| self.explain(&error.into()))
+    }
+
+    /// The library tells most refusals apart only in their text.
+    fn explain(&self, error: &anyhow::Error) -> Failure {
+        let (Self { name, endpoint, .. }, text) = (self, format!("{error:#}"));
+        let has = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
+        let refusal = if has(&["NoSuchBucket"]) {
+            Some(format!("{endpoint} has no bucket `{name}`. Make it, or check the URL"))
+        } else if has(&[
+            "InvalidAccessKeyId",
+            "SignatureDoesNotMatch",
+            "InvalidToken",
+            "ExpiredToken",
+        ]) {
+            Some(format!(
+                "{endpoint} does not accept the credentials. Check {} and {}",
+                KEYS[0], KEYS[1]
+            ))
+        } else if has(&["403 Forbidden", "401 Unauthorized"]) {
+            Some(format!(
+                "{endpoint} denies that to these credentials. Check their rights to `{name}`"
+            ))
+        } else if has(&["redirect", "AuthorizationHeaderMalformed"]) {
+            Some(format!("the bucket `{name}` is in another region. Set AWS_REGION"))
+        } else {
+            None
+        };
+        let cause = error.root_cause().to_string();
+        let outage = || {
+            format!("no good answer from {endpoint}: {cause}. Check --endpoint, and that it is up")
+        };
+        Failure { is_lasting: refusal.is_some(), sentence: refusal.unwrap_or_else(outage) }
+    }
+}

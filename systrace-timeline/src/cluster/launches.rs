@@ -1,0 +1,97 @@
+//! Which recordings hold ranks of the same run of a job.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::clocks::MAX_SKEW_NS;
+use crate::{
+    Job,
+    proto::{Process, Rank},
+};
+
+/// The ranks of one launch that one recording has.
+pub struct Part {
+    /// An index into the jobs.
+    pub job: usize,
+    /// By rank number.
+    pub processes: Vec<Process>,
+    /// In Unix time, by its own clock.
+    start_ns: u64,
+    end_ns: u64,
+}
+
+/// What tells a process from any other, whichever daemon saw it.
+pub fn identity<'a>(job: &'a Job, process: &Process) -> (&'a str, u32, u64) {
+    // One daemon hears of a fork, and another reads its time in ticks.
+    (&job.host, process.pid, process.start_ns / 60_000_000_000)
+}
+
+pub fn number(process: &Process) -> u32 {
+    process.rank.as_ref().map_or(0, |rank| rank.number)
+}
+
+/// Each has several parts.
+pub fn find(jobs: &[Job]) -> Vec<Vec<Part>> {
+    let mut by_name: BTreeMap<_, Vec<Part>> = BTreeMap::new();
+    for (index, job) in jobs.iter().enumerate().filter(|(_, job)| job.import.is_none()) {
+        let ranks = Vec::from_iter(job.ranks().into_iter().cloned());
+        for processes in ranks.chunk_by(|one, other| name(one) == name(other)) {
+            let Some(name) = name(&processes[0]) else { continue };
+            let ends = processes.iter().map(|it| it.exit_ns.unwrap_or(job.end_ns));
+            let starts = processes.iter().map(|it| it.start_ns.max(job.origin.boottime_ns));
+            let [start_ns, end_ns] =
+                [starts.min(), ends.max()].map(|it| job.unix_ns(it.unwrap_or(0)));
+            let part = Part { job: index, processes: processes.into(), start_ns, end_ns };
+            by_name.entry(name).or_default().push(part);
+        }
+    }
+    let runs = by_name.into_iter().flat_map(|((.., size), parts)| runs(jobs, parts, size));
+    runs.filter(|parts| parts.len() > 1).collect()
+}
+
+/// A guessed number means nothing on another node.
+fn name(process: &Process) -> Option<(String, u32, Option<u32>)> {
+    let Rank { job, restarts, world_size, .. } = process.rank.as_ref().filter(|it| !it.guessed)?;
+    Some((job.clone(), *restarts, *world_size))
+}
+
+#[derive(Default)]
+struct Run<'a> {
+    parts: Vec<Part>,
+    numbers: BTreeSet<u32>,
+    processes: BTreeSet<(&'a str, u32, u64)>,
+    /// When the first part and the last one end.
+    ends_ns: (u64, u64),
+}
+
+/// A job that is started again often has the same name, and so do jobs that each have one node.
+fn runs(jobs: &[Job], mut parts: Vec<Part>, size: Option<u32>) -> Vec<Vec<Part>> {
+    parts.sort_by_key(|part| part.start_ns);
+    let is_whole = |count: usize| size.is_some_and(|size| count >= size as usize);
+    let mut runs: Vec<Run<'_>> = Vec::new();
+    for part in parts {
+        let identities = || part.processes.iter().map(|it| identity(&jobs[part.job], it));
+        let fits = |run: &Run<'_>| {
+            let is_known = identities().any(|it| run.processes.contains(&it));
+            let is_missed = part.processes.iter().all(|it| !run.numbers.contains(&number(it)));
+            let is_alone = is_whole(part.processes.len());
+            if is_missed || is_known && !is_alone {
+                part.start_ns <= run.ends_ns.1.saturating_add(MAX_SKEW_NS)
+            } else if is_known {
+                part.start_ns < run.ends_ns.1
+            } else {
+                // A stray process with a number that is taken.
+                !is_alone && size.is_some() && part.start_ns < run.ends_ns.0
+            }
+        };
+        let position = runs.iter().rposition(fits).unwrap_or_else(|| {
+            runs.push(Run { ends_ns: (u64::MAX, 0), ..Run::default() });
+            runs.len() - 1
+        });
+        let run = &mut runs[position];
+        run.numbers.extend(part.processes.iter().map(number));
+        run.processes.extend(identities());
+        run.ends_ns = (run.ends_ns.0.min(part.end_ns), run.ends_ns.1.max(part.end_ns));
+        run.parts.push(part);
+    }
+    runs.into_iter().map(|run| run.parts).collect()
+}

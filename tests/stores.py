@@ -1,0 +1,118 @@
+"""SeaweedFS on loopback, and a relay in front of it that shows and stalls requests."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+
+from harness import CACHE, PATIENCE_S, free_port, get, wait_for
+
+BUCKET = "traces"
+KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "secret"}
+PORTS = [
+    f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")
+]
+
+
+def environment(port, **changes):
+    """With no way to reach anything but that port."""
+    inherited = {k: v for k, v in os.environ.items() if not re.match("AWS_|.*_proxy$", k, re.I)}
+    return inherited | KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"} | changes
+
+
+class Store:
+    def __init__(self, rig):
+        self.rig, self.folder = rig, rig.folder / "store"
+        self.folder.mkdir()
+        self.ports = {name: free_port() for name in PORTS}
+        self.port, self.env = self.ports["s3.port"], environment(self.ports["s3.port"])
+        credentials = [dict(zip(["accessKey", "secretKey"], KEYS.values(), strict=True))]
+        identity = {
+            "name": "tester",
+            "credentials": credentials,
+            "actions": ["Read", "List", "Write"],
+        }
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.start()
+
+    def start(self):
+        self.process = self.rig.start(
+            *(CACHE / "operations/conda/bin/weed", "server", "-dir=.", "-s3", "-s3.config=s3.json"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
+            *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64"),
+            *(
+                "-volume.preStopSeconds=0",
+                "-filer.localSocket=filer.sock",
+                "-s3.localSocket=s3.sock",
+            ),
+            *(f"-{name}={port}" for name, port in self.ports.items()),
+            cwd=self.folder,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        wait_for(self.make_bucket, "the store")
+        wait_for(lambda: get(self.port, "/status") is not None, "its S3 gateway")
+
+    def make_bucket(self):
+        client = http.client.HTTPConnection(
+            "127.0.0.1", self.ports["filer.port"], timeout=PATIENCE_S
+        )
+        with contextlib.closing(client), contextlib.suppress(ConnectionError):
+            client.request("POST", f"/buckets/{BUCKET}/")
+            return client.getresponse().status in (201, 409)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def objects(self, prefix):
+        """By path under `prefix`, read without S3."""
+
+        def fetch(path):
+            client = http.client.HTTPConnection("127.0.0.1", self.ports["filer.port"])
+            with contextlib.closing(client):
+                client.request("GET", path, headers={"Accept": "application/json"})
+                return client.getresponse().read()
+
+        def walk(folder):
+            for entry in json.loads(fetch(f"{folder}/?limit=10000") or "{}").get("Entries") or []:
+                path, is_folder = entry["FullPath"], entry["Mode"] >> 31
+                yield from walk(path) if is_folder else [(path, fetch(path))]
+
+        root = f"/buckets/{BUCKET}/{prefix}"
+        return {path.removeprefix(f"{root}/"): content for path, content in walk(root)}
+
+
+class Relay:
+    """Past its `allowance` of uploads, it passes on only the start of the next."""
+
+    def __init__(self, port, allowance=1 << 30):
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.env = environment(self.listener.getsockname()[1])
+        self.requests, self.allowance, self.has_stalled = [], allowance, threading.Event()
+        threading.Thread(target=self.serve, args=(port,), daemon=True).start()
+
+    def serve(self, port):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self.listener.accept()
+                server = socket.create_connection(("127.0.0.1", port))
+                for ends in [(client, server), (server, client)]:
+                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
+
+    def pump(self, source, sink):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                if request := re.match(rb"(GET|PUT) (\S+) HTTP", data):
+                    self.requests.append(request[0].decode())
+                    self.allowance -= request[1] == b"PUT"
+                if self.allowance >= 0:
+                    sink.sendall(data)
+                elif request:
+                    sink.sendall(data[:-1])
+                    self.has_stalled.set()
+            sink.shutdown(socket.SHUT_RDWR)
