@@ -35,6 +35,10 @@ use crate::{
     store::{HELD_BYTES, Sources, ship},
 };
 
+/// Reading is mostly small allocations on several threads.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Reads the recordings that systrace-daemon makes, also while they are being written, and
 /// controls a running daemon.
 #[derive(Parser)]

@@ -16,8 +16,8 @@ pub use self::bucket::Access;
 use self::{bucket::Bucket, listing::Listing};
 
 const SCHEME: &str = "s3://";
-/// Ledgers of this size as files take about 300 MB.
-pub const HELD_BYTES: u64 = 48 << 20;
+/// Ledgers take 4 to 20 times as much in memory as in files.
+pub const HELD_BYTES: u64 = 8 << 20;
 
 /// The recordings that a command reads.
 #[derive(clap::Args)]

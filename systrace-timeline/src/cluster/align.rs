@@ -9,6 +9,11 @@ use super::{
 };
 use crate::{Job, ledger::Lap, reader};
 
+/// The reference's steps are numbered from here, as other parts may have earlier ones.
+const HEADROOM: i64 = 1 << 30;
+/// So many parts decide whose clock is the common one.
+const JURY: usize = 31;
+
 /// Corrects the `jobs`, and puts the ranks' `laps` into Unix time. Returns a fit for each part.
 pub fn align(jobs: &mut [Job], parts: &[Part], laps: &mut [Laps]) -> Vec<Fit> {
     let pacers =
@@ -17,7 +22,9 @@ pub fn align(jobs: &mut [Job], parts: &[Part], laps: &mut [Laps]) -> Vec<Fit> {
     order.sort_by_key(|&it| (std::cmp::Reverse(pacers[it].len()), number(&parts[it].processes[0])));
     // An earlier restart of the job may have settled some of the clocks.
     let settled = order.iter().copied().find(|&it| jobs[parts[it].job].correction.is_some());
-    let first = settled.unwrap_or_else(|| truest(parts, &fit_all(&pacers, order[0], &order).0));
+    let first = settled.unwrap_or_else(|| {
+        truest(parts, &fit_all(&pacers, order[0], &order[..order.len().min(JURY)]).0)
+    });
     let (fits, reference) = fit_all(&pacers, first, &order);
 
     let mut shifts = BTreeMap::new();
@@ -54,9 +61,6 @@ pub fn align(jobs: &mut [Job], parts: &[Part], laps: &mut [Laps]) -> Vec<Fit> {
     fits
 }
 
-/// The reference's steps are numbered from here, as other parts may have earlier ones.
-const HEADROOM: i64 = 1 << 30;
-
 fn stretches(laps: &[Lap]) -> impl Iterator<Item = &[Lap]> {
     laps.chunk_by(|_, next| !next.after_loss)
 }
@@ -85,13 +89,16 @@ fn fit_all(pacers: &[Vec<Lap>], first: usize, order: &[usize]) -> (Vec<Fit>, Vec
             continue;
         };
         fits[index] = Fit { shift: fit.shift - HEADROOM, ..fit };
-        let known = reference[0].step()..=reference[reference.len() - 1].step();
+        let (count, known) =
+            (reference.len(), reference[0].step()..=reference[reference.len() - 1].step());
         for mut lap in pacers[index].iter().copied() {
             lap.renumber(fit.shift);
             lap.start_ns = fit.correction.apply(lap.start_ns);
             reference.extend((!known.contains(&lap.step())).then_some(lap));
         }
-        reference.sort_by_key(Lap::step);
+        if reference.len() > count {
+            reference.sort_by_key(Lap::step);
+        }
     }
     (fits, reference)
 }

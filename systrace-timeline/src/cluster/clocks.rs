@@ -143,13 +143,19 @@ fn pair_by_variations(reference: &[Lap], own: &[Lap]) -> Option<(usize, usize)> 
 /// How unlike two runs of intervals are. `None` unless ours are nearer to their partners than to
 /// those partners' neighbours, which by chance is so one time in three.
 fn mismatch(theirs: &[f32], ours: &[f32]) -> Option<f64> {
-    let pairs = || theirs.windows(3).zip(ours.iter().skip(1));
-    let is_nearest = |(three, own): &(&[f32], &f32)| {
-        (three[1] - *own).abs() < (three[0] - *own).abs().min((three[2] - *own).abs())
-    };
-    let (count, wins) = (pairs().len() as f64, pairs().filter(is_nearest).count() as f64);
-    (count > 0.0 && wins - count / 3.0 >= CERTAIN * (count * 2.0 / 9.0).sqrt()).then_some(())?;
-    median(pairs().map(|(three, own)| (three[1] - own).abs() as i64)).map(|ns| ns as f64)
+    let (partners, afters, ours) = (theirs.get(1..)?, theirs.get(2..)?, ours.get(1..)?);
+    let fours = || theirs.iter().zip(partners).zip(afters).zip(ours);
+    // Without a branch, as there are thousands of pairings for each node.
+    let wins: u32 = fours()
+        .map(|(((before, partner), after), own)| {
+            let distance = (partner - own).abs();
+            u32::from((distance < (before - own).abs()) & (distance < (after - own).abs()))
+        })
+        .sum();
+    let count = fours().len() as f64;
+    (count > 0.0 && f64::from(wins) - count / 3.0 >= CERTAIN * (count * 2.0 / 9.0).sqrt())
+        .then_some(())?;
+    median(fours().map(|(((_, partner), _), own)| (partner - own).abs() as i64)).map(|ns| ns as f64)
 }
 
 fn pair_by_clocks(reference: &[Lap], own: &[Lap]) -> Option<(usize, usize)> {

@@ -317,9 +317,13 @@ pub fn mean_ms(
     let mut means = BTreeMap::new();
     if units > 0.0 {
         means.extend(COLUMNS.into_iter().filter(|&it| is_measured(it)).map(|it| (it, 0.0)));
+        let mut totals = [0.0; COLUMNS.len()];
         for share in rows.iter().flat_map(|row| &row.shares) {
-            *means.entry(share.column()).or_default() += share.ns as f64;
+            totals[share.column() as usize] += share.ns as f64;
         }
+        means.extend(
+            COLUMNS.map(|it| (it, totals[it as usize])).into_iter().filter(|it| it.1 > 0.0),
+        );
         means.values_mut().for_each(|total| *total /= 1e6 * units);
     }
     means

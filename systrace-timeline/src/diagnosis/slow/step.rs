@@ -7,7 +7,7 @@ use crate::{Column, ledger::Lap};
 
 /// Milliseconds by column.
 #[derive(Clone, Copy)]
-pub struct Times(Lap);
+pub struct Times<'a>(&'a Lap);
 
 /// What all steps of a table have in common.
 pub struct Cast {
@@ -47,15 +47,15 @@ pub fn has_sched(lap: &Lap) -> bool {
     lap.ms(Column::Running) > 0.0
 }
 
-impl Times {
-    pub fn of(lap: &Lap) -> Self {
-        Self(*lap)
+impl<'a> Times<'a> {
+    pub fn of(lap: &'a Lap) -> Self {
+        Self(lap)
     }
 
     pub fn get(&self, column: Column) -> f64 {
         self.0.ms(match column {
-            Column::Running if !has_sched(&self.0) => Column::Unexplained,
-            Column::Unexplained if !has_sched(&self.0) => Column::Running,
+            Column::Running if !has_sched(self.0) => Column::Unexplained,
+            Column::Unexplained if !has_sched(self.0) => Column::Running,
             _ => column,
         })
     }
@@ -132,7 +132,7 @@ impl<'a> Step<'a> {
         self.cast.group_of[one] == self.cast.group_of[other]
     }
 
-    pub fn times(&self, rank: usize) -> Times {
+    pub fn times(&self, rank: usize) -> Times<'a> {
         Times::of(self.rows[rank])
     }
 
