@@ -45,9 +45,11 @@ def measure(folders: Iterator[Path]) -> None:
         worst = max(delay(service, node) for _ in range(STARTS))
         row("From loading `libtorch_cpu.so` to its probes", f"{worst:.2f} s", "2 s")
     finally:
-        for process in (*others, service.process):
+        service.process.terminate()
+        service.process.communicate()
+        for process in others:
             process.terminate()
-            process.communicate()
+            process.wait()
         node.remove()
     buffers(next(folders))
 

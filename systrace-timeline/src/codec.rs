@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use crate::{
     Event, Frame, Kind, Stack, Value,
+    limits::{MAX_CHUNK_FRAMES, MAX_TABLE_BYTES, MAX_TABLE_ENTRIES},
     proto::{self, Chunk, arg, event},
 };
 
@@ -147,11 +148,18 @@ pub struct Decoder {
     stacks: Vec<Vec<u32>>,
     spelled_out: HashMap<u32, Stack>,
     spelled_frames: usize,
+    table_bytes: usize,
 }
 
 impl Decoder {
     /// Takes in the table entries that `chunk` adds.
     pub fn learn(&mut self, chunk: &Chunk) -> Result<(), Malformed> {
+        self.table_bytes += chunk.strings.iter().map(String::len).sum::<usize>()
+            + chunk.stacks.iter().map(|stack| size_of_val(&*stack.frames)).sum::<usize>();
+        let entries = self.strings.len() + self.frames.len() + self.stacks.len();
+        if entries > MAX_TABLE_ENTRIES || self.table_bytes > MAX_TABLE_BYTES {
+            return Err(Malformed);
+        }
         self.strings.extend(chunk.strings.iter().map(|text| text.as_str().into()));
         for frame in &chunk.frames {
             self.frames.push(Frame {
@@ -194,9 +202,12 @@ impl Decoder {
             return Ok(Some(known.clone()));
         }
         let Some(frames) = optional(&self.stacks, reference)? else { return Ok(None) };
+        self.spelled_frames += frames.len();
+        if self.spelled_frames > MAX_SPELLED_FRAMES + MAX_CHUNK_FRAMES {
+            return Err(Malformed);
+        }
         let stack: Stack =
             frames.iter().map(|&frame| required(&self.frames, frame)).collect::<Result<_, _>>()?;
-        self.spelled_frames += stack.len();
         Ok(Some(self.spelled_out.entry(reference).or_insert(stack).clone()))
     }
 

@@ -14,6 +14,7 @@ pub mod diagnosis;
 mod event;
 pub mod heap;
 pub mod ledger;
+mod limits;
 mod reader;
 mod segment;
 mod text;

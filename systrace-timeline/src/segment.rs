@@ -10,7 +10,10 @@ use std::{
 use prost::Message as _;
 use zstd::bulk::Decompressor;
 
-use crate::proto::Chunk;
+use crate::{
+    limits::{self, MAX_CHUNK_BYTES},
+    proto::Chunk,
+};
 
 /// The version of the recording format that this crate writes.
 pub const VERSION: u32 = 1;
@@ -27,7 +30,6 @@ pub const IMPORT: &str = "import-";
 
 pub const MAGIC: &[u8; 8] = b"SYSTRACE";
 const PREAMBLE_BYTES: usize = 12;
-const MAX_CHUNK_BYTES: u64 = 64 << 20;
 /// Most of a chunk is the low bits of times, on which higher levels gain little.
 const COMPRESSION_LEVEL: i32 = 1;
 
@@ -83,6 +85,8 @@ pub enum Fault {
     Torn,
     #[error("is corrupt")]
     Corrupt,
+    #[error("holds more than a segment may, so no systrace wrote it")]
+    Oversized,
     #[error("is not a systrace segment")]
     Foreign,
     #[error("has format version {0}, and this systrace reads version {VERSION}: upgrade systrace")]
@@ -137,11 +141,15 @@ impl Chunks {
         }
         let inflated = match zstd::zstd_safe::get_frame_content_size(&payload) {
             Ok(Some(size @ ..=MAX_CHUNK_BYTES)) => {
-                self.inflater.decompress(&payload, size as usize).ok()
+                self.inflater.decompress(&payload, size as usize)
             }
-            _ => None,
+            Ok(Some(_)) => return Err(Fault::Oversized),
+            _ => return Err(Fault::Corrupt),
         };
-        inflated.and_then(|bytes| Chunk::decode(&*bytes).ok()).map(Some).ok_or(Fault::Corrupt)
+        let inflated = inflated.map_err(|_| Fault::Corrupt)?;
+        limits::has_few_items(&inflated).then_some(()).ok_or(Fault::Oversized)?;
+        let chunk = Chunk::decode(&*inflated).map_err(|_| Fault::Corrupt)?;
+        limits::has_few_facts(&chunk, payload.len()).then_some(Some(chunk)).ok_or(Fault::Oversized)
     }
 
     /// Bytes read so far.

@@ -9,9 +9,10 @@ use std::{
 };
 
 use proptest::{prelude::*, test_runner::RngSeed};
+use prost::Message as _;
 use systrace_timeline::{
     End, Event, Frame, Kind, Language, MIN_DISK_CAP, Memory, Recording, Role, Value, Writer,
-    proto::{Header, LedgerRow, Process},
+    proto::{Chunk, Facts, Header, LedgerRow, Process},
 };
 use tempfile::TempDir;
 
@@ -205,4 +206,39 @@ fn a_link_planted_in_the_recording_is_not_followed() {
     writer.event(numbered(0));
     assert!(writer.flush(1, Vec::new()).is_err());
     assert_eq!(fs::read_dir(elsewhere.path()).unwrap().count(), 0);
+}
+
+/// A segment whose checksums are right, with a first chunk that is sound.
+fn forged(chunks: impl IntoIterator<Item = Vec<u8>>) -> Vec<u8> {
+    let first = Chunk { header: Some(Header::default()), ..Chunk::default() }.encode_to_vec();
+    let mut bytes = b"SYSTRACE\x01\0\0\0".to_vec();
+    for chunk in [first].into_iter().chain(chunks) {
+        let payload = zstd::bulk::compress(&chunk, 1).unwrap();
+        bytes.extend(
+            [payload.len() as u32, crc32fast::hash(&payload)].map(u32::to_le_bytes).concat(),
+        );
+        bytes.extend(payload);
+    }
+    [&bytes[..], b"\0\0\0\0SEAL"].concat()
+}
+
+#[test]
+fn a_small_file_that_would_take_gigabytes_is_refused() {
+    let rows = |count| Facts { rows: vec![LedgerRow::default(); count], ..Facts::default() };
+    let text = Chunk { strings: vec!["x".repeat(60 << 20)], ..Chunk::default() }.encode_to_vec();
+    let empty_events = [7 << 3 | 2, 0].repeat(30 << 20);
+    let many_rows = Chunk { facts: Some(rows(200_000)), ..Chunk::default() }.encode_to_vec();
+    for (chunks, fault) in [
+        (vec![vec![0; 65 << 20]], "more than a segment may"),
+        (vec![empty_events], "more than a segment may"),
+        (vec![many_rows], "more than a segment may"),
+        (vec![text; 5], "corrupt"),
+    ] {
+        let (folder, mut writer) = start(NO_CAP);
+        writer.event(numbered(0));
+        writer.finish(1, Vec::new()).unwrap();
+        fs::write(&segments(folder.path())[0], forged(chunks)).unwrap();
+        let (events, recording) = read(folder.path());
+        assert!(events.is_empty() && recording.damage[0].contains(fault), "{:?}", recording.damage);
+    }
 }

@@ -19,10 +19,9 @@ pub struct Part {
     end_ns: u64,
 }
 
-/// What tells a process from any other, whichever daemon saw it.
-pub fn identity<'a>(job: &'a Job, process: &Process) -> (&'a str, u32, u64) {
-    // One daemon hears of a fork, and another reads its time in ticks.
-    (&job.host, process.pid, process.start_ns / 60_000_000_000)
+/// What tells a process from the others of its job, whichever daemon saw it.
+pub fn identity<'a>(job: &'a Job, process: &Process) -> (&'a str, u32) {
+    (&job.host, process.pid)
 }
 
 pub fn number(process: &Process) -> u32 {
@@ -44,7 +43,9 @@ pub fn find(jobs: &[Job]) -> Vec<Vec<Part>> {
             by_name.entry(name).or_default().push(part);
         }
     }
-    let runs = by_name.into_iter().flat_map(|((.., size), parts)| runs(jobs, parts, size));
+    let runs = by_name
+        .into_iter()
+        .flat_map(|((name, _, size), parts)| runs(jobs, parts, !name.is_empty(), size));
     runs.filter(|parts| parts.len() > 1).collect()
 }
 
@@ -58,13 +59,13 @@ fn name(process: &Process) -> Option<(String, u32, Option<u32>)> {
 struct Run<'a> {
     parts: Vec<Part>,
     numbers: BTreeSet<u32>,
-    processes: BTreeSet<(&'a str, u32, u64)>,
+    processes: BTreeSet<(&'a str, u32)>,
     /// When the first part and the last one end.
     ends_ns: (u64, u64),
 }
 
 /// A job that is started again often has the same name, and so do jobs that each have one node.
-fn runs(jobs: &[Job], mut parts: Vec<Part>, size: Option<u32>) -> Vec<Vec<Part>> {
+fn runs(jobs: &[Job], mut parts: Vec<Part>, is_named: bool, size: Option<u32>) -> Vec<Vec<Part>> {
     parts.sort_by_key(|part| part.start_ns);
     let is_whole = |count: usize| size.is_some_and(|size| count >= size as usize);
     let mut runs: Vec<Run<'_>> = Vec::new();
@@ -80,7 +81,7 @@ fn runs(jobs: &[Job], mut parts: Vec<Part>, size: Option<u32>) -> Vec<Vec<Part>>
                 part.start_ns < run.ends_ns.1
             } else {
                 // A stray process with a number that is taken.
-                !is_alone && size.is_some() && part.start_ns < run.ends_ns.0
+                is_named && !is_alone && size.is_some() && part.start_ns < run.ends_ns.0
             }
         };
         let position = runs.iter().rposition(fits).unwrap_or_else(|| {

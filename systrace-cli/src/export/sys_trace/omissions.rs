@@ -66,8 +66,8 @@ impl Omissions {
         let mut all = Vec::from_iter(missing.map(|(folder, why)| format!("no {folder}/: {why}")));
         for (folder, window, what) in PARTIAL.iter().filter(|(folder, ..)| has(folder)) {
             let was_open = jobs.iter().any(|job| job.last_window(window).is_some());
-            let when = if was_open { "while that was off" } else { "as that was never on" };
-            all.push(format!("{folder}/ needs `{window}`, and has only {what} {when}"));
+            let when = if was_open { "outside the windows of" } else { "for want of" };
+            all.push(format!("{folder}/ has only {what}, {when} `{window}`"));
         }
         if has(OsProbe::FOLDER) {
             all.push("osprobe/ has only the faults that blocked, with swap-ins among them".into());
