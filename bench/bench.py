@@ -22,6 +22,7 @@ import bystander
 import cluster
 import device
 import service
+import sturdiness
 from rig import RANKS, SAMPLE_RATE, Daemon, Job, PySpy, evict_symbol_tables, row, stream
 
 REFERENCE_STEP_S = 0.050
@@ -225,8 +226,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--rounds", type=int, default=80, help="rounds of the main comparison")
     parts = ["steps", "bystander", "allocations", "service", "device", "cluster", "accuracy"]
-    parser.add_argument("--only", choices=parts, help="run one part")
-    parser.add_argument("--seed", type=int, default=1, help="for the faults of `accuracy`")
+    parser.add_argument("--only", choices=[*parts, "soak", "harass"], help="run one part")
+    parser.add_argument("--minutes", type=float, default=30, help="for `soak`")
+    parser.add_argument("--daemons", type=int, default=1000, help="for `harass`")
+    parser.add_argument("--seed", type=int, default=1, help="for `accuracy` and `harass`")
     parser.add_argument("--repeats", type=int, default=4, help="how often it has each fault")
     parser.add_argument("--keep", type=Path, help="where it keeps, or finds, its recordings")
     arguments = parser.parse_args()
@@ -253,6 +256,10 @@ def main() -> None:
             device.measure(folders)
         if "cluster" in parts:
             cluster.measure(folders)
+        if "soak" in parts:
+            sturdiness.soak(next(folders), arguments.minutes)
+        if "harass" in parts:
+            sturdiness.harass(next(folders), arguments.daemons, arguments.seed)
         if "accuracy" in parts:
             accuracy.measure(arguments.repeats, arguments.seed, arguments.keep or next(folders))
 

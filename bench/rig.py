@@ -91,6 +91,8 @@ class Daemon:
 
     def expect(self, start: str) -> None:
         line = stream(self.process.stderr).readline()
+        while line.startswith("finding: "):
+            line = stream(self.process.stderr).readline()
         if not line.startswith(start):
             self.process.kill()
             raise SystemExit(f"the daemon said: {line}")

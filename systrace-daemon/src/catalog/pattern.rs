@@ -18,13 +18,13 @@ impl Pattern {
         let pattern = self.0.as_bytes();
         let same = pattern.iter().zip(name).take_while(|&(a, b)| a == b && *a != b'*').count();
         let (pattern, mut rest) = (&pattern[same..], &name[same..]);
-        let Some(pattern) = pattern.strip_prefix(b"*") else { return pattern == rest };
+        let Some(pattern) = pattern.strip_prefix(b"*") else {
+            return pattern.is_empty() && rest.is_empty();
+        };
         let mut parts = pattern.split(|&byte| byte == b'*');
         let last = parts.next_back().unwrap_or_default();
         for part in parts.filter(|part| !part.is_empty()) {
-            let Some(at) = rest.windows(part.len()).position(|window| window == part) else {
-                return false;
-            };
+            let Some(at) = memchr::memmem::find(rest, part) else { return false };
             rest = &rest[at + part.len()..];
         }
         rest.ends_with(last)

@@ -30,7 +30,7 @@ pub enum Basis {
     Steps,
     /// Its wall clock was trusted to half a step, as its steps were too few or too regular.
     WallClock,
-    /// It has no step in common with the others.
+    /// It has no whole step.
     Nothing,
 }
 

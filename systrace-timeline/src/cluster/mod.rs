@@ -10,7 +10,7 @@ use serde::Serialize;
 
 pub use self::clocks::{Basis, Correction};
 use self::{
-    clocks::median,
+    clocks::{Fit, median},
     launches::{Part, identity, number},
 };
 use crate::{
@@ -36,6 +36,8 @@ pub struct Cluster {
     pub missing: BTreeSet<u32>,
     /// Those whose recording begins well after most.
     pub late: BTreeSet<u32>,
+    /// Those of recordings that have no step in common with these, and are judged on their own.
+    pub apart: BTreeSet<u32>,
     /// Those that several recordings have.
     pub duplicates: BTreeSet<u32>,
     /// The processes of all nodes, with ids of the cluster's own and in Unix time.
@@ -69,16 +71,32 @@ impl Cluster {
         let launches = launches::find(jobs);
         let join = |mut parts: Vec<Part>| {
             parts.sort_by_key(|part| number(&part.processes[0]));
+            // Each needs a range of ids. Only a forged recording has so many that those run out.
+            let mut ids = 0;
+            parts.retain(|part| {
+                ids +=
+                    jobs[part.job].processes.keys().next_back().map_or(0, |&it| u64::from(it) + 1);
+                ids <= u32::MAX.into()
+            });
+            (parts.len() > 1).then_some(())?;
             let fits = align::align(jobs, &parts, &mut laps);
+            // Steps that line up with no others are worth more on their own.
+            let is_apart = |(part, fit): &(&Part, Fit)| {
+                let its = part.processes.iter().filter_map(|it| laps[part.job].get(&it.id));
+                fit.basis == Basis::Nothing && its.flatten().any(Lap::is_whole_step)
+            };
+            let (apart, together): (Vec<_>, Vec<_>) = parts.iter().zip(fits).partition(is_apart);
+            (together.len() > 1).then_some(())?;
             let mut cluster = Self::empty();
-            for (part, fit) in parts.iter().zip(fits) {
+            cluster.apart.extend(apart.iter().flat_map(|(part, _)| &part.processes).map(number));
+            for (part, fit) in together {
                 jobs[part.job].joined.extend(part.processes.iter().map(|process| process.id));
                 cluster.add(&jobs[part.job], part, fit, &mut laps[part.job]);
             }
             cluster.settle(jobs);
-            cluster
+            Some(cluster)
         };
-        launches.into_iter().map(join).collect()
+        launches.into_iter().filter_map(join).collect()
     }
 
     /// The index of the job that has the process with this id of the cluster's, and its id there.
@@ -105,14 +123,15 @@ impl Cluster {
     }
 
     fn empty() -> Self {
-        let (nodes, missing, late, duplicates, job, ranks, laps) = Default::default();
-        Self { nodes, missing, late, duplicates, job, ranks, laps }
+        let (nodes, missing, late, apart, duplicates, job, ranks, laps) = Default::default();
+        Self { nodes, missing, late, apart, duplicates, job, ranks, laps }
     }
 
-    fn add(&mut self, job: &Job, part: &Part, fit: clocks::Fit, laps: &mut Laps) {
+    fn add(&mut self, job: &Job, part: &Part, fit: Fit, laps: &mut Laps) {
         let first_id =
             self.job.processes.keys().next_back().map_or(0, |last| last.saturating_add(1));
-        let is_ours = |it: &&Process| part.processes.iter().any(|rank| rank.id == it.lead);
+        let is_ours =
+            |it: &&Process| part.processes.iter().any(|rank| [it.id, it.lead].contains(&rank.id));
         for process in job.processes.values().filter(is_ours) {
             let [id, lead] = [process.id, process.lead].map(|it| it.saturating_add(first_id));
             let (start_ns, exit_ns) =
@@ -148,7 +167,8 @@ impl Cluster {
         let size = self.processes().filter_map(|it| it.rank.as_ref()?.world_size).max();
         // A job may claim any size.
         let numbers = 0..size.unwrap_or(0).min(1 << 20);
-        self.missing.extend(numbers.filter(|rank| !self.ranks.contains_key(rank)));
+        self.missing
+            .extend(numbers.filter(|it| !self.ranks.contains_key(it) && !self.apart.contains(it)));
 
         let span = |&rank: &u32| {
             let mut steps = self.laps_of(rank).iter().filter_map(Lap::step);

@@ -33,10 +33,11 @@ impl Joined<'_> {
 
     /// What is missing, and how the rest was lined up.
     pub fn gaps(&self) -> Vec<String> {
-        let Cluster { nodes, missing, late, duplicates, .. } = self.cluster;
+        let Cluster { nodes, missing, late, apart, duplicates, .. } = self.cluster;
         let of_ranks = [
             (missing, "in no recording, and may be at fault unseen"),
             (late, "recorded only from well after the others, and judged from then"),
+            (apart, "recorded at another time, and judged apart"),
             (duplicates, "in more than one recording. The process that stepped last is judged"),
         ];
         let of_ranks = of_ranks.into_iter().filter(|(ranks, _)| !ranks.is_empty());
@@ -52,10 +53,7 @@ impl Joined<'_> {
                 Basis::WallClock,
                 "steps were too few or too regular to check the clock by, so it is trusted",
             ),
-            (
-                Basis::Nothing,
-                "no step is in common with the others, so speed is not judged, and the clock is trusted",
-            ),
+            (Basis::Nothing, "no whole step was seen, so the clock is trusted"),
         ] {
             let those = nodes.iter().filter(|node| node.basis == basis);
             let hosts = Vec::from_iter(those.map(|node| &*self.jobs[node.job].host));

@@ -7,8 +7,9 @@ mod simulation;
 use std::sync::Arc;
 
 use systrace_timeline::{
-    Disk, JobFiles, Recording, Storage,
+    Disk, JobFiles, Recording, Storage, Writer,
     diagnosis::{Cause, Scope, Shape, Source, Verdict, diagnose, diagnose_cluster},
+    proto::{Header, Process, Rank, process::Part},
 };
 use tempfile::TempDir;
 
@@ -191,4 +192,47 @@ fn jobs_that_each_have_a_node_to_themselves_stay_apart() {
         *nodes = vec![Node { steps: 0..40, ..job.node(0) }, Node { steps: 50..100, ..job.node(0) }]
     });
     assert!(open(&folder, u64::MAX).clusters.is_empty());
+}
+
+#[test]
+fn ranks_with_senseless_ids_are_still_judged() {
+    for (id, lead) in [(9, 1), (u32::MAX, u32::MAX)] {
+        let folder = record(&HEALTHY, |_| {});
+        let origin = open(&folder, 0).jobs[0].origin;
+        let header = Header { origin: Some(origin), ..Header::default() };
+        let mut writer = Writer::create(folder.path(), "forged", header, 1 << 20, None).unwrap();
+        let rank =
+            Some(Rank { number: 3, world_size: Some(64), job: "run".into(), ..Rank::default() });
+        writer.facts().processes.push(Process {
+            id,
+            lead,
+            part: Part::Rank.into(),
+            rank,
+            ..Process::default()
+        });
+        writer.finish(origin.boottime_ns + 1, Vec::new()).unwrap();
+        let recording = open(&folder, 0);
+        let joined = recording
+            .clusters
+            .iter()
+            .filter_map(|it| diagnose_cluster(it, &recording.jobs, &Scope::default(), &[]));
+        let alone = recording.map_jobs(|_, job| diagnose(job, &Scope::default())).concat();
+        let whole = joined.chain(alone).filter(|verdict| !verdict.is_partial);
+        assert!(whole.map(|verdict| verdict.processes.len()).sum::<usize>() >= 64);
+    }
+}
+
+#[test]
+fn a_node_that_was_recorded_at_another_time_is_judged_on_its_own() {
+    let folder = record(&Job { steps: 160, ..RANK_21 }, |nodes| {
+        nodes
+            .iter_mut()
+            .for_each(|node| node.steps = if node.number == 2 { 110..160 } else { 0..100 });
+    });
+    let recording = open(&folder, 0);
+    assert_eq!(Vec::from_iter(recording.clusters[0].apart.clone()), Vec::from_iter(16..24));
+    assert!(recording.clusters[0].missing.is_empty());
+    let verdicts = recording.map_jobs(|_, job| diagnose(job, &Scope::default())).concat();
+    let own = Vec::from_iter(verdicts.iter().filter(|verdict| !verdict.is_partial).map(blamed));
+    assert_eq!(own, [[(Cause::Gc, vec![21])]]);
 }
