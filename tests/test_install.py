@@ -1,5 +1,6 @@
 """`cargo install` from a git URL, with nothing but cargo."""
 
+import os
 import shutil
 
 import pytest
@@ -30,7 +31,9 @@ def test_installed_binaries_run_without_the_checkout(rig, puppet, public_folder)
     # Root would leave files in cargo's folders that their owner cannot delete.
     user, group = BINARIES.stat().st_uid, BINARIES.stat().st_gid
     output_of("chown", "-R", f"{user}:{group}", public_folder)
-    as_owner = {"user": user, "group": group, "cwd": public_folder / "repository"}
+    # The other tests run optimised programs, which take three times as long to build.
+    env = os.environ | {"CARGO_PROFILE_RELEASE_OPT_LEVEL": "0", "CARGO_PROFILE_RELEASE_LTO": "off"}
+    as_owner = {"user": user, "group": group, "env": env, "cwd": public_folder / "repository"}
     # Cargo takes its own git checkouts never to change, and would link what an earlier run built.
     output_of("cargo", "clean", "--locked", "--release", "--workspace", *target, **as_owner)
     as_owner["cwd"] = public_folder
