@@ -16,11 +16,11 @@ use crate::{
 };
 
 const DURATION: &str = "duration";
-const EVENTS: &str = "events";
+const PERF_EVENTS: &str = "perf_events";
 const PID: &str = "pid";
 const SHORTEST: &str = "min_dur_ns";
 const FTRACE_KEYS: [&str; 6] =
-    [EVENTS, "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
+    ["events", "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 const MAX_BUFFER_KB: u32 = 256 << 10;
 
@@ -46,7 +46,7 @@ pub fn keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
     let own: &[_] = match collector {
         FTRACE => &FTRACE_KEYS,
         _ if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
-        COUNTERS => &[PID, EVENTS],
+        COUNTERS => &[PID, PERF_EVENTS],
         _ if is_probed && catalog.is_window(collector) => &[PID],
         _ => &[],
     };
@@ -94,10 +94,10 @@ impl Wishes {
                 let pids: BTreeSet<u32> = value.split(',').map(number).collect::<Result<_>>()?;
                 (ftrace.scope, self.pids) = (Scope::Processes(pids.clone()), Some(pids));
             }
-            EVENTS if collector == COUNTERS => {
+            PERF_EVENTS => {
                 self.counters = value.split(',').map(Counter::named).collect::<Result<_>>()?
             }
-            EVENTS => ftrace.events = names(value, "_-*:")?,
+            "events" => ftrace.events = names(value, "_-*:")?,
             // A colon would make it a command, and some of those dump or stop the host's traces.
             "func" => ftrace.functions = names(value, "_.*")?,
             "function_tracer" => {

@@ -13,8 +13,8 @@ const SLEEP: &str = "sleep";
 type Options = [(&'static str, &'static str)];
 
 const PERF_STAT: &Options = &[
-    ("-e", "events"),
-    ("--event", "events"),
+    ("-e", "perf_events"),
+    ("--event", "perf_events"),
     ("-p", "pid"),
     ("--pid", "pid"),
     (TIMEOUT, DURATION),

@@ -135,7 +135,7 @@ mod tests {
             (
                 "CacheMiss",
                 &[("args", " -p 12 -e cycles,r11 --event=cs --timeout 5000")],
-                "counters duration=5000ms events=cycles,r11,cs pid=12",
+                "counters duration=5000ms perf_events=cycles,r11,cs pid=12",
             ),
             (
                 "Trace",
