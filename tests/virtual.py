@@ -46,7 +46,7 @@ def boot(architecture, version, root, parameters, devices=()):
     # An x86 kernel patches its own code for each probe, which emulated CPUs had best take in turns.
     accelerator = "tcg,thread=single" if architecture == "x86_64" else "tcg"
     screen = run(
-        *("timeout", "500"),
+        *("timeout", "900"),
         *(f"qemu-system-{architecture}", *machine, "-accel", accelerator, "-m", "1G", "-smp", "2"),
         *("-nic", "none", "-nographic", "-no-reboot", *devices),
         *("-kernel", parts_of(architecture) / version / "vmlinuz"),
