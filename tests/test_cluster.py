@@ -99,7 +99,9 @@ def test_two_daemons_give_one_verdict_on_one_clock(nodes):
 
 def test_one_node_alone_does_not_blame_its_waiting_rank(nodes):
     found = report(nodes.folders[0])
-    assert not found["clusters"] and all(not finding["ranks"] for finding in found["findings"])
+    # On a busy host it does lack a CPU.
+    own = [finding for finding in found["findings"] if finding["cause"] != "cpu_contention"]
+    assert not found["clusters"] and all(not finding["ranks"] for finding in own)
     result = run(SYSTRACE, "report", *nodes.folders, "--parallel=tp=4")
     assert result.returncode == 2 and "do not fit" in result.stderr
 

@@ -94,9 +94,8 @@ def check_python(folder):
     assert [(block["size"], block["address"]) for block in blocks] == expected
     for block in blocks:
         assert block["name"] == "aclrtMalloc" and python_frames(block["stack"])[1:] == caller
-        assert is_in_order(
-            ["ffi_call", "allocate_on_ascend", "Py_RunMain"], functions(block["stack"])
-        )
+        assert "libffi" in block["stack"][0]["module"]
+        assert is_in_order(["allocate_on_ascend", "Py_RunMain"], functions(block["stack"]))
     assert [free["address"] for free in select(recorded, kind="free")] == addresses[:1]
 
     kernels = select(recorded, role="kernel", name="kernels::multiply(float*)")
