@@ -22,19 +22,34 @@ until grep -qs '^tracing ' kernel-out.log; do
   sleep 0.1
 done
 
+# An event waits only so long for its stack, and here the first names take longer than that.
+symboliser_ticks() {
+  for child in $(cat /proc/$daemon/task/*/children); do cut -d' ' -f14,15 /proc/$child/stat; done
+}
+await_names() {
+  ticks=none
+  until [ "$ticks" = "$(symboliser_ticks)" ]; do
+    ticks=$(symboliser_ticks)
+    sleep 2
+  done
+}
+await_names
+
 lines=1
 ask() {
   echo "$1" >&3
   lines=$((lines + 1))
   until [ "$(wc -l <kernel-answers)" -eq $lines ]; do sleep 0.1; done
 }
-ask "helper.native_id, gil(), python_lock(), read_fifo('fifo')"
+ask "helper.native_id, gil(), python_lock()"
+await_names
+ask "gil(), python_lock(), read_fifo('fifo')"
 ask "open('/proc/sys/vm/compact_memory', 'wb', 0).write(b'1')"
 if [ -b /dev/nvme0n1 ]; then ask "swap_in('/cgroup/job')"; fi
 echo 20000 100000 >/cgroup/job/cpu.max
 ask "spin(0.1)"
 # Names are read from the living job.
-sleep 2
+await_names
 kill $daemon
 wait $daemon
 exec 3>&-
