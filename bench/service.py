@@ -76,7 +76,10 @@ def buffers(folder: Path) -> None:
         daemon = Daemon(job.pid, folder, before=("unshare", "--mount", "sh", "-ec", script, "-"))
         charges = {}
         for path in Path(f"/proc/{daemon.process.pid}/fdinfo").iterdir():
-            facts = dict(re.findall(r"(\w+):\s+(\d+)", path.read_text()))
+            try:
+                facts = dict(re.findall(r"(\w+):\s+(\d+)", path.read_text()))
+            except FileNotFoundError:
+                continue  # A file that the daemon has closed since. Its maps stay open.
             if "map_type" in facts:
                 # The kernel knows the true number.
                 scale = CPUS / (os.cpu_count() or 1) if facts["map_type"] == PER_CPU_ARRAY else 1

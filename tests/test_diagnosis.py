@@ -208,7 +208,8 @@ def test_the_page_works_offline_in_chromium(collecting, tmp_path):
             .locator("rect")
             .first
         )
-        box.click(force=True)
+        # Not by position: Chromium learns only later where a frame is that it has scrolled to.
+        box.dispatch_event("click")
         wait_for(lambda: float(box.get_attribute("width").rstrip("%")) == 100, "the zoom")
         assert trouble == []
 
