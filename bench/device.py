@@ -63,6 +63,11 @@ FORMATS = {
 }
 
 
+class StandInDaemon(Daemon):
+    # The stand-in libraries lack most of PyTorch's functions.
+    tolerated = ("warning: cannot see ",)
+
+
 def measure(folders: Iterator[Path]) -> None:
     for tool in FORMATS:
         imports(tool, next(folders))
@@ -97,7 +102,7 @@ def bridge(folder: Path) -> None:
         job = rig.python("accelerated.py", "cuda", folder, env=env)
         job.answer()
         job.evaluate("load()")
-        daemon = Daemon(job.pid, folder / "out")
+        daemon = StandInDaemon(job.pid, folder / "out")
         time.sleep(1)
         before = daemon.cpu_seconds(), bridges_seconds(job.pid)
         count = job.evaluate(f"flood({KERNELS_PER_SECOND}, {FLOOD_S})")

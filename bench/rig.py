@@ -78,6 +78,8 @@ class PySpy:
 class Daemon:
     """Starts tracing `pid`, and returns once the probes are attached."""
 
+    tolerated: tuple[str, ...] = ()
+
     def __init__(
         self, pid: int | None, output: Path, *flags: str, before: tuple[str, ...] = ()
     ) -> None:
@@ -91,7 +93,7 @@ class Daemon:
 
     def expect(self, start: str) -> None:
         line = stream(self.process.stderr).readline()
-        while line.startswith("finding: "):
+        while line.startswith(("finding: ", *self.tolerated)):
             line = stream(self.process.stderr).readline()
         if not line.startswith(start):
             self.process.kill()
