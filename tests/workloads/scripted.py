@@ -318,5 +318,8 @@ def die_in_new_code():
 
 gc.disable()
 answer(os.getpid())
+# The daemon reads a frame's names a moment later, so its code must outlive its line.
+orders = []
 for line in iter(sys.stdin.buffer.raw.readline, b""):
-    answer(eval(line))
+    orders.append(compile(line.strip(), "<string>", "eval"))
+    answer(eval(orders[-1]))

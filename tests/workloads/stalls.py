@@ -207,5 +207,8 @@ def hand_over(count):
 
 
 print(flush=True)
+# The daemon reads a frame's names a moment later, so its code must outlive its line.
+orders = []
 for line in iter(sys.stdin.buffer.raw.readline, b""):
-    print(json.dumps(eval(line), default=str), flush=True)
+    orders.append(compile(line.strip(), "<string>", "eval"))
+    print(json.dumps(eval(orders[-1]), default=str), flush=True)
