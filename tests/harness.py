@@ -83,6 +83,15 @@ def select(records, **fields):
     return sorted(chosen, key=lambda record: record["start_ns"])
 
 
+def length(span):
+    return span["end_ns"] - span["start_ns"]
+
+
+def longest(spans):
+    """Those that have an end, the longest first. A thread may be in a wait as a recording stops."""
+    return sorted((span for span in spans if span["end_ns"]), key=length, reverse=True)
+
+
 def assert_steps_match(steps, edges):
     """`edges` are the job's own times before and after each step's end, one more than steps."""
     assert len(steps) == len(edges) - 1

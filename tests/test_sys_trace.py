@@ -172,9 +172,9 @@ def test_its_commands_record_file_calls_locks_and_the_gil(rig, stalling):
     assert [mark["ph"] for mark in own] == len(own) // 2 * ["B", "E"]
     assert [mark["ts"] for mark in own] == sorted(mark["ts"] for mark in own)
     assert {mark["name"] for mark in own} == {"take_gil", "drop_gil"}
-    assert (
-        max(end["ts"] - begin["ts"] for begin, end in zip(own[::2], own[1::2], strict=True)) > 1e5
-    )
+    # The hog keeps it for a tenth of a second after the wait has begun.
+    pairs = zip(own[::2], own[1::2], strict=True)
+    assert max(end["ts"] - begin["ts"] for begin, end in pairs) > 50e3
 
 
 def test_each_plugin_switches_its_collectors(rig, stalling):

@@ -10,6 +10,7 @@ from harness import (
     events,
     functions,
     line_with,
+    longest,
     output_of,
     python_frames,
     report,
@@ -17,6 +18,7 @@ from harness import (
     wait_for,
 )
 
+pytestmark = pytest.mark.alone
 MIB = 1 << 20
 STALLS = {"gil", "lock", "io", "paging"}
 
@@ -41,9 +43,11 @@ def assert_owns(rank, column, stall_ms):
     return ledger
 
 
-def longest(recorded, job, role, count=4):
-    spans = select(recorded, role=role, tid=job.pid)
-    return sorted(spans, key=lambda span: span["start_ns"] - span["end_ns"])[:count]
+def stalls(recorded, job, role):
+    """One for each step that `train` makes."""
+    found = longest(select(recorded, role=role, tid=job.pid))[:4]
+    assert len(found) == 4
+    return found
 
 
 def test_a_wait_for_the_gil_names_the_line_that_holds_it(rig, stalling, python):
@@ -53,7 +57,7 @@ def test_a_wait_for_the_gil_names_the_line_that_holds_it(rig, stalling, python):
         assert rank["ledger_ms"]["gil"] == 0 and not select(recorded, role="gil_wait")
         return
     assert_owns(rank, "gil", stall_ms)
-    for wait in longest(recorded, job, "gil_wait"):
+    for wait in stalls(recorded, job, "gil_wait"):
         assert wait["args"]["holder_tid"] == job.evaluate("helper.native_id")
         holder = python_frames(wait["args"]["holder_stack"])
         assert holder[0][1:] == ["hog_the_gil", line_with("stalls.py", "The line that hogs")]
@@ -63,7 +67,7 @@ def test_a_wait_for_the_gil_names_the_line_that_holds_it(rig, stalling, python):
 def check_lock(rig, job, expression, names):
     stall_ms, rank, recorded = record(rig, job, expression)
     assert_owns(rank, "lock", stall_ms)
-    for wait in longest(recorded, job, "lock_wait"):
+    for wait in stalls(recorded, job, "lock_wait"):
         assert wait["name"] in names and "contend" in functions(wait["stack"])
         assert wait["args"]["holder_tid"] == job.evaluate("helper.native_id")
         lines = [line for *_, line in python_frames(wait["args"]["holder_stack"])]
@@ -136,7 +140,7 @@ def test_a_cgroup_that_throttles_is_named_as_such(rig, stalling, cgroup):
     cgroup("cpu").set("cpu.cfs_quota_us", 25_000).add(job)
     stall_ms, rank, recorded = record(rig, job, "train(off_cpu, spin, 0.06)")
     assert_owns(rank, "run_queue", stall_ms)
-    assert all(wait["args"]["throttled"] for wait in longest(recorded, job, "run_queue"))
+    assert all(wait["args"]["throttled"] for wait in stalls(recorded, job, "run_queue"))
 
 
 @pytest.fixture

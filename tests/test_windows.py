@@ -4,7 +4,7 @@ import itertools
 import signal
 
 import pytest
-from harness import SYSTRACE, events, output_of, report, select, wait_for
+from harness import SYSTRACE, events, length, longest, output_of, report, select, wait_for
 
 MIB = 1 << 20
 
@@ -34,13 +34,9 @@ def test_the_gil_has_one_holder_at_a_time_or_the_build_is_refused(rig, stalling,
     turns = [span for span in select(recorded, name="GIL", role="api") if span["end_ns"]]
     assert len(select(turns, tid=job.pid)) > 100
     assert all(one["end_ns"] <= other["start_ns"] for one, other in itertools.pairwise(turns))
-    hog = max(select(turns, tid=job.evaluate("helper.native_id")), key=length)
-    wait = max(select(recorded, role="gil_wait", tid=job.pid), key=length)
+    hog = longest(select(turns, tid=job.evaluate("helper.native_id")))[0]
+    wait = longest(select(recorded, role="gil_wait", tid=job.pid))[0]
     assert hog["start_ns"] < wait["start_ns"] < hog["end_ns"] and length(hog) >= 200e6
-
-
-def length(span):
-    return span["end_ns"] - span["start_ns"]
 
 
 @pytest.mark.parametrize("shortest_ns", [0, 50_000_000])

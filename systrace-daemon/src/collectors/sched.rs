@@ -87,6 +87,11 @@ impl Sched {
         self.threads.contains_key(&tid)
     }
 
+    /// How long a thread that has had `cpu_ns` in all has run since it last left a CPU.
+    pub fn ran_ns(&self, tid: u32, cpu_ns: u64) -> Option<u64> {
+        Some(cpu_ns.saturating_sub(self.threads.get(&tid)?.cpu_ns?))
+    }
+
     /// Without this, a thread that is stuck from before the attach would never show.
     pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
         let state = if thread.runnable { State::Running } else { State::Blocked };

@@ -82,16 +82,10 @@ impl Waits {
             (Payload::FileStall(call), _) => self.file_stall(call, context, out),
             (Payload::Holder(holder), _) => self.name_holder(holder, context),
             (Payload::Woken { .. }, _) => self.wake(tid, time_ns, context.catalog, out),
-            (Payload::Scheduled { .. }, _) => {
-                self.wake(tid, time_ns, context.catalog, out);
-                let wait = self.threads.get_mut(&tid);
-                wait.into_iter().for_each(|wait| _ = wait.scheduled_ns.get_or_insert(time_ns));
-            }
-            // The kernel has left out both its wake-up and its switch.
-            (Payload::SwitchOut { .. }, _)
-                if self.threads.get(&tid).is_some_and(|wait| wait.woken_ns.is_none()) =>
-            {
-                self.finish(tid, End::Lost, None, context.catalog, out);
+            (Payload::Scheduled { .. }, _) => self.resume(tid, time_ns, context.catalog, out),
+            (Payload::SwitchOut { switch, .. }, Some(sched)) => {
+                let ran_ns = sched.ran_ns(tid, switch.cpu_ns);
+                self.resume_unseen(tid, time_ns, ran_ns, context.catalog, out);
             }
             _ => {}
         }
@@ -246,6 +240,30 @@ impl Waits {
             return self.finish(tid, End::Returned, None, catalog, out);
         }
         out.push(wait.claim(time_ns));
+    }
+
+    fn resume(&mut self, tid: u32, time_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
+        self.wake(tid, time_ns, catalog, out);
+        let wait = self.threads.get_mut(&tid);
+        wait.into_iter().for_each(|wait| _ = wait.scheduled_ns.get_or_insert(time_ns));
+    }
+
+    /// A thread that leaves its CPU has been woken, even if the kernel has left out both that and
+    /// its switch. The CPU time that it has had tells when.
+    fn resume_unseen(
+        &mut self,
+        tid: u32,
+        time_ns: u64,
+        ran_ns: Option<u64>,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
+        let wait = self.threads.get_mut(&tid);
+        let Some(wait) = wait.filter(|wait| wait.woken_ns.is_none()) else { return };
+        let Some(ran_ns) = ran_ns else { return self.finish(tid, End::Lost, None, catalog, out) };
+        wait.span.estimated = true;
+        let woken_ns = time_ns.saturating_sub(ran_ns).max(wait.blocked_ns);
+        self.resume(tid, woken_ns, catalog, out);
     }
 
     fn end_fault(&mut self, fault: &Stall, context: &mut Context<'_>, out: &mut Vec<Output>) {

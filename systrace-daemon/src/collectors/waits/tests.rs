@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable as _;
 use systrace_common::{
-    event::{Header, Neighbour},
+    event::{Header, Neighbour, SwitchOut},
     python::Memory,
     wait::Syscall,
 };
@@ -53,6 +53,29 @@ fn faults_that_lie_apart_and_waits_for_one_lock_stay_apart() {
     let later = 10 + BRIEF_NS;
     assert_eq!(play(&[(Cause::FAULT, 0, 0, 10), (Cause::FAULT, 0, later, later + 1)]).0.len(), 2);
     assert_eq!(play(&[(Cause::MUTEX, 8, 0, 10), (Cause::MUTEX, 8, 11, 20)]).0.len(), 2);
+}
+
+#[test]
+fn a_wait_whose_wake_up_the_kernel_left_out_ends_by_the_cpu_time() {
+    let (catalog, mut sched) = (Catalog::load(&[]).unwrap(), Sched::new(1));
+    let (mut waits, mut out) = (Waits::new(1, 1), Vec::new());
+    let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
+    let mut context = Context { catalog: &catalog, python: None, stack, ask, shortest_ns: &[0; _] };
+    for (time_ns, cpu_ns, stalls) in [(100, 40, true), (500, 50, true), (900, 80, false)] {
+        let header = Header { time_ns, pid: 1, tid: 1, ..Header::zeroed() };
+        let switch = SwitchOut { header, cpu_ns, ..SwitchOut::zeroed() };
+        let stall = Stall { header, address: 7, cause: Cause::GIL, owner: 0 };
+        let payloads = [Payload::SwitchOut { runnable: false, name: &[], switch: &switch }];
+        for payload in payloads.into_iter().chain(stalls.then_some(Payload::Stall(&stall))) {
+            let event = KernelEvent { header, payload };
+            waits.handle(&event, Some(&sched), &mut context, &mut out);
+            sched.handle(&event, &mut context, &mut Vec::new());
+        }
+    }
+    waits.flush(u64::MAX, &catalog, &mut out);
+    let described = |span: &Event| (span.start_ns, span.end_ns(), span.estimated);
+    let spans: Vec<_> = out.iter().filter_map(Output::event).map(described).collect();
+    assert_eq!(spans, [(100, Some(870), true)]);
 }
 
 #[test]
