@@ -27,6 +27,7 @@ from harness import (
 )
 from stores import BUCKET, Relay, Store, environment
 
+pytestmark = pytest.mark.alone
 MANUAL = (TESTS.parent / "docs/cluster.md").read_text()
 NOBODY = ["setpriv", "--reuid=65534", "--regid=0", "--clear-groups"]
 ENGINE = """

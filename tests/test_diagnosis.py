@@ -13,6 +13,7 @@ from faults import Trial
 from harness import SYSTRACE, WORKLOADS, Rig, output_of, report, run, wait_for
 from perfetto_ui import browser_page
 
+pytestmark = pytest.mark.alone
 SLOW = ["gc-full", "gil", "lock", "data", "data-worker", "fsync", "neighbour", "compute", "moving"]
 
 

@@ -183,6 +183,7 @@ def guests(request, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(1000)
 @pytest.mark.parametrize("guest", GUESTS, ids="-".join)
 def test_in_qemu(guest, guests):

@@ -41,18 +41,23 @@ pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> 
         cmd!(shell, "cargo test --locked --workspace").run()?;
     }
 
-    let mut arguments = vec!["-m", "pytest"];
-    if quick {
-        arguments.extend(["-m", "not slow"]);
-    } else {
+    if !quick {
         setup::debian_packages(workspace, SLOW_PACKAGES)?;
         pythons::install(workspace)?;
         vendors::install(workspace, &python)?;
         vm::prepare(workspace)?;
         operations::prepare(workspace)?;
     }
-    let arguments = arguments.into_iter().map(String::from).chain(pytest.iter().cloned());
     // What is tested is what the packages hold.
     let binaries = package::build(workspace, std::env::consts::ARCH)?;
-    workspace.run_as_root(&binaries, &python, &arguments.collect::<Vec<_>>())
+    let test = |marks: &str, more: &[String]| {
+        let marks = if quick { format!("({marks}) and not slow") } else { marks.into() };
+        let arguments = ["-m".into(), "pytest".into(), "-m".into(), marks];
+        workspace.run_as_root(&binaries, &python, &[&arguments, more].concat())
+    };
+    if !pytest.is_empty() {
+        return test("alone or not alone", pytest);
+    }
+    let side_by_side = test("not alone", &["--numprocesses=2", "--dist=loadfile"].map(String::from));
+    side_by_side.and(test("alone", &[]))
 }
