@@ -61,7 +61,7 @@ pub struct Options {
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
-    /// Collectors to turn off: stages, collectives, sync, memory, stacks, python, gc, sched, gil, locks, io, paging
+    /// Collectors to turn off: stages, collectives, sync, memory, stacks, python, gc, sched, gil, locks, io, paging, telemetry, device
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     disable: Vec<String>,
 

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: the README's three commands, on a job that is already running.
+//! `cargo xtask demo`: traces a running job that has a fault, and reports on it.
 
 use std::{
     io::{self, BufRead as _, BufReader},

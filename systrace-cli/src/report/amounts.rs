@@ -6,13 +6,13 @@ use serde::Serialize;
 use systrace_timeline::{
     Job,
     ledger::total,
-    proto::{LedgerRow, Process},
+    proto::{FileTotal, LedgerRow, Process},
 };
 
 const MAX_FILES: usize = 20;
 
 /// The calls of a rank and its workers on one file.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct File {
     pub path: String,
     pub calls: u64,
@@ -37,16 +37,15 @@ pub fn totals(rows: &[&LedgerRow], units: f64) -> BTreeMap<String, f64> {
 /// Those that took longest.
 pub fn files(job: &Job, rank: &Process) -> Vec<File> {
     let is_its = |id| job.processes.get(&id).is_some_and(|process| process.lead == rank.id);
-    let mut files: BTreeMap<&str, File> = BTreeMap::new();
+    let mut sums: BTreeMap<&str, FileTotal> = BTreeMap::new();
     for total in job.files.values().filter(|total| is_its(total.process)) {
-        let new = || File { path: total.path.clone(), ..File::default() };
-        let file = files.entry(&total.path).or_insert_with(new);
-        file.calls = file.calls.saturating_add(total.calls);
-        file.bytes_read = file.bytes_read.saturating_add(total.bytes_read);
-        file.bytes_written = file.bytes_written.saturating_add(total.bytes_written);
-        file.ms += total.ns as f64 / 1e6;
+        sums.entry(&total.path).or_default().add(total);
     }
-    let mut files: Vec<_> = files.into_values().collect();
+    let file = |(path, sum): (&str, FileTotal)| {
+        let FileTotal { calls, bytes_read, bytes_written, ns, .. } = sum;
+        File { path: path.into(), calls, bytes_read, bytes_written, ms: ns as f64 / 1e6 }
+    };
+    let mut files: Vec<_> = sums.into_iter().map(file).collect();
     files.sort_by_key(|file| Reverse(file.ms.to_bits()));
     files.truncate(MAX_FILES);
     files

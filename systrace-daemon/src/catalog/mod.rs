@@ -305,9 +305,17 @@ impl Catalog {
     /// What a collector records, in words.
     pub fn sees<'a>(&'a self, collector: &'a str) -> &'a str {
         let described = self.descriptions.get(collector).map(|description| &description.sees);
-        let group =
-            || self.groups.iter().find(|group| group.collector.as_deref() == Some(collector));
-        described.or_else(|| Some(&group()?.sees)).map_or(collector, String::as_str)
+        let of_a_group = || Some(&self.first_group(collector)?.sees);
+        described.or_else(of_a_group).map_or(collector, String::as_str)
+    }
+
+    /// Whether a collector goes by probes in libraries.
+    pub fn is_probed(&self, collector: &str) -> bool {
+        self.first_group(collector).is_some()
+    }
+
+    fn first_group(&self, collector: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| group.collector.as_deref() == Some(collector))
     }
 
     pub fn number_of(&self, collector: &str) -> Result<usize> {

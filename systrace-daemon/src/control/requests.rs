@@ -61,9 +61,7 @@ impl Switchboard {
         }));
         sentences.extend(collector.running.as_ref().and_then(|running| running.limit.clone()));
         sentences.extend(refused.first().map(|(_, reason)| format!("not everywhere: {reason}")));
-        let is_probed =
-            self.catalog.groups.iter().any(|group| group.collector.as_ref() == Some(&name));
-        if outcomes.is_empty() && is_probed && collector.is_window {
+        if outcomes.is_empty() && self.catalog.is_probed(&name) && collector.is_window {
             sentences.push("no process has any of its libraries yet".into());
         }
         Reply::Done(sentences)

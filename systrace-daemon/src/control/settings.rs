@@ -41,13 +41,11 @@ pub struct Wishes {
 
 /// Those that `collector` takes.
 pub fn keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
-    let is_probed =
-        catalog.groups.iter().any(|group| group.collector.as_deref() == Some(collector));
     let own: &[_] = match collector {
         FTRACE => &FTRACE_KEYS,
         _ if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
         COUNTERS => &[PID, PERF_EVENTS],
-        _ if is_probed && catalog.is_window(collector) => &[PID],
+        _ if catalog.is_probed(collector) && catalog.is_window(collector) => &[PID],
         _ => &[],
     };
     [&[DURATION], own].concat()

@@ -29,10 +29,12 @@ pub enum Hook {
 }
 
 /// Detaches when it is dropped.
-type Link = Box<dyn Send>;
+pub(super) type Link = Box<dyn Send>;
 
 pub struct Hooks {
     ebpf: Ebpf,
+    /// Forks, execs and exits, which are always wanted.
+    _lifecycle: Vec<Link>,
     switches: Array<MapData, [u8; size_of::<Switches>()]>,
     attached: BTreeMap<Hook, Vec<Link>>,
     /// Why some cannot work.
@@ -43,11 +45,12 @@ pub struct Hooks {
 impl Hooks {
     pub(super) fn new(
         mut ebpf: Ebpf,
+        _lifecycle: Vec<Link>,
         obstacles: BTreeMap<Hook, String>,
         sample_period: Duration,
     ) -> Result<Self> {
         let switches = take_map(&mut ebpf, "SWITCHES")?.try_into()?;
-        Ok(Self { ebpf, switches, attached: BTreeMap::new(), obstacles, sample_period })
+        Ok(Self { ebpf, _lifecycle, switches, attached: BTreeMap::new(), obstacles, sample_period })
     }
 
     pub fn switch(&mut self, switches: Switches) -> Result<()> {
@@ -138,7 +141,7 @@ impl Hooks {
     }
 }
 
-fn tracepoint_link(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<Link> {
+pub(super) fn tracepoint_link(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<Link> {
     let program: &mut RawTracePoint = program(ebpf, name)?;
     if program.fd().is_err() {
         program.load().with_context(|| format!("loading {name}"))?;

@@ -21,7 +21,7 @@ use anyhow::{Context as _, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
     maps::Map,
-    programs::{Program, ProgramError, RawTracePoint},
+    programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
@@ -130,11 +130,10 @@ impl Kernel {
             .load(OBJECT)?;
 
         syscalls::fill_table(&mut ebpf)?;
-        for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
-            let program: &mut RawTracePoint = program(&mut ebpf, name)?;
-            program.load().with_context(|| format!("loading {name}"))?;
-            program.attach(name).with_context(|| format!("attaching to the tracepoint {name}"))?;
-        }
+        let lifecycle = ["sched_process_exit", "sched_process_exec", "sched_process_fork"]
+            .into_iter()
+            .map(|name| hooks::tracepoint_link(&mut ebpf, name, name))
+            .collect::<Result<_>>()?;
         let method = uprobes::load(&mut ebpf, classic_uprobes)?;
         let registers = layout.stack.and_then(|_| registers::locate(&mut ebpf));
         let needs_registers = || registers.as_ref().map_err(|error| anyhow!("{error:#}"));
@@ -158,7 +157,7 @@ impl Kernel {
         )?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
-        let hooks = Hooks::new(ebpf, obstacles, sample_period)?;
+        let hooks = Hooks::new(ebpf, lifecycle, obstacles, sample_period)?;
         Ok(Self { ring, table, uprobes, hooks, interpreters, tasks: tasks.ok(), watchpoints })
     }
 }

@@ -28,18 +28,37 @@ pub struct Mapping {
     bias: OnceLock<Option<u64>>,
 }
 
-impl Mapping {
+/// One of `/proc/PID/maps`.
+struct Line<'a> {
+    addresses: Range<u64>,
+    is_code: bool,
+    offset: u64,
+    inode: u64,
+    path: &'a str,
+}
+
+impl<'a> Line<'a> {
     /// procfs's parser gives up on a whole file if one path in it is not UTF-8.
-    fn parse(line: &str) -> Option<Self> {
+    fn parse(line: &'a str) -> Option<Self> {
         let mut fields = line.splitn(6, ' ');
-        let (start, end) = fields.next()?.split_once('-')?;
-        fields.next().filter(|permissions| permissions.contains('x'))?;
         let hex = |text| u64::from_str_radix(text, 16).ok();
-        let (offset, inode) = (hex(fields.next()?)?, fields.nth(1)?.parse().ok()?);
-        let path = fields.next()?.trim_start().trim_end_matches(" (deleted)");
-        (inode != 0 && path.starts_with('/') || path == VDSO).then_some(())?;
+        let (start, end) = fields.next()?.split_once('-')?;
         Some(Self {
             addresses: hex(start)?..hex(end)?,
+            is_code: fields.next()?.contains('x'),
+            offset: hex(fields.next()?)?,
+            inode: fields.nth(1)?.parse().ok()?,
+            path: fields.next().unwrap_or_default().trim_start(),
+        })
+    }
+}
+
+impl Mapping {
+    fn parse(line: &str) -> Option<Self> {
+        let Line { addresses, is_code, offset, inode, path } = Line::parse(line)?;
+        let path = path.trim_end_matches(" (deleted)");
+        (is_code && (inode != 0 && path.starts_with('/') || path == VDSO)).then(|| Self {
+            addresses,
             offset,
             path: path.into(),
             inode,
@@ -120,12 +139,10 @@ impl Target {
     /// All its mappings in order, each with its file if it has one.
     pub fn mappings(&self) -> Vec<(Range<u64>, Option<Arc<str>>)> {
         let maps = self.read("maps", MAX_MAPS_BYTES).unwrap_or_default();
-        let parse = |line: &str| {
-            let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-            let [start, end] = [start, end].map(|text| u64::from_str_radix(text, 16).ok());
-            Some((start?..end?, line.find(" /").map(|at| line[at + 1..].into())))
+        let with_file = |Line { addresses, path, .. }: Line<'_>| {
+            (addresses, path.starts_with('/').then(|| path.into()))
         };
-        String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+        String::from_utf8_lossy(&maps).lines().filter_map(Line::parse).map(with_file).collect()
     }
 
     /// Opens the very file behind `mapping`, be it deleted, replaced or in a container.
