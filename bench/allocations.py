@@ -1,27 +1,19 @@
 """What recording an allocation costs, and how many can be recorded and read."""
 
-import ctypes
 import json
-import os
-import platform
 import random
-import re
-import signal
-import statistics
-import struct
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import BINARIES, Daemon, row, stream
+from probes import Bpftrace, EmptyProbes, trapping
+from rig import BINARIES, Daemon, Tracer, interval, row, stream
 
 ROUNDS = 8
 PACE, BLOCK = 2000, 2000
 FAST_PACE, FAST_SECONDS = 20_000, 10
 EVENTS = 10_000_000
-BREAKPOINT, PERF_EVENT_OPEN = {"x86_64": (0xCC, 298), "aarch64": (0xA0, 241)}[platform.machine()]
 
 
 class Allocator:
@@ -40,54 +32,6 @@ class Allocator:
         seconds, rate = stream(self.process.stdout).readline().split()
         return float(seconds), float(rate)
 
-    def probed(self) -> list[int]:
-        """The library's addresses that trap now."""
-        maps = Path(f"/proc/{self.pid}/maps").read_text()
-        code = re.search(rf"(\w+)-(\w+) r-xp (\w+) .*{self.library}", maps)
-        assert code
-        start, end, offset = (int(number, 16) for number in code.groups())
-        with Path(f"/proc/{self.pid}/mem").open("rb", buffering=0) as memory:
-            memory.seek(start)
-            pairs = zip(memory.read(end - start), self.library.read_bytes()[offset:], strict=False)
-        return [offset + at for at, (now, was) in enumerate(pairs) if now == BREAKPOINT != was]
-
-
-class EmptyProbes:
-    """Probes that run no program. Debian's bpftrace cannot probe inside a function."""
-
-    def __init__(self, job: Allocator, places: list[int]) -> None:
-        kind = int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
-        path = ctypes.create_string_buffer(bytes(job.library))
-        self.events = []
-        for place in places:
-            attributes = struct.pack("II48xQQ", kind, 72, ctypes.addressof(path), place)
-            event = ctypes.CDLL(None).syscall(PERF_EVENT_OPEN, attributes, job.pid, -1, -1, 0)
-            assert event >= 0, "cannot open a uprobe"
-            self.events.append(event)
-
-    def stop(self) -> None:
-        for event in self.events:
-            os.close(event)
-
-
-class Bpftrace(EmptyProbes):
-    """Takes a stack at the entry, and has empty probes at the other places."""
-
-    def __init__(self, job: Allocator, places: list[int]) -> None:
-        probe = f"uprobe:{job.library}:halMemAlloc {{ @[ustack] = count(); }}"
-        quiet = subprocess.DEVNULL
-        command = ["bpftrace", "-p", str(job.pid), "-e", probe]
-        self.process = subprocess.Popen(command, stdout=quiet, stderr=quiet)
-        while not (taken := job.probed()):
-            assert self.process.poll() is None, "bpftrace failed"
-            time.sleep(0.05)
-        super().__init__(job, [place for place in places if place not in taken])
-
-    def stop(self) -> None:
-        self.process.send_signal(signal.SIGINT)
-        self.process.wait()
-        super().stop()
-
 
 def whole_stacks(daemon: Daemon) -> tuple[int, int]:
     """How many allocations and frees are recorded, and how many of those have all their frames."""
@@ -103,11 +47,11 @@ def whole_stacks(daemon: Daemon) -> tuple[int, int]:
 
 def cost(job: Allocator, folders: Iterator[Path]) -> None:
     daemon = Daemon(job.pid, next(folders))
-    places = job.probed()
+    probes = (job.pid, *trapping(job.pid, job.library.name))
     daemon.stop()
-    tracers: dict[str, Callable[[], Daemon | EmptyProbes]] = {
-        "empty": lambda: EmptyProbes(job, places),
-        "bpftrace": lambda: Bpftrace(job, places),
+    tracers: dict[str, Callable[[], Tracer]] = {
+        "empty": lambda: EmptyProbes(*probes),
+        "bpftrace": lambda: Bpftrace(*probes, "@[ustack] = count();"),
         "systrace": lambda: Daemon(job.pid, next(folders)),
     }
     seconds: dict[str, list[float]] = {name: [] for name in [*tracers, "untraced"]}
@@ -124,8 +68,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
 
     def over(name: str, base: str) -> str:
         added = [1e6 * (a - b) for a, b in zip(seconds[name], seconds[base], strict=True)]
-        margin = 1.96 * statistics.stdev(added) / len(added) ** 0.5
-        return f"{statistics.fmean(added):+.1f} ± {margin:.1f} µs"
+        return "{:+.1f} ± {:.1f} µs".format(*interval(added))
 
     stack = next(event for event in daemon.events() if event["kind"] == "alloc")["stack"]
     python = sum(frame["lang"] == "python" for frame in stack)
@@ -133,7 +76,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
     row("An allocation: empty probes, over none", over("empty", "untraced"))
     frames = f"{python} Python and {len(stack) - python} native frames"
     label = f"systrace with {frames} ({whole / recorded:.0%} whole), over empty probes"
-    row(label, over("systrace", "empty"), "10 µs")
+    row(label, over("systrace", "empty"), "5 µs")
     row("bpftrace with `ustack`, over empty probes", over("bpftrace", "empty"))
 
 

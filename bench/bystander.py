@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from rig import Daemon, row
+from rig import Daemon, interval, row
 
 ROUNDS = 30
 
@@ -29,7 +29,7 @@ def measure(folders: Iterator[Path]) -> None:
     def added(arm: str, kind: int) -> str:
         base = statistics.fmean(each[kind] for each in times["none"])
         more = [a[kind] - b[kind] for a, b in zip(times[arm], times["none"], strict=True)]
-        mean, margin = statistics.fmean(more), 1.96 * statistics.stdev(more) / ROUNDS**0.5
+        mean, margin = interval(more)
         return f"{mean:+.1f} ns on {base:.0f}, {mean / base:+.1%} ± {margin / base:.1%}"
 
     row("An untraced process: a system call", added("defaults", 0), "1%")

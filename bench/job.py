@@ -1,13 +1,15 @@
 """A DDP job that trains on demand: a number on its input is answered with that many step times.
 
 `transformer` takes about 50 ms a step. `tiny` hits the same probes in a few milliseconds, so that
-what they add stands out from the noise.
+what they add stands out from the noise. Other lines start and stop a profiler inside the job.
 """
 
+import ctypes
 import itertools
 import json
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,29 @@ def build(size: str) -> tuple[nn.Module, torch.Tensor, float]:
     return nn.TransformerEncoder(layer, 3), torch.randn(4096, 32, 128), 0.8
 
 
+def start_profiler(kind: str, setting: str = "") -> Callable[[], None]:
+    """Returns what stops it."""
+    if kind == "profiler":
+        profiler = torch.profiler.profile(with_stack=setting == "with_stack")
+        profiler.start()
+        return profiler.stop
+    hook = ctypes.PyDLL(setting)
+    stages = [nn.parallel.DistributedDataParallel.forward, torch.autograd.backward]
+    for index, function in enumerate(
+        [*stages, torch.utils.data.dataloader._BaseDataLoaderIter.__next__]
+    ):
+        hook.watch(index, ctypes.py_object(function.__code__))
+    hook.start()
+    return hook.stop
+
+
+def next_steps(stops: list[Callable[[], None]]) -> int:
+    while (line := sys.stdin.readline())[:1].isalpha():
+        stops.pop()() if stops else stops.append(start_profiler(*line.split()))
+        print([], flush=True)
+    return int(line or 0)
+
+
 def main(size: str) -> None:
     dist.init_process_group("gloo")
     module, samples, bucket_mb = build(size)
@@ -34,9 +59,10 @@ def main(size: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(TensorDataset(samples), 8)))
     leads = dist.get_rank() == 0
+    stops: list[Callable[[], None]] = []
 
     while True:
-        steps = torch.tensor(int(sys.stdin.readline() or 0) if leads else 0)
+        steps = torch.tensor(next_steps(stops) if leads else 0)
         dist.broadcast(steps, 0)
         if not steps:
             break

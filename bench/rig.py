@@ -5,11 +5,12 @@ import json
 import os
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 BINARIES = Path(os.environ["SYSTRACE_BIN"])
 RANKS = 2
@@ -20,6 +21,16 @@ def row(measure: str, result: str, target: str = "") -> None:
     print(f"| {measure} | {result} | {target} |", flush=True)
 
 
+def interval(*parts: list[float]) -> tuple[float, float]:
+    """The sum of the means, and how far its 95% interval reaches to either side."""
+    variance = sum(statistics.variance(part) / len(part) for part in parts)
+    # Student's t, to within 1% from five values on.
+    freedom = min(map(len, parts)) - 1
+    return sum(map(statistics.fmean, parts)), (
+        1.96 + 2.4 / freedom + 3.2 / freedom**2
+    ) * variance**0.5
+
+
 def stream(pipe: IO[str] | None) -> IO[str]:
     assert pipe is not None
     return pipe
@@ -28,6 +39,10 @@ def stream(pipe: IO[str] | None) -> IO[str]:
 def children(pid: int) -> list[int]:
     lists = Path(f"/proc/{pid}/task").glob("*/children")
     return [int(child) for threads in lists for child in threads.read_text().split()]
+
+
+class Tracer(Protocol):
+    def stop(self) -> object: ...
 
 
 class Job:
@@ -55,23 +70,11 @@ class Job:
         self.begin(steps)
         return self.step_times()
 
+    def obey(self, order: str) -> None:
+        print(order, file=stream(self.process.stdin), flush=True)
+        self.step_times()
+
     def close(self) -> None:
-        self.process.communicate()
-
-
-class PySpy:
-    """Samples the job's first rank with `py-spy record --native`, at the daemon's rate."""
-
-    def __init__(self, job: Job, output: Path) -> None:
-        (rank,) = children(job.pid)
-        program = Path(sys.executable).with_name("py-spy")
-        flags = ["--native", f"--rate={SAMPLE_RATE}", f"--pid={rank}", f"--output={output}"]
-        self.process = subprocess.Popen([program, "record", *flags], stdout=subprocess.PIPE)
-        assert self.process.stdout
-        self.process.stdout.readline()
-
-    def stop(self) -> None:
-        self.process.send_signal(signal.SIGINT)
         self.process.communicate()
 
 

@@ -1,0 +1,92 @@
+"""Probes without systrace, at the places where it puts its own."""
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import re
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+from rig import stream
+
+BREAKPOINT, PERF_EVENT_OPEN = {"x86_64": (0xCC, 298), "aarch64": (0xA0, 241)}[platform.machine()]
+PAGE = 4096
+
+
+def trapping(pid: int, name: str) -> tuple[Path, list[int]]:
+    """The process's library of that name, and the offsets in it that trap now."""
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    code = re.search(rf"(\w+)-(\w+) r-xp (\w+) .* (/.*{re.escape(name)})$", maps, re.MULTILINE)
+    assert code
+    start, end, offset = (int(number, 16) for number in code.groups()[:3])
+    library, places = Path(code[4]), []
+    with (
+        Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory,
+        library.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as original,
+    ):
+        memory.seek(start)
+        for page in range(offset, offset + end - start, PAGE):
+            now, was = memory.read(PAGE), original[page : page + PAGE]
+            pairs = zip(now, was, strict=False) if now != was else []
+            places += [page + at for at, (new, old) in enumerate(pairs) if new == BREAKPOINT != old]
+    return library, places
+
+
+class EmptyProbes:
+    """Probes that run no program."""
+
+    def __init__(self, pid: int, library: Path, places: list[int]) -> None:
+        kind = int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
+        path = ctypes.create_string_buffer(bytes(library))
+        self.events = []
+        for place in places:
+            attributes = struct.pack("II48xQQ", kind, 72, ctypes.addressof(path), place)
+            event = ctypes.CDLL(None).syscall(PERF_EVENT_OPEN, attributes, pid, -1, -1, 0)
+            assert event >= 0, "cannot open a uprobe"
+            self.events.append(event)
+
+    def stop(self) -> None:
+        for event in self.events:
+            os.close(event)
+
+
+class Bpftrace(EmptyProbes):
+    """Runs `action` at the `places` where functions start, and has empty probes at the others.
+
+    Debian's bpftrace cannot probe inside a function.
+    """
+
+    def __init__(
+        self, pid: int, library: Path, places: list[int], action: str, more: str = ""
+    ) -> None:
+        entries = sorted(starts_of_functions(library) & set(places))
+        probes = ", ".join(f"uprobe:{library}:{place:#x}" for place in entries)
+        # An interval's probe is the last that it attaches.
+        program = f'interval:ms:100 /!@said/ {{ @said = 1; system("echo >&2"); }} {more}'
+        program += f"{probes} {{ {action} }}"
+        self.process = subprocess.Popen(
+            ["bpftrace", "--unsafe", "-q", "-p", str(pid), "-e", program],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        said = stream(self.process.stderr).readline()
+        assert said == "\n", f"bpftrace said: {said}"
+        super().__init__(pid, library, [place for place in places if place not in entries])
+
+    def stop(self) -> None:
+        self.process.send_signal(signal.SIGINT)
+        self.process.communicate()
+        super().stop()
+
+
+@functools.cache
+def starts_of_functions(library: Path) -> set[int]:
+    """In these libraries, the address of code is its offset in the file."""
+    symbols = subprocess.check_output(["nm", "--defined-only", "--no-sort", library], text=True)
+    return {int(line.split()[0], 16) for line in symbols.splitlines()}
