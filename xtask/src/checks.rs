@@ -58,6 +58,7 @@ pub fn run(workspace: &Workspace, quick: bool, pytest: &[String]) -> Result<()> 
     if !pytest.is_empty() {
         return test("alone or not alone", pytest);
     }
-    let side_by_side = test("not alone", &["--numprocesses=2", "--dist=loadfile"].map(String::from));
+    let side_by_side =
+        test("not alone", &["--numprocesses=2", "--dist=loadfile"].map(String::from));
     side_by_side.and(test("alone", &[]))
 }
