@@ -19,7 +19,7 @@ const MAX_SYMBOLS: u64 = 4 << 20;
 const SYMBOLS_PER_READ: u64 = 16 << 10;
 const STRING_WINDOW_BYTES: u64 = 1 << 20;
 /// Longer names are cut to this, which still serves a pattern that names a prefix.
-const MAX_NAME_BYTES: u64 = 4096;
+pub const MAX_NAME_BYTES: u64 = 4096;
 /// libtorch_cuda has a variable for each of its 24,000 kernels.
 const MAX_MATCHED_BYTES: usize = 32 << 20;
 const MAX_NOTE_SECTIONS: usize = 16;
@@ -32,9 +32,19 @@ pub struct Symbol {
     pub name: Vec<u8>,
 }
 
+/// A symbol whose name has not been read.
+pub struct Entry {
+    pub address: u64,
+    pub size: u32,
+    /// Where its name starts among the table's.
+    pub name: u32,
+}
+
 pub struct Elf<'a> {
     file: &'a File,
     entry: u64,
+    /// The section that holds the names of the sections.
+    section_names: usize,
     segments: Vec<ProgramHeader64<LE>>,
     sections: Vec<SectionHeader64<LE>>,
 }
@@ -49,6 +59,7 @@ impl<'a> Elf<'a> {
         Ok(Self {
             file,
             entry: header.e_entry(LE),
+            section_names: header.e_shstrndx(LE).into(),
             segments: read_array(file, header.e_phoff(LE), header.e_phnum(LE).into())?,
             sections: read_array(file, header.e_shoff(LE), header.e_shnum(LE).into())?,
         })
@@ -56,6 +67,20 @@ impl<'a> Elf<'a> {
 
     pub fn is_stripped(&self) -> bool {
         self.table(elf::SHT_SYMTAB).is_none()
+    }
+
+    /// Whether it has debug information, or names a file that does.
+    pub fn has_debug_information(&self) -> bool {
+        let names = self.sections.get(self.section_names).and_then(|it| {
+            self.bytes(it.sh_offset.get(LE), it.sh_size.get(LE).min(STRING_WINDOW_BYTES)).ok()
+        });
+        self.sections.iter().any(|section| {
+            let name = names.as_ref().and_then(|it| it.get(section.sh_name.get(LE) as usize..));
+            matches!(
+                name.map(until_nul),
+                Some(b".debug_info" | b".zdebug_info" | b".gnu_debuglink")
+            )
+        })
     }
 
     /// The functions whose names are `wanted`, exported or not.
@@ -90,6 +115,15 @@ impl<'a> Elf<'a> {
             let inside = address.checked_sub(segment.p_vaddr.get(LE))?;
             (inside.checked_add(size)? <= segment.p_filesz.get(LE)).then_some(())?;
             segment.p_offset.get(LE).checked_add(inside)
+        })
+    }
+
+    /// The address of the file's byte at `offset`.
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        self.segments(elf::PT_LOAD).find_map(|segment| {
+            let inside = offset.checked_sub(segment.p_offset.get(LE))?;
+            (inside < segment.p_filesz.get(LE)).then_some(())?;
+            segment.p_vaddr.get(LE).checked_add(inside)
         })
     }
 
@@ -150,25 +184,21 @@ impl<'a> Elf<'a> {
         self.sections.iter().find(|section| section.sh_type.get(LE) == kind)
     }
 
-    fn search(
-        &self,
-        table: u32,
-        kinds: &[u8],
-        wanted: &impl Fn(&[u8]) -> bool,
-    ) -> Result<Vec<Symbol>> {
-        let Some(table) = self.table(table) else { return Ok(Vec::new()) };
-        let strings = self
+    /// The symbols of those `kinds` that `table` defines, and where in the file their names are.
+    pub(super) fn entries(&self, table: u32, kinds: &[u8]) -> Result<(Vec<Entry>, Range<u64>)> {
+        let Some(table) = self.table(table) else { return Ok(Default::default()) };
+        let names = self
             .sections
             .get(table.sh_link.get(LE) as usize)
             .context("its symbols have no names")?;
-        let (strings_offset, strings_length) = (strings.sh_offset.get(LE), strings.sh_size.get(LE));
+        let (names_offset, names_length) = (names.sh_offset.get(LE), names.sh_size.get(LE));
         let count = table.sh_size.get(LE) / size_of::<Sym64<LE>>() as u64;
         ensure!(
-            count <= MAX_SYMBOLS && strings_length <= MAX_TABLE_BYTES,
+            count <= MAX_SYMBOLS && names_length <= MAX_TABLE_BYTES,
             "its symbol table is too large"
         );
 
-        let mut candidates = Vec::new();
+        let mut entries = Vec::new();
         for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
             let offset =
                 table.sh_offset.get(LE).saturating_add(first * size_of::<Sym64<LE>>() as u64);
@@ -177,16 +207,29 @@ impl<'a> Elf<'a> {
             let defined = symbols
                 .iter()
                 .filter(|symbol| kinds.contains(&symbol.st_type()) && !symbol.is_undefined(LE));
-            candidates.extend(
-                defined.map(|symbol| (symbol.st_name(LE), symbol.st_value(LE), symbol.st_size(LE))),
-            );
+            entries.extend(defined.map(|symbol| Entry {
+                address: symbol.st_value(LE),
+                size: symbol.st_size(LE).try_into().unwrap_or(u32::MAX),
+                name: symbol.st_name(LE),
+            }));
         }
+        Ok((entries, names_offset..names_offset.saturating_add(names_length)))
+    }
+
+    fn search(
+        &self,
+        table: u32,
+        kinds: &[u8],
+        wanted: &impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<Symbol>> {
+        let (mut candidates, names) = self.entries(table, kinds)?;
+        let (strings_offset, strings_length) = (names.start, names.end - names.start);
         // In the order of their names, one pass over the strings reads them all.
-        candidates.sort_unstable_by_key(|&(name, ..)| name);
+        candidates.sort_unstable_by_key(|entry| entry.name);
 
         let (mut found, mut matched_bytes) = (Vec::new(), 0);
         let (mut window, mut window_start) = (Vec::new(), 0);
-        for (name, address, size) in candidates {
+        for Entry { address, size, name } in candidates {
             let start = u64::from(name).min(strings_length);
             let end = (start + MAX_NAME_BYTES).min(strings_length);
             if end > window_start + window.len() as u64 {
@@ -195,16 +238,19 @@ impl<'a> Elf<'a> {
                     (self.bytes(strings_offset.saturating_add(start), length)?, start);
             }
             let name = &window[(start - window_start) as usize..(end - window_start) as usize];
-            let name =
-                std::ffi::CStr::from_bytes_until_nul(name).map_or(name, |name| name.to_bytes());
+            let name = until_nul(name);
             if wanted(name) {
                 matched_bytes += size_of::<Symbol>() + name.len();
                 ensure!(matched_bytes <= MAX_MATCHED_BYTES, "too many of its symbols match");
-                found.push(Symbol { address, size, name: name.into() });
+                found.push(Symbol { address, size: size.into(), name: name.into() });
             }
         }
         Ok(found)
     }
+}
+
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    std::ffi::CStr::from_bytes_until_nul(bytes).map_or(bytes, |text| text.to_bytes())
 }
 
 fn read_array<T: Pod>(file: &File, offset: u64, count: u64) -> Result<Vec<T>> {
@@ -258,6 +304,11 @@ mod tests {
             file.write_all_at(&bytes, 0).unwrap();
             let found = Elf::open(&file).and_then(|elf| elf.functions(is_needle));
             prop_assert!(found.unwrap_or_default().is_empty());
+            if let Ok(elf) = Elf::open(&file) {
+                elf.has_debug_information();
+                let index = crate::binary::SymbolIndex::new(&elf).ok();
+                prop_assert_eq!(index.and_then(|index| index.at(&file, u64::MAX)), None);
+            }
         }
     }
 }

@@ -26,7 +26,7 @@ pub fn unprobeable_start(code: &[u8]) -> u64 {
 }
 
 /// How an instruction calls.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callee {
     /// It is this far from the next instruction.
     Direct(i64),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serde::Deserialize;
 use systrace_timeline::{Frame, Inside, Language};
 
@@ -12,6 +13,7 @@ use super::Pattern;
 const PYTHON_FRAMES: (usize, usize) = (2, 4);
 /// Of those inside them, or of a thread that has none.
 const MAX_FRAMES: usize = 32;
+const MAX_TOLD_FRAMES: usize = 8192;
 
 /// What it leaves out may be anything.
 #[derive(Debug, Deserialize)]
@@ -29,16 +31,33 @@ pub struct Telltales {
     pub inside: Vec<(Inside, FramePattern)>,
 }
 
+/// What the frames that were matched lately have said. Most of them recur in every sample.
+#[derive(Default)]
+pub struct Told(HashMap<Frame, Vec<Inside>>);
+
 impl Telltales {
     pub fn is_parked(&self, stack: &[Frame]) -> bool {
         innermost(stack, PYTHON_FRAMES.0)
             .any(|frame| self.parked.iter().any(|parked| parked.matches(frame)))
     }
 
-    pub fn inside(&self, stack: &[Frame]) -> Option<Inside> {
-        let of = |frame| self.inside.iter().filter(move |(_, pattern)| pattern.matches(frame));
-        let found = innermost(stack, PYTHON_FRAMES.1).flat_map(of).map(|&(inside, _)| inside);
-        found.filter(|&inside| inside != Inside::LockWait || !self.is_parked(stack)).min()
+    pub fn inside(&self, stack: &[Frame], Told(told): &mut Told) -> Option<Inside> {
+        if told.len() > MAX_TOLD_FRAMES {
+            told.clear();
+        }
+        let mut found = Vec::new();
+        for frame in innermost(stack, PYTHON_FRAMES.1) {
+            found.extend_from_slice(match told.get(frame) {
+                Some(known) => known,
+                None => {
+                    let matching = self.inside.iter().filter(|(_, it)| it.matches(frame));
+                    told.entry(frame.clone()).or_insert(matching.map(|it| it.0).collect())
+                }
+            });
+        }
+        found.sort();
+        found.dedup();
+        found.into_iter().find(|&inside| inside != Inside::LockWait || !self.is_parked(stack))
     }
 }
 

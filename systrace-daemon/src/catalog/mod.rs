@@ -14,6 +14,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
+pub use frames::Told;
 use frames::{FramePattern, Telltales};
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};

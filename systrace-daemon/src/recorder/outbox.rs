@@ -11,7 +11,10 @@ use systrace_timeline::{
     proto::{Loss, Process, loss::Cause},
 };
 
-use crate::{catalog::Catalog, stacks::Ticket};
+use crate::{
+    catalog::{Catalog, Told},
+    stacks::Ticket,
+};
 
 /// Beyond these, events go without.
 const MAX_WAITING: usize = 50_000;
@@ -19,6 +22,7 @@ pub const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Outbox {
     catalog: Arc<Catalog>,
+    told: Told,
     /// They leave in order, since a reader must get a free before its address is used again.
     waiting: VecDeque<(Event, Ticket, Instant)>,
     /// The writer takes no events of a process after its exit.
@@ -29,7 +33,8 @@ pub struct Outbox {
 
 impl Outbox {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, waiting: VecDeque::new(), exits: Vec::new(), losses: BTreeMap::new() }
+        let (told, waiting, exits, losses) = Default::default();
+        Self { catalog, told, waiting, exits, losses }
     }
 
     pub fn event(&mut self, event: Event, stack: Ticket, writer: &mut Writer) {
@@ -88,7 +93,9 @@ impl Outbox {
             });
         }
         let frames = stack.frames().filter(|_| event.kind == Kind::Sample);
-        if let Some(inside) = frames.and_then(|frames| self.catalog.telltales.inside(frames)) {
+        if let Some(inside) =
+            frames.and_then(|frames| self.catalog.telltales.inside(frames, &mut self.told))
+        {
             event.set(arg::INSIDE, inside.name());
         }
         writer.event(stack.attach(event));

@@ -6,7 +6,10 @@ use foldhash::HashMap;
 use systrace_common::{event::MAX_TEXT, python::Memory as _};
 use systrace_timeline::{Value, arg};
 
-use super::{native::Process, symbol_server::shorten};
+use super::{
+    names::{demangle, shorten},
+    native::Process,
+};
 use crate::{
     binary::{Elf, Library, LibraryId},
     target::Remote,
@@ -95,13 +98,6 @@ fn kernel_of(slot: &[u8]) -> Option<Vec<u8>> {
     let digits = slot[..at].trim_end_matches(|letter: char| letter.is_ascii_digit()).len();
     let stub = slot[at..].get(..slot[digits..at].parse().ok()?)?;
     Some(stub.get(STUB.len() - 1..)?.into())
-}
-
-pub fn demangle(name: &[u8]) -> Arc<str> {
-    let is_mangled = name.starts_with(b"_Z");
-    let symbol = is_mangled.then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
-    let demangled = symbol.and_then(|symbol| symbol.demangle().ok());
-    shorten(&demangled.unwrap_or_else(|| String::from_utf8_lossy(name).into()))
 }
 
 #[cfg(test)]

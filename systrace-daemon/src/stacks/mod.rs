@@ -8,6 +8,7 @@ mod capture;
 mod familiar;
 mod kernels;
 mod merge;
+mod names;
 mod native;
 mod questions;
 mod resolve;
@@ -30,7 +31,8 @@ use std::{
 pub use blocked::{Sampler, Tick, Wait};
 pub use capture::Capture;
 pub use familiar::Familiar;
-pub use kernels::{Clue, demangle};
+pub use kernels::Clue;
+pub use names::demangle;
 pub use questions::Question;
 pub use ticket::Ticket;
 

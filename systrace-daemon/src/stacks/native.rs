@@ -28,6 +28,7 @@ pub struct Files {
     call_frames: HashMap<LibraryId, Option<CallFrames>>,
     /// These go by offset in the file.
     rules: HashMap<(LibraryId, u64), Option<Rc<Rule>>>,
+    calls: HashMap<(LibraryId, u64), Option<Callee>>,
     functions: HashMap<(LibraryId, u64, bool), Functions>,
 }
 
@@ -39,8 +40,8 @@ pub struct Process<'a> {
 
 impl Files {
     pub fn new(libraries: Arc<Libraries>) -> Self {
-        let (symbols, call_frames, rules, functions) = Default::default();
-        Self { libraries, symbols, call_frames, rules, functions }
+        let (symbols, call_frames, rules, calls, functions) = Default::default();
+        Self { libraries, symbols, call_frames, rules, calls, functions }
     }
 
     fn make_room(&mut self) {
@@ -48,7 +49,7 @@ impl Files {
             self.call_frames.values().flatten().map(|frames| frames.bytes_read).sum();
         if bytes > MAX_BYTES
             || self.call_frames.len() > MAX_FILES
-            || self.rules.len().max(self.functions.len()) > MAX_ADDRESSES
+            || self.rules.len().max(self.calls.len()).max(self.functions.len()) > MAX_ADDRESSES
         {
             *self = Self::new(self.libraries.clone());
         }
@@ -143,10 +144,13 @@ impl Code for Process<'_> {
         self.files.rules.entry(key).or_insert(rule.map(Rc::new)).clone()
     }
 
-    fn call_before(&self, address: u64) -> Option<Callee> {
-        let mut before = [0; 8];
+    fn call_before(&mut self, address: u64) -> Option<Callee> {
         let (mapping, library) = self.locate(address)?;
-        library.file.read_exact_at(&mut before, mapping.offset_of(address).wrapping_sub(8)).ok()?;
-        last_call(before)
+        let offset = mapping.offset_of(address);
+        *self.files.calls.entry((library.id, offset)).or_insert_with(|| {
+            let mut before = [0; 8];
+            library.file.read_exact_at(&mut before, offset.wrapping_sub(8)).ok()?;
+            last_call(before)
+        })
     }
 }

@@ -1,21 +1,24 @@
-//! The child process in which blazesym runs.
+//! The child process that gives addresses their names.
 //!
-//! blazesym maps a file, trusts its sizes, and opens whatever its debug links name. A job's files
-//! can be anything, so here they can crash or hang only a process that is easily replaced.
+//! To read debug information, blazesym maps a file, trusts its sizes, and opens whatever its debug
+//! links name. A job's files can be anything, so here they can crash or hang only a process that is
+//! easily replaced.
 
 use std::{
+    cell::OnceCell,
     collections::HashMap,
     fs::File,
     io::{self, Write as _},
+    ops::Range,
     os::unix::fs::MetadataExt as _,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use anyhow::Result;
 use blazesym::symbolize::{
     CodeInfo, Input, Symbolized, Symbolizer,
-    source::{Elf, Source},
+    source::{self, Source},
 };
 use nix::{
     sys::{
@@ -27,17 +30,16 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::binary::path_of;
+use super::names::{demangle, shorten};
+use crate::binary::{Elf, SymbolIndex, path_of};
 
 /// The hidden option that starts it.
 pub const OPTION: &str = "symbol-server";
 const MAX_HEAP_BYTES: u64 = 1 << 30;
-/// A template's name can take pages.
-const MAX_NAME_CHARS: usize = 512;
 const MAX_INLINED: usize = 64;
 const NOBODY: u32 = 65534;
 
-/// One line of input. The answer is a line with a list of [`Symbol`]s, innermost first.
+/// One line of input.
 #[derive(Deserialize, Serialize)]
 pub struct Question {
     /// Leads to the same file for as long as this process lives.
@@ -46,7 +48,16 @@ pub struct Question {
     pub with_debug_information: bool,
 }
 
-#[derive(Deserialize, Serialize)]
+/// One line of output.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Answer {
+    /// Innermost first.
+    pub symbols: Vec<Symbol>,
+    /// The offsets that are known to have the same answer.
+    pub offsets: Range<u64>,
+}
+
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Symbol {
     pub function: Option<Arc<str>>,
     pub file: Option<Arc<str>>,
@@ -63,23 +74,52 @@ pub fn serve() -> Result<()> {
     let mut files = HashMap::new();
     for line in io::stdin().lines() {
         let question: Question = serde_json::from_str(&line?)?;
-        let file =
-            files.entry(question.path.clone()).or_insert_with_key(|path| File::open(path).ok());
-        let symbols = file.as_ref().and_then(|file| answer(&symbolizer, file, &question));
-        writeln!(io::stdout(), "{}", serde_json::to_string(&symbols.unwrap_or_default())?)?;
+        let file = files.entry(question.path.clone()).or_insert_with_key(|path| Known::open(path));
+        let answer = file.as_ref().and_then(|file| file.answer(&symbolizer, &question));
+        writeln!(io::stdout(), "{}", serde_json::to_string(&answer.unwrap_or_default())?)?;
     }
     Ok(())
 }
 
-fn answer(symbolizer: &Symbolizer, file: &File, question: &Question) -> Option<Vec<Symbol>> {
-    let look_up = |debug_syms| {
-        let source = Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) });
-        symbolizer.symbolize_single(&source, Input::FileOffset(question.offset)).ok()
-    };
-    let with_debug_information = || as_its_owner(file, || look_up(true));
-    let found = question.with_debug_information.then(with_debug_information).flatten();
-    let Symbolized::Sym(symbol) = found.or_else(|| look_up(false))? else { return None };
+struct Known {
+    file: File,
+    has_debug_information: bool,
+    index: OnceCell<Option<SymbolIndex>>,
+}
 
+impl Known {
+    fn open(path: &Path) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        let has_debug_information = Elf::open(&file).ok()?.has_debug_information();
+        Some(Self { file, has_debug_information, index: OnceCell::new() })
+    }
+
+    fn answer(&self, symbolizer: &Symbolizer, question: &Question) -> Option<Answer> {
+        let Self { file, has_debug_information, index } = self;
+        if *has_debug_information
+            && question.with_debug_information
+            && let Some(symbols) = as_its_owner(file, || lines(symbolizer, file, question.offset))
+        {
+            return Some(Answer { symbols, offsets: 0..0 });
+        }
+        // blazesym would map the table and its names, which in libtorch_cpu take 90 MB.
+        let elf = Elf::open(file).ok()?;
+        let address = elf.address_of(question.offset)?;
+        let index = index.get_or_init(|| SymbolIndex::new(&elf).ok()).as_ref()?;
+        let (name, Range { start, end }) = index.at(file, address)?;
+        let function = (!name.is_empty()).then(|| demangle(&name));
+        Some(Answer {
+            symbols: vec![Symbol { function, file: None, line: None }],
+            offsets: question.offset.saturating_sub(address - start)
+                ..question.offset.saturating_add(end - address),
+        })
+    }
+}
+
+fn lines(symbolizer: &Symbolizer, file: &File, offset: u64) -> Option<Vec<Symbol>> {
+    let source = Source::Elf(source::Elf::new(path_of(file)));
+    let found = symbolizer.symbolize_single(&source, Input::FileOffset(offset)).ok()?;
+    let Symbolized::Sym(symbol) = found else { return Some(Vec::new()) };
     let describe = |name: &str, code: Option<&CodeInfo<'_>>| Symbol {
         function: (!name.is_empty()).then(|| shorten(name)),
         file: code.map(|code| shorten(&code.to_path().to_string_lossy())),
@@ -102,11 +142,4 @@ fn as_its_owner<T>(file: &File, work: impl FnOnce() -> Option<T>) -> Option<T> {
     setfsuid(before.1);
     setfsgid(before.0);
     set_pdeathsig(Signal::SIGKILL).ok().and(result)
-}
-
-pub fn shorten(text: &str) -> Arc<str> {
-    match text.char_indices().nth(MAX_NAME_CHARS) {
-        Some((end, _)) => format!("{}…", &text[..end]).into(),
-        None => text.into(),
-    }
 }

@@ -2,6 +2,7 @@
 //! brings it down.
 
 use std::{
+    collections::BTreeMap,
     io::{self, BufRead as _, BufReader, Write as _},
     os::{
         fd::OwnedFd,
@@ -14,7 +15,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::symbol_server::{OPTION, Question, Symbol};
+use super::symbol_server::{Answer, OPTION, Question, Symbol};
 use crate::binary::{Library, LibraryId};
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -22,8 +23,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Symbols {
     server: Option<Server>,
-    /// Kept open, so that their paths stay theirs. With each, how often it has ended a server.
-    asked: HashMap<LibraryId, (Arc<Library>, u8)>,
+    asked: HashMap<LibraryId, Asked>,
+}
+
+struct Asked {
+    /// Kept open, so that its path stays its own.
+    library: Arc<Library>,
+    /// How often it has ended a server.
+    failures: u8,
+    /// By their first offsets. Samples land on ever new instructions of the same functions.
+    functions: BTreeMap<u64, Answer>,
 }
 
 struct Server {
@@ -34,20 +43,32 @@ struct Server {
 impl Symbols {
     /// Tries with debug information, then with the symbol table alone, and then no more.
     pub fn look_up(&mut self, library: &Arc<Library>, offset: u64) -> Vec<Symbol> {
-        let (library, failures) =
-            self.asked.entry(library.id).or_insert_with(|| (library.clone(), 0));
+        let Asked { library, failures, functions } =
+            self.asked.entry(library.id).or_insert_with(|| Asked {
+                library: library.clone(),
+                failures: 0,
+                functions: BTreeMap::new(),
+            });
+        if let Some((_, known)) = functions.range(..=offset).next_back()
+            && known.offsets.contains(&offset)
+        {
+            return known.symbols.clone();
+        }
         // A file that is rewritten in place would give the names of other code.
         while *failures < 2 && library.is_unchanged() {
             let question =
                 Question { path: library.path(), offset, with_debug_information: *failures == 0 };
             let answer =
                 self.server.take().map_or_else(Server::start, Ok).and_then(|mut server| {
-                    let symbols = server.ask(&question)?;
+                    let answer = server.ask(&question)?;
                     self.server = Some(server);
-                    Ok(symbols)
+                    Ok(answer)
                 });
             match answer {
-                Ok(symbols) => return symbols,
+                Ok(answer) if answer.offsets.is_empty() => return answer.symbols,
+                Ok(answer) => {
+                    return functions.entry(answer.offsets.start).or_insert(answer).symbols.clone();
+                }
                 Err(error) => log::debug!("the symbol server failed on {:?}: {error}", library.id),
             }
             *failures += 1;
@@ -72,7 +93,7 @@ impl Server {
         Ok(Self { child, socket: BufReader::new(socket) })
     }
 
-    fn ask(&mut self, question: &Question) -> io::Result<Vec<Symbol>> {
+    fn ask(&mut self, question: &Question) -> io::Result<Answer> {
         let mut line = serde_json::to_string(question)? + "\n";
         self.socket.get_mut().write_all(line.as_bytes())?;
         line.clear();

@@ -3,7 +3,7 @@
 //! All registers are tracked, not only the frame pointer: signal frames and hand-written kernels
 //! need them.
 
-use std::{collections::BTreeSet, ops::Range, rc::Rc};
+use std::{ops::Range, rc::Rc};
 
 use gimli::{EndianSlice, Evaluation, EvaluationResult, LittleEndian, Location, Value};
 
@@ -34,7 +34,7 @@ pub trait Code {
     fn contains(&self, address: u64) -> bool;
     fn rule(&mut self, address: u64) -> Option<Rc<Rule>>;
     /// The call that the instruction before `address` may be.
-    fn call_before(&self, address: u64) -> Option<Callee>;
+    fn call_before(&mut self, address: u64) -> Option<Callee>;
 }
 
 #[derive(Clone, Debug)]
@@ -110,25 +110,29 @@ fn guess_callers(
 ) -> Option<Vec<NativeFrame>> {
     let is_compact =
         |frame: &NativeFrame| frame.stack.end.wrapping_sub(frame.stack.start) <= USUAL_FRAME_BYTES;
-    let calls = stuck.guesses(stack).filter(|guess| code.call_before(guess.address).is_some());
-    let guesses = calls.flat_map(|guess| {
-        guess.frame_pointers(stack).map(move |frame_pointer| {
-            let mut guess = guess;
-            guess.registers[FRAME_POINTER] = frame_pointer;
-            guess
-        })
-    });
-    let mut longest = Vec::new();
-    for guess in guesses.take(MAX_GUESSES).collect::<Vec<_>>() {
-        let (Unwound { frames, reaches_root: true }, _) = follow(guess, stack, code) else {
+    let (mut longest, mut tries) = (Vec::new(), 0);
+    for (address, stack_pointer) in stuck.guesses(stack) {
+        if code.call_before(address).is_none() {
             continue;
-        };
-        if frames.iter().all(is_compact) {
-            return Some(frames);
         }
-        // A stale frame pointer also leads to the root, but in a leap over the real frames.
-        if frames.len() > longest.len() {
-            longest = frames;
+        let mut guess = Cursor { address, is_return: true, ..stuck };
+        guess.registers[STACK_POINTER] = stack_pointer;
+        for frame_pointer in guess.frame_pointers(stack) {
+            guess.registers[FRAME_POINTER] = frame_pointer;
+            tries += 1;
+            let (Unwound { frames, reaches_root: true }, _) = follow(guess, stack, code) else {
+                continue;
+            };
+            if frames.iter().all(is_compact) {
+                return Some(frames);
+            }
+            // A stale frame pointer also leads to the root, but in a leap over the real frames.
+            if frames.len() > longest.len() {
+                longest = frames;
+            }
+        }
+        if tries >= MAX_GUESSES {
+            break;
         }
     }
     Some(longest).filter(|frames| !frames.is_empty())
@@ -250,35 +254,35 @@ impl Cursor {
         }
     }
 
-    /// On x86-64 a return address lies just below its frame, so any word above may be one. On
-    /// aarch64 only the link register can be tried.
-    fn guesses(self, stack: &NativeStack) -> impl Iterator<Item = Self> {
-        let at = move |address: u64, stack_pointer| {
-            let mut guess = Self { address: address & ADDRESS_MASK, is_return: true, ..self };
-            guess.registers[STACK_POINTER] = stack_pointer;
-            guess
-        };
+    /// Return addresses, each with its caller's stack pointer. On x86-64 one lies just below its
+    /// frame, so any word above may be one. On aarch64 only the link register can be tried.
+    fn guesses(self, stack: &NativeStack) -> impl Iterator<Item = (u64, u64)> {
         let bottom = self.registers[STACK_POINTER];
-        let linked =
-            (!IS_X86 && !self.is_return).then(|| at(self.registers[RETURN_ADDRESS], bottom));
-        let likely = if IS_X86 { self.likely_slots(stack) } else { BTreeSet::new() };
+        let linked = (!IS_X86 && !self.is_return).then(|| (self.registers[RETURN_ADDRESS], bottom));
+        let likely = if IS_X86 { self.likely_slots(stack) } else { Vec::new() };
         let above = (bottom & !7..u64::MAX).step_by(8);
         let all = above.take_while(move |&slot| IS_X86 && stack.word(slot).is_some());
-        let slots =
-            likely.clone().into_iter().chain(all.filter(move |slot| !likely.contains(slot)));
+        let slots = likely.clone().into_iter();
+        let slots = slots.chain(all.filter(move |slot| likely.binary_search(slot).is_err()));
+        let stacked = slots.filter_map(move |slot| Some((stack.word(slot)?, slot + 8)));
         linked
             .into_iter()
-            .chain(slots.filter_map(move |slot| Some(at(stack.word(slot)?, slot + 8))))
+            .chain(stacked)
+            .map(|(address, pointer)| (address & ADDRESS_MASK, pointer))
     }
 
     /// A kernel that takes a large buffer from the stack keeps the old stack pointer at hand. The
     /// buffer is full of the return addresses of earlier calls.
-    fn likely_slots(self, stack: &NativeStack) -> BTreeSet<u64> {
+    fn likely_slots(self, stack: &NativeStack) -> Vec<u64> {
         let bottom = self.registers[STACK_POINTER];
         let near =
             |from: u64| (0..NEARBY_SLOTS).map(move |slot| (from & !7).wrapping_add(8 * slot));
         let pointers = near(bottom).filter_map(|slot| stack.word(slot)).chain(self.registers);
-        pointers.filter(|&it| it >= bottom && stack.word(it).is_some()).flat_map(near).collect()
+        let pointers = pointers.filter(|&it| it >= bottom && stack.word(it).is_some());
+        let mut slots: Vec<_> = pointers.flat_map(near).collect();
+        slots.sort();
+        slots.dedup();
+        slots
     }
 
     /// The callee may have left the frame pointer alone, or pushed it among its first registers.
