@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rig import BINARIES, Daemon, row
+from rig import BINARIES, StandInDaemon, row
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import harness  # noqa: E402
@@ -61,11 +61,6 @@ FORMATS = {
         "]}}]}",
     ),
 }
-
-
-class StandInDaemon(Daemon):
-    # The stand-in libraries lack most of PyTorch's functions.
-    tolerated = ("warning: cannot see ",)
 
 
 def measure(folders: Iterator[Path]) -> None:

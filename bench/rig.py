@@ -143,6 +143,11 @@ class Daemon:
         return sum(path.stat().st_size for path in self.output.rglob("*.seg"))
 
 
+class StandInDaemon(Daemon):
+    # The stand-in libraries lack most of PyTorch's functions.
+    tolerated = ("warning: cannot see ",)
+
+
 def evict_symbol_tables() -> None:
     """Drops from the page cache what no process maps, as on a node that has never been traced."""
     torch = importlib.util.find_spec("torch")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from probes import EmptyProbes, trapping
-from rig import BINARIES, Daemon, Tracer, interval, row, stream
+from rig import BINARIES, Daemon, StandInDaemon, Tracer, interval, row, stream
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import harness  # noqa: E402
@@ -25,12 +25,12 @@ def handlers(folders: Iterator[Path]) -> None:
     with contextlib.closing(harness.Rig(folder)) as rig:
         job = rig.start(harness.build_puppet(folder))
         job.ask()
-        daemon = Daemon(job.pid, next(folders))
+        daemon = StandInDaemon(job.pid, next(folders))
         probes = (job.pid, *trapping(job.pid, "libtorch_cpu.so"))
         daemon.stop()
         arms: dict[str, Callable[[], Tracer]] = {
             "empty": lambda: EmptyProbes(*probes),
-            "systrace": lambda: Daemon(job.pid, next(folders)),
+            "systrace": lambda: StandInDaemon(job.pid, next(folders)),
         }
         order, ratios, empty_us = random.Random(1), [], []
         for _ in range(ROUNDS):
@@ -62,7 +62,7 @@ def record(program: Path, folder: Path, seconds: int) -> tuple[float, float]:
 
 
 def count_events(folder: Path) -> int:
-    export = [BINARIES / "systrace", "export", folder, "--format=jsonl", "--output=-"]
+    export = [f"{BINARIES}/systrace", "export", str(folder), "--format=jsonl", "--output=-"]
     with subprocess.Popen(export, stdout=subprocess.PIPE) as lines:
         return int(subprocess.check_output(["wc", "--lines"], stdin=lines.stdout))
 

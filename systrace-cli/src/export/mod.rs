@@ -13,13 +13,13 @@ mod time_profile;
 mod torch_memory;
 
 use std::{
-    collections::HashMap,
     hash::Hash,
     io::{BufWriter, Write as _},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result, ensure};
+use foldhash::HashMap;
 use systrace_timeline::Recording;
 
 use self::sys_trace::SysTraceOptions;

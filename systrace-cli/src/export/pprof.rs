@@ -1,11 +1,9 @@
 //! `--format pprof`: gzipped `perftools.profiles.Profile`.
 
-use std::{
-    collections::HashMap,
-    io::{self, Write},
-};
+use std::io::{self, Write};
 
 use flate2::{Compression, write::GzEncoder};
+use foldhash::HashMap;
 use prost::Message;
 use systrace_timeline::Language;
 
@@ -106,7 +104,7 @@ struct Function {
 }
 
 pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
-    let (mut strings, mut string_table) = (HashMap::new(), Vec::new());
+    let (mut strings, mut string_table) = (HashMap::default(), Vec::new());
     let mut string = |text: &str| {
         number(&mut strings, text.to_owned(), |_| string_table.push(text.to_owned())) - 1
     };
@@ -125,7 +123,7 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
         ..Pprof::default()
     };
 
-    let (mut functions, mut mappings) = (HashMap::new(), HashMap::new());
+    let (mut functions, mut mappings) = (HashMap::default(), HashMap::default());
     for (id, frame) in (1..).zip(&profile.frames) {
         let name = match (&frame.function, frame.lang) {
             (Some(function), Language::Python) => string(function),

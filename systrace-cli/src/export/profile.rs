@@ -1,7 +1,8 @@
 //! Figures added up by stack, for the profile formats.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use systrace_timeline::{
     Frame,
     proto::{Process, process::Part},

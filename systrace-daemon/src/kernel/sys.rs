@@ -55,10 +55,7 @@ pub fn watch(
     address: u64,
     inherit: bool,
 ) -> io::Result<OwnedFd> {
-    // SAFETY: as in `zeroed_attributes`.
-    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    attributes.type_ = PERF_TYPE_BREAKPOINT as u32;
+    let mut attributes = event_attributes(PERF_TYPE_BREAKPOINT as u32);
     attributes.bp_type = HW_BREAKPOINT_W;
     attributes.__bindgen_anon_1.sample_period = 1;
     attributes.__bindgen_anon_3.bp_addr = address;
@@ -75,10 +72,8 @@ pub fn watch(
 /// Runs `program` whenever process `pid` reaches `trap` in `file`. aya cannot give the kernel a
 /// semaphore to raise.
 pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io::Result<OwnedFd> {
-    // SAFETY: as in `zeroed_attributes`.
-    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    attributes.type_ = fs::read_to_string(UPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
+    let kind = fs::read_to_string(UPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
+    let mut attributes = event_attributes(kind);
     attributes.config = trap.semaphore << UPROBE_SEMAPHORE_SHIFT | u64::from(trap.is_at_return);
     attributes.__bindgen_anon_3.uprobe_path = file.as_ptr() as u64;
     attributes.__bindgen_anon_4.probe_offset = trap.offset;
@@ -94,13 +89,17 @@ pub fn open_counter(
     tid: u32,
     leader: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
-    // SAFETY: as in `zeroed_attributes`.
-    let mut attributes: perf_event_attr = unsafe { mem::zeroed() };
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    (attributes.type_, attributes.config) = (kind, event);
+    let mut attributes = event_attributes(kind);
+    attributes.config = event;
     attributes.read_format = PERF_FORMAT_TIMES_AND_GROUP;
     // SAFETY: they hold no pointer.
     unsafe { perf_event_open(attributes, tid, leader) }
+}
+
+fn event_attributes(kind: u32) -> perf_event_attr {
+    // SAFETY: as in `zeroed_attributes`.
+    let zeroed = unsafe { mem::zeroed() };
+    perf_event_attr { size: size_of::<perf_event_attr>() as u32, type_: kind, ..zeroed }
 }
 
 /// # Safety

@@ -8,6 +8,7 @@ use std::{
 
 use procfs::ProcError;
 use rustix::fs::OFlags;
+use systrace_timeline::words;
 
 use super::Target;
 use crate::binary::{Elf, Libraries, Library};
@@ -68,7 +69,7 @@ impl Mapping {
     }
 
     pub fn file_name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+        words::file_name(&self.path)
     }
 
     /// The address of the byte at `offset` in the file, if it is mapped here.

@@ -1,5 +1,7 @@
 //! What to call a process. Its arguments may hold secrets, so only one word of them is kept.
 
+use systrace_timeline::words::file_name;
+
 use super::Target;
 
 const MAX_COMMAND_BYTES: u64 = 4096;
@@ -33,7 +35,7 @@ impl Title {
             words = title.split(' ').collect();
         }
         let name =
-            base_name(script(&words).unwrap_or(words[0])).chars().take(MAX_NAME_CHARS).collect();
+            file_name(script(&words).unwrap_or(words[0])).chars().take(MAX_NAME_CHARS).collect();
         Self {
             name,
             thread_name: thread_name.into(),
@@ -45,7 +47,7 @@ impl Title {
 /// The script or module that a Python command line runs.
 fn script<'a>(words: &[&'a str]) -> Option<&'a str> {
     let mut words = words.iter().copied();
-    words.next().filter(|program| base_name(program).starts_with("python"))?;
+    words.next().filter(|program| file_name(program).starts_with("python"))?;
     loop {
         match words.next()? {
             "-m" => return words.next(),
@@ -57,10 +59,6 @@ fn script<'a>(words: &[&'a str]) -> Option<&'a str> {
             script => return Some(script),
         }
     }
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 #[cfg(test)]

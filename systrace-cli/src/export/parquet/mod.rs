@@ -4,7 +4,7 @@ mod rows;
 mod table;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::{BTreeMap, BTreeSet},
     fs, io,
     path::Path,
 };
@@ -133,11 +133,15 @@ impl Sink for Exporter<'_> {
         let path_of = |table: &str| {
             self.folder.join(format!("{table}/job={job}/rank={rank}/{recording}.parquet"))
         };
-        let tables = match self.open.entry(partition.clone()) {
-            Entry::Occupied(tables) => tables.into_mut(),
-            Entry::Vacant(tables) => tables.insert(Tables::create(path_of)?),
+        let (tables, stacks) = match (self.open.get_mut(partition), self.stacks.get_mut(partition))
+        {
+            (Some(tables), Some(stacks)) => (tables, stacks),
+            _ => (
+                self.open.entry(partition.clone()).or_insert(Tables::create(path_of)?),
+                self.stacks.entry(partition.clone()).or_default(),
+            ),
         };
-        tables.add(place, event, self.stacks.entry(partition.clone()).or_default())
+        tables.add(place, event, stacks)
     }
 
     fn numbers_collectives(&self) -> bool {

@@ -203,5 +203,5 @@ fn args(event: &Event) -> Cell<'static> {
 fn json(event: &Event, is_wanted: impl Fn(&Value) -> bool) -> Cell<'static> {
     let wanted = event.args.iter().filter(|(_, value)| is_wanted(value));
     let object = std::collections::BTreeMap::from_iter(wanted.map(|(key, value)| (key, value)));
-    serde_json::to_string(&object).ok().filter(|_| !object.is_empty()).into()
+    (!object.is_empty()).then(|| serde_json::to_string(&object).ok()).flatten().into()
 }

@@ -80,8 +80,12 @@ impl Table {
             Sort::Text => format!("optional binary {name} (STRING);"),
         };
         let schema = format!("message row {{ {} }}", String::from_iter(columns.iter().map(field)));
-        let properties =
+        let mut properties =
             WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+        // Times never repeat, so a dictionary of them only costs.
+        for time in ["start_ns", "end_ns"] {
+            properties = properties.set_column_dictionary_enabled(time.into(), false);
+        }
         let schema = Arc::new(parse_message_type(&schema)?);
         Ok(Self {
             writer: SerializedFileWriter::new(
@@ -117,18 +121,23 @@ impl Table {
     fn flush(&mut self) -> Result<(), ParquetError> {
         let mut group = self.writer.next_row_group()?;
         for column in &mut self.columns {
-            let Column { is_present, integers, reals, flags, texts } = std::mem::take(column);
-            let (Some(mut writer), levels) = (group.next_column()?, Some(&*is_present)) else {
+            let Column { is_present, integers, reals, flags, texts } = column;
+            let (Some(mut writer), levels) = (group.next_column()?, Some(&is_present[..])) else {
                 break;
             };
             match writer.untyped() {
-                ColumnWriter::Int64ColumnWriter(it) => it.write_batch(&integers, levels, None),
-                ColumnWriter::DoubleColumnWriter(it) => it.write_batch(&reals, levels, None),
-                ColumnWriter::BoolColumnWriter(it) => it.write_batch(&flags, levels, None),
-                ColumnWriter::ByteArrayColumnWriter(it) => it.write_batch(&texts, levels, None),
+                ColumnWriter::Int64ColumnWriter(it) => it.write_batch(integers, levels, None),
+                ColumnWriter::DoubleColumnWriter(it) => it.write_batch(reals, levels, None),
+                ColumnWriter::BoolColumnWriter(it) => it.write_batch(flags, levels, None),
+                ColumnWriter::ByteArrayColumnWriter(it) => it.write_batch(texts, levels, None),
                 _ => Ok(0),
             }?;
             writer.close()?;
+            is_present.clear();
+            integers.clear();
+            reals.clear();
+            flags.clear();
+            texts.clear();
         }
         group.close().map(drop)
     }

@@ -1,7 +1,6 @@
 //! What a sequence of packets has spelled out once, and then refers to by number.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use systrace_timeline::{Frame, Language, Stack};
 
 use super::schema::{self, Callstack, InternedData, InternedName, Mapping};

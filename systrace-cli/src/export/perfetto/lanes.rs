@@ -35,7 +35,8 @@ impl Lanes {
             self.0.len() - 1
         });
         let lane = &mut self.0[index];
-        lane.spans.insert(lane.spans.partition_point(|other| other.end <= span.end), span);
+        let later = lane.spans.iter().rev().take_while(|other| other.end > span.end).count();
+        lane.spans.insert(lane.spans.len() - later, span);
         if lane.spans.len() > REMEMBERED {
             lane.horizon_ns = lane.spans.pop_front().map_or(0, |oldest| oldest.end);
         }

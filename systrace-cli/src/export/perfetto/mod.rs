@@ -7,13 +7,12 @@ mod schema;
 mod tracks;
 
 use std::{
-    collections::HashMap,
     hash::BuildHasher as _,
     io::{self, Write},
     ops::Range,
 };
 
-use foldhash::quality::FixedState;
+use foldhash::{HashMap, quality::FixedState};
 use systrace_timeline::{
     End, Event, Imported, Job, Kind, Role, Stack, Value, arg,
     heap::{Grouping, Pool},
@@ -54,8 +53,8 @@ impl<'a, W: Write> Perfetto<'a, W> {
             packets: Packets::new(output)?,
             tracks: Tracks::default(),
             heaps: Heaps::new(filter, Grouping::Lines),
-            counted_ns: HashMap::new(),
-            categories: HashMap::new(),
+            counted_ns: HashMap::default(),
+            categories: HashMap::default(),
             last_unix_ns,
         })
     }

@@ -28,16 +28,19 @@ pub struct Packets<W> {
     output: W,
     buffer: Vec<u8>,
     interned: Interned,
+    /// What the next packet interns.
+    new: InternedData,
     last_uuid: u64,
 }
 
 impl<W: Write> Packets<W> {
     /// Starts a trace whose times are Unix nanoseconds.
     pub fn new(output: W) -> io::Result<Self> {
-        let mut packets =
-            Self { output, buffer: Vec::new(), interned: Interned::default(), last_uuid: 0 };
+        let (buffer, interned, new) = Default::default();
+        let mut packets = Self { output, buffer, interned, new, last_uuid: 0 };
         let clocks = vec![Clock { clock_id: CLOCK_REALTIME, timestamp: 0 }];
-        let clock_snapshot = Some(ClockSnapshot { clocks, primary_trace_clock: CLOCK_REALTIME });
+        let clock_snapshot =
+            Some(ClockSnapshot { clocks, primary_trace_clock: CLOCK_REALTIME }.into());
         packets.write(TracePacket { clock_snapshot, ..TracePacket::default() })?;
         packets.clear_names()?;
         Ok(packets)
@@ -46,7 +49,7 @@ impl<W: Write> Packets<W> {
     /// Returns the uuid that it gives the track.
     pub fn track(&mut self, descriptor: TrackDescriptor) -> io::Result<u64> {
         self.last_uuid += 1;
-        let track_descriptor = Some(TrackDescriptor { uuid: self.last_uuid, ..descriptor });
+        let track_descriptor = Some(TrackDescriptor { uuid: self.last_uuid, ..descriptor }.into());
         self.write(TracePacket { track_descriptor, ..TracePacket::default() })?;
         Ok(self.last_uuid)
     }
@@ -57,25 +60,24 @@ impl<W: Write> Packets<W> {
         mut event: TrackEvent,
         label: Option<Label<'_>>,
     ) -> io::Result<()> {
-        let mut new = self.make_room()?;
+        let mut interned_data = None;
         if let Some(Label { name, category, mut annotations, stacks }) = label {
-            let interned = &mut self.interned;
+            self.make_room()?;
+            let Self { interned, new, .. } = self;
             event.name_iid = Some(interned.names.intern(name, &mut new.event_names));
             event.category_iid =
                 Some(interned.categories.intern(category, &mut new.event_categories));
-            annotations.extend(stacks.into_iter().map(|(name, stack)| {
-                (name, AnnotationValue::InternedString(interned.stack_text(stack, &mut new)))
-            }));
+            for (name, stack) in stacks {
+                let text = interned.stack_text(stack, new);
+                annotations.push((name, AnnotationValue::InternedString(text)));
+            }
             for (name, value) in annotations {
                 let name_iid = interned.annotations.intern(name, &mut new.debug_annotation_names);
                 event.debug_annotations.push(DebugAnnotation { name_iid, value: Some(value) });
             }
+            interned_data = self.take_new();
         }
-        self.write_with(
-            time_ns,
-            new,
-            TracePacket { track_event: Some(event), ..TracePacket::default() },
-        )
+        self.write(TracePacket { track_event: Some(event), interned_data, ..timed(time_ns) })
     }
 
     pub fn sample(
@@ -84,32 +86,19 @@ impl<W: Write> Packets<W> {
         (pid, tid): (u32, u32),
         stack: &Stack,
     ) -> io::Result<()> {
-        let mut new = self.make_room()?;
-        let callstack_iid = self.interned.callstack(stack, &mut new);
+        self.make_room()?;
+        let callstack_iid = self.interned.callstack(stack, &mut self.new);
         let perf_sample = Some(PerfSample { pid, tid, callstack_iid });
-        self.write_with(time_ns, new, TracePacket { perf_sample, ..TracePacket::default() })
+        let interned_data = self.take_new();
+        self.write(TracePacket { perf_sample, interned_data, ..timed(time_ns) })
     }
 
-    /// Returns a place for what the next packet interns.
-    fn make_room(&mut self) -> io::Result<InternedData> {
-        if self.interned.is_full() {
-            self.clear_names()?;
-        }
-        Ok(InternedData::default())
+    fn make_room(&mut self) -> io::Result<()> {
+        if self.interned.is_full() { self.clear_names() } else { Ok(()) }
     }
 
-    fn write_with(
-        &mut self,
-        time_ns: u64,
-        new: InternedData,
-        packet: TracePacket,
-    ) -> io::Result<()> {
-        self.write(TracePacket {
-            timestamp: Some(time_ns),
-            interned_data: (new.encoded_len() > 0).then_some(new),
-            sequence_flags: SEQ_NEEDS_INCREMENTAL_STATE,
-            ..packet
-        })
+    fn take_new(&mut self) -> Option<Box<InternedData>> {
+        (self.new.encoded_len() > 0).then(|| std::mem::take(&mut self.new).into())
     }
 
     fn clear_names(&mut self) -> io::Result<()> {
@@ -126,5 +115,13 @@ impl<W: Write> Packets<W> {
         self.buffer.clear();
         prost::encoding::message::encode(TRACE_PACKET_FIELD, &packet, &mut self.buffer);
         self.output.write_all(&self.buffer)
+    }
+}
+
+fn timed(time_ns: u64) -> TracePacket {
+    TracePacket {
+        timestamp: Some(time_ns),
+        sequence_flags: SEQ_NEEDS_INCREMENTAL_STATE,
+        ..TracePacket::default()
     }
 }

@@ -11,24 +11,25 @@ pub const SLICE_END: u32 = 2;
 pub const INSTANT: u32 = 3;
 pub const COUNTER: u32 = 4;
 
+/// What few packets have is boxed, as each is moved several times.
 #[derive(Message)]
 pub struct TracePacket {
-    #[prost(message, optional, tag = "6")]
-    pub clock_snapshot: Option<ClockSnapshot>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub clock_snapshot: Option<Box<ClockSnapshot>>,
     #[prost(uint64, optional, tag = "8")]
     pub timestamp: Option<u64>,
     #[prost(uint32, tag = "10")]
     pub trusted_packet_sequence_id: u32,
     #[prost(message, optional, tag = "11")]
     pub track_event: Option<TrackEvent>,
-    #[prost(message, optional, tag = "12")]
-    pub interned_data: Option<InternedData>,
+    #[prost(message, optional, boxed, tag = "12")]
+    pub interned_data: Option<Box<InternedData>>,
     #[prost(uint32, tag = "13")]
     pub sequence_flags: u32,
     #[prost(message, optional, tag = "59")]
     pub trace_packet_defaults: Option<TracePacketDefaults>,
-    #[prost(message, optional, tag = "60")]
-    pub track_descriptor: Option<TrackDescriptor>,
+    #[prost(message, optional, boxed, tag = "60")]
+    pub track_descriptor: Option<Box<TrackDescriptor>>,
     #[prost(message, optional, tag = "66")]
     pub perf_sample: Option<PerfSample>,
 }

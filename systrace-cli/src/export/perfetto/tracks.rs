@@ -1,12 +1,12 @@
 //! The tree of tracks: a group for each process, and in it a few rows for each thread.
 
 use std::{
-    collections::{HashMap, HashSet},
     io::{self, Write},
     ops::Range,
     sync::Arc,
 };
 
+use foldhash::{HashMap, HashSet};
 use systrace_timeline::{
     Job,
     proto::{Process, process::Part},
