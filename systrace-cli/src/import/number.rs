@@ -17,6 +17,10 @@ pub struct Lenient(pub Option<u64>);
 
 /// A decimal number times ten to the power of `scale`, to the nearest whole one.
 pub fn scaled(text: &str, scale: i32) -> Option<u64> {
+    // Most are plain, and what follows is several times slower.
+    if let (0, Some(b'0'..=b'9'), Ok(plain)) = (scale, text.bytes().next(), text.parse()) {
+        return Some(plain);
+    }
     let text = text.trim();
     let (digits, exponent) = match text.split_once(['e', 'E']) {
         Some((digits, exponent)) => (digits, exponent.parse::<i16>().ok()?),
