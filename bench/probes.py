@@ -15,6 +15,9 @@ from rig import stream
 
 BREAKPOINT, PERF_EVENT_OPEN = {"x86_64": (0xCC, 298), "aarch64": (0xA0, 241)}[platform.machine()]
 PAGE = 4096
+# bpftrace finds tracepoints there. The mount is its own, and ends with it.
+MOUNT = 'mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing; exec "$@"'
+WITH_TRACEFS = ["unshare", "--mount", "sh", "-ec", MOUNT, "-"]
 
 
 def trapping(pid: int, name: str) -> tuple[Path, list[int]]:
@@ -70,12 +73,13 @@ class Bpftrace(EmptyProbes):
         program = f'interval:ms:100 /!@said/ {{ @said = 1; system("echo >&2"); }} {more}'
         program += f"{probes} {{ {action} }}"
         self.process = subprocess.Popen(
-            ["bpftrace", "--unsafe", "-q", "-p", str(pid), "-e", program],
+            [*WITH_TRACEFS, "bpftrace", "--unsafe", "-q", "-p", str(pid), "-e", program],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
         )
-        said = stream(self.process.stderr).readline()
+        # It complains of a limit that kernels since 5.11 do not apply.
+        said = next(line for line in stream(self.process.stderr) if "RLIMIT_MEMLOCK" not in line)
         assert said == "\n", f"bpftrace said: {said}"
         super().__init__(pid, library, [place for place in places if place not in entries])
 
