@@ -9,7 +9,7 @@ from pathlib import Path
 
 import cgroups
 import stand_ins
-from harness import build_puppet, events, report, select, wait_for
+from harness import PATIENCE_S, build_puppet, report, wait_for
 
 WINDOWS = ["api", "tensors", "gil-handover", "pthread", "io-calls", "counters"]
 DESCRIPTORS, THREADS = 1024, 500
@@ -49,7 +49,8 @@ def harass(rig, rounds, seed):
         assert job.poll() is None, f"the job ended in round {number}"
     (traced / "finish").touch()
     assert job.finish() == 0
-    assert rig.torchrun("steady.py", untraced, len(losses(traced)[0])).finish() == 0
+    steps = len(losses(traced)[0])
+    assert rig.torchrun("steady.py", untraced, steps).wait(PATIENCE_S + steps / 10) == 0
     return losses(traced), losses(untraced), attached
 
 
@@ -94,5 +95,6 @@ def soak(rig, seconds, processes, laps):
             time.sleep(max(0.5, began + seconds * lap / laps - time.monotonic()))
             readings.append(held(family))
         service.stop()
-    assert len(select(events(recording, "--steps=0:"), role="step")) >= 10 * (laps - 1)
-    return readings, report(recording)
+    found = report(recording)
+    assert found["ranks"][0]["steps"] >= 10 * (laps - 1)
+    return readings, found
