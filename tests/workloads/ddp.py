@@ -34,7 +34,8 @@ def main(folder):
     batches = iter(DataLoader(Samples(), batch_size=None, num_workers=1))
     log = (folder / f"rank{rank}.jsonl").open("w", buffering=1)
 
-    left = LAST_STEPS
+    # The step that finds the file has begun before it, and so before the attach.
+    left = 1 + LAST_STEPS
     for iteration in itertools.count():
         times = [time.time_ns()]
         batch = next(batches)
