@@ -150,7 +150,7 @@ impl fmt::Display for StatusReport {
             let left = seconds_left.map(|seconds| format!("for {seconds:.0} s more. "));
             let note = left.unwrap_or_default() + note;
             let [events, lost] = [events, lost].map(u64::to_string);
-            row([name, &json_name(state), &events, &lost, &cost, &note])?;
+            row([name, json_name(state), &events, &lost, &cost, &note])?;
         }
         Ok(())
     }

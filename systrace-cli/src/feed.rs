@@ -148,7 +148,7 @@ fn since_ns(job: &Job, filter: &Filter, sink: &dyn Sink) -> u64 {
 fn change_mark(process: &Process, change: &Change) -> Event {
     let name = format!("systrace: {} {}", change.collector, json_name(change.mode())).into();
     let mut mark = Event::new(process.id, 0, change.time_ns, name, Kind::Instant { size: None });
-    mark.set("by", &*json_name(change.author()));
+    mark.set("by", json_name(change.author()));
     mark.set("detail", &*change.detail);
     mark
 }

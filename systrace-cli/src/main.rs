@@ -241,9 +241,6 @@ fn say(level: &str, message: &str) {
 }
 
 /// The name that an enumeration of the schema has in JSON, such as `peer_wait`.
-fn json_name(value: impl serde::Serialize) -> String {
-    serde_json::to_value(value)
-        .ok()
-        .and_then(|name| Some(name.as_str()?.to_owned()))
-        .unwrap_or_default()
+fn json_name(value: impl serde::Serialize) -> &'static str {
+    serde_variant::to_variant_name(&value).unwrap_or_default()
 }

@@ -103,7 +103,7 @@ impl fmt::Display for Top {
             table.add("", |rank| match rank.standing {
                 Standing::Culprit => CULPRIT.into(),
                 Standing::Fine => String::new(),
-                other => json_name(other),
+                other => json_name(other).into(),
             });
             table.add("rank", |rank| rank.rank.map_or("-".into(), |number| number.to_string()));
             table.add("pid", |rank| rank.pid.to_string());
@@ -111,9 +111,9 @@ impl fmt::Display for Top {
             table.add_ms("mean", |rank| rank.step_ms_mean);
             table.add("|", |_| "|".into());
             for name in COLUMNS.map(json_name) {
-                let cell = |rank: &RankOverview| rank.ledger_ms.get(&name).copied();
+                let cell = |rank: &RankOverview| rank.ledger_ms.get(name).copied();
                 if job.ranks.iter().any(|rank| cell(rank).is_some()) {
-                    table.add_ms(&name, cell);
+                    table.add_ms(name, cell);
                 }
             }
             let unit = if job.ranks.iter().any(|it| it.step.is_some()) { "step" } else { "second" };

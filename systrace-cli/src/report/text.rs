@@ -157,7 +157,7 @@ fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     }
     table.add("|", |_| "|".into());
     for column in columns(ranks) {
-        table.add_ms(&json_name(column), |rank| rank.ledger_ms.get(&column).copied());
+        table.add_ms(json_name(column), |rank| rank.ledger_ms.get(&column).copied());
     }
     write!(out, "{table}")
 }
@@ -176,8 +176,7 @@ fn changes(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     table.add("mean", |rank| change(rank, &|it| it.step_ms_mean));
     table.add("|", |_| "|".into());
     for column in columns(ranks) {
-        table
-            .add(&json_name(column), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
+        table.add(json_name(column), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
     }
     write!(out, "\nThe change\n{table}")
 }

@@ -1,6 +1,13 @@
 //! Writing one Parquet file, a row at a time.
 
-use std::{borrow::Cow, fs::File, io, path::Path, sync::Arc};
+use std::{
+    borrow::Cow,
+    fs::File,
+    io, mem,
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+    thread::{self, JoinHandle},
+};
 
 use parquet::{
     basic::{Compression, ZstdLevel},
@@ -38,11 +45,16 @@ struct Column {
     integers: Vec<i64>,
     reals: Vec<f64>,
     flags: Vec<bool>,
-    texts: Vec<ByteArray>,
+    /// End to end, and the length of each.
+    texts: (String, Vec<usize>),
 }
 
+type Writer = Mutex<SerializedFileWriter<File>>;
+
 pub struct Table {
-    writer: SerializedFileWriter<File>,
+    writer: Arc<Writer>,
+    /// A full group is encoded and compressed while the next is gathered.
+    writing: Option<JoinHandle<Result<(), ParquetError>>>,
     columns: Vec<Column>,
 }
 
@@ -87,12 +99,11 @@ impl Table {
             properties = properties.set_column_dictionary_enabled(time.into(), false);
         }
         let schema = Arc::new(parse_message_type(&schema)?);
+        let writer =
+            SerializedFileWriter::new(File::create(path)?, schema, properties.build().into())?;
         Ok(Self {
-            writer: SerializedFileWriter::new(
-                File::create(path)?,
-                schema,
-                properties.build().into(),
-            )?,
+            writer: Arc::new(writer.into()),
+            writing: None,
             columns: columns.iter().map(|_| Column::default()).collect(),
         })
     }
@@ -105,40 +116,60 @@ impl Table {
                 Cell::Integer(number) => column.integers.push(number),
                 Cell::Real(number) => column.reals.push(number),
                 Cell::Flag(flag) => column.flags.push(flag),
-                Cell::Text(text) => column.texts.push(text.into_owned().into_bytes().into()),
+                Cell::Text(text) => {
+                    column.texts.0.push_str(&text);
+                    column.texts.1.push(text.len());
+                }
             }
         }
-        if self.columns[0].is_present.len() < ROWS_PER_GROUP { Ok(()) } else { Ok(self.flush()?) }
+        if self.columns[0].is_present.len() == ROWS_PER_GROUP {
+            self.wait()?;
+            let (writer, full) =
+                (self.writer.clone(), self.columns.iter_mut().map(mem::take).collect());
+            self.writing = Some(thread::Builder::new().spawn(move || write_group(&writer, full))?);
+        }
+        Ok(())
     }
 
     pub fn close(mut self) -> io::Result<()> {
+        self.wait()?;
         if !self.columns[0].is_present.is_empty() {
-            self.flush()?;
+            write_group(&self.writer, self.columns)?;
         }
-        Ok(self.writer.close().map(drop)?)
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner).finish()?;
+        Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), ParquetError> {
-        let mut group = self.writer.next_row_group()?;
-        for column in &mut self.columns {
-            let Column { is_present, integers, reals, flags, texts } = column;
-            let (Some(mut writer), levels) = (group.next_column()?, Some(&is_present[..])) else {
-                break;
-            };
-            match writer.untyped() {
-                ColumnWriter::Int64ColumnWriter(it) => it.write_batch(integers, levels, None),
-                ColumnWriter::DoubleColumnWriter(it) => it.write_batch(reals, levels, None),
-                ColumnWriter::BoolColumnWriter(it) => it.write_batch(flags, levels, None),
-                ColumnWriter::ByteArrayColumnWriter(it) => it.write_batch(texts, levels, None),
-                _ => Ok(0),
-            }?;
-            writer.close()?;
-            is_present.clear();
-            integers.clear();
-            reals.clear();
-            flags.clear();
-            texts.clear();
-        }
-        group.close().map(drop)
+    fn wait(&mut self) -> Result<(), ParquetError> {
+        let Some(writing) = self.writing.take() else { return Ok(()) };
+        writing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
+}
+
+fn write_group(writer: &Writer, columns: Vec<Column>) -> Result<(), ParquetError> {
+    let mut writer = writer.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut group = writer.next_row_group()?;
+    for Column { is_present, integers, reals, flags, texts } in columns {
+        let (Some(mut writer), levels) = (group.next_column()?, Some(&is_present[..])) else {
+            break;
+        };
+        match writer.untyped() {
+            ColumnWriter::Int64ColumnWriter(it) => it.write_batch(&integers, levels, None),
+            ColumnWriter::DoubleColumnWriter(it) => it.write_batch(&reals, levels, None),
+            ColumnWriter::BoolColumnWriter(it) => it.write_batch(&flags, levels, None),
+            ColumnWriter::ByteArrayColumnWriter(it) => it.write_batch(&split(texts), levels, None),
+            _ => Ok(0),
+        }?;
+        writer.close()?;
+    }
+    group.close().map(drop)
+}
+
+fn split((joined, lengths): (String, Vec<usize>)) -> Vec<ByteArray> {
+    let (joined, mut end) = (ByteArray::from(joined.into_bytes()), 0);
+    let next = |length| {
+        end += length;
+        joined.slice(end - length, length)
+    };
+    lengths.into_iter().map(next).collect()
 }

@@ -41,7 +41,6 @@ pub struct Perfetto<'a, W> {
     heaps: Heaps<'a>,
     /// When each pool's counter was last set.
     counted_ns: HashMap<(ProcessKey, Pool), u64>,
-    categories: HashMap<Role, std::rc::Rc<str>>,
     /// The end of the whole trace.
     last_unix_ns: u64,
 }
@@ -54,7 +53,6 @@ impl<'a, W: Write> Perfetto<'a, W> {
             tracks: Tracks::default(),
             heaps: Heaps::new(filter, Grouping::Lines),
             counted_ns: HashMap::default(),
-            categories: HashMap::default(),
             last_unix_ns,
         })
     }
@@ -164,9 +162,6 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             _ if event.tid == 0 => Row::Shared("Process"),
             _ => Row::Calls(event.tid),
         };
-        let role = event.role().map(|role| {
-            self.categories.entry(role).or_insert_with(|| json_name(role).into()).clone()
-        });
         let numbered =
             step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
         let holder = event
@@ -182,8 +177,8 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         };
 
         let category = match event.kind {
-            Kind::Span { end_ns, end, .. } => {
-                let category = role.as_deref().unwrap_or_default();
+            Kind::Span { role, end_ns, end } => {
+                let category = json_name(role);
                 // Perfetto draws an open slice to the end of the trace, which may be another job's.
                 let ends_last = job.unix_ns(job.end_ns) == self.last_unix_ns;
                 let open_until_ns = if ends_last { OPEN } else { job.end_ns.max(event.start_ns) };
@@ -227,7 +222,7 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         let daemon = Process { name: "systrace-daemon".into(), ..Process::default() };
         let annotations = vec![
             ("count", AnnotationValue::Int(loss.count.cast_signed())),
-            ("cause", AnnotationValue::String(json_name(loss.cause()))),
+            ("cause", AnnotationValue::String(json_name(loss.cause()).into())),
             ("collector", AnnotationValue::String(loss.collector.clone())),
         ];
         let label =
@@ -261,7 +256,7 @@ fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)>
     all.extend(event.estimated.then_some(("estimated", AnnotationValue::Bool(true))));
     match event.kind {
         Kind::Span { end, .. } if end != End::Returned => {
-            all.push(("end", AnnotationValue::String(json_name(end))))
+            all.push(("end", AnnotationValue::String(json_name(end).into())))
         }
         Kind::Instant { size } => all.extend(size.map(|size| ("size", integer(size)))),
         Kind::Alloc(memory) | Kind::Free(memory) => {
@@ -270,7 +265,7 @@ fn annotations(event: &Event, step: Option<u64>) -> Vec<(&str, AnnotationValue)>
             );
             all.extend(memory.size.map(|size| ("size", integer(size))));
             all.extend(memory.device.map(|device| ("device", integer(device.into()))));
-            all.push(("space", AnnotationValue::String(json_name(memory.space()))));
+            all.push(("space", AnnotationValue::String(memory.space().name().into())));
         }
         _ => {}
     }

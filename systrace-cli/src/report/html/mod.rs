@@ -60,8 +60,7 @@ fn training(report: &Report, recording: &Recording, training: &Training) -> Mark
         1 => about.host.clone(),
         count => format!("{count} nodes"),
     };
-    let status =
-        if verdict.is_undecided() { "undecided".into() } else { json_name(verdict.status()) };
+    let status = if verdict.is_undecided() { "undecided" } else { json_name(verdict.status()) };
     html! {
         header class=(status) {
             p.about {
