@@ -12,19 +12,26 @@ WARM_UP_STEPS, STEPS = 300, 600
 CROWD, CROWD_STEPS = 8, 100
 
 
-def measure(folders: Iterator[Path]) -> None:
-    with contextlib.closing(Job("transformer")) as job:
-        daemon = Daemon(job.pid, next(folders))
+def steady(ranks: int, folder: Path, *flags: str) -> None:
+    with contextlib.closing(Job("transformer", ranks)) as job:
+        daemon = Daemon(job.pid, folder, *flags)
         job.train(WARM_UP_STEPS)
         began, cpu_s, size = time.monotonic(), daemon.cpu_seconds(), daemon.recorded_bytes()
         job.train(STEPS)
         seconds, cpu_s = time.monotonic() - began, daemon.cpu_seconds() - cpu_s
         size = daemon.recorded_bytes() - size
         daemon.stop()
-    job_label = f"{RANKS} ranks at {1e3 * seconds / STEPS:.0f} ms a step"
-    row(f"CPU, {job_label}", f"{cpu_s / seconds / RANKS:.2%} of a core per rank", "0.5%")
-    row("Recording, per rank and step", f"{size / STEPS / RANKS:.0f} bytes", "1 KB")
+    label = " ".join([f"{ranks} at {1e3 * seconds / STEPS:.0f} ms a step", *flags])
+    row(f"CPU per rank, of {label}", f"{cpu_s / seconds / ranks:.2%} of a core", "0.5%")
+    row("Recording, per rank and step", f"{size / STEPS / ranks:.0f} bytes", "1 KB")
 
+
+def measure(folders: Iterator[Path]) -> None:
+    steady(1, next(folders))
+    steady(RANKS, next(folders))
+    # What is left without the two dearest collectors shows how far tuning them could go.
+    steady(RANKS, next(folders), "--disable=stacks")
+    steady(RANKS, next(folders), "--disable=stacks", "--disable=sched")
     with contextlib.closing(Job("transformer", CROWD)) as job:
         daemon = Daemon(job.pid, next(folders))
         job.train(CROWD_STEPS)

@@ -15,6 +15,8 @@ from typing import IO, Any, Protocol
 BINARIES = Path(os.environ["SYSTRACE_BIN"])
 RANKS = 2
 SAMPLE_RATE = 49
+# torch.profiler would otherwise log each start and stop amid the table.
+JOB_SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
 
 
 def row(measure: str, result: str, target: str = "") -> None:
@@ -52,7 +54,7 @@ class Job:
         launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "torch.distributed.run", *launch, "bench/job.py", size],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            env=os.environ | JOB_SETTINGS,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
