@@ -65,7 +65,8 @@ pub fn list(
     let recorded = ranks.iter().filter(|rank| recording.jobs[rank.job].import.is_none());
     let unexplained =
         recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it)));
-    if let Some((most_ms, rank)) = unexplained.max_by(|one, other| one.0.total_cmp(&other.0)) {
+    let worth_telling = unexplained.filter(|&(ms, _)| words::ms(ms) != words::ms(0.0));
+    if let Some((most_ms, rank)) = worth_telling.max_by(|one, other| one.0.total_cmp(&other.0)) {
         sentences.push(format!(
             "up to {} ms per {} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions",
             words::ms(most_ms),
