@@ -63,16 +63,9 @@ pub fn list(
         );
     }
     let recorded = ranks.iter().filter(|rank| recording.jobs[rank.job].import.is_none());
-    let unexplained =
-        recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it)));
-    let worth_telling = unexplained.filter(|&(ms, _)| words::ms(ms) != words::ms(0.0));
-    if let Some((most_ms, rank)) = worth_telling.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        sentences.push(format!(
-            "up to {} ms per {} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions",
-            words::ms(most_ms),
-            rank.ledger_per
-        ));
-    }
+    sentences.extend(unexplained(
+        recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it.ledger_per))),
+    ));
     if trainings.iter().any(|training| training.ranks.len() > MAX_DETAILED) {
         sentences
             .push("of so many ranks, only those that are printed have their devices summed".into());
@@ -89,6 +82,15 @@ pub fn list(
         sentences.push(format!("what devices do is not measured for {who}"));
     }
     sentences
+}
+
+/// Takes each rank's milliseconds, and what they are per.
+fn unexplained<'a>(ranks: impl Iterator<Item = (f64, &'a str)>) -> Option<String> {
+    let (most_ms, unit) = ranks.max_by(|one, other| one.0.total_cmp(&other.0))?;
+    let most = Some(words::ms(most_ms)).filter(|most| *most != words::ms(0.0))?;
+    Some(format!(
+        "up to {most} ms per {unit} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions"
+    ))
 }
 
 fn only_imports(job: &Job) -> Vec<String> {
@@ -306,4 +308,16 @@ fn whole_job(job: &Job) -> Vec<String> {
         sentences.push(format!("the wall clock was set by {seconds:.3} s meanwhile; times follow it as it was at the start"));
     }
     sentences
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unexplained_time_is_told_unless_it_rounds_to_none() {
+        assert_eq!(unexplained([(0.0, "step"), (0.04, "step")].into_iter()), None);
+        let sentence = unexplained([(0.04, "step"), (0.06, "second")].into_iter()).unwrap();
+        assert!(sentence.starts_with("up to 0.1 ms per second are unexplained"), "{sentence}");
+    }
 }
