@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rig import RANKS, Daemon, Job, row
+from rig import ONLY_PROBES, RANKS, Daemon, Job, row
 
 # Names are looked up, and written, when they are first seen.
 WARM_UP_STEPS, STEPS = 300, 600
@@ -31,7 +31,7 @@ def measure(folders: Iterator[Path]) -> None:
     steady(RANKS, next(folders))
     # What is left without the two dearest collectors shows how far tuning them could go.
     steady(RANKS, next(folders), "--disable=stacks")
-    steady(RANKS, next(folders), "--disable=stacks", "--disable=sched")
+    steady(RANKS, next(folders), *ONLY_PROBES)
     with contextlib.closing(Job("transformer", CROWD)) as job:
         daemon = Daemon(job.pid, next(folders))
         job.train(CROWD_STEPS)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from probes import Bpftrace, trapping
+from probes import Bpftrace, EmptyProbes, trapping
 from rig import Daemon, Job, Tracer, children, stream
 
 # What systrace's `sched` collector hooks, as far as an idle program can tell whose event it is.
@@ -56,16 +56,20 @@ def hook(library: Path) -> Callable[[Job], Tracer]:
     return lambda job: Inside(job, f"hook {library}")
 
 
-def bpftrace(folder: Path) -> Callable[[Job], Tracer]:
-    """It prints a line for each hit, at the places where the daemon has put its probes."""
-    with contextlib.closing(Job("tiny", 1)) as job:
-        daemon = Daemon(job.pid, folder)
-        library, places = trapping(children(job.pid)[0], "libtorch_cpu.so")
-        daemon.stop()
+class SameProbes:
+    """Tracers at the places where the daemon puts its probes."""
 
-    def start(job: Job) -> Tracer:
+    def __init__(self, folder: Path) -> None:
+        with contextlib.closing(Job("tiny", 1)) as job:
+            daemon = Daemon(job.pid, folder)
+            self.library, self.places = trapping(children(job.pid)[0], "libtorch_cpu.so")
+            daemon.stop()
+
+    def empty(self, job: Job) -> Tracer:
+        (rank,) = children(job.pid)
+        return EmptyProbes(rank, self.library, self.places)
+
+    def bpftrace(self, job: Job) -> Tracer:
         (rank,) = children(job.pid)
         action = 'printf("%d %llu\\n", tid, nsecs);'
-        return Bpftrace(rank, library, places, action, SCHEDULER.format(pid=rank))
-
-    return start
+        return Bpftrace(rank, self.library, self.places, action, SCHEDULER.format(pid=rank))

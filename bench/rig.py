@@ -15,6 +15,7 @@ from typing import IO, Any, Protocol
 BINARIES = Path(os.environ["SYSTRACE_BIN"])
 RANKS = 2
 SAMPLE_RATE = 49
+ONLY_PROBES = ("--disable=stacks", "--disable=sched")
 # torch.profiler would otherwise log each start and stop amid the table.
 JOB_SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import peers
-from rig import RANKS, SAMPLE_RATE, Daemon, Job, Tracer, interval, row
+from rig import ONLY_PROBES, RANKS, SAMPLE_RATE, Daemon, Job, Tracer, interval, row
 
 REFERENCE_STEP_S = 0.050
 # Sampling this much faster makes its cost stand out from the noise.
@@ -64,12 +64,15 @@ def between_twins(size: str, rounds: int, arms: Arms) -> tuple[float, Added]:
 
 def with_a_core_to_spare(rounds: int, folders: Iterator[Path]) -> None:
     """Probes cost by the step and sampling by the second, so each is magnified on its own."""
+    same_probes = peers.SameProbes(next(folders))
     tiny_s, tiny = between_twins(
         "tiny",
         rounds,
         {
             "systrace": lambda job: Daemon(job.pid, next(folders), "--disable=stacks"),
-            "bpftrace": peers.bpftrace(next(folders)),
+            "probes": lambda job: Daemon(job.pid, next(folders), *ONLY_PROBES),
+            "empty": same_probes.empty,
+            "bpftrace": same_probes.bpftrace,
             "control": peers.Nothing,
         },
     )
@@ -96,6 +99,8 @@ def with_a_core_to_spare(rounds: int, folders: Iterator[Path]) -> None:
     row(f"systrace: sampling at {SAMPLE_RATE} Hz", in_words(sampling))
     row("**systrace: the sum**", in_words(tiny["systrace"], sampling), "0.4%")
     reckoning(next(folders))
+    row("systrace without sampling or the scheduler's events", in_words(tiny["probes"]))
+    row("Empty probes at the same places", in_words(tiny["empty"]))
     row("bpftrace on the same probes, without sampling", in_words(tiny["bpftrace"]))
     row("Untraced against untraced, on those steps", in_words(tiny["control"]))
     row(f"py-spy at {SAMPLE_RATE} Hz", in_words([it * per_second for it in real["py-spy"]]))
