@@ -3,6 +3,8 @@
 use std::{borrow::Cow, ops::Range};
 
 use super::{
+    BAR,
+    spell::{FREAKS, median},
     step::{Step, has_sched},
     suspicion::{Against, Suspicion},
     table::Table,
@@ -152,6 +154,16 @@ impl Stint<'_> {
             overlaps
         });
         times
+    }
+
+    /// Steps of twice the usual length, if they are too rare to be a steady loss.
+    pub fn rare_stalls(&self) -> Vec<Range<u64>> {
+        let length = |step: &Range<u64>| (step.end - step.start) as f64;
+        let usual = median(self.times.iter().map(length)).unwrap_or_default();
+        let long: Vec<_> =
+            self.times.iter().filter(|step| length(step) > 2.0 * usual).cloned().collect();
+        let is_rare = long.len() <= FREAKS.max((BAR * self.times.len() as f64) as usize);
+        if is_rare { long } else { Vec::new() }
     }
 
     /// Those of the thread that steps, with their nanoseconds in these steps.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// So many steps can be as slow as they like: they are checkpoints, or warm-up.
-const FREAKS: usize = 2;
+pub const FREAKS: usize = 2;
 pub const MIN_STEPS: usize = 8;
 const MIN_LOSS_MS: f64 = 1.0;
 /// A spell must last this share of the steps, or this long.

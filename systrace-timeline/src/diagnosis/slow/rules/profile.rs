@@ -123,16 +123,18 @@ fn standing_out_ms(differences: &[Difference]) -> f64 {
 }
 
 impl<'a> Profile<'a> {
-    /// Leaves out the samples that fall in spans which another column owns.
+    /// Leaves out the samples that fall in spans which another column owns, and those of rare
+    /// stalls: a checkpoint's would pass for the cause of whatever small loss the other steps have.
     fn of(stints: &'a [Stint<'_>], is_blocked: Option<bool>, ms_per_step: f64) -> Self {
         let mut samples = Vec::new();
         for stint in stints {
-            let owned = stint.times_of(has_column);
+            let (owned, stalls) = (stint.times_of(has_column), stint.rare_stalls());
             let sample = |(clue, ns): (&'a Clue, u64)| match clue.sort {
                 Sort::Sample { is_blocked: it, period_ns, .. }
                     if is_blocked.is_none_or(|wanted| it == wanted) =>
                 {
-                    let count = ns.saturating_sub(clue.ns_in(&owned)).checked_div(period_ns)?;
+                    let left_out_ns = clue.ns_in(&owned).saturating_add(clue.ns_in(&stalls));
+                    let count = ns.saturating_sub(left_out_ns).checked_div(period_ns)?;
                     Some((clue.process, clue.stack.as_ref()?, count)).filter(|_| count > 0)
                 }
                 _ => None,
