@@ -24,6 +24,7 @@ def soak(folder: Path, minutes: float) -> None:
             f"{name}, in the second and last third of {minutes:g} minutes",
             f"{middle:.0f}, {last:.0f}",
         )
+    row("CPU time", f"{readings[-1][2] / 60 / minutes:.1%} of a core")
     row("Events lost meanwhile", str(found["lost_events"]))
 
 

@@ -54,17 +54,19 @@ def harass(rig, rounds, seed):
     return losses(traced), losses(untraced), attached
 
 
-def held(pids):
-    """The megabytes of heap and the descriptors of some processes."""
+def taken(pids):
+    """The megabytes of heap, the descriptors and the CPU seconds of some processes."""
     statuses = [Path(f"/proc/{pid}/status").read_text() for pid in pids]
     kilobytes = sum(int(text.partition("RssAnon:")[2].split()[0]) for text in statuses)
-    return kilobytes * 1024 / 1e6, sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
+    descriptors = sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
+    cpu_s = sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+    return kilobytes * 1024 / 1e6, descriptors, cpu_s
 
 
 def soak(rig, seconds, processes, laps):
     """A service has a job with many threads and short-lived children. Other jobs come and go.
 
-    Returns what it and that job's recorder hold after each lap, and the report on that job.
+    Returns what it and that job's recorder have taken after each lap, and the report on that job.
     """
     node, puppet = cgroups.Cgroup("pids"), build_puppet(rig.folder)
     with contextlib.ExitStack() as stack:
@@ -93,7 +95,7 @@ def soak(rig, seconds, processes, laps):
             brief.wait()
             wait_for(lambda: service.pids() == {job.pid}, "the dead to be forgotten")
             time.sleep(max(0.5, began + seconds * lap / laps - time.monotonic()))
-            readings.append(held(family))
+            readings.append(taken(family))
         service.stop()
     found = report(recording)
     assert found["ranks"][0]["steps"] >= 10 * (laps - 1)

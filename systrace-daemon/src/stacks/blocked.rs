@@ -77,6 +77,8 @@ struct Thread {
     wait: Option<Reading>,
     /// It has no Python frames, and is not the main thread.
     is_helper: bool,
+    /// Where its `PyThreadState` was last found, or zero.
+    python_state: u64,
     /// The kernel's frames when it last blocked at each place.
     kernel_stacks: HashMap<Place, KernelStack>,
 }
@@ -189,7 +191,7 @@ impl Thread {
 
         let (mut wait, mut is_borrowed) =
             (Wait { tid: state.tid, python: None, stack: Ticket::missed() }, false);
-        if let Some((mut capture, place)) = capture(tasks, target, state) {
+        if let Some((mut capture, place)) = capture(tasks, target, state, &mut self.python_state) {
             // The kernel is slow to name its frames, so a brief wait takes those of the last.
             let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
             is_borrowed = known.is_some();
@@ -226,13 +228,23 @@ fn if_still_there(tasks: &Tasks, then: &TaskState) -> Option<UserState> {
 }
 
 /// What changes when the thread runs is read first, to keep that moment short.
-fn capture(tasks: &Tasks, target: &Target, thread: &TaskState) -> Option<(Capture, Place)> {
+fn capture(
+    tasks: &Tasks,
+    target: &Target,
+    thread: &TaskState,
+    python_state: &mut u64,
+) -> Option<(Capture, Place)> {
     let (memory, python) = (target.memory(), target.image().python.clone());
     let user = if_still_there(tasks, thread)?;
     let mut native = NativeStack::new(user);
     memory.read(native.start, &mut native.bytes);
     let mut frames = python.as_ref().map_or_else(Frames::default, |python| {
-        python.frames(&memory, python.interpreter().thread(&memory, user.thread_pointer))
+        let interpreter = python.interpreter();
+        // A search takes a system call for each thread of the process.
+        if !interpreter.layout.is_running_on(&memory, *python_state, user.thread_pointer) {
+            *python_state = interpreter.thread(&memory, user.thread_pointer);
+        }
+        python.frames(&memory, *python_state)
     });
     if_still_there(tasks, thread)?;
 
