@@ -3,6 +3,7 @@
 mod case;
 mod device;
 mod kernels;
+mod remarks;
 mod rules;
 mod spell;
 mod step;
@@ -14,7 +15,7 @@ pub use self::device::find_in_imports;
 use self::{
     case::{Case, Explanation},
     rules::{RULES, Rule},
-    spell::{MIN_STEPS, mean, median},
+    spell::{MIN_STEPS, mean},
     step::{Step, Times},
     suspicion::{Against, Suspicion},
     table::Table,
@@ -45,7 +46,7 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
                 |rank: &&_| rule.column == Column::Running || cohort.measures(rank, rule.column);
             (rule.without_steps || !table.is_by_seconds) && table.ranks.iter().any(is_measured)
         };
-        let first = findings.len();
+        let (first, remarks) = (findings.len(), verdict.unseen.len());
         for rule in RULES.iter().filter(is_measured) {
             verdict.checked.push(rule.cause);
             let found = apply(rule, cohort, &table, &mut verdict.unseen);
@@ -59,7 +60,12 @@ pub fn find(cohort: &Cohort<'_>, verdict: &mut Verdict) {
         findings.extend(by_kernels.or_else(|| waiting::slow_device(cohort, &table)));
         let explained_ms = findings[first..].iter().map(|it| it.lost_ms_per_step).sum();
         findings.extend(waiting::longer_waits(cohort, &table, explained_ms));
-        verdict.unseen.extend(rare_stalls(&table).filter(|_| findings.len() == first));
+        if findings.len() == first {
+            // A rule that dismissed a suspicion has said why.
+            let is_unsaid = verdict.unseen.len() == remarks;
+            verdict.unseen.extend(is_unsaid.then(|| remarks::drift(&table)).flatten());
+            verdict.unseen.extend(remarks::rare_stalls(&table));
+        }
     }
     findings.sort_by(|one, other| other.lost_ms_per_step.total_cmp(&one.lost_ms_per_step));
     let all = findings.clone();
@@ -142,7 +148,8 @@ fn word(case: &Case<'_>, explanation: Explanation) -> Finding {
     let lost_ms = lost_ms.unwrap_or(spell.lost_ms);
     let unit = if table.is_by_seconds { "second" } else { "step" };
     let growth_ms = table.growth_ms(spell).filter(|&growth_ms| growth_ms >= lost_ms / 2.0);
-    let amount = match growth_ms.filter(|growth_ms| growth_ms.round() >= lost_ms.round()) {
+    let covers = |&growth_ms: &f64| growth_ms >= lost_ms || ms(growth_ms) == ms(lost_ms);
+    let amount = match growth_ms.filter(covers) {
         Some(growth_ms) => format!("{} of the {} ms lost per {unit}", ms(lost_ms), ms(growth_ms)),
         None => format!("{} ms lost per {unit}", ms(lost_ms)),
     };
@@ -195,19 +202,4 @@ fn word(case: &Case<'_>, explanation: Explanation) -> Finding {
         share: lost_ms / spell.step_ms,
         ..finding
     }
-}
-
-/// They are no finding, but must not look overlooked.
-fn rare_stalls(table: &Table<'_>) -> Option<String> {
-    let usual = median(table.steps.iter().map(Step::length))?;
-    let count = table.steps.iter().filter(|step| step.length() > 3.0 * usual).count();
-    let worst = table.steps.iter().max_by(|one, other| one.length().total_cmp(&other.length()))?;
-    (count > 0).then_some(())?;
-    Some(format!(
-        "steps of over 3 times the usual length are too rare to be a finding: {count} of {}, and \
-         step {} took {} ms",
-        table.steps.len(),
-        worst.rows[0].step()?,
-        ms(worst.length())
-    ))
 }

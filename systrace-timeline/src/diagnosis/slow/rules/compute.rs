@@ -21,6 +21,8 @@ const MORE_WORK: f64 = 1.45;
 /// Less will do in a spell of so many steps that is most of the recording. Healthy ranks with the
 /// same work can differ by a fifth, for as long as they live.
 const LASTING_WORK: (usize, f64) = (60, 1.25);
+/// Such a spell needs more if the culprit moves, since some rank is slowest in each step by chance.
+const MOVING_WORK: f64 = 1.35;
 /// How many times as slow a CPU is a finding, against peers and against the past.
 const SLOWER_CPU: (f64, f64) = (1.6, 2.2);
 
@@ -65,7 +67,11 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
     let is_lasting = against_peers
         && spell.steps.len()
             >= LASTING_WORK.0.max(case.table.steps.len() / 2).min(10 * LASTING_WORK.0);
-    let more_work = if is_lasting { LASTING_WORK.1 } else { MORE_WORK };
+    let more_work = match (is_lasting, is_moving) {
+        (true, false) => LASTING_WORK.1,
+        (true, true) => MOVING_WORK,
+        (false, _) => MORE_WORK,
+    };
     let (evidence, advice) = match work {
         // An optimizer that happens to be faster is no sign of more work.
         Some(work) if work.min(slowdown) >= more_work && work * work >= slowdown => (
