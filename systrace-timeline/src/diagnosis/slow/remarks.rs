@@ -21,7 +21,7 @@ pub fn drift(table: &Table<'_>) -> Option<String> {
         running(&step.times(step.slowest)) - running(&step.times(step.fast_beside(step.slowest)))
     };
     let usual_ms = median(table.steps[lasting.spell.steps.clone()].iter().map(extra_ms))?;
-    (usual_ms >= BAR * median(table.steps.iter().map(Step::length))?).then(|| {
+    (usual_ms >= BAR * usual_length(table)?).then(|| {
         format!(
             "{who} runs {} ms a step longer than a fast rank: no finding, as healthy CPUs can differ so",
             ms(usual_ms)
@@ -30,7 +30,7 @@ pub fn drift(table: &Table<'_>) -> Option<String> {
 }
 
 pub fn rare_stalls(table: &Table<'_>) -> Option<String> {
-    let usual = median(table.steps.iter().map(Step::length))?;
+    let usual = usual_length(table)?;
     let count = table.steps.iter().filter(|step| step.length() > 3.0 * usual).count();
     let worst = table.steps.iter().max_by(|one, other| one.length().total_cmp(&other.length()))?;
     (count > 0).then_some(())?;
@@ -41,4 +41,8 @@ pub fn rare_stalls(table: &Table<'_>) -> Option<String> {
         worst.rows[0].step()?,
         ms(worst.length())
     ))
+}
+
+fn usual_length(table: &Table<'_>) -> Option<f64> {
+    median(table.steps.iter().map(Step::length))
 }

@@ -20,7 +20,8 @@ use crate::{
 const MORE_WORK: f64 = 1.45;
 /// Less will do in a spell of so many steps that is most of the recording. Healthy ranks with the
 /// same work can differ by a fifth, for as long as they live.
-const LASTING_WORK: (usize, f64) = (60, 1.25);
+const LASTING_STEPS: usize = 60;
+const LASTING_WORK: f64 = 1.25;
 /// Such a spell needs more if the culprit moves, since some rank is slowest in each step by chance.
 const MOVING_WORK: f64 = 1.35;
 /// How many times as slow a CPU is a finding, against peers and against the past.
@@ -66,9 +67,9 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
     let is_moving = case.suspicion.shape == Shape::Moving;
     let is_lasting = against_peers
         && spell.steps.len()
-            >= LASTING_WORK.0.max(case.table.steps.len() / 2).min(10 * LASTING_WORK.0);
+            >= LASTING_STEPS.max(case.table.steps.len() / 2).min(10 * LASTING_STEPS);
     let more_work = match (is_lasting, is_moving) {
-        (true, false) => LASTING_WORK.1,
+        (true, false) => LASTING_WORK,
         (true, true) => MOVING_WORK,
         (false, _) => MORE_WORK,
     };
