@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context as _, Result, bail};
 use serde::Serialize;
 use systrace_control::{ABSTRACT_PREFIX, Collector, Reply, Request, SOCKET_NAME, Status};
-use systrace_timeline::Printable;
+use systrace_recording::Printable;
 
 use crate::{json_name, top::Top};
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Job, Kind, Recording, Role, Sequences, Stream, Value,
     proto::{Change, LedgerRow, Loss, Process, process::Part},
 };
@@ -26,7 +26,7 @@ pub fn process_key(job: &Job, process: &Process) -> ProcessKey {
 }
 
 pub trait Sink {
-    /// A sample may stand for [several](systrace_timeline::Sample::count).
+    /// A sample may stand for [several](systrace_recording::Sample::count).
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
 
     /// Whether it wants the events before `--steps` read too.

@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use systrace_timeline::proto::Process;
+use systrace_recording::proto::Process;
 
 pub const NO_MATCH: &str =
     "nothing matches --ranks and --steps. `systrace report` shows what there is";

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use systrace_timeline::{
-    Event, Job, Kind,
-    heap::{Change, Grouping, Heap, Window},
-    proto::Process,
-};
+use systrace_analysis::heap::{Change, Grouping, Heap, Window};
+use systrace_recording::{Event, Job, Kind, proto::Process};
 
 use crate::{
     feed::{Place, ProcessKey, process_key},

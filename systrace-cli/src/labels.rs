@@ -1,6 +1,6 @@
 //! What frames and threads are called in the output. Their text may hold any character.
 
-use systrace_timeline::{
+use systrace_recording::{
     Frame, Job, Language,
     proto::{Process, process::Part},
     words::{file_name, from_own_line},

@@ -24,7 +24,7 @@ use std::{
 use anyhow::Result;
 use clap::{CommandFactory as _, Parser};
 use systrace_control::{Request, parse_setting};
-use systrace_timeline::Printable;
+use systrace_recording::Printable;
 
 use crate::{
     control::Daemon,

@@ -16,7 +16,7 @@ use crossterm::{
 };
 use serde::Serialize;
 use systrace_control::{Overview, RankOverview, Standing};
-use systrace_timeline::{Printable, ledger::COLUMNS};
+use systrace_recording::{Printable, ledger::COLUMNS};
 
 use crate::{control::Daemon, json_name, table::Table};
 

@@ -5,7 +5,7 @@
 use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
-use systrace_timeline::FORMAT_VERSION;
+use systrace_recording::FORMAT_VERSION;
 
 fn objects(lines: &[u8]) -> Vec<Value> {
     serde_json::Deserializer::from_slice(lines).into_iter().map(Result::unwrap).collect()

@@ -14,7 +14,7 @@ use nix::{
     unistd::{Gid, Uid, getgrouplist, setgid, setgroups, setuid},
 };
 use procfs::process::Process;
-use systrace_timeline::Owner;
+use systrace_recording::Owner;
 
 /// What sudo sets for root, besides its own `SUDO_*`.
 const SET_BY_SUDO: [&str; 7] = ["HOME", "LOGNAME", "MAIL", "PATH", "SHELL", "TERM", "USER"];

@@ -15,7 +15,7 @@ use nix::{
     unistd::{AccessFlags, access},
 };
 use systrace_common::{probe::Site, process::UNCOUNTED};
-use systrace_timeline::MIN_DISK_CAP;
+use systrace_recording::MIN_DISK_CAP;
 
 use crate::{
     binary::Libraries,

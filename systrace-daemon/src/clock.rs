@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
-use systrace_timeline::proto::ClockSnapshot;
+use systrace_recording::proto::ClockSnapshot;
 
 pub fn now_ns() -> u64 {
     read(ClockId::CLOCK_BOOTTIME)

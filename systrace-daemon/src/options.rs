@@ -11,7 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Parser};
 use systrace_control::{parse_duration, parse_setting};
-use systrace_timeline::{MIN_DISK_CAP, Role};
+use systrace_recording::{MIN_DISK_CAP, Role};
 
 use crate::{
     catalog::{API, Catalog, Entry, Function, PYTHON, Pattern},

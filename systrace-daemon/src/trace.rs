@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use systrace_control::Overview;
-use systrace_timeline::{Owner, Writer, proto::Header};
+use systrace_recording::{Owner, Writer, proto::Header};
 use tokio::sync::{oneshot, watch};
 
 use crate::{

@@ -34,8 +34,8 @@ const EBPF: Generated = Generated {
 };
 
 const PROTOBUF: Generated = Generated {
-    paths: &["proto/recording.proto", "systrace-timeline/src/proto/systrace.rs"],
-    hash_file: "systrace-timeline/src/proto/sources.sha256",
+    paths: &["proto/recording.proto", "systrace-recording/src/proto/systrace.rs"],
+    hash_file: "systrace-recording/src/proto/sources.sha256",
 };
 
 impl Generated {
@@ -115,7 +115,7 @@ pub fn build_ebpf(workspace: &Workspace) -> Result<()> {
 pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
     let root = workspace.shell.current_dir();
     let mut config = prost_build::Config::new();
-    config.out_dir(workspace.shell.create_dir("systrace-timeline/src/proto")?);
+    config.out_dir(workspace.shell.create_dir("systrace-recording/src/proto")?);
     config.btree_map(["."]);
     config.type_attribute("systrace.Exit", "#[derive(serde::Serialize)]");
     let nested = ["Process.Part", "Loss.Cause", "Change.Mode", "Change.Author"];

@@ -6,7 +6,7 @@ use inferno::flamegraph::{
     self, Options,
     color::{BackgroundColor, Color, MultiPalette, Palette, PaletteMap},
 };
-use systrace_timeline::{Frame, Language, Printable};
+use systrace_recording::{Frame, Language, Printable};
 
 use super::{
     profile::{Drawing, Key, Profile},

@@ -3,7 +3,8 @@
 use std::io;
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{Event, Recording, Space, heap::Grouping};
+use systrace_analysis::heap::Grouping;
+use systrace_recording::{Event, Recording, Space};
 
 use super::profile::{Bytes, Drawing, Key, Profile, ProfileOptions};
 use crate::{

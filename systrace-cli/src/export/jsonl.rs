@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::{Serialize, Serializer, ser::SerializeMap as _};
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Frame, Job, Kind, Memory, Role, Space, Value,
     proto::{Loss, Process},
 };

@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use foldhash::HashMap;
-use systrace_timeline::Recording;
+use systrace_recording::Recording;
 
 use self::sys_trace::SysTraceOptions;
 pub use self::{profile::ProfileOptions, time_profile::Adder};

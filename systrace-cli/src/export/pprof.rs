@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use flate2::{Compression, write::GzEncoder};
 use foldhash::HashMap;
 use prost::Message;
-use systrace_timeline::Language;
+use systrace_recording::Language;
 
 use super::{number, profile::Profile};
 use crate::labels;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use systrace_timeline::{
+use systrace_recording::{
     Frame,
     proto::{Process, process::Part},
 };

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{Event, Recording};
+use systrace_recording::{Event, Recording};
 
 use super::profile::{Drawing, Key, Profile, ProfileOptions, Time};
 use crate::{

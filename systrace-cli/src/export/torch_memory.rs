@@ -9,10 +9,8 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{
-    Event, Kind, Recording, Space, Stack,
-    heap::{Block, Grouping, Heap, Pool},
-};
+use systrace_analysis::heap::{Block, Grouping, Heap, Pool};
+use systrace_recording::{Event, Kind, Recording, Space, Stack};
 
 use super::pickle::Pickler;
 use crate::{

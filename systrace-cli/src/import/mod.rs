@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
-use systrace_timeline::{Recording, proto::Process};
+use systrace_recording::{Recording, proto::Process};
 
 use self::{json::Json, spool::Spool};
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, fs, io, path::Path, sync::Arc};
 
-use systrace_timeline::{
+use systrace_recording::{
     Column, End, Event, IMPORT_PREFIX, Kind, Role, Value, Writer, arg,
     device::{self, Work},
     proto::{ClockSnapshot, Header, Import, LedgerRow, Process, Rank, Share, process::Part},

@@ -1,8 +1,8 @@
 //! What the figures of `systrace memory` leave out, and what could make them wrong.
 
-use systrace_timeline::{
+use systrace_analysis::heap::Heap;
+use systrace_recording::{
     Job, Space,
-    heap::Heap,
     proto::{Change, Loss, Process, change::Mode, collector_status::State, loss::Cause},
 };
 

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_timeline::{Event, Kind, RESIDENT_MEMORY, arg, heap::Pool};
+use systrace_analysis::heap::Pool;
+use systrace_recording::{Event, Kind, RESIDENT_MEMORY, arg};
 
 use super::{Failure, Resident, holders};
 use crate::{

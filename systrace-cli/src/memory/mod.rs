@@ -11,9 +11,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use systrace_timeline::{
+use systrace_analysis::heap::{Amount, Grouping, Heap, Site, Usage};
+use systrace_recording::{
     Job, Recording, Space, Stack, Value,
-    heap::{Amount, Grouping, Heap, Site, Usage},
     proto::{Process, process::Part},
 };
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytesize::ByteSize;
-use systrace_timeline::{Language, Printable, Value, proto::process::Part};
+use systrace_recording::{Language, Printable, Value, proto::process::Part};
 
 use super::{Failure, Growing, Holder, MemoryReport, ProcessMemory, Verdict};
 

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
-use systrace_timeline::{
+use systrace_recording::{
     Job,
     ledger::total,
     proto::{FileTotal, LedgerRow, Process},

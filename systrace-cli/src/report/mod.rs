@@ -14,11 +14,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use systrace_timeline::{
-    Job, Recording,
-    diagnosis::{Cause, Finding, Scope, Source, Status, Verdict},
-    words,
-};
+use systrace_analysis::diagnosis::{Cause, Finding, Scope, Source, Status, Verdict};
+use systrace_recording::{Job, Recording, words};
 
 use self::{
     nodes::ClusterReport,

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use systrace_timeline::{
+use systrace_analysis::diagnosis::{Layout, Verdict};
+use systrace_recording::{
     cluster::{Cluster, Node},
-    diagnosis::{Layout, Verdict},
     words,
 };
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use systrace_timeline::{
+use systrace_analysis::diagnosis::Scope;
+use systrace_recording::{
     Column, Job,
-    diagnosis::Scope,
     ledger::mean_ms,
     proto::{Exit, LedgerRow, Process},
 };

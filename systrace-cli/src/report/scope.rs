@@ -6,11 +6,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use systrace_analysis::diagnosis::{Parallelism, Scope};
 use systrace_control::parse_duration;
-use systrace_timeline::{
-    Job, Recording,
-    diagnosis::{Parallelism, Scope},
-};
+use systrace_recording::{Job, Recording};
 
 use crate::filter;
 

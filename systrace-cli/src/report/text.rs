@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fmt};
 
 use bytesize::ByteSize;
-use systrace_timeline::{Column, Printable, ledger::COLUMNS};
+use systrace_recording::{Column, Printable, ledger::COLUMNS};
 
 use super::{
     JobReport, RankReport, Report, Training, amounts::File, device::Devices, scope::written,

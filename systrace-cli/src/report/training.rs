@@ -5,10 +5,8 @@ use std::{
     ops::Range,
 };
 
-use systrace_timeline::{
-    Recording,
-    diagnosis::{Scope, Verdict, diagnose, diagnose_cluster},
-};
+use systrace_analysis::diagnosis::{Scope, Verdict, diagnose, diagnose_cluster};
+use systrace_recording::Recording;
 
 use super::{RankReport, unseen};
 

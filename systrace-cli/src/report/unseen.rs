@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use systrace_timeline::{
+use systrace_recording::{
     Column, Job, Recording,
     proto::{
         Change, CollectorStatus, Loss, Process,

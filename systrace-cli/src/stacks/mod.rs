@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, io};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use systrace_timeline::{Event, Recording, Stack, proto::process::Part};
+use systrace_recording::{Event, Recording, Stack, proto::process::Part};
 
 use crate::{
     feed::{Place, Sink, feed},

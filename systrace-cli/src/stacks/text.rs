@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use systrace_timeline::{Frame, Language, Printable, proto::process::Part, words};
+use systrace_recording::{Frame, Language, Printable, proto::process::Part, words};
 
 use super::{BLOCKED, Group, Stacks, Thread};
 

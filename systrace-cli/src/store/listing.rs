@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{Entry, Storage};
+use systrace_recording::{Entry, Storage};
 
 use super::bucket::{Bucket, Failure};
 

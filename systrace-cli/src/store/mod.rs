@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Result;
-use systrace_timeline::{Disk, JobFiles, Recording, Storage};
+use systrace_recording::{Disk, JobFiles, Recording, Storage};
 
 pub use self::bucket::Access;
 use self::{bucket::Bucket, listing::Listing};

@@ -15,7 +15,7 @@ use anyhow::{Context as _, Result};
 use bytesize::ByteSize;
 use futures_util::future::select;
 use systrace_control::parse_duration;
-use systrace_timeline::{Disk, JobFiles, OpenError, PRUNED, SegmentFile, Storage, whole_frames};
+use systrace_recording::{Disk, JobFiles, OpenError, PRUNED, SegmentFile, Storage, whole_frames};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::bucket::{Access, Bucket, Failure};

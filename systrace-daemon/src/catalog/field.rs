@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use systrace_common::{event::Call, probe::MAX_VALUES};
-use systrace_timeline::Value;
+use systrace_recording::Value;
 
 use super::location::Location;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::Deserialize;
-use systrace_timeline::{Frame, Inside, Language};
+use systrace_recording::{Frame, Inside, Language};
 
 use super::Pattern;
 

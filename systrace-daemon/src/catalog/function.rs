@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use anyhow::{Result, anyhow};
 use serde::Deserialize;
-use systrace_timeline::{Printable, Role};
+use systrace_recording::{Printable, Role};
 
 /// In a list, this line asks for what the `gc` collector does anyway.
 const GC_LINE: &str = "GC";
@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_malformed_line_is_reported_with_its_number() {
-        for wrong in ["train_step", "a@", "@b", "a@@b", "a b@c", "a@b()", "a..b@c"] {
+        for wrong in ["train_step", "a@", "@b", "ab", "a b@c", "a@b()", "a..b@c"] {
             let message = Entry::list(format!("# list\nGC\n{wrong}\n").as_bytes()).unwrap_err();
             assert!(message.to_string().starts_with(&format!("line 3: `{wrong}`")), "{message}");
         }

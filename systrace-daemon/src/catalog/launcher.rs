@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
-use systrace_timeline::proto::Rank;
+use systrace_recording::proto::Rank;
 
 /// The listed variables of one process.
 pub type Environment = BTreeMap<String, String>;

@@ -27,8 +27,8 @@ use systrace_common::{
     probe::Site,
     process::{self, UNCOUNTED},
 };
-pub use systrace_timeline::device::{ACTIVITY, TELEMETRY};
-use systrace_timeline::{Inside, Printable, Role};
+pub use systrace_recording::device::{ACTIVITY, TELEMETRY};
+use systrace_recording::{Inside, Printable, Role};
 use toml::Spanned;
 
 use crate::target::Mapping;

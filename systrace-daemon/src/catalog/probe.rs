@@ -7,7 +7,7 @@ use systrace_common::{
     probe::{Edge, Report, Site},
     process::UNCOUNTED,
 };
-use systrace_timeline::{End, Role, Space, Value};
+use systrace_recording::{End, Role, Space, Value};
 
 use super::{Field, Pattern, location::Location};
 

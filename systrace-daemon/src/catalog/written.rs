@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
 use systrace_common::probe::{Fetch, Report, Site};
-use systrace_timeline::{End, Role};
+use systrace_recording::{End, Role};
 
 use super::{
     Field, Pattern,

@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::activity::{Activity, Record, Sort, records};
-use systrace_timeline::{
+use systrace_recording::{
     Role,
     device::{self, ACTIVITY, Work},
     proto::loss::Cause,
@@ -119,7 +119,7 @@ impl Device {
 mod tests {
     use bytemuck::Zeroable as _;
     use proptest::{prelude::*, test_runner::RngSeed};
-    use systrace_timeline::arg;
+    use systrace_recording::arg;
 
     use super::*;
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use systrace_timeline::{End, Event, Role};
+use systrace_recording::{End, Event, Role};
 
 use super::Output;
 

@@ -9,7 +9,7 @@ use systrace_common::{
     event::Collection,
     watch::{GENERATIONS, GenerationStats},
 };
-use systrace_timeline::{End, Event, Role, Value, arg, proto::loss::Cause};
+use systrace_recording::{End, Event, Role, Value, arg, proto::loss::Cause};
 
 use super::Output;
 use crate::{catalog::GC, stacks::Ticket};

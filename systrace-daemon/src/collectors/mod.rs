@@ -16,7 +16,7 @@ use std::{ops::Range, sync::Arc};
 
 pub use python::{Function, Functions};
 use systrace_common::process::COUNTERS;
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Role,
     ledger::{InFlight, OnCpu},
     proto::{FileTotal, loss::Cause},

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use systrace_timeline::{Event, Sample, proto::loss::Cause};
+use systrace_recording::{Event, Sample, proto::loss::Cause};
 
 use super::Output;
 use crate::{

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::event::Neighbour;
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Role, arg,
     ledger::{InFlight, OnCpu, total},
 };

@@ -1,7 +1,7 @@
 //! The stage of training in which memory is allocated or freed.
 
 use foldhash::HashMap;
-use systrace_timeline::{Event, Kind, Role, arg};
+use systrace_recording::{Event, Kind, Role, arg};
 
 use super::Output;
 

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable as _;
 use systrace_common::event::{Call, Header, Kind as EventKind, Neighbour, SwitchOut};
-use systrace_timeline::Kind;
+use systrace_recording::Kind;
 
 use super::*;
 use crate::{catalog::Place, kernel::Text};

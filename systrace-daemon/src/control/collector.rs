@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use systrace_common::process::{GC_COUNTER, IO_CALLS_COUNTER, PYTHON_COUNTER, STACKS_COUNTER};
 use systrace_control::State;
-use systrace_timeline::proto::change::Mode;
+use systrace_recording::proto::change::Mode;
 
 use super::{Usage, settings::Wishes};
 use crate::{

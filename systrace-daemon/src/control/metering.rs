@@ -1,7 +1,7 @@
 //! Pricing what the programs have done, and acting on the guard's verdict.
 
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER};
-use systrace_timeline::proto::{Cost, change::Author};
+use systrace_recording::proto::{Cost, change::Author};
 
 use super::{Switchboard, Usage, collector::Collector, guard::Bill};
 use crate::recorder::News;

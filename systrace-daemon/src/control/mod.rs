@@ -28,7 +28,7 @@ pub use settings::{Wishes, keys};
 pub use socket::Server;
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER, STACKS_COUNTER, Switches};
 use systrace_control::{Reply, Settings};
-use systrace_timeline::proto::{
+use systrace_recording::proto::{
     Change, CollectorStatus,
     change::{Author, Mode},
     collector_status::State,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use systrace_control::{Reply, Settings, Status};
-use systrace_timeline::proto::{change::Author, collector_status::State};
+use systrace_recording::proto::{change::Author, collector_status::State};
 use tokio::sync::oneshot;
 
 use super::{Order, Switchboard, Wishes, deadline};

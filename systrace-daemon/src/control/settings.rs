@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, str::FromStr, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use systrace_control::{Settings, parse_duration};
-use systrace_timeline::Printable;
+use systrace_recording::Printable;
 
 use crate::{
     catalog::{COUNTERS, Catalog, FTRACE},

@@ -24,7 +24,7 @@ use rustix::{
     net as raw,
 };
 use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request, SOCKET_NAME};
-use systrace_timeline::Owner;
+use systrace_recording::Owner;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
     net::{UnixListener, UnixStream, unix::UCred},

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use systrace_common::python::{Memory as _, RawFrame};
-use systrace_timeline::{Frame, Language};
+use systrace_recording::{Frame, Language};
 
 use super::{Python, lines};
 use crate::target::Remote;

@@ -20,7 +20,7 @@ pub use outbox::Outbox;
 pub use processes::Processes;
 pub use sentry::Sentry;
 use systrace_control::Overview;
-use systrace_timeline::{
+use systrace_recording::{
     Event,
     proto::{Change, CollectorStatus, Cost, Device, Loss, loss::Cause},
 };

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use systrace_timeline::{
+use systrace_recording::{
     Event, Kind, Writer, arg,
     proto::{Loss, Process, loss::Cause},
 };

@@ -1,10 +1,10 @@
 //! A job as `systrace top` and the metrics show it.
 
 use serde::Serialize;
+use systrace_analysis::diagnosis::{Finding, Verdict};
 use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing};
-use systrace_timeline::{
+use systrace_recording::{
     Job,
-    diagnosis::{Finding, Verdict},
     ledger::mean_ms,
     proto::{LedgerRow, Process},
 };

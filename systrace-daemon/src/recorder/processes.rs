@@ -12,7 +12,7 @@ use systrace_common::{
     event::Kind,
     process::{COUNTERS, Followed},
 };
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Printable,
     proto::{
         Change, CollectorStatus, Exit, Process, change::Mode, collector_status::State,

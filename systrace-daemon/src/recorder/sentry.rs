@@ -2,11 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use systrace_analysis::diagnosis::{Cause, Finding, Verdict, Watch};
 use systrace_control::Overview;
-use systrace_timeline::{
-    Event, Job, Printable, Writer,
-    diagnosis::{Cause, Finding, Verdict, Watch},
-};
+use systrace_recording::{Event, Job, Printable, Writer};
 use tokio::sync::watch;
 
 use super::overview;

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use systrace_timeline::Retention;
+use systrace_recording::Retention;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{

@@ -6,7 +6,7 @@ use std::{
 };
 
 use systrace_control::{Reply, Request};
-use systrace_timeline::Owner;
+use systrace_recording::Owner;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{

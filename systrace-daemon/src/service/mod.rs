@@ -22,7 +22,7 @@ pub use directory::Directory;
 use nix::unistd::Group;
 pub use rules::Rules;
 use sd_notify::NotifyState;
-use systrace_timeline::{Owner, Printable, Retention, Writer};
+use systrace_recording::{Owner, Printable, Retention, Writer};
 use tokio::{
     select,
     signal::unix::{SignalKind, signal},

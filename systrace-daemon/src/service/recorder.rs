@@ -9,7 +9,7 @@ use std::{
 };
 
 use systrace_control::Overview;
-use systrace_timeline::Owner;
+use systrace_recording::Owner;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{Event, scanner::Candidate};

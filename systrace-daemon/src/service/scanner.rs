@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use systrace_timeline::proto::Rank;
+use systrace_recording::proto::Rank;
 
 use super::{
     labels::{self, Labels},

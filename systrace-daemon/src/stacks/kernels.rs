@@ -4,7 +4,7 @@ use std::{ffi::CStr, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::{event::MAX_TEXT, python::Memory as _};
-use systrace_timeline::{Value, arg};
+use systrace_recording::{Value, arg};
 
 use super::{
     names::{demangle, shorten},

@@ -4,7 +4,7 @@
 use std::{os::unix::fs::FileExt as _, rc::Rc, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_timeline::Frame;
+use systrace_recording::Frame;
 
 use super::{
     symbols::Symbols,

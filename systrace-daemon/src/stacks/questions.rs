@@ -3,7 +3,7 @@
 use std::{fs, ops::Range, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_timeline::{Value, arg};
+use systrace_recording::{Value, arg};
 
 use super::{Clue, kernels::KernelNames, native::Process};
 use crate::{

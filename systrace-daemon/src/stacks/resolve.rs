@@ -4,7 +4,7 @@ use std::{rc::Rc, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::python::RawFrame;
-use systrace_timeline::{Frame, Language};
+use systrace_recording::{Frame, Language};
 
 use super::{
     Capture,

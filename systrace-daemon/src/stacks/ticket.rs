@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use systrace_timeline::{Event, Frame, Stack, Value, arg};
+use systrace_recording::{Event, Frame, Stack, Value, arg};
 
 use super::questions::Answer;
 

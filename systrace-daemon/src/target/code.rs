@@ -8,7 +8,7 @@ use std::{
 
 use procfs::ProcError;
 use rustix::fs::OFlags;
-use systrace_timeline::words;
+use systrace_recording::words;
 
 use super::Target;
 use crate::binary::{Elf, Libraries, Library};

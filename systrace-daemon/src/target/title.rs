@@ -1,6 +1,6 @@
 //! What to call a process. Its arguments may hold secrets, so only one word of them is kept.
 
-use systrace_timeline::words::file_name;
+use systrace_recording::words::file_name;
 
 use super::Target;
 

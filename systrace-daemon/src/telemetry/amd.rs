@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use systrace_timeline::device::Gauge;
+use systrace_recording::device::Gauge;
 
 use super::{
     kfd::{Events, THERMAL},

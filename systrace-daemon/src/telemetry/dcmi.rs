@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::{Context as _, Result, ensure};
 use bytemuck::Zeroable;
 use libloading::Library;
-use systrace_timeline::device::Gauge;
+use systrace_recording::device::Gauge;
 
 use super::reader::{Driver, Reading, ask, call, load, text};
 

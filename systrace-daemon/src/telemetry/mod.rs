@@ -19,7 +19,7 @@ use std::{
 use anyhow::Result;
 use clap::ValueEnum as _;
 pub use reader::{OPTION, Vendor, read};
-use systrace_timeline::{
+use systrace_recording::{
     Event, Kind, arg,
     device::{Gauge, TELEMETRY},
     proto::{Device, collector_status::State},

@@ -13,7 +13,7 @@ use anyhow::{Context as _, Result};
 use libloading::Library;
 use nix::sys::{prctl, signal::Signal};
 use serde::{Deserialize, Serialize};
-use systrace_timeline::device::Gauge;
+use systrace_recording::device::Gauge;
 
 use super::{amd, dcmi, nvml};
 use crate::clock;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use systrace_timeline::{
+use systrace_recording::{
     Event, Kind, RESIDENT_MEMORY,
     proto::{CollectorStatus, Level, collector_status::State},
 };

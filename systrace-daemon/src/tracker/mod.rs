@@ -25,7 +25,7 @@ pub use placing::Outcome;
 pub use probes::{Prober, Selection};
 pub use python::Pythons;
 pub use ranks::{Activity, Identity};
-use systrace_timeline::proto::{CollectorStatus, process::Part};
+use systrace_recording::proto::{CollectorStatus, process::Part};
 
 use self::{
     messages::{Answer, level, readings},

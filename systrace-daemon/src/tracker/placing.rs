@@ -9,7 +9,7 @@ use systrace_common::{
     probe::{Edge, Site},
     process::UNCOUNTED,
 };
-use systrace_timeline::proto::collector_status::State;
+use systrace_recording::proto::collector_status::State;
 
 use crate::{
     binary::{self, CallFrames, Elf, Ends, Libraries, Library, LibraryId, Plan},

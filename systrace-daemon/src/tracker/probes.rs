@@ -10,7 +10,7 @@ use systrace_common::{
     probe::{Edge, Site},
     process::UNCOUNTED,
 };
-use systrace_timeline::{
+use systrace_recording::{
     Role,
     proto::{CollectorStatus, collector_status::State},
 };

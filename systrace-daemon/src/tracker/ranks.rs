@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use systrace_timeline::proto::{Rank, process::Part};
+use systrace_recording::proto::{Rank, process::Part};
 
 const START_ORDER: &str = "start order";
 /// Bounds a process that keeps changing its variables.

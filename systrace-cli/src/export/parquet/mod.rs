@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{Event, Job, Recording, proto::Process, words};
+use systrace_recording::{Event, Job, Recording, proto::Process, words};
 
 use self::rows::{KnownStacks, TABLES, Tables};
 use crate::{

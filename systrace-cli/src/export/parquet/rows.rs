@@ -8,7 +8,7 @@ use std::{
 };
 
 use foldhash::quality::FixedState;
-use systrace_timeline::{Event, Kind, Role, Stack, Value, arg, ledger::COLUMNS};
+use systrace_recording::{Event, Kind, Role, Stack, Value, arg, ledger::COLUMNS};
 
 use super::table::{
     Cell,
@@ -176,7 +176,7 @@ impl Tables {
         let Some(stack) = stack else { return Ok(Cell::Null) };
         let id = FixedState::default().hash_one(stack) >> 1;
         if known.insert(id) {
-            let own = stack.len() - systrace_timeline::words::from_own_line(stack).len();
+            let own = stack.len() - systrace_recording::words::from_own_line(stack).len();
             for (depth, frame) in stack.iter().enumerate() {
                 self.stacks.add([
                     id.into(),

@@ -1,7 +1,7 @@
 //! What a sequence of packets has spelled out once, and then refers to by number.
 
 use foldhash::HashMap;
-use systrace_timeline::{Frame, Language, Stack};
+use systrace_recording::{Frame, Language, Stack};
 
 use super::schema::{self, Callstack, InternedData, InternedName, Mapping};
 use crate::{export::number, labels};
@@ -64,7 +64,7 @@ impl Interned {
             Language::Python => "python",
             Language::Kernel => "kernel",
             Language::Native => {
-                frame.module.as_deref().map_or("unknown", systrace_timeline::words::file_name)
+                frame.module.as_deref().map_or("unknown", systrace_recording::words::file_name)
             }
         };
         let path = self.paths.intern(module, &mut new.mapping_paths);

@@ -13,9 +13,9 @@ use std::{
 };
 
 use foldhash::{HashMap, quality::FixedState};
-use systrace_timeline::{
+use systrace_analysis::heap::{Grouping, Pool};
+use systrace_recording::{
     End, Event, Imported, Job, Kind, Role, Stack, Value, arg,
-    heap::{Grouping, Pool},
     proto::{Loss, Process},
 };
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use prost::Message as _;
-use systrace_timeline::Stack;
+use systrace_recording::Stack;
 
 use super::{
     interned::Interned,

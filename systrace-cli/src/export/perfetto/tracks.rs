@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
-use systrace_timeline::{
+use systrace_recording::{
     Job,
     proto::{Process, process::Part},
 };

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_timeline::{Event, Job, Kind, Language, Space, arg};
+use systrace_recording::{Event, Job, Kind, Language, Space, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_timeline::{Event, Job, Role};
+use systrace_recording::{Event, Job, Role};
 
 use super::{Output, Owner, microseconds, omissions};
 

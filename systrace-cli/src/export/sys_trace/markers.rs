@@ -2,7 +2,7 @@
 
 use std::io;
 
-use systrace_timeline::{Event, Job, Value, arg};
+use systrace_recording::{Event, Job, Value, arg};
 
 use super::{
     Output, Owner,

@@ -16,7 +16,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_timeline::{
+use systrace_recording::{
     Event, Job, Kind, Recording, Role, arg,
     proto::{Process, process::Part},
 };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_timeline::Job;
+use systrace_recording::Job;
 
 use super::{
     calls::MUTEX,

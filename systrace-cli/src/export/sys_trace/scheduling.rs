@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_timeline::{Event, Job, Role, arg};
+use systrace_recording::{Event, Job, Role, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, ops::Range};
 
-use systrace_timeline::{Event, Job, Language, Role, arg};
+use systrace_recording::{Event, Job, Language, Role, arg};
 
 use super::{
     Output, Owner, microseconds,

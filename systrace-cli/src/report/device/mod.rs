@@ -5,10 +5,10 @@ mod text;
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
 use serde::Serialize;
-use systrace_timeline::{
+use systrace_analysis::diagnosis::Scope;
+use systrace_recording::{
     Job, Role, arg,
     device::{Gauge, Total, Usage},
-    diagnosis::Scope,
     proto::{Device, Process},
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use bytesize::ByteSize;
-use systrace_timeline::{Printable, device::Gauge};
+use systrace_recording::{Printable, device::Gauge};
 
 use super::{Activity, Reading, Telemetry};
 use crate::{report::RankReport, table::Table};

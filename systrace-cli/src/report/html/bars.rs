@@ -1,7 +1,7 @@
 //! Each rank's ledger as a bar.
 
 use maud::{Markup, html};
-use systrace_timeline::{ledger::COLUMNS, words::ms};
+use systrace_recording::{ledger::COLUMNS, words::ms};
 
 use super::{RankReport, Training};
 use crate::json_name;

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, fmt::Write as _, ops::Range};
 
 use bytesize::ByteSize;
 use maud::{Markup, html};
-use systrace_timeline::{Job, Printable, diagnosis::Scope, proto::Level, words::period};
+use systrace_analysis::diagnosis::Scope;
+use systrace_recording::{Job, Printable, proto::Level, words::period};
 
 use super::RankReport;
 

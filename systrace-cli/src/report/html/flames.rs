@@ -4,12 +4,8 @@ use std::{convert::Infallible, ops::Range};
 
 use anyhow::Result;
 use maud::{Markup, html};
-use systrace_timeline::{
-    Event, Frame, Job, Language, Recording,
-    diagnosis::{Cause, Verdict},
-    proto::Process,
-    words::period,
-};
+use systrace_analysis::diagnosis::{Cause, Verdict};
+use systrace_recording::{Event, Frame, Job, Language, Recording, proto::Process, words::period};
 
 use super::{RankReport, Report, Training};
 use crate::{

@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 
 use maud::{Markup, html};
-use systrace_timeline::{
+use systrace_analysis::diagnosis::Scope;
+use systrace_recording::{
     Column, Recording,
-    diagnosis::Scope,
     ledger::{COLUMNS, Lap},
     words::ms,
 };

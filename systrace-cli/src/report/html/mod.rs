@@ -9,7 +9,8 @@ use std::{collections::BTreeSet, ops::Range, path::Path};
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use systrace_timeline::{Printable, Recording, diagnosis::Finding, proto::LedgerRow};
+use systrace_analysis::diagnosis::Finding;
+use systrace_recording::{Printable, Recording, proto::LedgerRow};
 
 use super::{RankReport, Report, Training, device::Devices};
 use crate::{json_name, output::write_whole};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use systrace_common::event::Call;
-use systrace_timeline::{Value, arg};
+use systrace_recording::{Value, arg};
 
 use super::frame::{Frame, Work};
 use crate::{

@@ -3,7 +3,7 @@
 use std::mem::{Discriminant, discriminant};
 
 use systrace_common::{event::Call, probe::Report};
-use systrace_timeline::{End, Event, Kind, Role};
+use systrace_recording::{End, Event, Kind, Role};
 
 use super::memory::Allocation;
 use crate::{

@@ -60,7 +60,7 @@ impl Kernels {
             let caller = caller.number(&frame.entry).unwrap_or(0);
             frame.ticket = Some(self.look_up(handle, caller, context));
         } else if !text.bytes.is_empty() {
-            frame.span.set(systrace_timeline::arg::KERNEL, super::name_from(text.bytes));
+            frame.span.set(systrace_recording::arg::KERNEL, super::name_from(text.bytes));
         }
     }
 

@@ -10,7 +10,7 @@ use std::{mem, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::event::Call;
-use systrace_timeline::{End, Event, Kind, Memory, Space, Value, arg};
+use systrace_recording::{End, Event, Kind, Memory, Space, Value, arg};
 
 use super::frame::{Frame, Work};
 use crate::{

@@ -12,7 +12,7 @@ mod turns;
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use systrace_common::event::{Call, MAX_TEXT};
-use systrace_timeline::{End, Event, Kind, Role, arg, proto::loss::Cause};
+use systrace_recording::{End, Event, Kind, Role, arg, proto::loss::Cause};
 
 use self::{
     collectives::Communicators,

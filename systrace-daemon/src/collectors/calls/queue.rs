@@ -7,7 +7,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
-use systrace_timeline::arg;
+use systrace_recording::arg;
 
 use super::frame::Frame;
 use crate::catalog::Action;

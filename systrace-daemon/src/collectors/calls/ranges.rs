@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use systrace_timeline::{End, Event, Role};
+use systrace_recording::{End, Event, Role};
 
 use crate::{catalog::Probe, collectors::Output};
 

@@ -1,6 +1,6 @@
 //! Who holds something that threads take in turns, as they do the GIL.
 
-use systrace_timeline::{End, Event, arg};
+use systrace_recording::{End, Event, arg};
 
 use crate::collectors::Output;
 

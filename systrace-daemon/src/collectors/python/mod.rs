@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use systrace_common::python::RawFrame;
-use systrace_timeline::{End, Event, Role, arg};
+use systrace_recording::{End, Event, Role, arg};
 
 use super::Output;
 use crate::stacks::Ticket;

@@ -5,7 +5,7 @@ use systrace_common::{
     event::{CountChange, Kind},
     watch::Reference,
 };
-use systrace_timeline::Value;
+use systrace_recording::Value;
 
 use super::*;
 use crate::python::Frames;
@@ -81,7 +81,7 @@ impl Player {
     /// Call number, start and end in ms, how it ended, and `~` for an estimate.
     fn spans(&self) -> Vec<String> {
         let describe = |span: &Event| {
-            let (Value::Integer(number), systrace_timeline::Kind::Span { end_ns, end, .. }) =
+            let (Value::Integer(number), systrace_recording::Kind::Span { end_ns, end, .. }) =
                 (&span.args[0].1, &span.kind)
             else {
                 panic!()

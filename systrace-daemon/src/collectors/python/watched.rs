@@ -4,7 +4,7 @@ use systrace_common::{
     event::{CountChange, Kind},
     watch::Reference,
 };
-use systrace_timeline::End;
+use systrace_recording::End;
 
 use super::{Book, Call, Origin, Output, PythonCalls, Thread};
 use crate::stacks::Ticket;

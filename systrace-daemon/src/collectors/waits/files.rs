@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::wait::{FileCall, MAX_NAME, MAX_PATH, Subject};
-use systrace_timeline::{End, Event, Role, arg, proto::FileTotal};
+use systrace_recording::{End, Event, Role, arg, proto::FileTotal};
 
 use crate::{
     collectors::Output,

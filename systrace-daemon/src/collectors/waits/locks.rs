@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use systrace_timeline::{Event, Language, proto::loss::Cause};
+use systrace_recording::{Event, Language, proto::loss::Cause};
 
 use crate::{
     catalog::{Catalog, LOCKS},
@@ -58,7 +58,7 @@ impl Locks {
     }
 }
 
-fn is_pythons_lock(frame: &systrace_timeline::Frame) -> bool {
+fn is_pythons_lock(frame: &systrace_recording::Frame) -> bool {
     let name = frame.function.as_deref().unwrap_or_default();
     frame.lang == Language::Native
         && (name.starts_with("PyThread_acquire_lock") || name.starts_with("_PyMutex_Lock"))

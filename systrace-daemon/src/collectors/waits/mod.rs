@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, hash::BuildHasher as _, mem, sync::Arc};
 
 use foldhash::fast::FixedState;
 use systrace_common::wait::{Cause, FileCall, Holder, Stall};
-use systrace_timeline::{End, Event, Role, arg, ledger::total};
+use systrace_recording::{End, Event, Role, arg, ledger::total};
 
 use self::{files::Files, locks::Locks};
 use super::{Context, Output, sched::Sched};

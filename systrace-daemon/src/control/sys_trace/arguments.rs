@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use systrace_control::Settings;
-use systrace_timeline::Printable;
+use systrace_recording::Printable;
 
 const ARGS: &str = "args";
 const DURATION: &str = "duration";

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 use systrace_control::{Reply, Request, Settings};
-use systrace_timeline::Printable;
+use systrace_recording::Printable;
 use tokio::{io::AsyncReadExt as _, net::UnixStream};
 
 use self::plugins::{Plan, Plugin};

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use systrace_control::{Request, Settings};
-use systrace_timeline::{Printable, device::ACTIVITY};
+use systrace_recording::{Printable, device::ACTIVITY};
 
 use super::arguments;
 use crate::catalog::{API, COUNTERS, FTRACE, SCHED};

@@ -1,7 +1,7 @@
 //! What the kernel counts of a process: its dropped events, and what its probes cost.
 
 use systrace_common::process::{COUNTERS, Followed};
-use systrace_timeline::{
+use systrace_recording::{
     End,
     proto::{Loss, loss::Cause},
 };

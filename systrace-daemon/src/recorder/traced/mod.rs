@@ -7,7 +7,7 @@ use std::{ops::Range, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::process::{COUNTERS, Followed};
-use systrace_timeline::{
+use systrace_recording::{
     End, Event, Kind, Writer,
     ledger::Ledger,
     proto::{LedgerRow, Process},

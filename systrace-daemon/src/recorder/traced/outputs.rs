@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use systrace_timeline::{
+use systrace_recording::{
     Printable, Role, SEQUENCE_NUMBERS,
     proto::{Loss, Thread, collector_status::State, process::Part},
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use systrace_common::watch::Watch;
-use systrace_timeline::{Role, proto::collector_status::State};
+use systrace_recording::{Role, proto::collector_status::State};
 
 use super::{Occasion, Outcomes, watches::Attached};
 use crate::{

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::Result;
 use systrace_common::watch::{Subject, Watch};
-use systrace_timeline::{Role, proto::collector_status::State};
+use systrace_recording::{Role, proto::collector_status::State};
 
 use self::{functions::Listed, watches::Watches};
 use super::{Finding, MAX_REMEMBERED_FILES, Selection};

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context as _, Result};
-use systrace_timeline::{Printable, ledger::total};
+use systrace_recording::{Printable, ledger::total};
 
 /// The kernel's types of event.
 const HARDWARE: u32 = 0;

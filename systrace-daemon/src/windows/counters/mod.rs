@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use nix::sys::resource::{Resource, getrlimit};
-use systrace_timeline::{Event, Kind, ledger::total, proto::collector_status::State};
+use systrace_recording::{Event, Kind, ledger::total, proto::collector_status::State};
 
 pub use self::events::Counter;
 use self::events::{OF_THE_CPU, OF_THE_KERNEL};

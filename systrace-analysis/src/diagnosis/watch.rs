@@ -1,0 +1,150 @@
+//! The same rules on a recording that is being made, from a bounded memory of its latest part.
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+
+use systrace_recording::{
+    Event, Job, Kind,
+    device::Usage,
+    ledger::total,
+    proto::{Chunk, Facts, Header, Level, Process},
+};
+
+use super::{
+    Scope, Verdict,
+    clues::Clues,
+    groups::Groups,
+    judge,
+    witness::{Grower, Witness},
+};
+use crate::heap::{Grouping, Heap, Window};
+
+/// Of a rank and its workers. That is about half a minute of a busy one.
+const CLUES: usize = 8192;
+/// A process with more live blocks starts afresh.
+const MAX_BLOCKS: u64 = 100_000;
+const SECOND: u64 = 1_000_000_000;
+/// What devices did is kept as sums over such slices of time.
+const SLICE_NS: u64 = SECOND / 2;
+const SLICES: u64 = 60;
+
+/// Takes in what a [`Writer`](systrace_recording::Writer) is about to flush.
+pub struct Watch {
+    job: Job,
+    /// By the id of the process that leads them.
+    clues: BTreeMap<u32, Clues>,
+    holdings: BTreeMap<u32, Holdings>,
+    /// By process and slice.
+    usages: BTreeMap<(u32, u64), Usage>,
+    groups: Groups,
+}
+
+struct Holdings {
+    heap: Heap,
+    /// By pool: the least since the last flush, and the last level that was given out.
+    lows: Vec<(u64, u64)>,
+}
+
+impl Watch {
+    /// For the recording with that header.
+    pub fn new(header: Header) -> Self {
+        let mut job = Job::default();
+        job.absorb(Chunk { header: Some(header), ..Chunk::default() });
+        let (clues, holdings, usages, groups) = Default::default();
+        Self { job, clues, holdings, usages, groups }
+    }
+
+    /// Adds to `facts` the levels of recorded allocations, and the communicators in use.
+    pub fn see(&mut self, now_ns: u64, facts: &mut Facts, events: &[Event], in_flight: &[Event]) {
+        let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
+        for event in events.iter().filter(is_of_memory) {
+            let new = || Holdings::new(event.start_ns);
+            self.holdings.entry(event.process).or_insert_with(new).add(event);
+        }
+        for (&process, holdings) in &mut self.holdings {
+            facts.levels.extend(holdings.levels(process, now_ns));
+        }
+        facts.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
+        let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..facts.clone() };
+        let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
+        for row in &mut kept.rows {
+            row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
+        }
+        self.job.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
+
+        for event in events.iter().filter(|event| Usage::takes(event)) {
+            let slice = event.origin_ns().min(now_ns) / SLICE_NS;
+            self.usages.entry((event.process, slice)).or_default().add(event);
+        }
+        self.usages.retain(|&(_, slice), _| slice + SLICES > now_ns / SLICE_NS);
+        self.clues.values_mut().for_each(|clues| clues.forget(CLUES));
+        for event in events.iter().chain(in_flight) {
+            if let Some(process) = self.job.processes.get(&event.process) {
+                self.clues.entry(process.lead).or_default().add(event);
+            }
+        }
+    }
+
+    /// The latest part of the recording, and the verdicts on it.
+    pub fn judge(&mut self) -> (Job, Vec<Verdict>) {
+        self.job.forget_the_past();
+        let processes = &self.job.processes;
+        self.clues.retain(|id, _| processes.contains_key(id));
+        self.groups.retain(|id| processes.contains_key(&id));
+        self.holdings.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
+        let job = self.job.in_hindsight();
+        let verdicts = judge(&job, &Scope::default(), self);
+        (job, verdicts)
+    }
+}
+
+impl Witness for Watch {
+    fn clues(&self, rank: &Process, _: Range<u64>) -> Cow<'_, Clues> {
+        self.clues.get(&rank.id).map(Cow::Borrowed).unwrap_or_default()
+    }
+
+    fn grower(&self, process: &Process, pool: &str) -> Option<Grower> {
+        Grower::of(&self.holdings.get(&process.id)?.heap, pool)
+    }
+
+    fn usage(&self, rank: &Process, times: Range<u64>) -> Usage {
+        let (first, last) = (times.start.div_ceil(SLICE_NS), times.end / SLICE_NS);
+        let mut usage = Usage::default();
+        let slices = self.usages.range((rank.id, first)..(rank.id, last.max(first)));
+        slices.for_each(|(_, slice)| usage.merge(slice));
+        usage
+    }
+}
+
+impl Holdings {
+    fn new(since_ns: u64) -> Self {
+        Self { heap: Heap::new(Window::endless(since_ns), Grouping::Lines), lows: Vec::new() }
+    }
+
+    fn blocks(&self) -> u64 {
+        self.heap.pools.iter().map(|usage| usage.live.blocks).sum()
+    }
+
+    fn add(&mut self, event: &Event) {
+        // Its step is not known yet, and seconds serve as well to tell growth by.
+        let removed = self.heap.add(event, Some(event.start_ns / SECOND)).removed;
+        self.lows.resize(self.heap.pools.len(), (0, 0));
+        if let Some(block) = removed {
+            let (low, _) = &mut self.lows[self.heap.sites[block.site].pool];
+            *low = self.heap.usage_of(block).live.bytes.min(*low);
+        }
+    }
+
+    fn levels(&mut self, process: u32, time_ns: u64) -> impl Iterator<Item = Level> {
+        self.heap.pools.iter().zip(&mut self.lows).filter_map(move |(usage, (low, told))| {
+            let bytes = std::mem::replace(low, usage.live.bytes);
+            (std::mem::replace(told, bytes) != bytes).then(|| Level {
+                process,
+                time_ns,
+                pool: usage.pool.to_string(),
+                bytes,
+                room_bytes: None,
+                tensors: usage.pool.is_tensors,
+            })
+        })
+    }
+}

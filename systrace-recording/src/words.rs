@@ -1,0 +1,133 @@
+//! What frames, ranks and times are called. Text from a job may hold any character.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use crate::{Frame, Language, proto::Exit};
+
+impl Frame {
+    /// With its line, or else its place in its library.
+    pub fn located(&self) -> String {
+        let function = self.function.as_deref().unwrap_or("(unknown)");
+        match self {
+            Self { file: Some(file), line: Some(line), .. } => {
+                format!("{function} ({file}:{line})")
+            }
+            Self { file: Some(file), .. } => format!("{function} ({file})"),
+            Self { module: Some(module), offset: Some(offset), .. } => {
+                format!("{function} ({module}+{offset:#x})")
+            }
+            Self { lang: Language::Kernel, .. } => format!("{function} (kernel)"),
+            Self { lang: Language::Python, .. } => format!("{function} (Python)"),
+            _ => function.into(),
+        }
+    }
+
+    /// Likewise, with its files' names in place of their paths.
+    pub fn brief(&self) -> String {
+        let short = |path: &Option<_>| path.as_deref().map(|path| file_name(path).into());
+        Self { file: short(&self.file), module: short(&self.module), ..self.clone() }.located()
+    }
+
+    /// Whether it is Python that is in no installed package.
+    pub fn is_users(&self) -> bool {
+        let is_installed = |file: &str| {
+            file.starts_with("<frozen ")
+                || ["/site-packages/", "/dist-packages/", "/lib/python"]
+                    .iter()
+                    .any(|part| file.contains(part))
+        };
+        self.lang == Language::Python && self.file.as_deref().is_some_and(|it| !is_installed(it))
+    }
+}
+
+impl std::fmt::Display for Exit {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self { oom_killed: true, .. } => {
+                write!(out, "was killed by the kernel for want of memory")
+            }
+            Self { signal: Some(signal), .. } => {
+                let name = nix::sys::signal::Signal::try_from(signal.cast_signed());
+                let name = name.ok().filter(|_| cfg!(target_os = "linux"));
+                write!(out, "was ended by signal {signal}")?;
+                name.iter().try_for_each(|name| write!(out, " ({name})"))
+            }
+            Self { status, .. } => write!(out, "exited with status {}", status.unwrap_or(0)),
+        }
+    }
+}
+
+/// `stack` from the line that a user can change: the innermost of their own, or else of Python.
+pub fn from_own_line(stack: &[Frame]) -> &[Frame] {
+    let python = || stack.iter().position(|frame| frame.lang == Language::Python);
+    &stack[stack.iter().position(Frame::is_users).or_else(python).unwrap_or(0)..]
+}
+
+/// The last part of `path`.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// Such as `0,2-4`, as `--ranks` takes them.
+pub fn ranges(numbers: BTreeSet<u32>) -> String {
+    let range = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let numbers = Vec::from_iter(numbers);
+    numbers.chunk_by(|one, next| one + 1 == *next).map(range).collect::<Vec<_>>().join(",")
+}
+
+/// Such as `rank 3` or `ranks 0-2`.
+pub fn ranks(numbers: impl IntoIterator<Item = u32>) -> String {
+    let numbers = BTreeSet::from_iter(numbers);
+    format!("rank{} {}", if numbers.len() > 1 { "s" } else { "" }, ranges(numbers))
+}
+
+/// Such as `a, b and 7 more`.
+pub fn some_of(names: &[&str], most: usize) -> String {
+    match names.split_at_checked(most) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
+/// A number of milliseconds, no more exact than is of use.
+pub fn ms(value: f64) -> String {
+    format!("{value:.*}", usize::from(value.abs() < 9.95))
+}
+
+/// Such as `12 s` or `3.5 hours`.
+pub fn period(seconds: f64) -> String {
+    let units = [(86_400.0, "days"), (3600.0, "hours"), (60.0, "min")];
+    let (length, unit) =
+        units.into_iter().find(|(it, _)| seconds >= 2.0 * it).unwrap_or((1.0, "s"));
+    format!("{} {unit}", ms(seconds / length))
+}
+
+/// A Unix time, as in RFC 3339.
+pub fn date(unix_ns: u64) -> String {
+    let time = std::time::UNIX_EPOCH + Duration::from_nanos(unix_ns);
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// The time of day of a Unix time.
+pub fn clock(unix_ns: u64) -> String {
+    format!("{} UTC", &date(unix_ns)[11..19])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_are_written_as_ranges() {
+        assert_eq!(ranks([0, 2, 3, 4, 7, 8]), "ranks 0,2-4,7-8");
+    }
+
+    #[test]
+    fn times_take_the_unit_that_suits_them() {
+        assert_eq!([3.26, 100.0, 9000.0].map(period), ["3.3 s", "100 s", "2.5 hours"]);
+        assert_eq!(clock(u64::MAX), "23:34:33 UTC");
+    }
+}
