@@ -143,3 +143,10 @@ pub const AARCH64: Registers = Registers {
         25, 26, 27, 28, 29, 30, 31,
     ],
 };
+
+/// The registers of the architecture that this is built for.
+#[cfg(target_arch = "x86_64")]
+pub const REGISTERS: &Registers = &X86_64;
+/// The registers of the architecture that this is built for.
+#[cfg(target_arch = "aarch64")]
+pub const REGISTERS: &Registers = &AARCH64;

@@ -14,14 +14,14 @@ use nix::{
     sys::statvfs::statvfs,
     unistd::{AccessFlags, access},
 };
-use systrace_common::{probe::Site, process::UNCOUNTED};
+use systrace_common::{event::Kind, probe::Site, process::UNCOUNTED, wait::FileCall};
 use systrace_recording::MIN_DISK_CAP;
 
 use crate::{
     binary::Libraries,
-    catalog::Catalog,
     clock,
-    kernel::{Hook, Kernel, Layout, Payload, Trap, host},
+    collectors::{self, Collector, IO_CALLS, SCHED, STACKS, TABLE},
+    kernel::{Kernel, KernelEvent, Layout, Trap, host},
     options::Options,
     target::{Target, mapping_at},
     trace::unwritable,
@@ -71,7 +71,7 @@ pub fn run(options: &Options) -> ExitCode {
     );
     let layout =
         list.value("BTF", Layout::read(&options.btf), |_| options.btf.display().to_string());
-    list.value("catalog", Catalog::load(&options.catalog), |catalog| {
+    list.value("catalog", collectors::load_catalog(&options.catalog), |catalog| {
         format!("collectors {}", catalog.collectors.join(", "))
     });
     list.line("output", free_space(&options.output));
@@ -140,7 +140,7 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
     kernel.uprobes.arm(myself.pid, address, Site { counter: UNCOUNTED, ..Site::default() })?;
     std::hint::black_box(probed_function as fn())();
     ensure!(
-        saw(kernel, |payload| matches!(payload, Payload::Enter { .. })),
+        saw(kernel, |it| it.header.kind == Kind::ENTER),
         "a probe attached but did not fire. If you gave --btf, make sure that it is this kernel's"
     );
     Ok(if kernel.uprobes.detaches_quickly() {
@@ -152,24 +152,26 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
 }
 
 fn watch_myself_sleep(kernel: &mut Kernel) -> Result<String> {
-    kernel.hooks.attach(Hook::Scheduler)?;
+    attach(kernel, Collector::named(SCHED))?;
     thread::sleep(Duration::from_millis(10));
     ensure!(
-        saw(kernel, |payload| matches!(payload, Payload::Woken { .. })),
+        saw(kernel, |it| it.header.kind == Kind::WOKEN),
         "no scheduler event came. If you gave --btf, make sure that it is this kernel's"
     );
     Ok("scheduler events arrive".into())
 }
 
 fn watch_myself_wait(kernel: &mut Kernel) -> Result<String> {
-    for hook in [Hook::Waits, Hook::Wakers, Hook::Paging, Hook::FileCalls] {
-        kernel.hooks.attach(hook)?;
+    for row in TABLE.iter().filter(|row| row.needs_sched() || row.name == IO_CALLS) {
+        attach(kernel, row)?;
     }
     let path = b"/proc/self/stat";
     std::fs::read(str::from_utf8(path)?)?;
-    let is_seen =
-        saw(kernel, |it| matches!(it, Payload::FileCall(call) if call.path.starts_with(path)));
-    kernel.hooks.retain(|hook| hook != Hook::FileCalls);
+    let is_seen = saw(kernel, |it| {
+        it.header.kind == Kind::FILE_CALL
+            && it.read::<FileCall>().is_some_and(|call| call.path.starts_with(path))
+    });
+    kernel.hooks.retain(&[]);
     ensure!(
         is_seen,
         "a system call could not be read. If you gave --btf, make sure that it is this kernel's"
@@ -178,20 +180,24 @@ fn watch_myself_wait(kernel: &mut Kernel) -> Result<String> {
 }
 
 fn sample_myself(kernel: &mut Kernel, period: Duration) -> Result<String> {
-    kernel.hooks.attach(Hook::Timers)?;
+    attach(kernel, Collector::named(STACKS))?;
     let tasks = kernel.tasks.take().context("sampling is off")?;
     let is_listed = tasks.processes().any(|process| process.tid == std::process::id());
     let deadline_ns = clock::now_ns() + 100 * period.as_nanos() as u64;
     while is_listed && clock::now_ns() < deadline_ns {
-        if saw(kernel, |payload| matches!(payload, Payload::Sample)) {
+        if saw(kernel, |it| it.header.kind == Kind::SAMPLE) {
             return Ok("samples arrive".into());
         }
     }
     bail!("no sample came. If you gave --btf, make sure that it is this kernel's")
 }
 
-fn saw(kernel: &mut Kernel, is_it: impl Fn(Payload<'_>) -> bool) -> bool {
+fn attach(kernel: &mut Kernel, collector: &Collector) -> Result<()> {
+    collector.hooks.iter().try_for_each(|hook| kernel.hooks.attach(hook))
+}
+
+fn saw(kernel: &mut Kernel, is_it: impl Fn(KernelEvent<'_>) -> bool) -> bool {
     let mut seen = false;
-    kernel.ring.drain(clock::now_ns(), |event| seen |= is_it(event.payload));
+    kernel.ring.drain(clock::now_ns(), |event| seen |= is_it(event));
     seen
 }

@@ -12,8 +12,8 @@ use clap::{
 use toml::{Spanned, Value};
 
 use crate::{
-    control::sys_trace,
     options::{Options, SERVICE},
+    server::sys_trace,
 };
 
 /// What says what to do, rather than how.

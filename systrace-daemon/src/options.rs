@@ -14,12 +14,12 @@ use systrace_control::{parse_duration, parse_setting};
 use systrace_recording::{MIN_DISK_CAP, Role};
 
 use crate::{
-    catalog::{API, Catalog, Entry, Function, PYTHON, Pattern},
-    control::{self, Wishes, sys_trace},
+    catalog::{API, Catalog, Entry, Function, Pattern},
+    collectors::{self, CollectorSettings, PYTHON, telemetry},
     kernel::{KERNEL_BTF, Settings},
+    server::sys_trace,
     service::Rules,
     stacks::symbol_server,
-    telemetry,
 };
 
 const MAX_RING_BYTES: u64 = 1 << 30;
@@ -57,11 +57,11 @@ pub struct Options {
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
 
-    /// Windows to open: api, tensors, gil-handover, pthread, io-calls, ftrace, counters. A default collector that is named here is never shed
+    #[arg(help = format!("Windows to open: {}. A default collector that is named here is never shed", collectors::names(true)))]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
-    /// Collectors to turn off: stages, collectives, sync, memory, stacks, python, gc, sched, gil, locks, io, paging, telemetry, device
+    #[arg(help = format!("Collectors to turn off: {}", collectors::names(false)))]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     disable: Vec<String>,
 
@@ -204,7 +204,7 @@ pub struct Service {
 impl Options {
     /// Fails as starting to record with them would.
     pub fn validate(&self) -> Result<()> {
-        let mut catalog = Catalog::load(&self.catalog)?;
+        let mut catalog = collectors::load_catalog(&self.catalog)?;
         catalog.select(&self.api)?;
         self.asked_for(&catalog, &self.functions(&catalog, &self.disabled(&catalog)?)?)?;
         Rules::of(&self.service).map(drop)
@@ -285,21 +285,21 @@ impl Options {
         &self,
         catalog: &Catalog,
         functions: &[Function],
-    ) -> Result<BTreeMap<String, Wishes>> {
+    ) -> Result<BTreeMap<String, CollectorSettings>> {
         let mut names = names(&self.enable);
         names.extend((!self.api.is_empty()).then(|| API.into()));
-        let takes = |name: &str, key: &str| control::keys(name, catalog).contains(&key);
+        let takes = |name: &str, key: &str| collectors::setting_keys(name, catalog).contains(&key);
         for (key, _) in &self.settings {
             ensure!(
                 names.iter().any(|name| takes(name, key)),
                 "no collector in --enable takes the setting `{key}`. Enable one that does, or leave it out"
             );
         }
-        let wishes = |name: String| {
+        let settings = |name: String| {
             let its = self.settings.iter().filter(|(key, _)| takes(&name, key)).cloned().collect();
-            Wishes::of(&name, &its, catalog).map(|wishes| (name, wishes))
+            CollectorSettings::parse(&name, &its, catalog).map(|settings| (name, settings))
         };
-        let mut all: BTreeMap<_, _> = names.into_iter().map(wishes).collect::<Result<_>>()?;
+        let mut all: BTreeMap<_, _> = names.into_iter().map(settings).collect::<Result<_>>()?;
         if functions.iter().any(|function| function.is_asked_for) {
             all.entry(PYTHON.into()).or_default();
         }

@@ -20,7 +20,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::{say, target::Target, trace::Tracing};
+use crate::{logging::log_line, target::Target, trace::Tracing};
 
 /// A signal that was sent to the job too should give the job's status, if that comes promptly.
 const GRACE_FOR_THE_JOB: Duration = Duration::from_secs(1);
@@ -96,7 +96,7 @@ pub async fn supervise(
     let recorded = async { record(tracing?, &mut signals, duration).await }.await;
     let mut signal = recorded.inspect_err(|error| log::error!("{error:#}")).unwrap_or(None);
     if signal.take_if(|_| holds_the_job_up()).is_some() {
-        say(format_args!(
+        log_line(format_args!(
             "waiting for the job (pid {pid}), which would end with the daemon. Signal again to exit"
         ));
     }
@@ -115,7 +115,7 @@ pub async fn supervise(
             status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
         }
         signal = give_up => {
-            say(format_args!("the job (pid {pid}) goes on untraced"));
+            log_line(format_args!("the job (pid {pid}) goes on untraced"));
             128 + signal
         }
     };
@@ -133,7 +133,7 @@ pub async fn serve(tracing: Tracing, mut signals: Signals) -> Result<ExitCode> {
         stop.store(true, Ordering::Relaxed);
     })?;
     let folder = finish(tracing, &mut signals, None).await?.0;
-    say(format_args!("recorded {}", folder.display()));
+    log_line(format_args!("recorded {}", folder.display()));
     // The service may be gone.
     let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&*overview.borrow())?);
     Ok(ExitCode::SUCCESS)
@@ -147,7 +147,7 @@ async fn record(
 ) -> Result<Option<i32>> {
     let (folder, signal) = finish(tracing, signals, duration).await?;
     let folder = quoted(&folder.to_string_lossy());
-    say(format_args!(
+    log_line(format_args!(
         "recorded {folder}. Next:\n  systrace report {folder}\n  systrace stacks {folder}\n  systrace export {folder} --output job.pftrace"
     ));
     Ok(signal)
@@ -158,7 +158,7 @@ async fn finish(
     signals: &mut Signals,
     duration: Option<Duration>,
 ) -> Result<(PathBuf, Option<i32>)> {
-    let Tracing { folder, stop, mut finished, server: _server, .. } = tracing;
+    let Tracing { stop, mut finished, server: _server, .. } = tracing;
     let time_is_up = async {
         match duration {
             Some(duration) => sleep(duration).await,
@@ -175,7 +175,8 @@ async fn finish(
         Some(outcome) => outcome,
         None => finished.await,
     };
-    outcome.context("recording stopped because of a fault in the daemon. Please report it")??;
+    let folder = outcome
+        .context("recording stopped because of a fault in the daemon. Please report it")??;
     Ok((folder, signal))
 }
 

@@ -21,15 +21,19 @@ use tokio::sync::{oneshot, watch};
 use crate::{
     binary::Libraries,
     catalog::{Catalog, Function},
-    clock, collectors,
-    control::{Backend, Order, Server, Switchboard, Wiring},
+    clock,
+    collectors::{self, Setup, ftrace},
+    control::{Channels, CollectorControl},
     kernel::{Kernel, Layout, calibrate, host},
+    live::{Diagnosis, LiveAnalysis},
+    logging::log_line,
+    messages::{ControlCommand, TrackerMessage},
     options::Options,
-    recorder::{self, Outbox, Processes, Recorder, Sentry, Shared},
-    stacks::{Familiar, Sampler, Stacks},
-    target::{Target, tree},
-    tracker::{Notice, Prober, Pythons, Tracker},
-    windows::{Roster, ftrace},
+    recorder::{self, Inputs, Processes, Recorder, Shared, WriterThread},
+    server::{Backend, Server},
+    stacks::{Sampler, Stacks},
+    target::{ProcessList, Target, tree},
+    tracker::{Prober, Pythons, Tracker},
 };
 
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
@@ -41,27 +45,29 @@ const TYPICAL_TRAP_NS: u64 = 4000;
 
 /// All that can fail, done before any process is touched or started.
 pub struct Prepared {
-    recorder: Recorder,
-    tracker: (Tracker, mpsc::Receiver<Notice>),
-    switchboard: (Switchboard, mpsc::Receiver<Order>),
+    inputs: Inputs,
+    processes: Processes,
+    writer: Writer,
+    overview: watch::Sender<Option<Overview>>,
+    tracker: (Tracker, mpsc::Receiver<TrackerMessage>),
+    control: (CollectorControl, mpsc::Receiver<ControlCommand>),
     server: Server,
 }
 
 /// A recording in progress.
 pub struct Tracing {
-    pub folder: PathBuf,
     /// Set this to end it.
     pub stop: Arc<AtomicBool>,
-    /// Fires once the recording is sealed.
-    pub finished: oneshot::Receiver<Result<()>>,
+    /// Gives the recording's folder once that is sealed.
+    pub finished: oneshot::Receiver<Result<PathBuf>>,
     pub server: Server,
     /// Takes further processes to trace.
     pub more: mpsc::Sender<Target>,
-    pub overview: watch::Receiver<Overview>,
+    pub overview: watch::Receiver<Option<Overview>>,
 }
 
 pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
-    let mut catalog = Catalog::load(&options.catalog)?;
+    let mut catalog = collectors::load_catalog(&options.catalog)?;
     catalog.select(&options.api)?;
     let catalog = Arc::new(catalog);
     let disabled = options.disabled(&catalog)?;
@@ -77,22 +83,22 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     log::debug!("a probe takes {trap_ns} ns");
     ftrace::remove_leftovers();
 
-    let (notices, noticed) = mpsc::channel();
-    let (findings, found) = mpsc::channel();
-    let (orders, ordered) = mpsc::channel();
-    let (news, heard) = mpsc::sync_channel(recorder::NEWS);
-    let (roster, is_sampling) = <(Roster, Arc<AtomicBool>)>::default();
-    let wiring = Wiring {
-        orders: orders.clone(),
-        notices: notices.clone(),
-        news,
-        roster: roster.clone(),
+    let (to_tracker, tracker_messages) = mpsc::channel();
+    let (from_tracker, updates) = mpsc::channel();
+    let (to_control, commands) = mpsc::channel();
+    let (to_recorder, messages) = mpsc::sync_channel(recorder::MAX_QUEUED_MESSAGES);
+    let (list, is_sampling) = <(ProcessList, Arc<AtomicBool>)>::default();
+    let channels = Channels {
+        control: to_control.clone(),
+        tracker: to_tracker.clone(),
+        recorder: to_recorder,
+        processes: list.clone(),
         is_sampling: is_sampling.clone(),
         driver_root: options.driver_root.clone(),
     };
-    let mut switchboard =
-        Switchboard::new(catalog.clone(), hooks, options.budget.0, trap_ns, wiring);
-    let statuses = switchboard.set_up(|name| disabled.contains(name), asked_for)?;
+    let mut control =
+        CollectorControl::new(catalog.clone(), hooks, options.budget.0, trap_ns, channels);
+    let statuses = control.set_up(|name| disabled.contains(name), asked_for)?;
 
     let (libraries, sample_period) = (Arc::new(Libraries::default()), options.sample_period());
     let stacks = Stacks::start(libraries.clone())?;
@@ -104,12 +110,13 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
         .unwrap_or_else(|| Err(anyhow!("watchpoints are turned off")))
         .map_err(|error| format!("{error:#}"));
     let pythons = Pythons::new(interpreters, watchpoints, functions, libraries.clone());
-    let (selection, tallies) = (switchboard.selection(), switchboard.tallies());
-    let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, tallies);
-    let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, findings);
+    let (selection, link_counts) = (control.selection(), control.link_counts());
+    let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, link_counts);
+    let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, from_tracker);
 
-    let overview = watch::Sender::default();
-    let backend = Backend::Recorder { orders: orders.clone(), overview: overview.subscribe() };
+    let overview = watch::Sender::new(Some(Overview::default()));
+    let backend =
+        Backend::Recorder { commands: to_control.clone(), overview: overview.subscribe() };
     let mut server = Server::start(owner, backend, options.supervised.as_deref())?;
     let mut writer = create_writer(options, owner)?;
     if options.supervised.is_some() {
@@ -118,30 +125,19 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
         writer.discard();
         return Err(error);
     }
-    writer.facts().statuses = statuses;
-    switchboard.folder = writer.path().to_string_lossy().into();
+    control.folder = writer.path().to_string_lossy().into();
 
-    let sentry = Sentry::new(&writer, overview);
-    let shared = Shared {
-        outbox: Outbox::new(catalog.clone()),
-        catalog,
-        settings: collectors::Settings {
-            with_sched: switchboard.has_sched(),
-            sample_period_ns: sample_period.as_nanos() as u64,
-        },
-        stacks,
-        familiar: Familiar::default(),
-        writer,
-        shortest_ns: [0; _],
-        totals: Vec::new(),
-        lost: 0,
-    };
-    let processes = Processes::new(table, notices, sampler, roster, unmatched, shared);
-    let recorder = Recorder::new(ring, found, heard, orders, processes, sentry);
+    let (with_sched, sample_period_ns) = (control.has_sched(), sample_period.as_nanos() as u64);
+    let setup = Setup { process: 0, pid: 0, with_sched, sample_period_ns };
+    let mut shared = Shared::new(catalog, setup, stacks);
+    shared.batch.facts.statuses = statuses;
     Ok(Prepared {
-        recorder,
-        tracker: (tracker, noticed),
-        switchboard: (switchboard, ordered),
+        inputs: Inputs { ring, table, updates, messages, control: to_control },
+        processes: Processes::new(to_tracker, sampler, list, unmatched, shared),
+        writer,
+        overview,
+        tracker: (tracker, tracker_messages),
+        control: (control, commands),
         server,
     })
 }
@@ -182,39 +178,43 @@ pub fn unwritable(output: &Path, error: &std::io::Error) -> anyhow::Error {
 impl Prepared {
     /// Leaves no empty recording behind when there is nothing to record after all.
     pub fn discard(self) {
-        self.recorder.processes.shared.writer.discard();
+        self.writer.discard();
     }
 
     /// Starts recording `roots` and their descendants.
     pub fn start(self, roots: Vec<Target>) -> Result<Tracing> {
-        let Self { mut recorder, tracker: (tracker, noticed), switchboard, server } = self;
-        let folder = recorder.processes.shared.writer.path().to_owned();
-        let (finish, finished) = oneshot::channel();
-        let (stop, attached) = <(Arc<AtomicBool>, Arc<AtomicBool>)>::default();
-        let followed = tree::follow(roots, recorder.processes.table())?;
+        let Self { mut inputs, mut processes, writer, overview, tracker, control, server } = self;
+        let (folder, overview_receiver) = (writer.path().to_owned(), overview.subscribe());
+        let followed =
+            tree::follow(roots, |it, parent| inputs.table.follow(it.pid, it.start_ns, parent))?;
         let since_ns = clock::now_ns();
+        let analysis = LiveAnalysis::start(Diagnosis::new(&writer), overview)?;
+        let writer = WriterThread::start(writer, analysis)?;
 
-        let ((more, newcomers), overview) = (mpsc::channel(), recorder.overview());
-        let (is_stopped, path) = (stop.clone(), folder.clone());
+        let ((finish, finished), (more, new_roots)) = (oneshot::channel(), mpsc::channel());
+        let (stop, attached) = <(Arc<AtomicBool>, Arc<AtomicBool>)>::default();
+        let is_stopped = stop.clone();
         let record = move || {
             for (target, parent) in followed {
-                recorder.processes.adopt(target, parent, since_ns);
+                processes.adopt(target, parent, since_ns);
             }
             let is_attached = attached.clone();
-            let track = move || tracker.run(&noticed, || attached.store(true, Ordering::Release));
+            let track =
+                move || tracker.0.run(&tracker.1, || attached.store(true, Ordering::Release));
             thread::Builder::new().name("track".into()).spawn(track)?;
-            let switch = move || switchboard.0.run(&switchboard.1);
-            let _hooks = thread::Builder::new().name("switch".into()).spawn(switch)?;
-            recorder.run(&is_stopped, &is_attached, &newcomers, |ranks, processes| {
+            let switch = move || control.0.run(&control.1);
+            let _hooks = thread::Builder::new().name("control".into()).spawn(switch)?;
+            let recorder = Recorder::new(inputs, processes, writer);
+            recorder.run(&is_stopped, &is_attached, &new_roots, |ranks, processes| {
                 let plural = |count, ending| if count == 1 { "" } else { ending };
                 let (s, es) = (plural(ranks, "s"), plural(processes, "es"));
-                crate::say(format_args!(
+                log_line(format_args!(
                     "tracing {processes} process{es} ({ranks} rank{s} so far) into {}",
-                    path.display()
+                    folder.display()
                 ));
             })
         };
         thread::Builder::new().name("record".into()).spawn(move || finish.send(record()))?;
-        Ok(Tracing { folder, stop, finished, server, more, overview })
+        Ok(Tracing { stop, finished, server, more, overview: overview_receiver })
     }
 }

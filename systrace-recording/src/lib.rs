@@ -31,5 +31,5 @@ pub use reader::{
     Sequences, Storage, Stream,
 };
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};
-pub use text::Printable;
-pub use writer::{MIN_DISK_CAP, Owner, Retention, Writer};
+pub use text::{Printable, decode_text};
+pub use writer::{Batch, MIN_DISK_CAP, Owner, Retention, Writer};

@@ -1,6 +1,20 @@
-//! Text from a traced process, on its way to a terminal.
+//! Decoding the text files that users give, and showing untrusted text on a terminal.
 
-use std::fmt::{self, Write as _};
+use std::{
+    fmt::{self, Write as _},
+    io::Read,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// Reads `file` as UTF-8, or as UTF-16 if its byte order mark says so. The mark is dropped, and
+/// invalid bytes are replaced.
+pub fn decode_text(file: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new()
+        .encoding(Some(encoding_rs::UTF_8))
+        .bom_override(true)
+        .build(file)
+}
 
 /// Displays text with every character that a terminal would act on written as an escape.
 #[derive(Clone, Copy, Debug)]

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::BTreeMap, ops::Range};
 
 use systrace_recording::{
-    Event, Job, Kind,
+    Batch, Event, Job, Kind,
     device::Usage,
     ledger::total,
     proto::{Chunk, Facts, Header, Level, Process},
@@ -27,7 +27,7 @@ const SECOND: u64 = 1_000_000_000;
 const SLICE_NS: u64 = SECOND / 2;
 const SLICES: u64 = 60;
 
-/// Takes in what a [`Writer`](systrace_recording::Writer) is about to flush.
+/// Takes in the batches of a recording as they are written.
 pub struct Watch {
     job: Job,
     /// By the id of the process that leads them.
@@ -53,18 +53,23 @@ impl Watch {
         Self { job, clues, holdings, usages, groups }
     }
 
-    /// Adds to `facts` the levels of recorded allocations, and the communicators in use.
-    pub fn see(&mut self, now_ns: u64, facts: &mut Facts, events: &[Event], in_flight: &[Event]) {
+    /// Takes in a batch. Returns the facts that follow from its events, for the recording: the
+    /// levels of recorded allocations, and the communicators in use.
+    pub fn see(&mut self, batch: &Batch) -> Facts {
+        let &Batch { time_ns: now_ns, ref events, ref in_flight, .. } = batch;
+        let mut derived = Facts::default();
         let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
         for event in events.iter().filter(is_of_memory) {
             let new = || Holdings::new(event.start_ns);
             self.holdings.entry(event.process).or_insert_with(new).add(event);
         }
         for (&process, holdings) in &mut self.holdings {
-            facts.levels.extend(holdings.levels(process, now_ns));
+            derived.levels.extend(holdings.levels(process, now_ns));
         }
-        facts.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
-        let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..facts.clone() };
+        derived.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
+        let mut kept = Facts { files: Vec::new(), losses: Vec::new(), ..batch.facts.clone() };
+        kept.levels.extend_from_slice(&derived.levels);
+        kept.groups.extend_from_slice(&derived.groups);
         let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
         for row in &mut kept.rows {
             row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
@@ -82,6 +87,13 @@ impl Watch {
                 self.clues.entry(process.lead).or_default().add(event);
             }
         }
+        derived
+    }
+
+    /// Notes that some events were not seen. A missed free would look like a leak, so the
+    /// allocations are followed afresh.
+    pub fn skip_events(&mut self) {
+        self.holdings.clear();
     }
 
     /// The latest part of the recording, and the verdicts on it.

@@ -191,8 +191,10 @@ impl<'a> Script<'a> {
                     tensors: false,
                 });
             }
-            let (facts, events) = writer.pending();
-            watch.see(now_ns, facts, events, &[]);
+            writer.pending().time_ns = now_ns;
+            let derived = watch.see(writer.pending());
+            writer.facts().levels.extend(derived.levels);
+            writer.facts().groups.extend(derived.groups);
             writer.flush(now_ns, Vec::new()).unwrap();
             now_ns
         };

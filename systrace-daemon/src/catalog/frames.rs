@@ -25,7 +25,7 @@ pub struct FramePattern {
 }
 
 #[derive(Debug, Default)]
-pub struct Telltales {
+pub struct FramePatterns {
     /// Frames in which threads wait for work.
     pub parked: Vec<FramePattern>,
     pub inside: Vec<(Inside, FramePattern)>,
@@ -33,15 +33,15 @@ pub struct Telltales {
 
 /// What the frames that were matched lately have said. Most of them recur in every sample.
 #[derive(Default)]
-pub struct Told(HashMap<Frame, Vec<Inside>>);
+pub struct MatchCache(HashMap<Frame, Vec<Inside>>);
 
-impl Telltales {
+impl FramePatterns {
     pub fn is_parked(&self, stack: &[Frame]) -> bool {
         innermost(stack, PYTHON_FRAMES.0)
             .any(|frame| self.parked.iter().any(|parked| parked.matches(frame)))
     }
 
-    pub fn inside(&self, stack: &[Frame], Told(told): &mut Told) -> Option<Inside> {
+    pub fn inside(&self, stack: &[Frame], MatchCache(told): &mut MatchCache) -> Option<Inside> {
         if told.len() > MAX_TOLD_FRAMES {
             told.clear();
         }

@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn each_launcher_names_its_rank() {
-        let launchers = Catalog::load(&[]).unwrap().launchers;
+        let launchers = Catalog::load(Vec::new(), &[]).unwrap().launchers;
         for (environment, expected) in [
             ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=8 SLURM_PROCID=1", Some((5, Some(1), Some(8), false))),
             ("SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NTASKS=8", Some((5, Some(1), Some(8), false))),
@@ -121,7 +121,8 @@ mod tests {
 
     #[test]
     fn unlisted_variables_are_not_kept() {
-        let kept = Catalog::load(&[]).unwrap().launchers.select(["HF_TOKEN=secret", "RANK=1"]);
+        let kept =
+            Catalog::load(Vec::new(), &[]).unwrap().launchers.select(["HF_TOKEN=secret", "RANK=1"]);
         assert_eq!(kept.keys().collect::<Vec<_>>(), ["RANK"]);
     }
 }

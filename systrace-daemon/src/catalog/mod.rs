@@ -14,8 +14,8 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
-pub use frames::Told;
-use frames::{FramePattern, Telltales};
+pub use frames::MatchCache;
+use frames::{FramePattern, FramePatterns};
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
 pub use pattern::Pattern;
@@ -27,34 +27,17 @@ use systrace_common::{
     probe::Site,
     process::{self, UNCOUNTED},
 };
-pub use systrace_recording::device::{ACTIVITY, TELEMETRY};
+use systrace_recording::device::ACTIVITY;
 use systrace_recording::{Inside, Printable, Role};
 use toml::Spanned;
-
-use crate::target::Mapping;
 
 pub use self::symbols::Symbol;
 use self::{field::Tables, symbols::Symbols, written::Written};
 
-pub const SCHED: &str = "sched";
-pub const STAGES: &str = "stages";
-pub const STACKS: &str = "stacks";
-pub const PYTHON: &str = "python";
-pub const GC: &str = "gc";
-pub const MEMORY: &str = "memory";
-pub const COLLECTIVES: &str = "collectives";
-pub const SYNC: &str = "sync";
+/// The collector that `--api` adds probes to.
 pub const API: &str = "api";
-pub const GIL: &str = "gil";
-pub const LOCKS: &str = "locks";
-pub const IO: &str = "io";
-pub const PAGING: &str = "paging";
-pub const IO_CALLS: &str = "io-calls";
-pub const FTRACE: &str = "ftrace";
-pub const COUNTERS: &str = "counters";
 
-const BUILT_IN: [&str; 12] = [
-    include_str!("../../catalog/collectors.toml"),
+const BUILT_IN: [&str; 11] = [
     include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
     include_str!("../../catalog/functions.toml"),
@@ -93,7 +76,7 @@ pub struct Group<P = Probe> {
 /// What is said of a collector as a whole.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Collector {
+pub struct Description {
     pub sees: String,
     /// It is off unless the user asks for it.
     #[serde(default)]
@@ -127,7 +110,7 @@ struct File {
     launcher: Vec<launcher::Launcher>,
     spawner: Vec<Spawner>,
     function: Vec<Function>,
-    collectors: BTreeMap<String, Collector>,
+    collectors: BTreeMap<String, Description>,
     names: Tables,
     selectable: Vec<Selectable>,
     group: Vec<Group<Spanned<Written>>>,
@@ -144,11 +127,11 @@ pub struct Catalog {
     pub backward_threads: Vec<Pattern>,
     /// Names of processes that are never ranks.
     pub worker_processes: Vec<Pattern>,
-    pub telltales: Telltales,
+    pub frame_patterns: FramePatterns,
     /// In the order of their loss counters.
     pub collectors: Vec<String>,
     /// Not all have an entry.
-    pub descriptions: BTreeMap<String, Collector>,
+    pub descriptions: BTreeMap<String, Description>,
     pub symbols: Symbols,
     selectable: Vec<Selectable>,
     roles: Vec<(Pattern, Role)>,
@@ -157,29 +140,18 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// The user's `files`, whose entries win, and then the built-in ones.
-    pub fn load(files: &[PathBuf]) -> Result<Self> {
-        let mut catalog = Self::default();
-        for (counter, name) in [
-            (process::SCHED_COUNTER, SCHED),
-            (process::STACKS_COUNTER, STACKS),
-            (process::PYTHON_COUNTER, PYTHON),
-            (process::GC_COUNTER, GC),
-            (process::GIL_COUNTER, GIL),
-            (process::LOCKS_COUNTER, LOCKS),
-            (process::IO_COUNTER, IO),
-            (process::PAGING_COUNTER, PAGING),
-            (process::IO_CALLS_COUNTER, IO_CALLS),
-        ] {
-            catalog.collectors.insert(counter.into(), name.into());
-        }
-        catalog.collectors.extend([FTRACE, COUNTERS, TELEMETRY].map(String::from));
+    /// The user's `files`, whose entries win, and then the built-in ones. `collectors` are
+    /// numbered in their order, and those that only the files name come after them.
+    pub fn load(collectors: Vec<(String, Description)>, files: &[PathBuf]) -> Result<Self> {
+        let names = collectors.iter().map(|(name, _)| name.clone()).collect();
+        let mut catalog = Self { collectors: names, ..Self::default() };
         for path in files {
             let text = fs::read_to_string(path).map_err(anyhow::Error::from);
             text.and_then(|text| catalog.add(&text))
                 .with_context(|| format!("cannot use the catalog file {}", path.display()))?;
         }
         BUILT_IN.into_iter().try_for_each(|text| catalog.add(text))?;
+        catalog.describe(collectors);
         Ok(catalog)
     }
 
@@ -266,33 +238,37 @@ impl Catalog {
                 probes,
             })?;
         }
-        for (name, description) in file.collectors {
-            self.descriptions.entry(name).or_insert(description);
-        }
+        self.describe(file.collectors);
         self.selectable.extend(file.selectable);
         self.launchers.extend(file.launcher, file.not_a_rank);
         self.spawners.extend(file.spawner);
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
-        self.telltales.parked.extend(file.parked);
+        self.frame_patterns.parked.extend(file.parked);
         for (inside, frames) in file.inside {
-            self.telltales.inside.extend(frames.into_iter().map(|frame| (inside, frame)));
+            self.frame_patterns.inside.extend(frames.into_iter().map(|frame| (inside, frame)));
         }
         self.roles.extend(file.roles);
         Ok(())
     }
 
-    /// Whether any of `code` is a library that a default collector probes.
-    pub fn has_framework(&self, code: &[Mapping]) -> bool {
+    fn describe(&mut self, collectors: impl IntoIterator<Item = (String, Description)>) {
+        for (name, description) in collectors {
+            self.descriptions.entry(name).or_insert(description);
+        }
+    }
+
+    /// Whether a default collector probes a library with one of these file names.
+    pub fn has_framework<'a>(&self, files: impl Iterator<Item = &'a str> + Clone) -> bool {
         // A bridge that is preloaded is in every shell too.
         let is_default = |group: &&Group| {
             group.collector.as_ref().is_some_and(|it| !self.is_window(it) && it != ACTIVITY)
         };
-        self.groups.iter().filter(is_default).any(|group| {
-            code.iter()
-                .any(|mapping| Pattern::any(&group.libraries, mapping.file_name().as_bytes()))
-        })
+        self.groups
+            .iter()
+            .filter(is_default)
+            .any(|group| files.clone().any(|file| Pattern::any(&group.libraries, file.as_bytes())))
     }
 
     pub fn is_window(&self, collector: &str) -> bool {
@@ -367,7 +343,7 @@ mod tests {
     fn load(text: &str) -> Result<Catalog> {
         let file = tempfile::NamedTempFile::new()?;
         fs::write(&file, text)?;
-        Catalog::load(&[file.path().into()])
+        Catalog::load(Vec::new(), &[file.path().into()])
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Deserialize;
-use systrace_common::probe::{Fetch, Report, Site};
+use systrace_common::probe::{Fetch, REGISTERS, Report, Site};
 use systrace_recording::{End, Role};
 
 use super::{
@@ -12,7 +12,6 @@ use super::{
     location::Location,
     probe::{Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, SPACES, Source},
 };
-use crate::kernel::REGISTERS;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

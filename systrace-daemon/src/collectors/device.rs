@@ -3,15 +3,18 @@
 use std::{mem, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_common::activity::{Activity, Record, Sort, records};
+use systrace_common::{
+    activity::{Activity, Record, Sort, records},
+    event::Kind,
+};
 use systrace_recording::{
     Role,
     device::{self, ACTIVITY, Work},
     proto::loss::Cause,
 };
 
-use super::Output;
-use crate::stacks::demangle;
+use super::{Context, Handler, Output, Setup};
+use crate::{kernel::KernelEvent, stacks::demangle};
 
 const UNNAMED: &str = "(name lost)";
 const MAX_NAMES: usize = 1 << 14;
@@ -32,12 +35,26 @@ pub struct Device {
     hindrance: Vec<u8>,
 }
 
+pub fn handler(setup: Setup) -> Box<dyn Handler> {
+    Box::new(Device::new(setup.process))
+}
+
+impl Handler for Device {
+    fn handle(&mut self, event: &KernelEvent<'_>, _: &mut Context<'_>, out: &mut Vec<Output>) {
+        if event.header.kind == Kind::ACTIVITY
+            && let Some(activity) = event.read()
+        {
+            self.add_batch(activity, out);
+        }
+    }
+}
+
 impl Device {
     pub fn new(process: u32) -> Self {
         Self { process, ..Self::default() }
     }
 
-    pub fn handle(&mut self, activity: &Activity, out: &mut Vec<Output>) {
+    fn add_batch(&mut self, activity: &Activity, out: &mut Vec<Output>) {
         let now_ns = activity.header.time_ns;
         let plausible = now_ns.saturating_sub(MAX_AGE_NS)..now_ns + MAX_LEAD_NS;
         let mut taken = 0;
@@ -45,7 +62,7 @@ impl Device {
             match record.sort {
                 Sort::STATE if self.hindrance != text => {
                     self.hindrance = text.into();
-                    out.push(Output::Hindered(String::from_utf8_lossy(text).into()));
+                    out.push(Output::BridgeFault(String::from_utf8_lossy(text).into()));
                 }
                 Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
                     if plausible.contains(&record.start_ns)
@@ -81,7 +98,7 @@ impl Device {
                 self.launches[0].entry(correlation).or_insert(start_ns);
                 let launch =
                     device::launch(self.process, place, name, start_ns..end_ns, correlation);
-                return Output::Aside(launch, None);
+                return Output::RecordOnly(launch, None);
             }
         };
         let correlation = Some(correlation).filter(|&it| it != 0);
@@ -136,7 +153,7 @@ mod tests {
         activity.header.time_ns = NOW_NS;
         bytemuck::cast_slice_mut(&mut activity.batch)[..bytes.len()].copy_from_slice(&bytes);
         let mut out = Vec::new();
-        device.handle(&activity, &mut out);
+        device.add_batch(&activity, &mut out);
         out
     }
 
@@ -184,7 +201,7 @@ mod tests {
             let spread = words.iter().enumerate().map(|(index, &word)| word << [0, 32, 48][index % 3]);
             activity.batch.iter_mut().zip(spread).for_each(|(slot, word)| *slot = word);
             let mut out = Vec::new();
-            Device::new(1).handle(&activity, &mut out);
+            Device::new(1).add_batch(&activity, &mut out);
             prop_assert!(out.iter().filter_map(Output::event).all(|it| it.end_ns() >= Some(it.start_ns)));
         }
     }

@@ -67,10 +67,10 @@ impl Forward {
     fn ended(&mut self, span: &Event) {
         let Some(end_ns) = span.end_ns() else { return };
         let encloses_last_stage =
-            self.free_since_ns.get(&span.tid).is_some_and(|&since_ns| span.start_ns < since_ns);
+            || self.free_since_ns.get(&span.tid).is_some_and(|&since_ns| span.start_ns < since_ns);
         match span.role() {
             Some(Role::Data | Role::Backward | Role::Optimizer) => {}
-            Some(Role::Range) if encloses_last_stage => {}
+            Some(Role::Range) if encloses_last_stage() => {}
             _ => return,
         }
         self.free_since_ns.insert(span.tid, end_ns);

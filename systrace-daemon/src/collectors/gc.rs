@@ -6,20 +6,20 @@
 use std::sync::Arc;
 
 use systrace_common::{
-    event::Collection,
+    event::{Collection, Kind},
     watch::{GENERATIONS, GenerationStats},
 };
 use systrace_recording::{End, Event, Role, Value, arg, proto::loss::Cause};
 
-use super::Output;
-use crate::{catalog::GC, stacks::Ticket};
+use super::{Context, GC, Handler, OpenSpans, Output, Setup, Update};
+use crate::{catalog::Catalog, kernel::KernelEvent, stacks::PendingStack};
 
 type Stats = [GenerationStats; GENERATIONS];
 
 struct Attempt {
     span: Event,
     stats: Stats,
-    stack: Ticket,
+    stack: PendingStack,
 }
 
 pub struct Gc {
@@ -31,15 +31,59 @@ pub struct Gc {
     total: Option<(u64, u64)>,
 }
 
+pub fn handler(setup: Setup) -> Box<dyn Handler> {
+    Box::new(Gc::new(setup.process))
+}
+
+impl Handler for Gc {
+    fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        match (event.header.kind, event.read()) {
+            (Kind::GC_BEGIN, Some(collection)) => {
+                self.begin(collection, || context.stacks.stack(), out)
+            }
+            (Kind::GC_END, Some(collection)) => self.end(collection, out),
+            (Kind::EXEC, _) => {
+                self.end_all(End::Exited, Some(event.header.time_ns), context.catalog, out)
+            }
+            _ => {}
+        }
+    }
+
+    fn update(&mut self, update: &Update<'_>, catalog: &Catalog, out: &mut Vec<Output>) {
+        if let Update::Switched { collector: GC, is_on: false } = update {
+            self.end_all(End::Lost, None, catalog, out);
+        }
+    }
+
+    fn end_all(&mut self, how: End, time_ns: Option<u64>, _: &Catalog, out: &mut Vec<Output>) {
+        self.total = None;
+        let first = self.attempts.drain(..).next();
+        out.extend(
+            first.map(|attempt| Output::Stacked(attempt.span.ended(how, time_ns), attempt.stack)),
+        );
+    }
+
+    fn list_open(&self, _: &Catalog, open: &mut OpenSpans) {
+        open.for_ledger
+            .spans
+            .extend(self.attempts.first().map(|it| it.stack.attach_if_ready(it.span.clone())));
+    }
+}
+
 impl Gc {
-    pub fn new(process: u32) -> Self {
+    fn new(process: u32) -> Self {
         Self { process, name: "garbage collection".into(), attempts: Vec::new(), total: None }
     }
 
-    pub fn begin(
+    fn begin(
         &mut self,
         event: &Collection,
-        stack: impl FnOnce() -> Ticket,
+        stack: impl FnOnce() -> PendingStack,
         out: &mut Vec<Output>,
     ) {
         let (tid, stats) = (event.header.tid, event.stats);
@@ -57,7 +101,7 @@ impl Gc {
         self.attempts.push(Attempt { span, stats, stack: stack() });
     }
 
-    pub fn end(&mut self, event: &Collection, out: &mut Vec<Output>) {
+    fn end(&mut self, event: &Collection, out: &mut Vec<Output>) {
         let is_its_own = |attempt: &Attempt| attempt.span.tid == event.header.tid;
         let attempt = self.attempts.drain(..).find(is_its_own);
         let Some(Attempt { mut span, stats, stack }) = attempt else { return };
@@ -77,18 +121,6 @@ impl Gc {
         span.args
             .extend(counts.map(|(name, count)| (name.into(), Value::Integer(count.cast_signed()))));
         out.push(Output::Stacked(span.ended(End::Returned, Some(event.header.time_ns)), stack));
-    }
-
-    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        self.total = None;
-        let first = self.attempts.drain(..).next();
-        out.extend(
-            first.map(|attempt| Output::Stacked(attempt.span.ended(how, time_ns), attempt.stack)),
-        );
-    }
-
-    pub fn in_flight(&self) -> Option<Event> {
-        self.attempts.first().map(|attempt| attempt.stack.attach_if_ready(attempt.span.clone()))
     }
 }
 
@@ -111,7 +143,7 @@ mod tests {
             event.stats[1] =
                 GenerationStats { collections, collected: 10 * collections, uncollectable: 0 };
             if edge == '+' {
-                gc.begin(&event, Ticket::missed, &mut out);
+                gc.begin(&event, PendingStack::missed, &mut out);
             } else {
                 gc.end(&event, &mut out);
             }

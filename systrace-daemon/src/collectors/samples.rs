@@ -4,16 +4,25 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use systrace_recording::{Event, Sample, proto::loss::Cause};
+use aya::programs::perf_event::SoftwareEvent;
+use systrace_common::event::Kind;
+use systrace_recording::{End, Event, Sample, proto::loss::Cause};
 
-use super::Output;
+use super::{Context, Handler, Output, STACKS, Setup, Update};
 use crate::{
-    catalog::STACKS,
-    stacks::{Tick, Ticket, Wait},
+    catalog::Catalog,
+    kernel::{Hook, KernelEvent, Requirement},
+    stacks::{Tick, Wait},
 };
 
 /// A lapse of the sampler that is longer than this is recorded.
 const MAX_LAPSE_NS: u64 = 1_000_000_000;
+
+pub static HOOK: Hook = Hook {
+    requires: Some(Requirement::Stacks),
+    perf_event: Some(("sample", SoftwareEvent::CpuClock, None)),
+    ..Hook::EMPTY
+};
 
 struct Run {
     wait: Arc<Wait>,
@@ -31,17 +40,47 @@ pub struct Samples {
     ticked_ns: Option<u64>,
 }
 
+pub fn handler(setup: Setup) -> Box<dyn Handler> {
+    Box::new(Samples::new(setup.process, setup.sample_period_ns))
+}
+
+impl Handler for Samples {
+    fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        if event.header.kind == Kind::SAMPLE {
+            let sample = Sample { is_blocked: false, period_ns: self.period_ns, count: 1 };
+            let sample =
+                Event::sample(self.process, event.header.tid, event.header.time_ns, sample);
+            out.push(Output::Stacked(sample, context.stacks.stack()));
+        }
+    }
+
+    fn update(&mut self, update: &Update<'_>, _: &Catalog, out: &mut Vec<Output>) {
+        match *update {
+            Update::Tick(tick) => self.tick(tick, out),
+            Update::Flush { now_ns, .. } => {
+                self.notice_lapse(now_ns, out);
+                self.flush(out);
+            }
+            _ => {}
+        }
+    }
+
+    fn end_all(&mut self, _: End, _: Option<u64>, _: &Catalog, out: &mut Vec<Output>) {
+        self.flush(out);
+    }
+}
+
 impl Samples {
-    pub fn new(process: u32, period_ns: u64) -> Self {
+    fn new(process: u32, period_ns: u64) -> Self {
         Self { process, period_ns, runs: BTreeMap::new(), ticked_ns: None }
     }
 
-    pub fn running(&self, tid: u32, time_ns: u64, stack: Ticket) -> Output {
-        let sample = Sample { is_blocked: false, period_ns: self.period_ns, count: 1 };
-        Output::Stacked(Event::sample(self.process, tid, time_ns, sample), stack)
-    }
-
-    pub fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
+    fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
         self.notice_lapse(tick.time_ns, out);
         self.ticked_ns = self.ticked_ns.max(Some(tick.time_ns));
         let mut before = std::mem::take(&mut self.runs);
@@ -62,7 +101,7 @@ impl Samples {
     }
 
     /// Records the waits that go on, as far as they have come.
-    pub fn flush(&mut self, out: &mut Vec<Output>) {
+    fn flush(&mut self, out: &mut Vec<Output>) {
         out.extend(self.runs.values().filter_map(|run| self.record(run)));
         for run in self.runs.values_mut() {
             run.start_ns += std::mem::take(&mut run.count) * self.period_ns;
@@ -70,7 +109,7 @@ impl Samples {
     }
 
     /// The daemon may have been stopped, or held up by a process whose memory cannot be read.
-    pub fn notice_lapse(&mut self, now_ns: u64, out: &mut Vec<Output>) {
+    fn notice_lapse(&mut self, now_ns: u64, out: &mut Vec<Output>) {
         let is_long_ago =
             |ticked_ns: &u64| now_ns.saturating_sub(*ticked_ns) > self.period_ns + MAX_LAPSE_NS;
         if let Some(since_ns) = self.ticked_ns.filter(is_long_ago) {
@@ -90,10 +129,11 @@ impl Samples {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stacks::PendingStack;
 
     #[test]
     fn every_tick_of_a_wait_is_recorded_once() {
-        let wait = || Arc::new(Wait { tid: 7, python: None, stack: Ticket::missed() });
+        let wait = || Arc::new(Wait { tid: 7, python: None, stack: PendingStack::missed() });
         let (long, short) = (wait(), wait());
         let (mut samples, mut out) = (Samples::new(1, 10), Vec::new());
         // The tick at 130 is missed.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_common::event::Neighbour;
+use systrace_common::event::{Header, Kind, Neighbour, SwitchIn, SwitchOut, Wakeup};
 use systrace_recording::{
     End, Event, Role, arg,
     ledger::{InFlight, OnCpu, total},
@@ -11,12 +11,36 @@ use systrace_recording::{
 
 use super::{Context, Output};
 use crate::{
-    kernel::{KernelEvent, Payload},
-    stacks::{Question, Ticket},
+    kernel::{Hook, KernelEvent, Requirement, until_nul},
+    stacks::{Lookup, PendingStack},
     target::ThreadState,
 };
 
-/// A shorter wait for a CPU is no one's doing.
+pub static HOOK: Hook = Hook {
+    requires: Some(Requirement::Scheduler),
+    tracepoints: &[
+        ("sched_wakeup", "sched_wakeup"),
+        ("sched_wakeup", "sched_wakeup_new"),
+        ("sched_switch", "sched_switch"),
+        ("interrupt_exit", "irq_handler_exit"),
+        ("interrupt_exit", "softirq_exit"),
+        ("interrupt_entry", "irq_handler_entry"),
+        ("interrupt_entry", "softirq_entry"),
+    ],
+    ..Hook::EMPTY
+};
+
+/// These events do not show that the thread which they name is running.
+const NOT_FROM_THE_THREAD: [Kind; 7] = [
+    Kind::FORK,
+    Kind::PROCESS_EXIT,
+    Kind::THREAD_START,
+    Kind::STALL,
+    Kind::FILE_STALL,
+    Kind::HOLDER,
+    Kind::ACTIVITY,
+];
+/// A shorter wait for a CPU is not put down to another task.
 const NEIGHBOUR_AFTER_NS: u64 = 200_000;
 /// A pid can go to another process, and a process to another cgroup.
 const NEIGHBOURS_LAST_NS: u64 = 5_000_000_000;
@@ -29,7 +53,7 @@ enum State {
 }
 
 #[derive(Clone, Copy)]
-struct Spell {
+struct Interval {
     state: State,
     since_ns: u64,
     /// Read from `/proc`, so it began at some earlier time that is not known.
@@ -39,7 +63,7 @@ struct Spell {
     neighbour: Neighbour,
 }
 
-impl Spell {
+impl Interval {
     fn new(state: State, since_ns: u64) -> Self {
         Self {
             state,
@@ -54,10 +78,10 @@ impl Spell {
 #[derive(Default)]
 struct Thread {
     /// `None` until the thread's next event shows what it is doing.
-    spell: Option<Spell>,
+    interval: Option<Interval>,
     /// A wait whose end brought no event: some kernels leave out a switch now and then. The CPU
     /// time at the next switch tells when it ended.
-    unended: Option<Spell>,
+    unended: Option<Interval>,
     /// As of the last time that it left a CPU.
     cpu_ns: Option<u64>,
     name: Vec<u8>,
@@ -67,10 +91,10 @@ pub struct Sched {
     threads: BTreeMap<u32, Thread>,
     spans: Spans,
     /// By pid, and when the first of them was asked about.
-    neighbours: (HashMap<u32, Ticket>, u64),
+    neighbours: (HashMap<u32, PendingStack>, u64),
 }
 
-/// Makes the records of spells.
+/// Makes the records of intervals.
 struct Spans {
     process: u32,
     off_cpu: Arc<str>,
@@ -95,9 +119,9 @@ impl Sched {
     /// Without this, a thread that is stuck from before the attach would never show.
     pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
         let state = if thread.runnable { State::Running } else { State::Blocked };
-        let spell = Some(Spell { assumed: true, ..Spell::new(state, since_ns) });
+        let interval = Some(Interval { assumed: true, ..Interval::new(state, since_ns) });
         self.threads.entry(thread.tid).or_insert_with(|| Thread {
-            spell,
+            interval,
             name: thread.name.clone().into(),
             ..Thread::default()
         });
@@ -109,38 +133,43 @@ impl Sched {
         context: &mut Context<'_>,
         out: &mut Vec<Output>,
     ) {
-        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
-        if matches!(event.payload, Payload::Fork { .. } | Payload::ProcessExit(_)) {
+        let Header { kind, tid, time_ns, .. } = event.header;
+        if NOT_FROM_THE_THREAD.contains(&kind) {
             return;
         }
         let thread = self.threads.entry(tid).or_default();
-        let before = thread.spell.filter(|spell| !spell.assumed || spell.since_ns <= time_ns);
-        let wait = before.filter(|spell| spell.state != State::Running);
-        let begin = |state| Spell::new(state, time_ns);
+        let before =
+            thread.interval.filter(|interval| !interval.assumed || interval.since_ns <= time_ns);
+        let wait = before.filter(|interval| interval.state != State::Running);
+        let begin = |state| Interval::new(state, time_ns);
 
-        match event.payload {
+        match kind {
             // One that is woken before it has left the CPU just runs on.
-            Payload::Woken { .. } if before.is_some_and(|spell| spell.state != State::Blocked) => {}
-            Payload::Woken { is_throttled } => {
-                thread.spell = Some(Spell { is_throttled, ..begin(State::Queued) });
+            Kind::WOKEN if before.is_some_and(|interval| interval.state != State::Blocked) => {}
+            Kind::WOKEN => {
+                let is_throttled = event.read::<Wakeup>().is_some_and(|it| it.is_throttled != 0);
+                thread.interval = Some(Interval { is_throttled, ..begin(State::Queued) });
                 out.extend(
                     wait.map(|wait| self.spans.end(tid, wait, End::Returned, Some(time_ns))),
                 );
             }
-            Payload::Scheduled { previous } => {
-                thread.spell = Some(begin(State::Running));
+            Kind::SCHEDULED if let Some(SwitchIn { previous, .. }) = event.read() => {
+                thread.interval = Some(begin(State::Running));
                 return out
                     .extend(wait.map(|wait| self.blame(tid, wait, time_ns, previous, context)));
             }
             // A thread must be running to make any other event.
             _ if wait.is_some() || before.is_none() => {
                 thread.unended = wait.filter(|wait| !wait.assumed);
-                thread.spell = Some(begin(State::Running));
+                thread.interval = Some(begin(State::Running));
             }
             _ => {}
         }
 
-        if let Payload::SwitchOut { runnable, name, switch } = event.payload {
+        if let Kind::BLOCKED | Kind::PREEMPTED = kind
+            && let Some(switch) = event.read::<SwitchOut>()
+        {
+            let (runnable, name) = (kind == Kind::PREEMPTED, until_nul(&switch.name));
             let (cpu_ns, amount) = (switch.cpu_ns, switch.interrupt_ns);
             out.push(Output::Total { name: total::INTERRUPT_TIME, amount, time_ns });
             if thread.name != name {
@@ -150,13 +179,13 @@ impl Sched {
             let ran_ns =
                 thread.cpu_ns.replace(cpu_ns).map(|before_ns| cpu_ns.saturating_sub(before_ns));
             self.spans.leave_cpu(tid, thread, time_ns, ran_ns, out);
-            let spell = begin(if runnable { State::Queued } else { State::Blocked });
-            thread.spell = Some(Spell {
+            let interval = begin(if runnable { State::Queued } else { State::Blocked });
+            thread.interval = Some(Interval {
                 is_throttled: switch.is_throttled != 0,
                 neighbour: switch.next,
-                ..spell
+                ..interval
             });
-        } else if let Payload::ThreadExit = event.payload {
+        } else if kind == Kind::THREAD_EXIT {
             self.spans.end_thread(tid, thread, End::Exited, Some(time_ns), out);
             self.threads.remove(&tid);
         }
@@ -166,7 +195,7 @@ impl Sched {
     fn blame(
         &mut self,
         tid: u32,
-        wait: Spell,
+        wait: Interval,
         time_ns: u64,
         last: &Neighbour,
         context: &mut Context<'_>,
@@ -178,10 +207,7 @@ impl Sched {
         let Some(&Neighbour { pid, tid, ref name }) = neighbour.filter(|_| is_due) else {
             return Output::Event(span);
         };
-        span.set(
-            arg::NEIGHBOUR_THREAD,
-            String::from_utf8_lossy(name).split('\0').next().unwrap_or_default(),
-        );
+        span.set(arg::NEIGHBOUR_THREAD, &*String::from_utf8_lossy(until_nul(name)));
         if ![0, pid].contains(&wait.neighbour.pid) {
             span.set("first_neighbour_pid", u64::from(wait.neighbour.pid));
         }
@@ -197,7 +223,7 @@ impl Sched {
             .neighbours
             .0
             .entry(pid)
-            .or_insert_with(|| (context.ask)(Question::Neighbour { pid }));
+            .or_insert_with(|| context.stacks.look_up(Lookup::Neighbour { pid }));
         Output::Stacked(span, known.clone())
     }
 
@@ -207,17 +233,15 @@ impl Sched {
         }
     }
 
-    pub fn in_flight(&self) -> InFlight {
-        let mut in_flight = InFlight::default();
+    pub fn list_open(&self, in_flight: &mut InFlight) {
         for (&tid, thread) in &self.threads {
-            match thread.spell {
-                Some(Spell { state: State::Running, since_ns, .. }) => {
+            match thread.interval {
+                Some(Interval { state: State::Running, since_ns, .. }) => {
                     in_flight.on_cpu.push(OnCpu { tid, start_ns: since_ns, end_ns: u64::MAX });
                 }
                 wait => in_flight.spans.extend(wait.map(|wait| self.spans.open(tid, wait))),
             }
         }
-        in_flight
     }
 }
 
@@ -231,7 +255,7 @@ impl Spans {
         ran_ns: Option<u64>,
         out: &mut Vec<Output>,
     ) {
-        let mut start_ns = thread.spell.map_or(time_ns, |run| run.since_ns.min(time_ns));
+        let mut start_ns = thread.interval.map_or(time_ns, |run| run.since_ns.min(time_ns));
         if let Some(wait) = thread.unended.take() {
             let end_ns = ran_ns
                 .map(|ran_ns| time_ns.saturating_sub(ran_ns).min(start_ns).max(wait.since_ns));
@@ -253,18 +277,18 @@ impl Spans {
         out: &mut Vec<Output>,
     ) {
         out.extend(thread.unended.map(|wait| self.end(tid, wait, End::Lost, None)));
-        out.extend(match thread.spell {
-            Some(Spell { state: State::Running, since_ns, .. }) => time_ns
+        out.extend(match thread.interval {
+            Some(Interval { state: State::Running, since_ns, .. }) => time_ns
                 .map(|end_ns| Output::Ran(OnCpu { tid, start_ns: since_ns.min(end_ns), end_ns })),
             wait => wait.map(|wait| self.end(tid, wait, how, time_ns)),
         });
     }
 
-    fn end(&self, tid: u32, wait: Spell, how: End, time_ns: Option<u64>) -> Output {
+    fn end(&self, tid: u32, wait: Interval, how: End, time_ns: Option<u64>) -> Output {
         Output::Event(self.open(tid, wait).ended(how, time_ns))
     }
 
-    fn open(&self, tid: u32, wait: Spell) -> Event {
+    fn open(&self, tid: u32, wait: Interval) -> Event {
         let (name, role) = if wait.state == State::Blocked {
             (&self.off_cpu, Role::OffCpu)
         } else {

@@ -1,18 +1,18 @@
 //! Events in, records out, on the built-in catalog.
 
-use bytemuck::Zeroable as _;
-use systrace_common::event::{Call, Header, Kind as EventKind, Neighbour, SwitchOut};
+use bytemuck::{Pod, Zeroable as _};
+use systrace_common::event::{Call, CallWithText, Header, Kind as EventKind, SwitchIn, SwitchOut};
 use systrace_recording::Kind;
 
-use super::*;
-use crate::{catalog::Place, kernel::Text};
+use super::{
+    testing::{context, event, header},
+    *,
+};
+use crate::catalog::Place;
 
 const MAIN: u32 = 1;
 const WORKER: u32 = 2;
 const BACKWARD: &str = "Engine7execute";
-const WOKEN: Payload<'_> = Payload::Woken { is_throttled: false };
-const SCHEDULED: Payload<'_> =
-    Payload::Scheduled { previous: &Neighbour { pid: 0, tid: 0, name: [0; _] } };
 const DDP_WAIT: &str = "finalize_backward";
 
 /// Plays events at the times 10, 20, 30 and so on.
@@ -26,25 +26,31 @@ struct Player {
 impl Player {
     fn new(with_sched: bool) -> Self {
         Self {
-            catalog: Catalog::load(&[]).unwrap(),
-            collectors: Collectors::new(1, MAIN, Settings { with_sched, sample_period_ns: 10 }),
+            catalog: load_catalog(&[]).unwrap(),
+            collectors: Collectors::new(Setup {
+                process: 1,
+                pid: MAIN,
+                with_sched,
+                sample_period_ns: 10,
+            }),
             time_ns: 0,
             outputs: Vec::new(),
         }
     }
 
-    fn header(&self, tid: u32) -> Header {
-        Header { time_ns: self.time_ns + 10, pid: MAIN, tid, kind: EventKind::ENTER, drops: 0 }
+    fn header(&self, kind: EventKind, tid: u32) -> Header {
+        header(kind, tid, self.time_ns + 10)
     }
 
-    fn play(&mut self, tid: u32, payload: Payload<'_>) -> &mut Self {
-        let event = KernelEvent { header: self.header(tid), payload };
-        let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
-        let mut context =
-            Context { catalog: &self.catalog, python: None, stack, ask, shortest_ns: &[0; _] };
-        self.collectors.handle(&event, &mut context, &mut self.outputs);
+    fn play(&mut self, layout: impl Pod) -> &mut Self {
+        self.collectors.handle(&event(&layout), &mut context(&self.catalog), &mut self.outputs);
         self.time_ns += 10;
         self
+    }
+
+    /// Plays an event of the main thread whose fields are all zero.
+    fn plain(&mut self, kind: EventKind) -> &mut Self {
+        self.play(SwitchIn { header: self.header(kind, MAIN), ..SwitchIn::zeroed() })
     }
 
     /// A call to the first function that has `symbol` in its name, `depth` frames down the stack.
@@ -57,7 +63,7 @@ impl Player {
         let mut probes = self.catalog.groups.iter().flat_map(|group| &group.probes);
         let (probe, symbol) = probes.find_map(named).unwrap();
         Call {
-            header: self.header(tid),
+            header: self.header(EventKind::ENTER, tid),
             stack_pointer: 0x9000 - 16 * depth,
             function: symbol.into(),
             values: std::array::from_fn(|index| values.get(index).copied().unwrap_or(0)),
@@ -68,8 +74,7 @@ impl Player {
     }
 
     fn enter(&mut self, tid: u32, symbol: &str, depth: u64, value: u64) -> &mut Self {
-        let call = &self.call(tid, symbol, depth, &[value]);
-        self.play(tid, Payload::Enter { call, text: Text::default() })
+        self.play(self.call(tid, symbol, depth, &[value]))
     }
 
     /// `values` are what it returns, and what it has stored.
@@ -78,13 +83,15 @@ impl Player {
     }
 
     fn leave_on(&mut self, tid: u32, symbol: &str, depth: u64, values: [u64; 2]) -> &mut Self {
-        self.play(tid, Payload::Return { call: &self.call(tid, symbol, depth, &values) })
+        let header = self.header(EventKind::RETURN, tid);
+        self.play(Call { header, ..self.call(tid, symbol, depth, &values) })
     }
 
     fn open(&mut self, name: &str, handle: u64) -> &mut Self {
-        let call = &self.call(MAIN, "enter_new", 5, &[]);
-        let text = Text { bytes: name.as_bytes(), address: 1 };
-        self.play(MAIN, Payload::Enter { call, text }).leave("enter_new", 5, [0, handle])
+        let mut entry =
+            CallWithText { call: self.call(MAIN, "enter_new", 5, &[]), address: 1, text: [0; _] };
+        entry.text[..name.len()].copy_from_slice(name.as_bytes());
+        self.play(entry).leave("enter_new", 5, [0, handle])
     }
 
     /// Each allocation and free that is recorded, as its size with a sign, and its address.
@@ -102,8 +109,8 @@ impl Player {
     }
 
     fn switch_out(&mut self, runnable: bool, cpu_ns: u64) -> &mut Self {
-        let switch = &SwitchOut { cpu_ns, ..SwitchOut::zeroed() };
-        self.play(MAIN, Payload::SwitchOut { runnable, name: b"", switch })
+        let kind = if runnable { EventKind::PREEMPTED } else { EventKind::BLOCKED };
+        self.play(SwitchOut { header: self.header(kind, MAIN), cpu_ns, ..SwitchOut::zeroed() })
     }
 
     /// What has been recorded, and then what is in flight. `~` marks an estimate.
@@ -129,7 +136,7 @@ impl Player {
             _ => None,
         });
         recorded
-            .chain(self.collectors.in_flight(&self.catalog).spans.iter().map(describe))
+            .chain(self.collectors.open_spans(&self.catalog).for_ledger.spans.iter().map(describe))
             .collect()
     }
 }
@@ -232,8 +239,7 @@ fn a_second_reference_is_no_allocation_and_dropping_it_no_free() {
         player.leave(inner, 2, [0, 0]).leave(outer, 1, [0, 0]);
     };
     player.enter(MAIN, "cudaMallocHost", 1, 9).leave("cudaMallocHost", 1, [0, 64]);
-    let call = &player.call(MAIN, "cudaHostRegister", 1, &[9, 64]);
-    player.play(MAIN, Payload::Enter { call, text: Text::default() });
+    player.play(player.call(MAIN, "cudaHostRegister", 1, &[9, 64]));
     player.leave("cudaHostRegister", 1, [0, 0]);
     player.enter(MAIN, "cuMemRetain", 1, 0).leave("cuMemRetain", 1, [0, 64]);
     for _ in 0..2 {
@@ -249,7 +255,7 @@ fn the_device_outlasts_a_loss_and_an_exec_frees_everything() {
     let mut player = Player::new(false);
     player.enter(MAIN, "hipSetDevice", 1, 3).leave("hipSetDevice", 1, [0, 0]);
     player.collectors.end_all(End::Lost, None, &player.catalog, &mut player.outputs);
-    player.enter(MAIN, "hipMalloc", 1, 5).leave("hipMalloc", 1, [0, 64]).play(MAIN, Payload::Exec);
+    player.enter(MAIN, "hipMalloc", 1, 5).leave("hipMalloc", 1, [0, 64]).plain(EventKind::EXEC);
     assert_eq!(player.memory(), [(5, 64), (-5, 64)]);
     assert!(player.records()[0].contains("device: Some(3)"));
 }
@@ -295,8 +301,8 @@ fn an_inferred_forward_pass_nests_with_the_users_ranges() {
 #[test]
 fn a_sleep_is_off_cpu_then_queued_and_a_preemption_only_queued() {
     let mut player = Player::new(true);
-    player.play(MAIN, SCHEDULED).play(MAIN, WOKEN).switch_out(false, 0);
-    player.play(MAIN, WOKEN).play(MAIN, SCHEDULED).switch_out(true, 10);
+    player.plain(EventKind::SCHEDULED).plain(EventKind::WOKEN).switch_out(false, 0);
+    player.plain(EventKind::WOKEN).plain(EventKind::SCHEDULED).switch_out(true, 10);
     let expected = [
         "ran 10..30",
         "OffCpu off CPU 30..40 Returned",
@@ -318,8 +324,9 @@ fn a_switch_that_the_kernel_left_out_is_placed_by_cpu_time() {
 fn a_thread_that_was_blocked_before_the_attach_shows_as_an_estimate() {
     let mut player = Player::new(true);
     let blocked = |tid| ThreadState { tid, name: String::new(), runnable: false };
-    player.collectors.adopt(vec![blocked(MAIN), blocked(WORKER)], 5, &mut Vec::new());
-    player.play(MAIN, WOKEN);
+    let adopted = Update::Adopted { threads: &[blocked(MAIN), blocked(WORKER)], time_ns: 5 };
+    player.collectors.update(&adopted, &player.catalog, &mut Vec::new());
+    player.plain(EventKind::WOKEN);
     let expected = [
         "~OffCpu off CPU 5..10 Returned",
         "RunQueue run queue 10.. Open",

@@ -8,11 +8,11 @@ use systrace_common::process::COUNTERS;
 
 /// Credit is saved up for this long at most.
 const MEMORY_NS: f64 = 30e9;
-/// To shed a collector that costs less than this share of the budget is to lose it for nothing.
+/// A collector that costs less than this share of the budget is never shed, as that would save little.
 const WORTH_SHEDDING: f64 = 0.25;
 
 /// By collector, the nanoseconds that a process has paid.
-pub type Bill = [f64; COUNTERS];
+pub type Costs = [f64; COUNTERS];
 
 pub struct Guard {
     /// A share of one CPU.
@@ -27,24 +27,24 @@ impl Guard {
     }
 
     /// Takes what each process has paid in `elapsed_ns`. For the one that is furthest over, if any
-    /// has run out of credit, returns the collectors that matter, the dearest first, with their
+    /// has run out of credit, returns the collectors that matter, the most expensive first, with their
     /// shares of a CPU.
-    pub fn settle(&mut self, bills: &[(u32, Bill)], elapsed_ns: f64) -> Vec<(usize, f64)> {
+    pub fn settle(&mut self, all_costs: &[(u32, Costs)], elapsed_ns: f64) -> Vec<(usize, f64)> {
         let (before, most_ns) = (std::mem::take(&mut self.credit_ns), self.budget * MEMORY_NS);
-        let mut worst: (f64, Option<&Bill>) = (0.0, None);
-        for (process, bill) in bills {
+        let mut worst: (f64, Option<&Costs>) = (0.0, None);
+        for (process, costs) in all_costs {
             let credit_ns = before.get(process).unwrap_or(&most_ns) + self.budget * elapsed_ns
-                - bill.iter().sum::<f64>();
+                - costs.iter().sum::<f64>();
             self.credit_ns.insert(*process, credit_ns.clamp(0.0, most_ns));
             if credit_ns < worst.0 {
-                worst = (credit_ns, Some(bill));
+                worst = (credit_ns, Some(costs));
             }
         }
         let shares = worst.1.into_iter().flatten().map(|ns| ns / elapsed_ns).enumerate();
-        let mut dear: Vec<_> =
+        let mut expensive: Vec<_> =
             shares.filter(|&(_, share)| share >= WORTH_SHEDDING * self.budget).collect();
-        dear.sort_by(|(_, one), (_, other)| other.total_cmp(one));
-        dear
+        expensive.sort_by(|(_, one), (_, other)| other.total_cmp(one));
+        expensive
     }
 }
 
@@ -54,11 +54,12 @@ mod tests {
 
     /// The seconds until a process that pays these shares is over the budget, and who is blamed.
     fn first_verdict(shares: &[f64]) -> Option<(usize, Vec<usize>)> {
-        let bill = std::array::from_fn(|index| 1e9 * shares.get(index).unwrap_or(&0.0));
+        let costs = std::array::from_fn(|index| 1e9 * shares.get(index).unwrap_or(&0.0));
         let mut guard = Guard::new(0.01);
         (1..1000).find_map(|second| {
-            let dear = guard.settle(&[(1, [0.0; _]), (2, bill)], 1e9);
-            (!dear.is_empty()).then(|| (second, dear.iter().map(|&(index, _)| index).collect()))
+            let expensive = guard.settle(&[(1, [0.0; _]), (2, costs)], 1e9);
+            (!expensive.is_empty())
+                .then(|| (second, expensive.iter().map(|&(index, _)| index).collect()))
         })
     }
 

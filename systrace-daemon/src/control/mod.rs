@@ -1,15 +1,11 @@
-//! The switchboard: which collectors are on, as the user, the clock and the guard will have it.
+//! Which collectors are on, as the user, the windows' timers and the budget decide.
 //!
-//! It has a thread of its own that never waits for the job, so a window closes on time.
+//! This has a thread of its own that never waits for the job, so a window closes on time.
 
-mod backend;
-mod collector;
 mod guard;
 mod metering;
 mod requests;
-mod settings;
-mod socket;
-pub mod sys_trace;
+mod state;
 
 use std::{
     collections::BTreeMap,
@@ -23,87 +19,61 @@ use std::{
 };
 
 use anyhow::Result;
-pub use backend::Backend;
-pub use settings::{Wishes, keys};
-pub use socket::Server;
-use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER, STACKS_COUNTER, Switches};
-use systrace_control::{Reply, Settings};
+use systrace_common::process::{SCHED_COUNTER, STACKS_COUNTER, Switches};
+use systrace_control::Reply;
 use systrace_recording::proto::{
     Change, CollectorStatus,
     change::{Author, Mode},
     collector_status::State,
 };
-use tokio::sync::oneshot;
 
-use self::{collector::Collector, guard::Guard};
+use self::{guard::Guard, state::CollectorState};
 use crate::{
-    catalog::{COUNTERS, Catalog, FTRACE, TELEMETRY},
+    catalog::Catalog,
     clock,
+    collectors::{CollectorSettings, CollectorThread, ThreadContext},
     kernel::Hooks,
-    recorder::News,
-    telemetry,
-    tracker::{Notice, Outcome, Selection, Tally, status},
-    windows::{Outlet, Roster, Running, counters, ftrace},
+    messages::{ControlCommand, RecorderMessage, Selection, TrackerMessage, status},
+    target::ProcessList,
+    tracker::LinkCount,
 };
 
-pub enum Order {
-    Status(oneshot::Sender<Reply>),
-    /// These two name a collector.
-    Enable(String, Settings, oneshot::Sender<Reply>),
-    Disable(String, oneshot::Sender<Reply>),
-    /// From the tracker: it has done what a request called for, with these outcomes.
-    Attached {
-        collector: usize,
-        outcomes: Vec<Outcome>,
-        reply: oneshot::Sender<Reply>,
-    },
-    /// From the recorder: by process and collector, what has happened in so many nanoseconds.
-    Metered(Vec<(u32, [Usage; NUMBERS])>, u64),
-    Stop,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub hits: u32,
-    pub spent_ns: u32,
-    pub lost: u32,
-}
-
-/// The switchboard's lines to the other threads.
-pub struct Wiring {
-    pub orders: Sender<Order>,
-    pub notices: Sender<Notice>,
-    pub news: SyncSender<News>,
-    pub roster: Roster,
+/// The control thread's connections to the others.
+pub struct Channels {
+    /// To the control thread itself.
+    pub control: Sender<ControlCommand>,
+    pub tracker: Sender<TrackerMessage>,
+    pub recorder: SyncSender<RecorderMessage>,
+    pub processes: ProcessList,
     pub is_sampling: Arc<AtomicBool>,
     pub driver_root: PathBuf,
 }
 
-pub struct Switchboard {
+pub struct CollectorControl {
     catalog: Arc<Catalog>,
     hooks: Hooks,
     /// By their numbers.
-    collectors: Vec<Collector>,
+    collectors: Vec<CollectorState>,
     guard: Option<Guard>,
     trap_ns: u64,
-    wiring: Wiring,
+    channels: Channels,
     pub folder: String,
     started: Instant,
 }
 
-impl Switchboard {
-    /// All is off.
+impl CollectorControl {
+    /// Every collector starts out off.
     pub fn new(
         catalog: Arc<Catalog>,
         hooks: Hooks,
         budget: Option<f64>,
         trap_ns: u64,
-        wiring: Wiring,
+        channels: Channels,
     ) -> Self {
-        let collector = |name: &String| Collector::new(name.clone(), catalog.is_window(name));
+        let collector = |name: &String| CollectorState::new(name.clone(), catalog.is_window(name));
         let collectors = catalog.collectors.iter().map(collector).collect();
         let (guard, folder, now) = (budget.map(Guard::new), String::new(), Instant::now());
-        Self { catalog, hooks, collectors, guard, trap_ns, wiring, folder, started: now }
+        Self { catalog, hooks, collectors, guard, trap_ns, channels, folder, started: now }
     }
 
     /// Turns on all but those that are `off`, and returns what then holds for all processes.
@@ -111,18 +81,18 @@ impl Switchboard {
     pub fn set_up(
         &mut self,
         is_off: impl Fn(&str) -> bool,
-        mut asked_for: BTreeMap<String, Wishes>,
+        mut asked_for: BTreeMap<String, CollectorSettings>,
     ) -> Result<Vec<CollectorStatus>> {
         let mut statuses = Vec::new();
         for number in 0..self.collectors.len() {
             let name = self.collectors[number].name.clone();
-            let wishes = asked_for.remove(&name);
+            let settings = asked_for.remove(&name);
             let collector = &mut self.collectors[number];
-            (collector.is_asked_for, collector.wishes) =
-                (wishes.is_some(), wishes.unwrap_or_default());
+            (collector.is_asked_for, collector.settings) =
+                (settings.is_some(), settings.unwrap_or_default());
             let outcome = match (!is_off(&name)).then(|| self.start(number)) {
                 None => (State::Disabled, String::new()),
-                Some(Ok(())) if self.collectors[number].needs_sched() && !self.has_sched() => {
+                Some(Ok(())) if self.collectors[number].row.needs_sched() && !self.has_sched() => {
                     (State::Broken, "that needs `sched`, which is off".into())
                 }
                 Some(Ok(())) => (State::Attached, String::new()),
@@ -135,9 +105,9 @@ impl Switchboard {
                 }
             };
             let collector = &self.collectors[number];
-            // Where the others are attached is the tracker's to say.
+            // For a collector that has only probes, the tracker reports each process.
             if !collector.is_window
-                && (outcome.0 != State::Attached || !collector.hooks().is_empty())
+                && (outcome.0 != State::Attached || !collector.row.hooks.is_empty())
             {
                 statuses.push(status(0, &name, self.catalog.sees(&name), outcome));
             }
@@ -152,24 +122,25 @@ impl Switchboard {
 
     pub fn selection(&self) -> Selection {
         let off = self.collectors.iter().filter(|collector| !collector.is_on());
-        let pids =
-            |collector: &Collector| Some((collector.name.clone(), collector.wishes.pids.clone()?));
+        let pids = |collector: &CollectorState| {
+            Some((collector.name.clone(), collector.settings.pids.clone()?))
+        };
         Selection {
             off: off.map(|collector| collector.name.clone()).collect(),
             pids: self.collectors.iter().filter_map(pids).collect(),
         }
     }
 
-    pub fn tallies(&self) -> Vec<Tally> {
-        self.collectors.iter().map(|collector| collector.tally.clone()).collect()
+    pub fn link_counts(&self) -> Vec<LinkCount> {
+        self.collectors.iter().map(|collector| collector.link_count.clone()).collect()
     }
 
     /// Works until it is told to stop. The programs stay attached until the result is dropped.
-    pub fn run(mut self, orders: &Receiver<Order>) -> Hooks {
+    pub fn run(mut self, commands: &Receiver<ControlCommand>) -> Hooks {
         self.started = Instant::now();
         for number in 0..self.collectors.len() {
-            let Collector { is_window, is_asked_for, wishes, .. } = &self.collectors[number];
-            let limit = wishes.duration;
+            let CollectorState { is_window, is_asked_for, settings, .. } = &self.collectors[number];
+            let limit = settings.duration;
             if *is_window && *is_asked_for {
                 self.announce(number, Author::User);
             }
@@ -178,32 +149,38 @@ impl Switchboard {
         loop {
             let due =
                 self.collectors.iter().flat_map(|it| it.until.into_iter().chain(it.retry)).min();
-            let patience =
+            let timeout =
                 due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
-            match orders.recv_timeout(patience) {
-                Ok(Order::Status(reply)) => drop(reply.send(Reply::Status(self.status()))),
-                Ok(Order::Enable(name, settings, reply)) => self.open(&name, &settings, reply),
-                Ok(Order::Disable(name, reply)) => {
+            match commands.recv_timeout(timeout) {
+                Ok(ControlCommand::Status(reply)) => drop(reply.send(Reply::Status(self.status()))),
+                Ok(ControlCommand::Enable(name, settings, reply)) => {
+                    self.open(&name, &settings, reply)
+                }
+                Ok(ControlCommand::Disable(name, reply)) => {
                     drop(reply.send(self.disable(&name).unwrap_or_else(requests::refusal)));
                 }
-                Ok(Order::Attached { collector, outcomes, reply }) => {
+                Ok(ControlCommand::Attached { collector, outcomes, reply }) => {
                     drop(reply.send(self.confirm(collector, &outcomes)));
                 }
-                Ok(Order::Metered(usages, elapsed_ns)) => self.meter(&usages, elapsed_ns as f64),
+                Ok(ControlCommand::Metered { usages, elapsed_ns }) => {
+                    self.meter(&usages, elapsed_ns as f64)
+                }
                 Err(RecvTimeoutError::Timeout) => {}
-                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => return self.hooks,
+                Ok(ControlCommand::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                    return self.hooks;
+                }
             }
-            self.keep_time();
+            self.run_timers();
         }
     }
 
-    fn keep_time(&mut self) {
+    fn run_timers(&mut self) {
         let is_due = |then: &mut Instant| *then <= Instant::now();
         for number in 0..self.collectors.len() {
             let collector = &mut self.collectors[number];
             collector.forget_finished();
             if collector.until.take_if(is_due).is_some() {
-                if collector.outlasts_its_time {
+                if collector.stays_on {
                     collector.is_asked_for = false;
                 } else {
                     self.turn_off(number, Author::Timer);
@@ -215,37 +192,30 @@ impl Switchboard {
         }
     }
 
-    /// Gets a collector going, short of what [`Self::apply`] does.
+    /// Attaches a collector's hooks and starts its thread. [`Self::apply`] must follow.
     fn start(&mut self, number: usize) -> Result<()> {
-        let (has_sched, Wiring { news, roster, driver_root, .. }) =
-            (self.has_sched(), &self.wiring);
+        let (has_sched, Channels { recorder, processes, driver_root, .. }) =
+            (self.has_sched(), &self.channels);
         let collector = &mut self.collectors[number];
         let mut start = || {
-            let hooks = if collector.needs_sched() && !has_sched { &[] } else { collector.hooks() };
-            hooks.iter().try_for_each(|&hook| self.hooks.attach(hook))?;
-            let outlet = Outlet::new(news.clone(), roster.clone());
-            anyhow::Ok(match &*collector.name {
-                FTRACE => Some(ftrace::open(&collector.wishes.ftrace, outlet)?),
-                COUNTERS => Some(counters::open(
-                    collector.wishes.pids.clone(),
-                    &collector.wishes.counters,
-                    outlet,
-                )?),
-                TELEMETRY => Some(telemetry::open(driver_root, outlet)?),
-                _ => None,
-            })
+            if has_sched || !collector.row.needs_sched() {
+                collector.row.hooks.iter().try_for_each(|hook| self.hooks.attach(hook))?;
+            }
+            let context =
+                ThreadContext::new(recorder.clone(), processes.clone(), driver_root.clone());
+            collector.row.thread.map(|start| start(&collector.settings, context)).transpose()
         };
-        let running = start().inspect_err(|error| {
+        let thread = start().inspect_err(|error| {
             (collector.is_broken, collector.note) = (!collector.is_window, format!("{error:#}"));
         })?;
-        let limit = running.as_ref().and_then(|running| running.limit.clone());
-        collector.note = [collector.wishes.text.clone()]
+        let limit = thread.as_ref().and_then(|thread| thread.limit.clone());
+        collector.note = [collector.settings.text.clone()]
             .into_iter()
             .chain(limit)
             .filter(|it| !it.is_empty())
             .collect::<Vec<_>>()
             .join(". ");
-        (collector.mode, collector.running, collector.is_broken) = (Mode::On, running, false);
+        (collector.mode, collector.thread, collector.is_broken) = (Mode::On, thread, false);
         collector.spent_ns = (0.0, 0.0);
         Ok(())
     }
@@ -253,12 +223,12 @@ impl Switchboard {
     fn turn_off(&mut self, number: usize, author: Author) {
         let collector = &mut self.collectors[number];
         (collector.mode, collector.until, collector.retry) = (Mode::Off, None, None);
-        collector.running.iter_mut().for_each(Running::close);
-        collector.closing.extend(collector.running.take());
+        collector.thread.iter_mut().for_each(CollectorThread::close);
+        collector.closing.extend(collector.thread.take());
         let (paid_ns, elapsed_ns) = collector.spent_ns;
-        let is_telling = collector.is_window && collector.has_measured_cost() && elapsed_ns > 0.0;
+        let has_cost = collector.is_window && collector.has_measured_cost() && elapsed_ns > 0.0;
         let cost =
-            is_telling.then(|| format!("it cost {:.1}% of a CPU", 100.0 * paid_ns / elapsed_ns));
+            has_cost.then(|| format!("it cost {:.1}% of a CPU", 100.0 * paid_ns / elapsed_ns));
         collector.note = cost.unwrap_or_default();
         self.apply();
         self.announce(number, author);
@@ -266,7 +236,7 @@ impl Switchboard {
 
     /// Brings the kernel and the other threads in line with the collectors' modes.
     fn apply(&mut self) {
-        let bits = |is_set: &dyn Fn(&Collector) -> bool| {
+        let bits = |is_set: &dyn Fn(&CollectorState) -> bool| {
             let set = self.collectors.iter().enumerate().filter(|(_, collector)| is_set(collector));
             set.fold(0, |bits, (number, _)| bits | 1 << number)
         };
@@ -278,23 +248,23 @@ impl Switchboard {
         };
         let has_sched = self.has_sched();
         let working =
-            self.collectors.iter().filter(|it| it.is_on() && (has_sched || !it.needs_sched()));
-        let wanted: Vec<_> = working.flat_map(Collector::hooks).copied().collect();
+            self.collectors.iter().filter(|it| it.is_on() && (has_sched || !it.row.needs_sched()));
+        let wanted: Vec<_> = working.flat_map(|it| it.row.hooks).copied().collect();
         let switched = self.hooks.switch(switches);
-        self.hooks.retain(|hook| wanted.contains(&hook));
+        self.hooks.retain(&wanted);
         if let Err(error) =
             switched.and(wanted.iter().try_for_each(|&hook| self.hooks.attach(hook)))
         {
             log::warn!("cannot switch the collectors: {error:#}");
         }
         let is_sampling = self.collectors[usize::from(STACKS_COUNTER)].is_on();
-        self.wiring.is_sampling.store(is_sampling, Ordering::Relaxed);
-        let _ = self.wiring.notices.send(Notice::Selected(self.selection()));
+        self.channels.is_sampling.store(is_sampling, Ordering::Relaxed);
+        let _ = self.channels.tracker.send(TrackerMessage::Selected(self.selection()));
     }
 
     /// Has a collector's present mode recorded.
     fn announce(&self, number: usize, author: Author) {
-        let Collector { name, mode, note, wishes, .. } = &self.collectors[number];
+        let CollectorState { name, mode, note, settings, .. } = &self.collectors[number];
         let change = Change {
             time_ns: clock::now_ns(),
             collector: name.clone(),
@@ -302,10 +272,10 @@ impl Switchboard {
             author: author.into(),
             detail: note.clone(),
         };
-        let _ = self.wiring.news.send(News::Changed {
-            number,
+        let _ = self.channels.recorder.send(RecorderMessage::Switched {
+            collector: number,
             change,
-            shortest_ns: wishes.shortest_ns,
+            shortest_ns: settings.shortest_ns,
         });
     }
 }

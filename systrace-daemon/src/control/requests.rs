@@ -1,4 +1,4 @@
-//! What the switchboard does for a client, and tells it.
+//! What the control thread does for a client, and tells it.
 
 use std::time::Duration;
 
@@ -7,27 +7,32 @@ use systrace_control::{Reply, Settings, Status};
 use systrace_recording::proto::{change::Author, collector_status::State};
 use tokio::sync::oneshot;
 
-use super::{Order, Switchboard, Wishes, deadline};
-use crate::tracker::{Notice, Outcome};
+use super::{CollectorControl, deadline};
+use crate::{
+    collectors::CollectorSettings,
+    messages::{ControlCommand, Outcome, TrackerMessage},
+};
 
-/// A window that is forgotten must not stay open.
+/// How long a window stays open by default, so that a forgotten one closes.
 const WINDOW: Duration = Duration::from_secs(10);
 
 pub fn refusal(error: anyhow::Error) -> Reply {
     Reply::Error(format!("{error:#}"))
 }
 
-impl Switchboard {
+impl CollectorControl {
     /// Turns a collector on. The reply goes out once the tracker has set its probes.
     pub(super) fn open(&mut self, name: &str, settings: &Settings, reply: oneshot::Sender<Reply>) {
         let collector = match self.enable(name, settings) {
             Ok(collector) => collector,
             Err(error) => return drop(reply.send(refusal(error))),
         };
-        let orders = self.wiring.orders.clone();
-        let then =
-            move |outcomes| drop(orders.send(Order::Attached { collector, outcomes, reply }));
-        let _ = self.wiring.notices.send(Notice::Ask(collector, Box::new(then)));
+        let commands = self.channels.control.clone();
+        let then = move |outcomes| {
+            drop(commands.send(ControlCommand::Attached { collector, outcomes, reply }))
+        };
+        let _ =
+            self.channels.tracker.send(TrackerMessage::ReportOutcomes(collector, Box::new(then)));
     }
 
     /// A collector's time counts from here, as its probes may have taken much of it.
@@ -43,14 +48,14 @@ impl Switchboard {
             self.collectors[number].note = reason.clone();
             return Reply::Error(format!("cannot turn `{name}` on: {reason}"));
         }
-        let limit = collector.wishes.duration.filter(|limit| !limit.is_zero());
+        let limit = collector.settings.duration.filter(|limit| !limit.is_zero());
         if collector.is_on() {
             collector.until = deadline(limit);
         }
         let how_long = limit.map_or("until it is disabled".into(), |limit| {
             format!("for {}", humantime::format_duration(limit))
         });
-        let spared = if collector.outlasts_its_time { ", and the guard spares it" } else { "" };
+        let spared = if collector.stays_on { ", and the guard spares it" } else { "" };
         let mut sentences = vec![format!("`{name}` is on{spared} {how_long}")];
         let costs = self.catalog.descriptions.get(&name).and_then(|it| it.costs.as_ref());
         sentences.extend(costs.map(|costs| {
@@ -59,7 +64,7 @@ impl Switchboard {
                 if collector.has_measured_cost() { ". `systrace status` measures it" } else { "" }
             )
         }));
-        sentences.extend(collector.running.as_ref().and_then(|running| running.limit.clone()));
+        sentences.extend(collector.thread.as_ref().and_then(|thread| thread.limit.clone()));
         sentences.extend(refused.first().map(|(_, reason)| format!("not everywhere: {reason}")));
         if outcomes.is_empty() && self.catalog.is_probed(&name) && collector.is_window {
             sentences.push("no process has any of its libraries yet".into());
@@ -69,31 +74,31 @@ impl Switchboard {
 
     fn enable(&mut self, name: &str, settings: &Settings) -> Result<usize> {
         let number = self.catalog.number_of(name)?;
-        let mut wishes = Wishes::of(name, settings, &self.catalog)?;
+        let mut settings = CollectorSettings::parse(name, settings, &self.catalog)?;
         let followed: Vec<_> =
-            self.wiring.roster.all().iter().map(|(_, target)| target.pid).collect();
-        let stranger = wishes.pids.iter().flatten().find(|pid| !followed.contains(pid));
+            self.channels.processes.all().iter().map(|(_, target)| target.pid).collect();
+        let stranger = settings.pids.iter().flatten().find(|pid| !followed.contains(pid));
         ensure!(stranger.is_none(), "the daemon follows no process {}", stranger.unwrap_or(&0));
         let collector = &self.collectors[number];
         ensure!(
-            self.has_sched() || !collector.needs_sched(),
+            self.has_sched() || !collector.row.needs_sched(),
             "`{name}` needs `sched`. Enable that first"
         );
         if collector.is_window {
-            wishes.duration.get_or_insert(WINDOW);
+            settings.duration.get_or_insert(WINDOW);
         }
-        if collector.running.is_some() {
+        if collector.thread.is_some() {
             self.turn_off(number, Author::User);
         }
         let collector = &mut self.collectors[number];
         let is_default = collector.retry.is_some()
-            || collector.is_on() && (collector.until.is_none() || collector.outlasts_its_time);
-        collector.outlasts_its_time = is_default && !collector.is_window;
-        (collector.until, collector.wishes) = (None, wishes);
+            || collector.is_on() && (collector.until.is_none() || collector.stays_on);
+        collector.stays_on = is_default && !collector.is_window;
+        (collector.until, collector.settings) = (None, settings);
         self.start(number).map_err(|error| error.context(format!("cannot turn `{name}` on")))?;
         let collector = &mut self.collectors[number];
         // In case the tracker is held up.
-        collector.until = deadline(collector.wishes.duration).map(|until| until + WINDOW);
+        collector.until = deadline(collector.settings.duration).map(|until| until + WINDOW);
         (collector.is_asked_for, collector.retry) = (true, None);
         self.apply();
         self.announce(number, Author::User);
@@ -114,7 +119,8 @@ impl Switchboard {
     pub(super) fn status(&self) -> Status {
         let mut collectors: Vec<_> = self.collectors.iter().collect();
         collectors.sort_by_key(|collector| (collector.is_window, &collector.name));
-        let pids: Vec<_> = self.wiring.roster.all().iter().map(|(_, target)| target.pid).collect();
+        let pids: Vec<_> =
+            self.channels.processes.all().iter().map(|(_, target)| target.pid).collect();
         Status {
             pid: std::process::id(),
             folder: self.folder.clone(),

@@ -1,8 +1,8 @@
 //! The programs that run for every task of the host. Each is attached only while it is wanted.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ptr, time::Duration};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, bail};
 use aya::{
     Ebpf,
     maps::{Array, MapData},
@@ -16,16 +16,32 @@ use systrace_common::process::Switches;
 
 use super::{program, take_map};
 
-/// What is attached and detached as one.
+/// Programs that are attached and detached together. Several collectors may share one hook.
+///
+/// A hook is identified by its address, so it must be a `static`.
+pub struct Hook {
+    pub requires: Option<Requirement>,
+    /// A program for a software event, with its period. `None` is the sampling period.
+    pub perf_event: Option<(&'static str, SoftwareEvent, Option<u64>)>,
+    /// Pairs of program and tracepoint, in the order of attachment. List the end of a span before
+    /// its beginning, so that none can begin and miss its end.
+    pub tracepoints: &'static [(&'static str, &'static str)],
+    /// More such pairs, for tracepoints that some kernels lack.
+    pub optional: &'static [(&'static str, &'static str)],
+}
+
+impl Hook {
+    pub const EMPTY: Self =
+        Self { requires: None, perf_event: None, tracepoints: &[], optional: &[] };
+}
+
+/// What a program must be able to read in the running kernel.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Hook {
+pub enum Requirement {
     Scheduler,
-    /// It must come after the scheduler's, so that a stall follows its switch in the ring.
-    Waits,
-    Wakers,
-    Paging,
-    FileCalls,
-    Timers,
+    Stacks,
+    /// A thread's saved registers and its open files.
+    Syscalls,
 }
 
 /// Detaches when it is dropped.
@@ -36,9 +52,9 @@ pub struct Hooks {
     /// Forks, execs and exits, which are always wanted.
     _lifecycle: Vec<Link>,
     switches: Array<MapData, [u8; size_of::<Switches>()]>,
-    attached: BTreeMap<Hook, Vec<Link>>,
-    /// Why some cannot work.
-    obstacles: BTreeMap<Hook, String>,
+    attached: Vec<(&'static Hook, Vec<Link>)>,
+    /// Why each of these cannot be met.
+    unmet: BTreeMap<Requirement, String>,
     sample_period: Duration,
 }
 
@@ -46,84 +62,46 @@ impl Hooks {
     pub(super) fn new(
         mut ebpf: Ebpf,
         _lifecycle: Vec<Link>,
-        obstacles: BTreeMap<Hook, String>,
+        unmet: BTreeMap<Requirement, String>,
         sample_period: Duration,
     ) -> Result<Self> {
         let switches = take_map(&mut ebpf, "SWITCHES")?.try_into()?;
-        Ok(Self { ebpf, _lifecycle, switches, attached: BTreeMap::new(), obstacles, sample_period })
+        Ok(Self { ebpf, _lifecycle, switches, attached: Vec::new(), unmet, sample_period })
     }
 
     pub fn switch(&mut self, switches: Switches) -> Result<()> {
         Ok(self.switches.set(0, cast::<_, [u8; _]>(switches), 0)?)
     }
 
-    pub fn retain(&mut self, is_wanted: impl Fn(Hook) -> bool) {
-        self.attached.retain(|&hook, _| is_wanted(hook));
+    /// Detaches every hook but the `wanted` ones.
+    pub fn retain(&mut self, wanted: &[&Hook]) {
+        self.attached.retain(|(hook, _)| wanted.iter().any(|it| ptr::eq(*it, *hook)));
     }
 
-    pub fn attach(&mut self, hook: Hook) -> Result<()> {
-        if let Some(obstacle) = self.obstacles.get(&hook) {
-            return Err(anyhow!("{obstacle}"));
+    /// Does nothing if `hook` is attached already.
+    pub fn attach(&mut self, hook: &'static Hook) -> Result<()> {
+        if let Some(reason) = hook.requires.and_then(|it| self.unmet.get(&it)) {
+            bail!("{reason}");
         }
-        if !self.attached.contains_key(&hook) {
-            let links = self.links(hook)?;
-            self.attached.insert(hook, links);
+        if self.attached.iter().any(|(it, _)| ptr::eq(*it, hook)) {
+            return Ok(());
         }
+        let mut links = Vec::new();
+        if let Some((name, event, period)) = hook.perf_event {
+            let period = period.unwrap_or(self.sample_period.as_nanos() as u64);
+            links = self.on_each_cpu(name, event, period)?;
+        }
+        for (name, tracepoint) in hook.tracepoints {
+            links.push(tracepoint_link(&mut self.ebpf, name, tracepoint)?);
+        }
+        for (name, tracepoint) in hook.optional {
+            links.extend(tracepoint_link(&mut self.ebpf, name, tracepoint).ok());
+        }
+        self.attached.push((hook, links));
         Ok(())
     }
 
-    /// Ends are attached before beginnings.
-    fn links(&mut self, hook: Hook) -> Result<Vec<Link>> {
-        let (needed, optional): (&[_], &[_]) = match hook {
-            Hook::Scheduler => (
-                &[
-                    ("sched_wakeup", "sched_wakeup"),
-                    ("sched_wakeup", "sched_wakeup_new"),
-                    ("sched_switch", "sched_switch"),
-                    ("interrupt_exit", "irq_handler_exit"),
-                    ("interrupt_exit", "softirq_exit"),
-                    ("interrupt_entry", "irq_handler_entry"),
-                    ("interrupt_entry", "softirq_entry"),
-                ],
-                &[],
-            ),
-            Hook::Waits => (&[("explain_wait", "sched_switch")], &[]),
-            Hook::Wakers => (&[("name_waker", "sched_waking")], &[]),
-            Hook::Paging => (
-                &[
-                    ("housekeeping_end", "mm_vmscan_direct_reclaim_end"),
-                    ("reclaim_begin", "mm_vmscan_direct_reclaim_begin"),
-                ],
-                // A kernel without these has no such work either.
-                &[
-                    ("housekeeping_end", "mm_vmscan_memcg_reclaim_end"),
-                    ("reclaim_begin", "mm_vmscan_memcg_reclaim_begin"),
-                    ("housekeeping_end", "mm_compaction_end"),
-                    ("compaction_begin", "mm_compaction_begin"),
-                ],
-            ),
-            Hook::FileCalls => {
-                (&[("file_call_returned", "sys_exit"), ("file_call_entered", "sys_enter")], &[])
-            }
-            Hook::Timers => (&[], &[]),
-        };
-        let mut links = match hook {
-            // One for each CPU, not for each thread: that would be reprogrammed at every switch.
-            Hook::Timers => {
-                let period_ns = self.sample_period.as_nanos() as u64;
-                self.on_each_cpu("sample", SoftwareEvent::CpuClock, period_ns)?
-            }
-            Hook::Paging => self.on_each_cpu("major_fault", SoftwareEvent::PageFaultsMaj, 1)?,
-            _ => Vec::new(),
-        };
-        for (name, tracepoint) in needed {
-            links.push(tracepoint_link(&mut self.ebpf, name, tracepoint)?);
-        }
-        let try_one = |(name, at): &(&str, &str)| tracepoint_link(&mut self.ebpf, name, at).ok();
-        links.extend(optional.iter().filter_map(try_one));
-        Ok(links)
-    }
-
+    /// An event for each thread would instead be reprogrammed at every context switch.
     fn on_each_cpu(&mut self, name: &str, event: SoftwareEvent, period: u64) -> Result<Vec<Link>> {
         let program: &mut PerfEvent = program(&mut self.ebpf, name)?;
         if program.fd().is_err() {

@@ -25,14 +25,14 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
-pub use hooks::{Hook, Hooks};
+pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-pub use ring::{KernelEvent, Payload, Piece, Ring, Text};
+pub use ring::{KernelEvent, Ring, until_nul};
 pub use sys::open_counter;
 use systrace_common::{
     kernel::{FileLayout, SchedLayout, StackLayout},
-    probe::{Registers, SiteKey},
+    probe::SiteKey,
 };
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
@@ -43,11 +43,6 @@ pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
 #[cfg(target_arch = "aarch64")]
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/aarch64.o");
-
-#[cfg(target_arch = "x86_64")]
-pub const REGISTERS: &Registers = &systrace_common::probe::X86_64;
-#[cfg(target_arch = "aarch64")]
-pub const REGISTERS: &Registers = &systrace_common::probe::AARCH64;
 
 /// An LRU map hands its entries to CPUs in batches of 128, and evicts early if those run out.
 const CALLS_PER_CPU: u32 = 256;
@@ -140,15 +135,14 @@ impl Kernel {
         let tasks = needs_registers().and_then(|()| Tasks::load(&mut ebpf));
         let watchpoints =
             with_watchpoints.then(|| needs_registers().and_then(|()| Watchpoints::load(&mut ebpf)));
-        let of_waits = registers.as_ref().err().or(layout.files.as_ref().err());
-        let obstacles = [
-            (Hook::Scheduler, layout.sched.as_ref().err()),
-            (Hook::Timers, tasks.as_ref().err()),
-            (Hook::Waits, of_waits),
-            (Hook::FileCalls, of_waits),
+        let errors = [
+            (Requirement::Scheduler, layout.sched.as_ref().err()),
+            (Requirement::Stacks, tasks.as_ref().err()),
+            (Requirement::Syscalls, registers.as_ref().err().or(layout.files.as_ref().err())),
         ];
-        let obstacle = |(hook, error): (Hook, Option<_>)| Some((hook, format!("{:#}", error?)));
-        let obstacles: BTreeMap<_, _> = obstacles.into_iter().filter_map(obstacle).collect();
+        let describe =
+            |(requirement, error): (_, Option<_>)| Some((requirement, format!("{:#}", error?)));
+        let unmet: BTreeMap<_, _> = errors.into_iter().filter_map(describe).collect();
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
         let table = ProcessTable::new(
@@ -157,7 +151,7 @@ impl Kernel {
         )?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
-        let hooks = Hooks::new(ebpf, lifecycle, obstacles, sample_period)?;
+        let hooks = Hooks::new(ebpf, lifecycle, unmet, sample_period)?;
         Ok(Self { ring, table, uprobes, hooks, interpreters, tasks: tasks.ok(), watchpoints })
     }
 }

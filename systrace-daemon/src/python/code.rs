@@ -6,7 +6,7 @@ use systrace_common::python::{Memory as _, RawFrame};
 use systrace_recording::{Frame, Language};
 
 use super::{Python, lines};
-use crate::target::Remote;
+use crate::remote::Remote;
 
 /// In a free-threaded 3.14, each thread may run its own copy of the bytecode.
 const MAX_BYTECODE_COPIES: u64 = 1024;

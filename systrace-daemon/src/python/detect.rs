@@ -8,7 +8,7 @@ use systrace_common::python::{Gil, Memory as _};
 use super::{Python, layout::Layout, objects::Objects};
 use crate::{
     binary::{CallFrames, Elf, Library, LibraryId},
-    target::Remote,
+    remote::Remote,
 };
 
 /// Every CPython has this function.

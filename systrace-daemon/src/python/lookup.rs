@@ -12,7 +12,7 @@ use super::{
     Python,
     objects::{Family, Objects},
 };
-use crate::{catalog::Entry, target::Remote};
+use crate::{catalog::Entry, remote::Remote};
 
 /// `CO_GENERATOR`, `CO_COROUTINE` and `CO_ASYNC_GENERATOR`.
 const RESUMABLE: u32 = 0x20 | 0x80 | 0x200;

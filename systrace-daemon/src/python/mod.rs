@@ -16,7 +16,7 @@ pub use lookup::{Callable, Modules};
 use systrace_common::python::{Gil, Interpreter, MAX_FRAMES, MAX_THREADS, Memory as _, RawFrame};
 
 use self::{layout::Layout, objects::Objects};
-use crate::{binary::LibraryId, catalog::Spawner, target::Remote};
+use crate::{binary::LibraryId, catalog::Spawner, remote::Remote};
 
 /// The main interpreter of a process, once it has started.
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use systrace_common::python::Memory as _;
 
 use super::layout::Layout;
-use crate::target::Remote;
+use crate::remote::Remote;
 
 /// Longer strings are cut.
 const MAX_STRING_CHARS: u64 = 1024;

@@ -1,13 +1,15 @@
-//! The recorder empties the ring into the recording. It never waits for the tracker.
+//! The recorder drains the ring, and has the collectors turn its events into batches of records.
+//!
+//! It never waits for the job, the tracker or the analysis.
 
-mod outbox;
-mod overview;
 mod processes;
-mod sentry;
+mod stack_queue;
 mod traced;
+mod writer_thread;
 
 use std::{
-    io,
+    mem,
+    path::PathBuf,
     sync::{
         atomic::{AtomicBool, Ordering},
         mpsc::{Receiver, Sender, TryRecvError},
@@ -16,109 +18,81 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-pub use outbox::Outbox;
 pub use processes::Processes;
-pub use sentry::Sentry;
-use systrace_control::Overview;
 use systrace_recording::{
-    Event,
-    proto::{Change, CollectorStatus, Cost, Device, Loss, loss::Cause},
+    Batch,
+    proto::{Loss, loss::Cause},
 };
-use tokio::sync::watch;
 pub use traced::Shared;
+pub use writer_thread::WriterThread;
 
 use crate::{
     clock,
-    control::Order,
-    kernel::Ring,
+    kernel::{ProcessTable, Ring},
+    messages::{ControlCommand, RecorderMessage, TrackerUpdate},
     target::{Target, tree},
-    tracker::Finding,
 };
 
-/// With the wait for a step's end to be certain, a killed daemon loses less than a second, and
-/// the events that wait for their stacks.
+/// A killed daemon loses this much, the steps whose ends are not certain yet, and the events that
+/// wait for their stacks.
 const FLUSH_INTERVAL_NS: u64 = 400_000_000;
 const CLOCK_INTERVAL_NS: u64 = 10_000_000_000;
-/// So many can wait, and a window is held up beyond that.
-pub const NEWS: usize = 256;
+/// A collector's thread blocks while this many of its messages wait.
+pub const MAX_QUEUED_MESSAGES: usize = 256;
 /// How long a stop can go unnoticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 /// Events get their time before their place in the ring, so the ledger stays this far behind.
 const REORDER_SLACK_NS: u64 = 50_000_000;
 
-/// From the switchboard and its windows.
-pub enum News {
-    Changed {
-        number: usize,
-        change: Change,
-        shortest_ns: u64,
-    },
-    Events(Vec<Event>),
-    /// For ledgers, each with its process.
-    Totals {
-        time_ns: u64,
-        amounts: Vec<(u32, &'static str, u64)>,
-    },
-    Lost(Loss),
-    Status(CollectorStatus),
-    Cost(Cost),
-    Device(Device),
+/// The recorder's connections to the kernel and to other threads.
+pub struct Inputs {
+    pub ring: Ring,
+    pub table: ProcessTable,
+    pub updates: Receiver<TrackerUpdate>,
+    pub messages: Receiver<RecorderMessage>,
+    pub control: Sender<ControlCommand>,
 }
 
 pub struct Recorder {
-    ring: Ring,
-    findings: Receiver<Finding>,
-    news: Receiver<News>,
-    orders: Sender<Order>,
-    pub processes: Processes,
-    disk: Disk,
+    inputs: Inputs,
+    processes: Processes,
+    writer: WriterThread,
     flushed_ns: u64,
     clocked_ns: u64,
     unfollowed: u64,
 }
 
 impl Recorder {
-    pub fn new(
-        ring: Ring,
-        findings: Receiver<Finding>,
-        news: Receiver<News>,
-        orders: Sender<Order>,
-        processes: Processes,
-        sentry: Sentry,
-    ) -> Self {
+    pub fn new(inputs: Inputs, processes: Processes, writer: WriterThread) -> Self {
         let now_ns = clock::now_ns();
-        Self {
-            ring,
-            findings,
-            news,
-            orders,
-            processes,
-            disk: Disk { sentry, reported: Vec::new() },
-            flushed_ns: now_ns,
-            clocked_ns: now_ns,
-            unfollowed: 0,
-        }
+        Self { inputs, processes, writer, flushed_ns: now_ns, clocked_ns: now_ns, unfollowed: 0 }
     }
 
-    /// Records until the job is gone or `stop` is set, and seals the recording. Once `attached`
-    /// is set, calls `announce` with the numbers of ranks and processes.
+    /// Records until the job is gone or `stop` is set, seals the recording and returns its folder.
+    /// Once `attached` is set, calls `announce` with the numbers of ranks and processes.
     pub fn run(
         mut self,
         stop: &AtomicBool,
         attached: &AtomicBool,
-        newcomers: &Receiver<Target>,
+        new_roots: &Receiver<Target>,
         announce: impl FnOnce(usize, usize),
-    ) -> Result<()> {
+    ) -> Result<PathBuf> {
         let mut announce = Some(announce);
         let mut tracker_lives = true;
-        while tracker_lives && !stop.load(Ordering::Relaxed) && !self.processes.are_gone() {
+        while tracker_lives
+            && !stop.load(Ordering::Relaxed)
+            && !self.processes.are_gone()
+            && !self.writer.has_failed()
+        {
             let until_flush_ns =
                 (self.flushed_ns + FLUSH_INTERVAL_NS).saturating_sub(clock::now_ns());
             let longest = if announce.is_some() { LONGEST_SLEEP / 20 } else { LONGEST_SLEEP };
-            self.ring.wait(longest.min(Duration::from_millis(until_flush_ns.div_ceil(1_000_000))));
-            newcomers.try_iter().for_each(|root| self.follow(root));
+            self.inputs
+                .ring
+                .wait(longest.min(Duration::from_millis(until_flush_ns.div_ceil(1_000_000))));
+            new_roots.try_iter().for_each(|root| self.follow(root));
             let is_attached = attached.load(Ordering::Acquire);
-            tracker_lives = self.learn();
+            tracker_lives = self.receive();
             if let Some(announce) = announce.take_if(|_| is_attached) {
                 announce(self.processes.ranks(), self.processes.len());
             }
@@ -126,28 +100,28 @@ impl Recorder {
                 self.drain(clock::now_ns());
             } else {
                 let now_ns = self.catch_up();
-                self.disk.flush(&mut self.processes, now_ns);
-                self.disk.sentry.judge(now_ns, false, &self.processes.shared.writer);
-                let elapsed_ns = now_ns - std::mem::replace(&mut self.flushed_ns, now_ns);
-                let _ = self.orders.send(Order::Metered(self.processes.take_usages(), elapsed_ns));
+                flush(&mut self.processes, &self.writer, now_ns);
+                let (usages, elapsed_ns) = (
+                    self.processes.take_usages(),
+                    now_ns - mem::replace(&mut self.flushed_ns, now_ns),
+                );
+                let _ = self.inputs.control.send(ControlCommand::Metered { usages, elapsed_ns });
             }
         }
-        self.finish();
+        let folder = self.finish()?;
         ensure!(
             tracker_lives,
             "tracing stopped because of a fault in the daemon. Please report it"
         );
-        Ok(())
-    }
-
-    pub fn overview(&self) -> watch::Receiver<Overview> {
-        self.disk.sentry.overview.subscribe()
+        Ok(folder)
     }
 
     fn follow(&mut self, root: Target) {
         // Forks that the kernel has seen come first, so that none is adopted twice.
         self.drain(clock::now_ns());
-        let followed = tree::follow(vec![root], self.processes.table());
+        let followed = tree::follow(vec![root], |it, parent| {
+            self.inputs.table.follow(it.pid, it.start_ns, parent)
+        });
         for (target, parent) in followed.inspect_err(|it| log::warn!("{it:#}")).unwrap_or_default()
         {
             if !self.processes.knows(&target) {
@@ -156,72 +130,75 @@ impl Recorder {
         }
     }
 
-    /// Takes in the tracker's findings, and returns whether more can come.
-    fn learn(&mut self) -> bool {
-        for _ in 0..NEWS {
-            let Ok(news) = self.news.try_recv() else { break };
-            self.hear(news);
+    /// Takes in what other threads have sent, and returns whether the tracker still runs.
+    fn receive(&mut self) -> bool {
+        for _ in 0..MAX_QUEUED_MESSAGES {
+            let Ok(message) = self.inputs.messages.try_recv() else { break };
+            self.handle(message);
         }
         loop {
-            match self.findings.try_recv() {
-                Ok(finding) => self.processes.learn(finding),
+            match self.inputs.updates.try_recv() {
+                Ok(update) => self.processes.apply(update),
                 Err(error) => return error == TryRecvError::Empty,
             }
         }
     }
 
-    fn hear(&mut self, news: News) {
-        match news {
-            News::Changed { number, change, shortest_ns } => {
-                self.processes.shared.shortest_ns[number] = shortest_ns;
+    fn handle(&mut self, message: RecorderMessage) {
+        let shared = &mut self.processes.shared;
+        match message {
+            RecorderMessage::Switched { collector, change, shortest_ns } => {
+                shared.shortest_ns[collector] = shortest_ns;
                 self.drain(change.time_ns);
-                self.processes.switch(number, change);
+                self.processes.switch(change);
             }
-            News::Events(events) => {
-                events.into_iter().for_each(|event| self.processes.shared.writer.event(event));
-                if self.processes.shared.writer.is_full() {
+            RecorderMessage::Events(events) => {
+                shared.batch.events.extend(events);
+                if self.writer.is_full(&shared.batch) {
                     let now_ns = self.catch_up();
-                    self.disk.flush(&mut self.processes, now_ns);
+                    flush(&mut self.processes, &self.writer, now_ns);
                 }
             }
-            News::Totals { time_ns, amounts } => {
-                let timed =
-                    amounts.into_iter().map(|(id, name, amount)| (id, name, amount, time_ns));
-                self.processes.shared.totals.extend(timed);
+            RecorderMessage::Totals { time_ns, amounts } => {
+                shared.totals.extend(
+                    amounts.into_iter().map(|(id, name, amount)| (id, name, amount, time_ns)),
+                );
             }
-            News::Status(status) => self.processes.learn(Finding::Status(status)),
-            News::Cost(cost) => self.processes.shared.writer.facts().costs.push(cost),
-            News::Device(device) => self.processes.shared.writer.facts().devices.push(device),
-            News::Lost(loss) => self.processes.shared.outbox.loss(loss),
+            RecorderMessage::Status(status) => self.processes.apply(TrackerUpdate::Status(status)),
+            RecorderMessage::Cost(cost) => shared.batch.facts.costs.push(cost),
+            RecorderMessage::Device(device) => shared.batch.facts.devices.push(device),
+            RecorderMessage::Lost(loss) => shared.stack_queue.loss(loss),
         }
     }
 
     fn drain(&mut self, until_ns: u64) {
-        self.processes.fetch_ticks();
-        self.ring.drain(until_ns, |event| {
-            self.processes.handle(&event);
-            if self.processes.shared.writer.is_full() {
-                self.disk.flush(&mut self.processes, event.header.time_ns);
+        let Self { inputs: Inputs { ring, table, .. }, processes, writer, .. } = self;
+        processes.fetch_ticks();
+        ring.drain(until_ns, |event| {
+            processes.handle(&event, |pid| table.get(pid));
+            if writer.is_full(&processes.shared.batch) {
+                flush(processes, writer, event.header.time_ns);
             }
         });
-        self.processes.handle_ticks(until_ns);
-        let Shared { outbox, writer, .. } = &mut self.processes.shared;
-        outbox.release(false, writer);
+        processes.handle_ticks(until_ns);
+        let Shared { stack_queue, batch, .. } = &mut processes.shared;
+        stack_queue.release(false, batch);
     }
 
     /// Takes in all that has happened, dropped or not, and returns the time that this holds for.
     fn catch_up(&mut self) -> u64 {
         // In this order: whatever the table counts happened before the events that are left.
         let before_ns = clock::now_ns();
-        let entries = self.processes.table().all();
-        let unfollowed = self.processes.table().unfollowed();
+        let entries = self.inputs.table.all();
+        let unfollowed = self.inputs.table.unfollowed();
         let now_ns = clock::now_ns();
         self.drain(now_ns);
-        self.processes.reconcile(entries, before_ns);
+        self.processes
+            .reconcile(entries, before_ns, |pid, start_ns| self.inputs.table.forget(pid, start_ns));
 
-        let facts = self.processes.shared.writer.facts();
+        let facts = &mut self.processes.shared.batch.facts;
         if unfollowed > self.unfollowed {
-            let count = unfollowed - std::mem::replace(&mut self.unfollowed, unfollowed);
+            let count = unfollowed - mem::replace(&mut self.unfollowed, unfollowed);
             let cause = Cause::TooManyProcesses.into();
             facts.losses.push(Loss {
                 cause,
@@ -238,59 +215,36 @@ impl Recorder {
         now_ns
     }
 
-    fn finish(mut self) {
-        let _ = self.orders.send(Order::Stop);
-        // It hangs up once its windows have sent all that they have.
-        while let Ok(news) = self.news.recv() {
-            self.hear(news);
+    fn finish(mut self) -> Result<PathBuf> {
+        let _ = self.inputs.control.send(ControlCommand::Stop);
+        // The channel closes once the collectors' threads have sent all that they have.
+        while let Ok(message) = self.inputs.messages.recv() {
+            self.handle(message);
         }
-        self.learn();
-        let now_ns = self.catch_up();
-        self.processes.shared.stacks.catch_up(outbox::PATIENCE);
-        let in_flight = self.processes.gather(|traced, shared| traced.stop(now_ns, shared));
-        let Shared { mut writer, mut outbox, lost, .. } = self.processes.shared;
-        outbox.release(true, &mut writer);
+        self.receive();
+        let time_ns = self.catch_up();
+        self.processes.shared.stacks.catch_up(stack_queue::STACK_TIMEOUT);
+        let in_flight = self.processes.gather(|traced, shared| traced.stop(time_ns, shared));
+        let Shared { mut batch, mut stack_queue, lost, .. } = self.processes.shared;
+        stack_queue.release(true, &mut batch);
         for (entry, reason) in &self.processes.unmatched {
             log::warn!("{entry} never matched a function: {reason}");
         }
-        writer.facts().clocks.push(clock::snapshot());
-        let path = writer.path().to_owned();
-        self.disk.sentry.see(now_ns, &mut writer, &in_flight);
-        self.disk.sentry.judge(now_ns, true, &writer);
-        self.disk.report(writer.finish(now_ns, in_flight), &path);
+        batch.facts.clocks.push(clock::snapshot());
         if lost > 0 {
             log::warn!(
                 "{lost} events were lost because the ring buffer was full. Raise --ring-size"
             );
         }
+        self.writer.finish(Batch { time_ns, in_flight, ..batch })
     }
 }
 
-struct Disk {
-    /// It sees all that goes there, whether or not that can be written.
-    sentry: Sentry,
-    /// The user is told of each sort of failure once, not at every flush.
-    reported: Vec<io::ErrorKind>,
-}
-
-impl Disk {
-    fn flush(&mut self, processes: &mut Processes, now_ns: u64) {
-        let certain_ns = now_ns.saturating_sub(REORDER_SLACK_NS);
-        let in_flight = processes.gather(|traced, shared| traced.advance(certain_ns, shared));
-        let Shared { outbox, writer, .. } = &mut processes.shared;
-        outbox.release(false, writer);
-        self.sentry.see(now_ns, writer, &in_flight);
-        self.report(writer.flush(now_ns, in_flight), writer.path());
-    }
-
-    fn report(&mut self, result: io::Result<()>, path: &std::path::Path) {
-        if let Some(error) = result.err().filter(|error| !self.reported.contains(&error.kind())) {
-            self.reported.push(error.kind());
-            log::warn!(
-                "cannot write to {}: {error}. Make room there, or change --max-disk or --output. \
-                 What is recorded stays readable, and what is dropped meanwhile is counted",
-                path.display()
-            );
-        }
-    }
+fn flush(processes: &mut Processes, writer: &WriterThread, now_ns: u64) {
+    let certain_ns = now_ns.saturating_sub(REORDER_SLACK_NS);
+    let in_flight = processes.gather(|traced, shared| traced.advance(certain_ns, shared));
+    let Shared { stack_queue, batch, .. } = &mut processes.shared;
+    stack_queue.release(false, batch);
+    (batch.time_ns, batch.in_flight) = (now_ns, in_flight);
+    writer.submit(batch);
 }

@@ -9,7 +9,7 @@ use std::{
 
 use foldhash::HashMap;
 use systrace_common::{
-    event::Kind,
+    event::{self, CountChange, Fork, Kind},
     process::{COUNTERS, Followed},
 };
 use systrace_recording::{
@@ -22,20 +22,17 @@ use systrace_recording::{
 
 use super::traced::{Shared, Traced};
 use crate::{
-    catalog::{PYTHON, SCHED},
-    control::Usage,
-    kernel::{KernelEvent, Payload, ProcessTable},
+    collectors::{PYTHON, SCHED, Setup},
+    kernel::KernelEvent,
+    messages::{Identity, TrackerMessage, TrackerUpdate, Usage},
     stacks::{Sampler, Tick},
-    target::{Target, tick_of},
-    tracker::{Finding, Identity, Notice},
-    windows::Roster,
+    target::{ProcessList, Target, tick_of},
 };
 
 pub struct Processes {
-    table: ProcessTable,
-    notices: Sender<Notice>,
+    tracker: Sender<TrackerMessage>,
     sampler: Option<Sampler>,
-    roster: Roster,
+    list: ProcessList,
     /// By process id, since they were last taken.
     usages: HashMap<u32, [Usage; COUNTERS]>,
     /// They wait for the events from before them.
@@ -52,19 +49,17 @@ pub struct Processes {
 
 impl Processes {
     pub fn new(
-        table: ProcessTable,
-        notices: Sender<Notice>,
+        tracker: Sender<TrackerMessage>,
         sampler: Option<Sampler>,
-        roster: Roster,
+        list: ProcessList,
         unmatched: BTreeMap<String, String>,
         shared: Shared,
     ) -> Self {
         let (ticks, by_pid, roots, warned) = Default::default();
         Self {
-            table,
-            notices,
+            tracker,
             sampler,
-            roster,
+            list,
             usages: HashMap::default(),
             ticks,
             by_pid,
@@ -74,10 +69,6 @@ impl Processes {
             unmatched,
             shared,
         }
-    }
-
-    pub fn table(&mut self) -> &mut ProcessTable {
-        &mut self.table
     }
 
     /// Takes in a process that was already running.
@@ -91,7 +82,7 @@ impl Processes {
         }
     }
 
-    /// Whether the named processes are gone, and all ranks. A helper that lingers is no job.
+    /// Whether the named processes are gone, and all ranks. A helper that lingers does not count.
     pub fn are_gone(&self) -> bool {
         let matters = |traced: &&Traced| {
             self.roots.contains(&traced.process.id) || traced.process.part() == Part::Rank
@@ -126,13 +117,20 @@ impl Processes {
         }
     }
 
-    pub fn handle(&mut self, event: &KernelEvent<'_>) {
-        let (pid, time_ns) = (event.header.pid, event.header.time_ns);
+    /// `look_up` gives a pid's entry in the kernel's table.
+    pub fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        look_up: impl FnOnce(u32) -> Option<Followed>,
+    ) {
+        let event::Header { kind, pid, time_ns, .. } = event.header;
         self.handle_ticks(time_ns);
-        if let Payload::Fork { start_ns, parent } = event.payload {
+        if kind == Kind::FORK
+            && let Some(&Fork { start_ns, parent, .. }) = event.read()
+        {
             self.ensure(pid, start_ns, parent, time_ns);
         } else if self.by_pid.get(&pid).is_none_or(Traced::has_exited)
-            && let Some(entry) = self.table.get(pid).filter(|entry| entry.start_ns <= time_ns)
+            && let Some(entry) = look_up(pid).filter(|entry| entry.start_ns <= time_ns)
         {
             // Its fork was dropped.
             self.ensure(pid, entry.start_ns, entry.parent, time_ns);
@@ -144,13 +142,13 @@ impl Processes {
         let activity = traced.activity;
         traced.handle(event, &mut self.shared);
         let id = traced.process.id;
-        let notice = match event.payload {
-            Payload::Exec => Notice::Execed(id),
-            Payload::ThreadStart => Notice::ThreadStarted(id),
-            Payload::Count(change) if event.header.kind == Kind::CODE_FREED => {
-                Notice::CodeFreed(id, change.code)
+        let message = match kind {
+            Kind::EXEC => TrackerMessage::Execed(id),
+            Kind::THREAD_START => TrackerMessage::ThreadStarted(id),
+            Kind::CODE_FREED if let Some(change) = event.read::<CountChange>() => {
+                TrackerMessage::CodeFreed(id, change.code)
             }
-            Payload::ProcessExit(exit) => {
+            Kind::PROCESS_EXIT if let Some(exit) = event.read::<event::Exit>() => {
                 let status = ExitStatus::from_raw(exit.status.cast_signed());
                 traced.process.exit = Some(Exit {
                     status: status.code().map(i32::cast_unsigned),
@@ -158,42 +156,42 @@ impl Processes {
                     oom_killed: exit.is_oom_kill != 0,
                 });
                 traced.exit(time_ns, End::Exited, &mut self.shared);
-                Notice::Exited(id)
+                TrackerMessage::Exited(id)
             }
-            _ if traced.activity != activity => Notice::Active(id, traced.activity),
+            _ if traced.activity != activity => TrackerMessage::Active(id, traced.activity),
             _ => return,
         };
-        let _ = self.notices.send(notice);
+        let _ = self.tracker.send(message);
     }
 
-    pub fn learn(&mut self, finding: Finding) {
-        match finding {
-            Finding::Identity { id, name, identity: Identity { part, lead, rank } } => {
+    pub fn apply(&mut self, update: TrackerUpdate) {
+        match update {
+            TrackerUpdate::Identity { id, name, identity: Identity { part, lead, rank } } => {
                 let Some(Traced { process, .. }) = self.by_id(id) else { return };
                 (process.name, process.part, process.lead, process.rank) =
                     (name, part.into(), lead, rank);
                 let process = process.clone();
-                self.shared.outbox.process(process, &mut self.shared.writer);
+                self.shared.stack_queue.process(process, &mut self.shared.batch);
             }
-            Finding::Status(status) => {
+            TrackerUpdate::Status(status) => {
                 self.tell_user(&status);
                 if status.process == 0 || self.by_id(status.process).is_some() {
-                    self.shared.writer.facts().statuses.push(status);
+                    self.shared.batch.facts.statuses.push(status);
                 }
             }
-            Finding::Functions(id, functions) => {
+            TrackerUpdate::Functions(id, functions) => {
                 let is_its = |traced: &&mut Traced| traced.process.id == id;
                 if let Some(traced) = self.by_pid.values_mut().find(is_its) {
-                    traced.define(functions, &mut self.shared);
+                    traced.define(&functions, &mut self.shared);
                 }
             }
-            Finding::Reading(reading) => {
+            TrackerUpdate::Counter(reading) => {
                 if self.by_id(reading.process).is_some_and(|traced| !traced.has_exited()) {
-                    self.shared.writer.event(reading);
+                    self.shared.batch.events.push(reading);
                 }
             }
-            Finding::Level(level) => self.shared.writer.facts().levels.push(level),
-            Finding::Gone(id) => {
+            TrackerUpdate::Level(level) => self.shared.batch.facts.levels.push(level),
+            TrackerUpdate::Gone(id) => {
                 self.by_id(id).into_iter().for_each(|traced| traced.is_gone = true)
             }
         }
@@ -201,7 +199,13 @@ impl Processes {
 
     /// Catches up with the kernel's `entries`, which know of forks, exits and losses that events
     /// may not have told. All events from before they were read must be handled.
-    pub fn reconcile(&mut self, mut entries: Vec<(u32, Followed)>, read_ns: u64) {
+    /// `forget` removes the entry with a pid and start time.
+    pub fn reconcile(
+        &mut self,
+        mut entries: Vec<(u32, Followed)>,
+        read_ns: u64,
+        mut forget: impl FnMut(u32, u64),
+    ) {
         entries.sort_by_key(|(_, entry)| entry.start_ns);
         for (pid, entry) in entries {
             self.ensure(pid, entry.start_ns, entry.parent, read_ns);
@@ -218,7 +222,7 @@ impl Processes {
                     && traced.process.exit_ns.is_none_or(|exit_ns| exit_ns < read_ns))
             {
                 self.retire(pid, read_ns, End::Exited);
-                self.table.forget(pid, entry.start_ns);
+                forget(pid, entry.start_ns);
             }
         }
     }
@@ -227,16 +231,15 @@ impl Processes {
         self.usages.drain().collect()
     }
 
-    /// Takes in that the collector with `number` was switched.
-    pub fn switch(&mut self, number: usize, change: Change) {
+    pub fn switch(&mut self, change: Change) {
         let is_on = change.mode() != Mode::Off;
         if change.collector == SCHED {
-            self.shared.settings.with_sched = is_on;
+            self.shared.setup.with_sched = is_on;
         }
         for traced in self.by_pid.values_mut().filter(|traced| !traced.has_exited()) {
-            traced.switch(number, is_on, change.time_ns, &mut self.shared);
+            traced.switch(&change.collector, is_on, change.time_ns, &mut self.shared);
         }
-        self.shared.writer.facts().changes.push(change);
+        self.shared.batch.facts.changes.push(change);
     }
 
     /// Calls `each` on every process, and gathers the spans that it returns.
@@ -293,7 +296,7 @@ impl Processes {
         }
     }
 
-    /// Until the tracker says better, a child is what its parent is, or that one's worker.
+    /// Until the tracker has looked, a rank's child is a worker, and any other is like its parent.
     fn add(&mut self, pid: u32, start_ns: u64, parent: u32, target: Option<Target>, since_ns: u64) {
         self.last_id += 1;
         let id = self.last_id;
@@ -305,7 +308,7 @@ impl Processes {
                 let image = parent.image().clone();
                 *target.image() = image;
             }
-            self.roster.add(id, target);
+            self.list.add(id, target);
             self.sampler
                 .iter()
                 .for_each(|sampler| drop(sampler.processes.send((id, Arc::downgrade(target)))));
@@ -318,20 +321,21 @@ impl Processes {
         if process.part() == Part::Rank {
             process.set_part(Part::Worker);
         }
-        let _ = self.notices.send(Notice::Appeared {
+        let _ = self.tracker.send(TrackerMessage::Appeared {
             id,
             parent: parent.map(|parent| parent.id),
             target: target.clone(),
         });
-        self.shared.writer.facts().processes.push(process.clone());
-        self.by_pid.insert(pid, Traced::new(process, target, since_ns, self.shared.settings));
+        self.shared.batch.facts.processes.push(process.clone());
+        let setup = Setup { process: id, pid, ..self.shared.setup };
+        self.by_pid.insert(pid, Traced::new(process, target, since_ns, setup));
     }
 
     /// Forgets a process, ending it first if its exit was not seen.
     fn retire(&mut self, pid: u32, time_ns: u64, how: End) {
         if let Some(mut traced) = self.by_pid.remove(&pid).filter(|traced| !traced.has_exited()) {
             traced.exit(time_ns, how, &mut self.shared);
-            let _ = self.notices.send(Notice::Exited(traced.process.id));
+            let _ = self.tracker.send(TrackerMessage::Exited(traced.process.id));
         }
     }
 

@@ -14,7 +14,7 @@ use super::{
     recorder::{Ending, Recorder, belongs},
     scanner::Candidate,
 };
-use crate::{options::Options, say};
+use crate::{logging::log_line, options::Options};
 
 /// How long a process waits for a recorder after its first has failed, and at most.
 const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
@@ -105,12 +105,12 @@ impl Jobs {
 
     pub fn said(&mut self, pid: u32, line: String) {
         if !line.starts_with("tracing ") {
-            return say(format_args!("{line}"));
+            return log_line(format_args!("{line}"));
         }
         self.recorders.iter_mut().filter(|it| it.pid == pid).for_each(|it| it.is_attached = true);
         match &mut self.held_back {
             Some(lines) => lines.push(line),
-            None => say(format_args!("{line}")),
+            None => log_line(format_args!("{line}")),
         }
         self.publish();
     }
@@ -151,12 +151,12 @@ impl Jobs {
         if let Some(lines) =
             self.held_back.take_if(|_| self.recorders.iter().all(|it| it.is_attached))
         {
-            say(format_args!(
+            log_line(format_args!(
                 "tracing jobs as they start ({} so far) into {}",
                 lines.len(),
                 entries.folder
             ));
-            lines.iter().for_each(|line| say(format_args!("{line}")));
+            lines.iter().for_each(|line| log_line(format_args!("{line}")));
         }
     }
 }

@@ -35,16 +35,16 @@ use self::{
     recorder::Ending,
     scanner::{Candidate, Scanner},
 };
-use crate::{
-    catalog::Catalog,
-    config,
-    control::{Backend, Server},
-    kernel::{Layout, host},
-    options::Options,
-    say,
-    target::Target,
-    trace::unwritable,
-};
+use crate::collectors;
+use crate::config;
+use crate::kernel::Layout;
+use crate::kernel::host;
+use crate::logging::log_line;
+use crate::options::Options;
+use crate::server::Backend;
+use crate::server::Server;
+use crate::target::Target;
+use crate::trace::unwritable;
 
 /// Its members may read the recordings, and ask for the status.
 const GROUP: &str = "systrace";
@@ -103,7 +103,7 @@ pub async fn run(options: Options, caller: Option<Owner>) -> Result<ExitCode> {
             Some(event) = events.recv() => service.handle(event).await,
             _ = watchdog.tick() => if service.directory.is_healthy() { notify(NotifyState::Watchdog) },
             _ = hangup.recv() => match service.reload() {
-                Ok(()) => say(format_args!("reloaded the settings")),
+                Ok(()) => log_line(format_args!("reloaded the settings")),
                 Err(error) => log::error!("{}. The old settings stay", Printable(&format!("{error:#}"))),
             },
             _ = interrupt.recv() => break,
@@ -142,7 +142,7 @@ impl Service {
 
     fn configure(&mut self) -> Result<()> {
         let (catalog, rules) =
-            (Catalog::load(&self.options.catalog)?, Rules::of(&self.options.service)?);
+            (collectors::load_catalog(&self.options.catalog)?, Rules::of(&self.options.service)?);
         let is_admitted = |root: &Candidate| {
             Target::open_exactly(root.pid, root.start_ns).is_none_or(|it| rules.admit(&it))
         };

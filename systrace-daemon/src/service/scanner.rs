@@ -18,7 +18,7 @@ use super::{
 use crate::{
     catalog::{Catalog, Pattern},
     clock,
-    target::{LiveEnvironment, Target},
+    target::{LiveEnvironment, Mapping, Target},
 };
 
 pub const TICK: Duration = Duration::from_millis(400);
@@ -162,7 +162,7 @@ impl Scanner {
             let names = &self.catalog.worker_processes;
             target.title().is_some_and(|title| Pattern::any(names, title.thread_name.as_bytes()))
         };
-        if !self.catalog.has_framework(&code) || is_worker() {
+        if !self.catalog.has_framework(code.iter().map(Mapping::file_name)) || is_worker() {
             return;
         }
         let launchers = &self.catalog.launchers;

@@ -15,12 +15,15 @@ use std::{
 };
 
 use foldhash::HashMap;
-use systrace_common::stack::{Inspection, TaskState, UserState};
+use systrace_common::{
+    probe::REGISTERS,
+    stack::{Inspection, TaskState, UserState},
+};
 
-use super::{Capture, Stacks, Ticket, capture::NativeStack};
+use super::{Capture, PendingStack, Stacks, capture::NativeStack};
 use crate::{
     clock,
-    kernel::{REGISTERS, Tasks},
+    kernel::Tasks,
     python::Frames,
     target::{KernelStack, Target},
 };
@@ -38,7 +41,7 @@ pub struct Wait {
     pub tid: u32,
     /// `None` if the thread woke while they were read.
     pub python: Option<Frames>,
-    pub stack: Ticket,
+    pub stack: PendingStack,
 }
 
 /// The blocked threads of one process at one moment.
@@ -190,7 +193,7 @@ impl Thread {
         }
 
         let (mut wait, mut is_borrowed) =
-            (Wait { tid: state.tid, python: None, stack: Ticket::missed() }, false);
+            (Wait { tid: state.tid, python: None, stack: PendingStack::missed() }, false);
         if let Some((mut capture, place)) = capture(tasks, target, state, &mut self.python_state) {
             // The kernel is slow to name its frames, so a brief wait takes those of the last.
             let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();

@@ -1,12 +1,12 @@
 //! What was copied of one thread at one moment.
 
-use systrace_common::stack::{MAX_PAGES, PAGE_BYTES, UserState, extent};
-
-use crate::{
-    kernel::{Piece, REGISTERS},
-    python::Frames,
-    target::{KernelStack, Remote},
+use systrace_common::{
+    event::Kind,
+    probe::REGISTERS,
+    stack::{MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState, extent},
 };
+
+use crate::{kernel::KernelEvent, python::Frames, remote::Remote, target::KernelStack};
 
 #[derive(Debug, Default)]
 pub struct Capture {
@@ -74,21 +74,27 @@ impl NativeStack {
 }
 
 impl Capture {
-    pub fn add(&mut self, piece: Piece<'_>) {
-        match piece {
-            Piece::Start(start) => self.native = Some(NativeStack::new(start.user)),
-            Piece::Page(page) => {
+    /// A stack comes in events of these kinds, just before the event that it belongs to.
+    pub const PIECES: [Kind; 3] = [Kind::STACK_START, Kind::STACK_PAGE, Kind::PYTHON_FRAMES];
+
+    pub fn add(&mut self, piece: &KernelEvent<'_>) {
+        match piece.header.kind {
+            Kind::STACK_START if let Some(start) = piece.read::<StackStart>() => {
+                self.native = Some(NativeStack::new(start.user))
+            }
+            Kind::STACK_PAGE if let Some(page) = piece.read::<StackPage>() => {
                 let Some(native) = &mut self.native else { return };
                 let place = native.page(page.address);
                 place.copy_from_slice(&page.bytes[..place.len()]);
                 native.holes.extend((page.is_read == 0).then_some(page.address));
             }
-            Piece::Python(piece) => {
+            Kind::PYTHON_FRAMES if let Some(piece) = piece.read::<PythonFrames>() => {
                 self.python
                     .frames
                     .extend(piece.frames.iter().take_while(|frame| frame.address != 0));
                 self.python.is_cut = piece.next != 0;
             }
+            _ => {}
         }
     }
 
@@ -102,8 +108,7 @@ impl Capture {
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::Zeroable as _;
-    use systrace_common::stack::{StackPage, StackStart};
+    use bytemuck::{Zeroable as _, bytes_of};
 
     use super::*;
     use crate::target::Target;
@@ -115,15 +120,14 @@ mod tests {
         let mut start = StackStart::zeroed();
         start.user.registers[usize::from(REGISTERS.stack)] = address + 512;
         start.user.thread_pointer = address + 5000;
+        start.header.kind = Kind::STACK_START;
+        let mut unread = StackPage { address: address + 4096, ..StackPage::zeroed() };
+        unread.header.kind = Kind::STACK_PAGE;
+        let read = StackPage { address, is_read: 1, bytes: [1; _], ..unread };
         let mut capture = Capture::default();
-        capture.add(Piece::Start(&start));
-        capture.add(Piece::Page(&StackPage {
-            address,
-            is_read: 1,
-            bytes: [1; _],
-            ..StackPage::zeroed()
-        }));
-        capture.add(Piece::Page(&StackPage { address: address + 4096, ..StackPage::zeroed() }));
+        for piece in [bytes_of(&start), bytes_of(&read), bytes_of(&unread)] {
+            capture.add(&KernelEvent::parse(piece).unwrap());
+        }
 
         let mut native = capture.native.unwrap();
         let read =

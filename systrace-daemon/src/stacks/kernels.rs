@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     binary::{Elf, Library, LibraryId},
-    target::Remote,
+    remote::Remote,
 };
 
 const MAX_NAME_BYTES: usize = 8192;

@@ -1,20 +1,20 @@
 //! From a copy of a thread's stack to its frames, with names.
 //!
 //! That reads the job's memory and files, and can be slow. So it has a thread of its own, and
-//! whoever wants a stack gets a [`Ticket`] for it at once.
+//! whoever wants a stack gets a [`PendingStack`] for it at once.
 
 mod blocked;
+mod cache;
 mod capture;
-mod familiar;
 mod kernels;
+mod lookups;
 mod merge;
 mod names;
 mod native;
-mod questions;
+mod pending;
 mod resolve;
 pub mod symbol_server;
 mod symbols;
-mod ticket;
 mod unwind;
 
 use std::{
@@ -29,14 +29,14 @@ use std::{
 };
 
 pub use blocked::{Sampler, Tick, Wait};
+pub use cache::StackCache;
 pub use capture::Capture;
-pub use familiar::Familiar;
 pub use kernels::Clue;
+pub use lookups::Lookup;
 pub use names::demangle;
-pub use questions::Question;
-pub use ticket::Ticket;
+pub use pending::PendingStack;
 
-use self::{familiar::Trail, questions::Answers, resolve::Resolver};
+use self::{cache::Trail, lookups::Answers, resolve::Resolver};
 use crate::{
     binary::Libraries,
     target::{Image, Target},
@@ -53,12 +53,12 @@ enum Order {
         image: Image,
         capture: Box<Capture>,
         trail: Trail,
-        ticket: Ticket,
+        pending: PendingStack,
     },
     Ask {
         target: Arc<Target>,
-        question: Question,
-        ticket: Ticket,
+        question: Lookup,
+        pending: PendingStack,
     },
     Ping(mpsc::Sender<()>),
 }
@@ -80,13 +80,13 @@ impl Stacks {
             let mut answers = Answers::default();
             for order in queue {
                 match order {
-                    Order::Resolve { target, image, capture, trail, ticket } => {
+                    Order::Resolve { target, image, capture, trail, pending } => {
                         queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
-                        ticket.fill(resolver.resolve(&target, image, *capture, &trail));
+                        pending.fill(resolver.resolve(&target, image, *capture, &trail));
                     }
-                    Order::Ask { target, question, ticket } => {
+                    Order::Ask { target, question, pending } => {
                         queued_bytes.fetch_sub(QUESTION_BYTES, Ordering::Relaxed);
-                        ticket.answer(answers.answer(resolver.process(&target), question));
+                        pending.answer(answers.answer(resolver.process(&target), question));
                     }
                     Order::Ping(answer) => drop(answer.send(())),
                 }
@@ -95,7 +95,7 @@ impl Stacks {
         Ok(stacks)
     }
 
-    pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> Ticket {
+    pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> PendingStack {
         self.unwind(target, capture, Trail::default())
     }
 
@@ -104,8 +104,8 @@ impl Stacks {
         &self,
         target: &Arc<Target>,
         mut capture: Capture,
-        familiar: &mut Familiar,
-    ) -> Ticket {
+        familiar: &mut StackCache,
+    ) -> PendingStack {
         let image = target.image().clone();
         let is_behind = self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES / 4 * 3;
         if is_behind
@@ -119,27 +119,31 @@ impl Stacks {
         })
     }
 
-    fn unwind(&self, target: &Arc<Target>, capture: Capture, trail: Trail) -> Ticket {
-        self.order(capture.bytes(), |ticket| Order::Resolve {
+    fn unwind(&self, target: &Arc<Target>, capture: Capture, trail: Trail) -> PendingStack {
+        self.order(capture.bytes(), |pending| Order::Resolve {
             target: target.clone(),
             image: target.image().clone(),
             capture: capture.into(),
             trail,
-            ticket,
+            pending,
         })
     }
 
-    pub fn ask(&self, target: &Arc<Target>, question: Question) -> Ticket {
-        self.order(QUESTION_BYTES, |ticket| Order::Ask { target: target.clone(), question, ticket })
+    pub fn ask(&self, target: &Arc<Target>, question: Lookup) -> PendingStack {
+        self.order(QUESTION_BYTES, |pending| Order::Ask {
+            target: target.clone(),
+            question,
+            pending,
+        })
     }
 
-    fn order(&self, bytes: usize, order: impl FnOnce(Ticket) -> Order) -> Ticket {
+    fn order(&self, bytes: usize, order: impl FnOnce(PendingStack) -> Order) -> PendingStack {
         if self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES {
-            return Ticket::shed();
+            return PendingStack::shed();
         }
         self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
-        let ticket = Ticket::default();
-        self.orders.send(order(ticket.clone())).map_or_else(|_| Ticket::shed(), |()| ticket)
+        let pending = PendingStack::default();
+        self.orders.send(order(pending.clone())).map_or_else(|_| PendingStack::shed(), |()| pending)
     }
 
     /// Waits until all tickets so far are filled, or `patience` is spent.

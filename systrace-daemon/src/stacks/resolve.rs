@@ -8,16 +8,17 @@ use systrace_recording::{Frame, Language};
 
 use super::{
     Capture,
-    familiar::Trail,
+    cache::Trail,
     merge::{self, Host},
     native::{Files, Process},
-    ticket::Resolved,
+    pending::Resolved,
     unwind::{NativeFrame, Unwound, unwind},
 };
 use crate::{
     binary::Libraries,
     python::{Code, Python},
-    target::{Image, KernelStack, Remote, Target},
+    remote::Remote,
+    target::{Image, KernelStack, Target},
 };
 
 const MAX_CODE_BYTES: usize = 16 << 20;

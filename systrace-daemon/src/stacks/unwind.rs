@@ -6,12 +6,10 @@
 use std::{ops::Range, rc::Rc};
 
 use gimli::{EndianSlice, Evaluation, EvaluationResult, LittleEndian, Location, Value};
+use systrace_common::probe::REGISTERS;
 
 use super::capture::NativeStack;
-use crate::{
-    binary::{Callee, Cfa, Rule, Saved},
-    kernel::REGISTERS,
-};
+use crate::binary::{Callee, Cfa, Rule, Saved};
 
 const MAX_FRAMES: usize = 4096;
 /// Places to try to go on from, after code that cannot be unwound.

@@ -3,7 +3,7 @@
 mod code;
 mod environ;
 mod facts;
-mod memory;
+mod list;
 mod room;
 mod title;
 pub mod tree;
@@ -16,11 +16,11 @@ use std::{
 
 pub use code::{Mapping, mapping_at};
 pub use environ::LiveEnvironment;
-pub use memory::Remote;
+pub use list::ProcessList;
 use procfs::{ProcResult, process::Process};
 pub use room::cgroup_path;
 
-use crate::python::Python;
+use crate::{python::Python, remote::Remote};
 
 /// A handle to one process. It never comes to mean another that is given the same pid.
 #[derive(Debug)]
@@ -77,6 +77,10 @@ impl Target {
     /// Opens `pid` only if it is still the process that started at `start_ns`.
     pub fn open_exactly(pid: u32, start_ns: u64) -> Option<Self> {
         Self::open(pid).ok().filter(|target| target.start_ns == tick_of(start_ns))
+    }
+
+    pub fn memory(&self) -> Remote {
+        Remote::new(self.pid)
     }
 
     pub fn is_alive(&self) -> bool {

@@ -6,7 +6,6 @@ use anyhow::{Result, bail, ensure};
 use procfs::process::{Process, StatFlags, all_processes};
 
 use super::Target;
-use crate::kernel::ProcessTable;
 
 /// Opens a process that the user named, or says why it cannot be traced.
 pub fn open_named(pid: u32) -> Result<Target> {
@@ -33,12 +32,15 @@ pub fn open_named(pid: u32) -> Result<Target> {
     Ok(target)
 }
 
-/// Puts `roots` and all their descendants in the table, and returns them with their parents'
+/// Puts `roots` and all their descendants in the kernel's table, and returns them with their parents'
 /// pids, parents first.
 ///
 /// Once a process is in the table the kernel adds its new children, so its children are listed
 /// after that, and none falls between.
-pub fn follow(roots: Vec<Target>, table: &mut ProcessTable) -> Result<Vec<(Target, u32)>> {
+pub fn follow(
+    roots: Vec<Target>,
+    mut add_to_table: impl FnMut(&Target, u32) -> Result<()>,
+) -> Result<Vec<(Target, u32)>> {
     let mut followed = Vec::new();
     let mut seen = BTreeSet::new();
     let parent_of = |process: &Process| Some(process.stat().ok()?.ppid.cast_unsigned());
@@ -46,7 +48,7 @@ pub fn follow(roots: Vec<Target>, table: &mut ProcessTable) -> Result<Vec<(Targe
         roots.into_iter().map(|root| (parent_of(&root.process).unwrap_or(0), root)).collect();
     while !generation.is_empty() {
         for (parent, target) in generation.drain(..).filter(|(_, target)| seen.insert(target.pid)) {
-            table.follow(target.pid, target.start_ns, parent)?;
+            add_to_table(&target, parent)?;
             followed.push((target, parent));
         }
         let parents: BTreeMap<u32, u32> = all_processes()?

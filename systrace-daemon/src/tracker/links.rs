@@ -16,8 +16,8 @@ use crate::{
     kernel::{Attachment, Trap, Uprobes},
 };
 
-/// Each of a collector's links holds a clone of its tally, so others can tell when all are gone.
-pub type Tally = Arc<()>;
+/// Each of a collector's links holds a clone of its link_count, so others can tell when all are gone.
+pub type LinkCount = Arc<()>;
 
 pub struct Link {
     pub library: LibraryId,
@@ -25,7 +25,7 @@ pub struct Link {
     pub owner: Option<usize>,
     pub traps: Vec<Trap>,
     attachment: Attachment,
-    _tally: Option<Tally>,
+    _tally: Option<LinkCount>,
 }
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Links {
         uprobes: &Uprobes,
         (library, pid): (&Library, u32),
         traps: &[Trap],
-        owner: Option<(usize, &Tally)>,
+        owner: Option<(usize, &LinkCount)>,
     ) -> Result<()> {
         for traps in traps.chunk_by(|one, other| uprobes.can_share_a_link(one, other)) {
             self.held.push(Link {
@@ -67,7 +67,7 @@ impl Links {
                 owner: owner.map(|(number, _)| number),
                 traps: traps.into(),
                 attachment: uprobes.attach(&library.path(), traps, pid)?,
-                _tally: owner.map(|(_, tally)| tally.clone()),
+                _tally: owner.map(|(_, link_count)| link_count.clone()),
             });
         }
         Ok(())

@@ -4,11 +4,11 @@
 //! of its own, and the recorder never waits for it.
 
 mod links;
-mod messages;
 mod placing;
 mod probes;
 mod python;
 mod ranks;
+mod readings;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -19,16 +19,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use links::Tally;
-pub use messages::{Finding, Notice, status};
-pub use placing::Outcome;
-pub use probes::{Prober, Selection};
+pub use links::LinkCount;
+pub use probes::Prober;
 pub use python::Pythons;
-pub use ranks::{Activity, Identity};
 use systrace_recording::proto::{CollectorStatus, process::Part};
 
 use self::{
-    messages::{Answer, level, readings},
     probes::Probed,
     python::{Occasion, Watched},
     ranks::{Evidence, Family},
@@ -36,7 +32,7 @@ use self::{
 use crate::{
     binary::{Libraries, LibraryId},
     catalog::{Catalog, Pattern},
-    collectors::Functions,
+    messages::{Functions, Identity, OutcomeCallback, TrackerMessage, TrackerUpdate},
     target::{LiveEnvironment, Mapping, Target},
 };
 
@@ -79,11 +75,11 @@ pub struct Tracker {
     libraries: Arc<Libraries>,
     prober: Prober,
     pythons: Pythons,
-    findings: Sender<Finding>,
+    updates: Sender<TrackerUpdate>,
     processes: BTreeMap<u32, Tracked>,
     family: Family,
     family_changed: bool,
-    questions: Vec<(usize, Answer)>,
+    questions: Vec<(usize, OutcomeCallback)>,
     environ_symbols: HashMap<LibraryId, Option<u64>>,
 }
 
@@ -93,7 +89,7 @@ impl Tracker {
         libraries: Arc<Libraries>,
         prober: Prober,
         pythons: Pythons,
-        findings: Sender<Finding>,
+        updates: Sender<TrackerUpdate>,
     ) -> Self {
         let (processes, family, environ_symbols) = Default::default();
         Self {
@@ -101,7 +97,7 @@ impl Tracker {
             libraries,
             prober,
             pythons,
-            findings,
+            updates,
             processes,
             family,
             family_changed: false,
@@ -111,11 +107,11 @@ impl Tracker {
     }
 
     /// Works until the recorder hangs up, and calls `attached` once the first processes are probed.
-    pub fn run(mut self, notices: &Receiver<Notice>, attached: impl FnOnce()) {
+    pub fn run(mut self, messages: &Receiver<TrackerMessage>, attached: impl FnOnce()) {
         let mut attached = Some(attached);
         loop {
-            // All notices first, so that no work is spent on a process that is already gone.
-            notices.try_iter().for_each(|notice| self.note(notice));
+            // All messages first, so that no work is spent on a process that is already gone.
+            messages.try_iter().for_each(|message| self.note(message));
             self.look(attached.is_none());
             for (collector, answer) in self.questions.drain(..) {
                 let all = self.processes.values();
@@ -125,59 +121,62 @@ impl Tracker {
                 attached();
             }
             let due = self.processes.values().map(|process| process.due).min();
-            match notices.recv_timeout(
+            match messages.recv_timeout(
                 due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())),
             ) {
-                Ok(notice) => self.note(notice),
+                Ok(message) => self.note(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    fn note(&mut self, notice: Notice) {
-        self.family_changed |= !matches!(notice, Notice::ThreadStarted(_) | Notice::CodeFreed(..));
-        match notice {
-            Notice::Selected(selection) if selection == self.prober.selection => {}
-            Notice::Selected(selection) => {
+    fn note(&mut self, message: TrackerMessage) {
+        self.family_changed |=
+            !matches!(message, TrackerMessage::ThreadStarted(_) | TrackerMessage::CodeFreed(..));
+        match message {
+            TrackerMessage::Selected(selection) if selection == self.prober.selection => {}
+            TrackerMessage::Selected(selection) => {
                 self.prober.selection = selection;
                 for process in self.processes.values_mut() {
                     (process.needs_probing, process.needs_watching) = (true, Some(false));
                 }
             }
-            Notice::Ask(collector, answer) => self.questions.push((collector, answer)),
-            Notice::Appeared { id, parent, target } => {
+            TrackerMessage::ReportOutcomes(collector, answer) => {
+                self.questions.push((collector, answer))
+            }
+            TrackerMessage::Appeared { id, parent, target } => {
                 self.family.add(id, parent);
                 let forker = parent.and_then(|parent| self.processes.get(&parent));
                 let watched = forker.map(|parent| parent.watched.forked()).unwrap_or_default();
                 self.processes
                     .extend(target.map(|target| (id, Tracked::new(target, parent, watched))));
             }
-            Notice::Execed(id) => {
+            TrackerMessage::Execed(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 (process.environment, process.code_size, process.evidence.spawn_index) =
                     Default::default();
                 self.pythons.release(&process.target, &mut process.watched);
-                let _ = self.findings.send(Finding::Functions(id, Functions::default()));
+                let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
-            Notice::Active(id, activity) => {
+            TrackerMessage::Active(id, activity) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 (process.evidence.activity, process.due) = (activity, Instant::now());
                 self.family.update(id, process.evidence.clone());
             }
-            Notice::ThreadStarted(id) => {
+            TrackerMessage::ThreadStarted(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 if self.pythons.thread_started(&mut process.watched) {
                     process.needs_watching.get_or_insert(false);
                 }
             }
-            Notice::CodeFreed(id, address) => {
+            TrackerMessage::CodeFreed(id, address) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 self.pythons.code_freed(&process.target, &mut process.watched, address);
                 process.needs_watching.get_or_insert(false);
             }
-            Notice::Exited(id) => {
+            TrackerMessage::Exited(id) => {
                 let process = self.processes.remove(&id);
                 self.family.exited(
                     id,
@@ -210,7 +209,7 @@ impl Tracker {
                 let described = Some((process.name.clone(), identity.clone()));
                 if process.identity != described {
                     (process.identity, process.needs_probing) = (described, true);
-                    let _ = self.findings.send(Finding::Identity {
+                    let _ = self.updates.send(TrackerUpdate::Identity {
                         id,
                         name: process.name.clone(),
                         identity,
@@ -218,9 +217,11 @@ impl Tracker {
                 }
             }
         }
-        let send = |finding| {
-            let _ = self.findings.send(match finding {
-                Finding::Status(status) => Finding::Status(CollectorStatus { late, ..status }),
+        let send = |update| {
+            let _ = self.updates.send(match update {
+                TrackerUpdate::Status(status) => {
+                    TrackerUpdate::Status(CollectorStatus { late, ..status })
+                }
                 other => other,
             });
         };
@@ -230,7 +231,7 @@ impl Tracker {
                 || process.evidence.says_worker;
             let probe = |prober: &mut Prober, process: &mut Tracked| {
                 let statuses = prober.update(id, &process.target, is_worker, &mut process.probed);
-                statuses.into_iter().map(Finding::Status).for_each(send);
+                statuses.into_iter().map(TrackerUpdate::Status).for_each(send);
             };
             if std::mem::take(&mut process.needs_probing) {
                 probe(&mut self.prober, process);
@@ -260,15 +261,18 @@ impl Tracker {
         let Some(process) = self.processes.get_mut(&id) else { return };
         let Some(code_size) = process.target.code_size() else {
             process.due = now + SLOWEST_POLL;
-            return drop(self.findings.send(Finding::Gone(id)));
+            return drop(self.updates.send(TrackerUpdate::Gone(id)));
         };
         let mut evidence = process.evidence.clone();
         if process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL) {
             process.weighed = Some(now);
             let Tracked { target, resident_bytes, .. } = process;
-            let level = level(id, target, &self.prober.selection, resident_bytes);
-            let readings = readings(id, target, &self.prober.selection).map(Finding::Reading);
-            readings.chain(level.map(Finding::Level)).for_each(|it| drop(self.findings.send(it)));
+            let level = readings::level(id, target, &self.prober.selection, resident_bytes);
+            let readings =
+                readings::counters(id, target, &self.prober.selection).map(TrackerUpdate::Counter);
+            readings
+                .chain(level.map(TrackerUpdate::Level))
+                .for_each(|it| drop(self.updates.send(it)));
         }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
@@ -288,7 +292,8 @@ impl Tracker {
                 &self.libraries,
                 &mut self.environ_symbols,
             );
-            evidence.has_framework = self.catalog.has_framework(&code);
+            evidence.has_framework =
+                self.catalog.has_framework(code.iter().map(Mapping::file_name));
             // Addresses are random, so only a fork has its parent's.
             let last = |code: &[Mapping]| code.last().map(|mapping| mapping.addresses.clone());
             evidence.is_forked = parents_code.is_some_and(|parents| last(&parents) == last(&code));

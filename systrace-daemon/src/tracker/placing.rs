@@ -15,7 +15,9 @@ use crate::{
     binary::{self, CallFrames, Elf, Ends, Libraries, Library, LibraryId, Plan},
     catalog::{Catalog, Group, Pattern},
     kernel::{Trap, host},
-    target::{Mapping, Remote, Target, mapping_at},
+    messages::Outcome,
+    remote::Remote,
+    target::{Mapping, Target, mapping_at},
 };
 
 const MAX_REMEMBERED: usize = 4096;
@@ -23,8 +25,6 @@ const MAX_REMEMBERED: usize = 4096;
 const MAX_JUMPS: usize = 4;
 const SECCOMP: &str = "its functions end in jumps, and on this kernel a return probe kills a \
     process that has a seccomp filter. Upgrade to Linux 6.12.14, 6.13.3 or later";
-
-pub type Outcome = (State, String);
 
 /// One trap in one process.
 pub struct Placed {

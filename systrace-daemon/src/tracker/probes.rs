@@ -16,33 +16,17 @@ use systrace_recording::{
 };
 
 use super::{
-    links::{Link, Links, Tally},
-    placing::{Outcome, Placed, Placer, View},
+    links::{Link, LinkCount, Links},
+    placing::{Placed, Placer, View},
 };
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Catalog, GC, Group, Pattern},
+    catalog::{Catalog, Group, Pattern},
+    collectors::GC,
     kernel::{Trap, Uprobes},
+    messages::{Outcome, Selection, status},
     target::Target,
 };
-
-/// Which collectors are on.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Selection {
-    pub off: BTreeSet<String>,
-    /// For those that are on in some processes only.
-    pub pids: BTreeMap<String, BTreeSet<u32>>,
-}
-
-impl Selection {
-    pub fn is_on(&self, collector: &str) -> bool {
-        !self.off.contains(collector)
-    }
-
-    fn is_on_in(&self, collector: &str, pid: u32) -> bool {
-        self.is_on(collector) && self.pids.get(collector).is_none_or(|pids| pids.contains(&pid))
-    }
-}
 
 /// The probes of one process.
 #[derive(Default)]
@@ -76,7 +60,7 @@ pub struct Prober {
     catalog: Arc<Catalog>,
     pub selection: Selection,
     /// By collector.
-    tallies: Vec<Tally>,
+    link_counts: Vec<LinkCount>,
     placer: Placer,
 }
 
@@ -86,14 +70,14 @@ impl Prober {
         catalog: Arc<Catalog>,
         libraries: Arc<Libraries>,
         selection: Selection,
-        tallies: Vec<Tally>,
+        link_counts: Vec<LinkCount>,
     ) -> Self {
         Self {
             uprobes,
             placer: Placer::new(catalog.clone(), libraries),
             catalog,
             selection,
-            tallies,
+            link_counts,
         }
     }
 
@@ -150,7 +134,7 @@ impl Prober {
         probed.reported.extend(outcomes.clone());
         let status = |(group, outcome): (usize, Outcome)| {
             let Group { collector, sees, .. } = &self.catalog.groups[group];
-            Some(super::status(id, collector.as_ref()?, sees, outcome))
+            Some(status(id, collector.as_ref()?, sees, outcome))
         };
         outcomes.into_iter().filter_map(status).collect()
     }
@@ -242,7 +226,7 @@ impl Prober {
             return Ok(());
         }
         let owner =
-            self.catalog.owner(alike[0].group).map(|number| (number, &self.tallies[number]));
+            self.catalog.owner(alike[0].group).map(|number| (number, &self.link_counts[number]));
         links.attach(&self.uprobes, (library, target.pid), &new, owner)?;
         // The kernel took a pid, which may have gone to another process meanwhile.
         ensure!(target.is_alive(), "the process has exited");

@@ -7,20 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_recording::proto::{Rank, process::Part};
 
+use crate::messages::{Activity, Identity};
+
 const START_ORDER: &str = "start order";
 /// Bounds a process that keeps changing its variables.
 const MAX_PAST_CLAIMS: usize = 1024;
-
-/// The most that a process has been seen to do.
-#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub enum Activity {
-    #[default]
-    None,
-    /// It has entered a collective, which a rank's checkpoint writer does too.
-    Communicates,
-    /// It has stepped an optimizer.
-    Steps,
-}
 
 /// What is known of one process.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,13 +34,6 @@ impl Evidence {
     fn trains(&self) -> bool {
         self.activity > Activity::None
     }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Identity {
-    pub part: Part,
-    pub lead: u32,
-    pub rank: Option<Rank>,
 }
 
 #[derive(Default)]
@@ -275,11 +259,11 @@ fn is_same(one: &Rank, other: &Rank) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::Catalog;
+    use crate::collectors;
 
     /// A line for each process, with ids from 1: its parent's id, then variables and traits.
     fn family(processes: &[&str]) -> Family {
-        let launchers = Catalog::load(&[]).unwrap().launchers;
+        let launchers = collectors::load_catalog(&[]).unwrap().launchers;
         let mut family = Family::default();
         for (id, line) in (1..).zip(processes) {
             let words: Vec<_> = line.split(' ').collect();

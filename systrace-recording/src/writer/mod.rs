@@ -31,34 +31,51 @@ use crate::{
 
 /// The smallest disk cap that leaves room for a useful recording.
 pub const MIN_DISK_CAP: u64 = 64 << 10;
-/// Events to gather at most before a flush, which bounds memory and the size of a chunk.
-const MAX_PENDING_EVENTS: usize = 20_000;
-const MIN_PENDING_EVENTS: usize = 128;
-/// On disk, and generously. Under a small cap, it keeps a chunk smaller than a segment.
+/// This bounds memory and the size of a chunk.
+const MAX_BATCH_EVENTS: usize = 20_000;
+const MIN_BATCH_EVENTS: usize = 128;
+/// A generous estimate of an event's size on disk. It keeps a chunk smaller than a small segment.
 const TYPICAL_EVENT_BYTES: usize = 32;
 /// How much of the ledger may wait in memory for a disk that takes no writes.
 const MAX_BACKLOG_BYTES: usize = 1 << 20;
 
-/// Gathers facts and events in memory, and appends them to a recording at each flush.
+/// What one write appends to a recording.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    /// The moment up to which it reaches.
+    pub time_ns: u64,
+    /// A process must be described by the time its events are written. They then go to the
+    /// folder of its lead.
+    pub facts: Facts,
+    /// What has happened since the last batch.
+    pub events: Vec<Event>,
+    /// The spans that are still open at `time_ns`.
+    pub in_flight: Vec<Event>,
+    /// The threads that later segments need not name, as process id and tid.
+    pub ended_threads: Vec<(u32, u32)>,
+    /// The recording is sealed after this batch.
+    pub is_last: bool,
+}
+
+/// Appends batches to a recording. It can also gather them itself, between flushes.
 ///
-/// A failed write loses nothing silently: it becomes a [`Loss`], and the next flush tries again.
+/// A failed write loses nothing silently: it becomes a [`Loss`], and the next write tries again.
 pub struct Writer {
     path: PathBuf,
     header: Header,
     store: Store,
     roster: Roster,
     streams: HashMap<Run, Stream>,
-    facts: Facts,
-    events: Vec<Event>,
-    ended_threads: Vec<(u32, u32)>,
+    pending: Batch,
     /// Facts that are not in the ledger yet.
     backlog: Facts,
     flushed_ns: u64,
     unwritten: u64,
 }
 
+/// The part of a batch that belongs to one lead process.
 #[derive(Default)]
-struct Batch<'a> {
+struct Share<'a> {
     events: Vec<&'a Event>,
     in_flight: Vec<&'a Event>,
 }
@@ -86,7 +103,7 @@ impl Writer {
         let store =
             Store::new(folder, disk_cap).inspect_err(|_| drop(parent.remove_folder(&unique)))?;
         let flushed_ns = header.origin.unwrap_or_default().boottime_ns;
-        let (roster, streams, facts, events, ended_threads, backlog) = Default::default();
+        let (roster, streams, pending, backlog) = Default::default();
         let path = output.join(unique);
         let mut writer = Self {
             path,
@@ -94,9 +111,7 @@ impl Writer {
             store,
             roster,
             streams,
-            facts,
-            events,
-            ended_threads,
+            pending,
             backlog,
             flushed_ns,
             unwritten: 0,
@@ -132,62 +147,60 @@ impl Writer {
         &self.path
     }
 
-    /// The facts for the next flush. A process must be described here by the time its events
-    /// are flushed, and they then go to the folder of its lead.
-    pub fn facts(&mut self) -> &mut Facts {
-        &mut self.facts
-    }
-
-    /// What the next flush will write.
-    pub fn pending(&mut self) -> (&mut Facts, &[Event]) {
-        (&mut self.facts, &self.events)
-    }
-
     /// What each segment begins with.
     pub fn header(&self) -> &Header {
         &self.header
     }
 
-    /// Adds an event to the next flush.
-    pub fn event(&mut self, event: Event) {
-        self.events.push(event);
+    /// How many events a batch should hold at most.
+    pub fn batch_capacity(&self) -> usize {
+        (self.store.segment_limit as usize / TYPICAL_EVENT_BYTES)
+            .clamp(MIN_BATCH_EVENTS, MAX_BATCH_EVENTS)
     }
 
-    /// Notes that later segments need not name this thread.
-    pub fn thread_ended(&mut self, process: u32, tid: u32) {
-        self.ended_threads.push((process, tid));
+    /// What the next flush will write.
+    pub fn pending(&mut self) -> &mut Batch {
+        &mut self.pending
+    }
+
+    /// The facts for the next flush.
+    pub fn facts(&mut self) -> &mut Facts {
+        &mut self.pending.facts
+    }
+
+    /// Adds an event to the next flush.
+    pub fn event(&mut self, event: Event) {
+        self.pending.events.push(event);
     }
 
     /// Whether so much has gathered that a flush should not wait.
     pub fn is_full(&self) -> bool {
-        self.events.len()
-            >= MAX_PENDING_EVENTS.min(
-                (self.store.segment_limit as usize / TYPICAL_EVENT_BYTES).max(MIN_PENDING_EVENTS),
-            )
+        self.pending.events.len() >= self.batch_capacity()
     }
 
-    /// Writes what has gathered, and which spans are `in_flight` at `now_ns`.
-    pub fn flush(&mut self, now_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
-        let result = self.write(now_ns, &in_flight, false);
-        if result.is_err() && self.store.release(&RESERVES[..1]) {
-            // If this fails too, the loss stays in the backlog.
-            let _ = self.write_ledger(now_ns, false);
-        }
-        result
+    /// Writes what has gathered, and which spans are `in_flight` at `time_ns`.
+    pub fn flush(&mut self, time_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
+        let mut batch = Batch { time_ns, in_flight, ..mem::take(&mut self.pending) };
+        self.write(&mut batch)
     }
 
     /// Flushes for the last time and seals the recording.
-    pub fn finish(mut self, now_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
-        let flushed = self.write(now_ns, &in_flight, true);
-        self.store.seal_all_but(Some(Run::Ledger));
-        self.store.release(&RESERVES);
-        let mut finished = self.write_last_ledger(now_ns);
-        if finished.is_err() {
-            self.shed_backlog(now_ns);
-            finished = self.write_last_ledger(now_ns);
+    pub fn finish(mut self, time_ns: u64, in_flight: Vec<Event>) -> io::Result<()> {
+        self.pending.is_last = true;
+        self.flush(time_ns, in_flight)
+    }
+
+    /// Appends `batch` to the recording.
+    pub fn write(&mut self, batch: &mut Batch) -> io::Result<()> {
+        let result = self.write_chunks(batch);
+        if batch.is_last {
+            return result.and(self.seal(batch.time_ns));
         }
-        self.store.seal_all_but(None);
-        flushed.and(finished)
+        if result.is_err() && self.store.release(&RESERVES[..1]) {
+            // If this fails too, the loss stays in the backlog.
+            let _ = self.write_ledger(batch.time_ns, false);
+        }
+        result
     }
 
     /// Removes a recording that has never been flushed.
@@ -196,36 +209,43 @@ impl Writer {
         let _ = std::fs::remove_dir(self.path);
     }
 
-    fn write(&mut self, now_ns: u64, in_flight: &[Event], finished: bool) -> io::Result<()> {
-        let facts = mem::take(&mut self.facts);
-        self.roster.learn(&facts);
-        append(&mut self.backlog, facts.clone());
-        // The ledger goes first, so that a reader who sees an event also sees its process and step.
-        let mut result = self.write_ledger(now_ns, false);
+    fn seal(&mut self, now_ns: u64) -> io::Result<()> {
+        self.store.seal_all_but(Some(Run::Ledger));
+        self.store.release(&RESERVES);
+        let mut result = self.write_last_ledger(now_ns);
+        if result.is_err() {
+            self.shed_backlog(now_ns);
+            result = self.write_last_ledger(now_ns);
+        }
+        self.store.seal_all_but(None);
+        result
+    }
 
-        let mut batches: BTreeMap<u32, Batch<'_>> = BTreeMap::new();
-        let mut events = mem::take(&mut self.events);
+    fn write_chunks(&mut self, batch: &Batch) -> io::Result<()> {
+        self.roster.learn(&batch.facts);
+        append(&mut self.backlog, batch.facts.clone());
+        // The ledger goes first, so that a reader who sees an event also sees its process and step.
+        let mut result = self.write_ledger(batch.time_ns, false);
+
+        let mut shares: BTreeMap<u32, Share<'_>> = BTreeMap::new();
         let lead_of =
             |event: &Event| self.roster.process(event.process).map_or(0, |process| process.lead);
-        for event in &events {
-            batches.entry(lead_of(event)).or_default().events.push(event);
+        for event in &batch.events {
+            shares.entry(lead_of(event)).or_default().events.push(event);
         }
-        for span in in_flight {
-            batches.entry(lead_of(span)).or_default().in_flight.push(span);
+        for span in &batch.in_flight {
+            shares.entry(lead_of(span)).or_default().in_flight.push(span);
         }
         for run in self.streams.keys() {
             if let Run::Events { lead, .. } = run {
-                batches.entry(*lead).or_default();
+                shares.entry(*lead).or_default();
             }
         }
-        for (lead, batch) in batches {
-            result = result.and(self.write_events(lead, &batch, &facts, now_ns, finished));
+        for (lead, share) in shares {
+            result = result.and(self.write_events(lead, &share, batch));
         }
-        // Its memory serves the next flush.
-        events.clear();
-        self.events = events;
 
-        for (process, tid) in self.ended_threads.drain(..) {
+        for &(process, tid) in &batch.ended_threads {
             self.roster.forget_thread(process, tid);
         }
         self.roster.forget_exited();
@@ -237,24 +257,18 @@ impl Writer {
             }
             alive
         });
-        self.flushed_ns = now_ns;
+        self.flushed_ns = batch.time_ns;
         result
     }
 
-    fn write_events(
-        &mut self,
-        lead: u32,
-        batch: &Batch<'_>,
-        news: &Facts,
-        now_ns: u64,
-        finished: bool,
-    ) -> io::Result<()> {
+    fn write_events(&mut self, lead: u32, share: &Share<'_>, batch: &Batch) -> io::Result<()> {
+        let &Batch { time_ns: now_ns, facts: ref new_facts, is_last: finished, .. } = batch;
         let run =
             Run::Events { lead, pid: self.roster.process(lead).map_or(0, |process| process.pid) };
-        let mut facts = self.roster.under(lead, news);
+        let mut facts = self.roster.under(lead, new_facts);
         let stream = self.streams.entry(run).or_default();
-        let is_quiet = batch.events.is_empty() && facts.encoded_len() == 0;
-        if is_quiet && stream.is_up_to_date(&batch.in_flight) && !finished {
+        let is_quiet = share.events.is_empty() && facts.encoded_len() == 0;
+        if is_quiet && stream.is_up_to_date(&share.in_flight) && !finished {
             return Ok(());
         }
 
@@ -262,12 +276,12 @@ impl Writer {
         if !self.store.can_continue(run) || stream.tables_are_full() {
             *stream = Stream::default();
             chunk.header = Some(self.header.clone());
-            facts = self.roster.under(lead, &self.roster.before(news));
+            facts = self.roster.under(lead, &self.roster.before(new_facts));
         }
         chunk.facts = Some(facts);
-        stream.encode(&batch.events, &batch.in_flight, &mut chunk);
+        stream.encode(&share.events, &share.in_flight, &mut chunk);
 
-        let contents = self.loss(lead, batch.events.len(), now_ns);
+        let contents = self.loss(lead, share.events.len(), now_ns);
         self.store.append(run, &chunk, contents.clone()).inspect_err(|_| {
             self.streams.insert(run, Stream::default());
             self.unwritten += contents.count;

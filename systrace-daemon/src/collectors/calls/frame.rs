@@ -9,7 +9,7 @@ use super::memory::Allocation;
 use crate::{
     catalog::{Action, Probe, Symbol},
     collectors::Output,
-    stacks::Ticket,
+    stacks::PendingStack,
 };
 
 pub struct Frame {
@@ -17,7 +17,7 @@ pub struct Frame {
     pub span: Event,
     pub work: Work,
     /// Its stack, or its kernel's name.
-    pub ticket: Option<Ticket>,
+    pub pending: Option<PendingStack>,
     /// It holds the thread up until the device has caught up.
     pub waits: bool,
     /// It allocates or frees for a runtime, perhaps by way of the layers below.
@@ -58,7 +58,7 @@ impl Frame {
         Self {
             entry,
             work: Work::Span,
-            ticket: None,
+            pending: None,
             waits: probe.role() == Role::DeviceWait
                 || matches!(probe.action, Action::Copy { waits: true, .. }),
             is_layer: probe.site.report == Report::LAYER,
@@ -84,16 +84,16 @@ impl Frame {
         let is_unfinished = how != End::Returned;
         for span in self.spans(is_unfinished) {
             let span = span.ended(how, time_ns);
-            out.push(match &self.ticket {
-                Some(ticket) => Output::Stacked(span, ticket.clone()),
+            out.push(match &self.pending {
+                Some(pending) => Output::Stacked(span, pending.clone()),
                 None => Output::Event(span),
             });
         }
     }
 
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
-        self.spans(true).map(|span| match &self.ticket {
-            Some(ticket) => ticket.attach_if_ready(span),
+        self.spans(true).map(|span| match &self.pending {
+            Some(pending) => pending.attach_if_ready(span),
             None => span,
         })
     }

@@ -5,9 +5,8 @@ use foldhash::HashMap;
 use super::frame::{Frame, Work};
 use crate::{
     catalog::{Field, KernelName},
-    collectors::Context,
-    kernel::Text,
-    stacks::{Clue, Question, Ticket},
+    collectors::{Context, calls::Text},
+    stacks::{Clue, Lookup, PendingStack},
 };
 
 /// PyTorch registers 24,000 as it loads.
@@ -22,7 +21,7 @@ pub struct Kernels {
 enum Name {
     /// It is looked up only if the kernel is launched.
     Unread(u64),
-    Asked(Ticket),
+    Asked(PendingStack),
 }
 
 impl Kernels {
@@ -58,21 +57,21 @@ impl Kernels {
     ) {
         if let Some(handle) = handle.and_then(|handle| handle.number(&frame.entry)) {
             let caller = caller.number(&frame.entry).unwrap_or(0);
-            frame.ticket = Some(self.look_up(handle, caller, context));
+            frame.pending = Some(self.look_up(handle, caller, context));
         } else if !text.bytes.is_empty() {
             frame.span.set(systrace_recording::arg::KERNEL, super::name_from(text.bytes));
         }
     }
 
-    fn look_up(&mut self, handle: u64, caller: u64, context: &mut Context<'_>) -> Ticket {
-        let ticket = match self.by_handle.get(&handle) {
-            Some(Name::Asked(ticket)) => return ticket.clone(),
+    fn look_up(&mut self, handle: u64, caller: u64, context: &mut Context<'_>) -> PendingStack {
+        let pending = match self.by_handle.get(&handle) {
+            Some(Name::Asked(pending)) => return pending.clone(),
             Some(&Name::Unread(address)) => ask(context, Clue::Text { start: Vec::new(), address }),
             None => ask(context, Clue::Handle { handle, caller }),
         };
         self.make_room();
-        self.by_handle.insert(handle, Name::Asked(ticket.clone()));
-        ticket
+        self.by_handle.insert(handle, Name::Asked(pending.clone()));
+        pending
     }
 
     fn make_room(&mut self) {
@@ -82,6 +81,6 @@ impl Kernels {
     }
 }
 
-fn ask(context: &mut Context<'_>, clue: Clue) -> Ticket {
-    (context.ask)(Question::Kernel(clue))
+fn ask(context: &mut Context<'_>, clue: Clue) -> PendingStack {
+    context.stacks.look_up(Lookup::Kernel(clue))
 }

@@ -16,7 +16,7 @@ use super::frame::{Frame, Work};
 use crate::{
     catalog::{Alloc, Field, Free, Source},
     collectors::Output,
-    stacks::Ticket,
+    stacks::PendingStack,
 };
 
 /// Beyond these, frees are recorded without their sizes.
@@ -41,7 +41,7 @@ pub struct Allocation {
 /// A free that has not returned.
 struct Release {
     event: Event,
-    stack: Ticket,
+    stack: PendingStack,
     was_live: Option<Option<Memory>>,
 }
 
@@ -86,7 +86,7 @@ impl Holdings {
             if is_tensor {
                 event.set(arg::TENSOR, true);
             }
-            out.push(Output::Stacked(event, Ticket::missed()));
+            out.push(Output::Stacked(event, PendingStack::missed()));
         }
     }
 
@@ -304,8 +304,8 @@ impl Release {
     }
 }
 
-fn stack_of(frame: &Frame) -> Ticket {
-    frame.ticket.clone().unwrap_or_else(Ticket::shed)
+fn stack_of(frame: &Frame) -> PendingStack {
+    frame.pending.clone().unwrap_or_else(PendingStack::shed)
 }
 
 /// A call that failed moved no memory, and is an instant with its status.

@@ -11,8 +11,8 @@ mod turns;
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use systrace_common::event::{Call, MAX_TEXT};
-use systrace_recording::{End, Event, Kind, Role, arg, proto::loss::Cause};
+use systrace_common::event::{self, Call, CallWithText, MAX_TEXT};
+use systrace_recording::{End, Event, Kind, RESIDENT_MEMORY, Role, arg, proto::loss::Cause};
 
 use self::{
     collectives::Communicators,
@@ -23,10 +23,11 @@ use self::{
     ranges::Ranges,
     turns::Turns,
 };
-use super::{Context, Output};
+use super::{COLLECTIVES, Context, Handler, MEMORY, Output, Reading, Update};
 use crate::{
-    catalog::{Action, COLLECTIVES, Catalog, MEMORY, Place, Probe, Source},
-    kernel::Text,
+    catalog::{Action, Catalog, Place, Probe, Source},
+    kernel::{KernelEvent, until_nul},
+    target::Target,
 };
 
 const UNREADABLE: &str = "(unreadable name)";
@@ -43,13 +44,78 @@ pub struct Calls {
     turns: Turns,
 }
 
+/// A string that a probe has read from the process.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Text<'a> {
+    /// Its start. Empty if it was not asked for, or not mapped in.
+    bytes: &'a [u8],
+    address: u64,
+}
+
+pub fn poll_memory(target: &Target) -> Vec<Reading> {
+    Vec::from_iter(target.resident_bytes().map(|bytes| (RESIDENT_MEMORY, "bytes", bytes)))
+}
+
+impl Handler for Calls {
+    fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        match (event.header.kind, event.read::<Call>()) {
+            (event::Kind::ENTER, Some(call)) => {
+                let text = event
+                    .read::<CallWithText>()
+                    .map(|it| Text { bytes: until_nul(&it.text), address: it.address });
+                self.enter(call, text.unwrap_or_default(), context, out);
+            }
+            (event::Kind::RETURN, Some(call)) => self.leave(call, context, out),
+            (event::Kind::THREAD_EXIT, _) => self.thread_exited(tid, time_ns, out),
+            (event::Kind::EXEC, _) => {
+                // The process goes on as another program, without its memory.
+                let free = |memory| {
+                    Event::new(self.process, tid, time_ns, "exec".into(), Kind::Free(memory))
+                };
+                self.holdings.free_all(free, out);
+                self.end_all(End::Exited, Some(time_ns), context.catalog, out);
+            }
+            _ => {}
+        }
+    }
+
+    fn update(&mut self, update: &Update<'_>, catalog: &Catalog, out: &mut Vec<Output>) {
+        if let Update::Switched { collector, is_on: false } = *update
+            && let Ok(number) = catalog.number_of(collector)
+        {
+            self.turn_off(number, catalog, out);
+        }
+    }
+
+    fn end_all(&mut self, how: End, time_ns: Option<u64>, _: &Catalog, out: &mut Vec<Output>) {
+        for frame in mem::take(&mut self.frames).into_values().flatten().rev() {
+            self.give_up(frame, how, time_ns, out);
+        }
+        self.ranges.end_all(how, time_ns, out);
+        self.turns.end(how, time_ns, out);
+        self.queue = Queue::default();
+        if how == End::Lost {
+            self.holdings.lose_track();
+            self.communicators.lose_count();
+        } else {
+            (self.holdings, self.communicators, self.kernels) = Default::default();
+        }
+    }
+}
+
 impl Calls {
     pub fn new(process: u32) -> Self {
         let (frames, ranges, holdings, communicators, kernels, queue, turns) = Default::default();
         Self { process, frames, ranges, holdings, communicators, kernels, queue, turns }
     }
 
-    pub fn enter(
+    fn enter(
         &mut self,
         call: &Call,
         text: Text<'_>,
@@ -122,7 +188,7 @@ impl Calls {
         }
     }
 
-    pub fn leave(&mut self, call: &Call, context: &mut Context<'_>, out: &mut Vec<Output>) {
+    fn leave(&mut self, call: &Call, context: &mut Context<'_>, out: &mut Vec<Output>) {
         let tid = call.header.tid;
         self.abandon(tid, call.stack_pointer.saturating_sub(1), End::Lost, None, out);
         // There are several if one jumped to another, and none if the call began before the
@@ -143,7 +209,7 @@ impl Calls {
     }
 
     /// Spans with handles outlive their thread, since another can close them.
-    pub fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
+    fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
         self.abandon(tid, u64::MAX, End::Exited, Some(time_ns), out);
         self.frames.remove(&tid);
         self.ranges.thread_exited(tid, time_ns, out);
@@ -152,22 +218,7 @@ impl Calls {
         self.turns.release(tid, time_ns, out);
     }
 
-    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        for frame in mem::take(&mut self.frames).into_values().flatten().rev() {
-            self.give_up(frame, how, time_ns, out);
-        }
-        self.ranges.end_all(how, time_ns, out);
-        self.turns.end(how, time_ns, out);
-        self.queue = Queue::default();
-        if how == End::Lost {
-            self.holdings.lose_track();
-            self.communicators.lose_count();
-        } else {
-            (self.holdings, self.communicators, self.kernels) = Default::default();
-        }
-    }
-
-    pub fn turn_off(&mut self, collector: usize, catalog: &Catalog, out: &mut Vec<Output>) {
+    fn turn_off(&mut self, collector: usize, catalog: &Catalog, out: &mut Vec<Output>) {
         let is_its = |probe: u32| catalog.owner_of_probe(probe) == Some(collector);
         let all = self.frames.values_mut();
         let its: Vec<_> =
@@ -191,13 +242,6 @@ impl Calls {
         }
     }
 
-    /// The process goes on as another program, without its memory.
-    pub fn execed(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
-        let free =
-            |memory| Event::new(self.process, tid, time_ns, "exec".into(), Kind::Free(memory));
-        self.holdings.free_all(free, out);
-    }
-
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
         let calls = self.frames.values().flatten().flat_map(Frame::in_flight);
         calls.chain(self.ranges.in_flight().cloned()).chain(self.turns.in_flight())
@@ -217,9 +261,9 @@ impl Calls {
             return frame.work = Work::Nothing;
         }
         let layer = outer.iter().find(|outer| outer.is_layer && frame.is_layer);
-        frame.ticket = match layer {
-            Some(layer) => layer.ticket.clone(),
-            None => probe.takes_stack().then(&mut context.stack),
+        frame.pending = match layer {
+            Some(layer) => layer.pending.clone(),
+            None => probe.takes_stack().then(|| context.stacks.stack()),
         };
         match &probe.action {
             Action::Alloc(alloc) => self.holdings.begin_alloc(alloc, frame),

@@ -10,11 +10,16 @@ mod watched;
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
-use systrace_common::python::RawFrame;
-use systrace_recording::{End, Event, Role, arg};
+use systrace_common::{event::Kind, python::RawFrame};
+use systrace_recording::{End, Event, arg};
 
-use super::Output;
-use crate::stacks::Ticket;
+use super::{Context, Handler, OpenSpans, Output, Setup, Update};
+use crate::{
+    catalog::Catalog,
+    kernel::KernelEvent,
+    messages::{Function, Functions},
+    stacks::PendingStack,
+};
 
 /// Bounds a recursion, and references that are never dropped.
 const MAX_CALLS_PER_THREAD: usize = 4096;
@@ -22,33 +27,13 @@ const IDLE_NS: u64 = 30_000_000_000;
 /// From 3.11, a caller may step over a call's inline caches while the callee runs.
 const MAX_CACHE_BYTES: u32 = 20;
 
-/// The listed functions that one process has.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Functions {
-    /// The 11 of Python 3.11.
-    pub minor: u8,
-    pub by_code: BTreeMap<u64, Function>,
-    /// The user's step function is among them, so optimizers end no steps.
-    pub names_steps: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Function {
-    pub name: Arc<str>,
-    pub fingerprint: u32,
-    pub role: Role,
-    pub is_watched: bool,
-    /// Each outermost call ends a step.
-    pub ends_steps: bool,
-}
-
 struct Call {
     code: u64,
     /// See [`Reference::slot`](systrace_common::watch::Reference::slot).
     slot: u64,
     caller: RawFrame,
     span: Event,
-    stack: Ticket,
+    stack: PendingStack,
     origin: Origin,
     /// It is known to be a call, and has its number.
     is_proven: bool,
@@ -94,6 +79,63 @@ struct Book {
     call_writers: HashSet<u64>,
 }
 
+pub fn handler(setup: Setup) -> Box<dyn Handler> {
+    Box::new(PythonCalls::new(setup.process, setup.sample_period_ns))
+}
+
+impl Handler for PythonCalls {
+    fn handle(
+        &mut self,
+        event: &KernelEvent<'_>,
+        context: &mut Context<'_>,
+        out: &mut Vec<Output>,
+    ) {
+        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
+        match event.header.kind {
+            Kind::SAMPLE => {
+                if let Some(frames) = context.python {
+                    self.sample(tid, time_ns, frames, &context.stacks.stack(), out);
+                }
+            }
+            Kind::CODE_TAKEN | Kind::CODE_DROPPED | Kind::CODE_JUMPED | Kind::CODE_FREED => {
+                if let Some(change) = event.read() {
+                    self.count_changed(change, || context.stacks.stack(), out);
+                }
+            }
+            Kind::THREAD_EXIT => self.thread_exited(tid, time_ns, out),
+            Kind::EXEC => self.end_all(End::Exited, Some(time_ns), context.catalog, out),
+            _ => {}
+        }
+    }
+
+    fn update(&mut self, update: &Update<'_>, _: &Catalog, out: &mut Vec<Output>) {
+        match *update {
+            Update::Functions(functions) => self.define(functions.clone(), out),
+            Update::Tick(tick) => {
+                for (wait, is_current) in &tick.waits {
+                    if let Some(frames) = wait.python.as_ref().filter(|_| *is_current) {
+                        self.sample(wait.tid, tick.time_ns, frames, &wait.stack, out);
+                    }
+                }
+            }
+            Update::Flush { now_ns, .. } => {
+                self.threads.retain(|_, it| !it.calls.is_empty() || it.seen_ns + IDLE_NS > now_ns)
+            }
+            _ => {}
+        }
+    }
+
+    fn end_all(&mut self, how: End, time_ns: Option<u64>, _: &Catalog, out: &mut Vec<Output>) {
+        self.end_where(|_| true, how, time_ns, out);
+        self.threads.clear();
+    }
+
+    fn list_open(&self, _: &Catalog, open: &mut OpenSpans) {
+        open.for_ledger.spans.extend(self.in_flight(false));
+        open.estimates.extend(self.in_flight(true));
+    }
+}
+
 impl PythonCalls {
     pub fn new(process: u32, period_ns: u64) -> Self {
         let (functions, numbers, call_writers) = Default::default();
@@ -118,16 +160,6 @@ impl PythonCalls {
         self.end_where(|call| call.span.tid == tid, End::Exited, Some(time_ns), out);
         // A tick that found the thread may still be on its way.
         self.threads.insert(tid, Thread { seen_ns: time_ns, ..Thread::default() });
-    }
-
-    pub fn forget_idle_threads(&mut self, now_ns: u64) {
-        self.threads
-            .retain(|_, thread| !thread.calls.is_empty() || thread.seen_ns + IDLE_NS > now_ns);
-    }
-
-    pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        self.end_where(|_| true, how, time_ns, out);
-        self.threads.clear();
     }
 
     /// The calls under way whose start was seen, or else those that samples have found.
@@ -217,7 +249,7 @@ impl Call {
     fn ended(self, how: End, time_ns: Option<u64>) -> Option<Output> {
         let span = self.span.ended(how, time_ns);
         self.is_proven.then(|| match self.origin {
-            Origin::Sample => Output::Aside(span, Some(self.stack)),
+            Origin::Sample => Output::RecordOnly(span, Some(self.stack)),
             Origin::Write { .. } => Output::Stacked(span, self.stack),
         })
     }

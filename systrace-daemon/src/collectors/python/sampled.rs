@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use systrace_common::python::RawFrame;
 
 use super::{Call, Origin, Output, PythonCalls};
-use crate::{python::Frames, stacks::Ticket};
+use crate::{python::Frames, stacks::PendingStack};
 
 impl PythonCalls {
     /// Takes in that thread `tid` had `frames` at `time_ns`, which `stack` will name.
@@ -13,7 +13,7 @@ impl PythonCalls {
         tid: u32,
         time_ns: u64,
         frames: &Frames,
-        stack: &Ticket,
+        stack: &PendingStack,
         out: &mut Vec<Output>,
     ) {
         let (book, are_whole, frames) = (&mut self.book, frames.are_whole(), &frames.frames);

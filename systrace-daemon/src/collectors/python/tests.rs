@@ -5,7 +5,7 @@ use systrace_common::{
     event::{CountChange, Kind},
     watch::Reference,
 };
-use systrace_recording::Value;
+use systrace_recording::{Role, Value};
 
 use super::*;
 use crate::python::Frames;
@@ -59,7 +59,7 @@ impl Player {
             ..CountChange::zeroed()
         };
         (change.header.kind, change.header.time_ns) = (kind, self.time_ns);
-        self.calls.count_changed(&change, Ticket::missed, &mut self.out);
+        self.calls.count_changed(&change, PendingStack::missed, &mut self.out);
         self
     }
 
@@ -74,7 +74,7 @@ impl Player {
     fn sample(&mut self, frames: &[RawFrame]) -> &mut Self {
         self.time_ns += 10 * MS;
         let frames = Frames { frames: frames.into(), is_cut: false };
-        self.calls.sample(0, self.time_ns, &frames, &Ticket::missed(), &mut self.out);
+        self.calls.sample(0, self.time_ns, &frames, &PendingStack::missed(), &mut self.out);
         self
     }
 

@@ -7,7 +7,7 @@ use systrace_common::{
 use systrace_recording::End;
 
 use super::{Book, Call, Origin, Output, PythonCalls, Thread};
-use crate::stacks::Ticket;
+use crate::stacks::PendingStack;
 
 /// The two writes of a frame's hand-over lie closer together than this.
 const MAX_HANDOVER_NS: u64 = 1_000_000;
@@ -17,7 +17,7 @@ impl PythonCalls {
     pub fn count_changed(
         &mut self,
         change: &CountChange,
-        stack: impl FnOnce() -> Ticket,
+        stack: impl FnOnce() -> PendingStack,
         out: &mut Vec<Output>,
     ) {
         let CountChange { header, code, reference, .. } = *change;
@@ -44,7 +44,7 @@ impl Thread {
         &mut self,
         book: &mut Book,
         change: &CountChange,
-        stack: impl FnOnce() -> Ticket,
+        stack: impl FnOnce() -> PendingStack,
         out: &mut Vec<Output>,
     ) {
         let CountChange { header, resumed_ns, code, writer, reference } = *change;

@@ -62,7 +62,7 @@ impl Files {
         out: &mut Vec<Output>,
     ) {
         let ended = self.calls.extract_if(.., |&tid, _| is_it(tid));
-        out.extend(ended.map(|(_, (span, _))| Output::Aside(span.ended(how, time_ns), None)));
+        out.extend(ended.map(|(_, (span, _))| Output::RecordOnly(span.ended(how, time_ns), None)));
     }
 
     pub fn flush(&mut self, process: u32, out: &mut Vec<Output>) {

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use systrace_recording::{Event, Language, proto::loss::Cause};
 
 use crate::{
-    catalog::{Catalog, LOCKS},
-    collectors::Output,
-    stacks::Ticket,
+    catalog::Catalog,
+    collectors::{LOCKS, Output},
+    stacks::PendingStack,
 };
 
 pub const SEMAPHORE: &str = "semaphore";
@@ -15,11 +15,17 @@ const MAX_UNJUDGED: usize = 4096;
 
 #[derive(Default)]
 pub struct Locks {
-    unjudged: VecDeque<(Event, Ticket)>,
+    unjudged: VecDeque<(Event, PendingStack)>,
 }
 
 impl Locks {
-    pub fn add(&mut self, span: Event, stack: Ticket, catalog: &Catalog, out: &mut Vec<Output>) {
+    pub fn add(
+        &mut self,
+        span: Event,
+        stack: PendingStack,
+        catalog: &Catalog,
+        out: &mut Vec<Output>,
+    ) {
         self.unjudged.push_back((span, stack));
         self.judge(catalog, false, out);
     }
@@ -65,9 +71,9 @@ fn is_pythons_lock(frame: &systrace_recording::Frame) -> bool {
 }
 
 /// `None` if only the stack that it lacks could tell.
-pub fn is_contention(span: &Event, stack: &Ticket, catalog: &Catalog) -> Option<bool> {
+pub fn is_contention(span: &Event, stack: &PendingStack, catalog: &Catalog) -> Option<bool> {
     match stack.frames() {
-        Some(frames) => Some(!catalog.telltales.is_parked(frames)),
+        Some(frames) => Some(!catalog.frame_patterns.is_parked(frames)),
         None => (&*span.name != SEMAPHORE).then_some(true),
     }
 }

@@ -1,107 +1,150 @@
-//! The `gil`, `locks`, `io` and `paging` collectors: why a thread was blocked.
+//! Why a thread was blocked: for the GIL, a lock, a file or a page.
 //!
 //! One wait can block several times. The ledger gets each time, and the recording one span.
 
 mod files;
 mod locks;
 
-use std::{collections::BTreeMap, hash::BuildHasher as _, mem, sync::Arc};
+use std::{collections::BTreeMap, hash::BuildHasher as _, sync::Arc};
 
 use foldhash::fast::FixedState;
-use systrace_common::wait::{Cause, FileCall, Holder, Stall};
+use systrace_common::{
+    event::{Header, Kind, SwitchOut},
+    wait::{Cause, FileCall, FileReturn, Holder, Stall},
+};
 use systrace_recording::{End, Event, Role, arg, ledger::total};
 
 use self::{files::Files, locks::Locks};
-use super::{Context, Output, sched::Sched};
+use super::{Context, Handler, IO_CALLS, OpenSpans, Output, SCHED, Setup, Update, sched::Sched};
 use crate::{
     catalog::Catalog,
-    kernel::{KernelEvent, Payload},
-    stacks::{Question, Ticket},
+    kernel::{Hook, KernelEvent, Requirement},
+    stacks::{Lookup, PendingStack},
+};
+
+/// It must be attached after the scheduler's hook, so that a stall follows its switch in the ring.
+pub static BLOCKS: Hook = Hook {
+    requires: Some(Requirement::Syscalls),
+    tracepoints: &[("explain_wait", "sched_switch")],
+    ..Hook::EMPTY
+};
+pub static WAKERS: Hook = Hook { tracepoints: &[("name_waker", "sched_waking")], ..Hook::EMPTY };
+pub static FILE_CALLS: Hook = Hook {
+    requires: Some(Requirement::Syscalls),
+    tracepoints: &[("file_call_returned", "sys_exit"), ("file_call_entered", "sys_enter")],
+    ..Hook::EMPTY
 };
 
 /// A thread that blocks again within this much of its own time is still in the same wait.
 const BRIEF_NS: u64 = 200_000;
-/// Likewise, where the kernel's count of finished calls confirms it.
+/// The same limit for a file call, if the kernel's count of finished calls confirms it.
 const COPYING_NS: u64 = 20_000_000;
 
 struct Wait {
     span: Event,
-    stack: Ticket,
+    stack: PendingStack,
     /// The same for each time that it blocks.
     identity: u64,
-    patience_ns: u64,
+    max_gap_ns: u64,
     blocked_ns: u64,
     woken_ns: Option<u64>,
     scheduled_ns: Option<u64>,
 }
 
-pub struct Waits {
+struct Waits {
     process: u32,
     pid: u32,
-    /// By thread, the one that it is in or may yet go back to.
+    /// `None` while the `sched` collector is off. Nothing would end a wait then.
+    sched: Option<Sched>,
+    /// By thread, the wait that it is in or may yet go back to.
     threads: BTreeMap<u32, Wait>,
-    /// By thread, its reclaim or compaction, the outermost first.
-    housekeeping: BTreeMap<u32, Vec<(Event, Ticket)>>,
     locks: Locks,
     files: Files,
 }
 
-impl Waits {
-    pub fn new(process: u32, pid: u32) -> Self {
-        let (threads, housekeeping, locks, files) = Default::default();
-        Self { process, pid, threads, housekeeping, locks, files }
-    }
+pub fn handler(Setup { process, pid, with_sched, .. }: Setup) -> Box<dyn Handler> {
+    let (sched, (threads, locks, files)) =
+        (with_sched.then(|| Sched::new(process)), Default::default());
+    Box::new(Waits { process, pid, sched, threads, locks, files })
+}
 
-    pub fn handle(
+impl Handler for Waits {
+    fn handle(
         &mut self,
         event: &KernelEvent<'_>,
-        sched: Option<&Sched>,
         context: &mut Context<'_>,
         out: &mut Vec<Output>,
     ) {
-        let (tid, time_ns) = (event.header.tid, event.header.time_ns);
-        match (event.payload, sched) {
-            (Payload::FileCall(call), _) => {
-                self.finish(tid, End::Lost, None, context.catalog, out);
+        let (Header { kind, tid, time_ns, .. }, catalog) = (event.header, context.catalog);
+        match kind {
+            Kind::FILE_CALL if let Some(call) = event.read() => {
+                self.finish(tid, End::Lost, None, catalog, out);
                 self.files.enter(self.process, call, out);
             }
-            (Payload::FileReturn(value), _) => {
+            Kind::FILE_RETURN if let Some(&FileReturn { value, .. }) = event.read() => {
                 let wait = self.threads.get(&tid).filter(|wait| wait.span.role() == Some(Role::Io));
                 let stack = wait.map(|wait| wait.stack.clone());
-                self.finish(tid, End::Lost, None, context.catalog, out);
+                self.finish(tid, End::Lost, None, catalog, out);
                 out.extend(
-                    self.files.leave(tid, time_ns, value).map(|span| Output::Aside(span, stack)),
+                    self.files
+                        .leave(tid, time_ns, value)
+                        .map(|span| Output::RecordOnly(span, stack)),
                 );
             }
-            (Payload::ThreadExit, _) => {
-                self.end_thread(tid, End::Exited, Some(time_ns), context.catalog, out)
+            Kind::THREAD_EXIT => {
+                self.finish(tid, End::Exited, Some(time_ns), catalog, out);
+                self.files.end_where(|its| its == tid, End::Exited, Some(time_ns), out);
             }
-            // Nothing would end a wait.
-            (_, None) => {}
-            (Payload::Stall(stall), Some(sched)) => self.stall(stall, sched, context, out),
-            (Payload::FileStall(call), _) => self.file_stall(call, context, out),
-            (Payload::Holder(holder), _) => self.name_holder(holder, context),
-            (Payload::Woken { .. }, _) => self.wake(tid, time_ns, context.catalog, out),
-            (Payload::Scheduled { .. }, _) => self.resume(tid, time_ns, context.catalog, out),
-            (Payload::SwitchOut { switch, .. }, Some(sched)) => {
-                let ran_ns = sched.ran_ns(tid, switch.cpu_ns);
-                self.resume_unseen(tid, time_ns, ran_ns, context.catalog, out);
+            _ if self.sched.is_none() => {}
+            Kind::STALL if let Some(stall) = event.read() => self.stall(stall, context, out),
+            Kind::FILE_STALL if let Some(call) = event.read() => {
+                self.file_stall(call, context, out)
+            }
+            Kind::HOLDER if let Some(holder) = event.read() => self.name_holder(holder, context),
+            Kind::WOKEN => self.wake(tid, time_ns, catalog, out),
+            Kind::SCHEDULED => self.resume(tid, time_ns, catalog, out),
+            Kind::BLOCKED | Kind::PREEMPTED if let Some(switch) = event.read::<SwitchOut>() => {
+                let ran_ns = self.sched.as_ref().and_then(|sched| sched.ran_ns(tid, switch.cpu_ns));
+                self.resume_unseen(tid, time_ns, ran_ns, catalog, out);
+            }
+            _ => {}
+        }
+        if let Some(sched) = &mut self.sched {
+            sched.handle(event, context, out);
+        }
+    }
+
+    fn update(&mut self, update: &Update<'_>, catalog: &Catalog, out: &mut Vec<Output>) {
+        match *update {
+            Update::Adopted { threads, time_ns } if let Some(sched) = &mut self.sched => {
+                threads.iter().for_each(|thread| sched.assume(thread, time_ns));
+            }
+            Update::Switched { collector: SCHED, is_on: true } => {
+                self.sched.get_or_insert_with(|| Sched::new(self.process));
+            }
+            Update::Switched { collector: SCHED, is_on: false } => {
+                self.end_all(End::Lost, None, catalog, out);
+                self.sched = None;
+            }
+            Update::Switched { collector: IO_CALLS, is_on: false } => {
+                self.end_file_calls(End::Lost, None, out)
+            }
+            Update::Flush { now_ns, is_last } => {
+                let is_over = |(_, wait): &(&u32, &Wait)| {
+                    wait.woken_ns.is_some() && (is_last || !wait.may_go_on(now_ns))
+                };
+                let over: Vec<u32> =
+                    self.threads.iter().filter(is_over).map(|(&tid, _)| tid).collect();
+                over.into_iter()
+                    .for_each(|tid| self.finish(tid, End::Returned, None, catalog, out));
+                self.locks.judge(catalog, is_last, out);
+                self.files.flush(self.process, out);
             }
             _ => {}
         }
     }
 
-    /// Gives out the waits that cannot go on after `now_ns`, and the totals of files.
-    pub fn flush(&mut self, now_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
-        let is_over =
-            |(_, wait): &(&u32, &Wait)| wait.woken_ns.is_some() && !wait.may_go_on(now_ns);
-        let over: Vec<u32> = self.threads.iter().filter(is_over).map(|(&tid, _)| tid).collect();
-        over.into_iter().for_each(|tid| self.finish(tid, End::Returned, None, catalog, out));
-        self.locks.judge(catalog, now_ns == u64::MAX, out);
-        self.files.flush(self.process, out);
-    }
-
-    pub fn end_all(
+    fn end_all(
         &mut self,
         how: End,
         time_ns: Option<u64>,
@@ -111,44 +154,38 @@ impl Waits {
         while let Some((&tid, _)) = self.threads.first_key_value() {
             self.finish(tid, how, time_ns, catalog, out);
         }
-        self.end_housekeeping(how, time_ns, out);
         self.end_file_calls(how, time_ns, out);
         self.locks.judge(catalog, how == End::Exited, out);
+        if let Some(sched) = &mut self.sched {
+            sched.end_all(how, time_ns, out);
+        }
     }
 
-    pub fn end_housekeeping(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        let all = mem::take(&mut self.housekeeping).into_values().flatten();
-        out.extend(all.map(|(span, stack)| Output::Stacked(span.ended(how, time_ns), stack)));
-    }
-
-    pub fn end_file_calls(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        self.files.end_where(|_| true, how, time_ns, out);
-        self.files.flush(self.process, out);
-    }
-
-    pub fn undecided_ns(&self) -> Option<u64> {
-        self.locks.undecided_ns()
-    }
-
-    pub fn in_flight<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = Event> {
+    fn list_open(&self, catalog: &Catalog, open: &mut OpenSpans) {
+        if let Some(sched) = &self.sched {
+            sched.list_open(&mut open.for_ledger);
+        }
         let is_listed = |wait: &&Wait| {
             let is_lock = wait.span.role() == Some(Role::LockWait);
             let is_contended =
                 || locks::is_contention(&wait.span, &wait.stack, catalog) == Some(true);
             wait.woken_ns.is_none() && (!is_lock || is_contended())
         };
-        let waits = self.threads.values().filter(is_listed).map(|wait| (&wait.span, &wait.stack));
-        let housekeeping = self.housekeeping.values().flatten().map(|(span, stack)| (span, stack));
-        waits.chain(housekeeping).map(|(span, stack)| stack.attach_if_ready(span.clone()))
+        let waits = self.threads.values().filter(is_listed);
+        open.for_ledger
+            .spans
+            .extend(waits.map(|wait| wait.stack.attach_if_ready(wait.span.clone())));
+        open.undecided_ns = self.locks.undecided_ns();
+    }
+}
+
+impl Waits {
+    fn end_file_calls(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
+        self.files.end_where(|_| true, how, time_ns, out);
+        self.files.flush(self.process, out);
     }
 
-    fn stall(
-        &mut self,
-        stall: &Stall,
-        sched: &Sched,
-        context: &mut Context<'_>,
-        out: &mut Vec<Output>,
-    ) {
+    fn stall(&mut self, stall: &Stall, context: &mut Context<'_>, out: &mut Vec<Output>) {
         let (tid, time_ns) = (stall.header.tid, stall.header.time_ns);
         let (name, role) = match stall.cause {
             Cause::GIL => ("GIL", Role::GilWait),
@@ -156,24 +193,16 @@ impl Waits {
             Cause::RWLOCK => ("rwlock", Role::LockWait),
             Cause::SEMAPHORE => (locks::SEMAPHORE, Role::LockWait),
             Cause::FAULT => ("page fault", Role::Paging),
-            Cause::RECLAIM => ("reclaim", Role::Paging),
-            Cause::COMPACTION => ("compaction", Role::Paging),
             Cause::MAJOR_FAULT => return self.end_fault(stall, context, out),
-            _ => {
-                let ended = self.housekeeping.get_mut(&tid).and_then(Vec::pop);
-                let ended =
-                    ended.map(|(span, stack)| (span.ended(End::Returned, Some(time_ns)), stack));
-                return out.extend(ended.map(|(span, stack)| Output::Stacked(span, stack)));
-            }
+            _ => return,
         };
         let mut span = Event::open_span(self.process, tid, time_ns, name.into(), role);
-        if let Cause::RECLAIM | Cause::COMPACTION = stall.cause {
-            return self.housekeeping.entry(tid).or_default().push((span, (context.stack)()));
-        }
         if role == Role::LockWait {
             span.set("address", stall.address);
             // In a container it is another namespace's number.
-            if sched.knows(stall.owner) && stall.owner != tid {
+            if self.sched.as_ref().is_some_and(|sched| sched.knows(stall.owner))
+                && stall.owner != tid
+            {
                 span.set(arg::HOLDER_TID, u64::from(stall.owner));
             }
         }
@@ -192,7 +221,7 @@ impl Waits {
         &mut self,
         span: Event,
         identity: u64,
-        patience_ns: u64,
+        max_gap_ns: u64,
         context: &mut Context<'_>,
         out: &mut Vec<Output>,
     ) {
@@ -208,16 +237,9 @@ impl Waits {
             }
             self.finish(tid, End::Lost, None, context.catalog, out);
         }
-        let (stack, woken_ns, scheduled_ns) = ((context.stack)(), None, None);
-        let wait = Wait {
-            span,
-            stack,
-            identity,
-            patience_ns,
-            blocked_ns: time_ns,
-            woken_ns,
-            scheduled_ns,
-        };
+        let (stack, woken_ns, scheduled_ns) = (context.stacks.stack(), None, None);
+        let wait =
+            Wait { span, stack, identity, max_gap_ns, blocked_ns: time_ns, woken_ns, scheduled_ns };
         self.threads.insert(tid, wait);
     }
 
@@ -229,7 +251,7 @@ impl Waits {
         if holder.pid != self.pid {
             wait.span.set("holder_pid", u64::from(holder.pid));
         }
-        wait.stack = wait.stack.with((context.stack)());
+        wait.stack = wait.stack.with(context.stacks.stack());
     }
 
     fn wake(&mut self, tid: u32, time_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
@@ -272,22 +294,9 @@ impl Waits {
             |wait: &&mut Wait| wait.span.role() == Some(Role::Paging) && wait.may_go_on(time_ns);
         let Some(wait) = self.threads.get_mut(&tid).filter(is_its) else { return };
         wait.span.name = "major fault".into();
-        let page = (context.ask)(Question::Page { address: fault.address, time_ns });
+        let page = context.stacks.look_up(Lookup::Page { address: fault.address, time_ns });
         wait.stack = wait.stack.with(page);
         self.finish(tid, End::Returned, None, context.catalog, out);
-    }
-
-    fn end_thread(
-        &mut self,
-        tid: u32,
-        how: End,
-        time_ns: Option<u64>,
-        catalog: &Catalog,
-        out: &mut Vec<Output>,
-    ) {
-        self.finish(tid, how, time_ns, catalog, out);
-        self.housekeeping.remove(&tid);
-        self.files.end_where(|its| its == tid, how, time_ns, out);
     }
 
     /// `how` and `time_ns` are for a thread that has not been woken.
@@ -317,10 +326,10 @@ impl Waits {
                     time_ns,
                 }));
                 if !self.files.note_block(tid) {
-                    out.push(Output::Aside(span, Some(stack)));
+                    out.push(Output::RecordOnly(span, Some(stack)));
                 }
             }
-            _ => out.push(Output::Aside(span, Some(stack))),
+            _ => out.push(Output::RecordOnly(span, Some(stack))),
         }
     }
 }
@@ -328,15 +337,13 @@ impl Waits {
 impl Wait {
     fn may_go_on(&self, time_ns: u64) -> bool {
         let since_ns = self.scheduled_ns.unwrap_or(time_ns);
-        self.woken_ns.is_some()
-            && time_ns != u64::MAX
-            && time_ns.saturating_sub(since_ns) < self.patience_ns
+        self.woken_ns.is_some() && time_ns.saturating_sub(since_ns) < self.max_gap_ns
     }
 
     fn claim(&self, end_ns: u64) -> Output {
         let Event { process, tid, ref name, ref kind, .. } = self.span;
         let span = Event::new(process, tid, self.blocked_ns, Arc::clone(name), kind.clone());
-        Output::Claim(span.ended(End::Returned, Some(end_ns)))
+        Output::LedgerOnly(span.ended(End::Returned, Some(end_ns)))
     }
 }
 

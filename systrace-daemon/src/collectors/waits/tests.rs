@@ -1,41 +1,36 @@
 //! Blocks and wake-ups in, spans out.
 
 use bytemuck::Zeroable as _;
-use systrace_common::{
-    event::{Header, Neighbour, SwitchOut},
-    python::Memory,
-    wait::Syscall,
-};
+use systrace_common::{event::SwitchIn, python::Memory, wait::Syscall};
 
 use super::*;
+use crate::collectors::{
+    load_catalog,
+    testing::{context, event, header},
+};
 
-const SCHEDULED: Payload<'_> =
-    Payload::Scheduled { previous: &Neighbour { pid: 0, tid: 0, name: [0; _] } };
+const SETUP: Setup = Setup { process: 1, pid: 1, with_sched: true, sample_period_ns: 1 };
+const LAST_FLUSH: Update<'_> = Update::Flush { now_ns: 0, is_last: true };
 
 /// Each stall has its cause, its address, and when it blocks and when it runs again. Returns the
 /// recorded spans, and the time that the ledger gets.
 fn play(stalls: &[(Cause, u64, u64, u64)]) -> (Vec<(String, u64, u64)>, u64) {
-    let (catalog, sched) = (Catalog::load(&[]).unwrap(), Sched::new(1));
-    let (mut waits, mut out) = (Waits::new(1, 1), Vec::new());
-    let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
-    let mut context = Context { catalog: &catalog, python: None, stack, ask, shortest_ns: &[0; _] };
+    let (catalog, mut waits, mut out) = (load_catalog(&[]).unwrap(), handler(SETUP), Vec::new());
     for &(cause, address, blocked_ns, woken_ns) in stalls {
-        let at = |time_ns| Header { time_ns, pid: 1, tid: 1, ..Header::zeroed() };
-        let stall = Stall { header: at(blocked_ns), address, cause, owner: 0 };
-        let holder = Holder { header: at(blocked_ns), pid: 1, tid: 2 };
-        for (time_ns, payload) in [
-            (blocked_ns, Payload::Stall(&stall)),
-            (blocked_ns, Payload::Holder(&holder)),
-            (woken_ns, SCHEDULED),
-        ] {
-            let event = KernelEvent { header: at(time_ns), payload };
-            waits.handle(&event, Some(&sched), &mut context, &mut out);
+        let stall = Stall { header: header(Kind::STALL, 1, blocked_ns), address, cause, owner: 0 };
+        let holder = Holder { header: header(Kind::HOLDER, 1, blocked_ns), pid: 1, tid: 2 };
+        let switch =
+            SwitchIn { header: header(Kind::SCHEDULED, 1, woken_ns), ..SwitchIn::zeroed() };
+        for event in [event(&stall), event(&holder), event(&switch)] {
+            waits.handle(&event, &mut context(&catalog), &mut out);
         }
     }
-    waits.flush(u64::MAX, &catalog, &mut out);
+    waits.update(&LAST_FLUSH, &catalog, &mut out);
     let described = |span: &Event| (span.name.to_string(), span.start_ns, span.end_ns().unwrap());
     let claimed = |output: &Output| match output {
-        Output::Claim(span) | Output::Stacked(span, _) => span.end_ns().unwrap() - span.start_ns,
+        Output::LedgerOnly(span) | Output::Stacked(span, _) => {
+            span.end_ns().unwrap() - span.start_ns
+        }
         _ => 0,
     };
     (out.iter().filter_map(Output::event).map(described).collect(), out.iter().map(claimed).sum())
@@ -57,22 +52,22 @@ fn faults_that_lie_apart_and_waits_for_one_lock_stay_apart() {
 
 #[test]
 fn a_wait_whose_wake_up_the_kernel_left_out_ends_by_the_cpu_time() {
-    let (catalog, mut sched) = (Catalog::load(&[]).unwrap(), Sched::new(1));
-    let (mut waits, mut out) = (Waits::new(1, 1), Vec::new());
-    let (stack, ask) = (&mut Ticket::missed, &mut |_| Ticket::missed());
-    let mut context = Context { catalog: &catalog, python: None, stack, ask, shortest_ns: &[0; _] };
+    let (catalog, mut waits, mut out) = (load_catalog(&[]).unwrap(), handler(SETUP), Vec::new());
     for (time_ns, cpu_ns, stalls) in [(100, 40, true), (500, 50, true), (900, 80, false)] {
-        let header = Header { time_ns, pid: 1, tid: 1, ..Header::zeroed() };
-        let switch = SwitchOut { header, cpu_ns, ..SwitchOut::zeroed() };
-        let stall = Stall { header, address: 7, cause: Cause::GIL, owner: 0 };
-        let payloads = [Payload::SwitchOut { runnable: false, name: &[], switch: &switch }];
-        for payload in payloads.into_iter().chain(stalls.then_some(Payload::Stall(&stall))) {
-            let event = KernelEvent { header, payload };
-            waits.handle(&event, Some(&sched), &mut context, &mut out);
-            sched.handle(&event, &mut context, &mut Vec::new());
+        let switch =
+            SwitchOut { header: header(Kind::BLOCKED, 1, time_ns), cpu_ns, ..SwitchOut::zeroed() };
+        let stall = Stall {
+            header: header(Kind::STALL, 1, time_ns),
+            address: 7,
+            cause: Cause::GIL,
+            owner: 0,
+        };
+        for event in [event(&switch)].into_iter().chain(stalls.then_some(event(&stall))) {
+            waits.handle(&event, &mut context(&catalog), &mut out);
         }
     }
-    waits.flush(u64::MAX, &catalog, &mut out);
+    waits.update(&LAST_FLUSH, &catalog, &mut out);
+    out.retain(|output| output.event().is_some_and(|span| span.role() == Some(Role::GilWait)));
     let described = |span: &Event| (span.start_ns, span.end_ns(), span.estimated);
     let spans: Vec<_> = out.iter().filter_map(Output::event).map(described).collect();
     assert_eq!(spans, [(100, Some(870), true)]);

@@ -7,10 +7,10 @@ use systrace_recording::{
 };
 
 use super::{Shared, Traced};
-use crate::{catalog::ACTIVITY, control::Usage};
+use crate::{collectors::ACTIVITY, messages::Usage};
 
 impl Traced {
-    /// Adds to `usages` what `counters` add.
+    /// Adds to `usages` how much `counters` have grown since the last call.
     pub fn meter(&mut self, counters: &Followed, usages: &mut [Usage; COUNTERS]) {
         let before = std::mem::replace(&mut self.metered, *counters);
         for (number, usage) in usages.iter_mut().enumerate() {
@@ -23,7 +23,7 @@ impl Traced {
         }
     }
 
-    /// Records what `counters` add. All events from before they were read must be handled.
+    /// Records the new losses in `counters`. All events from before they were read must be handled.
     pub fn count_losses(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
         self.count_lost_activity(counters, read_ns, shared);
         self.notice_drops(counters.drops as u32, read_ns, shared);
@@ -49,7 +49,7 @@ impl Traced {
         for (collector, count) in lost {
             let (process, cause) = (self.process.id, Cause::RingFull.into());
             shared.lost += count;
-            shared.writer.facts().losses.push(Loss {
+            shared.batch.facts.losses.push(Loss {
                 process,
                 collector,
                 cause,
@@ -68,14 +68,14 @@ impl Traced {
         }
     }
 
-    /// The bridge's records give way to the threads' own, so their loss blinds nothing else.
+    /// The bridge's records are dropped before any others, so their loss leaves other spans whole.
     fn count_lost_activity(&mut self, counters: &Followed, read_ns: u64, shared: &mut Shared) {
         let Ok(number) = shared.catalog.number_of(ACTIVITY) else { return };
         let before = std::mem::replace(&mut self.counted.lost[number], counters.lost[number]);
         let count = u64::from(counters.lost[number].wrapping_sub(before));
         if count > 0 {
             shared.lost += count;
-            shared.outbox.loss(Loss {
+            shared.stack_queue.loss(Loss {
                 process: self.process.id,
                 collector: ACTIVITY.into(),
                 cause: Cause::DeviceDropped.into(),
@@ -95,8 +95,7 @@ impl Traced {
             self.blind = Some(self.blind.as_ref().map_or(gap.start, |blind| blind.start)..gap.end);
             if !self.has_exited() {
                 self.interrupt_ledger(gap, shared);
-                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
-                self.record_outputs(shared);
+                self.end_all(End::Lost, None, shared);
             }
         }
         self.seen_until_ns = self.seen_until_ns.max(time_ns);

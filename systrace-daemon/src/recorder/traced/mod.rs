@@ -6,22 +6,27 @@ mod outputs;
 use std::{ops::Range, sync::Arc};
 
 use foldhash::HashMap;
-use systrace_common::process::{COUNTERS, Followed};
+use systrace_common::{
+    event::Kind as EventKind,
+    process::{COUNTERS, Followed},
+};
 use systrace_recording::{
-    End, Event, Kind, Writer,
+    Batch, End, Event, Kind,
     ledger::Ledger,
     proto::{LedgerRow, Process},
 };
 
-use super::outbox::{self, Outbox};
+use super::stack_queue::{STACK_TIMEOUT, StackQueue};
 use crate::{
-    catalog::{Catalog, SCHED, STAGES},
+    catalog::Catalog,
     clock,
-    collectors::{Collectors, Context, Functions, Output, Settings},
-    kernel::{KernelEvent, Payload},
-    stacks::{Capture, Familiar, Stacks, Tick, Ticket},
-    target::{Image, Target},
-    tracker::Activity,
+    collectors::{
+        Collectors, Context, OpenSpans, Output, SCHED, STAGES, Setup, StackSource, Update,
+    },
+    kernel::KernelEvent,
+    messages::{Activity, Functions},
+    stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
+    target::{Image, Target, ThreadState},
 };
 
 /// Stacks whose events have yet to come. Each CPU can be sending a few at once.
@@ -30,17 +35,49 @@ const MAX_CAPTURES: usize = 1024;
 /// What all processes share.
 pub struct Shared {
     pub catalog: Arc<Catalog>,
-    pub settings: Settings,
+    pub setup: Setup,
     pub stacks: Stacks,
-    pub familiar: Familiar,
-    pub outbox: Outbox,
-    pub writer: Writer,
+    stack_cache: StackCache,
+    pub stack_queue: StackQueue,
+    /// What the next flush will write.
+    pub batch: Batch,
     /// By collector, how long a call must take to be recorded.
     pub shortest_ns: [u64; COUNTERS],
-    /// For the ledgers of the processes that they name, with their times.
+    /// Amounts for ledgers: the process, the name of the total, the amount and its time.
     pub totals: Vec<(u32, &'static str, u64, u64)>,
     /// Records lost to a full ring so far.
     pub lost: u64,
+}
+
+impl Shared {
+    pub fn new(catalog: Arc<Catalog>, setup: Setup, stacks: Stacks) -> Self {
+        let (stack_queue, (stack_cache, batch, shortest_ns, totals, lost)) =
+            (StackQueue::new(catalog.clone()), Default::default());
+        Self { catalog, setup, stacks, stack_cache, stack_queue, batch, shortest_ns, totals, lost }
+    }
+}
+
+/// The stack of one event, which is resolved when a collector first asks for it.
+struct EventStack<'a> {
+    target: Option<&'a Arc<Target>>,
+    stacks: &'a Stacks,
+    cache: &'a mut StackCache,
+    capture: Option<Capture>,
+    pending: Option<PendingStack>,
+}
+
+impl StackSource for EventStack<'_> {
+    fn stack(&mut self) -> PendingStack {
+        let resolve = || match (self.target, self.capture.take()) {
+            (Some(target), Some(capture)) => self.stacks.recognise(target, capture, self.cache),
+            _ => PendingStack::shed(),
+        };
+        self.pending.get_or_insert_with(resolve).clone()
+    }
+
+    fn look_up(&mut self, lookup: Lookup) -> PendingStack {
+        self.target.map_or_else(PendingStack::shed, |target| self.stacks.ask(target, lookup))
+    }
 }
 
 pub struct Traced {
@@ -62,23 +99,18 @@ pub struct Traced {
     blind: Option<Range<u64>>,
     /// The kernel's counters as last recorded.
     counted: Followed,
-    /// And as last told to the switchboard.
+    /// The kernel's counters as last sent to the control thread.
     metered: Followed,
 }
 
 impl Traced {
-    pub fn new(
-        process: Process,
-        target: Option<Arc<Target>>,
-        since_ns: u64,
-        settings: Settings,
-    ) -> Self {
+    pub fn new(process: Process, target: Option<Arc<Target>>, since_ns: u64, setup: Setup) -> Self {
         Self {
             activity: Activity::None,
             is_gone: false,
             target,
             captures: HashMap::default(),
-            collectors: Collectors::new(process.id, process.pid, settings),
+            collectors: Collectors::new(setup),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
@@ -97,90 +129,69 @@ impl Traced {
     /// Reads from `/proc` what the threads are doing, for those that events have not shown.
     pub fn adopt_threads(&mut self, shared: &mut Shared) {
         let threads = self.target.as_deref().map(Target::threads).unwrap_or_default();
-        self.collectors.adopt(threads, clock::now_ns(), &mut self.outputs);
-        self.record_outputs(shared);
+        let named =
+            |it: &ThreadState| Output::ThreadNamed { tid: it.tid, name: it.name.as_str().into() };
+        self.outputs.extend(threads.iter().map(named));
+        self.update(&Update::Adopted { threads: &threads, time_ns: clock::now_ns() }, shared);
     }
 
     pub fn handle(&mut self, event: &KernelEvent<'_>, shared: &mut Shared) {
         let header = event.header;
         self.notice_drops(header.drops, header.time_ns, shared);
         let key = (header.tid, header.time_ns);
-        if let Payload::Piece(piece) = event.payload {
+        if Capture::PIECES.contains(&header.kind) {
             if self.captures.len() >= MAX_CAPTURES {
                 self.captures.clear();
             }
-            return self.captures.entry(key).or_default().add(piece);
+            return self.captures.entry(key).or_default().add(event);
         }
 
-        let mut capture = self.captures.remove(&key);
+        let is_at_probe = header.kind == EventKind::ENTER;
+        let is_recurring = is_at_probe
+            || [EventKind::STALL, EventKind::FILE_STALL, EventKind::HOLDER].contains(&header.kind);
+        let capture =
+            self.captures.remove(&key).map(|it| Capture { is_at_probe, is_recurring, ..it });
         let python = capture
             .as_ref()
-            .filter(|_| matches!(event.payload, Payload::Sample))
-            .map(|capture| capture.python.clone());
-        let is_at_probe = matches!(event.payload, Payload::Enter { .. });
-        let is_recurring = is_at_probe
-            || matches!(
-                event.payload,
-                Payload::Stall(_) | Payload::FileStall(_) | Payload::Holder(_)
-            );
-        let mut stack = || match (&self.target, capture.take()) {
-            (Some(target), Some(capture)) => shared.stacks.recognise(
-                target,
-                Capture { is_at_probe, is_recurring, ..capture },
-                &mut shared.familiar,
-            ),
-            _ => Ticket::shed(),
-        };
-        let mut ask = |question| match &self.target {
-            Some(target) => shared.stacks.ask(target, question),
-            None => Ticket::shed(),
-        };
-        let mut context = Context {
-            catalog: &shared.catalog,
-            python: python.as_ref(),
-            stack: &mut stack,
-            ask: &mut ask,
-            shortest_ns: &shared.shortest_ns,
-        };
+            .filter(|_| header.kind == EventKind::SAMPLE)
+            .map(|it| it.python.clone());
+        let Shared { catalog, stacks, stack_cache: cache, shortest_ns, .. } = shared;
+        let stacks =
+            &mut EventStack { target: self.target.as_ref(), stacks, cache, capture, pending: None };
+        let mut context = Context { catalog, python: python.as_ref(), shortest_ns, stacks };
         self.collectors.handle(event, &mut context, &mut self.outputs);
         self.record_outputs(shared);
-        match (event.payload, &self.target) {
-            (Payload::ThreadExit, _) => {
+        match (header.kind, &self.target) {
+            (EventKind::THREAD_EXIT, _) => {
                 self.ledger.thread_ended(header.tid);
-                shared.writer.thread_ended(self.process.id, header.tid);
+                shared.batch.ended_threads.push((self.process.id, header.tid));
             }
-            (Payload::Exec, Some(target)) => *target.image() = Image::default(),
+            (EventKind::EXEC, Some(target)) => *target.image() = Image::default(),
             _ => {}
         }
     }
 
     pub fn tick(&mut self, tick: &Tick, shared: &mut Shared) {
-        self.collectors.tick(tick, &mut self.outputs);
-        self.record_outputs(shared);
+        self.update(&Update::Tick(tick), shared);
     }
 
-    pub fn define(&mut self, functions: Functions, shared: &mut Shared) {
+    pub fn define(&mut self, functions: &Functions, shared: &mut Shared) {
         if functions.names_steps {
             self.ledger.expect_step_calls();
         }
-        self.collectors.define(functions, &mut self.outputs);
-        self.record_outputs(shared);
+        self.update(&Update::Functions(functions), shared);
     }
 
-    pub fn switch(&mut self, collector: usize, is_on: bool, time_ns: u64, shared: &mut Shared) {
-        match (&*shared.catalog.collectors[collector], is_on) {
-            (SCHED, true) => {
-                self.collectors.start_sched();
-                self.adopt_threads(shared);
-            }
-            (_, true) => {}
-            (STAGES, false) => {
-                self.interrupt_ledger(time_ns..time_ns, shared);
-                self.collectors.end_all(End::Lost, None, &shared.catalog, &mut self.outputs);
-            }
-            (_, false) => self.collectors.turn_off(collector, &shared.catalog, &mut self.outputs),
+    pub fn switch(&mut self, collector: &str, is_on: bool, time_ns: u64, shared: &mut Shared) {
+        if (collector, is_on) == (STAGES, false) {
+            // Without stages there are no steps, so the ledger has a gap.
+            self.interrupt_ledger(time_ns..time_ns, shared);
+            return self.end_all(End::Lost, None, shared);
         }
-        self.record_outputs(shared);
+        self.update(&Update::Switched { collector, is_on }, shared);
+        if (collector, is_on) == (SCHED, true) {
+            self.adopt_threads(shared);
+        }
     }
 
     /// Brings the ledger up to `now_ns`, and returns the spans in flight.
@@ -188,16 +199,15 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(now_ns, false, &shared.catalog, &mut self.outputs);
-        self.record_outputs(shared);
-        let in_flight = self.collectors.in_flight(&shared.catalog);
-        let recent = now_ns.saturating_sub(outbox::PATIENCE.as_nanos() as u64)..now_ns;
-        if self.collectors.undecided_ns().is_none_or(|time_ns| !recent.contains(&time_ns)) {
+        self.update(&Update::Flush { now_ns, is_last: false }, shared);
+        let open = self.collectors.open_spans(&shared.catalog);
+        let recent = now_ns.saturating_sub(STACK_TIMEOUT.as_nanos() as u64)..now_ns;
+        if open.undecided_ns.is_none_or(|time_ns| !recent.contains(&time_ns)) {
             // Events that were dropped after the last one may be known only to the kernel as yet.
-            let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &in_flight);
+            let rows = self.ledger.advance(now_ns.min(self.seen_until_ns), &open.for_ledger);
             self.record_rows(rows, shared);
         }
-        in_flight.spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
+        open.into_events()
     }
 
     /// Closes the ledger as the recording ends, and returns the spans in flight.
@@ -205,23 +215,14 @@ impl Traced {
         if self.has_exited() {
             return Vec::new();
         }
-        self.collectors.flush(now_ns, true, &shared.catalog, &mut self.outputs);
-        self.record_outputs(shared);
-        let spans = self.interrupt_ledger(now_ns..now_ns, shared);
-        spans.into_iter().chain(self.collectors.estimates_in_flight()).collect()
+        self.update(&Update::Flush { now_ns, is_last: true }, shared);
+        self.interrupt_ledger(now_ns..now_ns, shared).into_events()
     }
 
     pub fn exit(&mut self, time_ns: u64, how: End, shared: &mut Shared) {
-        self.collectors.flush(time_ns, false, &shared.catalog, &mut self.outputs);
-        self.record_outputs(shared);
+        self.update(&Update::Flush { now_ns: time_ns, is_last: false }, shared);
         self.interrupt_ledger(time_ns..time_ns, shared);
-        self.collectors.end_all(
-            how,
-            (how == End::Exited).then_some(time_ns),
-            &shared.catalog,
-            &mut self.outputs,
-        );
-        self.record_outputs(shared);
+        self.end_all(how, (how == End::Exited).then_some(time_ns), shared);
         self.process.exit_ns = Some(time_ns);
         if let Some(exit) = self.process.exit.filter(|exit| exit.status != Some(0)) {
             let mut mark = Event::new(
@@ -235,25 +236,31 @@ impl Traced {
                 number.into_iter().for_each(|number| mark.set(name, u64::from(number)));
             }
             mark.set("oom_killed", exit.oom_killed);
-            shared.writer.event(mark);
+            shared.batch.events.push(mark);
         }
-        shared.outbox.process(self.process.clone(), &mut shared.writer);
+        shared.stack_queue.process(self.process.clone(), &mut shared.batch);
     }
 
-    fn interrupt_ledger(&mut self, gap: Range<u64>, shared: &mut Shared) -> Vec<Event> {
-        let in_flight = self.collectors.in_flight(&shared.catalog);
-        let rows = self.ledger.interrupt(gap.start, gap.end, &in_flight);
+    fn update(&mut self, update: &Update<'_>, shared: &mut Shared) {
+        self.collectors.update(update, &shared.catalog, &mut self.outputs);
+        self.record_outputs(shared);
+    }
+
+    fn end_all(&mut self, how: End, time_ns: Option<u64>, shared: &mut Shared) {
+        self.collectors.end_all(how, time_ns, &shared.catalog, &mut self.outputs);
+        self.record_outputs(shared);
+    }
+
+    fn interrupt_ledger(&mut self, gap: Range<u64>, shared: &mut Shared) -> OpenSpans {
+        let open = self.collectors.open_spans(&shared.catalog);
+        let rows = self.ledger.interrupt(gap.start, gap.end, &open.for_ledger);
         self.record_rows(rows, shared);
-        in_flight.spans
+        open
     }
 
     fn record_rows(&mut self, rows: Vec<LedgerRow>, shared: &mut Shared) {
         let leads = self.process.lead == self.process.id;
-        shared
-            .writer
-            .facts()
-            .rows
-            .extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
-        shared.writer.facts().addenda.extend(self.ledger.take_addenda());
+        shared.batch.facts.rows.extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
+        shared.batch.facts.addenda.extend(self.ledger.take_addenda());
     }
 }

@@ -9,9 +9,9 @@ use systrace_recording::{
 
 use super::{Shared, Traced};
 use crate::{
-    catalog::{ACTIVITY, COLLECTIVES, Pattern},
-    collectors::Output,
-    tracker::{Activity, status},
+    catalog::Pattern,
+    collectors::{ACTIVITY, COLLECTIVES, Output},
+    messages::{Activity, status},
 };
 
 const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
@@ -34,21 +34,21 @@ impl Traced {
                 }
                 Output::Event(event) => {
                     self.ledger.ended(&event);
-                    shared.writer.event(event);
+                    shared.batch.events.push(event);
                 }
                 Output::Stacked(event, stack) => {
                     self.ledger.ended(&event);
-                    shared.outbox.event(event, stack, &mut shared.writer);
+                    shared.stack_queue.event(event, stack, &mut shared.batch);
                 }
-                Output::Aside(event, Some(stack)) => {
-                    shared.outbox.event(event, stack, &mut shared.writer)
+                Output::RecordOnly(event, Some(stack)) => {
+                    shared.stack_queue.event(event, stack, &mut shared.batch)
                 }
-                Output::Aside(event, None) => shared.writer.event(event),
+                Output::RecordOnly(event, None) => shared.batch.events.push(event),
                 Output::OnDevice(work) => {
                     self.ledger.ran_on_device(&work);
-                    shared.writer.event(work);
+                    shared.batch.events.push(work);
                 }
-                Output::Hindered(reason) => {
+                Output::BridgeFault(reason) => {
                     let outcome = if reason.is_empty() {
                         (State::Attached, RESUMED.into())
                     } else {
@@ -59,14 +59,14 @@ impl Traced {
                         );
                         (State::Broken, reason)
                     };
-                    shared.writer.facts().statuses.push(status(
+                    shared.batch.facts.statuses.push(status(
                         self.process.id,
                         ACTIVITY,
                         BRIDGED,
                         outcome,
                     ));
                 }
-                Output::Claim(span) => self.ledger.ended(&span),
+                Output::LedgerOnly(span) => self.ledger.ended(&span),
                 Output::RankTotal { name, amount, time_ns }
                     if self.process.part() == Part::Worker =>
                 {
@@ -76,7 +76,7 @@ impl Traced {
                 | Output::RankTotal { name, amount, time_ns } => {
                     self.ledger.add(name, amount, time_ns);
                 }
-                Output::File(total) => shared.writer.facts().files.push(total),
+                Output::File(total) => shared.batch.facts.files.push(total),
                 Output::Stepped { tid, time_ns } => {
                     self.activity = Activity::Steps;
                     self.ledger.step_call_ended(tid, time_ns);
@@ -85,19 +85,26 @@ impl Traced {
                     let (process, collector, cause) =
                         (self.process.id, collector.into(), cause.into());
                     let Range { start: start_ns, end: end_ns } = during;
-                    shared.outbox.loss(Loss { process, collector, cause, count, start_ns, end_ns });
+                    shared.stack_queue.loss(Loss {
+                        process,
+                        collector,
+                        cause,
+                        count,
+                        start_ns,
+                        end_ns,
+                    });
                 }
                 Output::EstimatesSequence => {
                     let outcome = (State::Attached, ESTIMATED_SEQUENCE.into());
                     let status = status(self.process.id, COLLECTIVES, SEQUENCE_NUMBERS, outcome);
-                    shared.writer.facts().statuses.push(status);
+                    shared.batch.facts.statuses.push(status);
                 }
                 Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
                 Output::ThreadNamed { tid, name } => {
                     if Pattern::any(&shared.catalog.backward_threads, name.as_bytes()) {
                         self.ledger.add_helper(tid);
                     }
-                    shared.writer.facts().threads.push(Thread {
+                    shared.batch.facts.threads.push(Thread {
                         process: self.process.id,
                         tid,
                         name: name.to_string(),

@@ -7,10 +7,11 @@ use systrace_recording::{Role, proto::collector_status::State};
 
 use super::{Occasion, Outcomes, watches::Attached};
 use crate::{
-    catalog::{Function, PYTHON, STAGES, SYNC},
-    collectors::{self, Functions},
+    catalog::Function,
+    collectors::{PYTHON, STAGES, SYNC},
+    messages::{self, Functions},
     python::{Callable, Modules, Python},
-    target::Remote,
+    remote::Remote,
 };
 
 #[derive(Default)]
@@ -166,7 +167,7 @@ impl Listed {
             });
             let (is_watched, is_step) = (exactness.is_ok(), search.role == Some(Role::Step));
             let timed =
-                defined.by_code.entry(callable.code).or_insert_with(|| collectors::Function {
+                defined.by_code.entry(callable.code).or_insert_with(|| messages::Function {
                     name: function.entry.to_string().into(),
                     fingerprint: callable.fingerprint,
                     role: Role::Python,

@@ -14,14 +14,16 @@ use systrace_common::watch::{Subject, Watch};
 use systrace_recording::{Role, proto::collector_status::State};
 
 use self::{functions::Listed, watches::Watches};
-use super::{Finding, MAX_REMEMBERED_FILES, Selection};
+use super::MAX_REMEMBERED_FILES;
 use crate::{
     binary::{Libraries, LibraryId},
-    catalog::{Function, GC, GIL, STACKS},
-    collectors::Functions,
+    catalog::Function,
+    collectors::{GC, GIL, STACKS},
     kernel::{Interpreters, Watchpoints},
+    messages::{Functions, Selection, TrackerUpdate, status},
     python::{Build, Python, Runtime},
-    target::{Mapping, Remote, Target},
+    remote::Remote,
+    target::{Mapping, Target},
 };
 
 const FRAMES: &str = "Python's frames, functions and garbage collections";
@@ -123,7 +125,7 @@ impl Pythons {
         target: &Target,
         watched: &mut Watched,
         occasion: &Occasion<'_>,
-        mut send: impl FnMut(Finding),
+        mut send: impl FnMut(TrackerUpdate),
     ) {
         let memory = target.memory();
         let mut outcomes = Outcomes::new();
@@ -140,7 +142,7 @@ impl Pythons {
                 // The recorder must know a function before its first event.
                 if defined != watched.defined {
                     watched.defined = defined.clone();
-                    send(Finding::Functions(occasion.id, defined));
+                    send(TrackerUpdate::Functions(occasion.id, defined));
                 }
                 if let Ok(watchpoints) = &mut self.watchpoints {
                     watched.watches.arm(watchpoints, target);
@@ -166,7 +168,7 @@ impl Pythons {
         });
         watched.reported.extend(outcomes.clone());
         for ((collector, subject), outcome) in outcomes {
-            send(Finding::Status(super::status(occasion.id, collector, &subject, outcome)));
+            send(TrackerUpdate::Status(status(occasion.id, collector, &subject, outcome)));
         }
     }
 
@@ -238,11 +240,11 @@ impl Pythons {
         let flag = python.collecting.filter(|_| with_gc && is_safe && !watched.probes_gc);
         let gc =
             flag.map(|flag| (flag, Watch { subject: Subject::COLLECTING, ..Watch::default() }));
-        let wishes: Vec<_> = gc.into_iter().chain(watched.listed.watchable(functions)).collect();
+        let settings: Vec<_> = gc.into_iter().chain(watched.listed.watchable(functions)).collect();
         let attached = match &mut self.watchpoints {
-            Ok(watchpoints) => watched.watches.attach(watchpoints, target, &wishes, retry),
+            Ok(watchpoints) => watched.watches.attach(watchpoints, target, &settings, retry),
             Err(reason) => {
-                wishes.iter().map(|&(address, _)| (address, Err(reason.clone()))).collect()
+                settings.iter().map(|&(address, _)| (address, Err(reason.clone()))).collect()
             }
         };
 

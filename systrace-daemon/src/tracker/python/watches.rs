@@ -34,19 +34,19 @@ struct Point {
 }
 
 impl Watches {
-    /// Makes all threads trap on as many of `wishes` as there are registers for, from the first.
+    /// Makes all threads trap on as many of `settings` as there are registers for, from the first.
     pub fn attach(
         &mut self,
         watchpoints: &mut Watchpoints,
         target: &Target,
-        wishes: &[(u64, Watch)],
+        settings: &[(u64, Watch)],
         retry: bool,
     ) -> Attached {
         if retry {
             self.failures.clear();
         }
         let mut seen = BTreeSet::new();
-        let distinct = wishes
+        let distinct = settings
             .iter()
             .filter(|(address, _)| seen.insert(*address) && !self.failures.contains_key(address));
         let chosen: Vec<_> = distinct.take(WATCHPOINTS).collect();
@@ -80,7 +80,7 @@ impl Watches {
             let reason = || self.failures.get(&address).cloned().unwrap_or_else(all_taken);
             (address, self.by_address.contains_key(&address).then_some(()).ok_or_else(reason))
         };
-        wishes.iter().map(outcome).collect()
+        settings.iter().map(outcome).collect()
     }
 
     /// Makes events of the traps that are new.

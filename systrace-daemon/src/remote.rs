@@ -11,8 +11,6 @@ use nix::{
 };
 use systrace_common::python::Memory;
 
-use super::Target;
-
 /// Fields of one object lie close together, so one system call fetches them all.
 const LINE_WORDS: usize = 64;
 const LINE_BYTES: u64 = 8 * LINE_WORDS as u64;
@@ -24,13 +22,11 @@ pub struct Remote {
     lines: RefCell<HashMap<u64, Box<[u64; LINE_WORDS]>>>,
 }
 
-impl Target {
-    pub fn memory(&self) -> Remote {
-        Remote { pid: Pid::from_raw(self.pid.cast_signed()), lines: RefCell::default() }
-    }
-}
-
 impl Remote {
+    pub fn new(pid: u32) -> Self {
+        Self { pid: Pid::from_raw(pid.cast_signed()), lines: RefCell::default() }
+    }
+
     /// Fills `into` as far as the memory can be read, and returns how far that is.
     pub fn read(&self, address: u64, into: &mut [u8]) -> usize {
         let remote = RemoteIoVec { base: address as usize, len: into.len() };
@@ -73,7 +69,7 @@ mod tests {
     #[test]
     fn reads_words_at_any_alignment_and_zero_where_there_is_no_memory() {
         let bytes: Vec<u8> = (0..=255).cycle().take(1200).collect();
-        let memory = Target::open(std::process::id()).unwrap().memory();
+        let memory = Remote::new(std::process::id());
         for (address, expected) in (bytes.as_ptr() as u64..).zip(bytes.windows(8)) {
             assert_eq!(memory.word(address).to_le_bytes(), expected);
         }

@@ -78,7 +78,10 @@ pub async fn acknowledge(backend: &Backend, bytes: &[u8]) -> &'static str {
         Ok(_) => (FAILURE, Vec::new()),
         Err(error) => (FAILURE, vec![format!("{error:#}")]),
     };
-    crate::say(format_args!("sysTrace_cli got {word}: {}", Printable(&sentences.join("; "))));
+    crate::logging::log_line(format_args!(
+        "sysTrace_cli got {word}: {}",
+        Printable(&sentences.join("; "))
+    ));
     word
 }
 

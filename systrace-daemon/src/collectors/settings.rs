@@ -6,26 +6,25 @@ use anyhow::{Context as _, Result, bail, ensure};
 use systrace_control::{Settings, parse_duration};
 use systrace_recording::Printable;
 
-use crate::{
-    catalog::{COUNTERS, Catalog, FTRACE},
-    kernel::host,
-    windows::{
-        counters::Counter,
-        ftrace::{self, Scope, Tracer},
-    },
+use super::{
+    Collector, FTRACE,
+    counters::Counter,
+    ftrace::{self, Scope, Tracer},
 };
+use crate::{catalog::Catalog, kernel::host};
 
 const DURATION: &str = "duration";
 const PERF_EVENTS: &str = "perf_events";
 const PID: &str = "pid";
 const SHORTEST: &str = "min_dur_ns";
-const FTRACE_KEYS: [&str; 6] =
+pub const COUNTERS_KEYS: [&str; 2] = [PID, PERF_EVENTS];
+pub const FTRACE_KEYS: [&str; 6] =
     ["events", "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 const MAX_BUFFER_KB: u32 = 256 << 10;
 
 #[derive(Clone, Debug, Default)]
-pub struct Wishes {
+pub struct CollectorSettings {
     /// Zero for no limit.
     pub duration: Option<Duration>,
     /// Only these processes.
@@ -39,36 +38,34 @@ pub struct Wishes {
     pub text: String,
 }
 
-/// Those that `collector` takes.
-pub fn keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
-    let own: &[_] = match collector {
-        FTRACE => &FTRACE_KEYS,
-        _ if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
-        COUNTERS => &[PID, PERF_EVENTS],
-        _ if catalog.is_probed(collector) && catalog.is_window(collector) => &[PID],
-        _ => &[],
+/// The settings that `collector` takes.
+pub fn setting_keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
+    let own: &[_] = match Collector::named(collector).settings {
+        [] if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
+        [] if catalog.is_probed(collector) && catalog.is_window(collector) => &[PID],
+        own => own,
     };
     [&[DURATION], own].concat()
 }
 
-impl Wishes {
-    pub fn of(collector: &str, settings: &Settings, catalog: &Catalog) -> Result<Self> {
-        let known = keys(collector, catalog);
+impl CollectorSettings {
+    pub fn parse(collector: &str, given: &Settings, catalog: &Catalog) -> Result<Self> {
+        let known = setting_keys(collector, catalog);
         let shortest_ns = catalog.shortest_ns(collector).unwrap_or(0);
-        let mut wishes = Self { shortest_ns, ..Self::default() };
-        for (key, value) in settings {
+        let mut settings = Self { shortest_ns, ..Self::default() };
+        for (key, value) in given {
             let (shown, choice) = (Printable(key), known.join(", "));
             ensure!(
                 known.contains(&&**key),
                 "`{collector}` has no setting `{shown}`. It takes {choice}"
             );
-            wishes
+            settings
                 .set(collector, key, value.trim())
                 .with_context(|| format!("`{key}={}` will not do", Printable(value)))?;
         }
-        wishes.text =
-            Vec::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}"))).join(" ");
-        let ftrace::Settings { events, functions, tracer, .. } = &mut wishes.ftrace;
+        settings.text =
+            Vec::from_iter(given.iter().map(|(key, value)| format!("{key}={value}"))).join(" ");
+        let ftrace::Settings { events, functions, tracer, .. } = &mut settings.ftrace;
         if !functions.is_empty() {
             tracer.get_or_insert(Tracer::Function);
         }
@@ -76,7 +73,7 @@ impl Wishes {
             collector != FTRACE || tracer.is_some() || !events.is_empty(),
             "say what to trace, as in events=sched:sched_switch,block:* or func=vfs_read"
         );
-        Ok(wishes)
+        Ok(settings)
     }
 
     fn set(&mut self, collector: &str, key: &str, value: &str) -> Result<()> {

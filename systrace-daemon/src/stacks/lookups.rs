@@ -13,7 +13,7 @@ use crate::{
 
 const MAX_PROCESSES: usize = 64;
 
-pub enum Question {
+pub enum Lookup {
     Kernel(Clue),
     /// The name and the cgroup of any process.
     Neighbour {
@@ -43,11 +43,11 @@ pub struct Answers {
 }
 
 impl Answers {
-    pub fn answer(&mut self, process: Process<'_>, question: Question) -> Answer {
+    pub fn answer(&mut self, process: Process<'_>, question: Lookup) -> Answer {
         let args = match question {
-            Question::Kernel(clue) => vec![self.kernels.look_up(process, clue)],
-            Question::Neighbour { pid } => neighbour(pid),
-            Question::Page { address, time_ns } => {
+            Lookup::Kernel(clue) => vec![self.kernels.look_up(process, clue)],
+            Lookup::Neighbour { pid } => neighbour(pid),
+            Lookup::Page { address, time_ns } => {
                 self.page(process.target, address, time_ns).into_iter().collect()
             }
         };

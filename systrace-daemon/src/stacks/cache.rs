@@ -6,13 +6,14 @@
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
+use systrace_common::probe::REGISTERS;
 
-use super::{Capture, Ticket, capture::NativeStack, unwind::Unwound};
-use crate::{kernel::REGISTERS, target::Image};
+use super::{Capture, PendingStack, capture::NativeStack, unwind::Unwound};
+use crate::target::Image;
 
 /// Backward runs many operators from one line, and some of those at the same depth.
 const MAX_ALIKE: usize = 16;
-/// With a ticket goes a resolved stack, of some kilobytes.
+/// With a pending goes a resolved stack, of some kilobytes.
 const MAX_STACKS: usize = 2048;
 
 /// The return addresses of a stack, each with its distance from the stack pointer. It is empty if
@@ -21,8 +22,8 @@ const MAX_STACKS: usize = 2048;
 pub struct Trail(Arc<OnceLock<Vec<(u64, u64)>>>);
 
 #[derive(Default)]
-pub struct Familiar {
-    known: HashMap<Vec<u64>, Vec<(Trail, Ticket)>>,
+pub struct StackCache {
+    known: HashMap<Vec<u64>, Vec<(Trail, PendingStack)>>,
     count: usize,
 }
 
@@ -53,44 +54,44 @@ impl Trail {
     }
 }
 
-impl Familiar {
+impl StackCache {
     pub fn knows(&self, pid: u32, image: &Image, capture: &Capture) -> bool {
         let alike = key(pid, image, capture).and_then(|key| self.known.get(&key));
         alike.is_some_and(|alike| find(alike, capture).is_some())
     }
 
-    /// The ticket of the same stack, or else the one that `order` gets for this.
+    /// The pending of the same stack, or else the one that `order` gets for this.
     pub fn resolve(
         &mut self,
         pid: u32,
         image: &Image,
         capture: Capture,
-        order: impl FnOnce(Capture, Trail) -> Ticket,
-    ) -> Ticket {
+        order: impl FnOnce(Capture, Trail) -> PendingStack,
+    ) -> PendingStack {
         let Some(key) = key(pid, image, &capture) else { return order(capture, Trail::default()) };
         if self.count >= MAX_STACKS {
             *self = Self::default();
         }
         let alike = self.known.entry(key).or_default();
-        if let Some(ticket) = find(alike, &capture) {
-            return ticket.clone();
+        if let Some(pending) = find(alike, &capture) {
+            return pending.clone();
         }
         let trail = Trail::default();
-        let ticket = order(capture, trail.clone());
+        let pending = order(capture, trail.clone());
         alike.retain(|(trail, _)| !trail.is_useless());
-        if alike.len() < MAX_ALIKE && !ticket.is_void() {
-            alike.push((trail, ticket.clone()));
+        if alike.len() < MAX_ALIKE && !pending.is_void() {
+            alike.push((trail, pending.clone()));
         }
         self.count += usize::from(alike.len() < MAX_ALIKE);
-        ticket
+        pending
     }
 }
 
-fn find<'a>(alike: &'a [(Trail, Ticket)], capture: &Capture) -> Option<&'a Ticket> {
-    let is_same = |(trail, _): &&(Trail, Ticket)| {
+fn find<'a>(alike: &'a [(Trail, PendingStack)], capture: &Capture) -> Option<&'a PendingStack> {
+    let is_same = |(trail, _): &&(Trail, PendingStack)| {
         capture.native.as_ref().is_none_or(|stack| trail.leads_through(stack))
     };
-    alike.iter().find(is_same).map(|(_, ticket)| ticket)
+    alike.iter().find(is_same).map(|(_, pending)| pending)
 }
 
 /// `None` for a sample, which seldom starts at the same instruction, and for a stack that has to

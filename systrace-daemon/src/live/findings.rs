@@ -4,15 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_analysis::diagnosis::{Cause, Finding, Verdict, Watch};
 use systrace_control::Overview;
-use systrace_recording::{Event, Job, Printable, Writer};
-use tokio::sync::watch;
+use systrace_recording::{Batch, Job, Printable, Writer, proto::Facts};
 
-use super::overview;
-use crate::clock;
+use super::{Analysis, overview};
+use crate::logging::log_line;
 
-/// Between these, it judges as often as keeps it to one part in so many of a CPU.
-const INTERVAL_NS: (u64, u64) = (1_000_000_000, 2_500_000_000);
-const THRIFT: u64 = 1000;
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
 /// Memory that grows is mostly a cache that fills.
@@ -32,38 +28,37 @@ struct Known {
     logged: Option<BTreeSet<u32>>,
 }
 
-pub struct Sentry {
+pub struct Diagnosis {
     watch: Watch,
+    /// The name of the recording's folder.
+    recording: String,
     judged_ns: u64,
-    due_ns: u64,
     known: BTreeMap<Key, Known>,
     lost_events: u64,
-    pub overview: watch::Sender<Overview>,
 }
 
-impl Sentry {
-    pub fn new(writer: &Writer, overview: watch::Sender<Overview>) -> Self {
+impl Diagnosis {
+    pub fn new(writer: &Writer) -> Self {
         let watch = Watch::new(writer.header().clone());
-        Self { watch, judged_ns: 0, due_ns: 0, lost_events: 0, known: BTreeMap::new(), overview }
+        let recording = writer.path().file_name().unwrap_or_default().to_string_lossy().into();
+        Self { watch, recording, judged_ns: 0, lost_events: 0, known: BTreeMap::new() }
     }
+}
 
-    /// Looks at what `writer` is about to flush.
-    pub fn see(&mut self, now_ns: u64, writer: &mut Writer, in_flight: &[Event]) {
-        let (facts, events) = writer.pending();
-        self.lost_events +=
-            facts.losses.iter().filter(|it| it.is_of_events()).map(|it| it.count).sum::<u64>();
-        self.watch.see(now_ns, facts, events, in_flight);
-    }
-
-    pub fn judge(&mut self, now_ns: u64, is_last: bool, writer: &Writer) {
-        if !is_last && now_ns < self.due_ns {
-            return;
+impl Analysis for Diagnosis {
+    fn see(&mut self, batch: &Batch, is_whole: bool) -> Facts {
+        let losses = batch.facts.losses.iter().filter(|it| it.is_of_events());
+        self.lost_events += losses.map(|it| it.count).sum::<u64>();
+        if !is_whole {
+            self.watch.skip_events();
         }
+        self.watch.see(batch)
+    }
+
+    fn judge(&mut self, now_ns: u64, is_last: bool) -> (Overview, bool) {
         let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
-        let began_ns = clock::now_ns();
         let (job, verdicts) = self.watch.judge();
-        self.due_ns =
-            now_ns + (THRIFT * (clock::now_ns() - began_ns)).clamp(INTERVAL_NS.0, INTERVAL_NS.1);
+        let mut has_new_finding = false;
         self.known.retain(|_, known| match known.logged {
             Some(_) => now_ns < known.last_ns + MEMORY_NS,
             None => known.last_ns == before_ns,
@@ -72,26 +67,19 @@ impl Sentry {
             for finding in &verdict.findings {
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
                 let known = self.known.entry((verdict.processes[0], finding.cause)).or_insert(new);
-                if known.is_news(finding, now_ns, is_last) {
-                    writer.mark_finding();
-                    crate::say(format_args!(
-                        "finding: {}",
-                        Printable(&line(&job, verdict, finding))
-                    ));
+                if known.is_due_to_log(finding, now_ns, is_last) {
+                    has_new_finding = true;
+                    log_line(format_args!("finding: {}", Printable(&line(&job, verdict, finding))));
                 }
             }
         }
-        let recording = writer.path().file_name().unwrap_or_default().to_string_lossy();
-        self.overview.send_replace(Overview {
-            jobs: verdicts.iter().map(|verdict| overview::of(&job, verdict, &recording)).collect(),
-            lost_events: self.lost_events + writer.unwritten(),
-            untraced_jobs: 0,
-        });
+        let jobs = verdicts.iter().map(|it| overview::of(&job, it, &self.recording)).collect();
+        (Overview { jobs, lost_events: self.lost_events, untraced_jobs: 0 }, has_new_finding)
     }
 }
 
 impl Known {
-    fn is_news(&mut self, finding: &Finding, now_ns: u64, is_last: bool) -> bool {
+    fn is_due_to_log(&mut self, finding: &Finding, now_ns: u64, is_last: bool) -> bool {
         self.last_ns = now_ns;
         let confirmation_ns = match finding.cause {
             Cause::Hang => 0,

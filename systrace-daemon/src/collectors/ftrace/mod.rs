@@ -17,8 +17,8 @@ use self::{
     instance::{Instance, append},
     line::{Line, Record},
 };
-use super::{Outlet, Running};
-use crate::{catalog::FTRACE, clock, kernel::host, recorder::News};
+use super::{CollectorSettings, CollectorThread, FTRACE, ThreadContext};
+use crate::{clock, kernel::host, messages::RecorderMessage};
 
 const REST: Duration = Duration::from_millis(20);
 const BATCH: usize = 2048;
@@ -49,7 +49,10 @@ pub enum Scope {
     Host,
 }
 
-pub fn open(settings: &Settings, outlet: Outlet) -> Result<Running> {
+pub fn start(
+    CollectorSettings { ftrace: settings, .. }: &CollectorSettings,
+    context: ThreadContext,
+) -> Result<CollectorThread> {
     ensure!(
         host::pid_namespace().is_none(),
         "ftrace numbers tasks as the host does. Run the daemon in the host's pid namespace"
@@ -57,8 +60,8 @@ pub fn open(settings: &Settings, outlet: Outlet) -> Result<Running> {
     let mut instance = Instance::create().context("no tracefs instance can be made")?;
     instance.configure(settings)?;
     let (scope, switch) = (settings.scope.clone(), instance.path.join("tracing_on"));
-    let mut running = outlet.spawn(FTRACE, move |outlet| {
-        if let Err(error) = instance.record(&scope, &outlet) {
+    let mut running = context.spawn(FTRACE, move |context| {
+        if let Err(error) = instance.record(&scope, &context) {
             log::warn!("ftrace has stopped: {error:#}");
         }
     })?;
@@ -67,14 +70,14 @@ pub fn open(settings: &Settings, outlet: Outlet) -> Result<Running> {
 }
 
 impl Instance {
-    fn record(mut self, scope: &Scope, outlet: &Outlet) -> Result<()> {
+    fn record(mut self, scope: &Scope, context: &ThreadContext) -> Result<()> {
         // An empty filter would let the whole host through.
-        while outlet.roster.all().is_empty() && outlet.is_open() {
+        while context.processes.all().is_empty() && context.is_open() {
             thread::sleep(REST);
         }
         if !matches!(scope, Scope::Host) {
             let is_wanted = |pid| !matches!(scope, Scope::Processes(pids) if !pids.contains(&pid));
-            let all = outlet.roster.all();
+            let all = context.processes.all();
             let tids = all.iter().filter(|(_, it)| is_wanted(it.pid)).flat_map(|(_, it)| it.tids());
             let tids: String = tids.map(|tid| format!("{tid} ")).collect();
             ensure!(!tids.is_empty(), "its processes are gone");
@@ -84,19 +87,19 @@ impl Instance {
         }
         self.write("tracing_on", "1")?;
         let mut owners = HashMap::default();
-        while outlet.is_open() {
-            if !self.read(&mut owners, outlet) {
+        while context.is_open() {
+            if !self.read(&mut owners, context) {
                 thread::sleep(REST);
             }
         }
         self.write("tracing_on", "0")?;
-        while self.read(&mut owners, outlet) {}
+        while self.read(&mut owners, context) {}
         Ok(())
     }
 
     /// Returns whether there may be more.
-    fn read(&mut self, owners: &mut HashMap<u32, Option<u32>>, outlet: &Outlet) -> bool {
-        let (all, mut events, mut bytes) = (outlet.roster.all(), Vec::new(), Vec::new());
+    fn read(&mut self, owners: &mut HashMap<u32, Option<u32>>, context: &ThreadContext) -> bool {
+        let (all, mut events, mut bytes) = (context.processes.all(), Vec::new(), Vec::new());
         let Some(pipe) = &mut self.pipe else { return false };
         let (mut lines, began_ns) = (0, clock::now_ns());
         while lines < BATCH && pipe.read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
@@ -110,7 +113,7 @@ impl Instance {
                     let owner = *owners.entry(record.tid).or_insert_with(find);
                     events.push(event(&record, owner, all.first().map_or(1, |&(id, _)| id)));
                 }
-                Some(Line::Lost(count)) => outlet.send(News::Lost(Loss {
+                Some(Line::Lost(count)) => context.send(RecorderMessage::Lost(Loss {
                     collector: FTRACE.into(),
                     cause: Cause::FtraceFull.into(),
                     count,
@@ -124,7 +127,7 @@ impl Instance {
             lines += 1;
         }
         if !events.is_empty() {
-            outlet.send(News::Events(events));
+            context.send(RecorderMessage::Events(events));
         }
         lines == BATCH
     }

@@ -18,9 +18,12 @@ use systrace_recording::{Event, Kind, ledger::total, proto::collector_status::St
 
 pub use self::events::Counter;
 use self::events::{OF_THE_CPU, OF_THE_KERNEL};
-use super::{Outlet, Running};
+use super::{COUNTERS, CollectorSettings, CollectorThread, ThreadContext};
 use crate::{
-    catalog::COUNTERS, clock, kernel::open_counter, recorder::News, target::Target, tracker::status,
+    clock,
+    kernel::open_counter,
+    messages::{RecorderMessage, status},
+    target::Target,
 };
 
 /// The kernel runs a group as a whole.
@@ -49,46 +52,43 @@ struct Counted {
     is_short: bool,
 }
 
-pub fn open(
-    pids: Option<BTreeSet<u32>>,
-    asked: &BTreeSet<Counter>,
-    outlet: Outlet,
-) -> Result<Running> {
+pub fn start(settings: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
+    let (pids, asked) = (settings.pids.clone(), &settings.counters);
     let usual: [Group; 2] = [OF_THE_KERNEL.into(), OF_THE_CPU.into()];
     Counting::open(&usual[0], 0).context("the kernel refuses perf events")?;
     let more = asked.iter().filter(|counter| !usual.iter().any(|group| group.contains(counter)));
     let all = usual.iter().cloned().chain(more.map(|&counter| [counter].into()));
     let (groups, refused): (Vec<_>, Vec<_>) = all.partition(|it| Counting::open(it, 0).is_ok());
     let mut running =
-        outlet.spawn(COUNTERS, move |outlet| count(&groups, pids.as_ref(), &outlet))?;
+        context.spawn(COUNTERS, move |context| count(&groups, pids.as_ref(), &context))?;
     let names = Vec::from_iter(refused.concat().iter().map(|counter| counter.name)).join(", ");
     running.limit = (!refused.is_empty())
         .then(|| format!("this host has no PMU for {names}, so only the other counters run"));
     Ok(running)
 }
 
-fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
+fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, context: &ThreadContext) {
     let mut processes: BTreeMap<u32, Counted> = BTreeMap::new();
     let (mut read_ns, mut listed_ns, mut is_open) = (clock::now_ns(), 0, true);
     // A quarter of the descriptors.
     let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(limit, _)| limit as usize);
     let most_threads = MAX_THREADS.min(descriptors / 4 / groups.concat().len());
     while is_open {
-        is_open = outlet.is_open();
+        is_open = context.is_open();
         let (began, now_ns) = (Instant::now(), clock::now_ns());
         let amounts = processes.iter_mut().flat_map(|(&id, process)| {
             process.read().into_iter().map(move |(name, amount)| (id, name, amount))
         });
         let time_ns = std::mem::replace(&mut read_ns, now_ns).midpoint(now_ns);
-        outlet.send(News::Totals { time_ns, amounts: amounts.collect() });
+        context.send(RecorderMessage::Totals { time_ns, amounts: amounts.collect() });
 
         if now_ns - listed_ns >= SLOW_PERIOD_NS || !is_open {
             listed_ns = now_ns;
             let readings = processes.iter().flat_map(|(&id, process)| process.readings(id, now_ns));
-            outlet.send(News::Events(readings.collect()));
+            context.send(RecorderMessage::Events(readings.collect()));
             let mut before = std::mem::take(&mut processes);
             let mut room = most_threads;
-            for (id, target) in outlet.roster.all() {
+            for (id, target) in context.processes.all() {
                 if is_open && pids.is_none_or(|pids| pids.contains(&target.pid)) {
                     let process =
                         processes.entry(id).or_insert(before.remove(&id).unwrap_or_default());
@@ -96,7 +96,7 @@ fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, outlet: &Outlet) {
                         && !std::mem::replace(&mut process.is_short, true)
                     {
                         let outcome = (State::Broken, format!("{error:#}"));
-                        outlet.send(News::Status(status(
+                        context.send(RecorderMessage::Status(status(
                             id,
                             COUNTERS,
                             "the counts of some threads",

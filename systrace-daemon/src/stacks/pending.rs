@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use systrace_recording::{Event, Frame, Stack, Value, arg};
 
-use super::questions::Answer;
+use super::lookups::Answer;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
@@ -29,7 +29,7 @@ enum Outcome {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ticket {
+pub struct PendingStack {
     outcome: Arc<OnceLock<Outcome>>,
     /// Only the callers of this raw Python frame are wanted.
     callers_of: Option<usize>,
@@ -37,7 +37,7 @@ pub struct Ticket {
     more: Option<Arc<OnceLock<Outcome>>>,
 }
 
-impl Ticket {
+impl PendingStack {
     pub fn shed() -> Self {
         Self { outcome: Arc::new(Outcome::Shed.into()), ..Self::default() }
     }

@@ -1,52 +1,45 @@
-//! What the switchboard knows of one collector.
+//! What the control thread knows of one collector.
 
 use std::time::{Duration, Instant};
 
-use systrace_common::process::{GC_COUNTER, IO_CALLS_COUNTER, PYTHON_COUNTER, STACKS_COUNTER};
 use systrace_control::State;
 use systrace_recording::proto::change::Mode;
 
-use super::{Usage, settings::Wishes};
 use crate::{
-    catalog::{
-        ACTIVITY, COUNTERS, FTRACE, GIL, IO, IO_CALLS, LOCKS, MEMORY, PAGING, PYTHON, SCHED,
-        STACKS, STAGES, TELEMETRY,
-    },
-    kernel::Hook,
-    tracker::Tally,
-    windows::Running,
+    collectors::{Collector, CollectorSettings, CollectorThread},
+    messages::Usage,
+    tracker::LinkCount,
 };
 
 const FIRST_RETRY: Duration = Duration::from_secs(15);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 /// What a tracepoint takes to get to its program.
 const DISPATCH_NS: u64 = 200;
-/// A timer's interrupt, which a program cannot see either. It is about as dear as a trap.
-const TRAPPING: [u16; 3] = [STACKS_COUNTER, PYTHON_COUNTER, GC_COUNTER];
 /// The weight of the latest reading in the cost that is shown.
 const SMOOTHING: f64 = 0.2;
 
-pub struct Collector {
+pub struct CollectorState {
     pub name: String,
+    pub row: &'static Collector,
     pub mode: Mode,
     /// The user named it, so the guard leaves it alone.
     pub is_asked_for: bool,
     pub is_window: bool,
-    pub wishes: Wishes,
+    pub settings: CollectorSettings,
     /// When the user's time for it is over.
     pub until: Option<Instant>,
-    /// It was on by default, and then only goes back to that.
-    pub outlasts_its_time: bool,
+    /// It was on by default, so when that time is over it stays on, under the guard again.
+    pub stays_on: bool,
     /// When the guard is to undo what it did to it.
     pub retry: Option<Instant>,
-    patience: Duration,
-    /// Why it is as it is.
+    retry_delay: Duration,
+    /// The reason for its mode, for the user.
     pub note: String,
     pub is_broken: bool,
-    pub tally: Tally,
-    /// The thread of a window that has one.
-    pub running: Option<Running>,
-    pub closing: Vec<Running>,
+    pub link_count: LinkCount,
+    pub thread: Option<CollectorThread>,
+    /// Earlier threads that are still sending their last records.
+    pub closing: Vec<CollectorThread>,
     pub events: u64,
     pub lost: u64,
     /// A share of one CPU.
@@ -55,23 +48,24 @@ pub struct Collector {
     pub spent_ns: (f64, f64),
 }
 
-impl Collector {
+impl CollectorState {
     pub fn new(name: String, is_window: bool) -> Self {
         Self {
+            row: Collector::named(&name),
             name,
             mode: Mode::Off,
             is_asked_for: false,
             is_window,
-            wishes: Wishes::default(),
+            settings: CollectorSettings::default(),
             until: None,
             retry: None,
-            patience: FIRST_RETRY,
+            retry_delay: FIRST_RETRY,
             note: String::new(),
             is_broken: false,
-            tally: Tally::default(),
-            running: None,
+            link_count: LinkCount::default(),
+            thread: None,
             closing: Vec::new(),
-            outlasts_its_time: false,
+            stays_on: false,
             events: 0,
             lost: 0,
             cost: 0.0,
@@ -83,32 +77,10 @@ impl Collector {
         self.mode != Mode::Off
     }
 
-    pub fn hooks(&self) -> &'static [Hook] {
-        match &*self.name {
-            SCHED => &[Hook::Scheduler],
-            STACKS => &[Hook::Timers],
-            GIL | IO => &[Hook::Waits],
-            LOCKS => &[Hook::Waits, Hook::Wakers],
-            PAGING => &[Hook::Waits, Hook::Paging],
-            IO_CALLS => &[Hook::FileCalls],
-            _ => &[],
-        }
-    }
-
-    /// Only the scheduler's events end its waits.
-    pub fn needs_sched(&self) -> bool {
-        self.hooks().contains(&Hook::Waits)
-    }
-
-    /// What the guard can do to it next. It keeps steps, and frees.
+    /// The mode that the guard would put it in next, if there is one.
     pub fn when_shed(&self) -> Option<Mode> {
-        match (&*self.name, self.mode) {
-            (_, Mode::Off | Mode::OverBudget) => None,
-            (SCHED | STACKS | ACTIVITY, _) => Some(Mode::Off),
-            (STAGES, _) | (MEMORY | PYTHON, Mode::Stackless) => Some(Mode::OverBudget),
-            (_, Mode::On) => Some(Mode::Stackless),
-            (_, Mode::Stackless) => Some(Mode::Off),
-        }
+        let mut modes = [Mode::On].iter().chain(self.row.shedding);
+        modes.find(|&&mode| mode == self.mode).and(modes.next().copied())
     }
 
     pub fn forget_finished(&mut self) {
@@ -118,18 +90,17 @@ impl Collector {
         }
     }
 
-    /// It waits twice as long each time.
+    /// The delay doubles each time.
     pub fn plan_retry(&mut self) {
         if self.retry.is_none() {
-            self.retry = Some(Instant::now() + self.patience);
-            self.patience = LAST_RETRY.min(2 * self.patience);
+            self.retry = Some(Instant::now() + self.retry_delay);
+            self.retry_delay = LAST_RETRY.min(2 * self.retry_delay);
         }
     }
 
-    /// `number` is its own.
-    pub fn price(number: usize, usage: Usage, trap_ns: u64) -> f64 {
-        let traps = number > IO_CALLS_COUNTER.into() || TRAPPING.contains(&(number as u16));
-        let hit_ns = if traps { trap_ns } else { DISPATCH_NS };
+    /// The nanoseconds that `usage` has cost a process.
+    pub fn price(&self, usage: Usage, trap_ns: u64) -> f64 {
+        let hit_ns = if self.row.is_trap_free { DISPATCH_NS } else { trap_ns };
         (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
     }
 
@@ -140,21 +111,21 @@ impl Collector {
     }
 
     pub fn has_measured_cost(&self) -> bool {
-        !matches!(&*self.name, FTRACE | COUNTERS | TELEMETRY)
+        self.row.thread.is_none()
     }
 
     pub fn status(&self, has_sched: bool) -> systrace_control::Collector {
-        let lacks_sched = self.is_on() && self.needs_sched() && !has_sched;
-        // The tracker has a clone too.
-        let is_attached = Tally::strong_count(&self.tally) > 2;
-        let threads = || self.running.iter().chain(&self.closing);
+        let lacks_sched = self.is_on() && self.row.needs_sched() && !has_sched;
+        // This and the tracker each hold one reference, and each link holds another.
+        let is_attached = LinkCount::strong_count(&self.link_count) > 2;
+        let threads = || self.thread.iter().chain(&self.closing);
         let state = match self.mode {
             _ if lacks_sched => State::Off,
             Mode::On | Mode::OverBudget => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,
             Mode::Off if self.retry.is_some() => State::Shed,
-            Mode::Off if is_attached || !self.closing.iter().all(Running::is_finished) => {
+            Mode::Off if is_attached || !self.closing.iter().all(CollectorThread::is_finished) => {
                 State::Detaching
             }
             Mode::Off => State::Off,
@@ -164,8 +135,8 @@ impl Collector {
         systrace_control::Collector {
             name: self.name.clone(),
             state,
-            events: self.events + threads().map(Running::events).sum::<u64>(),
-            lost: self.lost + threads().map(Running::lost).sum::<u64>(),
+            events: self.events + threads().map(CollectorThread::events).sum::<u64>(),
+            lost: self.lost + threads().map(CollectorThread::lost).sum::<u64>(),
             cost_percent: self.has_measured_cost().then_some(100.0 * self.cost),
             seconds_left: left.map(|left| left.as_secs_f64()),
             note: if lacks_sched { "it needs `sched`".into() } else { self.note.clone() },

@@ -7,71 +7,71 @@ use std::{
 };
 
 use systrace_recording::{
-    Event, Kind, Writer, arg,
+    Batch, Event, Kind, arg,
     proto::{Loss, Process, loss::Cause},
 };
 
 use crate::{
-    catalog::{Catalog, Told},
-    stacks::Ticket,
+    catalog::{Catalog, MatchCache},
+    stacks::PendingStack,
 };
 
-/// Beyond these, events go without.
+/// Beyond these limits, an event is recorded without its stack.
 const MAX_WAITING: usize = 50_000;
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Outbox {
+pub struct StackQueue {
     catalog: Arc<Catalog>,
-    told: Told,
+    matches: MatchCache,
     /// They leave in order, since a reader must get a free before its address is used again.
-    waiting: VecDeque<(Event, Ticket, Instant)>,
+    waiting: VecDeque<(Event, PendingStack, Instant)>,
     /// The writer takes no events of a process after its exit.
     exits: Vec<Process>,
     /// By process and cause, those that are not recorded yet.
     losses: BTreeMap<(u32, i32), Loss>,
 }
 
-impl Outbox {
+impl StackQueue {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        let (told, waiting, exits, losses) = Default::default();
-        Self { catalog, told, waiting, exits, losses }
+        let (matches, waiting, exits, losses) = Default::default();
+        Self { catalog, matches, waiting, exits, losses }
     }
 
-    pub fn event(&mut self, event: Event, stack: Ticket, writer: &mut Writer) {
+    pub fn event(&mut self, event: Event, stack: PendingStack, batch: &mut Batch) {
         self.waiting.push_back((event, stack, Instant::now()));
         let is_full = self.waiting.len() > MAX_WAITING;
         if let Some((event, stack, _)) =
             self.waiting.pop_front_if(|(_, stack, _)| is_full || stack.is_ready())
         {
-            self.write(event, &stack, writer);
+            self.write(event, &stack, batch);
         }
     }
 
-    pub fn process(&mut self, process: Process, writer: &mut Writer) {
+    pub fn process(&mut self, process: Process, batch: &mut Batch) {
         if process.exit_ns.is_some() {
             self.exits.push(process);
         } else {
-            writer.facts().processes.push(process);
+            batch.facts.processes.push(process);
         }
     }
 
     /// Hands over what is ready, or with `is_last`, everything.
-    pub fn release(&mut self, is_last: bool, writer: &mut Writer) {
+    pub fn release(&mut self, is_last: bool, batch: &mut Batch) {
         let now = Instant::now();
-        let is_due = |(_, stack, since): &mut (Event, Ticket, Instant)| {
-            is_last || stack.is_ready() || now - *since > PATIENCE
+        let is_due = |(_, stack, since): &mut (Event, PendingStack, Instant)| {
+            is_last || stack.is_ready() || now - *since > STACK_TIMEOUT
         };
         while let Some((event, stack, _)) = self.waiting.pop_front_if(is_due) {
-            self.write(event, &stack, writer);
+            self.write(event, &stack, batch);
         }
         let is_settled = |process: &mut Process| {
             self.waiting.iter().all(|(event, ..)| event.process != process.id)
         };
-        writer.facts().processes.extend(self.exits.extract_if(.., is_settled));
-        writer.facts().losses.extend(std::mem::take(&mut self.losses).into_values());
+        batch.facts.processes.extend(self.exits.extract_if(.., is_settled));
+        batch.facts.losses.extend(std::mem::take(&mut self.losses).into_values());
     }
 
-    /// Adds it to others of its kind, since they can come by the thousand.
+    /// Merges losses with the same process and cause, since they can come by the thousand.
     pub fn loss(&mut self, loss: Loss) {
         let merge = |sum: &mut Loss| {
             sum.count += loss.count;
@@ -81,7 +81,7 @@ impl Outbox {
         self.losses.entry((loss.process, loss.cause)).and_modify(merge).or_insert(loss);
     }
 
-    fn write(&mut self, mut event: Event, stack: &Ticket, writer: &mut Writer) {
+    fn write(&mut self, mut event: Event, stack: &PendingStack, batch: &mut Batch) {
         if stack.is_a_loss() {
             self.loss(Loss {
                 process: event.process,
@@ -94,10 +94,10 @@ impl Outbox {
         }
         let frames = stack.frames().filter(|_| event.kind == Kind::Sample);
         if let Some(inside) =
-            frames.and_then(|frames| self.catalog.telltales.inside(frames, &mut self.told))
+            frames.and_then(|frames| self.catalog.frame_patterns.inside(frames, &mut self.matches))
         {
             event.set(arg::INSIDE, inside.name());
         }
-        writer.event(stack.attach(event));
+        batch.events.push(stack.attach(event));
     }
 }

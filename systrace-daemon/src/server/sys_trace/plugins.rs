@@ -5,7 +5,10 @@ use systrace_control::{Request, Settings};
 use systrace_recording::{Printable, device::ACTIVITY};
 
 use super::arguments;
-use crate::catalog::{API, COUNTERS, FTRACE, SCHED};
+use crate::{
+    catalog::API,
+    collectors::{COUNTERS, FTRACE, SCHED},
+};
 
 const COLLECTIVES: &str = "collectives";
 /// Each with the collectors that do its work.

@@ -11,7 +11,6 @@ mod supervisor;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
     sync::mpsc,
     thread,
 };
@@ -26,11 +25,8 @@ use systrace_recording::{
 };
 
 use self::reader::{Incident, Reading};
-use crate::{
-    recorder::News,
-    tracker::status,
-    windows::{Outlet, Running},
-};
+use super::{CollectorSettings, CollectorThread, ThreadContext};
+use crate::messages::{RecorderMessage, status};
 
 enum Message {
     Readings(Vendor, Vec<Reading>),
@@ -38,23 +34,23 @@ enum Message {
     Stop,
 }
 
-pub fn open(root: &Path, outlet: Outlet) -> Result<Running> {
+pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let (send, messages) = mpsc::sync_channel(16);
     for &vendor in Vendor::value_variants() {
-        let (root, send) = (root.to_owned(), send.clone());
+        let (root, send) = (context.driver_root.clone(), send.clone());
         // They are never joined, as one may wait for a process that a driver holds for ever.
         let supervise = move || supervisor::run(vendor, &root, &send);
         thread::Builder::new().name(TELEMETRY.into()).spawn(supervise)?;
     }
-    let mut running = outlet.spawn(TELEMETRY, move |outlet| {
-        Relay { outlet, described: BTreeSet::new(), troubles: BTreeMap::new() }.run(&messages);
+    let mut running = context.spawn(TELEMETRY, move |context| {
+        Relay { context, described: BTreeSet::new(), troubles: BTreeMap::new() }.run(&messages);
     })?;
     running.switch_off = Some(Box::new(move || drop(send.try_send(Message::Stop))));
     Ok(running)
 }
 
 struct Relay {
-    outlet: Outlet,
+    context: ThreadContext,
     /// By process and device.
     described: BTreeSet<(u32, u32)>,
     /// Why each vendor is not being read.
@@ -63,7 +59,7 @@ struct Relay {
 
 impl Relay {
     fn run(mut self, messages: &mpsc::Receiver<Message>) {
-        while let Some(message) = messages.recv().ok().filter(|_| self.outlet.is_open()) {
+        while let Some(message) = messages.recv().ok().filter(|_| self.context.is_open()) {
             match message {
                 Message::Readings(vendor, readings) => {
                     if let Some(trouble) = self.troubles.remove(&vendor) {
@@ -84,14 +80,14 @@ impl Relay {
 
     fn tell(&self, vendor: Vendor, state: State, reason: String) {
         let subject = format!("{} telemetry", vendor.title());
-        self.outlet.send(News::Status(status(0, TELEMETRY, &subject, (state, reason))));
+        self.context.send(RecorderMessage::Status(status(0, TELEMETRY, &subject, (state, reason))));
     }
 
     /// A device is recorded for each process that uses it. Other devices are other jobs'. If none
     /// is known to be this job's, its first process gets them all.
     fn record(&mut self, readings: &[Reading]) {
-        let roster = self.outlet.roster.all();
-        let alive = roster.iter().filter(|(_, target)| target.is_alive());
+        let followed = self.context.processes.all();
+        let alive = followed.iter().filter(|(_, target)| target.is_alive());
         let members: Vec<_> = alive.map(|(id, target)| (*id, target.pid)).collect();
         self.described.retain(|(id, _)| members.iter().any(|(its, _)| its == id));
         let uses = |pid, reading: &Reading| reading.processes.contains_key(&pid);
@@ -100,7 +96,7 @@ impl Relay {
         for (index, &(process, pid)) in members.iter().enumerate() {
             for reading in readings.iter().filter(|it| uses(pid, it) || !is_claimed && index == 0) {
                 if self.described.insert((process, reading.number)) {
-                    self.outlet.send(News::Device(describe(reading, process)));
+                    self.context.send(RecorderMessage::Device(describe(reading, process)));
                 }
                 events.extend(gauges(
                     reading,
@@ -111,7 +107,7 @@ impl Relay {
                 events.extend(its.map(|incident| mark(incident, process, reading.number)));
             }
         }
-        self.outlet.send(News::Events(events));
+        self.context.send(RecorderMessage::Events(events));
     }
 }
 

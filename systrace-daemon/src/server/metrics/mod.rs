@@ -14,7 +14,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::control::Backend;
+use crate::server::Backend;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_CLIENTS: usize = 32;
@@ -31,7 +31,7 @@ pub fn listen(address: &str, backend: Backend) -> Result<impl Future<Output = ()
         anyhow!("cannot serve metrics at {address}: {error}. Give --metrics a free address and port, such as 127.0.0.1:9464")
     })?;
     listener.set_nonblocking(true)?;
-    crate::say(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
+    crate::logging::log_line(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
     let (listener, places) =
         (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(MAX_CLIENTS)));
     Ok(async move {

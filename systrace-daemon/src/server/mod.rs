@@ -1,5 +1,9 @@
 //! The control socket. Anyone may reach it, so it checks who asks before it reads anything.
 
+mod backend;
+mod metrics;
+pub mod sys_trace;
+
 use std::{
     fs::File,
     io,
@@ -33,8 +37,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Backend, sys_trace};
-use crate::{clock, metrics, options::Options};
+pub use self::backend::Backend;
+use crate::{clock, options::Options};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_CLIENTS: usize = 16;

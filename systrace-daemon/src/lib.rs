@@ -1,0 +1,31 @@
+//! `systrace-daemon`: records a running training job from outside, with eBPF.
+//!
+//! `docs/architecture.md` shows how the parts fit together, and `tests/layers.rs` says which
+//! module may use which.
+
+mod binary;
+mod caller;
+mod catalog;
+mod check;
+mod cli;
+mod clock;
+mod collectors;
+mod config;
+mod control;
+mod kernel;
+mod live;
+mod logging;
+mod messages;
+mod options;
+mod python;
+mod recorder;
+mod remote;
+mod server;
+mod service;
+mod stacks;
+mod supervise;
+mod target;
+mod trace;
+mod tracker;
+
+pub use cli::main;

@@ -1,0 +1,26 @@
+//! Messages on standard error.
+
+use std::{
+    fmt,
+    io::{self, Write as _},
+};
+
+use log::Level;
+
+/// Shows warnings and errors, or what `$SYSTRACE_LOG` selects.
+pub fn init() {
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),
+    )
+    .format(|out, record| match record.level() {
+        Level::Warn => writeln!(out, "warning: {}", record.args()),
+        level => writeln!(out, "{}: {}", level.as_str().to_lowercase(), record.args()),
+    })
+    .init();
+}
+
+/// Writes a line in one piece, because a job may share the stream. Unlike `eprintln!`, this
+/// survives a closed pipe.
+pub fn log_line(line: fmt::Arguments<'_>) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
