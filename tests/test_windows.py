@@ -1,6 +1,7 @@
 """What is recorded only on request: handovers, pthread and file calls, ftrace and counters."""
 
 import itertools
+import os
 import signal
 
 import pytest
@@ -134,11 +135,22 @@ def test_what_ftrace_has_no_room_for_is_counted(rig, stalling):
     assert first and lost > 0 and len(kept) + lost >= 20_000
 
 
-def test_a_crashed_daemons_instance_goes_at_the_next_start(rig, puppet):
+def test_a_killed_daemon_leaves_no_instance(rig, puppet):
+    daemon = rig.trace(puppet, "--enable=ftrace", "--set=events=sched_process_exec")
+    assert instances_of(daemon)
+    os.killpg(daemon.process.pid, signal.SIGKILL)
+    wait_for(lambda: not instances_of(daemon), "the instance to go")
+
+
+def test_an_instance_whose_cleaner_is_killed_too_stops_and_goes_at_the_next_start(rig, puppet):
     flags = ["--enable=ftrace", "--set=events=sched_process_exec"]
     living, crashed = rig.trace(puppet, *flags), rig.trace(puppet, *flags)
+    (instance,) = instances_of(crashed)
+    wait_for(lambda: tracefs(f"cat instances/{instance}/tracing_on") == "1\n", "tracing")
+    cleaner = output_of("pgrep", "--parent", crashed.process.pid, "--full", "ftrace-cleaner")
+    os.kill(int(cleaner), signal.SIGKILL)
     crashed.stop(signal.SIGKILL)
-    assert instances_of(crashed)
+    assert tracefs(f"cat instances/{instance}/tracing_on") == "0\n"
     rig.trace(puppet).stop()
     assert instances_of(living) and not instances_of(crashed)
     living.stop()

@@ -36,6 +36,10 @@ async fn start() -> Result<ExitCode> {
     if let Some(vendor) = options.telemetry_reader {
         return Ok(telemetry::read(vendor, &options.driver_root));
     }
+    if let Some(instance) = &options.ftrace_cleaner {
+        crate::collectors::ftrace::clean_up(instance)?;
+        return Ok(ExitCode::SUCCESS);
+    }
     logging::init();
     if options.check {
         return Ok(check::run(&options));

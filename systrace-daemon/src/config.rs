@@ -45,7 +45,7 @@ fn merge(
     if let Some(arg) = command.get_arguments().find(is_misplaced).filter(|_| !flagged.discover) {
         bail!("--{} is for the service. Add --discover, or leave it out", long(arg));
     }
-    if flagged.supervised.is_some() || flagged.symbol_server {
+    if flagged.supervised.is_some() || flagged.symbol_server || flagged.ftrace_cleaner.is_some() {
         return Ok(flagged);
     }
 

@@ -144,6 +144,9 @@ pub struct Options {
     #[arg(long = telemetry::OPTION, group = "target", hide = true)]
     pub telemetry_reader: Option<telemetry::Vendor>,
 
+    #[arg(long = collectors::ftrace::CLEANER_OPTION, group = "target", hide = true)]
+    pub ftrace_cleaner: Option<String>,
+
     #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
     pub symbol_server: bool,
 

@@ -6,9 +6,12 @@ use std::{
     io::{self, BufReader, Write as _},
     os::{
         fd::{AsRawFd as _, OwnedFd},
-        unix::fs::OpenOptionsExt as _,
+        unix::{fs::OpenOptionsExt as _, process::CommandExt as _},
     },
     path::PathBuf,
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -17,8 +20,11 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 use super::{Settings, Tracer};
 use crate::{catalog::Pattern, clock, kernel::host};
 
+/// The hidden option that makes this program the cleaner of an instance.
+pub const CLEANER_OPTION: &str = "ftrace-cleaner";
+const CLEANER_TIMEOUT: Duration = Duration::from_secs(60);
 const PREFIX: &str = "systrace-";
-const OPTIONS: &str = "event-fork function-fork context-info nolatency-format norecord-tgid noraw nohex \
+const OPTIONS: &str = "disable_on_free event-fork function-fork context-info nolatency-format norecord-tgid noraw nohex \
     nobin nosym-offset nosym-addr nostacktrace nouserstacktrace";
 const MAX_BUFFERS_KB: u64 = 2 << 20;
 
@@ -28,8 +34,12 @@ struct Tracefs(OwnedFd);
 /// It is removed when this is dropped.
 pub struct Instance {
     pub path: PathBuf,
-    /// While this is open, the kernel lets no one remove the instance.
     pub pipe: Option<BufReader<File>>,
+    /// While this is open, no one can remove the instance. When it is closed, however the daemon
+    /// ends, the kernel stops recording and frees the buffers.
+    free_buffer: Option<File>,
+    /// Removes the instance if the daemon is killed, which takes its probes out of the kernel.
+    cleaner: Child,
     _mount: Tracefs,
 }
 
@@ -45,12 +55,31 @@ impl Tracefs {
     }
 }
 
-/// Removes the instances of daemons that have crashed. Those in use refuse.
+/// Removes the instances of daemons that were killed along with their cleaners. The kernel refuses
+/// to remove those in use.
 pub fn remove_leftovers() {
     let Ok(mount) = Tracefs::mount() else { return };
     for entry in mount.instances().read_dir().into_iter().flatten().flatten() {
         if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
             let _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
+/// Waits for the daemon to close standard input or die, and then removes its instance.
+pub fn clean_up(name: &str) -> io::Result<()> {
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    let (mount, began) = (Tracefs::mount()?, Instant::now());
+    loop {
+        match fs::remove_dir(mount.instances().join(name)) {
+            // A dying process closes its files one after another.
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy
+                    && began.elapsed() < CLEANER_TIMEOUT =>
+            {
+                thread::sleep(Duration::from_millis(20));
+            }
+            result => return result,
         }
     }
 }
@@ -62,10 +91,21 @@ pub fn append(path: PathBuf, text: &str) -> io::Result<()> {
 impl Instance {
     pub fn create() -> io::Result<Self> {
         let mount = Tracefs::mount()?;
-        let path =
-            mount.instances().join(format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns()));
-        fs::create_dir(&path)?;
-        let mut instance = Self { path, pipe: None, _mount: mount };
+        let name = format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns());
+        let cleaner = Command::new("/proc/self/exe")
+            .arg0(env!("CARGO_PKG_NAME"))
+            .arg(format!("--{CLEANER_OPTION}={name}"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            // It must outlive a signal to the daemon's process group.
+            .process_group(0)
+            .spawn()?;
+        let path = mount.instances().join(name);
+        let mut instance = Self { path, pipe: None, free_buffer: None, cleaner, _mount: mount };
+        fs::create_dir(&instance.path)?;
+        instance.free_buffer =
+            Some(OpenOptions::new().write(true).open(instance.path.join("free_buffer"))?);
         instance.open_pipe()?;
         Ok(instance)
     }
@@ -152,8 +192,12 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        self.pipe = None;
-        if let Err(error) = fs::remove_dir(&self.path) {
+        (self.pipe, self.free_buffer) = (None, None);
+        // This closes its input, on which it removes the instance.
+        let _ = self.cleaner.wait();
+        if self.path.exists()
+            && let Err(error) = fs::remove_dir(&self.path)
+        {
             log::warn!("a tracefs instance is left until the next daemon starts: {error}");
         }
     }

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, io::BufRead as _, thread, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use foldhash::HashMap;
-pub use instance::remove_leftovers;
+pub use instance::{CLEANER_OPTION, clean_up, remove_leftovers};
 use systrace_recording::{
     End, Event, Kind, Role, arg,
     proto::{Loss, loss::Cause},
