@@ -13,6 +13,7 @@ mod event;
 pub mod ledger;
 mod limits;
 mod reader;
+mod redact;
 mod segment;
 mod text;
 pub mod words;
@@ -30,6 +31,7 @@ pub use reader::{
     Disk, Entry, Imported, Job, JobFiles, OpenError, Recording, SEQUENCE_NUMBERS, SegmentFile,
     Sequences, Storage, Stream,
 };
+pub use redact::redact;
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};
 pub use text::{Printable, decode_text};
 pub use writer::{Batch, MIN_DISK_CAP, Owner, Retention, Writer};

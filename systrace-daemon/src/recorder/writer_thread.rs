@@ -69,6 +69,7 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
         let mut timeout = Duration::ZERO;
         if batch.is_last {
             // What follows from this batch has no later one to go into.
+            batch.redact();
             analysis.submit(batch.clone(), writer.unwritten());
             timeout = LAST_VERDICT_TIMEOUT;
         }

@@ -26,6 +26,7 @@ use self::{
 use crate::{
     Event,
     proto::{Chunk, Facts, Header, Loss, loss::Cause},
+    redact::redact_in_place,
     segment::FINDING,
 };
 
@@ -86,10 +87,12 @@ impl Writer {
     pub fn create(
         output: &Path,
         name: &str,
-        header: Header,
+        mut header: Header,
         disk_cap: u64,
         owner: Option<Owner>,
     ) -> io::Result<Self> {
+        let imported = header.import.iter_mut().map(|import| &mut import.file);
+        header.labels.values_mut().chain(imported).for_each(redact_in_place);
         let parent = Folder::open_or_create(output, owner)?;
         let mut unique = name.to_owned();
         let mut attempt = 1;
@@ -190,8 +193,9 @@ impl Writer {
         self.flush(time_ns, in_flight)
     }
 
-    /// Appends `batch` to the recording.
+    /// [Redacts](Batch::redact) `batch`, and appends it to the recording.
     pub fn write(&mut self, batch: &mut Batch) -> io::Result<()> {
+        batch.redact();
         let result = self.write_chunks(batch);
         if batch.is_last {
             return result.and(self.seal(batch.time_ns));
