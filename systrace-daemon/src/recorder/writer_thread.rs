@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use systrace_recording::{Batch, Writer};
 
 use crate::live::{Feedback, LiveAnalysis};
@@ -83,15 +83,17 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
                 Feedback::NewFinding => writer.mark_finding(),
             }
         }
-        if let Err(error) = writer.write(&mut batch)
+        let result = writer.write(&mut batch);
+        ensure!(
+            !writer.is_deleted(),
+            "{} was deleted while it was being written, so the recording is lost and has stopped. Start the daemon again",
+            writer.path().display()
+        );
+        if let Err(error) = result
             && !reported.contains(&error.kind())
         {
             reported.push(error.kind());
-            log::warn!(
-                "cannot write to {}: {error}. Make room there, or change --max-disk or --output. \
-                 What is recorded stays readable, and what is dropped meanwhile is counted",
-                writer.path().display()
-            );
+            warn(&writer, &error);
         }
         if !batch.is_last {
             // The analysis already has the facts that it gave back.
@@ -100,5 +102,17 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
             analysis.submit(batch, writer.unwritten());
         }
     }
-    Ok(writer.path().into())
+    Ok(writer.current_path())
+}
+
+fn warn(writer: &Writer, error: &io::Error) {
+    let path = writer.path().display();
+    if error.kind() == io::ErrorKind::NotFound {
+        log::warn!("{path} is incomplete: {error}. Recording goes on in new files");
+    } else {
+        log::warn!(
+            "cannot write to {path}: {error}. Make room there, or change --max-disk or --output. \
+             What is recorded stays readable, and what is dropped meanwhile is counted"
+        );
+    }
 }

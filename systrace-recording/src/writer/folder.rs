@@ -5,10 +5,10 @@ use std::{
     fs::{self, File},
     io,
     os::{
-        fd::AsFd,
-        unix::fs::{DirBuilderExt as _, fchown, lchown},
+        fd::{AsFd, AsRawFd as _},
+        unix::fs::{DirBuilderExt as _, MetadataExt as _, fchown, lchown},
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use nix::{
@@ -65,6 +65,15 @@ impl Folder {
             .collect())
     }
 
+    pub fn is_deleted(&self) -> bool {
+        is_deleted(&self.descriptor)
+    }
+
+    /// Where it is now, which differs from where it was made if it has been moved.
+    pub fn current_path(&self) -> io::Result<PathBuf> {
+        fs::read_link(format!("/proc/self/fd/{}", self.descriptor.as_raw_fd()))
+    }
+
     pub fn open_file(&self, name: &str) -> io::Result<File> {
         let flags = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
         Ok(openat(&self.descriptor, name, flags, Mode::empty())?.into())
@@ -115,6 +124,12 @@ impl Folder {
         let Some(Owner { uid, gid }) = self.owner else { return Ok(()) };
         ignore_refusal(fchown(descriptor, Some(uid), Some(gid)))
     }
+}
+
+/// A deleted file still takes writes, which then go nowhere.
+pub fn is_deleted(file: &File) -> bool {
+    file.metadata()
+        .map_or_else(|it| it.kind() == io::ErrorKind::StaleNetworkFileHandle, |it| it.nlink() == 0)
 }
 
 /// Some network file systems let root write but not change owners. A recording with the wrong

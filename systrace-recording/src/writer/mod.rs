@@ -150,6 +150,22 @@ impl Writer {
         &self.path
     }
 
+    /// Whether the recording's folder has been deleted, so that nothing more can be written.
+    pub fn is_deleted(&self) -> bool {
+        self.store.folder.is_deleted()
+    }
+
+    /// Like [`Self::path`], unless the folder has been moved.
+    pub fn current_path(&self) -> PathBuf {
+        let is_elsewhere = |path: &PathBuf| self.path.canonicalize().ok().as_ref() != Some(path);
+        self.store
+            .folder
+            .current_path()
+            .ok()
+            .filter(is_elsewhere)
+            .unwrap_or_else(|| self.path.clone())
+    }
+
     /// What each segment begins with.
     pub fn header(&self) -> &Header {
         &self.header
@@ -196,11 +212,20 @@ impl Writer {
     /// [Redacts](Batch::redact) `batch`, and appends it to the recording.
     pub fn write(&mut self, batch: &mut Batch) -> io::Result<()> {
         batch.redact();
-        let result = self.write_chunks(batch);
+        // Their runs go on in new segments, and readers report the gaps.
+        let deleted = self.store.drop_deleted().then(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                "some of its files were deleted while it was being written",
+            )
+        });
+        let result = self.write_chunks(batch).and(deleted.map_or(Ok(()), Err));
         if batch.is_last {
             return result.and(self.seal(batch.time_ns));
         }
-        if result.is_err() && self.store.release(&RESERVES[..1]) {
+        if result.as_ref().is_err_and(|it| it.kind() != io::ErrorKind::NotFound)
+            && self.store.release(&RESERVES[..1])
+        {
             // If this fails too, the loss stays in the backlog.
             let _ = self.write_ledger(batch.time_ns, false);
         }

@@ -6,7 +6,10 @@ use std::{
     io::{self, Write as _},
 };
 
-use super::{folder::Folder, merge_loss};
+use super::{
+    folder::{Folder, is_deleted},
+    merge_loss,
+};
 use crate::{
     proto::{Chunk, Loss, loss::Cause},
     segment::{self, EVENTS, LEDGER, SEAL},
@@ -47,12 +50,12 @@ struct Segment {
     number: u32,
     /// Includes the seal, whether or not that is written yet.
     bytes: u64,
-    /// What the recording must say once this segment is deleted.
-    epitaph: Vec<Loss>,
+    /// The losses to record if this segment is deleted.
+    contents: Vec<Loss>,
 }
 
 pub struct Store {
-    folder: Folder,
+    pub folder: Folder,
     cap: u64,
     /// The size at which a segment is full.
     pub segment_limit: u64,
@@ -98,6 +101,15 @@ impl Store {
         self.open.get(&run).is_some_and(|(_, segment)| segment.bytes < self.segment_limit)
     }
 
+    /// Gives up the open segments that someone else has deleted, and returns whether there were any.
+    pub fn drop_deleted(&mut self) -> bool {
+        let count = self.open.len();
+        for (_, (_, segment)) in self.open.extract_if(|_, (file, _)| is_deleted(file)) {
+            self.used -= segment.bytes;
+        }
+        self.open.len() < count
+    }
+
     /// Leaves it to [`Retention`](super::Retention) to share the cap among all recordings.
     pub fn share_the_cap(&mut self) {
         (self.cap, self.segment_limit) =
@@ -108,24 +120,24 @@ impl Store {
         self.folder.create_file(name).map(drop)
     }
 
-    /// Appends `chunk`, to a new segment if it has a header. `contents` is the loss that its
-    /// deletion would be. After an error the run has no open segment.
-    pub fn append(&mut self, run: Run, chunk: &Chunk, contents: Loss) -> io::Result<()> {
+    /// Appends `chunk`, to a new segment if it has a header. `loss` is what its
+    /// deletion would lose. After an error the run has no open segment.
+    pub fn append(&mut self, run: Run, chunk: &Chunk, loss: Loss) -> io::Result<()> {
         if chunk.header.is_some() {
             self.seal(run);
         }
         let result = segment::frame(chunk).and_then(|bytes| self.write(run, &bytes));
-        let epitaph = match result {
-            Ok(segment) => &mut segment.epitaph,
+        let contents = match result {
+            Ok(segment) => &mut segment.contents,
             Err(error) => {
                 self.seal(run);
                 return Err(error);
             }
         };
-        merge_loss(epitaph, Loss { cause: Cause::DiskCap.into(), ..contents });
+        merge_loss(contents, Loss { cause: Cause::DiskCap.into(), ..loss });
         if run == Run::Ledger {
             let losses = chunk.facts.iter().flat_map(|facts| &facts.losses);
-            losses.for_each(|loss| merge_loss(epitaph, loss.clone()));
+            losses.for_each(|loss| merge_loss(contents, loss.clone()));
         }
         Ok(())
     }
@@ -170,7 +182,7 @@ impl Store {
         self.used += SEAL.len() as u64;
         self.open.insert(
             run,
-            (file, Segment { run, number, bytes: SEAL.len() as u64, epitaph: Vec::new() }),
+            (file, Segment { run, number, bytes: SEAL.len() as u64, contents: Vec::new() }),
         );
         Ok(())
     }
@@ -195,7 +207,7 @@ impl Store {
                 }
                 _ => self.used -= victim.bytes,
             }
-            victim.epitaph.into_iter().for_each(|loss| merge_loss(&mut self.deleted, loss));
+            victim.contents.into_iter().for_each(|loss| merge_loss(&mut self.deleted, loss));
         }
         Ok(())
     }
