@@ -6,15 +6,19 @@ use std::{
 };
 
 use log::Level;
+use systrace_recording::redact;
 
 /// Shows warnings and errors, or what `$SYSTRACE_LOG` selects.
 pub fn init() {
     env_logger::Builder::from_env(
         env_logger::Env::new().filter_or("SYSTRACE_LOG", "systrace=warn"),
     )
-    .format(|out, record| match record.level() {
-        Level::Warn => writeln!(out, "warning: {}", record.args()),
-        level => writeln!(out, "{}: {}", level.as_str().to_lowercase(), record.args()),
+    .format(|out, record| {
+        let level = match record.level() {
+            Level::Warn => "warning".into(),
+            level => level.as_str().to_lowercase(),
+        };
+        writeln!(out, "{level}: {}", redact(&record.args().to_string()))
     })
     .init();
 }

@@ -248,3 +248,6 @@ fn flush(processes: &mut Processes, writer: &WriterThread, now_ns: u64) {
     (batch.time_ns, batch.in_flight) = (now_ns, in_flight);
     writer.submit(batch);
 }
+
+#[cfg(test)]
+mod tests;
