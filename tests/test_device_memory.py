@@ -308,9 +308,14 @@ def test_heap_profiles_and_counter_tracks_end_at_the_live_bytes(rig, accelerated
     output_of(SYSTRACE, "export", folder, "-o", tmp_path / "trace")
     packets = Trace.FromString((tmp_path / "trace").read_bytes()).packet
     tracks = {p.track_descriptor.name: p.track_descriptor.uuid for p in packets}
-    for name, last in [("device 2 memory", pool["live_bytes"]), ("resident memory", None)]:
-        readings = [p.track_event for p in packets if p.track_event.track_uuid == tracks[name]]
-        assert readings[-1].double_counter_value == last or last is None and readings
+
+    def readings(name):
+        its = [p.track_event for p in packets if p.track_event.track_uuid == tracks[name]]
+        return [reading.double_counter_value for reading in its]
+
+    assert readings("device 2 memory")[-1] == pool["live_bytes"]
+    resident = [reading["value"] for reading in select(events(folder), name="resident memory")]
+    assert readings("resident memory") == resident and min(resident) > 1 << 20
 
 
 @pytest.mark.slow

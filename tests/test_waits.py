@@ -137,7 +137,7 @@ def test_a_wait_for_a_cpu_names_the_neighbour(rig, stalling, cgroup):
 
 def test_a_cgroup_that_throttles_is_named_as_such(rig, stalling, cgroup):
     job = stalling()
-    cgroup("cpu").set("cpu.cfs_quota_us", 25_000).add(job)
+    cgroup("cpu").limit_cpu(25).add(job)
     stall_ms, rank, recorded = record(rig, job, "train(off_cpu, spin, 0.06)")
     assert_owns(rank, "run_queue", stall_ms)
     assert all(wait["args"]["throttled"] for wait in stalls(recorded, job, "run_queue"))
@@ -148,9 +148,7 @@ def on_a_slow_disk(rig, stalling, cgroup):
     """A job, and its file of 1 MiB."""
     job, path = stalling(), rig.folder / "data \x1b.bin"
     job.evaluate(f"make_file({path.name!r}, MIB), idle()")
-    disk = path.stat().st_dev
-    limit = f"{os.major(disk)}:{os.minor(disk)} {5 * MIB}"
-    cgroup("blkio").set("blkio.throttle.read_bps_device", limit).add(job)
+    cgroup("blkio").limit_reads(path, 5 * MIB).add(job)
     return job, path
 
 
@@ -214,7 +212,7 @@ def test_reclaim_is_paging(rig, stalling, cgroup):
 )
 def test_a_ranks_end_is_recorded(rig, stalling, cgroup, expression, exit, sentence):
     job = stalling(sys.executable)
-    cgroup("memory").set("memory.limit_in_bytes", 64 * MIB).add(job)
+    cgroup("memory").limit_memory(64 * MIB).add(job)
     daemon = rig.trace(job)
     job.tell(expression)
     daemon.wait()

@@ -166,10 +166,14 @@ def reclaim(cgroup):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         while file.read(MIB):
             pass
-    with open(f"{cgroup}/memory.force_empty", "wb", buffering=0) as control:
+    is_v2 = os.path.exists(f"{cgroup}/memory.high")
+    with open(f"{cgroup}/memory.{'high' if is_v2 else 'force_empty'}", "wb", 0) as control:
         began = time.perf_counter()
-        control.write(b"1")
-        return time.perf_counter() - began
+        control.write(b"16M")
+        stall = time.perf_counter() - began
+        if is_v2:
+            control.write(b"max")
+    return stall
 
 
 def swap_in(cgroup):

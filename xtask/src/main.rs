@@ -24,15 +24,8 @@ use crate::workspace::Workspace;
 enum Task {
     /// Trace a real 2-rank PyTorch job with a fault, find that, and leave a page and a timeline
     Demo,
-    /// Install what is missing and run every check
-    Test {
-        /// Leave out the virtual machines, the browser, most Pythons and vendors, and the install test
-        #[arg(long)]
-        quick: bool,
-        /// Run only the end-to-end tests, with these arguments for pytest
-        #[arg(last = true)]
-        pytest: Vec<String>,
-    },
+    /// Install what is missing, and run the lints and tests
+    Test(checks::Options),
     /// Measure what tracing costs
     Bench {
         /// Arguments for the benchmark; try `-- --help`
@@ -62,7 +55,7 @@ fn run(task: Task) -> Result<()> {
     let workspace = Workspace::locate()?;
     match task {
         Task::Demo => demo::run(&workspace),
-        Task::Test { quick, pytest } => checks::run(&workspace, quick, &pytest),
+        Task::Test(options) => checks::run(&workspace, &options),
         Task::Bench { mut arguments } => {
             setup::debian_packages(&workspace, &["bpftrace", "g++", "time"])?;
             xshell::cmd!(workspace.shell, "cargo build --locked --release --examples").run()?;

@@ -15,7 +15,7 @@ pub fn debian_packages(workspace: &Workspace, packages: &[&str]) -> Result<()> {
     let shell = &workspace.shell;
     if !succeeds(cmd!(shell, "apt-get --version")) {
         eprintln!(
-            "This is not Debian, so install these packages' equivalents yourself: {packages:?}"
+            "This system has no apt, so install these packages' equivalents yourself: {packages:?}"
         );
         return Ok(());
     }
@@ -50,11 +50,11 @@ pub fn conda_packages(workspace: &Workspace, folder: &Path, packages: &[&str]) -
             .args(["--channel", "conda-forge"])
             .args(packages)
             .run()
-            .context("this needs micromamba on the PATH. `cargo xtask test --quick` does not")
+            .context("this needs micromamba on the PATH. `cargo xtask test` without --all does not")
     })
 }
 
-/// Has `install` make `folder` anew, unless it has been completed with these `contents`.
+/// Runs `install` to fill `folder`, unless an earlier run has installed the same `contents` there.
 pub fn once(
     workspace: &Workspace,
     folder: &Path,
@@ -84,7 +84,8 @@ pub fn test_python(workspace: &Workspace) -> Result<PathBuf> {
     virtual_environment(workspace, "tests/requirements.txt")
 }
 
-fn virtual_environment(workspace: &Workspace, requirements: &str) -> Result<PathBuf> {
+/// The cache's virtual environment, once it has the packages in the file `requirements`.
+pub fn virtual_environment(workspace: &Workspace, requirements: &str) -> Result<PathBuf> {
     let shell = &workspace.shell;
     let folder = workspace.cache.join("venv");
     let python = folder.join("bin/python");

@@ -53,10 +53,16 @@ impl Workspace {
         let inherited = ["PATH", "HOME", "CARGO_HOME", "RUSTUP_HOME"]
             .into_iter()
             .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
+        // With version 2 cgroups, systemd must hand over a subtree for the tests to set limits in.
+        let is_delegated = ["/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers"].iter().all(|it| Path::new(it).exists());
+        let scope = ["systemd-run", "--scope", "--quiet", "--property=Delegate=yes"];
         self.privileged()?
             .args(inherited)
+            // Some tests need a disk, and /tmp may be in memory.
+            .arg("TMPDIR=/var/tmp")
             .arg(format!("SYSTRACE_BIN={}", binaries.display()))
             .arg(format!("SYSTRACE_CACHE={}", self.cache.display()))
+            .args(scope.iter().filter(|_| is_delegated))
             .arg(python)
             // Root would otherwise leave files in the checkout that its owner cannot delete.
             .arg("-B")
