@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::event::Header;
 
-/// So many records share a trap that it costs next to nothing.
+/// A batch this large spreads the cost of one trap over a hundred records.
 pub const BATCH_BYTES: usize = 8192;
 /// Longer names are cut.
 pub const MAX_NAME_BYTES: usize = 4096;
@@ -21,7 +21,7 @@ pub type Batch = [u64; BATCH_BYTES / 8];
 pub struct Activity {
     /// Names the bridge's thread.
     pub header: Header,
-    /// The work and launches that it has, and those that the vendor or the bridge had no room for.
+    /// The records of work and launches in the batch, plus those that the vendor or the bridge dropped.
     pub count: u64,
     /// All zero if it could not be read.
     pub batch: Batch,
@@ -53,7 +53,7 @@ impl Sort {
 pub struct Record {
     /// On `CLOCK_BOOTTIME`.
     pub start_ns: u64,
-    /// Likewise.
+    /// On `CLOCK_BOOTTIME`.
     pub end_ns: u64,
     /// What a launch and its work have in common, or 0.
     pub correlation: u64,
@@ -61,17 +61,17 @@ pub struct Record {
     pub bytes: u64,
     /// The vendor's number for the stream or queue.
     pub stream: u64,
-    /// A hash of its name, which is spelled out only now and then.
+    /// A hash of its name, whose text is sent only now and then.
     pub name: u64,
     /// The device, as the process numbers them. For a launch, the thread.
     pub place: u32,
     /// What it is of.
     pub sort: Sort,
-    /// Zero where the name is not spelled out.
+    /// Zero if the name's text is not sent.
     pub text_bytes: u16,
 }
 
-/// Each with what is spelled out of its name. The batch is the job's, so it may hold anything.
+/// The records of a batch, each with the text of its name if that was sent. The batch is the job's, so it may hold anything.
 pub fn records(batch: &Batch) -> impl Iterator<Item = (&Record, &[u8])> {
     let mut rest: &[u8] = bytemuck::cast_slice(batch);
     core::iter::from_fn(move || {

@@ -46,17 +46,17 @@ impl Kind {
     pub const SAMPLE: Self = Self(14);
     /// The count of a watched code object rose: a [`CountChange`].
     pub const CODE_TAKEN: Self = Self(15);
-    /// It fell: a [`CountChange`].
+    /// The count fell: a [`CountChange`].
     pub const CODE_DROPPED: Self = Self(16);
-    /// It jumped, so a write went unseen: a [`CountChange`] without a reference.
+    /// The count jumped, so a write went unseen: a [`CountChange`] without a reference.
     pub const CODE_JUMPED: Self = Self(17);
-    /// It fell to zero, and the watch is over: a [`CountChange`] without a reference.
+    /// The count fell to zero, and the watch is over: a [`CountChange`] without a reference.
     pub const CODE_FREED: Self = Self(18);
     /// The garbage collector started: a [`Collection`].
     pub const GC_BEGIN: Self = Self(19);
-    /// It stopped: a [`Collection`].
+    /// The garbage collector stopped: a [`Collection`].
     pub const GC_END: Self = Self(20);
-    /// A thread started another. It names the new one.
+    /// A thread started another. The header names the new one.
     pub const THREAD_START: Self = Self(21);
     /// A [`Stall`](crate::wait::Stall).
     pub const STALL: Self = Self(22);
@@ -64,7 +64,7 @@ impl Kind {
     pub const HOLDER: Self = Self(23);
     /// The thread blocks in a [`FileCall`](crate::wait::FileCall).
     pub const FILE_STALL: Self = Self(24);
-    /// It enters one.
+    /// The thread enters a [`FileCall`](crate::wait::FileCall).
     pub const FILE_CALL: Self = Self(25);
     /// A [`FileReturn`](crate::wait::FileReturn).
     pub const FILE_RETURN: Self = Self(26);
@@ -80,7 +80,7 @@ pub struct Header {
     pub time_ns: u64,
     /// The process, as numbered in the daemon's pid namespace.
     pub pid: u32,
-    /// The thread, likewise.
+    /// The thread, in the same numbering.
     pub tid: u32,
     /// What happened.
     pub kind: Kind,
@@ -147,7 +147,7 @@ pub struct Wakeup {
 pub struct Neighbour {
     /// Zero outside the daemon's pid namespace.
     pub pid: u32,
-    /// Likewise.
+    /// The thread, in the same numbering.
     pub tid: u32,
     /// Padded with NULs.
     pub name: [u8; 16],

@@ -23,7 +23,7 @@ pub struct TaskLayout {
     pub signal_oom: u32,
 }
 
-/// What the scheduler's programs need besides.
+/// What the scheduler's programs need besides [`TaskLayout`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SchedLayout {
@@ -75,11 +75,11 @@ pub struct FileLayout {
     pub mount_point: u32,
     /// `task_struct.ioac.syscr`, or zero in a kernel that does not count
     pub reads: u32,
-    /// `task_struct.ioac.syscw`, likewise
+    /// `task_struct.ioac.syscw`, or zero in a kernel that does not count
     pub writes: u32,
 }
 
-/// What reading stacks needs besides.
+/// What reading stacks needs besides [`TaskLayout`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct StackLayout {

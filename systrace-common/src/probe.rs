@@ -23,7 +23,7 @@ pub struct SiteKey {
 pub struct Site {
     /// The catalog's number for the probe.
     pub probe: u32,
-    /// And for the function's name.
+    /// The catalog's number for the function's name.
     pub symbol: u32,
     /// Where in its function the instruction is.
     pub edge: Edge,
@@ -64,7 +64,7 @@ pub struct Report(u8);
 impl Report {
     /// A [`Call`](crate::event::Call).
     pub const CALL: Self = Self(0);
-    /// That, and the thread's stack.
+    /// A call, and the thread's stack.
     pub const CALL_AND_STACK: Self = Self(1);
     /// A [`Collection`](crate::event::Collection).
     pub const COLLECTION: Self = Self(2);
@@ -87,7 +87,7 @@ pub struct Fetch {
     pub register: u8,
     /// How many of `offsets` apply.
     pub loads: u8,
-    /// So many of the highest bits are cleared.
+    /// How many of the highest bits to clear.
     pub unused_bits: u8,
     /// Each is added to the value so far, and the word at that address becomes the value.
     pub offsets: [i16; MAX_LOADS],

@@ -8,23 +8,23 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_PROCESSES: u32 = 4096;
 /// Each collector has a number below this, for its counters and its [`Switches`].
 pub const COUNTERS: usize = 26;
-/// The loss counter of the scheduler's events.
+/// The number of the `sched` collector.
 pub const SCHED_COUNTER: u16 = 0;
-/// That of samples.
+/// The number of the `stacks` collector.
 pub const STACKS_COUNTER: u16 = 1;
-/// That of Python calls.
+/// The number of the `python` collector.
 pub const PYTHON_COUNTER: u16 = 2;
-/// That of garbage collections.
+/// The number of the `gc` collector.
 pub const GC_COUNTER: u16 = 3;
-/// That of waits for the GIL.
+/// The number of the `gil` collector.
 pub const GIL_COUNTER: u16 = 4;
-/// That of waits for locks.
+/// The number of the `locks` collector.
 pub const LOCKS_COUNTER: u16 = 5;
-/// That of file calls that block.
+/// The number of the `io` collector.
 pub const IO_COUNTER: u16 = 6;
-/// That of faults, reclaim and compaction.
+/// The number of the `paging` collector.
 pub const PAGING_COUNTER: u16 = 7;
-/// That of all file calls.
+/// The number of the `io-calls` collector.
 pub const IO_CALLS_COUNTER: u16 = 8;
 /// Stands for no counter. Only an event that begins a record is counted, so that recorded plus
 /// lost equals produced.
@@ -43,11 +43,11 @@ pub struct Followed {
     pub exited: u32,
     /// Events of any kind that did not fit in the ring.
     pub drops: u64,
-    /// Records that were never begun because of that, by collector. These wrap, as do the next.
+    /// Records that were never begun because of that, by collector. This and the next two wrap.
     pub lost: [u32; COUNTERS],
     /// How often each collector's programs have run for it.
     pub hits: [u32; COUNTERS],
-    /// The time that they took.
+    /// The time that each collector's programs have taken.
     pub spent_ns: [u32; COUNTERS],
 }
 
@@ -55,8 +55,8 @@ pub struct Followed {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Switches {
-    /// It begins no record.
+    /// The collectors that begin no record.
     pub off: u32,
-    /// It takes no stack.
+    /// The collectors that take no stack.
     pub stackless: u32,
 }

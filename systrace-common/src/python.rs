@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 pub const MAX_THREADS: usize = 512;
 /// Frames that are read of one stack.
 pub const MAX_FRAMES: usize = 1024;
-/// Holds what is read of a frame.
+/// The words that are read of a frame.
 pub const HEAD_WORDS: usize = 16;
 /// `pthread_self` is the thread pointer on x86-64, and this close below it on aarch64.
 pub const MAX_PTHREAD_BYTES: u64 = 4096;
@@ -101,13 +101,13 @@ pub struct Interpreter {
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Gil {
-    /// Of its mutexes and condition variables.
+    /// The start of its mutexes and condition variables.
     pub start: u64,
-    /// Just past those.
+    /// The end of its mutexes and condition variables.
     pub end: u64,
-    /// Of `last_holder`, a thread state.
+    /// The address of `last_holder`, a thread state.
     pub holder: u64,
-    /// Of `switch_number`.
+    /// The address of `switch_number`.
     pub switches: u64,
 }
 
@@ -158,8 +158,8 @@ impl FrameLayout {
         thread_pointer.wrapping_sub(memory.field(thread, self.thread_id)) < MAX_PTHREAD_BYTES
     }
 
-    /// Likewise, and it has a frame. A state that is made for a new thread bears its maker's id
-    /// at first.
+    /// Whether `thread` is that thread's state and has a frame. A new thread's state has the id
+    /// of the thread that made it until it starts.
     #[inline(always)]
     pub fn is_running_on(&self, memory: &impl Memory, thread: u64, thread_pointer: u64) -> bool {
         self.is_of(memory, thread, thread_pointer) && self.innermost(memory, thread) != 0

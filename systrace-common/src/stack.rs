@@ -44,7 +44,7 @@ pub struct UserState {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Diversion {
-    /// As it was at the function's entry.
+    /// The stack pointer at the function's entry.
     pub stack_pointer: u64,
     /// Where it was meant to return.
     pub return_address: u64,
@@ -128,7 +128,7 @@ pub struct TaskList {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Inspection {
-    /// Read after `user`, so it vouches for that.
+    /// Read after `user`, so an unchanged count of switches shows that `user` is valid.
     pub state: TaskState,
     /// Meaningful only while the thread is off its CPU.
     pub user: UserState,

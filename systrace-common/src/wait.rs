@@ -36,7 +36,7 @@ impl Subject {
     pub const DESCRIPTOR: Self = Self(2);
     /// Its first argument is a path.
     pub const PATH: Self = Self(3);
-    /// Its second is.
+    /// Its second argument is a path.
     pub const PATH_AT: Self = Self(4);
     /// Files that its arguments do not name.
     pub const FILES: Self = Self(5);
@@ -48,7 +48,7 @@ impl Subject {
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Syscall {
-    /// The first three.
+    /// The first three arguments.
     pub arguments: [u64; 3],
     /// Negative if the thread is in none.
     pub number: i64,
@@ -76,7 +76,7 @@ impl Cause {
     pub const RECLAIM: Self = Self(6);
     /// It starts to compact memory.
     pub const COMPACTION: Self = Self(7);
-    /// It is done with either.
+    /// It has finished reclaiming or compacting.
     pub const HOUSEKEEPING_END: Self = Self(8);
 }
 
@@ -86,19 +86,19 @@ impl Cause {
 pub struct Stall {
     /// Names the thread.
     pub header: Header,
-    /// Where.
+    /// The address of the lock or the page.
     pub address: u64,
-    /// By what.
+    /// What holds it up.
     pub cause: Cause,
     /// The thread that a lock names as its owner, in the process's own numbering, or zero.
     pub owner: u32,
 }
 
-/// The thread that another waits for. The event's stack is this one's.
+/// The thread that another waits for. The event's stack is the holder's.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Holder {
-    /// Names the one that waits.
+    /// Names the thread that waits.
     pub header: Header,
     /// The holder's process.
     pub pid: u32,
@@ -112,7 +112,7 @@ pub struct Holder {
 pub struct FileCall {
     /// Names the thread.
     pub header: Header,
-    /// Which.
+    /// The call and its arguments.
     pub syscall: Syscall,
     /// The reads and writes that the thread has finished, which tell this one from the next. Zero
     /// if the kernel does not count them.

@@ -19,13 +19,13 @@ pub struct Watch {
     pub subject: Subject,
     /// Its low half, as of the last write.
     pub value: u32,
-    /// When a write last took native frames along.
+    /// When a write to it was last sent with a native stack.
     pub native_stack_ns: u64,
     /// For a code object from 3.11: the address of its first instruction.
     pub bytecode: u64,
-    /// Likewise, the size of its bytecode.
+    /// For such a code object: the size of its bytecode.
     pub bytecode_bytes: u32,
-    /// Likewise, the size of one of its frames.
+    /// For such a code object: the size of one of its frames.
     pub frame_bytes: u32,
 }
 
@@ -59,7 +59,7 @@ pub struct GenerationStats {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Reference {
-    /// The frame that the thread is running. That of a call is not linked yet, or no longer.
+    /// The frame that the thread is running. The callee's is not linked in at either end.
     pub current: RawFrame,
     /// The same at both ends of a call: from 3.11 its frame's address, and before, its caller's.
     pub slot: u64,

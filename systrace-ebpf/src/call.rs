@@ -26,7 +26,7 @@ use crate::{
 
 /// In place of a stack pointer in a key of [`IN_FLIGHT`].
 const OUTERMOST_LAYER: u64 = 0;
-/// No runtime's layers lie further apart. This keeps what a dead thread left from another.
+/// No runtime's layers lie further apart on the stack, so a more distant entry is a dead thread's.
 const MAX_LAYER_DISTANCE: u64 = 1 << 20;
 
 /// The loader sets the size.

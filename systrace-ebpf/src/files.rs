@@ -1,4 +1,4 @@
-//! System calls on files. A path is read at once, since a descriptor is soon another file's.
+//! System calls on files. A path is read at once, since the descriptor may soon be reused.
 
 use aya_ebpf::{
     macros::{map, raw_tracepoint},
@@ -24,7 +24,7 @@ const S_IFSOCK: u32 = 0o140_000;
 const S_IFDIR: u32 = 0o040_000;
 const S_IFCHR: u32 = 0o020_000;
 
-/// By number. The loader fills it.
+/// What each system call is about, by its number. The loader fills it.
 #[map]
 static SYSCALLS: Array<Subject> = Array::with_max_entries(MAX_SYSCALLS, 0);
 
@@ -117,7 +117,7 @@ verified_once! {
     }
 }
 
-/// `bpf_d_path` is not to be had in a tracepoint.
+/// `bpf_d_path` is not available in a tracepoint.
 #[inline(always)]
 fn write_path(call: &mut FileCall, file: u64) {
     let layout = FILE_LAYOUT.load();

@@ -1,7 +1,7 @@
 //! Programs that the daemon runs itself, to look at threads that are not running.
 //!
 //! They follow the kernel's lists without a lock. A task that has gone gives garbage or nothing,
-//! which the daemon tells by its number.
+//! which the daemon detects by its tid.
 
 use aya_ebpf::{
     macros::{map, raw_tracepoint},

@@ -23,7 +23,8 @@ use crate::{
     task::{Task, Thread},
 };
 
-/// A flag in the lowest bit of a frame's address.
+/// Marks a stack that may have functions which the daemon has not seen. It is a flag in the
+/// lowest bit of a frame's address.
 const NOVEL: u64 = 1;
 
 /// A fingerprint takes five reads, and all else of a frame one. So code that has stayed in its
@@ -55,7 +56,7 @@ pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(M
 #[map]
 static FAMILIAR: LruHashMap<u64, u8> = LruHashMap::with_max_entries(65536, 0);
 
-/// By task. This spares the search, which an idle thread's state can also break off: NUMA
+/// Each task's Python thread state. This spares the search, which an idle thread's state can also break off: NUMA
 /// balancing unmaps pages until they are used.
 #[map]
 static THREAD_STATES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(65536, 0);
@@ -144,7 +145,7 @@ pub fn send(header: &Header, depth: Depth, counter: u16) -> Stack {
     if is_novel { Stack::Novel } else { Stack::Familiar }
 }
 
-/// Likewise, the Python frames of the thread with that `state` in the same process.
+/// Sends the Python frames of another thread of the same process, which has that `state`.
 #[inline(always)]
 pub fn send_lines_of(header: &Header, state: u64, counter: u16) -> Stack {
     let Header { time_ns, pid, tid, drops, .. } = *header;
@@ -185,7 +186,7 @@ verified_once! {
         novelty
     }
 
-    /// Likewise.
+    /// Sends Python frames only. Returns 1 if they are novel.
     fn send_lines(time_ns: u64, pid: u32, tid: u32, drops: u32, state: u64) -> u64 {
         send_python(time_ns, pid, tid, drops, innermost_frame(pid, state))
     }
@@ -237,7 +238,7 @@ verified_once! {
         next & !NOVEL | u64::from(is_novel)
     }
 
-    /// That of `code`, which a frame is running at `instruction`.
+    /// The fingerprint of `code`, which a frame is running at `instruction`.
     fn fingerprint(time_ns: u64, pid: u32, code: u64, instruction: u64) -> u64 {
         let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let hash = mix(mix(code ^ u64::from(pid) << 40) ^ instruction);

@@ -47,7 +47,7 @@ impl Task {
         kernel_word::<u32>(self.0, SCHED_LAYOUT.load().state) == TASK_RUNNING
     }
 
-    /// As opposed to one that is stopped or traced.
+    /// Whether it sleeps uninterruptibly, which a stopped or traced task does not.
     #[inline(always)]
     pub fn is_in_deep_sleep(self) -> bool {
         kernel_word::<u32>(self.0, SCHED_LAYOUT.load().state) & TASK_UNINTERRUPTIBLE != 0

@@ -91,7 +91,7 @@ fn send_gil_holder(thread: Thread) {
     };
     let state = UserMemory.word(gil.holder);
     let tid = thread_with_id(UserMemory.field(state, layout.thread_id)) as u32;
-    // One that was made to let go waits for the next to take over, and is still the last holder.
+    // A thread that was made to drop the GIL waits for another to take it, and is still its holder.
     if tid != 0 && tid != thread.tid {
         let holder = Holder { header: thread.header(Kind::HOLDER), pid: thread.pid, tid };
         let stack = stack::send_lines_of(&holder.header, state, GIL_COUNTER);
@@ -120,7 +120,7 @@ verified_once! {
     }
 }
 
-/// Attached to `sched_waking`, which runs in the waker. The one that lets go of a lock held it.
+/// Attached to `sched_waking`, which runs in the waker. The thread that wakes a lock's waiter held that lock.
 #[raw_tracepoint]
 fn name_waker(ctx: RawTracePointContext) {
     let Some(waker) = Thread::current() else { return };
