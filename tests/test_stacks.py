@@ -1,6 +1,7 @@
 """Native unwinding, sampling, and targets that make both hard."""
 
 import json
+import os
 import random
 import shutil
 import signal
@@ -28,6 +29,34 @@ THROUGH_C = ["inlined", "middle", "call_back"]
 
 def is_in_c(stack):
     return any(frame.get("module", "").endswith("libchain.so") for frame in stack)
+
+
+def assert_has_files_and_lines(stack):
+    frames = [frame for frame in stack if frame.get("function") in THROUGH_C]
+    assert [CHAIN[frame["line"] - 1].strip() for frame in frames] == [
+        "callback();  // the call back",
+        "inlined(callback);",
+        "middle(callback);",
+    ]
+    assert {frame["file"] for frame in frames} == {str(WORKLOADS / "chain.c")}
+
+
+def split_debug_file(chain, library, debug):
+    output_of("objcopy", "--only-keep-debug", "--compress-debug-sections=zlib", chain, debug)
+    output_of("objcopy", "--strip-all", f"--add-gnu-debuglink={debug}", chain, library)
+
+
+def symbol_server(daemon):
+    """Its folder in /proc."""
+    lists = Path(f"/proc/{daemon.process.pid}/task").glob("*/children")
+    children = [Path("/proc", pid) for each in lists for pid in each.read_text().split()]
+    (server,) = [it for it in children if b"--symbol-server" in (it / "cmdline").read_bytes()]
+    return server
+
+
+def status_of(process):
+    lines = (line.partition(":") for line in (process / "status").read_text().splitlines())
+    return {name: value.split() for name, _, value in lines}
 
 
 def file_offsets(pid, addresses):
@@ -60,14 +89,57 @@ def test_inlined_functions_and_lines_come_from_debug_information(rig, scripted):
     job = scripted()
     daemon = rig.trace(job)
     job.evaluate("nested()")
+    assert_has_files_and_lines(daemon.blocked_sample(0, is_in_c)["stack"])
+
+
+@pytest.mark.parametrize("without", ["", "-setuid,-setgid,-setpcap,-kill"])
+def test_the_symbol_server_has_no_privilege_and_inherits_nothing(rig, scripted, without):
+    job = scripted()
+    limited = ["setpriv", "--groups=4", *([f"--bounding-set={without}"] if without else [])]
+    with (rig.folder / "inherited").open("w") as inherited:
+        daemon = rig.trace(job, before=limited, env={"TOKEN": "x"}, pass_fds=[inherited.fileno()])
+    job.evaluate("nested()")
+    assert_has_files_and_lines(daemon.blocked_sample(0, is_in_c)["stack"])
+
+    server = symbol_server(daemon)
+    status = status_of(server)
+    assert {status[f"Cap{it}"][0] for it in ("Inh", "Prm", "Eff", "Amb")} == {16 * "0"}
+    assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
+    assert (server / "environ").read_bytes() == b"" and (server / "cwd").readlink() == Path("/")
+    held = [str(link.readlink()) for link in (server / "fd").iterdir()]
+    assert not [it for it in held if it.startswith(str(rig.folder)) or "bpf" in it]
+    assert ("Give the daemon CAP_SETUID" in daemon.messages()) == bool(without)
+    if not without:
+        assert status["Uid"] == status["Gid"] == 4 * ["65534"] and not status["Groups"]
+        assert status["CapBnd"] == [16 * "0"]
+
+
+@pytest.mark.parametrize("owner", [0, 1234])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_files_that_only_their_owner_can_read_have_lines(rig, scripted, chain, owner, is_split):
+    folder = rig.folder / "private"
+    folder.mkdir(0o700)
+    library = Path(shutil.copy(chain, folder))
+    if is_split:
+        split_debug_file(chain, library, folder / "libchain.debug")
+    for file in folder.iterdir():
+        os.chown(file, owner, owner)
+        file.chmod(0o600)
+    job = scripted(library=library)
+    daemon = rig.trace(job)
+    job.evaluate("nested()")
+    assert_has_files_and_lines(daemon.blocked_sample(0, is_in_c)["stack"])
+
+
+def test_a_symbol_server_that_dies_is_replaced_with_a_warning(rig, scripted):
+    job = scripted()
+    daemon = rig.trace(job)
+    daemon.blocked_sample(0)
+    os.kill(int(symbol_server(daemon).name), signal.SIGKILL)
+    job.evaluate("nested()")
     stack = daemon.blocked_sample(0, is_in_c)["stack"]
-    frames = [frame for frame in stack if frame["function"] in THROUGH_C]
-    assert [CHAIN[frame["line"] - 1].strip() for frame in frames] == [
-        "callback();  // the call back",
-        "inlined(callback);",
-        "middle(callback);",
-    ]
-    assert {frame["file"] for frame in frames} == {str(WORKLOADS / "chain.c")}
+    assert is_in_order(["middle", "call_back"], functions(stack))
+    assert "lack file and line, as the symbol server failed" in daemon.messages()
 
 
 def test_generated_code_leaves_a_gap_that_is_marked(rig, scripted):
@@ -130,23 +202,35 @@ def test_threads_that_were_blocked_at_the_attach_are_shown_and_alike_ranks_group
     assert "call_back" in output_of(SYSTRACE, "stacks", daemon.output, "--full", "--ranks=2")
 
 
-@pytest.mark.parametrize("is_watching", [True, False])
-def test_a_stack_first_seen_just_before_a_kill_has_true_names_or_none(rig, scripted, is_watching):
+def names_at_the_collection(daemon):
+    (collection,) = select(events(daemon.output), role="gc")
+    assert is_in_order(["gc_collect", "Py_RunMain", "_start"], functions(collection["stack"]))
+    return [name for _, name, _ in python_frames(collection["stack"])]
+
+
+def test_a_stack_that_was_read_before_a_kill_keeps_its_names(rig, scripted):
     job = scripted()
     daemon = rig.trace(job)
-    if not is_watching:
-        daemon.process.send_signal(signal.SIGSTOP)
-    job.tell("die_in_new_code()")
-    assert job.wait() == -signal.SIGKILL
-    daemon.process.send_signal(signal.SIGCONT)
+    job.tell("setattr(os, 'kill', lambda *_: os.read(0, 1)), die_in_new_code()")
+    wait_for(
+        lambda: [it for it in select(events(daemon.output), role="gc") if it.get("stack")],
+        "the collection's stack",
+    )
+    job.kill()
     daemon.wait()
+    inner = ["die_in_new_code.<locals>.never_seen_before", "die_in_new_code"]
+    assert names_at_the_collection(daemon) == [*inner, "<module>", "<module>"]
 
-    (collection,) = select(events(daemon.output), role="gc")
-    names = [name for _, name, _ in python_frames(collection["stack"])]
-    truth = ["die_in_new_code.<locals>.never_seen_before", "die_in_new_code", *2 * ["<module>"]]
-    assert all(name in (true, None) for name, true in zip(names, truth, strict=True))
-    assert is_watching or names[0] is None
-    assert is_in_order(["gc_collect", "Py_RunMain", "_start"], functions(collection["stack"]))
+
+def test_a_stack_that_is_read_after_a_kill_names_only_code_that_was_known(rig, scripted):
+    job = scripted()
+    daemon = rig.trace(job)
+    daemon.blocked_sample(0, python_frames)
+    with daemon.frozen():
+        job.tell("die_in_new_code()")
+        assert job.wait() == -signal.SIGKILL
+    daemon.wait()
+    assert names_at_the_collection(daemon) == [None, None, None, "<module>"]
 
 
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
@@ -158,15 +242,18 @@ def test_a_library_keeps_its_names_when_its_file_goes(rig, scripted, chain, fate
         shutil.copy("/bin/true", library)
     daemon = rig.trace(job)
     job.evaluate("nested()")
-    assert is_in_order(THROUGH_C, functions(daemon.blocked_sample(0, is_in_c)["stack"]))
+    assert_has_files_and_lines(daemon.blocked_sample(0, is_in_c)["stack"])
 
 
-def test_a_job_in_a_container(rig, chain):
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_job_in_a_container(rig, chain, is_split):
     """Its files are on overlayfs, at paths where the host has none, and it is its own pid 1."""
     for name in ("lower", "upper", "work"):
         (rig.folder / name).mkdir()
     for file in (chain, WORKLOADS / "scripted.py", "/usr/bin/python3"):
         shutil.copy(file, rig.folder / "lower")
+    if is_split:
+        split_debug_file(chain, rig.folder / "lower/libchain.so", rig.folder / "lower/chain.debug")
     script = """
         mount -t overlay overlay -o lowerdir=lower,upperdir=upper,workdir=work /mnt
         PYTHONHOME=/usr exec /mnt/python3 /mnt/scripted.py /mnt/libchain.so
@@ -184,7 +271,7 @@ def test_a_job_in_a_container(rig, chain):
     (collection,) = select(recorded, role="gc")
     for stack in (sample["stack"], collection["stack"]):
         assert python_frames(stack) == traceback and traceback[0][0] == "/mnt/scripted.py"
-        assert is_in_order(THROUGH_C, functions(stack))
+        assert_has_files_and_lines(stack)
     assert len(select(recorded, role="python", estimated=False)) == 10
 
 
@@ -226,24 +313,33 @@ def test_a_malformed_library_costs_only_its_own_frames(rig, scripted, chain, see
     job = scripted(library=library)
     daemon = rig.trace(job)
     traceback = job.evaluate("nested()")
-    assert python_frames(daemon.blocked_sample(time.time_ns(), is_in_c)["stack"]) == traceback
+    stack = daemon.blocked_sample(time.time_ns(), is_in_c)["stack"]
+    assert python_frames(stack) == traceback
+    assert is_in_order(["ffi_call", "Py_RunMain", "_start"], functions(stack))
     daemon.stop()
 
 
-@pytest.mark.slow
-def test_a_library_that_hangs_the_symboliser_is_named(rig, scripted, chain, public_folder):
-    library, debug = public_folder / "libchain.so", public_folder / "libchain.debug"
-    debug.touch()
+@pytest.mark.parametrize("cause", ["not a regular file", "is private", "of another build"])
+def test_a_debug_file_that_cannot_be_used_costs_only_lines(rig, scripted, chain, cause):
+    library, debug = rig.folder / "libchain.so", rig.folder / "libchain.debug"
+    shutil.copy(chain, debug)
     output_of("objcopy", "--strip-debug", f"--add-gnu-debuglink={debug}", chain, library)
-    debug.unlink()
-    output_of("mkfifo", debug)
+    if cause == "not a regular file":
+        debug.unlink()
+        os.mkfifo(debug)
+    elif cause == "is private":
+        os.chown(debug, 1234, 1234)
+        debug.chmod(0o600)
+    else:
+        shutil.copy("/bin/true", debug)
     job = scripted(library=library)
     daemon = rig.trace(job)
     job.evaluate("nested()")
     stack = daemon.blocked_sample(0, is_in_c)["stack"]
-    assert is_in_order(["middle", "call_back"], functions(stack))
     daemon.stop()
-    assert report(daemon.output)["lost_events"] == 0
+    in_c = [frame for frame in stack if is_in_c([frame])]
+    assert functions(in_c)[-2:] == ["middle", "call_back"] and not any(f.get("line") for f in in_c)
+    assert cause in daemon.messages() and report(daemon.output)["lost_events"] == 0
 
 
 def test_odd_names_stay_text(rig, scripted):
@@ -259,19 +355,19 @@ def test_odd_names_stay_text(rig, scripted):
     assert "<b>" not in text
 
 
-def test_the_symboliser_goes_with_a_daemon_that_is_killed(rig, scripted):
+@pytest.mark.parametrize("before", [[], ["setpriv", "--bounding-set=-kill"]])
+def test_the_symbol_server_goes_with_a_daemon_that_is_killed(rig, scripted, before):
     job = scripted(sys.executable)
-    daemon = rig.trace(job)
+    daemon = rig.trace(job, before=before)
     daemon.blocked_sample(0)
-    lists = Path(f"/proc/{daemon.process.pid}/task").glob("*/children")
-    (child,) = [pid for children in lists for pid in children.read_text().split()]
+    server = symbol_server(daemon)
     daemon.stop(signal.SIGKILL)
 
     def is_gone():
         try:
-            return "zombie" in Path(f"/proc/{child}/status").read_text()
+            return status_of(server)["State"][0] == "Z"
         except OSError:
             return True
 
-    wait_for(is_gone, "the symboliser to exit")
+    wait_for(is_gone, "the symbol server to exit")
     assert len(job.evaluate("collections()")) > 4

@@ -129,9 +129,9 @@ def test_a_library_that_fails_costs_only_a_gap(rig, runtimes, puppet, trouble):
 
 
 @pytest.mark.slow
-def test_nvidias_own_stub_has_every_function_and_its_refusal_is_told(rig, puppet):
+def test_nvidias_own_stub_has_every_function_and_its_refusal_is_reported(rig, puppet):
     stub = stand_ins.CONDA / "lib/stubs/libnvidia-ml.so"
-    source = (TESTS.parent / "systrace-daemon/src/telemetry/nvml.rs").read_text()
+    source = (TESTS.parent / "systrace-daemon/src/collectors/telemetry/nvml.rs").read_text()
     words = source.replace("(", " ").split()
     wanted = {word for word in words if word.startswith("nvml") and word.isidentifier()}
     assert len(wanted) > 10 and wanted <= set(output_of("nm", "--dynamic", stub).split())

@@ -6,6 +6,7 @@
 mod blocked;
 mod cache;
 mod capture;
+mod dwarf;
 mod kernels;
 mod lookups;
 mod merge;
@@ -13,6 +14,8 @@ mod names;
 mod native;
 mod pending;
 mod resolve;
+mod sandbox;
+mod symbol_protocol;
 pub mod symbol_server;
 mod symbols;
 mod unwind;

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use systrace_recording::Frame;
 
 use super::{
-    symbols::Symbols,
+    symbols::{MappedLibrary, Symbols},
     unwind::{Code, NativeFrame},
 };
 use crate::{
@@ -88,9 +88,10 @@ impl Process<'_> {
             return [place()].into();
         };
         let Files { functions, symbols, .. } = &mut *self.files;
+        let mapped = MappedLibrary { library: &library, pid: self.target.pid, path: &mapping.path };
         let look_up = || {
             // One byte back is inside the call, which may be its line's last instruction.
-            let found = symbols.look_up(&library, offset.saturating_sub(frame.is_return.into()));
+            let found = symbols.look_up(mapped, offset.saturating_sub(frame.is_return.into()));
             if found.is_empty() {
                 return [place()].into();
             }
@@ -113,7 +114,8 @@ impl Process<'_> {
         let library = self.target.library(mapping, &self.files.libraries).ok()?;
         let in_file = address.wrapping_sub(mapping.bias(&library)?);
         let offset = Elf::open(&library.file).ok()?.rest_of_segment(in_file)?.start;
-        self.files.symbols.look_up(&library, offset).pop()?.function
+        let mapped = MappedLibrary { library: &library, pid: self.target.pid, path: &mapping.path };
+        self.files.symbols.look_up(mapped, offset).pop()?.function
     }
 
     pub fn locate(&self, address: u64) -> Option<(&Mapping, Arc<Library>)> {

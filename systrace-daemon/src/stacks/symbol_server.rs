@@ -1,145 +1,136 @@
 //! The child process that gives addresses their names.
 //!
-//! To read debug information, blazesym maps a file, trusts its sizes, and opens whatever its debug
-//! links name. A job's files can be anything, so here they can crash or hang only a process that is
-//! easily replaced.
+//! A job's files can be anything, so they are parsed in a process that has no privilege and is
+//! easily replaced. It cannot open a file, and gets descriptors from the daemon.
 
 use std::{
     cell::OnceCell,
     collections::HashMap,
     fs::File,
-    io::{self, Write as _},
+    io::{self, Stdin},
     ops::Range,
-    os::unix::fs::MetadataExt as _,
-    path::{Path, PathBuf},
-    sync::Arc,
+    path::PathBuf,
 };
 
-use anyhow::Result;
-use blazesym::symbolize::{
-    CodeInfo, Input, Symbolized, Symbolizer,
-    source::{self, Source},
-};
-use nix::{
-    sys::{
-        prctl::set_pdeathsig,
-        resource::{Resource, setrlimit},
-        signal::Signal,
+use anyhow::{Context as _, Result};
+use nix::unistd::alarm;
+
+use super::{
+    dwarf::DebugInfo,
+    names::demangle,
+    sandbox,
+    symbol_protocol::{
+        Channel, FoundSymbols, REQUEST_TIMEOUT, ServerMessage, Symbol, SymbolRequest,
     },
-    unistd::{Gid, Uid, setfsgid, setfsuid, setgroups},
 };
-use serde::{Deserialize, Serialize};
-
-use super::names::{demangle, shorten};
-use crate::binary::{Elf, SymbolIndex, path_of};
+use crate::binary::{Elf, SymbolIndex};
 
 /// The hidden option that starts it.
 pub const OPTION: &str = "symbol-server";
-const MAX_HEAP_BYTES: u64 = 1 << 30;
-const MAX_INLINED: usize = 64;
-const NOBODY: u32 = 65534;
 
-/// One line of input.
-#[derive(Deserialize, Serialize)]
-pub struct Question {
-    /// Leads to the same file for as long as this process lives.
-    pub path: PathBuf,
-    pub offset: u64,
-    pub with_debug_information: bool,
+/// The socket to the daemon.
+struct Daemon(Channel<Stdin>);
+
+struct Library {
+    /// The library's own, and then that of its separate debug file.
+    tables: Vec<SymbolTable>,
+    debug_info: Option<DebugInfo>,
+    has_warned: bool,
 }
 
-/// One line of output.
-#[derive(Default, Deserialize, Serialize)]
-pub struct Answer {
-    /// Innermost first.
-    pub symbols: Vec<Symbol>,
-    /// The offsets that are known to have the same answer.
-    pub offsets: Range<u64>,
-}
-
-#[derive(Clone, Deserialize, Serialize)]
-pub struct Symbol {
-    pub function: Option<Arc<str>>,
-    pub file: Option<Arc<str>>,
-    pub line: Option<u32>,
-}
-
-pub fn serve() -> Result<()> {
-    set_pdeathsig(Signal::SIGKILL)?;
-    setrlimit(Resource::RLIMIT_DATA, MAX_HEAP_BYTES, MAX_HEAP_BYTES)?;
-    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    // A user namespace may forbid this.
-    let _ = setgroups(&[]);
-    let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
-    let mut files = HashMap::new();
-    for line in io::stdin().lines() {
-        let question: Question = serde_json::from_str(&line?)?;
-        let file = files.entry(question.path.clone()).or_insert_with_key(|path| Known::open(path));
-        let answer = file.as_ref().and_then(|file| file.answer(&symbolizer, &question));
-        writeln!(io::stdout(), "{}", serde_json::to_string(&answer.unwrap_or_default())?)?;
-    }
-    Ok(())
-}
-
-struct Known {
+struct SymbolTable {
     file: File,
-    has_debug_information: bool,
     index: OnceCell<Option<SymbolIndex>>,
 }
 
-impl Known {
-    fn open(path: &Path) -> Option<Self> {
-        let file = File::open(path).ok()?;
-        let has_debug_information = Elf::open(&file).ok()?.has_debug_information();
-        Some(Self { file, has_debug_information, index: OnceCell::new() })
+/// Serves requests until the daemon closes the socket.
+pub fn serve() -> Result<()> {
+    let mut daemon = Daemon(Channel::new(io::stdin()));
+    if let Some(warning) =
+        sandbox::enter().inspect_err(|error| daemon.warn(format!("{error:#}")))?
+    {
+        daemon.warn(warning);
+    }
+    let mut libraries = HashMap::new();
+    loop {
+        let (request, file): (SymbolRequest, _) = daemon.0.receive()?;
+        // Without CAP_KILL the daemon cannot end another user's process, so a hang must end itself.
+        alarm::set(REQUEST_TIMEOUT.as_secs() as u32);
+        let file = file.context("a request came without its file")?;
+        let library = libraries
+            .entry(request.library.clone())
+            .or_insert_with(|| Library::open(file, &request, &mut daemon));
+        let found = library.find(&request, &daemon).unwrap_or_default();
+        alarm::cancel();
+        daemon.0.send(&ServerMessage::Found(found), None)?;
+    }
+}
+
+impl Daemon {
+    fn warn(&self, warning: String) {
+        let _ = self.0.send(&ServerMessage::Warning(warning), None);
     }
 
-    fn answer(&self, symbolizer: &Symbolizer, question: &Question) -> Option<Answer> {
-        let Self { file, has_debug_information, index } = self;
-        if *has_debug_information
-            && question.with_debug_information
-            && let Some(symbols) = as_its_owner(file, || lines(symbolizer, file, question.offset))
-        {
-            return Some(Answer { symbols, offsets: 0..0 });
+    fn warn_of_debug_info(&self, request: &SymbolRequest, error: &anyhow::Error) {
+        let path = request.path.display();
+        self.warn(format!(
+            "frames in {path} lack file and line, as its DWARF is unusable: {error}"
+        ));
+    }
+
+    fn open_debug_file(&mut self, path: PathBuf) -> Option<File> {
+        self.0.send(&ServerMessage::OpenDebugFile(path), None).ok()?;
+        self.0.receive::<()>().ok()?.1
+    }
+}
+
+impl Library {
+    fn open(file: File, request: &SymbolRequest, daemon: &mut Daemon) -> Self {
+        let mut debug_info = None;
+        if request.with_debug_info && Elf::open(&file).is_ok_and(|it| it.has_debug_information()) {
+            match DebugInfo::load(&file, &request.path, |path| daemon.open_debug_file(path)) {
+                Ok(loaded) => debug_info = loaded,
+                Err(error) => daemon.warn_of_debug_info(request, &error),
+            }
         }
-        // blazesym would map the table and its names, which in libtorch_cpu take 90 MB.
-        let elf = Elf::open(file).ok()?;
-        let address = elf.address_of(question.offset)?;
-        let index = index.get_or_init(|| SymbolIndex::new(&elf).ok()).as_ref()?;
-        let (name, Range { start, end }) = index.at(file, address)?;
-        let function = (!name.is_empty()).then(|| demangle(&name));
-        Some(Answer {
-            symbols: vec![Symbol { function, file: None, line: None }],
-            offsets: question.offset.saturating_sub(address - start)
-                ..question.offset.saturating_add(end - address),
-        })
+        let separate = debug_info.as_mut().and_then(|info| info.separate_file.take());
+        let files = [file].into_iter().chain(separate);
+        let tables = files.map(|file| SymbolTable { file, index: OnceCell::new() }).collect();
+        Self { tables, debug_info, has_warned: false }
+    }
+
+    fn find(&mut self, request: &SymbolRequest, daemon: &Daemon) -> Option<FoundSymbols> {
+        let address = Elf::open(&self.tables[0].file).ok()?.address_of(request.offset)?;
+        let in_tables = || self.tables.iter().find_map(|table| table.symbol_at(address));
+        let Some(debug_info) = &self.debug_info else {
+            let (symbol, Range { start, end }) = in_tables()?;
+            let offsets = request.offset.saturating_sub(address - start)
+                ..request.offset.saturating_add(end - address);
+            return Some(FoundSymbols { symbols: vec![symbol], offsets });
+        };
+        let mut symbols = debug_info.symbols(address).unwrap_or_else(|error| {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                daemon.warn_of_debug_info(request, &error);
+            }
+            Vec::new()
+        });
+        // DWARF describes no variables here, and gives assembly lines but no functions.
+        if symbols.last().is_none_or(|outermost| outermost.function.is_none())
+            && let Some((Symbol { function, .. }, _)) = in_tables()
+        {
+            let outermost = symbols.pop().unwrap_or_default();
+            symbols.push(Symbol { function, ..outermost });
+        }
+        Some(FoundSymbols { symbols, offsets: 0..0 })
     }
 }
 
-fn lines(symbolizer: &Symbolizer, file: &File, offset: u64) -> Option<Vec<Symbol>> {
-    let source = Source::Elf(source::Elf::new(path_of(file)));
-    let found = symbolizer.symbolize_single(&source, Input::FileOffset(offset)).ok()?;
-    let Symbolized::Sym(symbol) = found else { return Some(Vec::new()) };
-    let describe = |name: &str, code: Option<&CodeInfo<'_>>| Symbol {
-        function: (!name.is_empty()).then(|| shorten(name)),
-        file: code.map(|code| shorten(&code.to_path().to_string_lossy())),
-        line: code.and_then(|code| code.line),
-    };
-    let inlined = symbol.inlined.iter().take(MAX_INLINED).rev();
-    let inlined = inlined.map(|inlined| describe(&inlined.name, inlined.code_info.as_ref()));
-    Some(inlined.chain([describe(&symbol.name, symbol.code_info.as_deref())]).collect())
-}
-
-/// A debug link must not get root to open what it names, which could be a device.
-fn as_its_owner<T>(file: &File, work: impl FnOnce() -> Option<T>) -> Option<T> {
-    let owner = file.metadata().ok()?.uid();
-    let user = Uid::from_raw(if owner == 0 { NOBODY } else { owner });
-    let before = (setfsgid(Gid::from_raw(NOBODY)), setfsuid(user));
-    // These calls report no failure, but each returns what was in force.
-    let is_switched = setfsuid(user) == user;
-    // Each switch clears the signal.
-    let result = (is_switched && set_pdeathsig(Signal::SIGKILL).is_ok()).then(work).flatten();
-    setfsuid(before.1);
-    setfsgid(before.0);
-    set_pdeathsig(Signal::SIGKILL).ok().and(result)
+impl SymbolTable {
+    /// Returns the symbol with all of its addresses.
+    fn symbol_at(&self, address: u64) -> Option<(Symbol, Range<u64>)> {
+        let index = self.index.get_or_init(|| SymbolIndex::new(&Elf::open(&self.file).ok()?).ok());
+        let (name, addresses) = index.as_ref()?.at(&self.file, address)?;
+        let function = (!name.is_empty()).then(|| demangle(&name));
+        Some((Symbol { function, ..Symbol::default() }, addresses))
+    }
 }
