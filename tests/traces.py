@@ -1,7 +1,5 @@
 """Small traces in the vendors' formats, with made-up contents."""
 
-# ruff: noqa: E501
-
 BASE_NS = 1_790_000_000_000_000_000
 BOOT_NS = 5_000_000_000_000
 
@@ -12,7 +10,7 @@ def span(category, name, start_us, length_us, pid=40, tid=41, **args):
 
 
 def kineto(rank=0, slowdown=1, steps=3, base_ns=BASE_NS):
-    """Each step of 1 ms has a kernel, a copy and a collective. The work comes before its launches."""
+    """Each step of 1 ms has a kernel, a copy and a collective, listed before their launches."""
     work, host = [], []
     for step in range(steps):
         at, place = 1000 * step + 7_000_000.125, {"device": 2, "stream": 7}
@@ -95,21 +93,3 @@ def rocprof(pid=40, start_ns=BOOT_NS, kernels=1):
         "kernel_symbols": [{"kernel_id": 8, "formatted_kernel_name": "gemm(int, int)"}],
     }
     return {"rocprofiler-sdk-tool": [process]}
-
-
-ROCPROF_CSV = {
-    "kernel_trace": f""""Kind","Agent_Id","Queue_Id","Kernel_Name","Correlation_Id","Start_Timestamp","End_Timestamp"
-"KERNEL_DISPATCH","Agent 2",7,"gemm(int, int)",1,{BOOT_NS + 100},{BOOT_NS + 2941}
-""",
-    "memory_copy_trace": f""""Direction","Source_Agent_Id","Destination_Agent_Id","Correlation_Id","Start_Timestamp","End_Timestamp"
-"MEMORY_COPY_HOST_TO_DEVICE",0,2,{1 << 40},{BOOT_NS + 3000},{BOOT_NS + 3077}
-""",
-    "hip_api_trace": f""""Function","Process_Id","Thread_Id","Correlation_Id","Start_Timestamp","End_Timestamp"
-"hipGetDevice",40,40,0,{BOOT_NS},{BOOT_NS + 50}
-"hipLaunchKernel",40,40,1,{BOOT_NS},{BOOT_NS + 50}
-""",
-    "counter_collection": """"Correlation_Id","Dispatch_Id","Agent_Id","Kernel_Name","Counter_Name","Counter_Value"
-1,1,2,"gemm(int, int)","SQ_WAVES",100.000000
-1,1,2,"gemm(int, int)","SQ_WAVES",2.8e+01
-""",
-}

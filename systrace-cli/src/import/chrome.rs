@@ -156,7 +156,7 @@ impl Trace {
             // Some versions of msprof have only the arrow from a launch.
             let launch =
                 Item::new(Sort::Launch, spool.name("launch"), time_ns..time_ns).makeshift();
-            spool.push(Item { correlation: id >> 32, place, ..launch });
+            spool.push(Item { correlation: id >> 32, place, ..launch })?;
         }
         let Some((sort, tool)) = (ph == "X").then(|| self.sort_of(&cat, &name, &args)).flatten()
         else {
@@ -182,7 +182,7 @@ impl Trace {
         if sort == Sort::Range {
             self.about.pid = self.about.pid.or(pid.0.and_then(|pid| pid.try_into().ok()));
             if let Some(step) = name.strip_prefix("ProfilerStep#").and_then(|it| it.parse().ok()) {
-                spool.push(Item { correlation: step, place, ..Item::new(Sort::Step, 0, times) });
+                spool.push(Item { correlation: step, place, ..Item::new(Sort::Step, 0, times) })?;
             }
         }
         // HCCL's own lane has the whole of what its tasks are parts of.
@@ -190,8 +190,7 @@ impl Trace {
             item.makeshift()
         } else {
             item
-        });
-        Ok(())
+        })
     }
 
     /// With the tool that writes such events.

@@ -5,9 +5,11 @@ use std::io::Read;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::explain;
+use super::{
+    UNEDITED,
+    input::{TRUNCATED, explain},
+};
 
-pub const TRUNCATED: &str = "it is truncated. Wait for the profiler to finish, or copy it again";
 /// Of one event or other record.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 128;
@@ -36,19 +38,19 @@ impl Json {
         let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
         let value = values.next().ok_or_else(|| anyhow!(TRUNCATED))?;
         self.position += values.byte_offset();
-        value.map_err(|error| match error.is_eof() {
-            true if bytes.len() < MAX_VALUE_BYTES => anyhow!(TRUNCATED),
-            true => {
-                anyhow!("the value at byte {at} is over the limit of {} MiB", MAX_VALUE_BYTES >> 20)
-            }
-            false => {
-                // Its line and column are within the value.
-                let text = error.to_string();
-                let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-                anyhow!(
-                    "in the value at byte {at}: {cause}. Give the file as the profiler wrote it"
-                )
-            }
+        // A number that is cut off still parses.
+        let is_cut = value.as_ref().err().is_some_and(serde_json::Error::is_eof);
+        ensure!(
+            (if is_cut { bytes.len() } else { values.byte_offset() }) < MAX_VALUE_BYTES,
+            "the value at byte {at} is over the limit of {} MiB. {UNEDITED}",
+            MAX_VALUE_BYTES >> 20
+        );
+        ensure!(!is_cut, TRUNCATED);
+        value.map_err(|error| {
+            // The error's line and column count from the start of the value, so they would mislead.
+            let text = error.to_string();
+            let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
+            anyhow!("in the value at byte {at}: {cause}. {UNEDITED}")
         })
     }
 
@@ -110,7 +112,7 @@ impl Json {
         self.depth += 1;
         ensure!(
             self.depth <= MAX_DEPTH,
-            "it is nested deeper than the limit of {MAX_DEPTH} levels"
+            "it is nested deeper than the limit of {MAX_DEPTH} levels. {UNEDITED}"
         );
         let mut is_first = true;
         while self.peek()? != Some(close) {
@@ -128,7 +130,7 @@ impl Json {
             None => bail!(TRUNCATED),
             Some(byte) if byte == wanted => self.position += 1,
             Some(byte) => bail!(
-                "byte {} is `{}` where `{}` should be. Give the file as the profiler wrote it",
+                "byte {} is `{}` where `{}` should be. {UNEDITED}",
                 self.offset(),
                 byte.escape_ascii(),
                 wanted.escape_ascii()

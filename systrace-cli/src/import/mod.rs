@@ -4,6 +4,8 @@
 //! first read into a [`Spool`] on disk, and written from that.
 
 mod chrome;
+mod draft;
+mod input;
 mod json;
 mod links;
 mod number;
@@ -12,20 +14,14 @@ mod rocprof_json;
 mod spool;
 mod write;
 
-use std::{
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Read},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use flate2::bufread::MultiGzDecoder;
 use systrace_recording::{Recording, proto::Process};
 
-use self::{json::Json, spool::Spool};
+use self::{draft::Draft, input::explain, json::Json, spool::Spool};
 
-const GZIP: [u8; 2] = [0x1f, 0x8b];
-const BOM: &[u8] = b"\xef\xbb\xbf";
+const UNEDITED: &str = "Give the file as the profiler wrote it";
 const FOREIGN: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
     the JSON or CSV of rocprofv3, or msprof's trace_view.json";
 
@@ -58,32 +54,24 @@ struct About {
 
 /// Returns what to tell the user.
 pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
-    let missing: Vec<_> =
-        output.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists()).collect();
-    let attempt = || {
-        let unwritable = || {
-            format!(
-                "cannot write to {}. Give --output a writable folder with free space",
-                output.display()
-            )
-        };
-        fs::create_dir_all(output).with_context(unwritable)?;
-        let mut spool = Spool::new(output).with_context(unwritable)?;
-        let read =
-            read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()));
-        let spool = spool.finish().with_context(unwritable)?;
-        let mut about = read?;
-        ensure!(
-            !spool.is_empty(),
-            "cannot import {}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
-            file.display()
-        );
-        about.rank = rank.or(about.rank);
-        let written = write::write(spool, &about, file, output).with_context(unwritable)?;
-        anyhow::Ok((about, written))
+    let unwritable = || {
+        format!(
+            "cannot write to {}. Give --output a writable folder with free space",
+            output.display()
+        )
     };
-    let (about, written) =
-        attempt().inspect_err(|_| missing.iter().for_each(|it| drop(fs::remove_dir(it))))?;
+    let draft = Draft::create(output).with_context(unwritable)?;
+    let mut spool = Spool::new(output).with_context(unwritable)?;
+    let mut about =
+        read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()))?;
+    let spool = spool.finish().with_context(unwritable)?;
+    ensure!(
+        !spool.is_empty(),
+        "cannot import {}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
+        file.display()
+    );
+    about.rank = rank.or(about.rank);
+    let written = write::write(spool, &about, file, draft).with_context(unwritable)?;
     let mut sentences = vec![format!(
         "imported {} into {}",
         written.counts,
@@ -95,7 +83,7 @@ pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
 }
 
 fn read(path: &Path, spool: &mut Spool) -> Result<About> {
-    let mut input = open(path)?;
+    let mut input = input::open(path)?;
     let start = loop {
         let bytes = input.fill_buf().map_err(explain)?;
         ensure!(
@@ -127,31 +115,6 @@ fn read(path: &Path, spool: &mut Spool) -> Result<About> {
         Some(about) => Ok(about),
         None if trace.is_known() => trace.about(spool),
         None => bail!(FOREIGN),
-    }
-}
-
-/// Inflated, and without a byte order mark.
-fn open(path: &Path) -> Result<Box<dyn BufRead>> {
-    let file = File::open(path).context("it cannot be opened. Check its name")?;
-    let mut input: Box<dyn BufRead> = Box::new(BufReader::with_capacity(1 << 16, file));
-    if input.fill_buf().map_err(explain)?.starts_with(&GZIP) {
-        input = Box::new(BufReader::with_capacity(1 << 16, MultiGzDecoder::new(input)));
-    }
-    let mut start = Vec::new();
-    input.by_ref().take(BOM.len() as u64).read_to_end(&mut start).map_err(explain)?;
-    let start = if start == BOM { Vec::new() } else { start };
-    Ok(Box::new(io::Cursor::new(start).chain(input)))
-}
-
-fn explain(error: io::Error) -> anyhow::Error {
-    use io::ErrorKind::{InvalidData, InvalidInput, IsADirectory, UnexpectedEof};
-    match error.kind() {
-        UnexpectedEof => anyhow::anyhow!(json::TRUNCATED),
-        InvalidData | InvalidInput => {
-            anyhow::anyhow!("its gzip data is corrupt ({error}). Copy it again")
-        }
-        IsADirectory => anyhow::anyhow!("it is a folder. Name the trace file in it"),
-        _ => anyhow::anyhow!("it cannot be read: {error}"),
     }
 }
 

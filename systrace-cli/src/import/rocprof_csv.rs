@@ -10,10 +10,10 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use csv::{ErrorKind, ReaderBuilder, StringRecord};
 
 use super::{
-    About, FOREIGN, explain,
-    json::{MAX_VALUE_BYTES, TRUNCATED},
+    About, FOREIGN, UNEDITED,
+    input::{TRUNCATED, explain, open},
+    json::MAX_VALUE_BYTES,
     number::scaled,
-    open,
     rocprof_json::TOOL,
     spool::{Item, Sort, Spool, UNKNOWN},
 };
@@ -36,15 +36,13 @@ struct Row<'a> {
 
 pub fn read(path: &Path, input: Box<dyn BufRead>, spool: &mut Spool) -> Result<About> {
     let mut about = About { tool: TOOL, ..About::default() };
-    let Some(files) = files_of_the_run(path) else {
-        read_file(input, spool, &mut about)?;
-        return Ok(about);
-    };
-    for file in files {
-        let read = open(&file).and_then(|input| read_file(input, spool, &mut about));
-        if file == path {
-            read?;
+    // A pipe cannot be opened a second time.
+    let mut named = Some(input);
+    for file in files_of_the_run(path).unwrap_or_else(|| vec![path.into()]) {
+        if let Some(input) = named.take_if(|_| file == path) {
+            read_file(input, spool, &mut about)?;
         } else {
+            let read = open(&file).and_then(|input| read_file(input, spool, &mut about));
             read.with_context(|| format!("{} is of the same run", file.display()))?;
             about.notes.push(format!("{} is of the same run, and is imported too", file.display()));
         }
@@ -76,7 +74,7 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
         let has_more = reader.read_record(fields).map_err(explain_csv)?;
         ensure!(
             reader.get_ref().limit() > 0,
-            "a row is over the limit of {} MiB",
+            "a row is over the limit of {} MiB. {UNEDITED}",
             MAX_VALUE_BYTES >> 20
         );
         if !has_more || fields.iter().any(|field| !field.trim().is_empty()) {
@@ -84,7 +82,8 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
         }
     };
     let has = |header: &StringRecord, name| header.iter().any(|it| clean(it) == name);
-    ensure!(next(&mut header).is_ok() && has(&header, "Correlation_Id"), FOREIGN);
+    next(&mut header)?;
+    ensure!(has(&header, "Correlation_Id"), FOREIGN);
     let Some(&(naming, sort)) = SORTS.iter().find(|(name, _)| has(&header, name)) else {
         bail!(FOREIGN)
     };
@@ -101,8 +100,7 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
             if sort != Sort::Counter {
                 let item = row.item(sort, name)?;
                 ensure!(item.start_ns != UNKNOWN, "it lacks Start_Timestamp or End_Timestamp");
-                spool.push(item);
-                return Ok(());
+                return spool.push(item);
             }
             let kernel =
                 row.item(Sort::Kernel, spool.name(row.text("Kernel_Name").unwrap_or_default()))?;
@@ -110,7 +108,7 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
             if let Some((_, done)) =
                 counted.replace((dispatch, kernel)).filter(|(its, _)| *its != dispatch)
             {
-                spool.push_counted(done, std::mem::take(&mut sums));
+                spool.push_counted(done, std::mem::take(&mut sums))?;
             }
             let value = row
                 .text("Counter_Value")
@@ -123,8 +121,7 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
             format!("line {}", fields.position().map_or(0, csv::Position::line))
         })?;
     }
-    counted.into_iter().for_each(|(_, last)| spool.push_counted(last, std::mem::take(&mut sums)));
-    Ok(())
+    counted.map_or(Ok(()), |(_, last)| spool.push_counted(last, sums))
 }
 
 fn clean(field: &str) -> &str {
@@ -134,9 +131,6 @@ fn clean(field: &str) -> &str {
 fn explain_csv(error: csv::Error) -> anyhow::Error {
     match error.into_kind() {
         ErrorKind::Io(error) => explain(error),
-        ErrorKind::Utf8 { pos, .. } => {
-            anyhow!("line {} is not UTF-8", pos.map_or(0, |it| it.line()))
-        }
         _ => anyhow!(FOREIGN),
     }
 }

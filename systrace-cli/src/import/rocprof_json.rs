@@ -179,18 +179,11 @@ impl Trace<'_> {
                         kernel.start_ns != UNKNOWN,
                         "a dispatch lacks its timestamps. Give the file as rocprofv3 wrote it"
                     );
-                    self.spool.push(kernel);
-                    Ok(())
+                    self.spool.push(kernel)
                 }),
-                "memory_copy" => {
-                    json.each_element(|json| json.value().map(|it| self.add(Sort::Copy, &it)))
-                }
-                "hip_api" => {
-                    json.each_element(|json| json.value().map(|it| self.add(Sort::Launch, &it)))
-                }
-                "counter_collection" => {
-                    json.each_element(|json| json.value().map(|it| self.count(&it)))
-                }
+                "memory_copy" => json.each_element(|json| self.add(Sort::Copy, &json.value()?)),
+                "hip_api" => json.each_element(|json| self.add(Sort::Launch, &json.value()?)),
+                "counter_collection" => json.each_element(|json| self.count(&json.value()?)),
                 _ => json.skip(),
             }),
             _ => json.skip(),
@@ -233,7 +226,7 @@ impl Trace<'_> {
         }
     }
 
-    fn add(&mut self, sort: Sort, record: &Operation) {
+    fn add(&mut self, sort: Sort, record: &Operation) -> Result<()> {
         let name = self.name(Named::Operation(record.kind, record.operation));
         let agent = if record.operation.0 == DEVICE_TO_HOST {
             record.src_agent_id
@@ -247,17 +240,17 @@ impl Trace<'_> {
             place: place.unwrap_or(UNKNOWN),
             bytes: record.bytes.0.unwrap_or(UNKNOWN),
             ..Item::new(sort, name, record.start_timestamp.0..record.end_timestamp.0)
-        });
+        })
     }
 
     /// A counter has a value for each unit of the device that counts it.
-    fn count(&mut self, collection: &Collection) {
+    fn count(&mut self, collection: &Collection) -> Result<()> {
         let kernel = self.kernel(&collection.dispatch_data);
         let mut sums: BTreeMap<u32, f64> = BTreeMap::new();
         for count in &collection.records {
             *sums.entry(self.name(Named::Counter(count.counter_id.handle))).or_default() +=
                 count.value;
         }
-        self.spool.push_counted(kernel, sums);
+        self.spool.push_counted(kernel, sums)
     }
 }

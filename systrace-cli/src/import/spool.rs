@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::{Context as _, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 use foldhash::HashMap;
 
@@ -17,6 +18,10 @@ pub const UNKNOWN: u64 = u64::MAX;
 const MAX_TEXT_BYTES: usize = 24 << 20;
 const BYTES_PER_NAME: usize = 80;
 const MAX_NAME_BYTES: usize = 4096;
+/// The job or the daemon may write to the same disk, so a large import stops before that is full.
+const MIN_FREE_BYTES: u64 = 256 << 20;
+const ITEMS_PER_SPACE_CHECK: u64 = 1 << 16;
+const NO_SPACE: &str = "Give --output a folder with more free space";
 pub const NAMELESS: &str = "(name left out)";
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -62,8 +67,7 @@ pub struct Item {
 
 pub struct Spool {
     file: BufWriter<File>,
-    /// The first one, which ends the writing but not the reading.
-    fault: Option<io::Error>,
+    length: u64,
     numbers: HashMap<Arc<str>, u32>,
     text_bytes: usize,
     contents: Contents,
@@ -119,7 +123,7 @@ impl Spool {
     pub fn new(folder: &Path) -> io::Result<Self> {
         let file = BufWriter::with_capacity(1 << 18, tempfile::tempfile_in(folder)?);
         let contents = Contents { names: vec![NAMELESS.into()], ..Contents::default() };
-        Ok(Self { file, fault: None, numbers: HashMap::default(), text_bytes: 0, contents })
+        Ok(Self { file, length: 0, numbers: HashMap::default(), text_bytes: 0, contents })
     }
 
     pub fn name(&mut self, text: &str) -> u32 {
@@ -159,7 +163,7 @@ impl Spool {
         &mut self.contents
     }
 
-    pub fn push(&mut self, item: Item) {
+    pub fn push(&mut self, item: Item) -> Result<()> {
         let Contents { counts, times, checksum, .. } = &mut self.contents;
         counts[item.sort() as usize][usize::from(item.is_makeshift())] += 1;
         if item.start_ns != UNKNOWN {
@@ -167,23 +171,41 @@ impl Spool {
             *times = Some(known.start.min(item.start_ns)..known.end.max(item.end_ns));
         }
         checksum.update(bytemuck::bytes_of(&item));
-        if self.fault.is_none() {
-            self.fault = self.file.write_all(bytemuck::bytes_of(&item)).err();
+        self.length += 1;
+        if self.length.is_multiple_of(ITEMS_PER_SPACE_CHECK) {
+            self.check_free_space()?;
         }
+        let written = self.file.write_all(bytemuck::bytes_of(&item));
+        written.with_context(|| format!("its scratch file cannot be written. {NO_SPACE}"))
+    }
+
+    fn check_free_space(&self) -> Result<()> {
+        // Some file systems report no size.
+        let disk = rustix::fs::fstatvfs(self.file.get_ref()).ok().filter(|disk| disk.f_blocks > 0);
+        ensure!(
+            disk.is_none_or(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) >= MIN_FREE_BYTES),
+            "its scratch file would leave less than {} MiB on the disk. {NO_SPACE}",
+            MIN_FREE_BYTES >> 20
+        );
+        Ok(())
     }
 
     /// Adds the counters of a kernel by their names, and the kernel in case nothing else has it.
-    pub fn push_counted(&mut self, kernel: Item, counters: impl IntoIterator<Item = (u32, f64)>) {
+    pub fn push_counted(
+        &mut self,
+        kernel: Item,
+        counters: impl IntoIterator<Item = (u32, f64)>,
+    ) -> Result<()> {
         if kernel.start_ns != UNKNOWN {
-            self.push(kernel.makeshift());
+            self.push(kernel.makeshift())?;
         }
         for (name, value) in counters {
-            self.push(Item { name, bytes: value.to_bits(), sort: Sort::Counter as u16, ..kernel });
+            self.push(Item { name, bytes: value.to_bits(), sort: Sort::Counter as u16, ..kernel })?;
         }
+        Ok(())
     }
 
     pub fn finish(self) -> io::Result<Spooled> {
-        self.fault.map_or(Ok(()), Err)?;
         Ok(Spooled { file: self.file.into_inner()?, contents: self.contents })
     }
 }

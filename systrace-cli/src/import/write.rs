@@ -1,6 +1,6 @@
 //! Writing what was read of a trace as a recording, whole or not at all.
 
-use std::{fmt, fs, io, path::Path, sync::Arc};
+use std::{fmt, io, path::Path, sync::Arc};
 
 use systrace_recording::{
     Column, End, Event, IMPORT_PREFIX, Kind, Role, Value, Writer, arg,
@@ -10,6 +10,7 @@ use systrace_recording::{
 
 use super::{
     About,
+    draft::Draft,
     links::{Links, MAX_LINKS},
     spool::{Item, Sort, Spooled, UNKNOWN},
 };
@@ -46,7 +47,7 @@ struct Converter<'a> {
     counts: Counts,
 }
 
-pub fn write(spool: Spooled, about: &About, file: &Path, output: &Path) -> io::Result<Written> {
+pub fn write(spool: Spooled, about: &About, file: &Path, draft: Draft) -> io::Result<Written> {
     let times = spool.contents.times.clone().unwrap_or_default();
     let name: String = file.file_name().unwrap_or_default().to_string_lossy().into();
     let realtime_ns = about.base_ns.unwrap_or(0) + times.start;
@@ -61,9 +62,8 @@ pub fn write(spool: Spooled, about: &About, file: &Path, output: &Path) -> io::R
         }),
         ..Header::default()
     };
-    // Readers do not look two folders deep.
-    let draft = tempfile::Builder::new().prefix(".draft-").tempdir_in(output)?;
-    let mut writer = Writer::create(draft.path(), "new", header, NO_CAP, None)?;
+    let mut writer =
+        draft.with_folder(|draft| Writer::create(draft, "new", header, NO_CAP, None))?;
     writer.facts().processes.push(process(about, name, times.start));
 
     let mut converter = Converter {
@@ -87,8 +87,7 @@ pub fn write(spool: Spooled, about: &About, file: &Path, output: &Path) -> io::R
     let mut checksum = spool.contents.checksum.clone();
     checksum.update(&realtime_ns.to_le_bytes());
     let folder = format!("{IMPORT_PREFIX}{}-{:08x}", about.tool, checksum.finalize());
-    let is_repeated = fs::rename(output.join(&folder), draft.path().join("old")).is_ok();
-    fs::rename(written, output.join(&folder))?;
+    let is_repeated = draft.publish(&written, &folder)?;
 
     let Converter { counts, links, .. } = converter;
     let notes = [
