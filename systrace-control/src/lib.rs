@@ -17,7 +17,7 @@ pub const MAX_REQUEST_BYTES: u64 = 16 << 10;
 pub type Settings = BTreeMap<String, String>;
 
 /// What a client wants.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
     /// A [`Status`].
@@ -26,15 +26,15 @@ pub enum Request {
     Top {},
     /// Turn a collector on. Only root may.
     Enable {
-        /// Its name.
+        /// The collector's name.
         collector: String,
-        /// Which it takes depends on the collector.
+        /// The valid keys depend on the collector.
         #[serde(default)]
         settings: Settings,
     },
     /// Turn a collector off. Only root may.
     Disable {
-        /// Its name.
+        /// The collector's name.
         collector: String,
     },
 }
@@ -58,30 +58,30 @@ pub enum Reply {
 pub struct Overview {
     /// One for each job, and for each of its restarts.
     pub jobs: Vec<JobOverview>,
-    /// Dropped or not written, since the daemon started.
+    /// The events that were dropped or not written since the daemon started.
     pub lost_events: u64,
-    /// Those that the service has no room for.
+    /// The jobs beyond `--max-jobs`.
     pub untraced_jobs: usize,
 }
 
 /// One job in an [`Overview`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct JobOverview {
-    /// Its script.
+    /// The name of the job's script.
     pub name: String,
     /// Its recording's folder, and a number that tells it from the others there.
     pub run: String,
-    /// Those of its recording.
+    /// The labels of the job's recording.
     pub labels: BTreeMap<String, String>,
-    /// As in a report.
+    /// The job's status, as a report names it.
     pub status: String,
     /// All its ranks have exited.
     pub has_ended: bool,
-    /// Those that are not over.
+    /// The findings that are not over.
     pub findings: Vec<FindingOverview>,
     /// The lines with which its report would begin.
     pub verdict: Vec<String>,
-    /// In order.
+    /// The ranks, in order.
     pub ranks: Vec<RankOverview>,
 }
 
@@ -100,17 +100,17 @@ pub struct FindingOverview {
 pub struct RankOverview {
     /// `None` where it is not known.
     pub rank: Option<u32>,
-    /// Its process.
+    /// The rank's process.
     pub pid: u32,
     /// Its part in the findings that are not over.
     pub standing: Standing,
-    /// The last that it has finished.
+    /// The last step that the rank has finished.
     pub step: Option<u64>,
-    /// Of its latest steps.
+    /// The mean length of the latest steps.
     pub step_ms_mean: Option<f64>,
-    /// By column, the mean of those, or without steps of its latest seconds.
+    /// The mean of each column over the latest steps, or without steps over the latest seconds.
     pub ledger_ms: BTreeMap<String, f64>,
-    /// By pool.
+    /// The memory held in each pool.
     pub memory_bytes: BTreeMap<String, u64>,
 }
 
@@ -118,40 +118,40 @@ pub struct RankOverview {
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
-    /// It has none.
+    /// The rank has no part in any finding.
     Fine,
     /// It is to blame.
     Culprit,
-    /// It waits for one that is.
+    /// It waits for a culprit.
     Waiting,
     /// It is gone.
     Exited,
 }
 
 /// What a daemon is doing.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Status {
-    /// The daemon's own.
+    /// The daemon's pid.
     pub pid: u32,
     /// The recording's folder.
     pub folder: String,
     /// How long it has recorded.
     pub seconds: f64,
-    /// How many it follows.
+    /// The number of processes that it follows.
     pub processes: usize,
-    /// Which those are.
+    /// The pids of those processes.
     #[serde(default)]
     pub pids: Vec<u32>,
     /// What the default collectors may cost a process, or `None` if nothing limits them.
     pub budget_percent: Option<f64>,
-    /// By name.
+    /// The collectors, sorted by name.
     pub collectors: Vec<Collector>,
 }
 
 /// One collector in a [`Status`].
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Collector {
-    /// As for `enable`.
+    /// The name that `enable` takes.
     pub name: String,
     /// Whether it records.
     pub state: State,
@@ -164,7 +164,7 @@ pub struct Collector {
     pub cost_percent: Option<f64>,
     /// Until it is turned off, or until the guard tries it again.
     pub seconds_left: Option<f64>,
-    /// Why it is as it is, or its settings.
+    /// The reason for its state, or its settings.
     pub note: String,
 }
 
@@ -172,9 +172,9 @@ pub struct Collector {
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// It does.
+    /// It records.
     On,
-    /// It does, but the guard has shed its stacks.
+    /// It records, but the guard has shed its stacks.
     Stackless,
     /// The guard has turned it off for a while.
     Shed,

@@ -22,7 +22,7 @@ use crate::{
     clock,
     collectors::{self, Collector, IO_CALLS, SCHED, STACKS, TABLE},
     kernel::{Kernel, KernelEvent, Layout, Trap, host},
-    options::Options,
+    options::RecordingOptions,
     target::{Target, mapping_at},
     trace::unwritable,
 };
@@ -34,12 +34,7 @@ struct Checklist {
 
 impl Checklist {
     fn line(&mut self, subject: &str, outcome: Result<String>) -> bool {
-        let (mark, text) = outcome
-            .as_ref()
-            .map_or_else(|error| ("FAIL", format!("{error:#}")), |text| ("ok", text.clone()));
-        print(mark, subject, &text);
-        self.failed |= outcome.is_err();
-        outcome.is_ok()
+        self.value(subject, outcome, String::clone).is_some()
     }
 
     fn value<T>(
@@ -48,10 +43,12 @@ impl Checklist {
         outcome: Result<T>,
         text: impl FnOnce(&T) -> String,
     ) -> Option<T> {
-        match outcome {
-            Ok(value) => self.line(subject, Ok(text(&value))).then_some(value),
-            Err(error) => self.line(subject, Err(error)).then_some(None)?,
+        match &outcome {
+            Ok(value) => print("ok", subject, &text(value)),
+            Err(error) => print("FAIL", subject, &format!("{error:#}")),
         }
+        self.failed |= outcome.is_err();
+        outcome.ok()
     }
 }
 
@@ -59,7 +56,7 @@ fn print(mark: &str, subject: &str, text: &str) {
     let _ = writeln!(io::stdout(), "{mark:<5}{subject:<11}{text}");
 }
 
-pub fn run(options: &Options) -> ExitCode {
+pub fn run(options: &RecordingOptions) -> ExitCode {
     let mut list = Checklist::default();
     let is_safe = list.line(
         "kernel",
@@ -85,7 +82,7 @@ pub fn run(options: &Options) -> ExitCode {
             list.line("sched", watch_myself_sleep(&mut kernel));
             list.line("waits", watch_myself_wait(&mut kernel));
             list.line("stacks", sample_myself(&mut kernel, options.sample_period()));
-            // Much works without them, and some hosts can never have them.
+            // Watchpoints are optional, as some hosts can never have them.
             match kernel.watchpoints {
                 Some(Ok(_)) => print("ok", "watch", "a hardware watchpoint can be set, and passed"),
                 Some(Err(error)) => {

@@ -12,6 +12,7 @@ use crate::{
     config,
     logging::{self, log_line},
     options::Options,
+    server::Server,
     service, stacks,
     supervise::{self, Signals, supervise},
     target::{Target, tree},
@@ -34,7 +35,7 @@ async fn start() -> Result<ExitCode> {
         return Ok(stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
     }
     if let Some(vendor) = options.telemetry_reader {
-        return Ok(telemetry::read(vendor, &options.driver_root));
+        return Ok(telemetry::read(vendor, &options.recording.driver_root));
     }
     if let Some(instance) = &options.ftrace_cleaner {
         crate::collectors::ftrace::clean_up(instance)?;
@@ -42,53 +43,52 @@ async fn start() -> Result<ExitCode> {
     }
     logging::init();
     if options.check {
-        return Ok(check::run(&options));
+        return Ok(check::run(&options.recording));
     }
     let caller = Caller::identify();
     if options.discover {
-        return service::run(options, caller.owner).await;
+        return service::run(options, caller.owner, config::load).await;
     }
-    if options.supervised.is_some() {
-        // Some may have been short-lived.
-        let roots: Vec<_> =
-            options.pid.iter().filter_map(|&pid| tree::open_named(pid).ok()).collect();
-        if roots.is_empty() {
-            return Ok(ExitCode::SUCCESS);
-        }
-        let signals = Signals::listen(false)?;
-        return supervise::serve(trace::prepare(&options, caller.owner)?.start(roots)?, signals)
-            .await;
+    if options.recorder {
+        return supervise::record_for_service().await;
     }
     run(&options, &caller).await
 }
 
 async fn run(options: &Options, caller: &Caller) -> Result<ExitCode> {
     let named = options.pid.iter().map(|&pid| tree::open_named(pid)).collect::<Result<Vec<_>>>()?;
-    let Some((program, arguments)) = options.command.split_first() else {
-        let signals = Signals::listen(false)?;
-        let tracing = trace::prepare(options, caller.owner)?.start(named);
-        return supervise(tracing, signals, options.duration, None).await;
+    let signals = options.command.is_empty().then(|| Signals::listen(false)).transpose()?;
+    let prepared = trace::prepare(&options.recording, caller.owner)?;
+    let server = match Server::start(options, caller.owner, prepared.backend.clone()) {
+        Ok(server) => server,
+        Err(error) => {
+            prepared.writer.discard();
+            return Err(error);
+        }
     };
+    let on_ready = |summary| log_line(format_args!("{summary}"));
+    if let Some(signals) = signals {
+        let tracing = prepared.start(named, on_ready);
+        return supervise(tracing, server, signals, options.duration, None).await;
+    }
 
-    let prepared = trace::prepare(options, caller.owner)?;
+    let (program, arguments) = (&options.command[0], &options.command[1..]);
     let job = match caller.spawn(program, arguments) {
         Ok(job) => job,
         Err(error) => {
-            prepared.discard();
+            prepared.writer.discard();
             log_line(format_args!(
                 "error: cannot start {}: {error}. Check its name and your PATH",
                 program.display()
             ));
-            // As a shell would.
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
+            // These are the statuses that a shell would give.
+            let is_missing = error.kind() == io::ErrorKind::NotFound;
+            return Ok(ExitCode::from(if is_missing { 127 } else { 126 }));
         }
     };
     let signals = Signals::listen(true)?;
-    let tracing =
-        Target::open(job.id()).map_err(Into::into).and_then(|target| prepared.start(vec![target]));
-    supervise(tracing, signals, options.duration, Some(job)).await
+    let tracing = Target::open(job.id())
+        .map_err(Into::into)
+        .and_then(|target| prepared.start(vec![target], on_ready));
+    supervise(tracing, server, signals, options.duration, Some(job)).await
 }

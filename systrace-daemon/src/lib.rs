@@ -17,6 +17,7 @@ mod live;
 mod logging;
 mod messages;
 mod options;
+mod protocol;
 mod python;
 mod recorder;
 mod remote;
@@ -24,7 +25,9 @@ mod server;
 mod service;
 mod stacks;
 mod supervise;
+mod sys_trace;
 mod target;
+mod text;
 mod trace;
 mod tracker;
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::OsString,
+    fs::File,
     path::PathBuf,
     time::Duration,
 };
@@ -10,6 +11,7 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Parser};
+use serde::{Deserialize, Serialize, Serializer};
 use systrace_control::{parse_duration, parse_setting};
 use systrace_recording::{MIN_DISK_CAP, Role};
 
@@ -17,9 +19,8 @@ use crate::{
     catalog::{API, Catalog, Entry, Function, Pattern},
     collectors::{self, CollectorSettings, PYTHON, telemetry},
     kernel::{KERNEL_BTF, Settings},
-    server::sys_trace,
-    service::Rules,
     stacks::symbol_server,
+    sys_trace,
 };
 
 const MAX_RING_BYTES: u64 = 1 << 30;
@@ -48,34 +49,9 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
-    /// Where the recording goes. With --discover, the default is /var/lib/systrace
-    #[arg(long, short, value_name = "DIR", default_value = "systrace-out")]
-    #[arg(default_value_if("discover", "true", "/var/lib/systrace"))]
-    pub output: PathBuf,
-
     /// Stop recording after this long, such as 30s or 5min
     #[arg(long, value_parser = duration)]
     pub duration: Option<Duration>,
-
-    #[arg(help = format!("Windows to open: {}. A default collector that is named here is never shed", collectors::names(true)))]
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    enable: Vec<String>,
-
-    #[arg(help = format!("Collectors to turn off: {}", collectors::names(false)))]
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    disable: Vec<String>,
-
-    /// ACL, HIP, HSA or CUDA functions to time, such as hipEvent*. This turns api on
-    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
-    pub api: Vec<Pattern>,
-
-    /// A setting for the collectors in --enable that take it, such as duration=10. Repeatable
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
-    settings: Vec<(String, String)>,
-
-    /// The share of a CPU that the default collectors may cost a process, or off
-    #[arg(long, value_name = "PERCENT", default_value = "1%", value_parser = budget)]
-    pub budget: Budget,
 
     /// Where to listen for `systrace status`, `enable` and `disable` [default: control.sock in the output folder]
     #[arg(long, value_name = "PATH")]
@@ -88,6 +64,58 @@ pub struct Options {
     /// Where to serve /metrics for Prometheus and /healthz, such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
+
+    #[arg(long = telemetry::OPTION, group = "target", hide = true)]
+    pub telemetry_reader: Option<telemetry::Vendor>,
+
+    #[arg(long = collectors::ftrace::CLEANER_OPTION, group = "target", hide = true)]
+    pub ftrace_cleaner: Option<String>,
+
+    #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
+    pub symbol_server: bool,
+
+    /// A job to start as the calling user, and trace. The daemon exits with its status
+    #[arg(last = true, group = "target")]
+    pub command: Vec<OsString>,
+
+    /// Record one job for the service, which is on standard input
+    #[arg(long, group = "target", hide = true)]
+    pub recorder: bool,
+
+    #[command(flatten)]
+    pub recording: RecordingOptions,
+
+    #[command(flatten)]
+    pub service: ServiceOptions,
+}
+
+// How a job is recorded. The service sends these to each of its recorders.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize, clap::Args)]
+pub struct RecordingOptions {
+    /// Where the recording goes. With --discover, the default is /var/lib/systrace
+    #[arg(long, short, value_name = "DIR", default_value = "systrace-out")]
+    pub output: PathBuf,
+
+    #[arg(help = format!("Windows to open: {}. A default collector that is named here is never shed", collectors::names(true)))]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    enable: Vec<String>,
+
+    #[arg(help = format!("Collectors to turn off: {}", collectors::names(false)))]
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    disable: Vec<String>,
+
+    /// ACL, HIP, HSA or CUDA functions to time, such as hipEvent*. This turns api on
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    #[serde(serialize_with = "as_strings")]
+    pub api: Vec<Pattern>,
+
+    /// A setting for the collectors in --enable that take it, such as duration=10. Repeatable
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
+    settings: Vec<(String, String)>,
+
+    /// The share of a CPU that the default collectors may cost a process, or off
+    #[arg(long, value_name = "PERCENT", default_value = "1%", value_parser = budget)]
+    pub budget: Budget,
 
     /// What to call this host in the recording [default: its own name]
     #[arg(long, value_name = "NAME")]
@@ -122,11 +150,11 @@ pub struct Options {
     ring_size: u32,
 
     /// Attach probes one by one, as on kernels without uprobe_multi. They detach slowly
-    #[arg(long)]
+    #[arg(long, value_parser = boolean)]
     classic_uprobes: bool,
 
     /// Set no hardware watchpoints, as on hosts that have none. Python spans are then estimates
-    #[arg(long)]
+    #[arg(long, value_parser = boolean)]
     no_watchpoints: bool,
 
     /// A catalog file with more probes or launchers. Repeatable
@@ -140,37 +168,13 @@ pub struct Options {
     /// Where the host's drivers and /sys are, for telemetry from inside a container
     #[arg(long, value_name = "DIR", default_value = "/")]
     pub driver_root: PathBuf,
-
-    #[arg(long = telemetry::OPTION, group = "target", hide = true)]
-    pub telemetry_reader: Option<telemetry::Vendor>,
-
-    #[arg(long = collectors::ftrace::CLEANER_OPTION, group = "target", hide = true)]
-    pub ftrace_cleaner: Option<String>,
-
-    #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
-    pub symbol_server: bool,
-
-    /// A job to start as the calling user, and trace. The daemon exits with its status
-    #[arg(last = true, group = "target")]
-    pub command: Vec<OsString>,
-
-    /// The abstract socket on which to answer the service that started this
-    #[arg(long, hide = true)]
-    pub supervised: Option<String>,
-
-    /// The flags for the service's recorders.
-    #[arg(skip)]
-    pub forwarded: Vec<OsString>,
-
-    #[command(flatten)]
-    pub service: Service,
 }
 
-pub const SERVICE: &str = "With --discover";
+pub const SERVICE_HEADING: &str = "With --discover";
 
 #[derive(Debug, clap::Args)]
-#[command(next_help_heading = SERVICE)]
-pub struct Service {
+#[command(next_help_heading = SERVICE_HEADING)]
+pub struct ServiceOptions {
     /// Only processes in or below this cgroup: its folder, or its path with * for any text. Repeatable
     #[arg(long, value_name = "PATH")]
     pub cgroup: Vec<String>,
@@ -204,13 +208,17 @@ pub struct Service {
     pub max_age: Duration,
 }
 
-impl Options {
-    /// Fails as starting to record with them would.
+impl RecordingOptions {
+    /// Fails as starting to record with these options would.
     pub fn validate(&self) -> Result<()> {
+        let catalog = self.load_catalog()?;
+        self.asked_for(&catalog, &self.functions(&catalog, &self.disabled(&catalog)?)?).map(drop)
+    }
+
+    pub fn load_catalog(&self) -> Result<Catalog> {
         let mut catalog = collectors::load_catalog(&self.catalog)?;
         catalog.select(&self.api)?;
-        self.asked_for(&catalog, &self.functions(&catalog, &self.disabled(&catalog)?)?)?;
-        Rules::of(&self.service).map(drop)
+        Ok(catalog)
     }
 
     pub fn kernel_settings(&self) -> Settings {
@@ -238,8 +246,7 @@ impl Options {
         let is_stock_due =
             self.py_func_list.is_empty() && !disabled.contains(PYTHON) && stock.exists();
         for path in self.py_func_list.iter().chain(is_stock_due.then_some(&stock)) {
-            let listed =
-                std::fs::read(path).map_err(Into::into).and_then(|bytes| Entry::list(&bytes));
+            let listed = File::open(path).map_err(Into::into).and_then(Entry::list);
             entries.extend(
                 listed
                     .with_context(|| format!("cannot use the function list {}", path.display()))?,
@@ -310,12 +317,16 @@ impl Options {
     }
 }
 
+fn as_strings<S: Serializer>(patterns: &[Pattern], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(patterns.iter().map(Pattern::to_string))
+}
+
 fn names(list: &[String]) -> BTreeSet<String> {
     list.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
 }
 
 /// A share of one CPU.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Budget(pub Option<f64>);
 
 fn budget(text: &str) -> Result<Budget, &'static str> {
@@ -327,6 +338,14 @@ fn budget(text: &str) -> Result<Budget, &'static str> {
     percent
         .map(|percent| Budget(Some(percent / 100.0)))
         .ok_or("write a percentage such as 1%, or off")
+}
+
+fn boolean(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err("write true or false"),
+    }
 }
 
 fn duration(text: &str) -> Result<Duration, String> {

@@ -1,9 +1,11 @@
 //! When a recording ends, and with what status the daemon does.
 
 use std::{
-    future::pending,
-    io::{self, Write as _},
-    os::unix::process::ExitStatusExt as _,
+    io,
+    os::{
+        fd::AsFd as _,
+        unix::{net, process::ExitStatusExt as _},
+    },
     path::PathBuf,
     process::{Child, ExitCode, ExitStatus},
     sync::atomic::Ordering,
@@ -13,17 +15,27 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use nix::unistd::{getpgrp, tcgetpgrp};
+use systrace_control::Reply;
+use systrace_recording::Owner;
 use tokio::{
+    io::BufReader,
+    net::UnixStream,
     select,
     signal::unix::{Signal, SignalKind, signal},
-    sync::oneshot,
+    sync::{mpsc, oneshot},
     time::sleep,
 };
 
-use crate::{logging::log_line, target::Target, trace::Tracing};
+use crate::{
+    logging::log_line,
+    protocol::{self, FromRecorder, ProcessId, Start, ToRecorder},
+    server::{Backend as _, Server},
+    target::Target,
+    trace::{self, Tracing},
+};
 
 /// A signal that was sent to the job too should give the job's status, if that comes promptly.
-const GRACE_FOR_THE_JOB: Duration = Duration::from_secs(1);
+const JOB_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The signals that end a recording.
 pub struct Signals {
@@ -39,7 +51,8 @@ impl Signals {
         let ignored = procfs::process::Process::myself()?.status()?.sigign;
         let under_nohup = ignored & (1 << (libc::SIGHUP - 1)) != 0;
         if has_job {
-            // Schedulers warn a whole job with these. A handler outlives its stream.
+            // Schedulers send these to a whole job as a warning, and they must not end the daemon.
+            // tokio keeps the handler after the stream is dropped.
             for kind in
                 [SignalKind::user_defined1(), SignalKind::user_defined2(), SignalKind::quit()]
             {
@@ -73,7 +86,7 @@ fn is_in_foreground() -> bool {
 
 /// Whether the daemon's exit would end the job: as the end of a container or a Slurm task, or
 /// by closing the terminal that sudo made.
-fn holds_the_job_up() -> bool {
+fn exit_would_end_job() -> bool {
     let is_set = |name| std::env::var_os(name).is_some();
     std::process::id() == 1 || is_set("SLURM_JOB_ID") || (is_set("SUDO_UID") && is_in_foreground())
 }
@@ -81,21 +94,22 @@ fn holds_the_job_up() -> bool {
 /// Sees the recording to its end, and then waits for the `job`, which is never signalled.
 pub async fn supervise(
     tracing: Result<Tracing>,
+    server: Server,
     mut signals: Signals,
     duration: Option<Duration>,
     job: Option<Child>,
 ) -> Result<ExitCode> {
     let Some(mut job) = job else {
-        record(tracing?, &mut signals, duration).await?;
+        record(tracing?, server, &mut signals, duration).await?;
         return Ok(ExitCode::SUCCESS);
     };
     let (exited, status) = oneshot::channel::<io::Result<ExitStatus>>();
     let pid = job.id();
     thread::Builder::new().name("wait".into()).spawn(move || exited.send(job.wait()))?;
 
-    let recorded = async { record(tracing?, &mut signals, duration).await }.await;
+    let recorded = async { record(tracing?, server, &mut signals, duration).await }.await;
     let mut signal = recorded.inspect_err(|error| log::error!("{error:#}")).unwrap_or(None);
-    if signal.take_if(|_| holds_the_job_up()).is_some() {
+    if signal.take_if(|_| exit_would_end_job()).is_some() {
         log_line(format_args!(
             "waiting for the job (pid {pid}), which would end with the daemon. Signal again to exit"
         ));
@@ -105,10 +119,10 @@ pub async fn supervise(
             Some(signal) => signal,
             None => signals.stop().await,
         };
-        sleep(GRACE_FOR_THE_JOB).await;
+        sleep(JOB_EXIT_TIMEOUT).await;
         signal
     };
-    // As a shell reports them. Only the job's own success gives 0.
+    // The codes are those that a shell reports, so only the job's own success gives 0.
     let code = select! {
         status = status => {
             let status = status?.context("cannot wait for the job")?;
@@ -122,26 +136,66 @@ pub async fn supervise(
     Ok(ExitCode::from(code as u8))
 }
 
-/// Records for the service, which names further roots on standard input and closes that to stop it.
-/// The last overview goes to standard output.
-pub async fn serve(tracing: Tracing, mut signals: Signals) -> Result<ExitCode> {
-    let (more, stop, overview) =
-        (tracing.more.clone(), tracing.stop.clone(), tracing.overview.clone());
-    thread::Builder::new().name("orders".into()).spawn(move || {
-        let pids = io::stdin().lines().map_while(Result::ok).filter_map(|line| line.parse().ok());
-        pids.filter_map(|pid| Target::open(pid).ok()).for_each(|root| drop(more.send(root)));
+/// Records one job as a child of the service, whose socket is standard input.
+pub async fn record_for_service() -> Result<ExitCode> {
+    let socket = net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.set_nonblocking(true)?;
+    let (reader, mut writer) = UnixStream::from_std(socket)?.into_split();
+    let mut reader = BufReader::new(reader);
+    let Some(Start { options, owner, roots }) = protocol::receive(&mut reader).await else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let open =
+        |root: ProcessId| Target::open_exactly(root.pid, root.start_ns).filter(Target::is_alive);
+    // Some may have exited already.
+    let roots: Vec<_> = roots.into_iter().filter_map(open).collect();
+    if roots.is_empty() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut signals = Signals::listen(false)?;
+    let mut prepared = trace::prepare(&options, owner.map(|(uid, gid)| Owner { uid, gid }))?;
+    prepared.writer.share_the_cap();
+    let (backend, overview) = (prepared.backend.clone(), prepared.backend.overview.clone());
+    let (queue, mut queued) = mpsc::unbounded_channel();
+    let (ready, replies) = (queue.clone(), queue.clone());
+    let tracing =
+        prepared.start(roots, move |summary| drop(ready.send(FromRecorder::Ready { summary })))?;
+
+    let (stop, new_roots) = (tracing.stop.clone(), tracing.new_roots.clone());
+    tokio::spawn(async move {
+        while let Some(message) = protocol::receive(&mut reader).await {
+            match message {
+                ToRecorder::Follow(root) => drop(open(root).map(|root| new_roots.send(root))),
+                ToRecorder::Request(number, request) => {
+                    let (backend, replies) = (backend.clone(), replies.clone());
+                    tokio::spawn(async move {
+                        let reply = backend.answer(request).await;
+                        let reply =
+                            reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}")));
+                        replies.send(FromRecorder::Reply(number, reply))
+                    });
+                }
+            }
+        }
         stop.store(true, Ordering::Relaxed);
-    })?;
-    let folder = finish(tracing, &mut signals, None).await?.0;
+    });
+    let sender = tokio::spawn(async move {
+        while let Some(message) = queued.recv().await
+            && protocol::send(&mut writer, &message).await.is_ok()
+            && !matches!(message, FromRecorder::Finished(_))
+        {}
+    });
+    let (folder, _) = finish(tracing, &mut signals, None).await?;
     log_line(format_args!("recorded {}", folder.display()));
-    // The service may be gone.
-    let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&*overview.borrow())?);
+    let _ = queue.send(FromRecorder::Finished(overview.borrow().clone().unwrap_or_default()));
+    sender.await?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// Returns the signal that ended the recording, if one did.
 async fn record(
     tracing: Tracing,
+    _server: Server,
     signals: &mut Signals,
     duration: Option<Duration>,
 ) -> Result<Option<i32>> {
@@ -158,16 +212,10 @@ async fn finish(
     signals: &mut Signals,
     duration: Option<Duration>,
 ) -> Result<(PathBuf, Option<i32>)> {
-    let Tracing { stop, mut finished, server: _server, .. } = tracing;
-    let time_is_up = async {
-        match duration {
-            Some(duration) => sleep(duration).await,
-            None => pending().await,
-        }
-    };
+    let Tracing { stop, mut finished, .. } = tracing;
     let (outcome, signal) = select! {
         outcome = &mut finished => (Some(outcome), None),
-        () = time_is_up => (None, None),
+        () = sleep(duration.unwrap_or(Duration::MAX)) => (None, None),
         signal = signals.stop() => (None, Some(signal)),
     };
     stop.store(true, Ordering::Relaxed);
@@ -180,7 +228,7 @@ async fn finish(
     Ok((folder, signal))
 }
 
-/// As a shell word, so that the commands can be pasted.
+/// Quotes a path for the shell, so that the commands can be pasted.
 fn quoted(path: &str) -> String {
     let is_plain = |letter: char| letter.is_alphanumeric() || "/._-+".contains(letter);
     if path.chars().all(is_plain) {

@@ -12,9 +12,9 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context as _, Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use systrace_control::Overview;
+use systrace_control::{Overview, Reply, Request};
 use systrace_recording::{Owner, Writer, proto::Header};
 use tokio::sync::{oneshot, watch};
 
@@ -22,36 +22,35 @@ use crate::{
     binary::Libraries,
     catalog::{Catalog, Function},
     clock,
-    collectors::{self, Setup, ftrace},
+    collectors::{Setup, ftrace},
     control::{Channels, CollectorControl},
     kernel::{Kernel, Layout, calibrate, host},
     live::{Diagnosis, LiveAnalysis},
-    logging::log_line,
     messages::{ControlCommand, TrackerMessage},
-    options::Options,
+    options::RecordingOptions,
     recorder::{self, Inputs, Processes, Recorder, Shared, WriterThread},
-    server::{Backend, Server},
+    server::Backend,
     stacks::{Sampler, Stacks},
     target::{ProcessList, Target, tree},
     tracker::{Prober, Pythons, Tracker},
 };
 
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
-
 const NO_RUNTIME: &str = "no ACL, HIP, HSA or CUDA library that was loaded has one of that name";
+const NO_VERDICT: &str = "the live verdict has failed; see the daemon's log. Recording goes on, so use `systrace report`";
 
 /// What a probe is taken to cost where that cannot be measured.
 const TYPICAL_TRAP_NS: u64 = 4000;
 
-/// All that can fail, done before any process is touched or started.
+/// A recording that is set up as far as it can be before any process is touched or started.
 pub struct Prepared {
     inputs: Inputs,
     processes: Processes,
-    writer: Writer,
+    pub writer: Writer,
     overview: watch::Sender<Option<Overview>>,
     tracker: (Tracker, mpsc::Receiver<TrackerMessage>),
     control: (CollectorControl, mpsc::Receiver<ControlCommand>),
-    server: Server,
+    pub backend: LocalBackend,
 }
 
 /// A recording in progress.
@@ -60,16 +59,40 @@ pub struct Tracing {
     pub stop: Arc<AtomicBool>,
     /// Gives the recording's folder once that is sealed.
     pub finished: oneshot::Receiver<Result<PathBuf>>,
-    pub server: Server,
     /// Takes further processes to trace.
-    pub more: mpsc::Sender<Target>,
+    pub new_roots: mpsc::Sender<Target>,
+}
+
+/// Answers requests from this process's own threads.
+#[derive(Clone)]
+pub struct LocalBackend {
+    commands: mpsc::Sender<ControlCommand>,
     pub overview: watch::Receiver<Option<Overview>>,
 }
 
-pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
-    let mut catalog = collectors::load_catalog(&options.catalog)?;
-    catalog.select(&options.api)?;
-    let catalog = Arc::new(catalog);
+impl Backend for LocalBackend {
+    async fn answer(&self, request: Request) -> Result<Reply> {
+        let (reply, replied) = oneshot::channel();
+        let _ = self.commands.send(match request {
+            Request::Top {} => {
+                return self.overview.borrow().clone().map(Reply::Top).context(NO_VERDICT);
+            }
+            Request::Status {} => ControlCommand::Status(reply),
+            Request::Enable { collector, settings } => {
+                ControlCommand::Enable(collector, settings, reply)
+            }
+            Request::Disable { collector } => ControlCommand::Disable(collector, reply),
+        });
+        replied.await.map_err(|_| anyhow!("the recording has ended"))
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.overview.has_changed().is_ok()
+    }
+}
+
+pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepared> {
+    let catalog = Arc::new(options.load_catalog()?);
     let disabled = options.disabled(&catalog)?;
     let functions = options.functions(&catalog, &disabled)?;
     let asked_for = options.asked_for(&catalog, &functions)?;
@@ -115,16 +138,8 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
     let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, from_tracker);
 
     let overview = watch::Sender::new(Some(Overview::default()));
-    let backend =
-        Backend::Recorder { commands: to_control.clone(), overview: overview.subscribe() };
-    let mut server = Server::start(owner, backend, options.supervised.as_deref())?;
-    let mut writer = create_writer(options, owner)?;
-    if options.supervised.is_some() {
-        writer.share_the_cap();
-    } else if let Err(error) = server.listen_as_asked(options) {
-        writer.discard();
-        return Err(error);
-    }
+    let backend = LocalBackend { commands: to_control.clone(), overview: overview.subscribe() };
+    let writer = create_writer(options, owner)?;
     control.folder = writer.path().to_string_lossy().into();
 
     let (with_sched, sample_period_ns) = (control.has_sched(), sample_period.as_nanos() as u64);
@@ -138,7 +153,7 @@ pub fn prepare(options: &Options, owner: Option<Owner>) -> Result<Prepared> {
         overview,
         tracker: (tracker, tracker_messages),
         control: (control, commands),
-        server,
+        backend,
     })
 }
 
@@ -152,7 +167,7 @@ fn unmatched(catalog: &Catalog, functions: &[Function]) -> BTreeMap<String, Stri
         .collect()
 }
 
-fn create_writer(options: &Options, owner: Option<Owner>) -> Result<Writer> {
+fn create_writer(options: &RecordingOptions, owner: Option<Owner>) -> Result<Writer> {
     let (output, labels) = (&options.output, options.label.iter().cloned().collect());
     let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
     let host = options.host.clone().unwrap_or(own_name);
@@ -176,22 +191,23 @@ pub fn unwritable(output: &Path, error: &std::io::Error) -> anyhow::Error {
 }
 
 impl Prepared {
-    /// Leaves no empty recording behind when there is nothing to record after all.
-    pub fn discard(self) {
-        self.writer.discard();
-    }
-
-    /// Starts recording `roots` and their descendants.
-    pub fn start(self, roots: Vec<Target>) -> Result<Tracing> {
-        let Self { mut inputs, mut processes, writer, overview, tracker, control, server } = self;
-        let (folder, overview_receiver) = (writer.path().to_owned(), overview.subscribe());
+    /// Starts recording `roots` and their descendants. Once their probes are attached, `on_ready`
+    /// gets a summary for the log.
+    pub fn start(
+        self,
+        roots: Vec<Target>,
+        on_ready: impl FnOnce(String) + Send + 'static,
+    ) -> Result<Tracing> {
+        let Self { mut inputs, mut processes, writer, overview, tracker, control, .. } = self;
+        let folder = writer.path().to_owned();
         let followed =
             tree::follow(roots, |it, parent| inputs.table.follow(it.pid, it.start_ns, parent))?;
         let since_ns = clock::now_ns();
         let analysis = LiveAnalysis::start(Diagnosis::new(&writer), overview)?;
         let writer = WriterThread::start(writer, analysis)?;
 
-        let ((finish, finished), (more, new_roots)) = (oneshot::channel(), mpsc::channel());
+        let ((finish, finished), (new_roots, roots_to_follow)) =
+            (oneshot::channel(), mpsc::channel());
         let (stop, attached) = <(Arc<AtomicBool>, Arc<AtomicBool>)>::default();
         let is_stopped = stop.clone();
         let record = move || {
@@ -205,16 +221,16 @@ impl Prepared {
             let switch = move || control.0.run(&control.1);
             let _hooks = thread::Builder::new().name("control".into()).spawn(switch)?;
             let recorder = Recorder::new(inputs, processes, writer);
-            recorder.run(&is_stopped, &is_attached, &new_roots, |ranks, processes| {
+            recorder.run(&is_stopped, &is_attached, &roots_to_follow, |ranks, processes| {
                 let plural = |count, ending| if count == 1 { "" } else { ending };
                 let (s, es) = (plural(ranks, "s"), plural(processes, "es"));
-                log_line(format_args!(
+                on_ready(format!(
                     "tracing {processes} process{es} ({ranks} rank{s} so far) into {}",
                     folder.display()
                 ));
             })
         };
         thread::Builder::new().name("record".into()).spawn(move || finish.send(record()))?;
-        Ok(Tracing { stop, finished, server, more, overview: overview_receiver })
+        Ok(Tracing { stop, finished, new_roots })
     }
 }

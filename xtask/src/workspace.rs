@@ -54,7 +54,9 @@ impl Workspace {
             .into_iter()
             .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
         // With version 2 cgroups, systemd must hand over a subtree for the tests to set limits in.
-        let is_delegated = ["/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers"].iter().all(|it| Path::new(it).exists());
+        let is_delegated = ["/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers"]
+            .iter()
+            .all(|it| Path::new(it).exists());
         let scope = ["systemd-run", "--scope", "--quiet", "--property=Delegate=yes"];
         self.privileged()?
             .args(inherited)

@@ -1,10 +1,12 @@
 //! Python functions to time: the user's lists, in sysTrace's PyFuncList syntax, and the catalog's.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, io::Read, str::FromStr};
 
 use anyhow::{Result, anyhow};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use systrace_recording::{Printable, Role};
+
+use crate::text;
 
 /// In a list, this line asks for what the `gc` collector does anyway.
 const GC_LINE: &str = "GC";
@@ -23,10 +25,10 @@ pub struct Function {
     pub entry: Entry,
     /// The stage that a call stands for. With `step`, each call ends one.
     pub role: Option<Role>,
-    /// It is left out where a native probe gives that stage.
+    /// Leave the function out where a native probe already gives its stage.
     #[serde(default)]
     pub fallback: bool,
-    /// It never takes a watchpoint: its calls are long, or far too many.
+    /// Never spend a watchpoint on the function, as its calls are long or far too many.
     #[serde(default)]
     pub sampled: bool,
     /// The user named it.
@@ -54,20 +56,13 @@ impl Function {
 
 impl Entry {
     /// The entries of a list, in order.
-    pub fn list(bytes: &[u8]) -> Result<Vec<Self>> {
-        let utf16 = |decode: fn([u8; 2]) -> u16| {
-            String::from_utf16_lossy(
-                &bytes.as_chunks().0.iter().copied().map(decode).collect::<Vec<_>>(),
-            )
-        };
-        let text = match bytes {
-            [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-            [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-            _ => String::from_utf8_lossy(bytes).into_owned(),
-        };
-        let lines = text.trim_start_matches('\u{feff}').lines();
+    pub fn list(file: impl Read) -> Result<Vec<Self>> {
         (1..)
-            .zip(lines.map(|line| line.split('#').next().unwrap_or_default().trim()))
+            .zip(
+                text::read(file)?
+                    .lines()
+                    .map(|line| line.split('#').next().unwrap_or_default().trim()),
+            )
             .filter(|(_, line)| !line.is_empty() && *line != GC_LINE)
             .map(|(number, line)| line.parse().map_err(|error| anyhow!("line {number}: {error}")))
             .collect()
@@ -107,6 +102,12 @@ impl TryFrom<String> for Entry {
     }
 }
 
+impl Serialize for Entry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl fmt::Display for Entry {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}@{}", self.module, self.names.join("@"))
@@ -141,7 +142,7 @@ mod tests {
                 1 => format!("\u{feff}{text}").into_bytes(),
                 _ => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             };
-            let read: Vec<_> = Entry::list(&bytes).unwrap().iter().map(Entry::to_string).collect();
+            let read: Vec<_> = Entry::list(&*bytes).unwrap().iter().map(Entry::to_string).collect();
             prop_assert_eq!(read, lines.into_iter().map(|(entry, ..)| entry).collect::<Vec<_>>());
         }
     }

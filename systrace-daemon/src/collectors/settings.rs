@@ -16,11 +16,11 @@ use crate::{catalog::Catalog, kernel::host};
 const DURATION: &str = "duration";
 const PERF_EVENTS: &str = "perf_events";
 const PID: &str = "pid";
-const SHORTEST: &str = "min_dur_ns";
+const MIN_DURATION_NS: &str = "min_dur_ns";
 pub const COUNTERS_KEYS: [&str; 2] = [PID, PERF_EVENTS];
 pub const FTRACE_KEYS: [&str; 6] =
     ["events", "func", "function_tracer", "cpu_list", PID, "buffer_size_kb"];
-const LONGEST: Duration = Duration::from_secs(366 * 86_400);
+const MAX_DURATION: Duration = Duration::from_secs(366 * 86_400);
 const MAX_BUFFER_KB: u32 = 256 << 10;
 
 #[derive(Clone, Debug, Default)]
@@ -32,16 +32,16 @@ pub struct CollectorSettings {
     /// Shorter calls are not recorded.
     pub shortest_ns: u64,
     pub ftrace: ftrace::Settings,
-    /// Beside the usual ones.
+    /// The events to count besides the default ones.
     pub counters: BTreeSet<Counter>,
-    /// As they were given.
+    /// The settings as the user gave them.
     pub text: String,
 }
 
 /// The settings that `collector` takes.
 pub fn setting_keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
     let own: &[_] = match Collector::named(collector).settings {
-        [] if catalog.shortest_ns(collector).is_some() => &[PID, SHORTEST],
+        [] if catalog.shortest_ns(collector).is_some() => &[PID, MIN_DURATION_NS],
         [] if catalog.is_probed(collector) && catalog.is_window(collector) => &[PID],
         own => own,
     };
@@ -80,10 +80,10 @@ impl CollectorSettings {
         let ftrace = &mut self.ftrace;
         match key {
             DURATION => {
-                let duration = parse_duration(value).filter(|&duration| duration <= LONGEST);
+                let duration = parse_duration(value).filter(|&duration| duration <= MAX_DURATION);
                 self.duration = Some(duration.context("write seconds, or 0 for no limit")?);
             }
-            SHORTEST => self.shortest_ns = number(value)?,
+            MIN_DURATION_NS => self.shortest_ns = number(value)?,
             PID if collector == FTRACE && value == "all" => ftrace.scope = Scope::Host,
             PID => {
                 let pids: BTreeSet<u32> = value.split(',').map(number).collect::<Result<_>>()?;

@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use systrace_common::process::COUNTERS;
 
 /// Credit is saved up for this long at most.
-const MEMORY_NS: f64 = 30e9;
+const MAX_CREDIT_AGE_NS: f64 = 30e9;
 /// A collector that costs less than this share of the budget is never shed, as that would save little.
-const WORTH_SHEDDING: f64 = 0.25;
+const MIN_SHARE_TO_SHED: f64 = 0.25;
 
 /// By collector, the nanoseconds that a process has paid.
 pub type Costs = [f64; COUNTERS];
@@ -17,7 +17,7 @@ pub type Costs = [f64; COUNTERS];
 pub struct Guard {
     /// A share of one CPU.
     pub budget: f64,
-    /// By process.
+    /// The credit of each process.
     credit_ns: HashMap<u32, f64>,
 }
 
@@ -30,7 +30,8 @@ impl Guard {
     /// has run out of credit, returns the collectors that matter, the most expensive first, with their
     /// shares of a CPU.
     pub fn settle(&mut self, all_costs: &[(u32, Costs)], elapsed_ns: f64) -> Vec<(usize, f64)> {
-        let (before, most_ns) = (std::mem::take(&mut self.credit_ns), self.budget * MEMORY_NS);
+        let (before, most_ns) =
+            (std::mem::take(&mut self.credit_ns), self.budget * MAX_CREDIT_AGE_NS);
         let mut worst: (f64, Option<&Costs>) = (0.0, None);
         for (process, costs) in all_costs {
             let credit_ns = before.get(process).unwrap_or(&most_ns) + self.budget * elapsed_ns
@@ -42,7 +43,7 @@ impl Guard {
         }
         let shares = worst.1.into_iter().flatten().map(|ns| ns / elapsed_ns).enumerate();
         let mut expensive: Vec<_> =
-            shares.filter(|&(_, share)| share >= WORTH_SHEDDING * self.budget).collect();
+            shares.filter(|&(_, share)| share >= MIN_SHARE_TO_SHED * self.budget).collect();
         expensive.sort_by(|(_, one), (_, other)| other.total_cmp(one));
         expensive
     }

@@ -52,7 +52,7 @@ pub struct Channels {
 pub struct CollectorControl {
     catalog: Arc<Catalog>,
     hooks: Hooks,
-    /// By their numbers.
+    /// Indexed by collector number.
     collectors: Vec<CollectorState>,
     guard: Option<Guard>,
     trap_ns: u64,
@@ -262,7 +262,7 @@ impl CollectorControl {
         let _ = self.channels.tracker.send(TrackerMessage::Selected(self.selection()));
     }
 
-    /// Has a collector's present mode recorded.
+    /// Writes a collector's present mode to the recording.
     fn announce(&self, number: usize, author: Author) {
         let CollectorState { name, mode, note, settings, .. } = &self.collectors[number];
         let change = Change {

@@ -1,4 +1,4 @@
-//! What the control thread does for a client, and tells it.
+//! How the control thread answers a client's requests.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How long a window stays open by default, so that a forgotten one closes.
-const WINDOW: Duration = Duration::from_secs(10);
+const DEFAULT_WINDOW: Duration = Duration::from_secs(10);
 
 pub fn refusal(error: anyhow::Error) -> Reply {
     Reply::Error(format!("{error:#}"))
@@ -77,15 +77,15 @@ impl CollectorControl {
         let mut settings = CollectorSettings::parse(name, settings, &self.catalog)?;
         let followed: Vec<_> =
             self.channels.processes.all().iter().map(|(_, target)| target.pid).collect();
-        let stranger = settings.pids.iter().flatten().find(|pid| !followed.contains(pid));
-        ensure!(stranger.is_none(), "the daemon follows no process {}", stranger.unwrap_or(&0));
+        let unknown = settings.pids.iter().flatten().find(|pid| !followed.contains(pid));
+        ensure!(unknown.is_none(), "the daemon follows no process {}", unknown.unwrap_or(&0));
         let collector = &self.collectors[number];
         ensure!(
             self.has_sched() || !collector.row.needs_sched(),
             "`{name}` needs `sched`. Enable that first"
         );
         if collector.is_window {
-            settings.duration.get_or_insert(WINDOW);
+            settings.duration.get_or_insert(DEFAULT_WINDOW);
         }
         if collector.thread.is_some() {
             self.turn_off(number, Author::User);
@@ -97,8 +97,8 @@ impl CollectorControl {
         (collector.until, collector.settings) = (None, settings);
         self.start(number).map_err(|error| error.context(format!("cannot turn `{name}` on")))?;
         let collector = &mut self.collectors[number];
-        // In case the tracker is held up.
-        collector.until = deadline(collector.settings.duration).map(|until| until + WINDOW);
+        // This deadline closes the window even if the tracker never confirms it.
+        collector.until = deadline(collector.settings.duration).map(|until| until + DEFAULT_WINDOW);
         (collector.is_asked_for, collector.retry) = (true, None);
         self.apply();
         self.announce(number, Author::User);

@@ -11,8 +11,8 @@ use crate::{
     tracker::LinkCount,
 };
 
-const FIRST_RETRY: Duration = Duration::from_secs(15);
-const LAST_RETRY: Duration = Duration::from_secs(600);
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(15);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
 /// What a tracepoint takes to get to its program.
 const DISPATCH_NS: u64 = 200;
 /// The weight of the latest reading in the cost that is shown.
@@ -26,11 +26,11 @@ pub struct CollectorState {
     pub is_asked_for: bool,
     pub is_window: bool,
     pub settings: CollectorSettings,
-    /// When the user's time for it is over.
+    /// When the duration that the user gave is over.
     pub until: Option<Instant>,
     /// It was on by default, so when that time is over it stays on, under the guard again.
     pub stays_on: bool,
-    /// When the guard is to undo what it did to it.
+    /// When the guard turns a collector that it has shed fully on again.
     pub retry: Option<Instant>,
     retry_delay: Duration,
     /// The reason for its mode, for the user.
@@ -59,7 +59,7 @@ impl CollectorState {
             settings: CollectorSettings::default(),
             until: None,
             retry: None,
-            retry_delay: FIRST_RETRY,
+            retry_delay: MIN_RETRY_DELAY,
             note: String::new(),
             is_broken: false,
             link_count: LinkCount::default(),
@@ -94,7 +94,7 @@ impl CollectorState {
     pub fn plan_retry(&mut self) {
         if self.retry.is_none() {
             self.retry = Some(Instant::now() + self.retry_delay);
-            self.retry_delay = LAST_RETRY.min(2 * self.retry_delay);
+            self.retry_delay = MAX_RETRY_DELAY.min(2 * self.retry_delay);
         }
     }
 

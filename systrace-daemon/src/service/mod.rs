@@ -3,22 +3,21 @@
 //! A recorder is a process of its own. One that fails or stalls takes no other job's recording
 //! with it, and its memory and its eBPF programs go when its job does.
 
-mod chores;
-mod directory;
+mod aggregate;
 mod jobs;
 mod labels;
 mod recorder;
+mod retention;
 mod rules;
 mod scanner;
 
 use std::{
     process::ExitCode,
-    sync::{Arc, mpsc::Sender},
-    time::Duration,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
-pub use directory::Directory;
+use anyhow::{Result, ensure};
 use nix::unistd::Group;
 pub use rules::Rules;
 use sd_notify::NotifyState;
@@ -26,84 +25,74 @@ use systrace_recording::{Owner, Printable, Retention, Writer};
 use tokio::{
     select,
     signal::unix::{SignalKind, signal},
-    sync::mpsc::{self, UnboundedReceiver},
+    sync::mpsc,
     time::{interval, sleep, timeout},
 };
 
 use self::{
+    aggregate::Aggregator,
     jobs::Jobs,
-    recorder::Ending,
     scanner::{Candidate, Scanner},
 };
-use crate::collectors;
-use crate::config;
-use crate::kernel::Layout;
-use crate::kernel::host;
-use crate::logging::log_line;
-use crate::options::Options;
-use crate::server::Backend;
-use crate::server::Server;
-use crate::target::Target;
-use crate::trace::unwritable;
+use crate::{
+    kernel::{Layout, host},
+    logging::log_line,
+    options::Options,
+    server::{Backend as _, Server},
+    target::Target,
+    trace::unwritable,
+};
 
-/// Its members may read the recordings, and ask for the status.
+/// The members of this group may read the recordings, and ask for the status.
 const GROUP: &str = "systrace";
 const WATCHDOG_INTERVAL: Duration = Duration::from_secs(5);
-/// Old kernels detach probes slowly, and go on with that by themselves.
-const PATIENCE_AT_THE_END: Duration = Duration::from_secs(20);
+/// Old kernels detach probes slowly, and a recorder can finish that without the service.
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub enum Event {
-    /// By the scanner with that number.
-    Found(u32, Vec<Candidate>),
-    /// These two are from the recorder with that pid.
-    Said(u32, String),
-    Ended(u32, Ending),
-}
-
-struct Service {
-    options: Options,
-    jobs: Jobs,
-    directory: Directory,
-    scanners: Sender<(u32, Scanner)>,
-    scanner_number: u32,
-    sweeper: Sender<(Retention, bool)>,
-}
-
-pub async fn run(options: Options, caller: Option<Owner>) -> Result<ExitCode> {
+/// Runs until a signal or `--duration` ends it. On SIGHUP, `load` gives the new options.
+pub async fn run(
+    mut options: Options,
+    caller: Option<Owner>,
+    load: fn() -> Result<Options>,
+) -> Result<ExitCode> {
     host::check_privileges()?;
     host::check_kernel()?;
-    Layout::read(&options.btf)?;
+    Layout::read(&options.recording.btf)?;
     let group = || Some(Owner { uid: 0, gid: Group::from_name(GROUP).ok()??.gid.as_raw() });
-    let owner = caller.or_else(group);
-    Writer::prepare_output(&options.output, owner)
-        .map_err(|it| unwritable(&options.output, &it))?;
+    let (owner, output) = (caller.or_else(group), &options.recording.output);
+    Writer::prepare_output(output, owner).map_err(|error| unwritable(output, &error))?;
 
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let mut hangup = signal(SignalKind::hangup())?;
-    let directory = Directory::new();
-    let mut server = Server::start(owner, Backend::Service(directory.clone()), None)?;
-    server.listen_as_asked(&options)?;
+    let aggregator = Aggregator::new();
+    let _server = Server::start(&options, owner, aggregator.clone())?;
     let (send, mut events) = mpsc::unbounded_channel();
-    let mut service = Service {
-        jobs: Jobs::new(owner, directory.clone(), send.clone()),
-        directory,
-        scanners: chores::scan(send)?,
-        scanner_number: 0,
-        sweeper: chores::sweep(options.output.clone())?,
-        options,
-    };
-    service.configure()?;
+    let mut jobs = Jobs::new(owner, aggregator.clone(), send);
+    let mut scans = configure(&options, &mut jobs, &aggregator)?;
+    let (retention, mut applied) = (retention::start(output.clone())?, None);
     notify(NotifyState::Ready);
 
     let mut watchdog = interval(WATCHDOG_INTERVAL);
-    let mut time_is_up = std::pin::pin!(sleep(service.options.duration.unwrap_or(Duration::MAX)));
+    let mut time_is_up = std::pin::pin!(sleep(options.duration.unwrap_or(Duration::MAX)));
     loop {
+        let limits = Retention { bytes: options.recording.max_disk, age: options.service.max_age };
+        let wanted = (limits, !jobs.is_empty());
+        if applied.replace(wanted) != Some(wanted) {
+            let _ = retention.send(wanted);
+        }
         select! {
-            Some(event) = events.recv() => service.handle(event).await,
-            _ = watchdog.tick() => if service.directory.is_healthy() { notify(NotifyState::Watchdog) },
-            _ = hangup.recv() => match service.reload() {
-                Ok(()) => log_line(format_args!("reloaded the settings")),
+            Some(event) = events.recv() => jobs.handle(event),
+            Some(candidates) = scans.recv() => {
+                aggregator.state().last_scan = Some(Instant::now());
+                jobs.assign(candidates, &options).await;
+            }
+            _ = watchdog.tick() => if aggregator.is_healthy() { notify(NotifyState::Watchdog) },
+            _ = hangup.recv() => match load().and_then(|new| reload(new, &options, &mut jobs, &aggregator)) {
+                Ok(reloaded) => {
+                    (options, scans) = reloaded;
+                    log_line(format_args!("reloaded the settings"));
+                }
                 Err(error) => log::error!("{}. The old settings stay", Printable(&format!("{error:#}"))),
             },
             _ = interrupt.recv() => break,
@@ -112,7 +101,15 @@ pub async fn run(options: Options, caller: Option<Owner>) -> Result<ExitCode> {
         }
     }
     notify(NotifyState::Stopping);
-    if timeout(PATIENCE_AT_THE_END, service.finish(&mut events)).await.is_err() {
+    jobs.stop(|_| true);
+    let all_exited = async {
+        while !jobs.is_empty()
+            && let Some(event) = events.recv().await
+        {
+            jobs.handle(event);
+        }
+    };
+    if timeout(STOP_TIMEOUT, all_exited).await.is_err() {
         log::warn!("some recorders are still writing or detaching, and will end by themselves");
     }
     Ok(ExitCode::SUCCESS)
@@ -123,65 +120,32 @@ fn notify(state: NotifyState<'_>) {
     let _ = sd_notify::notify(false, &[state]);
 }
 
-impl Service {
-    async fn handle(&mut self, event: Event) {
-        let was_idle = self.jobs.is_empty();
-        match event {
-            Event::Found(number, candidates) if number == self.scanner_number => {
-                self.directory.entries().scanned = std::time::Instant::now();
-                self.jobs.take_in(candidates, &self.options).await;
-            }
-            Event::Found(..) => {}
-            Event::Said(pid, line) => self.jobs.said(pid, line),
-            Event::Ended(pid, ending) => self.jobs.ended(pid, ending),
-        }
-        if was_idle != self.jobs.is_empty() {
-            self.order_sweeps();
-        }
-    }
+type Scans = mpsc::Receiver<Vec<Candidate>>;
 
-    fn configure(&mut self) -> Result<()> {
-        let (catalog, rules) =
-            (collectors::load_catalog(&self.options.catalog)?, Rules::of(&self.options.service)?);
-        let is_admitted = |root: &Candidate| {
-            Target::open_exactly(root.pid, root.start_ns).is_none_or(|it| rules.admit(&it))
-        };
-        self.jobs.stop(|root| !is_admitted(root));
-        self.scanner_number += 1;
-        let _ = self.scanners.send((self.scanner_number, Scanner::new(Arc::new(catalog), rules)));
-        self.order_sweeps();
-        let mut entries = self.directory.entries();
-        entries.folder = self.options.output.to_string_lossy().into();
-        entries.budget_percent = self.options.budget.0.map(|share| (1e6 * share).round() / 1e4);
-        Ok(())
-    }
+/// Starts a scanner with the rules in `options`, and lets go of the jobs that they exclude.
+fn configure(options: &Options, jobs: &mut Jobs, aggregator: &Aggregator) -> Result<Scans> {
+    let (catalog, rules) = (options.recording.load_catalog()?, Rules::of(&options.service)?);
+    jobs.stop(|root| {
+        Target::open_exactly(root.pid, root.start_ns).is_some_and(|it| !rules.admit(&it))
+    });
+    let mut state = aggregator.state();
+    state.folder = options.recording.output.to_string_lossy().into();
+    state.budget_percent = options.recording.budget.0.map(|share| (1e6 * share).round() / 1e4);
+    Ok(Scanner::start(Arc::new(catalog), rules)?)
+}
 
-    fn order_sweeps(&self) {
-        let limits = Retention { bytes: self.options.max_disk, age: self.options.service.max_age };
-        let _ = self.sweeper.send((limits, !self.jobs.is_empty()));
-    }
-
-    fn reload(&mut self) -> Result<()> {
-        let (new, old) = (config::load()?, &self.options);
-        anyhow::ensure!(
-            (&new.output, &new.socket, &new.compat_socket, &new.metrics)
-                == (&old.output, &old.socket, &old.compat_socket, &old.metrics),
-            "output, sockets and metrics change only with a restart"
-        );
-        if new.forwarded != old.forwarded {
-            self.jobs.stop(|_| true);
-        }
-        self.options = new;
-        self.configure()
-    }
-
-    async fn finish(&mut self, events: &mut UnboundedReceiver<Event>) {
-        self.jobs.stop(|_| true);
-        self.scanner_number += 1;
-        while !self.jobs.is_empty()
-            && let Some(event) = events.recv().await
-        {
-            self.handle(event).await;
-        }
-    }
+fn reload(
+    new: Options,
+    old: &Options,
+    jobs: &mut Jobs,
+    aggregator: &Aggregator,
+) -> Result<(Options, Scans)> {
+    ensure!(
+        (&new.recording.output, &new.socket, &new.compat_socket, &new.metrics)
+            == (&old.recording.output, &old.socket, &old.compat_socket, &old.metrics),
+        "output, sockets and metrics change only with a restart"
+    );
+    let scans = configure(&new, jobs, aggregator)?;
+    jobs.stop(|_| new.recording != old.recording);
+    Ok((new, scans))
 }

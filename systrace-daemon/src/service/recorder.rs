@@ -1,100 +1,131 @@
-//! The recorder of one job: this program again, as a child that follows the pids on its input.
+//! The recorder of one job: this program again, as a child process.
 
 use std::{
-    ffi::OsString,
-    io::{self, BufRead as _, BufReader, Read as _, Write as _},
-    os::unix::process::CommandExt as _,
-    process::{ChildStdin, Command, ExitStatus, Stdio},
-    thread,
+    collections::HashMap,
+    io,
+    net::Shutdown,
+    os::{fd::OwnedFd, unix::net},
+    process::ExitStatus,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
-use systrace_control::Overview;
-use systrace_recording::Owner;
-use tokio::sync::mpsc::UnboundedSender;
+use systrace_control::{Overview, Reply, Request};
+use tokio::{
+    io::BufReader,
+    net::UnixStream,
+    process::Command,
+    sync::{mpsc, oneshot},
+};
 
-use super::{Event, scanner::Candidate};
-use crate::clock;
+use super::scanner::Candidate;
+use crate::protocol::{self, FromRecorder, Start, ToRecorder};
 
-const MAX_OVERVIEW_BYTES: u64 = 1 << 20;
+const MAX_QUEUED_MESSAGES: usize = 64;
+
+/// What has become of the recorder with this pid.
+pub enum Event {
+    Ready { pid: u32, summary: String },
+    Exited { pid: u32, status: io::Result<ExitStatus>, last_overview: Overview },
+}
 
 pub struct Recorder {
     pub pid: u32,
-    /// The abstract socket on which it answers the service.
-    pub socket: String,
     pub roots: Vec<Candidate>,
-    pub is_attached: bool,
-    /// It stops when this closes, so also when the service is killed.
-    input: Option<ChildStdin>,
+    pub is_ready: bool,
+    pub client: Client,
+    /// `None` once the recorder has been asked to stop.
+    socket: Option<net::UnixStream>,
 }
 
-pub struct Ending {
-    pub status: io::Result<ExitStatus>,
-    pub last_word: Option<Overview>,
+/// Sends requests to a recorder.
+#[derive(Clone)]
+pub struct Client {
+    queue: mpsc::Sender<ToRecorder>,
+    awaited: Arc<Mutex<HashMap<u64, oneshot::Sender<Reply>>>>,
 }
 
 impl Recorder {
     pub fn start(
+        start: Start,
         roots: Vec<Candidate>,
-        flags: &[OsString],
-        owner: Option<Owner>,
-        events: UnboundedSender<Event>,
+        events: mpsc::UnboundedSender<Event>,
     ) -> io::Result<Self> {
-        let socket = format!("systrace-recorder/{}-{}", std::process::id(), clock::now_ns());
-        // This one outlasts an upgrade of the package.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("systrace-daemon").args(flags).arg(format!("--supervised={socket}"));
-        command.args(roots.iter().map(|root| format!("--pid={}", root.pid)));
-        command.args(roots[0].labels.iter().map(|(name, value)| format!("--label={name}={value}")));
-        command.env_remove("NOTIFY_SOCKET").process_group(0);
-        if let Some(Owner { uid, gid }) = owner {
-            command.env("SUDO_UID", uid.to_string()).env("SUDO_GID", gid.to_string());
-        }
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let (pid, input) = (child.id(), child.stdin.take());
-        let (messages, output) = (child.stderr.take(), child.stdout.take());
+        let (socket, its_end) = net::UnixStream::pair()?;
+        socket.set_nonblocking(true)?;
+        let (reader, mut writer) = UnixStream::from_std(socket.try_clone()?)?.into_split();
+        // This path still leads to the running version after an upgrade of the package.
+        let mut child = Command::new("/proc/self/exe")
+            .arg0("systrace-daemon")
+            .arg("--recorder")
+            .env_remove("NOTIFY_SOCKET")
+            .process_group(0)
+            .stdin(OwnedFd::from(its_end))
+            .spawn()?;
+        let pid = child.id().unwrap_or_default();
 
-        let said = events.clone();
-        thread::Builder::new().name("relay".into()).spawn(move || {
-            for line in messages
-                .into_iter()
-                .flat_map(|it| BufReader::new(it).split(b'\n').map_while(Result::ok))
-            {
-                let _ = said.send(Event::Said(pid, String::from_utf8_lossy(&line).into()));
+        let (queue, mut queued) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        tokio::spawn(async move {
+            protocol::send(&mut writer, &start).await?;
+            while let Some(message) = queued.recv().await {
+                protocol::send(&mut writer, &message).await?;
             }
-        })?;
-        thread::Builder::new().name("wait".into()).spawn(move || {
-            let last_word = output.and_then(|it| {
-                serde_json::from_reader(BufReader::new(it.take(MAX_OVERVIEW_BYTES))).ok()
-            });
-            let _ = events.send(Event::Ended(pid, Ending { status: child.wait(), last_word }));
-        })?;
-        Ok(Self { pid, socket, roots, is_attached: false, input })
+            io::Result::Ok(())
+        });
+        let client = Client { queue, awaited: Arc::default() };
+        let replies = client.clone();
+        tokio::spawn(async move {
+            let (mut reader, mut last_overview) = (BufReader::new(reader), Overview::default());
+            while let Some(message) = protocol::receive(&mut reader).await {
+                match message {
+                    FromRecorder::Ready { summary } => {
+                        events.send(Event::Ready { pid, summary })?
+                    }
+                    FromRecorder::Reply(number, reply) => drop(replies.deliver(number, reply)),
+                    FromRecorder::Finished(overview) => last_overview = overview,
+                }
+            }
+            events.send(Event::Exited { pid, status: child.wait().await, last_overview })
+        });
+        Ok(Self { pid, roots, is_ready: false, client, socket: Some(socket) })
     }
 
-    /// Whether `candidate` is of its job.
+    /// Whether `candidate` is of this recorder's job.
     pub fn wants(&self, candidate: &Candidate) -> bool {
-        self.input.is_some() && belongs(&self.roots, candidate)
+        self.socket.is_some() && candidate.belongs_with(&self.roots)
     }
 
+    /// If the message cannot be sent, the next scan offers the candidate again.
     pub fn follow(&mut self, candidate: Candidate) {
-        // If it is on its way out, the candidate gets a new one.
-        let _ = self.input.as_mut().map(|input| writeln!(input, "{}", candidate.pid));
-        self.roots.push(candidate);
+        if self.client.queue.try_send(ToRecorder::Follow(candidate.id)).is_ok() {
+            self.roots.push(candidate);
+        }
     }
 
     pub fn stop(&mut self) {
-        self.input = None;
+        let _ = self.socket.take().map(|socket| socket.shutdown(Shutdown::Write));
     }
 }
 
-/// Two jobs can have the same address, but no job has a rank twice.
-pub fn belongs(roots: &[Candidate], candidate: &Candidate) -> bool {
-    let seats = || roots.iter().filter_map(|root| root.seat.as_ref());
-    let shares_a_job = candidate.seat.as_ref().is_some_and(|(job, rank)| {
-        seats().any(|(its, _)| its == job)
-            && seats()
-                .all(|(_, other)| (other.number, other.restarts) != (rank.number, rank.restarts))
-    });
-    shares_a_job || roots.iter().any(|root| root.ancestors.contains(&candidate.pid))
+impl Client {
+    /// Returns `None` if the recorder is stopping.
+    pub async fn request(self, request: Request) -> Option<Reply> {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+        let ((reply, replied), number) =
+            (oneshot::channel(), NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
+        if let Ok(mut awaited) = self.awaited.lock() {
+            awaited.retain(|_, reply| !reply.is_closed());
+            awaited.insert(number, reply);
+        }
+        self.queue.send(ToRecorder::Request(number, request)).await.ok()?;
+        // When the recorder has exited, the last client's end releases those who wait.
+        drop(self);
+        replied.await.ok()
+    }
+
+    fn deliver(&self, number: u64, reply: Reply) -> Option<()> {
+        self.awaited.lock().ok()?.remove(&number)?.send(reply).ok()
+    }
 }

@@ -8,7 +8,7 @@ use procfs::process::Process;
 
 use crate::{
     catalog::Pattern,
-    options::Service,
+    options::ServiceOptions,
     target::{Target, cgroup_path},
 };
 
@@ -19,12 +19,12 @@ struct Selectors {
     commands: Vec<Pattern>,
 }
 
-/// With all below it.
+/// A cgroup and all those below it.
 #[derive(Clone)]
 struct Cgroup {
-    /// One of its hierarchy's, or empty for the unified one. `None` for any hierarchy.
+    /// A controller that names the hierarchy: empty for the unified one, and `None` for any.
     controller: Option<String>,
-    /// It ends in `/*`.
+    /// The pattern ends in `/*`.
     path: Pattern,
 }
 
@@ -35,7 +35,7 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn of(options: &Service) -> Result<Self> {
+    pub fn of(options: &ServiceOptions) -> Result<Self> {
         Ok(Self {
             include: Selectors::of(&options.cgroup, &options.user, &options.command_pattern)?,
             exclude: Selectors::of(
@@ -46,10 +46,10 @@ impl Rules {
         })
     }
 
-    /// It must match each sort of include rule that there is, and no exclude rule.
+    /// A process must match each kind of include rule that is given, and no exclude rule.
     pub fn admit(&self, target: &Target) -> bool {
-        let sorts = [Selectors::has_cgroup, Selectors::has_user, Selectors::has_command];
-        sorts.iter().all(|has| {
+        let kinds = [Selectors::has_cgroup, Selectors::has_user, Selectors::has_command];
+        kinds.iter().all(|has| {
             has(&self.include, target) != Some(false) && has(&self.exclude, target) != Some(true)
         })
     }
@@ -85,7 +85,7 @@ impl Selectors {
 }
 
 impl Cgroup {
-    /// Of a folder in a mounted hierarchy, or of a path as `/proc/PID/cgroup` has it.
+    /// Reads a folder in a mounted hierarchy, or a path as `/proc/PID/cgroup` has it.
     fn of(text: &str) -> Result<Self> {
         let below = |path: &str| Pattern::new(&format!("{}/*", path.trim_end_matches('/')));
         ensure!(!text.is_empty(), "a cgroup is empty. Write / for all");

@@ -10,6 +10,7 @@ use std::{
 };
 
 use systrace_recording::proto::Rank;
+use tokio::sync::mpsc;
 
 use super::{
     labels::{self, Labels},
@@ -18,14 +19,15 @@ use super::{
 use crate::{
     catalog::{Catalog, Pattern},
     clock,
+    protocol::ProcessId,
     target::{LiveEnvironment, Mapping, Target},
 };
 
-pub const TICK: Duration = Duration::from_millis(400);
+const TICK: Duration = Duration::from_millis(400);
 /// A process this young, or one that runs Python, is looked at on every tick.
-const YOUTH_NS: u64 = 30_000_000_000;
-/// Any other could still call exec, or be moved into a cgroup.
-const TICKS_PER_IDLE_LOOK: u32 = 50;
+const YOUNG_PROCESS_NS: u64 = 30_000_000_000;
+/// Any other process is checked rarely, as it could still call exec, or be moved into a cgroup.
+const TICKS_PER_IDLE_CHECK: u32 = 50;
 const LISTING_INTERVAL: Duration = Duration::from_secs(60);
 /// Trying more pids than this costs more than listing them all.
 const MAX_NEW_PIDS: u32 = 200;
@@ -33,20 +35,34 @@ const MAX_NEW_PIDS: u32 = 200;
 /// A process that has loaded a framework, and is below no other such.
 #[derive(Clone, Debug)]
 pub struct Candidate {
-    pub pid: u32,
-    pub start_ns: u64,
-    /// Its parent first.
+    pub id: ProcessId,
+    /// Its parent comes first.
     pub ancestors: Vec<u32>,
-    /// What those of one job have alike, and which of them it is. `None` if no launcher says.
-    pub seat: Option<(String, Rank)>,
+    /// A key that all ranks of a job share, and this one's rank. `None` if no launcher says.
+    pub membership: Option<(String, Rank)>,
     pub labels: Labels,
 }
 
+impl Candidate {
+    /// Whether it is of the same job as `roots`. Two jobs can have the same address, but no job has
+    /// a rank twice.
+    pub fn belongs_with(&self, roots: &[Self]) -> bool {
+        let members = || roots.iter().filter_map(|root| root.membership.as_ref());
+        let shares_a_job = self.membership.as_ref().is_some_and(|(job, rank)| {
+            members().any(|(other, _)| other == job)
+                && members().all(|(_, other)| {
+                    (other.number, other.restarts) != (rank.number, rank.restarts)
+                })
+        });
+        shares_a_job || roots.iter().any(|root| root.ancestors.contains(&self.id.pid))
+    }
+}
+
 #[derive(Default)]
-struct Known {
+struct ProcessState {
     start_ns: u64,
     parent: u32,
-    /// Of its address space, when its libraries were last listed.
+    /// The size of its address space when its libraries were last listed.
     size: u64,
     has_python: bool,
     is_kernels: bool,
@@ -58,33 +74,38 @@ struct Known {
 pub struct Scanner {
     catalog: Arc<Catalog>,
     rules: Rules,
-    known: BTreeMap<u32, Known>,
+    known: BTreeMap<u32, ProcessState>,
     last_pid: Option<u32>,
     listed: Instant,
     ticks: u32,
 }
 
 impl Scanner {
-    pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Self {
-        Self {
-            catalog,
-            rules,
-            known: BTreeMap::new(),
-            last_pid: None,
-            listed: Instant::now(),
-            ticks: 0,
-        }
+    /// Sends the candidates at each tick, until the receiver is dropped.
+    pub fn start(
+        catalog: Arc<Catalog>,
+        rules: Rules,
+    ) -> std::io::Result<mpsc::Receiver<Vec<Candidate>>> {
+        let (known, listed) = (BTreeMap::new(), Instant::now());
+        let mut scanner = Self { catalog, rules, known, last_pid: None, listed, ticks: 0 };
+        let (send, scans) = mpsc::channel(1);
+        std::thread::Builder::new().name("scan".into()).spawn(move || {
+            while send.blocking_send(scanner.tick()).is_ok() {
+                std::thread::sleep(TICK);
+            }
+        })?;
+        Ok(scans)
     }
 
     /// All the candidates that there are now, the oldest first.
-    pub fn tick(&mut self) -> Vec<Candidate> {
+    fn tick(&mut self) -> Vec<Candidate> {
         self.ticks = self.ticks.wrapping_add(1);
-        let young_ns = clock::now_ns().saturating_sub(YOUTH_NS);
-        let is_due = |(pid, known): &(&u32, &Known)| {
-            let is_lively = known.candidate.is_some()
+        let young_ns = clock::now_ns().saturating_sub(YOUNG_PROCESS_NS);
+        let is_due = |(pid, known): &(&u32, &ProcessState)| {
+            let is_active = known.candidate.is_some()
                 || !known.is_covered && (known.has_python || known.start_ns > young_ns);
             !known.is_kernels
-                && (is_lively || pid.wrapping_add(self.ticks).is_multiple_of(TICKS_PER_IDLE_LOOK))
+                && (is_active || pid.wrapping_add(self.ticks).is_multiple_of(TICKS_PER_IDLE_CHECK))
         };
         let mut due: Vec<_> = self.known.iter().filter(is_due).map(|(&pid, _)| pid).collect();
         due.extend(self.new_pids());
@@ -98,7 +119,7 @@ impl Scanner {
         found.sort_by_key(|(pid, glance)| (glance.start_ns, *pid));
         for (pid, glance) in found {
             let before = self.known.remove(&pid).filter(|known| known.start_ns == glance.start_ns);
-            let mut known = Known {
+            let mut known = ProcessState {
                 start_ns: glance.start_ns,
                 parent: glance.parent,
                 is_kernels: glance.is_kernels,
@@ -117,7 +138,7 @@ impl Scanner {
         }
         let mut candidates: Vec<_> =
             self.known.values().filter_map(|it| it.candidate.clone()).collect();
-        candidates.sort_by_key(|candidate| candidate.start_ns);
+        candidates.sort_by_key(|candidate| candidate.id.start_ns);
         candidates
     }
 
@@ -127,7 +148,7 @@ impl Scanner {
         let fresh = std::mem::replace(&mut self.last_pid, last).zip(last);
         let fresh = fresh.filter(|&(before, last)| last.wrapping_sub(before) <= MAX_NEW_PIDS);
         if let Some((before, last)) = fresh.filter(|_| self.listed.elapsed() < LISTING_INTERVAL) {
-            // The last may have been in mid-fork.
+            // The last pid of the previous tick may have been in mid-fork.
             return (before..=last)
                 .filter(|pid| before < last && self.known.get(pid).is_none_or(|it| it.is_kernels))
                 .collect();
@@ -142,14 +163,14 @@ impl Scanner {
         pids
     }
 
-    fn ancestors(&self, parent: u32) -> impl Iterator<Item = (u32, &Known)> {
+    fn ancestors(&self, parent: u32) -> impl Iterator<Item = (u32, &ProcessState)> {
         let entry = |pid: u32| Some((pid, self.known.get(&pid)?));
         std::iter::successors(entry(parent), move |(_, known)| entry(known.parent))
             .take(self.known.len())
     }
 
     /// Nothing but what the rules go by is read of a process that they do not admit.
-    fn look(&self, pid: u32, size: u64, known: &mut Known) {
+    fn look(&self, pid: u32, size: u64, known: &mut ProcessState) {
         let Some(target) =
             Target::open_exactly(pid, known.start_ns).filter(|it| self.rules.admit(it))
         else {
@@ -167,7 +188,7 @@ impl Scanner {
         }
         let launchers = &self.catalog.launchers;
         let environment = LiveEnvironment::default().poll(&target, launchers).unwrap_or_default();
-        let seat = launchers.claims(&environment).into_iter().next().map(|rank| {
+        let membership = launchers.claims(&environment).into_iter().next().map(|rank| {
             let scope = match &*rank.job {
                 "" => format!("below {}", known.parent),
                 job if job.contains("127.0.0.1") || job.contains("localhost") => {
@@ -179,10 +200,9 @@ impl Scanner {
         });
         let ancestors = self.ancestors(known.parent).map(|(pid, _)| pid).collect();
         known.candidate = Some(Candidate {
-            pid,
-            start_ns: known.start_ns,
+            id: ProcessId { pid, start_ns: known.start_ns },
             ancestors,
-            seat,
+            membership,
             labels: labels::of(&target),
         });
     }

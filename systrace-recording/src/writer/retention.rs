@@ -13,33 +13,33 @@ use std::{
 use super::{folder::Folder, store::RESERVES};
 use crate::segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED};
 
-/// How long before and after a finding events are worth keeping.
-const AROUND: (Duration, Duration) = (Duration::from_secs(300), Duration::from_secs(60));
+const KEEP_BEFORE_FINDING: Duration = Duration::from_secs(300);
+const KEEP_AFTER_FINDING: Duration = Duration::from_secs(60);
 /// The rest of the cap is for what is written between two sweeps.
 const FILL: f64 = 0.9;
 
 /// Limits on an output folder.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Retention {
-    /// Of all its recordings together.
+    /// The size of all its recordings together.
     pub bytes: u64,
-    /// From a segment's last write.
+    /// The time since a segment's last write.
     pub age: Duration,
 }
 
 struct Segment {
     recording: String,
-    /// The folder in that, for events.
+    /// For events, their process's folder in the recording.
     stream: Option<String>,
     name: String,
     bytes: u64,
     written: SystemTime,
-    /// It is a ledger's, or has the events around a finding.
-    is_precious: bool,
+    /// Ledgers, and the events around a finding, are kept longest.
+    is_priority: bool,
     is_open: bool,
 }
 
-/// Whether a segment is to go, given the bytes that are left of all and of the precious.
+/// Whether a segment is to go, given the bytes that are left in all segments and in those with priority.
 type Round<'a> = &'a dyn Fn(&Segment, u64, u64) -> bool;
 
 impl Retention {
@@ -57,23 +57,23 @@ impl Retention {
         let sum = |is_it: fn(&Segment) -> bool| {
             segments.iter().filter(|it| is_it(it)).map(|it| it.bytes).sum::<u64>()
         };
-        let (mut total, mut precious) = (sum(|_| true), sum(|it| it.is_precious));
-        let mut doomed = vec![false; segments.len()];
+        let (mut total, mut priority) = (sum(|_| true), sum(|it| it.is_priority));
+        let mut marks = vec![false; segments.len()];
         let is_old = |it: &Segment| it.written.elapsed().is_ok_and(|age| age > self.age);
         // Those that are kept longest may take half, so that there is always room for the present.
         let rounds: [Round<'_>; 5] = [
             &|it, _, _| is_old(it),
-            &|it, total, precious| total > room && precious > room / 2 && it.is_precious,
-            &|it, total, _| total > room && !it.is_precious,
+            &|it, total, priority| total > room && priority > room / 2 && it.is_priority,
+            &|it, total, _| total > room && !it.is_priority,
             &|it, total, _| total > room && it.stream.is_some(),
             &|_, total, _| total > room,
         ];
         for is_due in rounds {
-            for (segment, is_doomed) in segments.iter().zip(&mut doomed) {
-                if !*is_doomed && !segment.is_open && is_due(segment, total, precious) {
-                    *is_doomed = true;
+            for (segment, is_deleted) in segments.iter().zip(&mut marks) {
+                if !*is_deleted && !segment.is_open && is_due(segment, total, priority) {
+                    *is_deleted = true;
                     total -= segment.bytes;
-                    precious -= if segment.is_precious { segment.bytes } else { 0 };
+                    priority -= if segment.is_priority { segment.bytes } else { 0 };
                 }
             }
         }
@@ -81,15 +81,15 @@ impl Retention {
         let mut by_recording: BTreeMap<&str, Vec<_>> = BTreeMap::new();
         segments
             .iter()
-            .zip(doomed)
+            .zip(marks)
             .for_each(|it| by_recording.entry(&it.0.recording).or_default().push(it));
         let touched =
-            by_recording.iter().filter(|(_, its)| its.iter().any(|(_, is_doomed)| *is_doomed));
+            by_recording.iter().filter(|(_, its)| its.iter().any(|(_, is_deleted)| *is_deleted));
         touched.map(|(name, its)| prune(&output, name, its)).fold(Ok(()), Result::and)
     }
 }
 
-/// Such as `20260131T030000Z-node7`.
+/// A recording is named like `20260131T030000Z-node7`.
 fn is_a_recording(name: &str) -> bool {
     let shape = name.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
     shape.take(17).eq(*b"00000000T000000Z-")
@@ -128,15 +128,16 @@ fn survey(output: &Folder, recording: &str) -> io::Result<Vec<Segment>> {
             let is_next = |(its, _): &(u32, SystemTime)| its + 1 == *number;
             let begun = before.replace((*number, written)).filter(is_next).map(|(_, time)| time);
             let begun = begun.or(found.created().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
-            let is_near =
-                |time: &SystemTime| begun <= *time + AROUND.1 && *time <= written + AROUND.0;
+            let is_near = |time: &SystemTime| {
+                begun <= *time + KEEP_AFTER_FINDING && *time <= written + KEEP_BEFORE_FINDING
+            };
             segments.push(Segment {
                 recording: recording.into(),
                 stream: stream.cloned(),
                 name: name.clone(),
                 bytes: found.len(),
                 written,
-                is_precious: stream.is_none() || findings.iter().any(is_near),
+                is_priority: stream.is_none() || findings.iter().any(is_near),
                 is_open: is_live
                     && index + 1 == numbered.len()
                     && !segment::is_sealed(&file, found.len()),
@@ -146,20 +147,20 @@ fn survey(output: &Folder, recording: &str) -> io::Result<Vec<Segment>> {
     Ok(segments)
 }
 
-/// Deletes the doomed of a recording's `segments`, and with the last of them its other files.
+/// Deletes the marked ones of a recording's `segments`, and with the last of them its other files.
 fn prune(output: &Folder, recording: &str, segments: &[(&Segment, bool)]) -> io::Result<()> {
     let folder = output.folder(recording)?;
-    for (segment, _) in segments.iter().filter(|(_, is_doomed)| *is_doomed) {
+    for (segment, _) in segments.iter().filter(|(_, is_deleted)| *is_deleted) {
         match &segment.stream {
             None => folder.remove_file(&segment.name)?,
             Some(stream) => {
                 folder.folder(stream)?.remove_file(&segment.name)?;
-                // These fail unless they are empty.
+                // This fails unless the folder is empty.
                 let _ = folder.remove_folder(stream);
             }
         }
     }
-    if segments.iter().all(|(_, is_doomed)| *is_doomed) && !folder.is_locked() {
+    if segments.iter().all(|(_, is_deleted)| *is_deleted) && !folder.is_locked() {
         let is_ours = |name: &&String| {
             *name == PRUNED || name.starts_with(FINDING) || RESERVES.contains(&&***name)
         };
@@ -177,7 +178,7 @@ fn prune(output: &Folder, recording: &str, segments: &[(&Segment, bool)]) -> io:
         let _ = output.remove_folder(recording);
         return Ok(());
     }
-    // It takes no block, and comes last since a full disk may now have room for it.
+    // The marker takes no block, and comes last since a full disk may now have room for it.
     match folder.create_file(PRUNED) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
         _ => Ok(()),

@@ -5,24 +5,27 @@ mod own_cost;
 
 use std::{io, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail};
+use hyper::{
+    Method, Response, StatusCode, body::Incoming, header::CONTENT_TYPE, server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
 use systrace_control::{Reply, Request};
 use tokio::{
-    io::{AsyncReadExt as _, AsyncWriteExt as _},
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use crate::server::Backend;
+use super::{ACCEPT_RETRY_DELAY, Backend};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CLIENTS: usize = 32;
 const MAX_HEAD_BYTES: usize = 8 << 10;
-const MAX_HEADERS: usize = 64;
 
-/// Returns what serves it.
-pub fn listen(address: &str, backend: Backend) -> Result<impl Future<Output = ()> + use<>> {
+/// Binds `address`, and returns the task that serves it.
+pub fn listen<B: Backend>(address: &str, backend: B) -> Result<impl Future<Output = ()> + use<B>> {
     // Unlike a socket address, this takes an IPv6 one without brackets, as a pod is given it.
     let parts = address
         .rsplit_once(':')
@@ -37,58 +40,42 @@ pub fn listen(address: &str, backend: Backend) -> Result<impl Future<Output = ()
     Ok(async move {
         while let Ok(place) = places.clone().acquire_owned().await {
             let Ok((stream, _)) = listener.accept().await else {
-                sleep(Duration::from_millis(100)).await;
+                sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
             let backend = backend.clone();
-            tokio::spawn(
-                async move { drop((timeout(PATIENCE, answer(stream, backend)).await, place)) },
-            );
+            tokio::spawn(async move { drop((serve(stream, backend).await, place)) });
         }
     })
 }
 
-async fn answer(mut stream: TcpStream, backend: Backend) -> Result<()> {
-    let request = read_request(&mut stream).await;
-    let (status, body) = match request
-        .as_ref()
-        .map(|(method, path)| (&**method, path.split('?').next()))
-    {
-        Err(_) => ("400 Bad Request", "that is no HTTP request\n".into()),
-        Ok(("GET" | "HEAD", Some("/metrics"))) => match scrape(&backend).await {
-            Ok(text) => ("200 OK", text),
-            Err(error) => ("503 Service Unavailable", format!("{error:#}\n")),
+async fn serve(stream: TcpStream, backend: impl Backend) {
+    let service = service_fn(|request| respond(request, &backend));
+    let mut http = http1::Builder::new();
+    http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
+    let _ = timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
+}
+
+async fn respond(
+    request: hyper::Request<Incoming>,
+    backend: &impl Backend,
+) -> hyper::http::Result<Response<String>> {
+    let is_get = matches!(*request.method(), Method::GET | Method::HEAD);
+    let (status, body) = match request.uri().path() {
+        _ if !is_get => (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into()),
+        "/metrics" => match scrape(backend).await {
+            Ok(text) => (StatusCode::OK, text),
+            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
         },
-        Ok(("GET" | "HEAD", Some("/healthz"))) if backend.is_healthy() => ("200 OK", "ok\n".into()),
-        Ok(("GET" | "HEAD", Some("/healthz"))) => ("503 Service Unavailable", "stuck\n".into()),
-        Ok(("GET" | "HEAD", _)) => ("404 Not Found", "there are /metrics and /healthz\n".into()),
-        Ok(_) => ("405 Method Not Allowed", "use GET\n".into()),
+        "/healthz" if backend.is_healthy() => (StatusCode::OK, "ok\n".into()),
+        "/healthz" => (StatusCode::SERVICE_UNAVAILABLE, "stuck\n".into()),
+        _ => (StatusCode::NOT_FOUND, "there are /metrics and /healthz\n".into()),
     };
-    let (length, kind) = (body.len(), "text/plain; version=0.0.4; charset=utf-8");
-    let body = if request.is_ok_and(|(method, _)| method == "HEAD") { "" } else { &body };
-    let head = format!("Content-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close");
-    Ok(stream.write_all(format!("HTTP/1.1 {status}\r\n{head}\r\n\r\n{body}").as_bytes()).await?)
+    let content_type = "text/plain; version=0.0.4; charset=utf-8";
+    Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body)
 }
 
-/// Its method and path.
-async fn read_request(stream: &mut TcpStream) -> Result<(String, String)> {
-    let (mut bytes, mut length) = (vec![0; MAX_HEAD_BYTES], 0);
-    loop {
-        let count = stream.read(&mut bytes[length..]).await?;
-        ensure!(count > 0, "it is cut short, or too long");
-        length += count;
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        if request.parse(&bytes[..length])?.is_complete() {
-            return Ok((
-                request.method.unwrap_or_default().into(),
-                request.path.unwrap_or_default().into(),
-            ));
-        }
-    }
-}
-
-async fn scrape(backend: &Backend) -> Result<String> {
+async fn scrape(backend: &impl Backend) -> Result<String> {
     match tokio::try_join!(backend.answer(Request::Top {}), backend.answer(Request::Status {}))? {
         (Reply::Top(overview), Reply::Status(status)) => {
             families::text(&overview, &status, own_cost::measure())

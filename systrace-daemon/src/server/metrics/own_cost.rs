@@ -8,7 +8,7 @@ pub struct OwnCost {
     pub resident_bytes: u64,
 }
 
-/// Of this process, its recorders and their symbol servers. A job that it started is none of those.
+/// Adds up this process, its recorders and their symbol servers, but not a job that it started.
 pub fn measure() -> OwnCost {
     let mut cost = OwnCost::default();
     let program = std::fs::read_link("/proc/self/exe").ok();

@@ -1,7 +1,4 @@
-//! openEuler sysTrace's plugins, parameters and protocol, in terms of ours.
-
-mod arguments;
-mod plugins;
+//! The protocol of openEuler sysTrace's client, and its plugins' names in our own protocol.
 
 use anyhow::Result;
 use serde::Deserialize;
@@ -10,17 +7,13 @@ use systrace_control::{Reply, Request, Settings};
 use systrace_recording::Printable;
 use tokio::{io::AsyncReadExt as _, net::UnixStream};
 
-use self::plugins::{Plan, Plugin};
 use super::Backend;
+use crate::sys_trace::{Plan, Plugin};
 
-/// Where sysTrace looks for the Python functions to time.
-pub const FUNCTION_LIST: &str = "/etc/systrace/config/PyFuncList";
-/// Where it puts its files.
-pub const OUTPUT_VARIABLE: &str = "SYSTRACE_DUMP_PATH";
 pub const FAILURE: &str = "ACK_FAIL";
 const MAX_MESSAGE_BYTES: u64 = 1023;
 
-/// What its client sends.
+/// What sysTrace's client sends.
 #[derive(Deserialize)]
 struct Message {
     action: String,
@@ -29,13 +22,13 @@ struct Message {
     params: serde_json::Map<String, Value>,
 }
 
-/// Its client sends to every socket in /tmp that is named like this.
+/// sysTrace's client sends to every socket in /tmp that is named like this.
 pub fn socket_name() -> String {
     format!("sysTrace_{}.sock", std::process::id())
 }
 
 /// Answers as `backend` does, but also knows the plugins by name.
-pub async fn answer(backend: &Backend, request: Request) -> Result<Reply> {
+pub async fn answer(backend: &impl Backend, request: Request) -> Result<Reply> {
     let plan = match &request {
         Request::Enable { collector, settings } => {
             Plugin::named(collector).map(|plugin| plugin.enable(settings.clone())).transpose()?
@@ -66,8 +59,8 @@ pub async fn read(stream: &mut UnixStream) -> Vec<u8> {
     bytes
 }
 
-/// The one word that the client gets. The rest goes into the log.
-pub async fn acknowledge(backend: &Backend, bytes: &[u8]) -> &'static str {
+/// Returns the one word that the client gets, and logs the reasons.
+pub async fn acknowledge(backend: &impl Backend, bytes: &[u8]) -> &'static str {
     let request = match parse(bytes) {
         Ok(request) => request,
         Err(word) => return word,

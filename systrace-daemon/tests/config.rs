@@ -1,0 +1,75 @@
+//! Flags, variables and the config file, as the program reads them. Nothing is traced.
+
+use std::{fs, process::Command};
+
+/// No process has this pid, so a daemon whose options are valid ends with [`ACCEPTED`].
+const NO_PROCESS: &str = "--pid=4194305";
+const ACCEPTED: &str = "no process has pid";
+
+/// Returns all that the daemon prints.
+fn run(file: impl AsRef<[u8]>, variables: &[(&str, &str)], flags: &[&str]) -> String {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    fs::write(folder.path().join("config.toml"), file).expect("the config file is written");
+    let output = Command::new(env!("CARGO_BIN_EXE_systrace-daemon"))
+        .current_dir(&folder)
+        .env_clear()
+        .envs(variables.iter().copied())
+        .arg("--config=config.toml")
+        .args(flags)
+        .output()
+        .expect("the daemon starts");
+    String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into()
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{parts:?} are not all in: {text}");
+}
+
+#[test]
+fn flags_beat_the_environment_which_beats_the_file() {
+    let file = "\u{feff}output = 'file' \r\n\r\nmax_disk = '1MiB'\r\nno-watchpoints = true";
+    let (theirs, ours) = (("SYSTRACE_DUMP_PATH", "theirs"), ("SYSTRACE_OUTPUT", "ours"));
+    for (variables, flag, expected) in [
+        (&[("SYSTRACE_OUTPUT", "")][..], None, "file"),
+        (&[theirs], None, "theirs"),
+        (&[theirs, ours], None, "ours"),
+        (&[theirs, ours], Some("--output=flag"), "flag"),
+    ] {
+        // Without BTF, the check loads no eBPF.
+        let flags = Vec::from_iter(["--check", "--btf=absent"].into_iter().chain(flag));
+        assert_has(&run(file, variables, &flags), &[&format!("output     {expected} has")]);
+    }
+}
+
+#[test]
+fn a_fault_names_its_line_or_its_variable() {
+    for (line, cause) in [
+        ("budget = ", "line 3"),
+        ("bugdet = '1%'", "no setting \"bugdet\""),
+        ("pid = 1", "no setting"),
+        ("budget = 'much'", "write a percentage"),
+        ("budget = ['1%', '2%']", "only one value"),
+        ("[budget]", "takes text"),
+        ("no-watchpoints = 'maybe'", "true or false"),
+        ("disable = ['gc', 'nothing']", "nothing"),
+        ("user = ['no such user']", "no such user"),
+    ] {
+        let file = format!("# Settings\nmax-age = '1h'\n{line}\nenable = []\n");
+        assert_has(&run(file, &[], &[NO_PROCESS]), &["config.toml, line 3: ", cause]);
+    }
+    let message = run("budget = '2%'", &[("SYSTRACE_BUDGET", "much")], &[NO_PROCESS]);
+    assert_has(&message, &["error: $SYSTRACE_BUDGET: "]);
+    let message = run("budget = '2%'", &[], &[NO_PROCESS, "--disable=nothing"]);
+    assert_has(&message, &["error: there is no collector"]);
+}
+
+#[test]
+fn the_shipped_file_is_valid_with_every_line_in_force() {
+    let lines = include_str!("../../deploy/config.toml").lines();
+    let settings =
+        lines.filter_map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')));
+    let all = Vec::from_iter(settings).join("\n");
+    assert_has(&all, &["max-age"]);
+    assert_has(&run(all, &[], &[NO_PROCESS]), &[ACCEPTED]);
+}
