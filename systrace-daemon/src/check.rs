@@ -27,6 +27,8 @@ use crate::{
     trace::unwritable,
 };
 
+const BTF_HINT: &str = "If you gave --btf, make sure that it is this kernel's";
+
 #[derive(Default)]
 struct Checklist {
     failed: bool,
@@ -138,7 +140,7 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
     std::hint::black_box(probed_function as fn())();
     ensure!(
         saw(kernel, |it| it.header.kind == Kind::ENTER),
-        "a probe attached but did not fire. If you gave --btf, make sure that it is this kernel's"
+        "a probe attached but did not fire. {BTF_HINT}"
     );
     Ok(if kernel.uprobes.detaches_quickly() {
         "a probe fires".into()
@@ -151,10 +153,7 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
 fn watch_myself_sleep(kernel: &mut Kernel) -> Result<String> {
     attach(kernel, Collector::named(SCHED))?;
     thread::sleep(Duration::from_millis(10));
-    ensure!(
-        saw(kernel, |it| it.header.kind == Kind::WOKEN),
-        "no scheduler event came. If you gave --btf, make sure that it is this kernel's"
-    );
+    ensure!(saw(kernel, |it| it.header.kind == Kind::WOKEN), "no scheduler event came. {BTF_HINT}");
     Ok("scheduler events arrive".into())
 }
 
@@ -169,10 +168,7 @@ fn watch_myself_wait(kernel: &mut Kernel) -> Result<String> {
             && it.read::<FileCall>().is_some_and(|call| call.path.starts_with(path))
     });
     kernel.hooks.retain(&[]);
-    ensure!(
-        is_seen,
-        "a system call could not be read. If you gave --btf, make sure that it is this kernel's"
-    );
+    ensure!(is_seen, "a system call could not be read. {BTF_HINT}");
     Ok("a thread's system call can be read".into())
 }
 
@@ -186,15 +182,15 @@ fn sample_myself(kernel: &mut Kernel, period: Duration) -> Result<String> {
             return Ok("samples arrive".into());
         }
     }
-    bail!("no sample came. If you gave --btf, make sure that it is this kernel's")
+    bail!("no sample came. {BTF_HINT}")
 }
 
 fn attach(kernel: &mut Kernel, collector: &Collector) -> Result<()> {
     collector.hooks.iter().try_for_each(|hook| kernel.hooks.attach(hook))
 }
 
-fn saw(kernel: &mut Kernel, is_it: impl Fn(KernelEvent<'_>) -> bool) -> bool {
+fn saw(kernel: &mut Kernel, matches: impl Fn(KernelEvent<'_>) -> bool) -> bool {
     let mut seen = false;
-    kernel.ring.drain(clock::now_ns(), |event| seen |= is_it(event));
+    kernel.ring.drain(clock::now_ns(), |event| seen |= matches(event));
     seen
 }
