@@ -52,11 +52,12 @@ def test_old_recordings_go_and_nothing_else_does(rig, node):
     (shared / "ledger-000099.seg").write_text("a namesake")
     listing = lambda folder: sorted(path.relative_to(folder) for path in folder.rglob("*"))  # noqa: E731
 
-    rig.discover(node, "--max-age=1s", output=output)
+    service = rig.discover(node, "--max-age=1s", output=output)
     wait_for(lambda: not old.exists() and len(list(shared.iterdir())) == 3, "deletions")
     assert {path.name for path in shared.iterdir()} == {"pid-1", "notes.txt", "ledger-000099.seg"}
     assert listing(elsewhere) == listing(output / "my-copy") == listing(sample)
     assert linked.is_symlink()
+    wait_for(lambda: f"of {old.name}: older than max-age (1s)" in service.messages(), "the log")
 
 
 def test_a_full_disk_costs_counted_loss_and_recording_resumes(rig, node, launch, small_disk):

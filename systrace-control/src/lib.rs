@@ -186,10 +186,10 @@ pub enum State {
     Broken,
 }
 
-/// Reads a number of seconds, or a time with its unit such as `5min`.
+/// Reads a number of seconds, or a time with its unit such as `5min`, in any letter case.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let seconds = text.trim().parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
-    seconds.or_else(|| humantime::parse_duration(text.trim()).ok())
+    seconds.or_else(|| humantime::parse_duration(&text.trim().to_lowercase()).ok())
 }
 
 /// Reads `key=value`.

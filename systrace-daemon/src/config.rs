@@ -125,6 +125,7 @@ fn from_file(path: &Path, settable: &[&Arg]) -> Result<Vec<Setting>> {
         let word = |value: Value| match value {
             Value::String(text) => Ok(text),
             Value::Integer(number) => Ok(number.to_string()),
+            Value::Float(number) => Ok(number.to_string()),
             Value::Boolean(flag) => Ok(flag.to_string()),
             _ => bail!("{origin}: `{name}` takes text in quotes, or a list of that"),
         };

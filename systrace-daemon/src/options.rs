@@ -204,7 +204,7 @@ pub struct ServiceOptions {
     pub max_jobs: usize,
 
     /// How long to keep what is recorded, such as 12h or 30d
-    #[arg(long, value_name = "TIME", default_value = "14d", value_parser = duration)]
+    #[arg(long, value_name = "TIME", default_value = "14d", value_parser = max_age)]
     pub max_age: Duration,
 }
 
@@ -354,11 +354,24 @@ fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "write a time above zero, such as 30s or 5min".into())
 }
 
+/// A wrong guess at the unit would delete recordings, so none is made.
+fn max_age(text: &str) -> Result<Duration, String> {
+    if let Ok(number) = text.trim().parse::<f64>() {
+        return Err(format!("it has no unit. Write {number}d for days, or {number}h for hours"));
+    }
+    if text.split(|letter: char| !letter.is_alphabetic()).any(|it| it.eq_ignore_ascii_case("m")) {
+        return Err("m could be minutes or months. Write min or months".into());
+    }
+    duration(text).map_err(|_| "write a time above zero, such as 12h or 30d".into())
+}
+
+/// A bare number is refused: taken as bytes, it would cost recordings or events.
 fn size(text: &str) -> Result<u64, String> {
-    text.trim()
-        .parse()
-        .map(|ByteSize(bytes)| bytes)
-        .map_err(|_| "write a size such as 512KiB or 10GiB".into())
+    if let Ok(number) = text.trim().parse::<f64>() {
+        return Err(format!("it has no unit. Write {number}GiB, {number}MiB or {number}B"));
+    }
+    let size = text.trim().parse().map_err(|_| "write a size such as 512KiB or 10GiB");
+    Ok(size.map(|ByteSize(bytes)| bytes)?)
 }
 
 fn disk_cap(text: &str) -> Result<u64, String> {

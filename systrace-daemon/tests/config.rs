@@ -73,3 +73,24 @@ fn the_shipped_file_is_valid_with_every_line_in_force() {
     assert_has(&all, &["max-age"]);
     assert_has(&run(all, &[], &[NO_PROCESS]), &[ACCEPTED]);
 }
+
+#[test]
+fn a_limit_with_no_unit_or_an_ambiguous_one_is_refused_everywhere() {
+    for (name, value, remedy) in [
+        ("max-age", "14", "Write 14d for days"),
+        ("max-age", "0.5", "Write 0.5d for days"),
+        ("max-age", "'14m'", "Write min or months"),
+        ("max-age", "'14 M'", "Write min or months"),
+        ("max-disk", "100000", "Write 100000GiB"),
+        ("ring-size", "8", "8MiB"),
+    ] {
+        assert_has(&run(format!("{name} = {value}"), &[], &[NO_PROCESS]), &["line 1", remedy]);
+        let variable = format!("SYSTRACE_{}", name.to_uppercase().replace('-', "_"));
+        let value = value.trim_matches('\'');
+        assert_has(&run("", &[(&variable, value)], &[NO_PROCESS]), &[&variable, remedy]);
+        assert_has(&run("", &[], &[NO_PROCESS, &format!("--{name}={value}")]), &[name, remedy]);
+    }
+    for age in ["14D", "14 days", "14min", "2 Months", "500ms"] {
+        assert_has(&run(format!("max-age = '{age}'"), &[], &[NO_PROCESS]), &[ACCEPTED]);
+    }
+}

@@ -10,6 +10,8 @@ use std::{
 
 use systrace_recording::Retention;
 
+use crate::logging::log_line;
+
 /// A larger cap is checked less often: it takes longer to exceed, and its folder longer to list.
 const BYTES_PER_SECOND_OF_PAUSE: u64 = 256 << 20;
 const MIN_PAUSE: Duration = Duration::from_millis(500);
@@ -22,7 +24,7 @@ pub fn start(folder: PathBuf) -> io::Result<Sender<(Retention, bool)>> {
         let Ok((mut limits, mut is_recording)) = updates.recv() else { return };
         let mut last_error = None;
         loop {
-            let error = limits.apply(&folder).err();
+            let error = limits.apply(&folder, |line| log_line(format_args!("{line}"))).err();
             if let Some(error) = error.as_ref().filter(|error| Some(error.kind()) != last_error) {
                 log::warn!("cannot delete old recordings in {}: {error}", folder.display());
             }

@@ -10,8 +10,13 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytesize::ByteSize;
+
 use super::{folder::Folder, store::RESERVES};
-use crate::segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED};
+use crate::{
+    Printable,
+    segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED},
+};
 
 const KEEP_BEFORE_FINDING: Duration = Duration::from_secs(300);
 const KEEP_AFTER_FINDING: Duration = Duration::from_secs(60);
@@ -43,8 +48,9 @@ struct Segment {
 type Round<'a> = &'a dyn Fn(&Segment, u64, u64) -> bool;
 
 impl Retention {
-    /// Deletes what is too old, and then the oldest until the rest fits.
-    pub fn apply(&self, output: &Path) -> io::Result<()> {
+    /// Deletes what is too old, and then the oldest until the rest fits. `log` gets a sentence
+    /// for each recording that loses files, with the limit that called for it.
+    pub fn apply(&self, output: &Path, mut log: impl FnMut(String)) -> io::Result<()> {
         let output = Folder::open(output)?;
         let mut segments = Vec::new();
         for name in output.names()?.into_iter().filter(|name| is_a_recording(name)) {
@@ -59,7 +65,8 @@ impl Retention {
         };
         let (mut total, mut priority) = (sum(|_| true), sum(|it| it.is_priority));
         let mut marks = vec![false; segments.len()];
-        let is_old = |it: &Segment| it.written.elapsed().is_ok_and(|age| age > self.age);
+        let now = SystemTime::now();
+        let is_old = |it: &Segment| now.duration_since(it.written).is_ok_and(|age| age > self.age);
         // Those that are kept longest may take half, so that there is always room for the present.
         let rounds: [Round<'_>; 5] = [
             &|it, _, _| is_old(it),
@@ -85,7 +92,24 @@ impl Retention {
             .for_each(|it| by_recording.entry(&it.0.recording).or_default().push(it));
         let touched =
             by_recording.iter().filter(|(_, its)| its.iter().any(|(_, is_deleted)| *is_deleted));
-        touched.map(|(name, its)| prune(&output, name, its)).fold(Ok(()), Result::and)
+        let mut outcome = Ok(());
+        for (name, its) in touched {
+            let pruned = prune(&output, name, its);
+            let deleted = its.iter().filter(|(_, is_deleted)| *is_deleted && pruned.is_ok());
+            let (old, excess): (Vec<_>, Vec<_>) = deleted.map(|it| it.0).partition(|it| is_old(it));
+            for (deleted, reason) in [
+                (old, format!("older than max-age ({})", humantime::format_duration(self.age))),
+                (excess, format!("to stay within max-disk ({})", ByteSize(self.bytes))),
+            ] {
+                let size = ByteSize(deleted.iter().map(|it| it.bytes).sum());
+                let (count, all, name) = (deleted.len(), its.len(), Printable(name));
+                if count > 0 {
+                    log(format!("deleted {count} of {all} segments ({size}) of {name}: {reason}"));
+                }
+            }
+            outcome = outcome.and(pruned);
+        }
+        outcome
     }
 }
 
@@ -196,6 +220,10 @@ mod tests {
     /// What is left of a recording with a ledger and six hours of events, a segment of 1,000 bytes
     /// each, and a finding in the second hour.
     fn survivors(bytes: u64, hours: u32) -> Vec<String> {
+        apply(bytes, hours, drop)
+    }
+
+    fn apply(bytes: u64, hours: u32, log: impl FnMut(String)) -> Vec<String> {
         let output = tempfile::tempdir().unwrap();
         let folder = output.path().join("20260101T000000Z-node");
         std::fs::create_dir_all(folder.join("pid-1-1")).unwrap();
@@ -211,7 +239,7 @@ mod tests {
             make(&names[number as usize], 1000, (7 - number) * HOUR - HOUR / 10);
         }
         make(&format!("{FINDING}1"), 0, 11 * HOUR / 2);
-        Retention { bytes, age: hours * HOUR }.apply(output.path()).unwrap();
+        Retention { bytes, age: hours * HOUR }.apply(output.path(), log).unwrap();
         let brief =
             |name: String| name.replace("pid-1-1/", "").replace("00000", "").replace(".seg", "");
         names.into_iter().filter(|name| folder.join(name).exists()).map(brief).collect()
@@ -226,5 +254,17 @@ mod tests {
     fn they_leave_half_the_room_to_the_present_and_do_not_outlast_the_age() {
         assert_eq!(survivors(3400, 99), ["events-2", "events-5", "events-6"]);
         assert_eq!(survivors(1 << 20, 2), ["events-5", "events-6"]);
+    }
+
+    #[test]
+    fn each_deletion_is_logged_with_its_reason() {
+        let mut lines = Vec::new();
+        apply(1 << 20, 99, |line| lines.push(line));
+        apply(3400, 5, |line| lines.push(line));
+        let expected = [
+            "deleted 2 of 7 segments (2.0 KiB) of 20260101T000000Z-node: older than max-age (5h)",
+            "deleted 2 of 7 segments (2.0 KiB) of 20260101T000000Z-node: to stay within max-disk (3.3 KiB)",
+        ];
+        assert_eq!(lines, expected);
     }
 }
