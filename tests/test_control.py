@@ -88,6 +88,14 @@ def test_a_default_collector_outlasts_the_time_that_it_is_asked_for(rig, puppet)
     assert daemon.collector("sched")["state"] == "on"
 
 
+def test_letter_case_matters_only_between_a_plugin_and_a_collector(rig, puppet):
+    daemon = rig.trace(puppet, "--disable=GC")
+    assert daemon.collector("gc")["state"] == "off"
+    assert "`api` is on for 10m" in daemon.switch("enable", "API", "Duration=10MIN")
+    for name, collector in [("Memory", "paging"), ("MEMORY", "memory"), ("cpu", "sched")]:
+        assert f"`{collector}` is off" in daemon.switch("disable", name)
+
+
 def test_a_leak_is_found_in_a_window_that_closed_long_before_the_end(rig, accelerated):
     job = accelerated("cuda")
     daemon = rig.trace(job, "--ring-size=64MiB")

@@ -192,6 +192,12 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
     seconds.or_else(|| humantime::parse_duration(&text.trim().to_lowercase()).ok())
 }
 
+/// Spells the keys of `settings` as collectors do: in lower case, and with underscores.
+pub fn normalize_keys(settings: impl IntoIterator<Item = (String, String)>) -> Settings {
+    let normalize = |key: String| key.trim().to_lowercase().replace('-', "_");
+    settings.into_iter().map(|(key, value)| (normalize(key), value)).collect()
+}
+
 /// Reads `key=value`.
 pub fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write a setting like duration=10")?;

@@ -113,15 +113,19 @@ fn from_file(path: &Path, settable: &[&Arg]) -> Result<Vec<Setting>> {
         format!("{}, line {line}", path.display())
     };
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
-        anyhow!("{}: {}", place(error.span().map_or(0, |span| span.start)), error.message())
+        let (place, cause) = (place(error.span().map_or(0, |span| span.start)), error.message());
+        anyhow!("{place}: {cause}. Write TOML, such as max-age = \"14d\" or no-watchpoints = true")
     })?;
     let mut settings: Vec<Setting> = Vec::new();
     for (key, value) in table {
         let (origin, key) = (place(key.span().start), key.into_inner());
-        let name = key.replace('_', "-");
+        let name = key.trim().to_lowercase().replace('_', "-");
         let Some(arg) = settable.iter().find(|arg| long(arg) == name) else {
             bail!("{origin}: there is no setting {key:?}. They are named as in --help");
         };
+        if let Some(other) = settings.iter().find(|other| other.id == *arg.get_id()) {
+            bail!("{origin}: `{name}` is also set at {}. Keep one of the two", other.origin);
+        }
         let word = |value: Value| match value {
             Value::String(text) => Ok(text),
             Value::Integer(number) => Ok(number.to_string()),

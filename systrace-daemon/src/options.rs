@@ -8,11 +8,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Parser};
 use serde::{Deserialize, Serialize, Serializer};
-use systrace_control::{parse_duration, parse_setting};
+use systrace_control::{normalize_keys, parse_duration, parse_setting};
 use systrace_recording::{MIN_DISK_CAP, Role};
 
 use crate::{
@@ -271,13 +271,9 @@ impl RecordingOptions {
 
     /// The collectors that are turned off.
     pub fn disabled(&self, catalog: &Catalog) -> Result<BTreeSet<String>> {
-        let [enabled, disabled] = [&self.enable, &self.disable].map(|list| names(list));
-        for name in enabled.union(&disabled) {
-            catalog.number_of(name)?;
-            ensure!(
-                !enabled.contains(name) || !disabled.contains(name),
-                "`{name}` is in both --enable and --disable"
-            );
+        let (enabled, disabled) = (names(&self.enable, catalog)?, names(&self.disable, catalog)?);
+        if let Some(name) = enabled.intersection(&disabled).next() {
+            bail!("`{name}` is in both --enable and --disable");
         }
         ensure!(
             self.api.is_empty() || !disabled.contains(API),
@@ -296,17 +292,18 @@ impl RecordingOptions {
         catalog: &Catalog,
         functions: &[Function],
     ) -> Result<BTreeMap<String, CollectorSettings>> {
-        let mut names = names(&self.enable);
+        let mut names = names(&self.enable, catalog)?;
+        let given = normalize_keys(self.settings.clone());
         names.extend((!self.api.is_empty()).then(|| API.into()));
         let takes = |name: &str, key: &str| collectors::setting_keys(name, catalog).contains(&key);
-        for (key, _) in &self.settings {
+        for key in given.keys() {
             ensure!(
                 names.iter().any(|name| takes(name, key)),
                 "no collector in --enable takes the setting `{key}`. Enable one that does, or leave it out"
             );
         }
         let settings = |name: String| {
-            let its = self.settings.iter().filter(|(key, _)| takes(&name, key)).cloned().collect();
+            let its = given.clone().into_iter().filter(|(key, _)| takes(&name, key)).collect();
             CollectorSettings::parse(&name, &its, catalog).map(|settings| (name, settings))
         };
         let mut all: BTreeMap<_, _> = names.into_iter().map(settings).collect::<Result<_>>()?;
@@ -321,8 +318,17 @@ fn as_strings<S: Serializer>(patterns: &[Pattern], serializer: S) -> Result<S::O
     serializer.collect_seq(patterns.iter().map(Pattern::to_string))
 }
 
-fn names(list: &[String]) -> BTreeSet<String> {
-    list.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect()
+/// The collectors in `list`, as the catalog spells them.
+fn names(list: &[String], catalog: &Catalog) -> Result<BTreeSet<String>> {
+    let find = |name: &str| {
+        let ours = &catalog.collectors[catalog.find_collector(name)?];
+        let plugin = sys_trace::Plugin::named(name).map(sys_trace::Plugin::collectors);
+        if let Some(theirs) = plugin.filter(|theirs| name != ours && *theirs != [ours]) {
+            bail!("`{name}` is sysTrace's name for `{0}`. Write `{0}` or `{ours}`", theirs[0]);
+        }
+        Ok(ours.clone())
+    };
+    list.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).map(find).collect()
 }
 
 /// A share of one CPU.
@@ -330,7 +336,7 @@ fn names(list: &[String]) -> BTreeSet<String> {
 pub struct Budget(pub Option<f64>);
 
 fn budget(text: &str) -> Result<Budget, &'static str> {
-    if text.trim() == "off" {
+    if text.trim().eq_ignore_ascii_case("off") {
         return Ok(Budget(None));
     }
     let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse().ok());
@@ -341,9 +347,9 @@ fn budget(text: &str) -> Result<Budget, &'static str> {
 }
 
 fn boolean(text: &str) -> Result<bool, &'static str> {
-    match text {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
+    match &*text.trim().to_lowercase() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
         _ => Err("write true or false"),
     }
 }

@@ -94,3 +94,26 @@ fn a_limit_with_no_unit_or_an_ambiguous_one_is_refused_everywhere() {
         assert_has(&run(format!("max-age = '{age}'"), &[], &[NO_PROCESS]), &[ACCEPTED]);
     }
 }
+
+#[test]
+fn letter_case_does_not_matter() {
+    let flags =
+        ["--disable=GC, Sched", "--budget=OFF", "--duration=10S", "--max-disk=1GIB", NO_PROCESS];
+    assert_has(&run("", &[], &flags), &[ACCEPTED]);
+    let variables = [("SYSTRACE_NO_WATCHPOINTS", "TRUE"), ("SYSTRACE_DISABLE", "Python")];
+    assert_has(&run("", &variables, &[NO_PROCESS]), &[ACCEPTED]);
+    let file =
+        "Enable = ['FTRACE']\rSET = ['PID=All', 'Function_Tracer=FUNCTION', 'DURATION=1MIN']\r";
+    assert_has(&run(file, &[], &[NO_PROCESS]), &[ACCEPTED]);
+    let utf16 = format!("\u{feff}{file}Budget = 'much'");
+    let utf16 = Vec::from_iter(utf16.encode_utf16().flat_map(u16::to_le_bytes));
+    assert_has(&run(utf16, &[], &[NO_PROCESS]), &["line 3", "write a percentage"]);
+
+    for (file, message) in [
+        ("enable = 'GC'\ndisable = 'gc'", "`gc` is in both"),
+        ("max-age = '1h'\nMAX_AGE = '2h'", "is also set at"),
+        ("disable = 'Memory'", "Write `paging` or `memory`"),
+    ] {
+        assert_has(&run(file, &[], &[NO_PROCESS]), &[message]);
+    }
+}

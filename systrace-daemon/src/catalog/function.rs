@@ -63,7 +63,7 @@ impl Entry {
                     .lines()
                     .map(|line| line.split('#').next().unwrap_or_default().trim()),
             )
-            .filter(|(_, line)| !line.is_empty() && *line != GC_LINE)
+            .filter(|(_, line)| !line.is_empty() && !line.eq_ignore_ascii_case(GC_LINE))
             .map(|(number, line)| line.parse().map_err(|error| anyhow!("line {number}: {error}")))
             .collect()
     }
@@ -133,7 +133,7 @@ mod tests {
 
         #[test]
         fn a_list_reads_the_same_however_it_is_saved(
-            lines in prop::collection::vec(("[a-z_]{1,4}(\\.[a-z]{1,3})?(@[A-Za-z_训]{1,4}){1,3}", "[ \t]{0,2}", "( # why)?(\r?\n(GC|# 注)? ?)?\r?\n"), 0..8),
+            lines in prop::collection::vec(("[a-z_]{1,4}(\\.[a-z]{1,3})?(@[A-Za-z_训]{1,4}){1,3}", "[ \t]{0,2}", "( # why)?((\r?\n|\r)(GC|gc|# 注)? ?)?(\r?\n|\r)"), 0..8),
             encoding in 0..3,
         ) {
             let text: String = lines.iter().map(|(entry, space, end)| format!("{space}{entry}{space}{end}")).collect();

@@ -48,6 +48,15 @@ pub fn setting_keys(collector: &str, catalog: &Catalog) -> Vec<&'static str> {
     [&[DURATION], own].concat()
 }
 
+impl Catalog {
+    /// The number of the collector that a user means by `name`, whatever its letter case.
+    pub fn find_collector(&self, name: &str) -> Result<usize> {
+        let name = name.trim();
+        let alike = self.collectors.iter().position(|known| known.eq_ignore_ascii_case(name));
+        self.number_of(name).or_else(|error| alike.ok_or(error))
+    }
+}
+
 impl CollectorSettings {
     pub fn parse(collector: &str, given: &Settings, catalog: &Catalog) -> Result<Self> {
         let known = setting_keys(collector, catalog);
@@ -84,7 +93,9 @@ impl CollectorSettings {
                 self.duration = Some(duration.context("write seconds, or 0 for no limit")?);
             }
             MIN_DURATION_NS => self.shortest_ns = number(value)?,
-            PID if collector == FTRACE && value == "all" => ftrace.scope = Scope::Host,
+            PID if collector == FTRACE && value.eq_ignore_ascii_case("all") => {
+                ftrace.scope = Scope::Host
+            }
             PID => {
                 let pids: BTreeSet<u32> = value.split(',').map(number).collect::<Result<_>>()?;
                 (ftrace.scope, self.pids) = (Scope::Processes(pids.clone()), Some(pids));
@@ -96,7 +107,7 @@ impl CollectorSettings {
             // A colon would make it a command, and some of those dump or stop the host's traces.
             "func" => ftrace.functions = names(value, "_.*")?,
             "function_tracer" => {
-                ftrace.tracer = Some(match value {
+                ftrace.tracer = Some(match &*value.to_lowercase() {
                     "function" => Tracer::Function,
                     "function_graph" => Tracer::Graph,
                     _ => bail!("write function or function_graph"),

@@ -73,7 +73,8 @@ impl CollectorControl {
     }
 
     fn enable(&mut self, name: &str, settings: &Settings) -> Result<usize> {
-        let number = self.catalog.number_of(name)?;
+        let number = self.catalog.find_collector(name)?;
+        let name = &self.collectors[number].name.clone();
         let mut settings = CollectorSettings::parse(name, settings, &self.catalog)?;
         let followed: Vec<_> =
             self.channels.processes.all().iter().map(|(_, target)| target.pid).collect();
@@ -106,7 +107,8 @@ impl CollectorControl {
     }
 
     pub(super) fn disable(&mut self, name: &str) -> Result<Reply> {
-        let number = self.catalog.number_of(name)?;
+        let number = self.catalog.find_collector(name)?;
+        let name = &self.collectors[number].name.clone();
         let collector = &self.collectors[number];
         if !collector.is_on() && collector.retry.is_none() {
             return Ok(Reply::Done(vec![format!("`{name}` was off already")]));

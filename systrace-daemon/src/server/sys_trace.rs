@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
-use systrace_control::{Reply, Request, Settings};
+use systrace_control::{Reply, Request, Settings, Status, normalize_keys};
 use systrace_recording::Printable;
 use tokio::{io::AsyncReadExt as _, net::UnixStream};
 
@@ -28,12 +28,16 @@ pub fn socket_name() -> String {
 }
 
 /// Answers as `backend` does, but also knows the plugins by name.
-pub async fn answer(backend: &impl Backend, request: Request) -> Result<Reply> {
-    let plan = match &request {
+pub async fn answer(backend: &impl Backend, mut request: Request) -> Result<Reply> {
+    let plan = match &mut request {
         Request::Enable { collector, settings } => {
-            Plugin::named(collector).map(|plugin| plugin.enable(settings.clone())).transpose()?
+            *settings = normalize_keys(std::mem::take(settings));
+            let plugin = find_plugin(backend, collector.trim()).await;
+            plugin.map(|plugin| plugin.enable(settings.clone())).transpose()?
         }
-        Request::Disable { collector } => Plugin::named(collector).map(Plugin::disable),
+        Request::Disable { collector } => {
+            find_plugin(backend, collector.trim()).await.map(Plugin::disable)
+        }
         _ => None,
     };
     let Some(Plan { requests, remarks }) = plan else { return backend.answer(request).await };
@@ -48,6 +52,20 @@ pub async fn answer(backend: &impl Backend, request: Request) -> Result<Reply> {
         }
     }
     Ok(Reply::Done([done, refusals, remarks].concat()))
+}
+
+/// A plugin's exact name means the plugin. In any other letter case, a collector of that name wins.
+async fn find_plugin(backend: &impl Backend, name: &str) -> Option<Plugin> {
+    if let Some(plugin) = Plugin::named(name) {
+        return Some(plugin);
+    }
+    let plugin = Plugin::named_ignoring_case(name)?;
+    let Ok(Reply::Status(Status { collectors, .. })) = backend.answer(Request::Status {}).await
+    else {
+        return None;
+    };
+    let is_taken = collectors.iter().any(|it| it.name.eq_ignore_ascii_case(name));
+    (!is_taken && !collectors.is_empty()).then_some(plugin)
 }
 
 /// There is no framing, and the client keeps its end open. So this reads until the JSON is whole.
@@ -86,7 +104,7 @@ fn parse(bytes: &[u8]) -> Result<Request, &'static str> {
     Plugin::named(&path).ok_or("ACK_NOT_FOUND")?;
     let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
     let settings: Settings = params.into_iter().map(|(key, value)| (key, text(value))).collect();
-    match &*action {
+    match &*action.to_lowercase() {
         "enable" => Ok(Request::Enable { collector: path, settings }),
         "disable" => Ok(Request::Disable { collector: path }),
         _ => Err("ACK_UNKNOWN_ACTION"),

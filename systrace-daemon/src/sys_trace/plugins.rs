@@ -40,6 +40,15 @@ impl Plugin {
         PLUGINS.into_iter().find(|plugin| plugin.0 == name)
     }
 
+    /// The plugin that `name` means in any letter case, if no collector has that name.
+    pub fn named_ignoring_case(name: &str) -> Option<Self> {
+        PLUGINS.into_iter().find(|plugin| plugin.0.eq_ignore_ascii_case(name))
+    }
+
+    pub fn collectors(self) -> &'static [&'static str] {
+        self.1
+    }
+
     pub fn enable(self, mut settings: Settings) -> Result<Plan> {
         let (mut collectors, mut remarks) = (self.1.to_vec(), Vec::new());
         match self.0 {
@@ -70,7 +79,7 @@ impl Plugin {
 fn of_events(list: Option<&str>) -> Result<Vec<&'static str>> {
     let mut collectors = Vec::new();
     for event in list.unwrap_or("marker").split(',').map(str::trim) {
-        let needed: &[_] = match event {
+        let needed: &[_] = match &*event.to_lowercase() {
             "marker" => &[COLLECTIVES, ACTIVITY],
             "kernel" => &[ACTIVITY],
             "api" => &[API],
@@ -96,8 +105,10 @@ fn respell_ftrace(settings: &mut Settings) -> Vec<String> {
             items.for_each(|item| arguments::append(settings, ours, &item.replacen('/', ":", 1)));
         }
     }
-    settings.retain(|key, value| (&**key, &**value) != ("function_tracer", "nop"));
-    let is_asked = |key: &&str| settings.remove(*key).is_some_and(|it| it == "1" || it == "true");
+    settings.retain(|key, value| key != "function_tracer" || !value.eq_ignore_ascii_case("nop"));
+    let is_asked = |key: &&str| {
+        settings.remove(*key).is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true"))
+    };
     let stacks = ["event_stack_trace", "func_stack_trace"].into_iter().filter(is_asked);
     stacks.map(|key| format!("{key} is left out: the kernel's events get no stacks")).collect()
 }
@@ -124,7 +135,7 @@ mod tests {
             ("HBM", &[("duration", "10")][..], "memory duration=10"),
             ("Mutex", &[("min_dur_ns", "5")], "pthread duration=0 min_dur_ns=5"),
             ("MSPTI", &[], "collectives duration=0; device duration=0"),
-            ("MSPTI", &[("event", "api, kernel,api")], "device duration=0; api duration=0"),
+            ("MSPTI", &[("event", "API, Kernel,api")], "device duration=0; api duration=0"),
             (
                 "Ftrace",
                 &[("events", "irq/a, b"), ("func", "c  *d"), ("set_event_pid", "7")],
