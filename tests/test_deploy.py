@@ -52,7 +52,7 @@ def test_the_package_runs_the_main_job_outside_the_checkout(rig, public_folder):
     files = {
         str(path.relative_to(public_folder)) for path in public_folder.rglob("*") if path.is_file()
     }
-    assert files == {
+    assert files - {"etc/systrace/config.toml"} == {
         name for name in output_of("tar", "-tf", package("*.tar.gz")).split() if name[-1] != "/"
     }
     assert files >= {
@@ -85,6 +85,25 @@ def test_the_package_runs_the_main_job_outside_the_checkout(rig, public_folder):
     (public_folder / "stop0").touch()
     assert job.finish() == 0
     daemon.wait()
+
+
+def unit_settings():
+    lines = (DEPLOY / "systemd/systrace.service").read_text().splitlines()
+    return dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line))
+
+
+def test_a_tarball_gives_a_config_at_first_and_keeps_it_in_an_upgrade(tmp_path):
+    def install_and_start():
+        output_of("tar", "-C", tmp_path, "-xf", package("*.tar.gz"))
+        command = unit_settings()["ExecStartPre"].removeprefix("+")
+        output_of("sh", "-c", re.sub(r" /(etc|usr)/", rf" {tmp_path}/\1/", command))
+
+    config = tmp_path / "etc/systrace/config.toml"
+    install_and_start()
+    assert config.read_text() == (DEPLOY / "config.toml").read_text()
+    config.write_text('max-age = "90d"\n')
+    install_and_start()
+    assert config.read_text() == 'max-age = "90d"\n'
 
 
 def test_the_programs_run_on_the_glibc_of_rhel_8(rig, puppet, tmp_path):

@@ -15,8 +15,10 @@ const PROGRAMS: [&str; 2] = ["systrace-daemon", "systrace"];
 const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
 const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
+/// The tarball has only this copy, so that unpacking it never replaces the operator's settings.
+const DEFAULT_CONFIG: &str = "usr/share/systrace/config.toml";
 const FILES: [(&str, &str); 9] = [
-    ("deploy/config.toml", CONFIG),
+    ("deploy/config.toml", DEFAULT_CONFIG),
     ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
     ("deploy/systemd/systrace-ship.service", "usr/lib/systemd/system/systrace-ship.service"),
     ("deploy/systemd/sysusers.conf", "usr/lib/sysusers.d/systrace.conf"),
@@ -78,8 +80,9 @@ pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<(
 
     let output = shell.create_dir(output)?;
     let tarball = output.join(format!("systrace-{VERSION}-{architecture}.tar.gz"));
-    cmd!(shell, "tar -C {root} --owner=0 --group=0 --sort=name -czf {tarball} etc usr").run()?;
+    cmd!(shell, "tar -C {root} --owner=0 --group=0 --sort=name -czf {tarball} usr").run()?;
 
+    cmd!(shell, "install -D -m 644 {root}/{DEFAULT_CONFIG} {root}/{CONFIG}").quiet().run()?;
     let debians = debian::architecture(architecture);
     let control = format!(
         "Package: systrace\nVersion: {VERSION}\nArchitecture: {debians}\nSection: admin\n\
