@@ -148,6 +148,7 @@ def test_systemd_starts_restarts_and_stops_the_unit(puppet_program, tmp_path):
     assert (found["ranks"][0]["rank"], found["ranks"][0]["steps"]) == (4, 7)
     assert found["jobs"][0]["finished"] and found["jobs"][0]["labels"] == {"uid": "65534"}
     assert not [text for text in found["unseen"] if "denied" in text or "not permitted" in text]
+    assert "puppet.cpp" in output_of(SYSTRACE, "stacks", stopped, "--full")
 
 
 def test_a_real_api_server_accepts_the_manifests(rig):

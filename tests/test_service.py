@@ -3,12 +3,13 @@
 import grp
 import json
 import os
+import re
 import shutil
 import signal
 import stat
 from pathlib import Path
 
-from harness import DAEMON, SYSTRACE, events, report, run, select, wait_for
+from harness import DAEMON, SYSTRACE, TESTS, events, output_of, report, run, select, wait_for
 
 NOBODY = 65534
 
@@ -155,6 +156,22 @@ def test_recordings_are_for_root_and_one_group(rig, node, launch, public_folder)
         assert run(reader, *words, **member).returncode == 0
         assert run(reader, *words, **stranger).returncode == 2
     assert "only root" in run(reader, "disable", "gc", "--socket", output, **member).stderr
+
+
+def test_the_units_capabilities_give_another_users_frames_their_lines(
+    rig, node, launch, puppet_program, public_folder
+):
+    unit = (TESTS.parent / "deploy/systemd/systrace.service").read_text()
+    names = re.search(r"^CapabilityBoundingSet=(.*)", unit, re.MULTILINE)[1].lower().split()
+    kept = ",".join(name.replace("cap_", "+") for name in names)
+    program = shutil.copytree(puppet_program.parent, public_folder / "job") / "puppet"
+    program.parent.chmod(0o755)
+    job = launch(program=program, preexec_fn=lambda: (node.enter(), os.setuid(NOBODY)))
+    before = ["setpriv", "--no-new-privs", f"--bounding-set=-all,{kept}"]
+    service = rig.discover(node, before=before)
+    service.blocked_sample(0, pid=job.pid)
+    service.stop()
+    assert "puppet.cpp" in output_of(SYSTRACE, "stacks", service.output, "--full")
 
 
 def test_a_kernel_without_btf_takes_it_from_a_file(rig, node, launch):
