@@ -1,7 +1,9 @@
 """`--metrics`, read by a plain client and by Prometheus itself."""
 
+import contextlib
 import http.client
 import json
+import os
 import re
 import shutil
 import socket
@@ -59,6 +61,28 @@ def test_steps_are_counted_and_bad_requests_refused(rig, puppet):
     for address in (f"127.0.0.1:{port}", "9464"):
         result = run(DAEMON, "--pid", puppet.pid, "-o", rig.folder / "other", "--metrics", address)
         assert result.returncode == 1 and "Give --metrics a free address" in result.stderr
+
+
+@pytest.mark.parametrize("start", [b"", b"GET /hea"], ids=["idle", "slow"])
+def test_idle_connections_keep_nobody_out_and_hold_few_descriptors(rig, node, start):
+    service = rig.discover(node, ON_LOOPBACK)
+    folder = os.open(service.output, os.O_PATH)
+    addresses = {
+        socket.AF_INET: ("127.0.0.1", port_of(service)),
+        socket.AF_UNIX: f"/proc/self/fd/{folder}/control.sock",
+    }
+    with contextlib.ExitStack() as clients:
+        clients.callback(os.close, folder)
+        for family, address in 300 * list(addresses.items()):
+            newest = clients.enter_context(socket.socket(family))
+            newest.connect(address)
+            newest.sendall(start)
+        assert get(port_of(service), "/healthz") == "ok\n" and value(service, "jobs") == 0
+        assert service.pids() == set()
+        assert len(list(Path(f"/proc/{service.process.pid}/fd").iterdir())) < 200
+        # The answers above did not wait for the idle clients to time out.
+        with pytest.raises(BlockingIOError):
+            newest.recv(1, socket.MSG_DONTWAIT)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 //! The control socket. Anyone may reach it, so it checks who asks before it reads anything.
 
+mod connections;
 mod metrics;
 mod socket_file;
 mod sys_trace;
@@ -7,33 +8,33 @@ mod sys_trace;
 use std::{
     io,
     os::{
+        fd::AsRawFd as _,
         linux::net::SocketAddrExt as _,
         unix::net::{self, SocketAddr},
     },
     path::Path,
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Result, anyhow, ensure};
-use procfs::process::Process;
 use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request, SOCKET_NAME};
 use systrace_recording::Owner;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
-    net::{UnixListener, UnixStream, unix::UCred},
-    sync::Semaphore,
+    net::{UnixListener, UnixStream},
     task::JoinSet,
     time::{sleep, timeout},
 };
 
-use self::socket_file::{SocketFile, reader_group};
+use self::{
+    connections::{Activity, Connections},
+    socket_file::{SocketFile, reader_group},
+};
 use crate::{clock, options::Options};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A failed `accept` most likely means that no descriptor is free just now.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
-const MAX_CLIENTS: usize = 16;
 const NOT_OWNER: &str = "this daemon is another user's. Run this as that user, or with sudo";
 const NOT_ROOT: &str = "only root may switch collectors. Run this with sudo";
 
@@ -56,11 +57,18 @@ enum Protocol {
     SysTrace,
 }
 
+/// What a client may do.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    None,
+    Read,
+    Root,
+}
+
 #[derive(Clone)]
 struct Clients<B> {
     owner: Option<Owner>,
     backend: B,
-    places: Arc<Semaphore>,
 }
 
 impl Server {
@@ -69,7 +77,7 @@ impl Server {
         if let Some(address) = &options.metrics {
             server.tasks.spawn(metrics::listen(address, backend.clone())?);
         }
-        let clients = Clients { owner, backend, places: Semaphore::new(MAX_CLIENTS).into() };
+        let clients = Clients { owner, backend };
         let name = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
         let listener = net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         server.tasks.spawn(clients.clone().serve(listener, Protocol::Ours)?);
@@ -106,45 +114,65 @@ impl<B: Backend> Clients<B> {
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
         Ok(async move {
+            // Each kind of client has its own cap, so that no user keeps root from closing a window.
+            let mut connections: [Connections; 3] = Default::default();
             loop {
-                match listener.accept().await {
-                    Ok((stream, _)) => drop(tokio::spawn(self.clone().answer(stream, protocol))),
-                    Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
-                }
+                let Ok((stream, _)) = listener.accept().await else {
+                    sleep(ACCEPT_RETRY_DELAY).await;
+                    continue;
+                };
+                let access = self.access(&stream);
+                let answer = |activity| self.clone().answer(stream, protocol, access, activity);
+                connections[access as usize].add(answer).await;
             }
         })
     }
 
-    async fn answer(self, mut stream: UnixStream, protocol: Protocol) {
+    fn access(&self, stream: &UnixStream) -> Access {
+        let Ok(peer) = stream.peer_cred() else { return Access::None };
+        let is_member = |gid| peer.gid() == gid || peer_groups(stream).contains(&gid);
+        match peer.uid() {
+            0 => Access::Root,
+            uid if self.owner.is_some_and(|owner| owner.uid == uid) => Access::Read,
+            _ if reader_group(self.owner).is_some_and(is_member) => Access::Read,
+            _ => Access::None,
+        }
+    }
+
+    async fn answer(
+        self,
+        mut stream: UnixStream,
+        protocol: Protocol,
+        access: Access,
+        activity: Activity,
+    ) {
         let text = match protocol {
             Protocol::Ours => {
-                let reply = self.reply(&mut stream).await;
+                let reply = self.reply(&mut stream, access, &activity).await;
                 let reply = reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}")));
                 serde_json::to_string(&reply).unwrap_or_default() + "\n"
             }
+            // Every request of sysTrace's protocol switches a collector, which only root may.
+            Protocol::SysTrace if access != Access::Root => sys_trace::FAILURE.into(),
             Protocol::SysTrace => {
-                self.acknowledge(&mut stream).await.unwrap_or(sys_trace::FAILURE).into()
+                let message =
+                    timeout(CLIENT_TIMEOUT, sys_trace::read(&mut stream)).await.unwrap_or_default();
+                activity
+                    .while_answering(sys_trace::acknowledge(&self.backend, &message))
+                    .await
+                    .into()
             }
         };
         let _ = timeout(CLIENT_TIMEOUT, stream.write_all(text.as_bytes())).await;
     }
 
-    /// Every request of sysTrace's protocol switches a collector, which only root may.
-    async fn acknowledge(&self, stream: &mut UnixStream) -> Option<&'static str> {
-        stream.peer_cred().ok().filter(|peer| peer.uid() == 0)?;
-        let message = timeout(CLIENT_TIMEOUT, sys_trace::read(stream)).await.unwrap_or_default();
-        Some(sys_trace::acknowledge(&self.backend, &message).await)
-    }
-
-    async fn reply(&self, stream: &mut UnixStream) -> Result<Reply> {
-        let peer = stream.peer_cred()?;
-        let uid = peer.uid();
-        let is_a_reader = || reader_group(self.owner).is_some_and(|gid| is_in_group(&peer, gid));
-        ensure!(uid == 0 || self.owner.is_some_and(|it| it.uid == uid) || is_a_reader(), NOT_OWNER);
-        // A user must not be able to keep root from closing a window.
-        let _place = (uid != 0).then(|| self.places.try_acquire()).transpose();
-        ensure!(_place.is_ok(), "the daemon has too many clients. Try again");
-
+    async fn reply(
+        &self,
+        stream: &mut UnixStream,
+        access: Access,
+        activity: &Activity,
+    ) -> Result<Reply> {
+        ensure!(access != Access::None, NOT_OWNER);
         let mut line = Vec::new();
         let mut reader = BufReader::new(stream.take(MAX_REQUEST_BYTES + 1));
         timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line))
@@ -158,12 +186,23 @@ impl<B: Backend> Clients<B> {
             anyhow!(r#"that is no request: {error}. Send a line like {{"command": "status"}}"#)
         })?;
         let is_a_question = matches!(request, Request::Top {} | Request::Status {});
-        ensure!(uid == 0 || is_a_question, NOT_ROOT);
-        sys_trace::answer(&self.backend, request).await
+        ensure!(access == Access::Root || is_a_question, NOT_ROOT);
+        activity.while_answering(sys_trace::answer(&self.backend, request)).await
     }
 }
 
-fn is_in_group(peer: &UCred, gid: u32) -> bool {
-    let status = peer.pid().and_then(|pid| Process::new(pid).ok()?.status().ok());
-    peer.gid() == gid || status.is_some_and(|it| it.euid == peer.uid() && it.groups.contains(&gid))
+/// The supplementary groups that the client had when it connected. Unlike a read of its files in
+/// `/proc`, this cannot block.
+#[expect(unsafe_code, reason = "neither nix nor rustix has SO_PEERGROUPS")]
+fn peer_groups(stream: &UnixStream) -> Vec<libc::gid_t> {
+    const NGROUPS_MAX: usize = 1 << 16;
+    let mut groups: Vec<libc::gid_t> = vec![0; NGROUPS_MAX];
+    let (socket, mut bytes) = (stream.as_raw_fd(), size_of_val(&*groups) as libc::socklen_t);
+    let buffer = groups.as_mut_ptr().cast();
+    // SAFETY: the kernel writes at most `bytes` bytes, which is the size of the buffer.
+    let status = unsafe {
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, buffer, &mut bytes)
+    };
+    groups.truncate(if status == 0 { bytes as usize / size_of::<libc::gid_t>() } else { 0 });
+    groups
 }

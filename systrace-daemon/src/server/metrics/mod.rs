@@ -3,7 +3,7 @@
 mod families;
 mod own_cost;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use hyper::{
@@ -14,14 +14,15 @@ use hyper_util::rt::TokioIo;
 use systrace_control::{Reply, Request};
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use super::{ACCEPT_RETRY_DELAY, Backend};
+use super::{
+    ACCEPT_RETRY_DELAY, Backend,
+    connections::{Activity, Connections},
+};
 
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_CLIENTS: usize = 32;
 const MAX_HEAD_BYTES: usize = 8 << 10;
 
 /// Binds `address`, and returns the task that serves it.
@@ -35,22 +36,19 @@ pub fn listen<B: Backend>(address: &str, backend: B) -> Result<impl Future<Outpu
     })?;
     listener.set_nonblocking(true)?;
     crate::logging::log_line(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
-    let (listener, places) =
-        (TcpListener::from_std(listener)?, Arc::new(Semaphore::new(MAX_CLIENTS)));
+    let (listener, mut connections) = (TcpListener::from_std(listener)?, Connections::default());
     Ok(async move {
-        while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(ACCEPT_RETRY_DELAY).await;
-                continue;
-            };
-            let backend = backend.clone();
-            tokio::spawn(async move { drop((serve(stream, backend).await, place)) });
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => connections.add(|it| serve(stream, backend.clone(), it)).await,
+                Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
+            }
         }
     })
 }
 
-async fn serve(stream: TcpStream, backend: impl Backend) {
-    let service = service_fn(|request| respond(request, &backend));
+async fn serve(stream: TcpStream, backend: impl Backend, activity: Activity) {
+    let service = service_fn(|request| activity.while_answering(respond(request, &backend)));
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
     let _ = timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
