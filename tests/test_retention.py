@@ -3,6 +3,9 @@
 import contextlib
 import json
 import shutil
+import signal
+import sys
+from pathlib import Path
 
 import pytest
 from harness import TESTS, events, output_of, report, select, wait_for
@@ -106,3 +109,26 @@ def test_a_stalled_disk_holds_up_neither_the_job_nor_the_service(
     recorded = events(service.output)
     lost = sum(loss["args"]["count"] for loss in select(recorded, kind="loss"))
     assert lost and len(select(recorded, name="counted")) + lost >= 100_000
+
+
+def test_a_process_that_is_stuck_on_its_memory_hides_no_other_job(
+    rig, node, launch, disk_that_can_stall
+):
+    config, script = rig.folder / "config.toml", TESTS / "workloads/locked_memory.py"
+    config.write_text('exclude-command = ["nothing"]')
+    stuck = rig.start(sys.executable, script, disk_that_can_stall / "file", preexec_fn=node.enter)
+    stuck.stdout.readline()
+    output_of("fsfreeze", "--freeze", disk_that_can_stall)
+    try:
+        print(file=stuck.stdin, flush=True)
+        wait_for(lambda: "State:\tD" in Path(f"/proc/{stuck.pid}/status").read_text(), "the lock")
+        service = rig.discover(node, "--config", config)
+        assert f"pid {stuck.pid} is stuck" in service.messages()
+        service.wait_until_traced(launch())
+        service.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "reloaded" in service.messages(), "the reload")
+        service.wait_until_traced(launch(port=2))
+        assert service.messages().count(f"pid {stuck.pid} is stuck") == 1
+        service.stop()
+    finally:
+        output_of("fsfreeze", "--unfreeze", disk_that_can_stall)

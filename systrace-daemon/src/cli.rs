@@ -20,10 +20,16 @@ use crate::{
 };
 
 /// Runs the daemon with the arguments of this process.
-#[tokio::main(flavor = "current_thread")]
-pub async fn main() -> ExitCode {
+pub fn main() -> ExitCode {
     systrace_manual::write_if_asked(Options::command);
-    start().await.unwrap_or_else(|error| {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(start());
+        // A read of a stuck process may never return, and must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
         log_line(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })

@@ -6,6 +6,7 @@
 mod aggregate;
 mod jobs;
 mod labels;
+mod proc_reader;
 mod recorder;
 mod retention;
 mod rules;
@@ -13,7 +14,6 @@ mod scanner;
 
 use std::{
     process::ExitCode,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -32,14 +32,14 @@ use tokio::{
 use self::{
     aggregate::Aggregator,
     jobs::Jobs,
-    scanner::{Candidate, Scanner},
+    proc_reader::ProcReader,
+    scanner::{Criteria, Scan, Scanner},
 };
 use crate::{
     kernel::{Layout, host},
     logging::log_line,
     options::Options,
     server::{Backend as _, Server},
-    target::Target,
     trace::unwritable,
 };
 
@@ -69,7 +69,8 @@ pub async fn run(
     let _server = Server::start(&options, owner, aggregator.clone())?;
     let (send, mut events) = mpsc::unbounded_channel();
     let mut jobs = Jobs::new(owner, aggregator.clone(), send);
-    let mut scans = configure(&options, &mut jobs, &aggregator)?;
+    let reader = ProcReader::default();
+    let mut scans = configure(&options, &jobs, &aggregator, &reader)?;
     let (retention, mut applied) = (retention::start(output.clone())?, None);
     notify(NotifyState::Ready);
 
@@ -83,18 +84,25 @@ pub async fn run(
         }
         select! {
             Some(event) = events.recv() => jobs.handle(event),
-            Some(candidates) = scans.recv() => {
+            Some(Scan { candidates, excluded }) = scans.recv() => {
                 aggregator.state().last_scan = Some(Instant::now());
+                jobs.stop(|root| excluded.contains(&root));
                 jobs.assign(candidates, &options).await;
             }
             _ = watchdog.tick() => if aggregator.is_healthy() { notify(NotifyState::Watchdog) },
-            _ = hangup.recv() => match load().and_then(|new| reload(new, &options, &mut jobs, &aggregator)) {
-                Ok(reloaded) => {
-                    (options, scans) = reloaded;
-                    log_line(format_args!("reloaded the settings"));
+            _ = hangup.recv() => {
+                let reloaded = load().and_then(|new| {
+                    check_reloadable(&options, &new)?;
+                    scans = configure(&new, &jobs, &aggregator, &reader)?;
+                    jobs.stop(|_| new.recording != options.recording);
+                    options = new;
+                    Ok(())
+                });
+                match reloaded {
+                    Ok(()) => log_line(format_args!("reloaded the settings")),
+                    Err(error) => log::error!("{}. The old settings stay", Printable(&format!("{error:#}"))),
                 }
-                Err(error) => log::error!("{}. The old settings stay", Printable(&format!("{error:#}"))),
-            },
+            }
             _ = interrupt.recv() => break,
             _ = terminate.recv() => break,
             () = &mut time_is_up => break,
@@ -120,32 +128,25 @@ fn notify(state: NotifyState<'_>) {
     let _ = sd_notify::notify(false, &[state]);
 }
 
-type Scans = mpsc::Receiver<Vec<Candidate>>;
-
-/// Starts a scanner with the rules in `options`, and lets go of the jobs that they exclude.
-fn configure(options: &Options, jobs: &mut Jobs, aggregator: &Aggregator) -> Result<Scans> {
+/// Starts a scanner with the rules in `options`, which also checks the present `jobs` against them.
+fn configure(
+    options: &Options,
+    jobs: &Jobs,
+    aggregator: &Aggregator,
+    reader: &ProcReader,
+) -> Result<mpsc::Receiver<Scan>> {
     let (catalog, rules) = (options.recording.load_catalog()?, Rules::of(&options.service)?);
-    jobs.stop(|root| {
-        Target::open_exactly(root.pid, root.start_ns).is_some_and(|it| !rules.admit(&it))
-    });
     let mut state = aggregator.state();
     state.folder = options.recording.output.to_string_lossy().into();
     state.budget_percent = options.recording.budget.0.map(|share| (1e6 * share).round() / 1e4);
-    Ok(Scanner::start(Arc::new(catalog), rules)?)
+    Ok(Scanner::start(Criteria { catalog, rules }, reader.clone(), jobs.roots().collect()))
 }
 
-fn reload(
-    new: Options,
-    old: &Options,
-    jobs: &mut Jobs,
-    aggregator: &Aggregator,
-) -> Result<(Options, Scans)> {
+fn check_reloadable(old: &Options, new: &Options) -> Result<()> {
     ensure!(
         (&new.recording.output, &new.socket, &new.compat_socket, &new.metrics)
             == (&old.recording.output, &old.socket, &old.compat_socket, &old.metrics),
         "output, sockets and metrics change only with a restart"
     );
-    let scans = configure(&new, jobs, aggregator)?;
-    jobs.stop(|_| new.recording != old.recording);
-    Ok((new, scans))
+    Ok(())
 }

@@ -87,6 +87,8 @@ impl Recorder {
                     FromRecorder::Finished(overview) => last_overview = overview,
                 }
             }
+            // No further reply can come, so nobody must wait for one.
+            let _ = replies.awaited.lock().map(|mut awaited| awaited.clear());
             events.send(Event::Exited { pid, status: child.wait().await, last_overview })
         });
         Ok(Self { pid, roots, is_ready: false, client, socket: Some(socket) })
@@ -120,8 +122,6 @@ impl Client {
             awaited.insert(number, reply);
         }
         self.queue.send(ToRecorder::Request(number, request)).await.ok()?;
-        // When the recorder has exited, the last client's end releases those who wait.
-        drop(self);
         replied.await.ok()
     }
 

@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 
 use super::{
     labels::{self, Labels},
+    proc_reader::ProcReader,
     rules::Rules,
 };
 use crate::{
@@ -68,12 +69,29 @@ struct ProcessState {
     is_kernels: bool,
     /// It is below a candidate, and so is followed with that.
     is_covered: bool,
+    /// The last read of it was given up, so it is tried again at the next tick.
+    is_unread: bool,
     candidate: Option<Candidate>,
 }
 
+pub struct Scan {
+    /// All the candidates that there are now, the oldest first.
+    pub candidates: Vec<Candidate>,
+    /// Processes that are being traced, but that the rules no longer admit.
+    pub excluded: Vec<ProcessId>,
+}
+
+/// What a process is judged by.
+pub struct Criteria {
+    pub catalog: Catalog,
+    pub rules: Rules,
+}
+
 pub struct Scanner {
-    catalog: Arc<Catalog>,
-    rules: Rules,
+    criteria: Arc<Criteria>,
+    reader: ProcReader,
+    /// Processes that were admitted by earlier rules, and have yet to be checked against these.
+    unchecked: Vec<ProcessId>,
     known: BTreeMap<u32, ProcessState>,
     last_pid: Option<u32>,
     listed: Instant,
@@ -81,28 +99,48 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    /// Sends the candidates at each tick, until the receiver is dropped.
+    /// Sends a scan at each tick, until the receiver is dropped.
     pub fn start(
-        catalog: Arc<Catalog>,
-        rules: Rules,
-    ) -> std::io::Result<mpsc::Receiver<Vec<Candidate>>> {
-        let (known, listed) = (BTreeMap::new(), Instant::now());
-        let mut scanner = Self { catalog, rules, known, last_pid: None, listed, ticks: 0 };
+        criteria: Criteria,
+        reader: ProcReader,
+        unchecked: Vec<ProcessId>,
+    ) -> mpsc::Receiver<Scan> {
+        let (criteria, known, listed) = (Arc::new(criteria), BTreeMap::new(), Instant::now());
+        let mut scanner =
+            Self { criteria, reader, unchecked, known, last_pid: None, listed, ticks: 0 };
         let (send, scans) = mpsc::channel(1);
-        std::thread::Builder::new().name("scan".into()).spawn(move || {
-            while send.blocking_send(scanner.tick()).is_ok() {
-                std::thread::sleep(TICK);
+        tokio::spawn(async move {
+            loop {
+                let (excluded, candidates) = (scanner.excluded().await, scanner.candidates().await);
+                let Ok(()) = send.send(Scan { candidates, excluded }).await else { break };
+                tokio::time::sleep(TICK).await;
             }
-        })?;
-        Ok(scans)
+        });
+        scans
     }
 
-    /// All the candidates that there are now, the oldest first.
-    fn tick(&mut self) -> Vec<Candidate> {
+    async fn excluded(&mut self) -> Vec<ProcessId> {
+        let mut excluded = Vec::new();
+        for id in std::mem::take(&mut self.unchecked) {
+            let criteria = self.criteria.clone();
+            let is_excluded = move || {
+                Target::open_exactly(id.pid, id.start_ns)
+                    .is_some_and(|it| !criteria.rules.admit(&it))
+            };
+            match self.reader.read(id.pid, is_excluded).await {
+                Some(is_excluded) => excluded.extend(is_excluded.then_some(id)),
+                None => self.unchecked.push(id),
+            }
+        }
+        excluded
+    }
+
+    async fn candidates(&mut self) -> Vec<Candidate> {
         self.ticks = self.ticks.wrapping_add(1);
         let young_ns = clock::now_ns().saturating_sub(YOUNG_PROCESS_NS);
         let is_due = |(pid, known): &(&u32, &ProcessState)| {
             let is_active = known.candidate.is_some()
+                || known.is_unread
                 || !known.is_covered && (known.has_python || known.start_ns > young_ns);
             !known.is_kernels
                 && (is_active || pid.wrapping_add(self.ticks).is_multiple_of(TICKS_PER_IDLE_CHECK))
@@ -111,18 +149,20 @@ impl Scanner {
         due.extend(self.new_pids());
         let mut found = Vec::new();
         for pid in due {
-            match Target::glance(pid) {
-                Some(glance) => found.push((pid, glance)),
-                None => drop(self.known.remove(&pid)),
+            match self.reader.read(pid, move || Target::glance(pid)).await {
+                Some(Some(stat)) => found.push((pid, stat)),
+                Some(None) => drop(self.known.remove(&pid)),
+                None => self.known.entry(pid).or_default().is_unread = true,
             }
         }
-        found.sort_by_key(|(pid, glance)| (glance.start_ns, *pid));
-        for (pid, glance) in found {
-            let before = self.known.remove(&pid).filter(|known| known.start_ns == glance.start_ns);
+        found.sort_by_key(|(pid, stat)| (stat.start_ns, *pid));
+        for (pid, stat) in found {
+            let before = self.known.remove(&pid).filter(|known| known.start_ns == stat.start_ns);
             let mut known = ProcessState {
-                start_ns: glance.start_ns,
-                parent: glance.parent,
-                is_kernels: glance.is_kernels,
+                start_ns: stat.start_ns,
+                parent: stat.parent,
+                is_kernels: stat.is_kernels,
+                is_unread: false,
                 ..before.unwrap_or_default()
             };
             known.is_covered =
@@ -130,9 +170,19 @@ impl Scanner {
             if !known.is_kernels
                 && !known.is_covered
                 && known.candidate.is_none()
-                && known.size != glance.size
+                && known.size != stat.size
             {
-                self.look(pid, glance.size, &mut known);
+                let (criteria, id) =
+                    (self.criteria.clone(), ProcessId { pid, start_ns: known.start_ns });
+                let ancestors = self.ancestors(known.parent).map(|(pid, _)| pid).collect();
+                let inspect = move || criteria.inspect(id, stat.parent, ancestors);
+                match self.reader.read(pid, inspect).await {
+                    Some(Some(Inspection { has_python, candidate })) => {
+                        known = ProcessState { size: stat.size, has_python, candidate, ..known };
+                    }
+                    Some(None) => {}
+                    None => known.is_unread = true,
+                }
             }
             self.known.insert(pid, known);
         }
@@ -168,29 +218,31 @@ impl Scanner {
         std::iter::successors(entry(parent), move |(_, known)| entry(known.parent))
             .take(self.known.len())
     }
+}
 
-    /// Nothing but what the rules go by is read of a process that they do not admit.
-    fn look(&self, pid: u32, size: u64, known: &mut ProcessState) {
-        let Some(target) =
-            Target::open_exactly(pid, known.start_ns).filter(|it| self.rules.admit(it))
-        else {
-            return;
-        };
-        known.size = size;
+struct Inspection {
+    has_python: bool,
+    candidate: Option<Candidate>,
+}
+
+impl Criteria {
+    /// Returns `None` if the rules do not admit the process, and then reads no more than they need.
+    fn inspect(&self, id: ProcessId, parent: u32, ancestors: Vec<u32>) -> Option<Inspection> {
+        let target = Target::open_exactly(id.pid, id.start_ns).filter(|it| self.rules.admit(it))?;
         let code = target.refresh_code();
-        known.has_python = code.iter().any(|mapping| mapping.file_name().contains("python"));
+        let has_python = code.iter().any(|mapping| mapping.file_name().contains("python"));
         let is_worker = || {
             let names = &self.catalog.worker_processes;
             target.title().is_some_and(|title| Pattern::any(names, title.thread_name.as_bytes()))
         };
         if !self.catalog.has_framework(code.iter().map(Mapping::file_name)) || is_worker() {
-            return;
+            return Some(Inspection { has_python, candidate: None });
         }
         let launchers = &self.catalog.launchers;
         let environment = LiveEnvironment::default().poll(&target, launchers).unwrap_or_default();
         let membership = launchers.claims(&environment).into_iter().next().map(|rank| {
             let scope = match &*rank.job {
-                "" => format!("below {}", known.parent),
+                "" => format!("below {parent}"),
                 job if job.contains("127.0.0.1") || job.contains("localhost") => {
                     target.network_namespace()
                 }
@@ -198,12 +250,7 @@ impl Scanner {
             };
             (format!("{:?} {} {scope}", target.uid(), rank.job), rank)
         });
-        let ancestors = self.ancestors(known.parent).map(|(pid, _)| pid).collect();
-        known.candidate = Some(Candidate {
-            id: ProcessId { pid, start_ns: known.start_ns },
-            ancestors,
-            membership,
-            labels: labels::of(&target),
-        });
+        let candidate = Candidate { id, ancestors, membership, labels: labels::of(&target) };
+        Some(Inspection { has_python, candidate: Some(candidate) })
     }
 }
