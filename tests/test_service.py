@@ -70,6 +70,26 @@ def test_ranks_are_grouped_into_jobs_and_labelled(rig, node, launch):
     assert {"team": "vision", "uid": "0", "slurm_job": "812"} in labels
 
 
+def test_a_job_cannot_pose_as_another_slurm_job(rig, node, launch, puppet_program, public_folder):
+    program = shutil.copytree(puppet_program.parent, public_folder / "job") / "puppet"
+    program.parent.chmod(0o755)
+    claim, jobs = {"SLURM_JOB_ID": "812"}, []
+    # They also claim to be ranks of one job.
+    for rank, path in enumerate(["slurm/job_7/job_812", "slurm/job_8", "other"]):
+        (node.folder / path).mkdir(parents=True)
+
+        def enter(path=path):
+            (node.folder / path / "cgroup.procs").write_text("0")
+            os.setuid(NOBODY)
+
+        jobs.append(launch(rank=rank, env=claim, program=program, preexec_fn=enter))
+    service = rig.discover(node)
+    service.stop()
+    found = [report(folder) for folder in service.recordings()]
+    labels = {it["ranks"][0]["pid"]: it["jobs"][0]["labels"].get("slurm_job") for it in found}
+    assert [labels[job.pid] for job in jobs] == ["7", "8", None]
+
+
 def test_only_training_that_the_rules_admit_is_traced(
     rig, node, launch, puppet_program, public_folder
 ):

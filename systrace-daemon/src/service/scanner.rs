@@ -240,6 +240,12 @@ impl Criteria {
         }
         let launchers = &self.catalog.launchers;
         let environment = LiveEnvironment::default().poll(&target, launchers).unwrap_or_default();
+        let mut labels = labels::of(&target);
+        // Any process can claim a job's address, and must not get that job's labels by it.
+        let tenant = ["uid", "namespace", "slurm_job"].map(|name| labels.get(name).cloned());
+        if !labels.contains_key("slurm_job") {
+            labels.extend(labels::slurm_job(&target, &ancestors).map(|id| ("slurm_job", id)));
+        }
         let membership = launchers.claims(&environment).into_iter().next().map(|rank| {
             let scope = match &*rank.job {
                 "" => format!("below {parent}"),
@@ -248,9 +254,9 @@ impl Criteria {
                 }
                 _ => String::new(),
             };
-            (format!("{:?} {} {scope}", target.uid(), rank.job), rank)
+            (format!("{tenant:?} {} {scope}", rank.job), rank)
         });
-        let candidate = Candidate { id, ancestors, membership, labels: labels::of(&target) };
+        let candidate = Candidate { id, ancestors, membership, labels };
         Some(Inspection { has_python, candidate: Some(candidate) })
     }
 }
