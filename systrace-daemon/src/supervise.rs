@@ -15,7 +15,6 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use nix::unistd::{getpgrp, tcgetpgrp};
-use systrace_control::Reply;
 use systrace_recording::Owner;
 use tokio::{
     io::BufReader,
@@ -169,10 +168,7 @@ pub async fn record_for_service() -> Result<ExitCode> {
                 ToRecorder::Request(number, request) => {
                     let (backend, replies) = (backend.clone(), replies.clone());
                     tokio::spawn(async move {
-                        let reply = backend.answer(request).await;
-                        let reply =
-                            reply.unwrap_or_else(|error| Reply::Error(format!("{error:#}")));
-                        replies.send(FromRecorder::Reply(number, reply))
+                        replies.send(FromRecorder::Reply(number, backend.answer(request).await))
                     });
                 }
             }

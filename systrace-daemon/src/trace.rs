@@ -12,7 +12,7 @@ use std::{
     time::SystemTime,
 };
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use systrace_control::{Overview, Reply, Request};
 use systrace_recording::{Owner, Writer, proto::Header};
@@ -71,11 +71,15 @@ pub struct LocalBackend {
 }
 
 impl Backend for LocalBackend {
-    async fn answer(&self, request: Request) -> Result<Reply> {
+    async fn answer(&self, request: Request) -> Reply {
         let (reply, replied) = oneshot::channel();
         let _ = self.commands.send(match request {
             Request::Top {} => {
-                return self.overview.borrow().clone().map(Reply::Top).context(NO_VERDICT);
+                return self
+                    .overview
+                    .borrow()
+                    .clone()
+                    .map_or(Reply::Error(NO_VERDICT.into()), Reply::Top);
             }
             Request::Status {} => ControlCommand::Status(reply),
             Request::Enable { collector, settings } => {
@@ -83,7 +87,7 @@ impl Backend for LocalBackend {
             }
             Request::Disable { collector } => ControlCommand::Disable(collector, reply),
         });
-        replied.await.map_err(|_| anyhow!("the recording has ended"))
+        replied.await.unwrap_or_else(|_| Reply::Error("the recording has ended".into()))
     }
 
     fn is_healthy(&self) -> bool {

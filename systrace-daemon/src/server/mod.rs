@@ -40,7 +40,7 @@ const NOT_ROOT: &str = "only root may switch collectors. Run this with sudo";
 
 /// What answers requests: this process's own recorder, or all those of the service.
 pub trait Backend: Clone + Send + Sync + 'static {
-    fn answer(&self, request: Request) -> impl Future<Output = Result<Reply>> + Send;
+    fn answer(&self, request: Request) -> impl Future<Output = Reply> + Send;
     fn is_healthy(&self) -> bool;
 }
 
@@ -187,7 +187,7 @@ impl<B: Backend> Clients<B> {
         })?;
         let is_a_question = matches!(request, Request::Top {} | Request::Status {});
         ensure!(access == Access::Root || is_a_question, NOT_ROOT);
-        activity.while_answering(sys_trace::answer(&self.backend, request)).await
+        Ok(activity.while_answering(sys_trace::answer(&self.backend, request)).await)
     }
 }
 

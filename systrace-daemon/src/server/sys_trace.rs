@@ -1,6 +1,5 @@
 //! The protocol of openEuler sysTrace's client, and its plugins' names in our own protocol.
 
-use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 use systrace_control::{Reply, Request, Settings, Status, normalize_keys};
@@ -8,7 +7,10 @@ use systrace_recording::Printable;
 use tokio::{io::AsyncReadExt as _, net::UnixStream};
 
 use super::Backend;
-use crate::sys_trace::{Plan, Plugin};
+use crate::{
+    logging::log_line,
+    sys_trace::{Plan, Plugin},
+};
 
 pub const FAILURE: &str = "ACK_FAIL";
 const MAX_MESSAGE_BYTES: u64 = 1023;
@@ -28,30 +30,34 @@ pub fn socket_name() -> String {
 }
 
 /// Answers as `backend` does, but also knows the plugins by name.
-pub async fn answer(backend: &impl Backend, mut request: Request) -> Result<Reply> {
-    let plan = match &mut request {
+pub async fn answer(backend: &impl Backend, mut request: Request) -> Reply {
+    let (name, settings) = match &mut request {
         Request::Enable { collector, settings } => {
             *settings = normalize_keys(std::mem::take(settings));
-            let plugin = find_plugin(backend, collector.trim()).await;
-            plugin.map(|plugin| plugin.enable(settings.clone())).transpose()?
+            (collector, Some(settings.clone()))
         }
-        Request::Disable { collector } => {
-            find_plugin(backend, collector.trim()).await.map(Plugin::disable)
-        }
-        _ => None,
+        Request::Disable { collector } => (collector, None),
+        _ => return backend.answer(request).await,
     };
-    let Some(Plan { requests, remarks }) = plan else { return backend.answer(request).await };
+    let Some(plugin) = find_plugin(backend, name.trim()).await else {
+        return backend.answer(request).await;
+    };
+    let Plan { requests, remarks } = match settings.map(|settings| plugin.enable(settings)) {
+        None => plugin.disable(),
+        Some(Ok(plan)) => plan,
+        Some(Err(error)) => return Reply::Error(format!("{error:#}")),
+    };
     let (mut done, mut refusals) = (Vec::new(), Vec::new());
     for request in requests {
-        match backend.answer(request).await? {
+        match backend.answer(request).await {
             Reply::Done(sentences) => done.extend(sentences),
             // An error means that nothing has changed.
-            Reply::Error(reason) if done.is_empty() => return Ok(Reply::Error(reason)),
+            Reply::Error(reason) if done.is_empty() => return Reply::Error(reason),
             Reply::Error(reason) => refusals.push(reason),
             _ => {}
         }
     }
-    Ok(Reply::Done([done, refusals, remarks].concat()))
+    Reply::Done([done, refusals, remarks].concat())
 }
 
 /// A plugin's exact name means the plugin. In any other letter case, a collector of that name wins.
@@ -60,8 +66,7 @@ async fn find_plugin(backend: &impl Backend, name: &str) -> Option<Plugin> {
         return Some(plugin);
     }
     let plugin = Plugin::named_ignoring_case(name)?;
-    let Ok(Reply::Status(Status { collectors, .. })) = backend.answer(Request::Status {}).await
-    else {
+    let Reply::Status(Status { collectors, .. }) = backend.answer(Request::Status {}).await else {
         return None;
     };
     let is_taken = collectors.iter().any(|it| it.name.eq_ignore_ascii_case(name));
@@ -83,16 +88,12 @@ pub async fn acknowledge(backend: &impl Backend, bytes: &[u8]) -> &'static str {
         Ok(request) => request,
         Err(word) => return word,
     };
-    let (word, sentences) = match answer(backend, request).await {
-        Ok(Reply::Done(sentences)) => ("ACK_OK", sentences),
-        Ok(Reply::Error(reason)) => (FAILURE, vec![reason]),
-        Ok(_) => (FAILURE, Vec::new()),
-        Err(error) => (FAILURE, vec![format!("{error:#}")]),
+    let (word, reasons) = match answer(backend, request).await {
+        Reply::Done(sentences) => ("ACK_OK", sentences.join("; ")),
+        Reply::Error(reason) => (FAILURE, reason),
+        _ => (FAILURE, String::new()),
     };
-    crate::logging::log_line(format_args!(
-        "sysTrace_cli got {word}: {}",
-        Printable(&sentences.join("; "))
-    ));
+    log_line(format_args!("sysTrace_cli got {word}: {}", Printable(&reasons)));
     word
 }
 

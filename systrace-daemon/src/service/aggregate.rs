@@ -5,7 +5,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
 use systrace_control::{Overview, Reply, Request, Status};
 use tokio::{task::JoinSet, time::timeout};
 
@@ -19,6 +18,7 @@ const FAILED_JOB_RETENTION: Duration = Duration::from_secs(600);
 const MAX_FAILED_JOBS: usize = 16;
 /// The service is unhealthy if no scan has finished for this long.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(60);
+const NO_JOBS: &str = "no job is being traced. Use the config file for those to come";
 
 #[derive(Clone)]
 pub struct Aggregator {
@@ -78,7 +78,7 @@ impl Backend for Aggregator {
         self.state().last_scan.unwrap_or(self.started).elapsed() < SCAN_TIMEOUT
     }
 
-    async fn answer(&self, request: Request) -> Result<Reply> {
+    async fn answer(&self, request: Request) -> Reply {
         let replies = self.ask_all(&request).await;
         let mut state = self.state();
         match request {
@@ -96,7 +96,7 @@ impl Backend for Aggregator {
                     all.lost_events += overview.lost_events;
                     all.jobs.extend(overview.jobs);
                 }
-                Ok(Reply::Top(all))
+                Reply::Top(all)
             }
             Request::Status {} => {
                 let own = Status {
@@ -106,25 +106,19 @@ impl Backend for Aggregator {
                     budget_percent: state.budget_percent,
                     ..Status::default()
                 };
-                Ok(Reply::Status(replies.into_iter().fold(own, merge)))
+                Reply::Status(replies.into_iter().fold(own, merge))
             }
-            _ => {
-                // Refusals come last, so a first reply that is one means that all refused.
-                let mut replies = replies.into_iter();
-                let mut sentences = match replies.next() {
-                    Some(Reply::Done(sentences)) => sentences,
-                    Some(Reply::Error(reason)) => bail!(reason),
-                    _ => bail!("no job is being traced. Use the config file for those to come"),
-                };
-                for reply in replies {
-                    if let Reply::Error(reason) = reply {
-                        sentences.push(format!("not in every job: {reason}"));
-                    }
-                }
-                Ok(Reply::Done(sentences))
-            }
+            _ => replies.into_iter().reduce(add_refusal).unwrap_or(Reply::Error(NO_JOBS.into())),
         }
     }
+}
+
+/// Refusals are sorted last, so `first` is one only if every recorder has refused.
+fn add_refusal(mut first: Reply, other: Reply) -> Reply {
+    if let (Reply::Done(sentences), Reply::Error(reason)) = (&mut first, other) {
+        sentences.push(format!("not in every job: {reason}"));
+    }
+    first
 }
 
 /// Counts add up. The other fields are those of the job that a collector costs most.

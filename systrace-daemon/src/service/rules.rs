@@ -1,6 +1,6 @@
 //! Which processes the service may trace.
 
-use std::path::Path;
+use std::{cell::LazyCell, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 use nix::unistd::User;
@@ -12,15 +12,7 @@ use crate::{
     target::{Target, cgroup_path},
 };
 
-#[derive(Clone, Default)]
-struct Selectors {
-    cgroups: Vec<Cgroup>,
-    users: Vec<u32>,
-    commands: Vec<Pattern>,
-}
-
 /// A cgroup and all those below it.
-#[derive(Clone)]
 struct Cgroup {
     /// A controller that names the hierarchy: empty for the unified one, and `None` for any.
     controller: Option<String>,
@@ -28,60 +20,47 @@ struct Cgroup {
     path: Pattern,
 }
 
-#[derive(Clone, Default)]
+/// Each pair has the rules that include a process, and those that exclude it.
 pub struct Rules {
-    include: Selectors,
-    exclude: Selectors,
+    cgroups: [Vec<Cgroup>; 2],
+    users: [Vec<u32>; 2],
+    commands: [Vec<Pattern>; 2],
 }
 
 impl Rules {
     pub fn of(options: &ServiceOptions) -> Result<Self> {
+        let uid = |name: &str| {
+            let uid = name.parse().ok().or_else(|| Some(User::from_name(name).ok()??.uid.as_raw()));
+            uid.with_context(|| format!("there is no user {name:?} here. Give the number"))
+        };
+        let patterns =
+            |list: &Vec<String>| list.iter().map(|it| Pattern::new(&format!("*{it}*"))).collect();
         Ok(Self {
-            include: Selectors::of(&options.cgroup, &options.user, &options.command_pattern)?,
-            exclude: Selectors::of(
-                &options.exclude_cgroup,
-                &options.exclude_user,
-                &options.exclude_command,
-            )?,
+            cgroups: [
+                parse(&options.cgroup, Cgroup::of)?,
+                parse(&options.exclude_cgroup, Cgroup::of)?,
+            ],
+            users: [parse(&options.user, uid)?, parse(&options.exclude_user, uid)?],
+            commands: [&options.command_pattern, &options.exclude_command].map(patterns),
         })
     }
 
     /// A process must match each kind of include rule that is given, and no exclude rule.
     pub fn admit(&self, target: &Target) -> bool {
-        let kinds = [Selectors::has_cgroup, Selectors::has_user, Selectors::has_command];
-        kinds.iter().all(|has| {
-            has(&self.include, target) != Some(false) && has(&self.exclude, target) != Some(true)
-        })
+        let (cgroups, command) =
+            (LazyCell::new(|| target.cgroups()), LazyCell::new(|| target.command_line()));
+        passes(&self.cgroups, |cgroup| cgroup.holds(&cgroups))
+            && passes(&self.users, |&uid| target.uid() == Some(uid))
+            && passes(&self.commands, |pattern| pattern.matches(&command))
     }
 }
 
-impl Selectors {
-    fn of(cgroups: &[String], users: &[String], commands: &[String]) -> Result<Self> {
-        let uid = |name: &String| {
-            let known = || Some(User::from_name(name.trim()).ok()??.uid.as_raw());
-            let uid = name.trim().parse().ok().or_else(known);
-            uid.with_context(|| format!("there is no user {name:?} here. Give the number"))
-        };
-        Ok(Self {
-            cgroups: cgroups.iter().map(|path| Cgroup::of(path.trim())).collect::<Result<_>>()?,
-            users: users.iter().map(uid).collect::<Result<_>>()?,
-            commands: commands.iter().map(|text| Pattern::new(&format!("*{text}*"))).collect(),
-        })
-    }
+fn parse<T>(list: &[String], parse_one: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    list.iter().map(|text| parse_one(text.trim())).collect()
+}
 
-    /// These three give `None` if there is no such rule.
-    fn has_cgroup(&self, target: &Target) -> Option<bool> {
-        let lines = (!self.cgroups.is_empty()).then(|| target.cgroups())?;
-        Some(self.cgroups.iter().any(|cgroup| cgroup.holds(&lines)))
-    }
-
-    fn has_user(&self, target: &Target) -> Option<bool> {
-        (!self.users.is_empty()).then(|| target.uid().is_some_and(|uid| self.users.contains(&uid)))
-    }
-
-    fn has_command(&self, target: &Target) -> Option<bool> {
-        (!self.commands.is_empty()).then(|| Pattern::any(&self.commands, &target.command_line()))
-    }
+fn passes<T>([include, exclude]: &[Vec<T>; 2], matches: impl Fn(&T) -> bool) -> bool {
+    (include.is_empty() || include.iter().any(&matches)) && !exclude.iter().any(matches)
 }
 
 impl Cgroup {

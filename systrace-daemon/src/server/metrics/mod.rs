@@ -74,10 +74,11 @@ async fn respond(
 }
 
 async fn scrape(backend: &impl Backend) -> Result<String> {
-    match tokio::try_join!(backend.answer(Request::Top {}), backend.answer(Request::Status {}))? {
+    match tokio::join!(backend.answer(Request::Top {}), backend.answer(Request::Status {})) {
         (Reply::Top(overview), Reply::Status(status)) => {
             families::text(&overview, &status, own_cost::measure())
         }
+        (Reply::Error(reason), _) | (_, Reply::Error(reason)) => bail!(reason),
         _ => bail!("the recorder answered another question"),
     }
 }
