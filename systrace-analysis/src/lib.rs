@@ -1,6 +1,133 @@
-//! Draws conclusions from systrace recordings. It reads no file format and renders nothing.
+//! Which rank is slow, stuck, dead or leaking, why, and at which line.
+//!
+//! The rules decide from a [`History`]'s ledgers. Only for the evidence of what they suspect do they
+//! ask a `EventSource` for events. `docs/diagnosis.md` gives each rule and its thresholds.
 
 #![forbid(unsafe_code)]
 
-pub mod diagnosis;
+mod cluster;
+mod death;
+mod evidence;
+mod finding;
+mod groups;
+mod hang;
 pub mod heap;
+mod job_view;
+pub mod labels;
+pub mod memory;
+pub mod report;
+pub mod sink;
+mod usage;
+
+mod layout;
+mod leak;
+mod lines;
+mod live;
+mod recent;
+mod slow;
+mod source;
+
+use std::ops::Range;
+
+pub use finding::{Cause, Culprit, Finding, Leak, Shape, Status, Verdict};
+pub use layout::{Axis, Layout, Parallelism, Source};
+pub use live::LiveDiagnosis;
+
+use self::{cluster::ClusterSource, job_view::JobView};
+use systrace_recording::{History, NodeRecording, cluster::Cluster, proto::LedgerRow};
+
+/// The part of a recording to judge.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// Unix time.
+    pub since_ns: u64,
+    /// Only these steps. Unless they reach its end, hangs and deaths go unjudged.
+    pub steps: Option<Range<u64>>,
+    /// The steps to hold those against, in place of the ones before a change.
+    pub baseline: Option<Range<u64>>,
+    /// How the ranks are laid out, if the user knows.
+    pub parallelism: Option<Parallelism>,
+}
+
+impl Scope {
+    /// Whether `row` is to be judged.
+    pub fn has(&self, node: &History, row: &LedgerRow) -> bool {
+        self.has_step(node.unix_ns(row.end_ns), row.step)
+    }
+
+    /// Whether a step that ends at that Unix time is.
+    pub fn has_step(&self, end_ns: u64, step: Option<u64>) -> bool {
+        end_ns > self.since_ns && is_among(step, &self.steps)
+    }
+}
+
+/// Whether `step` is one of `steps`. `None` stands for all steps, and the time outside them.
+pub fn is_among(step: Option<u64>, steps: &Option<Range<u64>>) -> bool {
+    steps.as_ref().is_none_or(|steps| step.is_some_and(|step| steps.contains(&step)))
+}
+
+/// A verdict on each training job in a recording, and on each of its restarts. One that is part
+/// of a cluster gets only a [partial](Verdict::is_partial) one.
+pub fn diagnose(node: &NodeRecording, scope: &Scope) -> Vec<Verdict> {
+    JobView::each_of(node, scope, node, |job| {
+        let is_partial = node.has_joined(job.ranks[0].id);
+        let is_alone = !is_partial && node.import.is_none();
+        let mut verdict = if is_alone { of_ranks_together(job) } else { job.verdict() };
+        match node.import {
+            // An import shows nothing but the devices.
+            Some(_) => slow::find_in_imports(job, &mut verdict),
+            None => leak::find(job, node, &mut verdict),
+        }
+        Verdict { is_partial, ..verdict }
+    })
+}
+
+/// `partial` are the verdicts on its nodes. `None` if it had ended before the `scope`.
+pub fn diagnose_cluster(
+    cluster: &Cluster,
+    nodes: &[NodeRecording],
+    scope: &Scope,
+    partial: &[&Verdict],
+) -> Option<Verdict> {
+    let (source, ranks) =
+        (ClusterSource { cluster, nodes }, Vec::from_iter(cluster.rank_processes()));
+    let &Cluster { ref processes, ref rows, start_ns, end_ns, finished, .. } = cluster;
+    let job = JobView {
+        ranks: &ranks,
+        processes,
+        rows,
+        start_ns,
+        end_ns,
+        finished,
+        scope,
+        source: &source,
+    };
+    job.is_in_scope().then_some(())?;
+    let mut verdict = of_ranks_together(&job);
+    leak::gather(&job, partial, &mut verdict);
+    verdict.unseen.splice(..0, source.gaps());
+    Some(verdict)
+}
+
+/// By the rules that hold ranks against each other.
+fn of_ranks_together(job: &JobView<'_>) -> Verdict {
+    let mut verdict = job.verdict();
+    verdict.layout = Layout::of(job, &mut verdict.unseen);
+    if job.has_its_end_in_scope() {
+        let (recorded, silent): (Vec<_>, Vec<_>) =
+            job.ranks.iter().partition(|rank| job.is_recorded_to_the_end(rank));
+        let recorded = JobView { ranks: &recorded, ..*job };
+        // After a hang, the first to die is one that grew tired of waiting.
+        let fatal =
+            hang::find(&recorded, &mut verdict).or_else(|| death::find(&recorded, &mut verdict));
+        verdict.findings.extend(fatal);
+        cluster::mention_silent(job, &silent, &mut verdict);
+    }
+    slow::find(job, &mut verdict);
+    slow::find_in_imports(job, &mut verdict);
+    for finding in &mut verdict.findings {
+        let chain = verdict.layout.and_then(|layout| layout.chain(finding));
+        finding.evidence.extend(chain);
+    }
+    verdict
+}

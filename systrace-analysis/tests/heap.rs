@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use proptest::{prelude::*, test_runner::RngSeed};
 use systrace_analysis::heap::{Grouping, Heap, Site, Window};
 use systrace_recording::{
-    Event, Frame, Job, Kind, Memory, Recording, Writer,
+    Event, Frame, Kind, Memory, NodeRecording, Recording, Writer,
     proto::{Header, LedgerRow, Process},
 };
 
@@ -25,7 +25,7 @@ fn line_of(site: &Site) -> u32 {
     site.stack.as_ref().unwrap()[0].line.unwrap()
 }
 
-fn job_of(steps: u64) -> Job {
+fn recording_of(steps: u64) -> NodeRecording {
     let folder = tempfile::tempdir().unwrap();
     let mut writer =
         Writer::create(folder.path(), "job", Header::default(), 1 << 40, None).unwrap();
@@ -43,8 +43,8 @@ fn job_of(steps: u64) -> Job {
 
 /// `held` gives the number of blocks that one line holds after each of 20 steps.
 fn is_steady(held: impl Fn(u64) -> u64) -> bool {
-    let job = job_of(20);
-    let mut heap = Heap::new(Window::of(&job, &job.processes[&1], |_| true), Grouping::Lines);
+    let node = recording_of(20);
+    let mut heap = Heap::new(Window::of(&node, &node.processes[&1], |_| true), Grouping::Lines);
     let mut before = 0;
     for step in 0..20 {
         let after = held(step);
@@ -105,7 +105,7 @@ proptest! {
         }
         prop_assert_eq!(heap.blocks().count(), live.len());
         prop_assert_eq!(heap.pools.first().map_or(0, |usage| usage.peak_bytes), bytes(&peak, None));
-        prop_assert_eq!(heap.oddities.older_frees, older_frees);
-        prop_assert_eq!(heap.oddities.missed_frees, missed_frees);
+        prop_assert_eq!(heap.anomalies.older_frees, older_frees);
+        prop_assert_eq!(heap.anomalies.missed_frees, missed_frees);
     }
 }

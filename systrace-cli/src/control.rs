@@ -11,14 +11,13 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail};
-use serde::Serialize;
-use systrace_control::{ABSTRACT_PREFIX, Collector, Reply, Request, SOCKET_NAME, Status};
+use systrace_control::{ABSTRACT_PREFIX, Collector, Overview, Reply, Request, SOCKET_NAME, Status};
 use systrace_recording::Printable;
 
-use crate::{json_name, top::Top};
+use crate::json_name;
 
 /// Probes can take long to attach.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
@@ -28,21 +27,17 @@ pub struct Daemon {
     socket: Option<PathBuf>,
 }
 
-#[derive(Serialize)]
-#[serde(transparent)]
-pub struct StatusReport(Status);
-
 impl Daemon {
-    pub fn status(&self) -> Result<StatusReport> {
+    pub fn status(&self) -> Result<Status> {
         match self.ask(&Request::Status {})? {
-            Reply::Status(status) => Ok(StatusReport(status)),
+            Reply::Status(status) => Ok(status),
             _ => bail!("the daemon answered another question"),
         }
     }
 
-    pub fn overview(&self) -> Result<Top> {
+    pub fn overview(&self) -> Result<Overview> {
         match self.ask(&Request::Top {})? {
-            Reply::Top(overview) => Ok(Top(overview)),
+            Reply::Top(overview) => Ok(overview),
             _ => bail!("the daemon answered another question"),
         }
     }
@@ -59,7 +54,7 @@ impl Daemon {
             Some(path) => connect(path)?,
             None => connect_to_the_lone_daemon()?,
         };
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         // A refusal can come before the request is through.
         let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
         let mut line = String::new();
@@ -132,26 +127,23 @@ fn connect_to_roots(_: &str) -> Option<UnixStream> {
     None
 }
 
-impl fmt::Display for StatusReport {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Status { pid, folder, seconds, processes, budget_percent, collectors, .. } = &self.0;
-        let budget = budget_percent.map_or("off".into(), |percent| format!("{percent}%"));
-        let (folder, es) = (Printable(folder), if *processes == 1 { "" } else { "es" });
-        writeln!(out, "daemon {pid}  {processes} process{es}  {seconds:.0} s into {folder}")?;
-        writeln!(out, "budget {budget}\n")?;
-        let mut row = |[name, state, events, lost, cost, note]: [&str; 6]| {
-            let line = format!("{name:<14}{state:<10}{events:>11}{lost:>9}{cost:>8}  {note}");
-            writeln!(out, "{}", Printable(line.trim_end()))
-        };
-        row(["collector", "state", "events", "lost", "cost", ""])?;
-        for Collector { name, state, events, lost, cost_percent, seconds_left, note } in collectors
-        {
-            let cost = cost_percent.map_or("-".into(), |percent| format!("{percent:.2}%"));
-            let left = seconds_left.map(|seconds| format!("for {seconds:.0} s more. "));
-            let note = left.unwrap_or_default() + note;
-            let [events, lost] = [events, lost].map(u64::to_string);
-            row([name, json_name(state), &events, &lost, &cost, &note])?;
-        }
-        Ok(())
+pub fn write_status(out: &mut fmt::Formatter<'_>, status: &Status) -> fmt::Result {
+    let Status { pid, folder, seconds, processes, budget_percent, collectors, .. } = status;
+    let budget = budget_percent.map_or("off".into(), |percent| format!("{percent}%"));
+    let (folder, es) = (Printable(folder), if *processes == 1 { "" } else { "es" });
+    writeln!(out, "daemon {pid}  {processes} process{es}  {seconds:.0} s into {folder}")?;
+    writeln!(out, "budget {budget}\n")?;
+    let mut row = |[name, state, events, lost, cost, note]: [&str; 6]| {
+        let line = format!("{name:<14}{state:<10}{events:>11}{lost:>9}{cost:>8}  {note}");
+        writeln!(out, "{}", Printable(line.trim_end()))
+    };
+    row(["collector", "state", "events", "lost", "cost", ""])?;
+    for Collector { name, state, events, lost, cost_percent, seconds_left, note } in collectors {
+        let cost = cost_percent.map_or("-".into(), |percent| format!("{percent:.2}%"));
+        let left = seconds_left.map(|seconds| format!("for {seconds:.0} s more. "));
+        let note = left.unwrap_or_default() + note;
+        let [events, lost] = [events, lost].map(u64::to_string);
+        row([name, json_name(state), &events, &lost, &cost, &note])?;
     }
+    Ok(())
 }

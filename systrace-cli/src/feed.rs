@@ -1,130 +1,81 @@
 //! Streaming the events of a recording to whatever consumes them.
 
-use std::io;
+use std::{borrow::Cow, io};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use systrace_analysis::sink::{Place, Sink};
 use systrace_recording::{
-    End, Event, Job, Kind, Recording, Role, Sequences, Stream, Value,
-    proto::{Change, LedgerRow, Loss, Process, process::Part},
+    End, Event, Kind, NodeRecording, Recording, Role, Sequences, Stream, Value,
+    proto::{Change, LedgerRow, Process, process::Part},
 };
 
-use crate::{filter::Filter, json_name};
+use crate::{
+    filter::{Filter, NO_MATCH},
+    json_name,
+};
 
-/// Where in a recording something happened.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    pub job: &'a Job,
-    pub process: &'a Process,
-    pub step: Option<u64>,
-}
-
-/// A process is known by the start of its recording and its id there.
-pub type ProcessKey = (u64, u32);
-
-pub fn process_key(job: &Job, process: &Process) -> ProcessKey {
-    (job.origin.realtime_ns, process.id)
-}
-
-pub trait Sink {
-    /// A sample may stand for [several](systrace_recording::Sample::count).
-    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()>;
-
-    /// Whether it wants the events before `--steps` read too.
-    fn takes_other_steps(&self) -> bool {
-        false
-    }
-
-    /// If it has a use only for what is so recent.
-    fn lookback_ns(&self) -> Option<u64> {
-        None
-    }
-
-    /// An event that only `--steps` leaves out.
-    fn other_step(&mut self, _place: Place<'_>, _event: &Event) {}
-
-    /// `process` is `None` for a loss that concerns the whole job.
-    fn loss(&mut self, _job: &Job, _process: Option<&Process>, _loss: &Loss) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// Whether it shows the numbers of collectives, which can take a pass of their own.
-    fn numbers_collectives(&self) -> bool {
-        false
-    }
-
-    /// Whether it wants the samples of a long wait one by one.
-    fn takes_single_samples(&self) -> bool {
-        false
-    }
-}
-
-/// Returns the number of events that passed the filter. Adds to the recording's `damage` what
-/// only shows on reading them.
-pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> io::Result<u64> {
-    let Recording { jobs, damage, .. } = recording;
+/// Returns the number of events that passed the filter.
+pub fn feed<S: Sink>(recording: &Recording, filter: &Filter, sink: &mut S) -> io::Result<u64> {
+    let nodes = &recording.jobs;
     // It draws only on a terminal.
-    let progress =
-        ProgressBar::new(jobs.iter().flat_map(|job| &job.streams).map(Stream::bytes).sum())
-            .with_style(
-                ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left")
-                    .map_err(io::Error::other)?,
-            )
-            .with_finish(ProgressFinish::AndClear);
+    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left");
+    let bytes = nodes.iter().flat_map(|node| &node.streams).map(Stream::bytes).sum();
+    let progress = ProgressBar::new(bytes).with_style(style.map_err(io::Error::other)?);
+    let progress = progress.with_finish(ProgressFinish::AndClear);
     let mut count = 0;
-    let splits_samples = sink.takes_single_samples() || filter.has_steps();
-    let sequences = Sequences::of(if sink.numbers_collectives() { jobs } else { &[] });
-    for job in jobs.iter() {
-        let job = &*job.loaded();
-        let since_ns = since_ns(job, filter, sink);
+    let splits_samples = S::SPLITS_SAMPLES || filter.has_steps();
+    let sequences = Sequences::of(if S::NUMBERS_COLLECTIVES { nodes } else { &[] });
+    for node in nodes.iter() {
+        let node = &*node.loaded();
+        let since_ns = since_ns(node, filter, sink);
         // A loss is told whatever the steps, since it may be why one is missing.
-        for loss in job.losses.iter().filter(|loss| !loss.is_of_stacks()) {
-            let process = job.processes.get(&loss.process);
+        for loss in node.losses.iter().filter(|loss| !loss.is_of_stacks()) {
+            let process = node.processes.get(&loss.process);
             if process.is_none_or(|process| filter.has_process(process)) {
-                sink.loss(job, process, loss)?;
+                sink.loss(node, process, loss)?;
             }
         }
         let mut offer = |event: &Event| {
-            let lined_up = sequences.apply(job, event);
+            let lined_up = sequences.apply(node, event);
             let event = lined_up.as_ref().unwrap_or(event);
-            let undescribed;
-            let process = match job.processes.get(&event.process) {
-                Some(process) => process,
-                None => {
-                    undescribed = Process { id: event.process, ..Process::default() };
-                    &undescribed
-                }
-            };
-            let step = job.step_at(process, event.origin_ns());
+            let undescribed = || Process { id: event.process, ..Process::default() };
+            let known = node.processes.get(&event.process);
+            let process = &*known.map_or_else(|| Cow::Owned(undescribed()), Cow::Borrowed);
+            let step = node.step_at(process, event.origin_ns());
+            let place = Place { node, process, step };
             match (filter.has_process(process), filter.has_step(step)) {
                 (true, true) => {
                     count += 1;
-                    sink.event(Place { job, process, step }, event)?;
+                    sink.event(place, event)?;
                 }
-                (true, false) => sink.other_step(Place { job, process, step }, event),
+                (true, false) => {
+                    sink.heaps().into_iter().for_each(|it| it.add_unwanted(place, event))
+                }
                 (false, _) => {}
             }
             io::Result::Ok(())
         };
-        for process in job.processes.values().filter(|process| process.part() != Part::Worker) {
-            job.ledger(process.id)
+        for process in node.processes.values().filter(|process| process.part() != Part::Worker) {
+            node.ledger(process.id)
                 .iter()
                 .filter(|row| row.is_whole_step())
                 .try_for_each(|row| offer(&step_span(row)))?;
         }
-        if let Some(process) = job.ranks().into_iter().find(|process| filter.has_process(process)) {
-            job.changes.iter().try_for_each(|change| offer(&change_mark(process, change)))?;
+        if let Some(process) = node.ranks().into_iter().find(|process| filter.has_process(process))
+        {
+            node.changes.iter().try_for_each(|change| offer(&change_mark(process, change)))?;
         }
         // A rank's first events can be in its launcher's stream.
         let is_of_another_rank = |stream: &&Stream| {
-            let lead = stream.lead().and_then(|id| job.processes.get(&id));
+            let lead = stream.lead().and_then(|id| node.processes.get(&id));
             lead.is_some_and(|lead| lead.part() == Part::Rank && !filter.has_process(lead))
         };
-        for stream in job.streams.iter().filter(|stream| !is_of_another_rank(stream)) {
-            stream.read_during(job, since_ns..u64::MAX, damage, |events, bytes| {
+        for stream in node.streams.iter().filter(|stream| !is_of_another_rank(stream)) {
+            stream.read(since_ns..u64::MAX, |events, bytes| {
                 progress.inc(bytes);
                 events.iter().try_for_each(|event| {
                     if splits_samples {
-                        event.each_sample(job.end_ns, &mut offer)
+                        event.each_sample(node.end_ns, &mut offer)
                     } else {
                         offer(event)
                     }
@@ -135,14 +86,24 @@ pub fn feed(recording: &mut Recording, filter: &Filter, sink: &mut dyn Sink) -> 
     Ok(count)
 }
 
+/// Like [`feed`], but fails if the filter leaves nothing.
+pub fn feed_some(
+    recording: &Recording,
+    filter: &Filter,
+    sink: &mut impl Sink,
+) -> anyhow::Result<()> {
+    anyhow::ensure!(feed(recording, filter, sink)? > 0 || !filter.is_set(), NO_MATCH);
+    Ok(())
+}
+
 /// The segments that ended before this need not be read.
-fn since_ns(job: &Job, filter: &Filter, sink: &dyn Sink) -> u64 {
+fn since_ns<S: Sink>(node: &NodeRecording, filter: &Filter, sink: &mut S) -> u64 {
     if !filter.has_steps() {
-        return sink.lookback_ns().map_or(0, |ns| job.end_ns.saturating_sub(ns));
+        return node.end_ns.saturating_sub(S::LOOKBACK_NS);
     }
-    let wanted = job.ledgers.values().flatten().filter(|row| filter.has_step(row.step));
+    let wanted = node.ledgers.values().flatten().filter(|row| filter.has_step(row.step));
     let first_ns = wanted.map(|row| row.start_ns).min();
-    first_ns.filter(|_| !sink.takes_other_steps()).unwrap_or(0)
+    first_ns.filter(|_| sink.heaps().is_none()).unwrap_or(0)
 }
 
 fn change_mark(process: &Process, change: &Change) -> Event {
@@ -156,14 +117,12 @@ fn change_mark(process: &Process, change: &Change) -> Event {
 fn step_span(row: &LedgerRow) -> Event {
     let mut span = Event::open_span(row.process, row.tid, row.start_ns, "step".into(), Role::Step);
     for share in &row.shares {
-        span.args.push((
-            format!("{}_ms", json_name(share.column())).into(),
-            Value::Real(share.ns as f64 / 1e6),
-        ));
+        let name = format!("{}_ms", json_name(share.column()));
+        span.set(&name, Value::Real(share.ns as f64 / 1e6));
     }
     row.totals.iter().for_each(|(name, &total)| span.set(name, total));
     if row.after_loss {
-        span.args.push(("after_loss".into(), Value::Flag(true)));
+        span.set("after_loss", true);
     }
     span.ended(End::Returned, Some(row.end_ns))
 }

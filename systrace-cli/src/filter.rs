@@ -14,7 +14,7 @@ pub struct Filter {
     ranks: Vec<RangeInclusive<u32>>,
     /// Only these steps: 20:40 is 20 to 39. Also 20:, :40 and 20
     #[arg(long, value_name = "FROM:TO", value_parser = steps)]
-    steps: Option<Range<u64>>,
+    pub steps: Option<Range<u64>>,
 }
 
 impl Filter {
@@ -32,7 +32,11 @@ impl Filter {
     }
 
     pub fn has_step(&self, step: Option<u64>) -> bool {
-        self.steps.as_ref().is_none_or(|steps| step.is_some_and(|step| steps.contains(&step)))
+        systrace_analysis::is_among(step, &self.steps)
+    }
+
+    pub fn with_all_steps(&self) -> Self {
+        Self { ranks: self.ranks.clone(), steps: None }
     }
 }
 

@@ -4,9 +4,9 @@ mod control;
 mod export;
 mod feed;
 mod filter;
-mod heaps;
+
 mod import;
-mod labels;
+
 mod memory;
 mod output;
 mod report;
@@ -16,21 +16,26 @@ mod table;
 mod top;
 
 use std::{
+    fmt,
     io::{self, IsTerminal as _, Write as _},
     path::PathBuf,
     process::ExitCode,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{CommandFactory as _, Parser};
+use systrace_analysis::{
+    Source,
+    memory::{MemoryReport, MemorySink},
+    report::Report,
+};
 use systrace_control::{Request, parse_setting};
 use systrace_recording::Printable;
 
 use crate::{
     control::Daemon,
     filter::Filter,
-    memory::MemoryReport,
-    report::{Report, ScopeOptions},
+    report::ScopeOptions,
     stacks::Stacks,
     store::{HELD_BYTES, Sources, ship},
 };
@@ -169,10 +174,10 @@ fn run(command: Command) -> Result<ExitCode> {
             Ok(writeln!(io::stdout(), "{}", Printable(&ship::run(&options)?))?)
         }
         Command::Top { once, json, daemon } if once || json || !io::stdout().is_terminal() => {
-            print(&daemon.overview()?, json)
+            print(&daemon.overview()?, json, top::write)
         }
         Command::Top { daemon, .. } => top::watch(&daemon),
-        Command::Status { json, daemon } => print(&daemon.status()?, json),
+        Command::Status { json, daemon } => print(&daemon.status()?, json, control::write_status),
         Command::Enable { collector, settings, daemon } => {
             daemon.change(&Request::Enable { collector, settings: settings.into_iter().collect() })
         }
@@ -193,33 +198,40 @@ fn read(command: Reading) -> Result<ExitCode> {
     match command {
         Reading::Report { json, html, check, scope, .. } => {
             let scope = scope.apply(&mut recording)?;
-            let report = Report::of(&recording, scope)?;
+            let report = Report::of(&recording, scope);
+            let mut layouts = report.jobs.iter().filter_map(|it| it.verdict.layout);
+            ensure!(
+                report.scope.parallelism.is_none() || layouts.any(|it| it.source == Source::Given),
+                "the sizes in --parallel do not fit the job's ranks. Check them against its world size"
+            );
             stores.check()?;
             if check && !report.findings.is_empty() {
                 status = ExitCode::FAILURE;
             }
             if let Some(path) = &html {
-                report::html::write(&report, &mut recording, path)?;
+                report::html::write(&report, &recording, path)?;
             }
             if html.is_none_or(|path| path.as_os_str() != "-") {
                 // A reader that has seen enough must not turn a finding into a pass.
-                print(&report, json)
+                print(&report, json, report::write)
                     .or_else(|it| if is_closed_pipe(&it) { Ok(()) } else { Err(it) })?;
             }
         }
         Reading::Stacks { full, json, filter, .. } => {
-            print(&Stacks::of(&mut recording, &filter, full)?, json)?
+            print(&Stacks::of(&recording, &filter, full)?, json, stacks::text::write)?
         }
         Reading::Memory { top, json, filter, .. } => {
-            print(&MemoryReport::of(&mut recording, &filter, top)?, json)?
+            let mut sink = MemorySink::new(filter.steps.clone(), top);
+            feed::feed_some(&recording, &filter, &mut sink)?;
+            print(&MemoryReport::of(&recording, sink), json, memory::write)?
         }
         Reading::Export { options, .. } => {
-            export::run(&mut recording, options)?.iter().for_each(|gap| say("warning", gap))
+            export::run(&recording, options)?.iter().for_each(|gap| say("warning", gap))
         }
     }
     stores.check()?;
-    if let Some(first) = recording.damage.first() {
-        let others = match recording.damage.len() - 1 {
+    if let [first, others @ ..] = &*recording.damage.sentences() {
+        let others = match others.len() {
             0 => String::new(),
             count => format!(" (and {count} more; `systrace report` lists them)"),
         };
@@ -231,8 +243,13 @@ fn read(command: Reading) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn print(what: &(impl serde::Serialize + std::fmt::Display), as_json: bool) -> Result<()> {
-    let text = if as_json { serde_json::to_string_pretty(what)? + "\n" } else { what.to_string() };
+fn print<T: serde::Serialize>(
+    what: &T,
+    as_json: bool,
+    write: fn(&mut fmt::Formatter<'_>, &T) -> fmt::Result,
+) -> Result<()> {
+    let plain = fmt::from_fn(|out| write(out, what));
+    let text = if as_json { serde_json::to_string_pretty(what)? + "\n" } else { plain.to_string() };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 

@@ -14,7 +14,6 @@ use crossterm::{
     style::{Print, Stylize as _},
     terminal::{self, ClearType},
 };
-use serde::Serialize;
 use systrace_control::{Overview, RankOverview, Standing};
 use systrace_recording::{Printable, ledger::COLUMNS};
 
@@ -22,10 +21,6 @@ use crate::{control::Daemon, json_name, table::Table};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CULPRIT: &str = "CULPRIT";
-
-#[derive(Serialize)]
-#[serde(transparent)]
-pub struct Top(pub Overview);
 
 /// Redraws until the user quits or the daemon ends.
 pub fn watch(daemon: &Daemon) -> Result<()> {
@@ -46,8 +41,9 @@ pub fn watch(daemon: &Daemon) -> Result<()> {
     }
 }
 
-fn draw(top: &Top) -> io::Result<()> {
-    let (mut out, text) = (io::stdout().lock(), format!("{top}q quits"));
+fn draw(top: &Overview) -> io::Result<()> {
+    let (mut out, text) =
+        (io::stdout().lock(), format!("{}q quits", fmt::from_fn(|out| write(out, top))));
     let height =
         terminal::size().ok().map(|(_, rows)| rows).filter(|&it| it > 0).unwrap_or(u16::MAX);
     for (row, line) in (0..height).zip(text.lines()) {
@@ -87,38 +83,35 @@ impl Drop for Screen {
     }
 }
 
-impl fmt::Display for Top {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.jobs.is_empty() {
-            writeln!(out, "the daemon has seen no rank yet")?;
-        }
-        for job in &self.0.jobs {
-            let labels: Vec<_> =
-                job.labels.iter().map(|(name, it)| format!("{name}={it}")).collect();
-            if !labels.is_empty() {
-                writeln!(out, "{}", Printable(&labels.join("  ")))?;
-            }
-            job.verdict.iter().try_for_each(|line| writeln!(out, "{}", Printable(line)))?;
-            let mut table = Table::new(&job.ranks);
-            table.add("", |rank| match rank.standing {
-                Standing::Culprit => CULPRIT.into(),
-                Standing::Fine => String::new(),
-                other => json_name(other).into(),
-            });
-            table.add("rank", |rank| rank.rank.map_or("-".into(), |number| number.to_string()));
-            table.add("pid", |rank| rank.pid.to_string());
-            table.add("step", |rank| rank.step.map_or("-".into(), |step| step.to_string()));
-            table.add_ms("mean", |rank| rank.step_ms_mean);
-            table.add("|", |_| "|".into());
-            for name in COLUMNS.map(json_name) {
-                let cell = |rank: &RankOverview| rank.ledger_ms.get(name).copied();
-                if job.ranks.iter().any(|rank| cell(rank).is_some()) {
-                    table.add_ms(name, cell);
-                }
-            }
-            let unit = if job.ranks.iter().any(|it| it.step.is_some()) { "step" } else { "second" };
-            writeln!(out, "\nMilliseconds per {unit}, lately\n{table}")?;
-        }
-        Ok(())
+pub fn write(out: &mut fmt::Formatter<'_>, overview: &Overview) -> fmt::Result {
+    if overview.jobs.is_empty() {
+        writeln!(out, "the daemon has seen no rank yet")?;
     }
+    for job in &overview.jobs {
+        let labels: Vec<_> = job.labels.iter().map(|(name, it)| format!("{name}={it}")).collect();
+        if !labels.is_empty() {
+            writeln!(out, "{}", Printable(&labels.join("  ")))?;
+        }
+        job.verdict.iter().try_for_each(|line| writeln!(out, "{}", Printable(line)))?;
+        let mut table = Table::new(&job.ranks);
+        table.add("", |rank| match rank.standing {
+            Standing::Culprit => CULPRIT.into(),
+            Standing::Fine => String::new(),
+            other => json_name(other).into(),
+        });
+        table.add("rank", |rank| rank.rank.map_or("-".into(), |number| number.to_string()));
+        table.add("pid", |rank| rank.pid.to_string());
+        table.add("step", |rank| rank.step.map_or("-".into(), |step| step.to_string()));
+        table.add_ms("mean", |rank| rank.step_ms_mean);
+        table.add("|", |_| "|".into());
+        for name in COLUMNS.map(json_name) {
+            let cell = |rank: &RankOverview| rank.ledger_ms.get(name).copied();
+            if job.ranks.iter().any(|rank| cell(rank).is_some()) {
+                table.add_ms(name, cell);
+            }
+        }
+        let unit = if job.ranks.iter().any(|it| it.step.is_some()) { "step" } else { "second" };
+        writeln!(out, "\nMilliseconds per {unit}, lately\n{table}")?;
+    }
+    Ok(())
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use derive_more::From;
+use serde::{Deserialize, Serialize, de::value::StrDeserializer};
+use serde_variant::to_variant_name;
 
 use crate::{End, Language, Memory, Role, Space, arg};
 
@@ -75,7 +77,7 @@ pub struct Sample {
 
 /// What a sample's stack shows its thread to be in, even if that began before the attach. Where
 /// several apply, the first wins.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Inside {
     /// A signal, a debugger or the freezer holds it.
@@ -93,26 +95,14 @@ pub enum Inside {
 }
 
 impl Inside {
-    /// Every variant.
-    pub const ALL: [Self; 6] = [
-        Self::Stopped,
-        Self::PeerWait,
-        Self::DeviceWait,
-        Self::LockWait,
-        Self::Chore,
-        Self::Backward,
-    ];
+    /// The inverse of [`Self::name`].
+    pub fn named(name: &str) -> Option<Self> {
+        Self::deserialize(StrDeserializer::<serde::de::value::Error>::new(name)).ok()
+    }
 
     /// As it is written in a recording.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Stopped => "stopped",
-            Self::PeerWait => "peer_wait",
-            Self::DeviceWait => "device_wait",
-            Self::LockWait => "lock_wait",
-            Self::Chore => "chore",
-            Self::Backward => "backward",
-        }
+        to_variant_name(&self).unwrap_or_default()
     }
 }
 
@@ -121,43 +111,30 @@ const PERIOD: &str = "period_ns";
 const COUNT: &str = "count";
 
 /// The value of one of an event's `args`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, From, PartialEq, Serialize)]
 #[serde(untagged)]
 #[expect(missing_docs, reason = "the variants are their types")]
 pub enum Value {
+    #[from]
     Integer(i64),
     Real(f64),
+    #[from(Arc<str>, &str)]
     Text(Arc<str>),
+    #[from]
     Flag(bool),
     Stack(Stack),
 }
 
-macro_rules! value_from {
-    ($($type:ty => $convert:expr),*) => {$(
-        impl From<$type> for Value {
-            fn from(value: $type) -> Self {
-                $convert(value)
-            }
-        }
-    )*};
+impl From<u64> for Value {
+    fn from(number: u64) -> Self {
+        Self::Integer(number.cast_signed())
+    }
 }
-
-value_from!(
-    i64 => Value::Integer,
-    u64 => |number: u64| Value::Integer(number.cast_signed()),
-    bool => Value::Flag,
-    Arc<str> => Value::Text,
-    &str => |text: &str| Value::Text(text.into())
-);
 
 impl Space {
     /// As it is written in text and JSON.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Device => "device",
-            Self::Pinned => "pinned",
-            Self::Host => "host",
-        }
+        to_variant_name(&self).unwrap_or_default()
     }
 }
 

@@ -10,6 +10,7 @@ pub mod cluster;
 mod codec;
 pub mod device;
 mod event;
+mod facts;
 pub mod ledger;
 mod limits;
 mod reader;
@@ -28,8 +29,8 @@ pub mod proto {
 pub use event::{Event, Frame, Inside, Kind, RESIDENT_MEMORY, Sample, Stack, Value};
 pub use proto::{Column, End, Language, Memory, Role, Space};
 pub use reader::{
-    Disk, Entry, Imported, Job, JobFiles, OpenError, Recording, SEQUENCE_NUMBERS, SegmentFile,
-    Sequences, Storage, Stream,
+    Damage, Disk, Entry, History, Imported, JobFiles, NodeRecording, OpenError, Recording,
+    SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream,
 };
 pub use redact::redact;
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};

@@ -11,7 +11,8 @@ const MAX_CHUNK_ITEMS: usize = 1 << 20;
 const DEPTH: u32 = 4;
 /// Readers keep facts, so those must take room in the file: so many are free in a chunk, and so
 /// many more for each of its bytes.
-const MAX_FACTS: (usize, usize) = (1024, 4);
+const FREE_FACTS: usize = 1024;
+const FACTS_PER_BYTE: usize = 4;
 /// In all of a segment's tables. A writer starts a new segment at a tenth of the first.
 pub const MAX_TABLE_ENTRIES: usize = 1 << 20;
 pub const MAX_TABLE_BYTES: usize = 256 << 20;
@@ -54,5 +55,5 @@ pub fn has_few_facts(chunk: &Chunk, stored_bytes: usize) -> bool {
         let parts: usize = rows.iter().map(|row| 1 + row.shares.len() / 16).sum();
         losses.len() + changes.len() + levels.len() + parts
     };
-    chunk.facts.as_ref().map_or(0, count) <= MAX_FACTS.0 + MAX_FACTS.1 * stored_bytes
+    chunk.facts.as_ref().map_or(0, count) <= FREE_FACTS + FACTS_PER_BYTE * stored_bytes
 }

@@ -3,7 +3,6 @@
 #![cfg(test)]
 
 use std::{
-    convert::Infallible,
     fs,
     path::{Path, PathBuf},
 };
@@ -27,13 +26,10 @@ fn start(disk_cap: u64) -> (TempDir, Writer) {
 }
 
 fn read(folder: &Path) -> (Vec<Event>, Recording) {
-    let mut recording = Recording::open(&[folder]).unwrap();
+    let recording = Recording::open(&[folder]).unwrap();
     let (job, mut all) = (&recording.jobs[0], Vec::new());
     for stream in &job.streams {
-        let Ok(()) = stream.read(job, &mut recording.damage, |events, _| {
-            all.extend(events);
-            Ok::<_, Infallible>(())
-        });
+        stream.each_event(0..u64::MAX, |event| all.push(event));
     }
     (all, recording)
 }
@@ -137,7 +133,7 @@ proptest! {
 
         let (events, recording) = read(folder.path());
         prop_assert!(written.starts_with(&events) && events.len() + 2 >= 10 * at / length);
-        prop_assert_eq!(recording.damage.len(), 1);
+        prop_assert_eq!(recording.damage.sentences().len(), 1);
     }
 }
 
@@ -239,6 +235,10 @@ fn a_small_file_that_would_take_gigabytes_is_refused() {
         writer.finish(1, Vec::new()).unwrap();
         fs::write(&segments(folder.path())[0], forged(chunks)).unwrap();
         let (events, recording) = read(folder.path());
-        assert!(events.is_empty() && recording.damage[0].contains(fault), "{:?}", recording.damage);
+        assert!(
+            events.is_empty() && recording.damage.sentences()[0].contains(fault),
+            "{:?}",
+            recording.damage
+        );
     }
 }

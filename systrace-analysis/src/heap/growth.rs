@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use systrace_recording::{
-    Job,
-    proto::{LedgerRow, Process, process::Part},
+    History,
+    proto::{LedgerRow, Process},
 };
 
 /// A process without steps has its time cut into so many.
@@ -37,34 +37,27 @@ pub struct Growth {
 
 impl Window {
     /// Takes only the steps that are `wanted`.
-    pub fn of(job: &Job, process: &Process, wanted: impl Fn(Option<u64>) -> bool) -> Self {
-        let rows =
-            job.ledger(if process.part() == Part::Worker { process.lead } else { process.id });
+    pub fn of(node: &History, process: &Process, wanted: impl Fn(Option<u64>) -> bool) -> Self {
+        let rows = node.ledger(process.stepping_id());
         let first_ns = rows.iter().find(|row| wanted(row.step)).map(|row| row.start_ns);
-        let open = job.last_window("tensors").unwrap_or(0..u64::MAX);
+        let open = node.last_window("tensors").unwrap_or(0..u64::MAX);
         let is_inside = |row: &&LedgerRow| open.start <= row.start_ns && row.end_ns <= open.end;
         let whole = rows.iter().filter(|row| row.is_whole_step() && wanted(row.step));
         let steps: Vec<_> = whole.filter(is_inside).collect();
         if let (Some(first), Some(last)) = (steps.first(), steps.last()) {
-            let count = last
-                .step
-                .zip(first.step)
-                .map(|(last, first)| last.saturating_sub(first).saturating_add(1));
+            let count = |(last, first): (u64, u64)| last.saturating_sub(first).saturating_add(1);
+            let (times, middle_ns) = (first.start_ns..last.end_ns, steps[steps.len() / 2].start_ns);
             return Self {
-                times: first.start_ns..last.end_ns,
-                steps: count,
-                middle_ns: steps[steps.len() / 2].start_ns,
+                times,
+                steps: last.step.zip(first.step).map(count),
+                middle_ns,
                 first_ns,
             };
         }
-        let start_ns = process.start_ns.max(job.origin.boottime_ns).max(open.start);
-        let end_ns = process.exit_ns.unwrap_or(job.end_ns).min(open.end).max(start_ns);
-        Self {
-            times: start_ns..end_ns,
-            steps: None,
-            middle_ns: start_ns.midpoint(end_ns),
-            first_ns,
-        }
+        let start_ns = process.start_ns.max(node.origin.boottime_ns).max(open.start);
+        let end_ns = process.exit_ns.unwrap_or(node.end_ns).min(open.end).max(start_ns);
+        let middle_ns = start_ns.midpoint(end_ns);
+        Self { times: start_ns..end_ns, steps: None, middle_ns, first_ns }
     }
 
     /// For a heap that is followed as it changes.

@@ -3,19 +3,22 @@
 //! It takes one pass, and memory for the live blocks and the distinct stacks.
 
 mod growth;
+mod processes;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, num::NonZeroUsize, sync::Arc};
 
 use foldhash::HashMap;
 pub use growth::{Growth, Window};
+use lru::LruCache;
+pub use processes::Heaps;
 
 use systrace_recording::{Event, Frame, Kind, Language, Memory, Space, Stack, arg};
 
 /// Each segment of a recording spells its stacks out anew.
-const MAX_RECENT_STACKS: usize = 4096;
+const MAX_RECENT_STACKS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// Memory that adds up. A tensor lies inside a runtime's block, so those two never do.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Pool {
     /// Where it is.
     pub space: Space,
@@ -35,7 +38,7 @@ pub struct Amount {
 }
 
 /// What is known of a [`Pool`].
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Usage {
     /// Which.
     pub pool: Pool,
@@ -50,7 +53,7 @@ pub struct Usage {
 }
 
 /// The allocations from one stack, in one stage and one pool.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Site {
     /// An index into [`Heap::pools`].
     pub pool: usize,
@@ -101,7 +104,7 @@ pub struct Change {
 
 /// What does not add up.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub struct Oddities {
+pub struct Anomalies {
     /// Frees of what was not seen allocated, as it is from before the attach.
     pub older_frees: u64,
     /// Addresses that were allocated twice with no free between.
@@ -122,7 +125,7 @@ pub struct Heap {
     /// Likewise.
     pub sites: Vec<Site>,
     /// What does not add up.
-    pub oddities: Oddities,
+    pub anomalies: Anomalies,
     /// The time over which growth is measured.
     pub window: Window,
     grouping: Grouping,
@@ -132,7 +135,7 @@ pub struct Heap {
     live: HashMap<(bool, u64), (u64, u32)>,
     by_frames: HashMap<(Place, Vec<Frame>), usize>,
     /// By the stack's address, which stays its own for as long as it is held here.
-    recent: HashMap<(Place, usize), (usize, Option<Stack>)>,
+    recent: LruCache<(Place, usize), (usize, Option<Stack>)>,
 }
 
 impl Pool {
@@ -142,14 +145,10 @@ impl Pool {
         let (space, device) = match event.kind {
             Kind::Alloc(memory) => (memory.space(), memory.device),
             Kind::Instant { size: Some(_) } => {
-                let is_named = |space: &Space| {
-                    event.text(arg::SPACE).is_some_and(|name| **name == *space.name())
-                };
+                let is_named =
+                    |it: &Space| event.text(arg::SPACE).is_some_and(|name| **name == *it.name());
                 let space = [Space::Pinned, Space::Host].into_iter().find(is_named);
-                (
-                    space.unwrap_or(Space::Device),
-                    event.number(arg::DEVICE).map(|device| device as u32),
-                )
+                (space.unwrap_or(Space::Device), event.number(arg::DEVICE).map(|it| it as u32))
             }
             _ => return None,
         };
@@ -184,9 +183,20 @@ impl Amount {
 impl Heap {
     /// An empty one.
     pub fn new(window: Window, grouping: Grouping) -> Self {
-        let (pools, sites, oddities, live, by_frames, recent) = Default::default();
-        let late_older_frees = HashMap::default();
-        Self { pools, sites, oddities, window, grouping, late_older_frees, live, by_frames, recent }
+        let (pools, sites, anomalies, live, by_frames, late_older_frees) = Default::default();
+        let mut recent = LruCache::unbounded();
+        recent.resize(MAX_RECENT_STACKS);
+        Self {
+            pools,
+            sites,
+            anomalies,
+            window,
+            grouping,
+            late_older_frees,
+            live,
+            by_frames,
+            recent,
+        }
     }
 
     /// Takes in the process's next event, of whatever kind, which happened in `step`.
@@ -204,16 +214,16 @@ impl Heap {
             self.change(block, false, event.start_ns, step);
         }
         let Some(pool) = Pool::of(event) else {
-            self.oddities.older_frees += u64::from(removed.is_none());
+            self.anomalies.older_frees += u64::from(removed.is_none());
             if removed.is_none() && self.window.is_late(event.start_ns) {
                 *self.late_older_frees.entry((is_tensor, memory.space())).or_default() += 1;
             }
             return Change { removed, added: None };
         };
-        self.oddities.missed_frees += u64::from(removed.is_some());
-        self.oddities.guessed_spaces += u64::from(event.arg(arg::SPACE_GUESSED).is_some());
+        self.anomalies.missed_frees += u64::from(removed.is_some());
+        self.anomalies.guessed_spaces += u64::from(event.arg(arg::SPACE_GUESSED).is_some());
         let Memory { address: Some(address), size: Some(size), .. } = memory else {
-            self.oddities.unread += 1;
+            self.anomalies.unread += 1;
             return Change { removed, added: None };
         };
         let block = Block { address, size, site: self.site(pool, event) };
@@ -257,11 +267,8 @@ impl Heap {
 
     /// The live blocks, in no order.
     pub fn blocks(&self) -> impl Iterator<Item = Block> {
-        self.live.iter().map(|(&(_, address), &(size, site))| Block {
-            address,
-            size,
-            site: site as usize,
-        })
+        let blocks = self.live.iter();
+        blocks.map(|(&(_, address), &(size, site))| Block { address, size, site: site as usize })
     }
 
     fn change(&mut self, block: Block, is_added: bool, time_ns: u64, step: Option<u64>) {
@@ -286,13 +293,7 @@ impl Heap {
 
     fn site(&mut self, pool: Pool, event: &Event) -> usize {
         let pool = self.pools.iter().position(|usage| usage.pool == pool).unwrap_or_else(|| {
-            self.pools.push(Usage {
-                pool,
-                live: Amount::default(),
-                peak_bytes: 0,
-                peak_ns: 0,
-                peaks: 0,
-            });
+            self.pools.push(Usage { pool, ..Usage::default() });
             self.pools.len() - 1
         });
         let address = event.stack.as_ref().map_or(0, |stack| Arc::as_ptr(stack).addr());
@@ -312,17 +313,11 @@ impl Heap {
                 stack: event.stack.clone(),
                 stage: key.0.1.clone(),
                 is_stage_estimated: event.arg(arg::STAGE_ESTIMATED).is_some(),
-                live: Amount::default(),
-                allocated: Amount::default(),
-                growth: Growth::default(),
-                at_peak: (0, Amount::default()),
+                ..Site::default()
             });
             self.sites.len() - 1
         });
-        if self.recent.len() >= MAX_RECENT_STACKS {
-            self.recent.clear();
-        }
-        self.recent.insert(key, (site, event.stack.clone()));
+        self.recent.put(key, (site, event.stack.clone()));
         site
     }
 }

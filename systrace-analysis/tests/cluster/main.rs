@@ -6,9 +6,7 @@ mod simulation;
 
 use std::sync::Arc;
 
-use systrace_analysis::diagnosis::{
-    Cause, Scope, Shape, Source, Verdict, diagnose, diagnose_cluster,
-};
+use systrace_analysis::{Cause, Scope, Shape, Source, Verdict, diagnose, diagnose_cluster};
 use systrace_recording::{
     Disk, JobFiles, Recording, Storage, Writer,
     proto::{Header, Process, Rank, process::Part},
@@ -45,7 +43,7 @@ fn open(folder: &TempDir, held_bytes: u64) -> Recording {
 }
 
 fn judge(recording: &Recording, scope: &Scope) -> Verdict {
-    let partial = recording.map_jobs(|_, job| diagnose(job, scope)).concat();
+    let partial = recording.map_nodes(|_, job| diagnose(job, scope)).concat();
     assert!(recording.clusters.len() == 1 && partial.iter().all(|verdict| verdict.is_partial));
     diagnose_cluster(&recording.clusters[0], &recording.jobs, scope, &Vec::from_iter(&partial))
         .unwrap()
@@ -73,7 +71,7 @@ fn steps_and_clocks_are_lined_up_whether_or_not_the_ledgers_are_held() {
     let edges = RANK_21.edges();
     for held_bytes in [0, u64::MAX] {
         let recording = open(&folder, held_bytes);
-        let errors_ns = recording.map_jobs(|_, job| {
+        let errors_ns = recording.map_nodes(|_, job| {
             let rows = job.ledgers.values().flatten();
             let errors = rows.map(|it| {
                 job.unix_ns(it.start_ns) as i64 - edges[it.step.unwrap() as usize] as i64
@@ -218,7 +216,7 @@ fn ranks_with_senseless_ids_are_still_judged() {
             .clusters
             .iter()
             .filter_map(|it| diagnose_cluster(it, &recording.jobs, &Scope::default(), &[]));
-        let alone = recording.map_jobs(|_, job| diagnose(job, &Scope::default())).concat();
+        let alone = recording.map_nodes(|_, job| diagnose(job, &Scope::default())).concat();
         let whole = joined.chain(alone).filter(|verdict| !verdict.is_partial);
         assert!(whole.map(|verdict| verdict.processes.len()).sum::<usize>() >= 64);
     }
@@ -234,7 +232,7 @@ fn a_node_that_was_recorded_at_another_time_is_judged_on_its_own() {
     let recording = open(&folder, 0);
     assert_eq!(Vec::from_iter(recording.clusters[0].apart.clone()), Vec::from_iter(16..24));
     assert!(recording.clusters[0].missing.is_empty());
-    let verdicts = recording.map_jobs(|_, job| diagnose(job, &Scope::default())).concat();
+    let verdicts = recording.map_nodes(|_, job| diagnose(job, &Scope::default())).concat();
     let own = Vec::from_iter(verdicts.iter().filter(|verdict| !verdict.is_partial).map(blamed));
     assert_eq!(own, [[(Cause::Gc, vec![21])]]);
 }

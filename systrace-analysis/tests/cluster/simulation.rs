@@ -7,6 +7,7 @@ use std::{io, ops::Range, path::Path};
 
 use systrace_recording::{
     Column, End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Writer, arg,
+    ledger::COLUMNS,
     proto::{
         ClockSnapshot, CollectorStatus, Group, Header, LedgerRow, Level, Process, Rank, Share,
         collector_status::State, process::Part,
@@ -19,8 +20,6 @@ const SECOND: u64 = 1000 * MS;
 const EPOCH_NS: u64 = 1_800_000_000 * SECOND;
 /// A daemon flushes about so often.
 const STEPS_PER_FLUSH: usize = 4;
-const COLLECTORS: [&str; 8] =
-    ["gc", "collectives", "sched", "paging", "gil", "stages", "io", "locks"];
 
 #[derive(Clone)]
 pub struct Job {
@@ -186,7 +185,8 @@ impl Job {
             ..Process::default()
         });
         facts.groups.extend(self.groups(id, number));
-        facts.statuses.extend(COLLECTORS.map(|collector| CollectorStatus {
+        let collectors = COLUMNS.into_iter().filter_map(Column::collector);
+        facts.statuses.extend(collectors.map(|collector| CollectorStatus {
             process: id,
             collector: collector.into(),
             state: State::Attached.into(),

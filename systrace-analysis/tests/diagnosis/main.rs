@@ -7,7 +7,7 @@ mod script;
 
 use std::{env, fs, path::Path};
 
-use systrace_analysis::diagnosis::{Scope, Verdict, diagnose};
+use systrace_analysis::{Scope, Verdict, diagnose};
 use systrace_recording::Recording;
 
 use crate::script::Script;

@@ -9,10 +9,10 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use systrace_analysis::diagnosis::{Verdict, Watch};
+use systrace_analysis::{LiveDiagnosis, Verdict};
 use systrace_recording::{
     End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Stack, Value, Writer, arg,
-    ledger::{InFlight, Ledger, OnCpu},
+    ledger::{COLUMNS, InFlight, Ledger, OnCpu},
     proto::{
         ClockSnapshot, CollectorStatus, Exit, Header, Level, Process, Rank,
         collector_status::State, process::Part,
@@ -22,8 +22,6 @@ use systrace_recording::{
 const MS: u64 = 1_000_000;
 const PERIOD_NS: u64 = 1_000 * MS / 49;
 const START_NS: u64 = 1_000 * MS;
-const COLLECTORS: [&str; 8] =
-    ["gc", "collectives", "sched", "paging", "gil", "stages", "io", "locks"];
 const SELECTORS: [&str; 7] = ["rank", "from", "until", "every", "moving", "at", "holder"];
 
 pub struct Script<'a>(Vec<Line<'a>>);
@@ -170,7 +168,7 @@ impl<'a> Script<'a> {
         let on_device = job.words.contains_key("device");
         let origin = Some(ClockSnapshot { boottime_ns: START_NS, ..ClockSnapshot::default() });
         let header = Header { host: "node".into(), origin, ..Header::default() };
-        let mut watch = Watch::new(header.clone());
+        let mut watch = LiveDiagnosis::new(header.clone());
         let mut writer = Writer::create(folder, "job", header, 1 << 30, None).unwrap();
         let mut players: Vec<_> =
             (0..ranks as u32).map(|number| self.cast(number, &mut writer)).collect();
@@ -192,7 +190,7 @@ impl<'a> Script<'a> {
                 });
             }
             writer.pending().time_ns = now_ns;
-            let derived = watch.see(writer.pending());
+            let derived = watch.ingest(writer.pending());
             writer.facts().levels.extend(derived.levels);
             writer.facts().groups.extend(derived.groups);
             writer.flush(now_ns, Vec::new()).unwrap();
@@ -230,7 +228,8 @@ impl<'a> Script<'a> {
             (number + 1, 100 + number, Some(Rank { number, world_size, ..Rank::default() }));
         let (name, part) = ("train.py".into(), Part::Rank.into());
         let process = Process { id, pid, lead: id, name, part, rank, ..Process::default() };
-        writer.facts().statuses.extend(COLLECTORS.map(|collector| CollectorStatus {
+        let collectors = COLUMNS.into_iter().filter_map(Column::collector);
+        writer.facts().statuses.extend(collectors.map(|collector| CollectorStatus {
             process: id,
             collector: collector.into(),
             state: State::Attached.into(),

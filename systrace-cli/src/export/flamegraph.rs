@@ -6,13 +6,13 @@ use inferno::flamegraph::{
     self, Options,
     color::{BackgroundColor, Color, MultiPalette, Palette, PaletteMap},
 };
+use systrace_analysis::labels;
 use systrace_recording::{Frame, Language, Printable};
 
 use super::{
     profile::{Drawing, Key, Profile},
     time_profile::BLOCKED,
 };
-use crate::labels;
 
 /// Keeps the sum within a word.
 const MAX_COUNT: u64 = 1 << 44;

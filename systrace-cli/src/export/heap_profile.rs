@@ -1,18 +1,14 @@
 //! A profile of allocations.
 
-use std::io;
-
 use anyhow::{Result, ensure};
-use systrace_analysis::heap::Grouping;
-use systrace_recording::{Event, Recording, Space};
+use systrace_analysis::heap::{Grouping, Heaps};
+use systrace_recording::{Recording, Space};
 
 use super::profile::{Bytes, Drawing, Key, Profile, ProfileOptions};
-use crate::{
-    feed::{Place, Sink, feed},
-    filter::Filter,
-    heaps::{Heaps, NO_ALLOCATIONS},
-};
+use crate::{feed::feed, filter::Filter};
 
+pub const NO_ALLOCATIONS: &str = "there are no such allocations. A job whose pools have stopped \
+    growing makes none: record with --enable tensors to see each tensor";
 const TYPES: [(&str, &str); 5] = [
     ("alloc_objects", "count"),
     ("alloc_space", "bytes"),
@@ -21,28 +17,13 @@ const TYPES: [(&str, &str); 5] = [
     ("peak_space", "bytes"),
 ];
 
-impl Sink for Heaps<'_> {
-    fn takes_other_steps(&self) -> bool {
-        true
-    }
-
-    fn other_step(&mut self, place: Place<'_>, event: &Event) {
-        self.add_unwanted(place, event);
-    }
-
-    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
-        self.add(place, event);
-        Ok(())
-    }
-}
-
 pub fn of(
-    recording: &mut Recording,
+    recording: &Recording,
     filter: &Filter,
     options: ProfileOptions,
     which: Bytes,
 ) -> Result<Profile> {
-    let mut heaps = Heaps::new(filter, Grouping::Stacks);
+    let mut heaps = Heaps::new(filter.steps.clone(), Grouping::Stacks);
     feed(recording, filter, &mut heaps)?;
     let mut profile = Profile::default();
     let mut overlaps = false;
@@ -83,8 +64,8 @@ pub fn of(
     let subtitle = "Of what was allocated during the recording. Python is green.".into();
     (profile.types, profile.shown) = (TYPES.into(), shown);
     profile.drawing = Drawing { title, subtitle, unit: ("bytes", 1) };
-    let jobs = recording.jobs.iter();
-    profile.start_ns = jobs.clone().map(|job| job.origin.realtime_ns).min().unwrap_or(0);
-    profile.end_ns = jobs.map(|job| job.unix_ns(job.end_ns)).max().unwrap_or(0);
+    let nodes = recording.jobs.iter();
+    profile.start_ns = nodes.clone().map(|node| node.origin.realtime_ns).min().unwrap_or(0);
+    profile.end_ns = nodes.map(|node| node.unix_ns(node.end_ns)).max().unwrap_or(0);
     Ok(profile)
 }

@@ -6,17 +6,15 @@ use std::{
 };
 
 use serde::{Serialize, Serializer, ser::SerializeMap as _};
+use systrace_analysis::sink::{Place, Sink};
 use systrace_recording::{
-    End, Event, Frame, Job, Kind, Memory, Role, Space, Value,
+    End, Event, Frame, Kind, Memory, NodeRecording, Role, Space, Value,
     proto::{Loss, Process},
 };
 
-use crate::{
-    feed::{Place, Sink},
-    json_name,
-};
+use crate::json_name;
 
-pub struct Jsonl<W>(W);
+pub struct Jsonl<W>(pub W);
 
 #[derive(Default, Serialize)]
 struct Line<'a> {
@@ -64,10 +62,10 @@ impl Serialize for Args<'_> {
 }
 
 impl<'a> Line<'a> {
-    fn about(job: &'a Job, process: Option<&Process>) -> Self {
+    fn about(node: &'a NodeRecording, process: Option<&Process>) -> Self {
         let rank = process.and_then(|process| process.rank.as_ref());
         Self {
-            host: &job.host,
+            host: &node.host,
             rank: rank.map(|rank| rank.number),
             rank_guessed: rank.is_some_and(|rank| rank.guessed),
             pid: process.map(|process| process.pid).filter(|&pid| pid != 0),
@@ -77,10 +75,6 @@ impl<'a> Line<'a> {
 }
 
 impl<W: Write> Jsonl<W> {
-    pub fn new(output: W) -> Self {
-        Self(output)
-    }
-
     fn write(&mut self, line: &Line<'_>) -> io::Result<()> {
         serde_json::to_writer(&mut self.0, line)?;
         self.0.write_all(b"\n")
@@ -88,7 +82,10 @@ impl<W: Write> Jsonl<W> {
 }
 
 impl<W: Write> Sink for Jsonl<W> {
-    fn event(&mut self, Place { job, process, step }: Place<'_>, event: &Event) -> io::Result<()> {
+    const NUMBERS_COLLECTIVES: bool = true;
+    const SPLITS_SAMPLES: bool = true;
+
+    fn event(&mut self, Place { node, process, step }: Place<'_>, event: &Event) -> io::Result<()> {
         let of_memory = |memory: &Memory| {
             let Memory { address, size, device, .. } = *memory;
             Some(Details::Memory { address, size, space: memory.space(), device })
@@ -109,25 +106,22 @@ impl<W: Write> Sink for Jsonl<W> {
             name: &event.name,
             tid: Some(event.tid).filter(|&tid| tid != 0),
             step,
-            start_ns: job.unix_ns(event.start_ns),
-            end_ns: event.end_ns().map(|end_ns| job.unix_ns(end_ns)),
+            start_ns: node.unix_ns(event.start_ns),
+            end_ns: event.end_ns().map(|end_ns| node.unix_ns(end_ns)),
             estimated: event.estimated,
             details,
             stack: event.stack.as_deref(),
             args: Args { end, others: &event.args },
-            ..Line::about(job, Some(process))
+            ..Line::about(node, Some(process))
         })
     }
 
-    fn numbers_collectives(&self) -> bool {
-        true
-    }
-
-    fn takes_single_samples(&self) -> bool {
-        true
-    }
-
-    fn loss(&mut self, job: &Job, process: Option<&Process>, loss: &Loss) -> io::Result<()> {
+    fn loss(
+        &mut self,
+        node: &NodeRecording,
+        process: Option<&Process>,
+        loss: &Loss,
+    ) -> io::Result<()> {
         let others = [
             ("count".into(), Value::Integer(loss.count.cast_signed())),
             ("cause".into(), Value::Text(json_name(loss.cause()).into())),
@@ -135,10 +129,10 @@ impl<W: Write> Sink for Jsonl<W> {
         self.write(&Line {
             kind: "loss",
             name: if loss.collector.is_empty() { "all" } else { &loss.collector },
-            start_ns: job.unix_ns(loss.start_ns),
-            end_ns: Some(job.unix_ns(loss.end_ns)),
+            start_ns: node.unix_ns(loss.start_ns),
+            end_ns: Some(node.unix_ns(loss.end_ns)),
             args: Args { end: None, others: &others },
-            ..Line::about(job, process)
+            ..Line::about(node, process)
         })
     }
 }

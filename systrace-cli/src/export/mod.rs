@@ -23,12 +23,10 @@ use foldhash::HashMap;
 use systrace_recording::Recording;
 
 use self::sys_trace::SysTraceOptions;
-pub use self::{profile::ProfileOptions, time_profile::Adder};
-use crate::{
-    feed::feed,
-    filter::{Filter, NO_MATCH},
-    output::write_whole,
-};
+pub use self::{profile::ProfileOptions, time_profile::TimeProfiler};
+use crate::feed::feed_some;
+use crate::filter::Filter;
+use crate::output::write_whole;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -78,7 +76,7 @@ impl Format {
 }
 
 /// Returns a sentence for each thing that the export lacks.
-pub fn run(recording: &mut Recording, options: Options) -> Result<Vec<String>> {
+pub fn run(recording: &Recording, options: Options) -> Result<Vec<String>> {
     let Options { format, output, filter, profile, sys_trace } = options;
     let is_sys_trace = format == Some(Format::Systrace);
     let theirs = || std::env::var_os(sys_trace::FOLDER_VARIABLE).filter(|it| !it.is_empty());
@@ -104,46 +102,44 @@ pub fn run(recording: &mut Recording, options: Options) -> Result<Vec<String>> {
 }
 
 fn loss_in_words(recording: &Recording) -> Option<String> {
-    let lost = crate::report::lost_events(&recording.jobs);
+    let lost = systrace_analysis::report::lost_events(&recording.jobs);
     (lost > 0)
         .then(|| format!("{lost} events are not in the recording. `systrace report` says why"))
 }
 
 fn write_file(
-    recording: &mut Recording,
+    recording: &Recording,
     format: Format,
     output: &Path,
     filter: &Filter,
     options: ProfileOptions,
 ) -> Result<()> {
+    let profile = || match options.heap {
+        Some(which) => heap_profile::of(recording, filter, options, which),
+        None => time_profile::of(recording, filter, options),
+    };
     write_whole(output, "--output", |file| {
         let mut buffer = BufWriter::with_capacity(1 << 20, file);
-        let exported = match format {
-            Format::Perfetto => perfetto::Perfetto::new(&mut buffer, &recording.jobs, filter)
-                .and_then(|mut sink| feed(recording, filter, &mut sink)),
-            Format::Jsonl => feed(recording, filter, &mut jsonl::Jsonl::new(&mut buffer)),
-            Format::TorchMemory => {
-                torch_memory::Snapshot::of(recording, filter)?.write(&mut buffer)
+        match format {
+            Format::Perfetto => {
+                let mut sink = perfetto::Perfetto::new(&mut buffer, &recording.jobs, filter)?;
+                feed_some(recording, filter, &mut sink)?
             }
+            Format::Jsonl => feed_some(recording, filter, &mut jsonl::Jsonl(&mut buffer))?,
+            Format::TorchMemory => {
+                torch_memory::Snapshot::of(recording, filter)?.write(&mut buffer)?
+            }
+            Format::Pprof => pprof::write(&profile()?, &mut buffer)?,
             _ => {
-                let profile = match options.heap {
-                    Some(which) => heap_profile::of(recording, filter, options, which)?,
-                    None => time_profile::of(recording, filter, options)?,
-                };
+                let profile = profile()?;
                 ensure!(
-                    matches!(format, Format::Pprof)
-                        || profile.samples.values().any(|values| values[profile.shown] > 0),
+                    profile.samples.values().any(|values| values[profile.shown] > 0),
                     "no memory was live at the end. Try --heap peak or --heap allocated"
                 );
-                let write =
-                    if let Format::Pprof = format { pprof::write } else { flamegraph::write };
-                write(&profile, &mut buffer).map(|()| profile.samples.len() as u64)
+                flamegraph::write(&profile, &mut buffer)?
             }
-        };
-        let count = exported?;
-        buffer.flush()?;
-        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
-        Ok(())
+        }
+        Ok(buffer.flush()?)
     })
 }
 

@@ -2,86 +2,99 @@
 //!
 //! serde-pickle cannot refer back to a value, and a snapshot repeats each stack thousands of times.
 
-use std::io::{self, Write};
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+};
+
+use itertools::Itertools as _;
 
 /// The viewer passes each batch to a JavaScript function as its arguments.
 const BATCH: usize = 256;
 
-pub struct Pickler<W> {
-    output: W,
-    remembered: u32,
+pub enum Value<'a> {
+    Number(u64),
+    Text(&'a str),
+    Pair(u64, u64),
+    Dict(Vec<(&'a str, Self)>),
+    /// The items are made only as they are written.
+    List(Box<dyn Iterator<Item = Self> + 'a>),
+    /// Values that have the same key are written once, and referred to from then on.
+    Shared(usize, Box<Self>),
 }
 
-impl<W: Write> Pickler<W> {
-    /// Pickles the one value that `value` writes.
-    pub fn dump(output: W, value: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
-        let mut pickler = Self { output, remembered: 0 };
-        pickler.output.write_all(b"\x80\x02")?;
-        value(&mut pickler)?;
-        pickler.output.write_all(b".")
-    }
+struct Pickler<'a, W> {
+    output: W,
+    /// The number by which each shared value or text is referred to.
+    memo: HashMap<(usize, &'a str), u32>,
+}
 
-    pub fn number(&mut self, number: u64) -> io::Result<()> {
-        if let Ok(small) = i32::try_from(number) {
-            return self.write(b"J", &small.to_le_bytes());
+pub fn list<'a>(items: impl IntoIterator<Item = Value<'a>> + 'a) -> Value<'a> {
+    Value::List(Box::new(items.into_iter()))
+}
+
+pub fn dump(output: impl Write, value: Value<'_>) -> io::Result<()> {
+    let mut pickler = Pickler { output, memo: HashMap::new() };
+    pickler.op(b"\x80\x02", &[])?;
+    pickler.write(value)?;
+    pickler.op(b".", &[])
+}
+
+impl<'a, W: Write> Pickler<'a, W> {
+    fn write(&mut self, value: Value<'a>) -> io::Result<()> {
+        match value {
+            Value::Number(it) if let Ok(small) = i32::try_from(it) => {
+                self.op(b"J", &small.to_le_bytes())
+            }
+            Value::Number(number) => {
+                // A long is signed, so its highest bit must be clear.
+                let length = (u64::BITS - number.leading_zeros()) as usize / 8 + 1;
+                self.op(&[0x8a, length as u8], &u128::from(number).to_le_bytes()[..length])
+            }
+            Value::Text(text) => self.once((usize::MAX, text), |it| {
+                it.op(b"X", &[&(text.len() as u32).to_le_bytes(), text.as_bytes()].concat())
+            }),
+            Value::Pair(first, second) => {
+                self.enclose(b"", [first, second].map(Value::Number), b"\x86")
+            }
+            Value::Dict(entries) => {
+                let items = entries.into_iter().flat_map(|(key, value)| [Value::Text(key), value]);
+                self.enclose(b"}(", items, b"u")
+            }
+            Value::List(items) => {
+                self.op(b"]", &[])?;
+                items.chunks(BATCH).into_iter().try_for_each(|it| self.enclose(b"(", it, b"e"))
+            }
+            Value::Shared(key, value) => self.once((key, ""), |it| it.write(*value)),
         }
-        // It is signed, so the highest bit must be clear.
-        let length = (u64::BITS - number.leading_zeros()) as usize / 8 + 1;
-        self.write(&[0x8a, length as u8], &u128::from(number).to_le_bytes()[..length])
     }
 
-    pub fn text(&mut self, text: &str) -> io::Result<()> {
-        self.write(b"X", &(text.len() as u32).to_le_bytes())?;
-        self.output.write_all(text.as_bytes())
-    }
-
-    /// The last two values become one tuple.
-    pub fn pair(&mut self) -> io::Result<()> {
-        self.output.write_all(b"\x86")
-    }
-
-    /// `entries` writes keys and values in turn.
-    pub fn dictionary(
+    fn enclose(
         &mut self,
-        entries: impl FnOnce(&mut Self) -> io::Result<()>,
+        before: &[u8],
+        values: impl IntoIterator<Item = Value<'a>>,
+        after: &[u8],
     ) -> io::Result<()> {
-        self.output.write_all(b"}(")?;
-        entries(self)?;
-        self.output.write_all(b"u")
+        self.op(before, &[])?;
+        values.into_iter().try_for_each(|value| self.write(value))?;
+        self.op(after, &[])
     }
 
-    /// `write` may write any number of values for an item.
-    pub fn list<T>(
+    fn once(
         &mut self,
-        items: impl IntoIterator<Item = T>,
-        mut write: impl FnMut(&mut Self, T) -> io::Result<()>,
+        key: (usize, &'a str),
+        write: impl FnOnce(&mut Self) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.output.write_all(b"]")?;
-        let mut items = items.into_iter().peekable();
-        while items.peek().is_some() {
-            self.output.write_all(b"(")?;
-            items.by_ref().take(BATCH).try_for_each(|item| write(self, item))?;
-            self.output.write_all(b"e")?;
+        if let Some(known) = self.memo.get(&key) {
+            return self.op(b"j", &known.to_le_bytes());
         }
-        Ok(())
+        write(self)?;
+        let number = self.memo.len() as u32;
+        self.memo.insert(key, number);
+        self.op(b"r", &number.to_le_bytes())
     }
 
-    /// Writes a value the first time that it is given `memo`, and refers to that from then on.
-    pub fn once(
-        &mut self,
-        memo: &mut Option<u32>,
-        value: impl FnOnce(&mut Self) -> io::Result<()>,
-    ) -> io::Result<()> {
-        if let Some(known) = memo {
-            return self.write(b"j", &known.to_le_bytes());
-        }
-        value(self)?;
-        let number = *memo.insert(self.remembered);
-        self.remembered += 1;
-        self.write(b"r", &number.to_le_bytes())
-    }
-
-    fn write(&mut self, code: &[u8], bytes: &[u8]) -> io::Result<()> {
+    fn op(&mut self, code: &[u8], bytes: &[u8]) -> io::Result<()> {
         self.output.write_all(code)?;
         self.output.write_all(bytes)
     }

@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use flate2::{Compression, write::GzEncoder};
 use foldhash::HashMap;
 use prost::Message;
+use systrace_analysis::labels;
 use systrace_recording::Language;
 
 use super::{number, profile::Profile};
-use crate::labels;
 
 #[derive(Message)]
 struct Pprof {

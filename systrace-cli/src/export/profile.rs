@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use systrace_analysis::labels;
 use systrace_recording::{
     Frame,
     proto::{Process, process::Part},
 };
 
 use super::number;
-use crate::labels;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::Args)]
 pub struct ProfileOptions {
@@ -109,9 +109,7 @@ impl ProfileOptions {
     /// The [`Key::process`] and [`Key::rank`] of `process`.
     pub fn labels(&self, process: &Process) -> (String, Option<u32>) {
         match process.part() {
-            _ if !self.merge_ranks => {
-                (labels::process(process), process.rank.as_ref().map(|rank| rank.number))
-            }
+            _ if !self.merge_ranks => (labels::process(process), process.rank_number()),
             Part::Rank => ("ranks".into(), None),
             Part::Worker => ("workers".into(), None),
             Part::Other => (format!("process {}", process.name), None),

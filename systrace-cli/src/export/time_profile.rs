@@ -3,37 +3,37 @@
 use std::io;
 
 use anyhow::{Result, ensure};
+use systrace_analysis::{
+    labels,
+    sink::{Place, Sink},
+};
 use systrace_recording::{Event, Recording};
 
 use super::profile::{Drawing, Key, Profile, ProfileOptions, Time};
-use crate::{
-    feed::{Place, Sink, feed},
-    filter::Filter,
-    labels,
-};
+use crate::{feed::feed, filter::Filter};
 
 pub const BLOCKED: (&str, &str) = ("state", "blocked");
 
 #[derive(Default)]
-pub struct Adder {
+pub struct TimeProfiler {
     options: ProfileOptions,
     profile: Profile,
 }
 
-pub fn of(recording: &mut Recording, filter: &Filter, options: ProfileOptions) -> Result<Profile> {
-    let mut adder = Adder { options, profile: Profile::default() };
-    adder.profile.start_ns = u64::MAX;
-    feed(recording, filter, &mut adder)?;
+pub fn of(recording: &Recording, filter: &Filter, options: ProfileOptions) -> Result<Profile> {
+    let mut profiler = TimeProfiler { options, profile: Profile::default() };
+    profiler.profile.start_ns = u64::MAX;
+    feed(recording, filter, &mut profiler)?;
     let remedy = match (filter.is_set(), options.time) {
         (true, _) => "`systrace report` shows which ranks and steps there are",
         (false, Time::Cpu) => "If no thread ran, try --time wall",
         (false, Time::Wall) => "Record with the `stacks` collector on, or add --heap for memory",
     };
-    ensure!(!adder.profile.samples.is_empty(), "there are no such samples. {remedy}");
-    Ok(adder.finish())
+    ensure!(!profiler.profile.samples.is_empty(), "there are no such samples. {remedy}");
+    Ok(profiler.finish())
 }
 
-impl Adder {
+impl TimeProfiler {
     pub fn finish(self) -> Profile {
         let Self { options, mut profile } = self;
         let (name, title, limit) = match options.time {
@@ -49,8 +49,8 @@ impl Adder {
     }
 }
 
-impl Sink for Adder {
-    fn event(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
+impl Sink for TimeProfiler {
+    fn event(&mut self, Place { node, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
         let Self { options, profile } = self;
         let Some(sample) =
             event.as_sample().filter(|sample| options.time == Time::Wall || !sample.is_blocked)
@@ -58,12 +58,12 @@ impl Sink for Adder {
             return Ok(());
         };
         let (start_ns, ns) =
-            (job.unix_ns(event.start_ns), sample.count.saturating_mul(sample.period_ns));
+            (node.unix_ns(event.start_ns), sample.count.saturating_mul(sample.period_ns));
         profile.period_ns = sample.period_ns;
         profile.start_ns = profile.start_ns.min(start_ns);
         profile.end_ns = profile.end_ns.max(start_ns.saturating_add(ns));
 
-        let part = ("thread", labels::thread_kind(job, process, event.tid));
+        let part = ("thread", labels::thread_kind(node, process, event.tid));
         let state = if sample.is_blocked { BLOCKED.1 } else { "running" };
         let frames =
             profile.number(event.stack.as_deref(), event.arg("stack_cut").map(|_| "(stack cut)"));

@@ -1,144 +1,188 @@
-//! `systrace report`: the verdict, and the step times and ledgers that it rests on.
+//! The report for a terminal.
 
-mod amounts;
-mod device;
+mod devices;
 pub mod html;
-mod nodes;
-mod rank;
 mod scope;
-mod text;
-mod training;
-mod unseen;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Result, ensure};
-use serde::Serialize;
-use systrace_analysis::diagnosis::{Cause, Finding, Scope, Source, Status, Verdict};
-use systrace_recording::{Job, Recording, words};
+use bytesize::ByteSize;
+use systrace_analysis::report::{File, Job, NodeReport, RankReport, Report};
+use systrace_recording::{Column, Printable, ledger::COLUMNS};
 
-use self::{
-    nodes::ClusterReport,
-    rank::RankReport,
-    training::{MAX_DETAILED, Training, judge},
-};
-pub use self::{
-    scope::ScopeOptions,
-    unseen::{not_recorded, of_stacks as unseen_of_stacks},
-};
+use self::scope::written;
+use crate::{json_name, table::Table};
 
-#[derive(Serialize)]
-pub struct Report {
-    status: Status,
-    ranks: Vec<RankReport>,
-    pub findings: Vec<FindingReport>,
-    checked: Vec<Cause>,
-    unseen: Vec<String>,
-    lost_events: u64,
-    jobs: Vec<JobReport>,
-    clusters: Vec<ClusterReport>,
-    /// The worst first.
-    #[serde(skip)]
-    trainings: Vec<Training>,
-    #[serde(skip)]
-    scope: Scope,
-}
+pub use self::scope::ScopeOptions;
 
-#[derive(Serialize)]
-pub struct FindingReport {
-    #[serde(flatten)]
-    finding: Finding,
-    /// An index into `jobs`.
-    job: usize,
-}
+const FILES: usize = 5;
 
-#[derive(Serialize)]
-struct JobReport {
-    folder: String,
-    host: String,
-    labels: BTreeMap<String, String>,
-    started: String,
-    seconds: f64,
-    finished: bool,
-    cost_percent: Option<f64>,
-}
-
-impl Report {
-    pub fn of(recording: &Recording, scope: Scope) -> Result<Self> {
-        let (mut ranks, mut trainings, gaps) = judge(recording, &scope);
-        let is_given =
-            |it: &Training| it.verdict.layout.is_some_and(|it| it.source == Source::Given);
-        ensure!(
-            scope.parallelism.is_none() || trainings.iter().any(is_given),
-            "the sizes in --parallel do not fit the job's ranks. Check them against its world size"
-        );
-        // The worst first, and of those the latest.
-        trainings.sort_by_key(|Training { verdict, ranks: its, .. }| {
-            let first = verdict.findings.first();
-            let first = first.map(|it| (!it.culprits.is_empty(), it.lost_ms_per_step as u64));
-            let restarts = ranks[its.start].restarts;
-            std::cmp::Reverse((verdict.status(), first, ranks[its.start].job, restarts, its.start))
-        });
-        for training in &trainings {
-            let detailed = training.detailed(&ranks);
-            for alike in
-                Vec::from_iter(detailed.chunk_by(|&it, &next| ranks[it].job == ranks[next].job))
-            {
-                let job = recording.jobs[ranks[alike[0]].job].loaded();
-                alike.iter().for_each(|&index| ranks[index].add_devices(&job, &scope));
-            }
-        }
-
-        let findings = trainings.iter().flat_map(|training| {
-            let its = &ranks[training.ranks.clone()];
-            training.verdict.findings.iter().map(move |finding| {
-                let is_first = |rank: &&RankReport| {
-                    finding
-                        .culprits
-                        .first()
-                        .is_some_and(|it| (it.pid, &it.host) == (rank.pid, &rank.host))
-                };
-                FindingReport {
-                    finding: finding.clone(),
-                    job: its.iter().find(is_first).unwrap_or(&its[0]).job,
-                }
-            })
-        });
-        let verdicts = || trainings.iter().map(|training| &training.verdict);
-        let mut checked = verdicts().next().map(|it| it.checked.clone()).unwrap_or_default();
-        checked.retain(|cause| verdicts().all(|it| it.checked.contains(cause)));
-        let cluster =
-            |it: &Training| Some(ClusterReport::of(&recording.clusters[it.cluster?], &it.verdict));
-        Ok(Self {
-            status: verdicts().next().map(Verdict::status).unwrap_or_default(),
-            findings: findings.collect(),
-            checked,
-            unseen: unseen::list(recording, &gaps, &trainings, &ranks),
-            lost_events: lost_events(&recording.jobs),
-            jobs: recording.jobs.iter().map(JobReport::of).collect(),
-            clusters: trainings.iter().filter_map(cluster).collect(),
-            ranks,
-            trainings,
-            scope,
-        })
+pub fn write(out: &mut fmt::Formatter<'_>, report: &Report) -> fmt::Result {
+    for job in &report.jobs {
+        write!(out, "{}", job.verdict)?;
     }
-}
-
-pub fn lost_events(jobs: &[Job]) -> u64 {
-    let of_events = jobs.iter().flat_map(|job| &job.losses).filter(|loss| loss.is_of_events());
-    of_events.fold(0, |total, loss| total.saturating_add(loss.count))
-}
-
-impl JobReport {
-    fn of(job: &Job) -> Self {
-        Self {
-            folder: job.folder.to_string_lossy().into(),
-            host: job.host.clone(),
-            labels: job.labels.clone(),
-            started: words::date(job.origin.realtime_ns),
-            seconds: job.end_ns.saturating_sub(job.origin.boottime_ns) as f64 / 1e9,
-            finished: job.finished,
-            cost_percent: job.cost_percent(),
+    writeln!(out, "LOST     {} events", report.lost_events)?;
+    for (index, sentence) in report.unseen.iter().enumerate() {
+        writeln!(out, "{:9}{}", if index == 0 { "UNSEEN" } else { "" }, Printable(sentence))?;
+    }
+    let detailed =
+        |it: &Job| it.detailed(&report.ranks).into_iter().map(|index| &report.ranks[index]);
+    let mut by_node: Vec<Vec<&Job>> = vec![Vec::new(); report.nodes.len()];
+    let mut jobs = Vec::from_iter(&report.jobs);
+    jobs.sort_by_key(|job| job.ranks.start);
+    for job in jobs {
+        let all = &report.ranks[job.ranks.clone()];
+        if job.cluster.is_none() {
+            by_node[all[0].node].push(job);
+            continue;
+        }
+        let hosts = BTreeSet::from_iter(all.iter().map(|rank| &rank.host)).len();
+        let place = format!("{hosts} node{}", if hosts == 1 { "" } else { "s" });
+        heading(out, &report.nodes[all[0].node], &job.verdict.name, all.len(), &place)?;
+        tables(out, report, &Vec::from_iter(detailed(job)), all.len())?;
+    }
+    let joined = BTreeSet::from_iter(report.ranks.iter().map(|rank| rank.node));
+    for (index, (node, its)) in report.nodes.iter().zip(by_node).enumerate() {
+        let ranks = Vec::from_iter(its.iter().flat_map(|job| detailed(job)));
+        let count = its.iter().map(|job| job.ranks.len()).sum();
+        if count > 0 || !joined.contains(&index) {
+            heading(out, node, ranks.first().map_or("", |rank| &rank.name), count, &node.host)?;
+            tables(out, report, &ranks, count)?;
         }
     }
+    Ok(())
+}
+
+/// `ranks` are those that are shown, out of `count`.
+fn tables(
+    out: &mut fmt::Formatter<'_>,
+    report: &Report,
+    ranks: &[&RankReport],
+    count: usize,
+) -> fmt::Result {
+    if ranks.len() < count {
+        writeln!(out, "These are {} of them, with the culprits. --json has all", ranks.len())?;
+    }
+    if let Some(steps) = &report.scope.baseline {
+        let before: Vec<_> = ranks.iter().filter_map(|it| it.baseline.as_deref()).collect();
+        writeln!(out, "\nMilliseconds per step, in steps {}", written(steps))?;
+        ledgers(out, &before)?;
+    }
+    let steps = report.scope.steps.as_ref().map(|it| format!(", in steps {}", written(it)));
+    for (unit, title) in
+        [("step", "Milliseconds per step"), ("second", "No steps; milliseconds per second")]
+    {
+        let is_shown = |rank: &&RankReport| rank.ledger_per == unit && !rank.ledger_ms.is_empty();
+        let ranks: Vec<_> = ranks.iter().copied().filter(is_shown).collect();
+        if !ranks.is_empty() {
+            writeln!(out, "\n{title}{}", steps.as_deref().unwrap_or_default())?;
+            ledgers(out, &ranks)?;
+            changes(out, &ranks)?;
+            totals(out, &ranks, unit)?;
+        }
+    }
+    devices::write(out, ranks)?;
+    ranks.iter().try_for_each(|rank| files(out, rank).and_then(|()| exit(out, rank)))
+}
+
+fn heading(
+    out: &mut fmt::Formatter<'_>,
+    node: &NodeReport,
+    name: &str,
+    count: usize,
+    place: &str,
+) -> fmt::Result {
+    let plural = if count == 1 { "" } else { "s" };
+    let so_far = if node.finished { "" } else { " so far" };
+    let NodeReport { labels, started, seconds, .. } = node;
+    let labels: String = labels.iter().map(|(name, value)| format!("  {name}={value}")).collect();
+    let (name, place, labels) = (Printable(name), Printable(place), Printable(&labels));
+    let when = format!("{seconds:.1} s{so_far} from {started}");
+    writeln!(out, "\n{name}  {count} rank{plural} on {place}  {when}{labels}")
+}
+
+fn exit(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
+    let failure = rank.exit.filter(|exit| exit.status != Some(0));
+    failure.iter().try_for_each(|exit| writeln!(out, "\n{} {exit}", rank.who()))
+}
+
+fn files(out: &mut fmt::Formatter<'_>, rank: &RankReport) -> fmt::Result {
+    if !rank.files.is_empty() {
+        writeln!(out, "\nFiles of {}, in all", rank.who())?;
+        writeln!(out, "{:>10}{:>9}{:>12}{:>12}", "ms", "calls", "read", "written")?;
+    }
+    for File { path, calls, bytes_read, bytes_written, ms } in rank.files.iter().take(FILES) {
+        let [read, written] = [bytes_read, bytes_written].map(|&it| ByteSize(it).to_string());
+        writeln!(out, "{ms:>10.1}{calls:>9}{read:>12}{written:>12}  {}", Printable(path))?;
+    }
+    Ok(())
+}
+
+fn totals(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport], unit: &str) -> fmt::Result {
+    let names: BTreeSet<_> = ranks.iter().flat_map(|rank| rank.totals.keys()).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    let mut table = table_of(ranks);
+    for name in names {
+        let (title, scale) = match name.strip_suffix("_ns") {
+            Some(start) => (format!("{start}_ms"), 1e6),
+            None => (name.clone(), 1.0),
+        };
+        let total = |rank: &RankReport| rank.totals.get(name).copied().unwrap_or(0.0) / scale;
+        table.add(&Printable(&title).to_string(), |rank| format!("{:.1}", total(rank)));
+    }
+    write!(out, "\nTotals per {unit}, of all threads\n{table}")
+}
+
+fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
+    let mut table = table_of(ranks);
+    if ranks.iter().any(|rank| rank.restarts > 0) {
+        table.add("restart", |rank| rank.restarts.to_string());
+    }
+    if ranks.iter().any(|rank| rank.host != ranks[0].host) {
+        table.add("host", |rank| Printable(&rank.host).to_string());
+    }
+    table.add("pid", |rank| rank.pid.to_string());
+    if ranks.iter().any(|rank| rank.steps > 0) {
+        table.add("steps", |rank| rank.steps.to_string());
+        table.add_ms("mean", |rank| rank.step_ms_mean);
+        table.add_ms("median", |rank| rank.step_ms_median);
+        table.add_ms("p99", |rank| rank.step_ms_p99);
+        table.add_ms("max", |rank| rank.step_ms_max);
+    }
+    table.add("|", |_| "|".into());
+    for column in columns(ranks) {
+        table.add_ms(json_name(column), |rank| rank.ledger_ms.get(&column).copied());
+    }
+    write!(out, "{table}")
+}
+
+/// From the baseline, if there is one.
+fn changes(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
+    if ranks.iter().all(|rank| rank.baseline.is_none()) {
+        return Ok(());
+    }
+    let change = |rank: &RankReport, figure: &dyn Fn(&RankReport) -> Option<f64>| {
+        let before = rank.baseline.as_deref().filter(|it| it.ledger_per == rank.ledger_per);
+        let both = figure(rank).zip(before.and_then(figure));
+        both.map_or("-".into(), |(after, before)| format!("{:+.1}", after - before))
+    };
+    let mut table = table_of(ranks);
+    table.add("mean", |rank| change(rank, &|it| it.step_ms_mean));
+    table.add("|", |_| "|".into());
+    for column in columns(ranks) {
+        table.add(json_name(column), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
+    }
+    write!(out, "\nThe change\n{table}")
+}
+
+fn columns(ranks: &[&RankReport]) -> impl Iterator<Item = Column> {
+    COLUMNS.into_iter().filter(|column| ranks.iter().any(|it| it.ledger_ms.contains_key(column)))
+}
+
+fn table_of<'a>(ranks: &'a [&'a RankReport]) -> Table<'a, &'a RankReport> {
+    let mut table = Table::new(ranks);
+    table.add("rank", |rank| rank.number());
+    table
 }

@@ -6,9 +6,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use systrace_analysis::diagnosis::{Parallelism, Scope};
+use systrace_analysis::{Parallelism, Scope};
 use systrace_control::parse_duration;
-use systrace_recording::{Job, Recording};
+use systrace_recording::{NodeRecording, Recording};
 
 use crate::filter;
 
@@ -39,7 +39,7 @@ pub struct ScopeOptions {
 impl ScopeOptions {
     /// Drops the jobs that ended before it.
     pub fn apply(self, recording: &mut Recording) -> Result<Scope> {
-        let end_ns = |job: &Job| job.unix_ns(job.end_ns);
+        let end_ns = |node: &NodeRecording| node.unix_ns(node.end_ns);
         let ns = |duration: Duration| u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
         let since_ns = match self.since {
             None => 0,
@@ -48,7 +48,7 @@ impl ScopeOptions {
                 recording.jobs.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
             }
         };
-        recording.retain(|job| self.since.is_none() || end_ns(job) > since_ns);
+        recording.retain(|node| self.since.is_none() || end_ns(node) > since_ns);
         ensure!(
             !recording.jobs.is_empty(),
             "nothing was recorded after --since. Give an earlier time, in UTC"
@@ -57,9 +57,9 @@ impl ScopeOptions {
         let mut compared = self.compare.into_iter();
         let (baseline, steps) = (compared.next(), compared.next().or(self.steps));
         for range in [&baseline, &steps].into_iter().flatten() {
-            let has_one = |job: &Job| {
-                let job = job.loaded();
-                let mut whole = job.ledgers.values().flatten().filter(|row| row.is_whole_step());
+            let has_one = |node: &NodeRecording| {
+                let node = node.loaded();
+                let mut whole = node.ledgers.values().flatten().filter(|row| row.is_whole_step());
                 whole.any(|row| row.step.is_some_and(|step| range.contains(&step)))
             };
             ensure!(

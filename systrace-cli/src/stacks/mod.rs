@@ -1,22 +1,21 @@
 //! `systrace stacks`: where each thread was last seen.
 
-mod text;
+pub mod text;
 
 use std::{collections::BTreeMap, io};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
+use systrace_analysis::{
+    labels,
+    sink::{Place, Sink},
+};
 use systrace_recording::{Event, Recording, Stack, proto::process::Part};
 
-use crate::{
-    feed::{Place, Sink, feed},
-    filter::Filter,
-    labels, report,
-};
+use crate::{feed::feed, filter::Filter};
 
 /// A live thread is sampled many times a second, unless it never gets a CPU.
 const GONE_AFTER_NS: u64 = 1_000_000_000;
-const LOOKBACK_NS: u64 = 60_000_000_000;
 
 #[derive(Serialize)]
 pub struct Stacks {
@@ -29,12 +28,12 @@ pub struct Stacks {
 struct Group {
     threads: Vec<Thread>,
     #[serde(skip)]
-    likeness: Likeness,
+    key: GroupKey,
 }
 
 /// Groups are listed in this order too.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
-struct Likeness {
+struct GroupKey {
     /// Ranks, then their workers, then the rest.
     tier: u8,
     is_helper: bool,
@@ -71,49 +70,47 @@ struct Thread {
 struct Latest(BTreeMap<(u64, u32, u32), Thread>);
 
 impl Sink for Latest {
-    fn event(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
+    const LOOKBACK_NS: u64 = 60_000_000_000;
+
+    fn event(&mut self, Place { node, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
         let (Some(sample), Some(stack)) = (event.as_sample(), &event.stack) else { return Ok(()) };
         let last_ns = event
             .start_ns
             .saturating_add(sample.count.saturating_sub(1).saturating_mul(sample.period_ns));
         let (key, seen_ns) =
-            ((job.origin.realtime_ns, process.id, event.tid), job.unix_ns(last_ns));
+            ((node.origin.realtime_ns, process.id, event.tid), node.unix_ns(last_ns));
         let before = self.0.get(&key);
         if before.is_some_and(|before| before.seen_ns > seen_ns) {
             return Ok(());
         }
         let thread = Thread {
-            host: job.host.clone(),
-            rank: process.rank.as_ref().map(|rank| rank.number),
+            host: node.host.clone(),
+            rank: process.rank_number(),
             part: process.part(),
             pid: process.pid,
             tid: event.tid,
             process: process.name.clone(),
-            name: labels::thread_name(job, process, event.tid).into(),
+            name: labels::thread_name(node, process, event.tid).into(),
             state: if sample.is_blocked { BLOCKED } else { "running" },
             since_ns: before
                 .filter(|before| before.stack == *stack)
-                .map_or(job.unix_ns(event.start_ns), |before| before.since_ns),
+                .map_or(node.unix_ns(event.start_ns), |before| before.since_ns),
             seen_ns,
-            age_ns: job.end_ns.saturating_sub(last_ns),
+            age_ns: node.end_ns.saturating_sub(last_ns),
             stack: stack.clone(),
             stack_cut: event.arg("stack_cut").is_some(),
             stack_guessed: event.arg("stack_guessed").is_some(),
-            kind: labels::thread_kind(job, process, event.tid),
+            kind: labels::thread_kind(node, process, event.tid),
         };
         self.0.insert(key, thread);
         Ok(())
-    }
-
-    fn lookback_ns(&self) -> Option<u64> {
-        Some(LOOKBACK_NS)
     }
 }
 
 const BLOCKED: &str = "blocked";
 
 impl Stacks {
-    pub fn of(recording: &mut Recording, filter: &Filter, is_full: bool) -> Result<Self> {
+    pub fn of(recording: &Recording, filter: &Filter, is_full: bool) -> Result<Self> {
         let mut latest = Latest::default();
         feed(recording, filter, &mut latest)?;
         let remedy = if filter.is_set() {
@@ -123,23 +120,23 @@ impl Stacks {
         };
         ensure!(!latest.0.is_empty(), "there are no such stacks. {remedy}");
 
-        let mut unseen = report::unseen_of_stacks(recording);
-        for job in &recording.jobs {
-            let start_ns = job.origin.realtime_ns;
+        let mut unseen = systrace_analysis::report::unseen::of_stacks(recording);
+        for node in &recording.jobs {
+            let start_ns = node.origin.realtime_ns;
             let has_stack =
                 |id| latest.0.range((start_ns, id, 0)..=(start_ns, id, u32::MAX)).next().is_some();
-            let missing = job
+            let missing = node
                 .ranks()
                 .into_iter()
                 .filter(|process| filter.has_process(process) && !has_stack(process.id));
             unseen.extend(
-                missing.map(|process| format!("pid {} on {} has no stack", process.pid, job.host)),
+                missing.map(|process| format!("pid {} on {} has no stack", process.pid, node.host)),
             );
         }
 
-        let mut groups: BTreeMap<Likeness, Vec<Thread>> = BTreeMap::new();
+        let mut groups: BTreeMap<GroupKey, Vec<Thread>> = BTreeMap::new();
         for thread in latest.0.into_values() {
-            let likeness = Likeness {
+            let key = GroupKey {
                 tier: [Part::Rank, Part::Worker]
                     .iter()
                     .position(|&part| part == thread.part)
@@ -150,13 +147,13 @@ impl Stacks {
                 is_blocked: thread.state == BLOCKED,
                 lines: text::lines(&thread, is_full),
             };
-            groups.entry(likeness).or_default().push(thread);
+            groups.entry(key).or_default().push(thread);
         }
         let mut groups: Vec<_> =
-            groups.into_iter().map(|(likeness, threads)| Group { threads, likeness }).collect();
+            groups.into_iter().map(|(key, threads)| Group { threads, key }).collect();
         // The odd one out is the likeliest culprit of a hang.
-        groups.sort_by_key(|Group { likeness, threads }| {
-            (likeness.tier, likeness.is_helper, threads.len(), threads[0].rank)
+        groups.sort_by_key(|Group { key, threads }| {
+            (key.tier, key.is_helper, threads.len(), threads[0].rank)
         });
         Ok(Self { groups, unseen })
     }

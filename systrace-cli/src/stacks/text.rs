@@ -12,7 +12,7 @@ const NATIVE_FRAMES: usize = 10;
 const NATIVE_NAME_CHARS: usize = 100;
 
 /// Innermost first. In brief, that is all the Python frames and what the innermost waits in.
-pub fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
+pub(super) fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
     let is_python = |frame: &&Frame| frame.lang == Language::Python;
     let mut lines: Vec<_> = if is_full {
         thread.stack.iter().map(Frame::located).collect()
@@ -60,28 +60,22 @@ fn brief(frame: &Frame) -> String {
     }
 }
 
-impl fmt::Display for Stacks {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for group in &self.groups {
-            writeln!(out, "{}", Printable(&group.heading()))?;
-            group
-                .likeness
-                .lines
-                .iter()
-                .try_for_each(|line| writeln!(out, "    {}", Printable(line)))?;
-            writeln!(out)?;
-        }
-        self.unseen.iter().try_for_each(|sentence| writeln!(out, "UNSEEN  {}", Printable(sentence)))
+pub fn write(out: &mut fmt::Formatter<'_>, stacks: &Stacks) -> fmt::Result {
+    for group in &stacks.groups {
+        writeln!(out, "{}", Printable(&group.heading()))?;
+        group.key.lines.iter().try_for_each(|line| writeln!(out, "    {}", Printable(line)))?;
+        writeln!(out)?;
     }
+    stacks.unseen.iter().try_for_each(|sentence| writeln!(out, "UNSEEN  {}", Printable(sentence)))
 }
 
 impl Group {
     fn heading(&self) -> String {
-        let Self { threads, likeness } = self;
+        let Self { threads, key } = self;
         let first = &threads[0];
         let seconds =
             |ns: fn(&Thread) -> u64| threads.iter().map(ns).min().unwrap_or(0) as f64 / 1e9;
-        let mut heading = format!("{}: {}", self.owners(), likeness.thread);
+        let mut heading = format!("{}: {}", self.owners(), key.thread);
         heading += &match threads.len() {
             1 => format!(" ({}, tid {}), {}", first.host, first.tid, first.state),
             count => format!(" ({count} of them), {}", first.state),
@@ -90,7 +84,7 @@ impl Group {
         if stay_s >= 1.0 {
             heading += &format!(", seen only here for {stay_s:.1} s");
         }
-        if likeness.has_ended {
+        if key.has_ended {
             heading +=
                 &format!(", last seen {:.1} s before the end", seconds(|thread| thread.age_ns));
         }

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use systrace_analysis::diagnosis::{Cause, Finding, Verdict, Watch};
+use systrace_analysis::{Cause, Finding, LiveDiagnosis, Verdict};
 use systrace_control::Overview;
-use systrace_recording::{Batch, Job, Printable, Writer, proto::Facts};
+use systrace_recording::{Batch, History, Printable, Writer, proto::Facts};
 
 use super::{Analysis, overview};
 use crate::logging::log_line;
@@ -29,7 +29,7 @@ struct Known {
 }
 
 pub struct Diagnosis {
-    watch: Watch,
+    rules: LiveDiagnosis,
     /// The name of the recording's folder.
     recording: String,
     judged_ns: u64,
@@ -39,9 +39,9 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     pub fn new(writer: &Writer) -> Self {
-        let watch = Watch::new(writer.header().clone());
+        let rules = LiveDiagnosis::new(writer.header().clone());
         let recording = writer.path().file_name().unwrap_or_default().to_string_lossy().into();
-        Self { watch, recording, judged_ns: 0, lost_events: 0, known: BTreeMap::new() }
+        Self { rules, recording, judged_ns: 0, lost_events: 0, known: BTreeMap::new() }
     }
 }
 
@@ -50,14 +50,14 @@ impl Analysis for Diagnosis {
         let losses = batch.facts.losses.iter().filter(|it| it.is_of_events());
         self.lost_events += losses.map(|it| it.count).sum::<u64>();
         if !is_whole {
-            self.watch.skip_events();
+            self.rules.skip_events();
         }
-        self.watch.see(batch)
+        self.rules.ingest(batch)
     }
 
     fn judge(&mut self, now_ns: u64, is_last: bool) -> (Overview, bool) {
         let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
-        let (job, verdicts) = self.watch.judge();
+        let (history, verdicts) = self.rules.judge();
         let mut has_new_finding = false;
         self.known.retain(|_, known| match known.logged {
             Some(_) => now_ns < known.last_ns + MEMORY_NS,
@@ -69,11 +69,14 @@ impl Analysis for Diagnosis {
                 let known = self.known.entry((verdict.processes[0], finding.cause)).or_insert(new);
                 if known.is_due_to_log(finding, now_ns, is_last) {
                     has_new_finding = true;
-                    log_line(format_args!("finding: {}", Printable(&line(&job, verdict, finding))));
+                    log_line(format_args!(
+                        "finding: {}",
+                        Printable(&line(&history, verdict, finding))
+                    ));
                 }
             }
         }
-        let jobs = verdicts.iter().map(|it| overview::of(&job, it, &self.recording)).collect();
+        let jobs = verdicts.iter().map(|it| overview::of(&history, it, &self.recording)).collect();
         (Overview { jobs, lost_events: self.lost_events, untraced_jobs: 0 }, has_new_finding)
     }
 }
@@ -100,9 +103,9 @@ impl Known {
     }
 }
 
-fn line(job: &Job, verdict: &Verdict, finding: &Finding) -> String {
+fn line(history: &History, verdict: &Verdict, finding: &Finding) -> String {
     let Finding { headline, summary, evidence, advice, .. } = finding;
     let evidence = evidence.first().map(|first| format!("; {first}")).unwrap_or_default();
-    let labels: String = job.labels.iter().map(|(name, it)| format!(" {name}={it}")).collect();
+    let labels: String = history.labels.iter().map(|(name, it)| format!(" {name}={it}")).collect();
     format!("{}{labels} {headline}. {summary}{evidence}. Try: {advice}", verdict.name)
 }

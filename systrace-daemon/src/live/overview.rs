@@ -1,19 +1,18 @@
 //! A job as `systrace top` and the metrics show it.
 
 use serde::Serialize;
-use systrace_analysis::diagnosis::{Finding, Verdict};
+use systrace_analysis::{Finding, Verdict, report::mean_ms};
 use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing};
 use systrace_recording::{
-    Job,
-    ledger::mean_ms,
+    History,
     proto::{LedgerRow, Process},
 };
 
 const RECENT_ROWS: usize = 20;
 
 /// `recording` is the name of its folder.
-pub fn of(job: &Job, verdict: &Verdict, recording: &str) -> JobOverview {
-    let processes = || verdict.processes.iter().filter_map(|id| job.processes.get(id));
+pub fn of(history: &History, verdict: &Verdict, recording: &str) -> JobOverview {
+    let processes = || verdict.processes.iter().filter_map(|id| history.processes.get(id));
     let ongoing: Vec<_> = verdict.findings.iter().filter(|it| it.until_step.is_none()).collect();
     let finding = |finding: &&Finding| FindingOverview {
         cause: name(finding.cause),
@@ -24,24 +23,24 @@ pub fn of(job: &Job, verdict: &Verdict, recording: &str) -> JobOverview {
     JobOverview {
         name: verdict.name.clone(),
         run: format!("{recording}/{}", verdict.processes.iter().min().unwrap_or(&0)),
-        labels: job.labels.clone(),
+        labels: history.labels.clone(),
         status: name(verdict.status()),
         has_ended: processes().all(|process| process.exit_ns.is_some()),
         verdict: verdict.to_string().lines().map(String::from).collect(),
         findings: ongoing.iter().map(finding).collect(),
-        ranks: processes().map(|process| rank(job, process, &ongoing)).collect(),
+        ranks: processes().map(|process| rank(history, process, &ongoing)).collect(),
     }
 }
 
-fn rank(job: &Job, process: &Process, findings: &[&Finding]) -> RankOverview {
-    let number = process.rank.as_ref().map(|rank| rank.number);
-    let all = job.ledger(process.id);
+fn rank(history: &History, process: &Process, findings: &[&Finding]) -> RankOverview {
+    let number = process.rank_number();
+    let all = history.ledger(process.id);
     let step = all.last().and_then(|row| row.step);
     let recent =
         all.iter().rev().filter(|row| !row.partial && row.step.is_some() == step.is_some());
     let rows: Vec<&LedgerRow> = recent.take(RECENT_ROWS).collect();
     let total_ms: f64 = rows.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e6).sum();
-    let ledger = mean_ms(&rows, rows.len() as f64, |column| job.measures(process, column));
+    let ledger = mean_ms(history, process, &rows, rows.len() as f64);
     let standing = if findings.iter().flat_map(|it| &it.culprits).any(|it| it.pid == process.pid) {
         Standing::Culprit
     } else if process.exit_ns.is_some() {
@@ -51,7 +50,7 @@ fn rank(job: &Job, process: &Process, findings: &[&Finding]) -> RankOverview {
     } else {
         Standing::Fine
     };
-    let levels = job.levels_of(process.id).filter_map(<[_]>::last);
+    let levels = history.levels_of(process.id).filter_map(<[_]>::last);
     RankOverview {
         rank: number,
         pid: process.pid,

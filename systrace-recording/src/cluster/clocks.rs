@@ -5,7 +5,7 @@
 
 use serde::Serialize;
 
-use crate::ledger::Lap;
+use crate::ledger::StepSummary;
 
 /// Clocks that are further apart are not looked for.
 pub const MAX_SKEW_NS: u64 = 900_000_000_000;
@@ -76,7 +76,7 @@ impl Fit {
     }
 
     /// Both are whole steps, in order.
-    pub fn of(reference: &[Lap], own: &[Lap]) -> Option<Self> {
+    pub fn of(reference: &[StepSummary], own: &[StepSummary]) -> Option<Self> {
         let alike = pair_by_variations(reference, own);
         let (theirs, ours) = alike.or_else(|| pair_by_clocks(reference, own))?;
         let shift = reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed();
@@ -84,14 +84,15 @@ impl Fit {
             [&reference[theirs], &own[ours]].iter().all(|it| it.synchronised_ns().is_some());
 
         // Numbers after a loss are estimates.
-        let begin = own[..=ours].iter().rposition(|lap| lap.after_loss).unwrap_or(0);
+        let begin = own[..=ours].iter().rposition(|row| row.after_loss).unwrap_or(0);
         let stretch = own[begin..].chunk_by(|_, next| !next.after_loss).next()?;
-        let gap = |lap: &Lap| {
-            let step = lap.step()?.checked_add_signed(shift);
-            let partner = &reference[reference.binary_search_by_key(&step, Lap::step).ok()?];
+        let gap = |row: &StepSummary| {
+            let number = row.step()?.checked_add_signed(shift);
+            let partner =
+                &reference[reference.binary_search_by_key(&number, StepSummary::step).ok()?];
             let is_comparable =
-                partner.synchronised_ns().is_some() == lap.synchronised_ns().is_some();
-            is_comparable.then(|| (lap.anchor_ns(), between(lap, partner)))
+                partner.synchronised_ns().is_some() == row.synchronised_ns().is_some();
+            is_comparable.then(|| (row.anchor_ns(), between(row, partner)))
         };
         let gaps = Vec::from_iter(stretch.iter().filter_map(gap));
         let mut correction = through(&gaps)?;
@@ -114,14 +115,15 @@ impl Fit {
     }
 }
 
-fn between(earlier: &Lap, later: &Lap) -> i64 {
+fn between(earlier: &StepSummary, later: &StepSummary) -> i64 {
     later.anchor_ns().wrapping_sub(earlier.anchor_ns()).cast_signed()
 }
 
 /// The positions of one step in both.
-fn pair_by_variations(reference: &[Lap], own: &[Lap]) -> Option<(usize, usize)> {
-    let intervals =
-        |laps: &[Lap]| Vec::from_iter(laps.windows(2).map(|it| between(&it[0], &it[1]) as f32));
+fn pair_by_variations(reference: &[StepSummary], own: &[StepSummary]) -> Option<(usize, usize)> {
+    let intervals = |rows: &[StepSummary]| {
+        Vec::from_iter(rows.windows(2).map(|it| between(&it[0], &it[1]) as f32))
+    };
     let (theirs, ours) = (intervals(reference), intervals(own));
     let starts = (0..theirs.len()).map(|it| (it, 0)).chain((1..ours.len()).map(|it| (0, it)));
     let likeness = |(their_start, our_start): (usize, usize)| {
@@ -158,14 +160,11 @@ fn mismatch(theirs: &[f32], ours: &[f32]) -> Option<f64> {
     median(fours().map(|(((_, partner), _), own)| (partner - own).abs() as i64)).map(|ns| ns as f64)
 }
 
-fn pair_by_clocks(reference: &[Lap], own: &[Lap]) -> Option<(usize, usize)> {
+fn pair_by_clocks(reference: &[StepSummary], own: &[StepSummary]) -> Option<(usize, usize)> {
     let pairs = Vec::from_iter((0..own.len()).filter_map(|ours| {
         let theirs = crate::reader::partner(reference, &own[ours])?;
-        Some((
-            reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed(),
-            theirs,
-            ours,
-        ))
+        let shift = reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed();
+        Some((shift, theirs, ours))
     }));
     let usual = median(pairs.iter().map(|(shift, ..)| *shift))?;
     pairs.into_iter().find(|(shift, ..)| *shift == usual).map(|(_, theirs, ours)| (theirs, ours))
@@ -217,23 +216,29 @@ mod tests {
     const EPOCH_NS: i64 = 1_800_000_000_000_000_000;
 
     /// The steps from `first` on, as a node with that clock has them.
-    fn laps(lengths_ns: &[i64], first: usize, clock: impl Fn(i64) -> i64) -> Vec<Lap> {
+    fn rows(lengths_ns: &[i64], first: usize, clock: impl Fn(i64) -> i64) -> Vec<StepSummary> {
         let mut now_ns = 0;
-        let mut lap = |(index, length_ns): (usize, &i64)| {
+        let mut row = |(index, length_ns): (usize, &i64)| {
             now_ns += length_ns;
             let [start_ns, end_ns] =
                 [now_ns - length_ns, now_ns].map(|it| (EPOCH_NS + clock(it)) as u64);
             let (step, synchronised_ns) = (Some(index.checked_sub(first)? as u64), Some(end_ns));
-            Some(Lap::of(&LedgerRow { start_ns, end_ns, step, synchronised_ns, ..<_>::default() }))
+            Some(StepSummary::of(&LedgerRow {
+                start_ns,
+                end_ns,
+                step,
+                synchronised_ns,
+                ..<_>::default()
+            }))
         };
-        lengths_ns.iter().enumerate().filter_map(&mut lap).collect()
+        lengths_ns.iter().enumerate().filter_map(&mut row).collect()
     }
 
     #[test]
     fn steps_that_never_vary_are_paired_by_the_clocks_and_said_to_be() {
         let lengths_ns = [50_000_000; 100];
         let fit =
-            Fit::of(&laps(&lengths_ns, 0, |it| it), &laps(&lengths_ns, 7, |it| it + 3_000_000));
+            Fit::of(&rows(&lengths_ns, 0, |it| it), &rows(&lengths_ns, 7, |it| it + 3_000_000));
         let Fit { basis, shift, correction, .. } = fit.unwrap();
         assert_eq!((basis, shift, correction.offset_ns), (Basis::WallClock, 7, -3_000_000));
     }
@@ -249,8 +254,8 @@ mod tests {
             ppm in -200..200_i64,
         ) {
             let jitter_ns = |ns: i64| ns % 100_003;
-            let reference = laps(&lengths_ns, 0, |it| it);
-            let own = laps(&lengths_ns, first, |it| it + skew_ns + it / 1_000_000 * ppm + jitter_ns(it));
+            let reference = rows(&lengths_ns, 0, |it| it);
+            let own = rows(&lengths_ns, first, |it| it + skew_ns + it / 1_000_000 * ppm + jitter_ns(it));
             let fit = Fit::of(&reference, &own).unwrap();
             prop_assert_eq!((fit.basis, fit.shift), (Basis::Collectives, first as i64));
             for (theirs, ours) in reference[first..].iter().zip(&own) {
@@ -264,7 +269,7 @@ mod tests {
         fn steps_of_another_time_are_not_paired(
             lengths_ns in prop::collection::vec(45_000_000..55_000_000_i64, 400),
         ) {
-            let (earlier, later) = (laps(&lengths_ns[..200], 0, |it| it), laps(&lengths_ns, 210, |it| it));
+            let (earlier, later) = (rows(&lengths_ns[..200], 0, |it| it), rows(&lengths_ns, 210, |it| it));
             prop_assert!(Fit::of(&earlier, &later).is_none());
         }
     }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::clocks::MAX_SKEW_NS;
 use crate::{
-    Job,
+    NodeRecording,
     proto::{Process, Rank},
 };
 
 /// The ranks of one launch that one recording has.
 pub struct Part {
     /// An index into the jobs.
-    pub job: usize,
+    pub node: usize,
     /// By rank number.
     pub processes: Vec<Process>,
     /// In Unix time, by its own clock.
@@ -20,32 +20,32 @@ pub struct Part {
 }
 
 /// What tells a process from the others of its job, whichever daemon saw it.
-pub fn identity<'a>(job: &'a Job, process: &Process) -> (&'a str, u32) {
-    (&job.host, process.pid)
+pub fn identity<'a>(node: &'a NodeRecording, process: &Process) -> (&'a str, u32) {
+    (&node.host, process.pid)
 }
 
 pub fn number(process: &Process) -> u32 {
-    process.rank.as_ref().map_or(0, |rank| rank.number)
+    process.rank_number().unwrap_or(0)
 }
 
 /// Each has several parts.
-pub fn find(jobs: &[Job]) -> Vec<Vec<Part>> {
+pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     let mut by_name: BTreeMap<_, Vec<Part>> = BTreeMap::new();
-    for (index, job) in jobs.iter().enumerate().filter(|(_, job)| job.import.is_none()) {
-        let ranks = Vec::from_iter(job.ranks().into_iter().cloned());
+    for (index, node) in nodes.iter().enumerate().filter(|(_, node)| node.import.is_none()) {
+        let ranks = Vec::from_iter(node.ranks().into_iter().cloned());
         for processes in ranks.chunk_by(|one, other| name(one) == name(other)) {
             let Some(name) = name(&processes[0]) else { continue };
-            let ends = processes.iter().map(|it| it.exit_ns.unwrap_or(job.end_ns));
-            let starts = processes.iter().map(|it| it.start_ns.max(job.origin.boottime_ns));
+            let ends = processes.iter().map(|it| it.exit_ns.unwrap_or(node.end_ns));
+            let starts = processes.iter().map(|it| it.start_ns.max(node.origin.boottime_ns));
             let [start_ns, end_ns] =
-                [starts.min(), ends.max()].map(|it| job.unix_ns(it.unwrap_or(0)));
-            let part = Part { job: index, processes: processes.into(), start_ns, end_ns };
+                [starts.min(), ends.max()].map(|it| node.unix_ns(it.unwrap_or(0)));
+            let part = Part { node: index, processes: processes.into(), start_ns, end_ns };
             by_name.entry(name).or_default().push(part);
         }
     }
     let runs = by_name
         .into_iter()
-        .flat_map(|((name, _, size), parts)| runs(jobs, parts, !name.is_empty(), size));
+        .flat_map(|((name, _, size), parts)| runs(nodes, parts, !name.is_empty(), size));
     runs.filter(|parts| parts.len() > 1).collect()
 }
 
@@ -65,12 +65,17 @@ struct Run<'a> {
 }
 
 /// A job that is started again often has the same name, and so do jobs that each have one node.
-fn runs(jobs: &[Job], mut parts: Vec<Part>, is_named: bool, size: Option<u32>) -> Vec<Vec<Part>> {
+fn runs(
+    nodes: &[NodeRecording],
+    mut parts: Vec<Part>,
+    is_named: bool,
+    size: Option<u32>,
+) -> Vec<Vec<Part>> {
     parts.sort_by_key(|part| part.start_ns);
     let is_whole = |count: usize| size.is_some_and(|size| count >= size as usize);
     let mut runs: Vec<Run<'_>> = Vec::new();
     for part in parts {
-        let identities = || part.processes.iter().map(|it| identity(&jobs[part.job], it));
+        let identities = || part.processes.iter().map(|it| identity(&nodes[part.node], it));
         let fits = |run: &Run<'_>| {
             let is_known = identities().any(|it| run.processes.contains(&it));
             let is_missed = part.processes.iter().all(|it| !run.numbers.contains(&number(it)));

@@ -52,7 +52,7 @@ impl Gauge {
     }
 
     /// The gauge that a counter of that name reads.
-    pub(super) fn named(counter: &str) -> Option<Self> {
+    pub fn named(counter: &str) -> Option<Self> {
         let (_, name) = counter.strip_prefix("device ")?.split_once(' ')?;
         ALL.iter().find(|(_, its, _)| *its == name).map(|&(gauge, ..)| gauge)
     }

@@ -1,7 +1,6 @@
-//! What devices do: their work and their gauges as events, and the sums of those.
+//! What devices do: their work and their gauges as events.
 
 mod gauge;
-mod usage;
 
 use std::{
     ops::Range,
@@ -9,7 +8,6 @@ use std::{
 };
 
 pub use gauge::Gauge;
-pub use usage::{Readings, Total, Usage};
 
 use crate::{End, Event, Kind, Role, arg};
 

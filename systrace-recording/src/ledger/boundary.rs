@@ -18,7 +18,7 @@ const MAX_BARE_OPTIMIZERS: usize = 8;
 /// job that stops there still shows that step.
 const QUIET_NS: u64 = 400_000_000;
 /// No decision waits longer than this, which bounds what the ledger must hold.
-const MAX_DOUBT_NS: u64 = 30_000_000_000;
+const MAX_UNDECIDED_NS: u64 = 30_000_000_000;
 
 /// The end of a step.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -109,7 +109,7 @@ impl Boundaries {
         let is_quiet = self.open_optimizers + self.open_backwards == 0
             && waited_ns(self.rounds.last()) > QUIET_NS;
         if (is_quiet && self.looks_complete() == Some(true))
-            || waited_ns(self.rounds.first()) > MAX_DOUBT_NS
+            || waited_ns(self.rounds.first()) > MAX_UNDECIDED_NS
         {
             self.settle();
         }
@@ -148,7 +148,7 @@ impl Boundaries {
 
     fn pass_began(&mut self) {
         self.round_is_open = false;
-        let patience = match self.pace {
+        let max_rounds = match self.pace {
             Pace::Unknown => {
                 self.pace = Pace::Undecided;
                 return self.keep_last_round();
@@ -157,7 +157,7 @@ impl Boundaries {
             Pace::ByData => MAX_ROUNDS_PER_BATCH - 1,
             Pace::ByPass => 0,
         };
-        if self.rounds.len() > patience || self.pace == Pace::ByPass {
+        if self.rounds.len() > max_rounds || self.pace == Pace::ByPass {
             if mem::replace(&mut self.pace, Pace::ByPass) != Pace::ByPass {
                 (self.optimizers, self.usual_optimizers) = (None, None);
             }

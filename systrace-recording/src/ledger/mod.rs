@@ -1,19 +1,16 @@
 //! The step ledger: every nanosecond of a step goes to exactly one column.
 
 mod boundary;
-mod lap;
+mod columns;
 mod late;
 mod owner;
+mod summary;
 pub mod total;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    mem,
-};
+use std::{collections::BTreeSet, mem};
 
-pub use lap::Lap;
-pub use owner::COLUMNS;
-pub use owner::has_column;
+pub use columns::{COLUMNS, has_column};
+pub use summary::StepSummary;
 
 use self::{
     boundary::{Boundaries, Boundary},
@@ -27,7 +24,7 @@ use crate::{
 
 /// The length of a row before the first step.
 const STEPLESS_ROW_NS: u64 = 1_000_000_000;
-const MAX_QUEUE_DOUBT_NS: u64 = 10_000_000_000;
+const MAX_RUN_QUEUE_DELAY_NS: u64 = 10_000_000_000;
 
 /// A stretch in which a thread was seen to have a CPU.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -50,7 +47,7 @@ pub struct InFlight {
 }
 
 /// Turns the spans of one process, as they begin and end, into [`LedgerRow`]s.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Ledger {
     boundaries: Boundaries,
     /// Threads that run backward for the one that steps.
@@ -76,27 +73,9 @@ pub struct Ledger {
 impl Ledger {
     /// Starts at `start_ns`. Until a thread steps, the rows are about `main_tid`.
     pub fn new(process: u32, main_tid: u32, start_ns: u64) -> Self {
-        Self {
-            boundaries: Boundaries::default(),
-            helpers: BTreeSet::new(),
-            candidates: [main_tid].into(),
-            intervals: Vec::new(),
-            collective_ends: Vec::new(),
-            enqueues: Vec::new(),
-            amounts: Vec::new(),
-            late: Late::default(),
-            has_enqueued: false,
-            row: LedgerRow {
-                process,
-                tid: main_tid,
-                start_ns,
-                end_ns: start_ns,
-                ..LedgerRow::default()
-            },
-            shares: Default::default(),
-            last_step: None,
-            typical_step_ns: None,
-        }
+        let (tid, end_ns) = (main_tid, start_ns);
+        let row = LedgerRow { process, tid, start_ns, end_ns, ..LedgerRow::default() };
+        Self { candidates: [main_tid].into(), row, ..Self::default() }
     }
 
     /// Notes that `tid` runs backward on behalf of other threads.
@@ -187,7 +166,10 @@ impl Ledger {
             |span: &&Event| span.tid == self.row.tid && span.role() == Some(Role::RunQueue);
         let queued_ns = in_flight.spans.iter().find(is_queued).map_or(now_ns, |span| span.start_ns);
         self.boundaries.tick(now_ns);
-        self.account(queued_ns.clamp(now_ns.saturating_sub(MAX_QUEUE_DOUBT_NS), now_ns), in_flight)
+        self.account(
+            queued_ns.clamp(now_ns.saturating_sub(MAX_RUN_QUEUE_DELAY_NS), now_ns),
+            in_flight,
+        )
     }
 
     /// Accounts for all decided steps, and for the time after them up to `until_ns`.
@@ -307,35 +289,9 @@ impl LedgerRow {
     }
 }
 
-/// The milliseconds of each column in `rows`, which make up so many `units`, per unit. A column
-/// that has none is there only if it `is_measured`.
-pub fn mean_ms(
-    rows: &[&LedgerRow],
-    units: f64,
-    is_measured: impl Fn(Column) -> bool,
-) -> BTreeMap<Column, f64> {
-    let mut means = BTreeMap::new();
-    if units > 0.0 {
-        means.extend(COLUMNS.into_iter().filter(|&it| is_measured(it)).map(|it| (it, 0.0)));
-        let mut totals = [0.0; COLUMNS.len()];
-        for share in rows.iter().flat_map(|row| &row.shares) {
-            totals[share.column() as usize] += share.ns as f64;
-        }
-        means.extend(
-            COLUMNS.map(|it| (it, totals[it as usize])).into_iter().filter(|it| it.1 > 0.0),
-        );
-        means.values_mut().for_each(|total| *total /= 1e6 * units);
-    }
-    means
-}
-
 fn interval(span: &Event, end_ns: u64) -> Option<Interval> {
-    Some(Interval {
-        tid: span.tid,
-        claim: Claim::of(span.role()?)?,
-        start_ns: span.start_ns,
-        end_ns,
-    })
+    let claim = Claim::of(span.role()?)?;
+    Some(Interval { tid: span.tid, claim, start_ns: span.start_ns, end_ns })
 }
 
 impl From<OnCpu> for Interval {

@@ -2,22 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::COLUMNS;
 use crate::{Column, Role};
-
-/// Where several apply, the first wins.
-pub const COLUMNS: [Column; 11] = [
-    Column::Gc,
-    Column::PeerWait,
-    Column::DeviceWait,
-    Column::RunQueue,
-    Column::Paging,
-    Column::Gil,
-    Column::Data,
-    Column::Io,
-    Column::Lock,
-    Column::Running,
-    Column::Unexplained,
-];
 
 /// What an interval says about a thread's time.
 #[derive(Clone, Copy, Debug)]
@@ -29,26 +15,12 @@ pub enum Claim {
 
 impl Claim {
     pub fn of(role: Role) -> Option<Self> {
-        Some(Self::Column(match role {
-            Role::OffCpu => return Some(Self::Blocked),
-            Role::Backward => return Some(Self::Backward),
-            Role::Gc => Column::Gc,
-            Role::PeerWait => Column::PeerWait,
-            Role::DeviceWait => Column::DeviceWait,
-            Role::RunQueue => Column::RunQueue,
-            Role::Paging => Column::Paging,
-            Role::GilWait => Column::Gil,
-            Role::Data => Column::Data,
-            Role::Io => Column::Io,
-            Role::LockWait => Column::Lock,
-            _ => return None,
-        }))
+        match role {
+            Role::OffCpu => Some(Self::Blocked),
+            Role::Backward => Some(Self::Backward),
+            _ => Column::of(role).map(Self::Column),
+        }
     }
-}
-
-/// Whether the ledger has a column for spans of this role.
-pub fn has_column(role: Role) -> bool {
-    matches!(Claim::of(role), Some(Claim::Column(_)))
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -41,10 +41,6 @@ impl SegmentFile {
     pub(super) fn is_remote(&self) -> bool {
         self.storage.is_remote()
     }
-
-    pub(super) fn describe(&self, fault: &Fault) -> String {
-        format!("{} {fault}", self.path.display())
-    }
 }
 
 /// The files of one recording.
@@ -85,24 +81,24 @@ fn search(
     path: &Path,
     depth: usize,
 ) -> Result<Vec<JobFiles>, OpenError> {
-    let (this, folders) = list_job(storage, path)?;
+    let (this, folders) = list_recording(storage, path)?;
     if this.segments().next().is_some() {
         let imports = folders.iter().filter(|path| is_named(path, IMPORT));
         return [Ok(this)]
             .into_iter()
-            .chain(imports.map(|it| Ok(list_job(storage, it)?.0)))
+            .chain(imports.map(|it| Ok(list_recording(storage, it)?.0)))
             .collect();
     }
-    let (mut jobs, mut refusal) = (Vec::new(), None);
+    let (mut nodes, mut refusal) = (Vec::new(), None);
     // A hidden folder may be an import or an export that is not finished.
     for folder in folders.iter().filter(|it| depth > 0 && !is_named(it, ".")) {
         match search(storage, folder, depth - 1) {
-            Ok(found) => jobs.extend(found),
+            Ok(found) => nodes.extend(found),
             // It may be `lost+found`, or another user's recording beside ours.
             Err(error) => refusal = Some(error),
         }
     }
-    refusal.filter(|_| jobs.is_empty()).map_or(Ok(jobs), Err)
+    refusal.filter(|_| nodes.is_empty()).map_or(Ok(nodes), Err)
 }
 
 fn is_named(path: &Path, start: &str) -> bool {
@@ -111,7 +107,7 @@ fn is_named(path: &Path, start: &str) -> bool {
 
 /// With its other folders. It measures the events before the ledger, which is written first and
 /// so covers them all.
-fn list_job(
+fn list_recording(
     storage: &Arc<dyn Storage>,
     folder: &Path,
 ) -> Result<(JobFiles, Vec<PathBuf>), OpenError> {

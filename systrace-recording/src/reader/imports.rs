@@ -2,12 +2,12 @@
 //!
 //! That is done on reading, so an import alters no recording, and either may come first.
 
-use std::ops::Range;
+use std::{mem::take, ops::Range};
 
-use super::Job;
+use super::NodeRecording;
 use crate::proto::{Import, Process};
 
-/// A vendor's trace within a [`Job`].
+/// A vendor's trace within a [`NodeRecording`].
 #[derive(Clone, Debug)]
 pub struct Imported {
     /// The id of the process that it is of.
@@ -20,7 +20,7 @@ pub struct Imported {
     pub times: Range<u64>,
 }
 
-impl Job {
+impl NodeRecording {
     /// The last trace that was imported for a process.
     pub fn import_of(&self, process: u32) -> Option<&Imported> {
         self.imports.iter().rfind(|import| import.process == process)
@@ -28,7 +28,7 @@ impl Job {
 
     /// What puts the times of `trace` on this job's clock, if the two can be of the same time.
     fn shift_for(&self, trace: &Self) -> Option<u64> {
-        let is_since_boot = |job: &Self| job.import.as_ref().is_some_and(|it| it.since_boot);
+        let is_since_boot = |node: &Self| node.import.as_ref().is_some_and(|it| it.since_boot);
         let shift_ns = match (is_since_boot(trace), &self.import) {
             (true, None) => 0,
             (its, Some(own)) if its != own.since_boot || self.host != trace.host => return None,
@@ -46,7 +46,7 @@ impl Job {
     }
 
     /// Takes in `trace` as that of the process with the id `process`, which may be a new one.
-    fn graft(&mut self, mut trace: Self, process: u32, shift_ns: u64) {
+    fn add_trace(&mut self, mut trace: Self, process: u32, shift_ns: u64) {
         let times = trace.times(shift_ns);
         let (Some(source), Some((_, its))) = (trace.import.take(), trace.processes.pop_first())
         else {
@@ -55,20 +55,19 @@ impl Job {
         let new = || Process { id: process, lead: process, ..its };
         let lead = self.processes.entry(process).or_insert_with(new).lead;
         if self.import.is_some() {
-            self.origin.realtime_ns = self.unix_ns(times.start.min(self.origin.boottime_ns));
-            self.origin.boottime_ns = times.start.min(self.origin.boottime_ns);
+            let start_ns = times.start.min(self.origin.boottime_ns);
+            (self.origin.realtime_ns, self.origin.boottime_ns) = (self.unix_ns(start_ns), start_ns);
             self.end_ns = self.end_ns.max(times.end - 1);
-            for mut row in trace.ledgers.into_values().flatten() {
+            for mut row in take(&mut trace.ledgers).into_values().flatten() {
                 (row.process, row.start_ns) = (process, row.start_ns.wrapping_add(shift_ns));
                 row.end_ns = row.end_ns.wrapping_add(shift_ns);
                 self.ledgers.entry(process).or_default().push(row);
             }
         }
-        for ((_, tid), name) in trace.threads {
+        for ((_, tid), name) in take(&mut trace.threads) {
             self.threads.entry((process, tid)).or_insert(name);
         }
-        self.streams
-            .extend(trace.streams.into_iter().map(|it| it.grafted(process, lead, shift_ns)));
+        self.streams.extend(trace.streams.into_iter().map(|it| it.placed(process, lead, shift_ns)));
         let folder = trace.folder.file_name().unwrap_or_default().to_string_lossy().into();
         self.imports.push(Imported { process, source, folder, times });
     }
@@ -78,7 +77,7 @@ impl Job {
 fn fit(process: &Process, traced: &Process) -> Option<u8> {
     let numbers = process.rank.as_ref().zip(traced.rank.as_ref());
     let numbers = numbers.filter(|(known, _)| !known.guessed || process.pid != traced.pid);
-    let is_that_rank = numbers.map(|(known, told)| known.number == told.number);
+    let is_that_rank = numbers.map(|(known, traced)| known.number == traced.number);
     // In a container, the job knows itself by another pid.
     let has_that_pid = process.pid == traced.pid && traced.pid != 0;
     match (is_that_rank, has_that_pid) {
@@ -87,46 +86,37 @@ fn fit(process: &Process, traced: &Process) -> Option<u8> {
     }
 }
 
-pub fn join(all: Vec<Job>) -> Vec<Job> {
-    let (mut traces, mut jobs): (Vec<_>, Vec<_>) =
-        all.into_iter().partition(|job| job.import.is_some());
+pub fn join(all: Vec<NodeRecording>) -> Vec<NodeRecording> {
+    let (mut traces, mut nodes): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|node| node.import.is_some());
     traces.sort_by_key(|trace| trace.origin.realtime_ns);
     for trace in traces {
         let Some(traced) = trace.processes.values().next() else { continue };
         let mut best = None;
-        for (index, job) in jobs.iter().enumerate() {
-            let Some(shift_ns) = job.shift_for(&trace) else { continue };
+        for (index, node) in nodes.iter().enumerate() {
+            let Some(shift_ns) = node.shift_for(&trace) else { continue };
             let times = trace.times(shift_ns);
             let is_alive = |it: &&Process| {
-                job.import.is_some()
+                node.import.is_some()
                     || it.start_ns < times.end && it.exit_ns.is_none_or(|ns| ns >= times.start)
             };
             let is_candidate = |it: &&Process| it.lead == it.id || it.pid == traced.pid;
-            let known = job.processes.values().filter(is_alive).filter(is_candidate);
+            let known = node.processes.values().filter(is_alive).filter(is_candidate);
             let fits = known.filter_map(|it| Some((fit(it, traced)?, it.id)));
             // Traces of several ranks are compared with each other.
-            let new = job.processes.keys().last().map_or(1, |last| last + 1);
-            let seat = fits.max().or(job.import.as_ref().map(|_| (0, new)));
-            let merit = |fit| (job.import.is_none(), fit, job.host == trace.host);
-            best = best.max(seat.map(|(fit, process)| (merit(fit), index, process, shift_ns)));
+            let new = node.processes.keys().last().map_or(1, |last| last + 1);
+            let place = fits.max().or(node.import.as_ref().map(|_| (0, new)));
+            let score = |fit| (node.import.is_none(), fit, node.host == trace.host);
+            best = best.max(place.map(|(fit, process)| (score(fit), index, process, shift_ns)));
         }
-        let (index, process, shift_ns) = match best {
-            Some((_, index, process, shift_ns)) => (index, process, shift_ns),
-            None => {
-                jobs.push(trace.emptied());
-                (jobs.len() - 1, 1, 0)
-            }
-        };
-        jobs[index].graft(trace, process, shift_ns);
+        let (_, index, process, shift_ns) = best.unwrap_or_else(|| {
+            // The trace fits nowhere, so it begins a recording that later traces may join.
+            let mut empty = trace.clone();
+            (empty.processes, empty.threads, empty.ledgers, empty.streams) = Default::default();
+            nodes.push(empty);
+            (Default::default(), nodes.len() - 1, 1, 0)
+        });
+        nodes[index].add_trace(trace, process, shift_ns);
     }
-    jobs
-}
-
-impl Job {
-    /// One for traces that no recording has a place for.
-    fn emptied(&self) -> Self {
-        let mut job = self.clone();
-        (job.processes, job.threads, job.ledgers, job.streams) = Default::default();
-        job
-    }
+    nodes
 }

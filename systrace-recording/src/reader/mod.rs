@@ -1,14 +1,13 @@
 //! Opening recordings, whether finished, still being written or damaged.
 
-mod events;
+mod damage;
 mod files;
-mod hindsight;
+mod helpers;
+mod history;
 mod imports;
-mod job;
 mod line_up;
-mod recent;
+mod node;
 mod sequences;
-mod shelf;
 mod storage;
 mod stream;
 
@@ -19,29 +18,32 @@ use std::{
     sync::Arc,
 };
 
+pub use damage::Damage;
 pub use files::{JobFiles, SegmentFile};
+pub use history::History;
 pub use imports::Imported;
-pub use job::Job;
 pub(crate) use line_up::{partner, shifts};
+pub use node::NodeRecording;
+use rayon::prelude::*;
 pub use sequences::{SEQUENCE_NUMBERS, Sequences};
 pub use storage::{Disk, Entry, Storage};
 pub use stream::Stream;
 
-use self::shelf::in_parallel;
-use crate::{
-    cluster::{Cluster, Laps},
-    ledger::Lap,
-};
+use crate::cluster::{Cluster, StepSummaries};
+
+/// Most of a remote read is waiting.
+const REMOTE_THREADS_PER_CPU: usize = 4;
+const MAX_THREADS: usize = 32;
 
 /// The recordings under some folders. Opening reads only their ledgers.
 #[derive(Debug)]
 pub struct Recording {
     /// One for each run of a daemon, oldest first.
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<NodeRecording>,
     /// The training jobs that several of those have ranks of.
     pub clusters: Vec<Cluster>,
-    /// A sentence for each file that is missing or could not be read in full.
-    pub damage: Vec<String>,
+    /// It grows as events are read.
+    pub damage: Damage,
 }
 
 /// Nothing at all could be read.
@@ -82,64 +84,68 @@ impl Recording {
         Self::of(found.collect::<Result<Vec<_>, _>>()?.concat(), u64::MAX)
     }
 
-    /// If their ledgers take more than `held_bytes` as files, each job's have to be [loaded](Job::loaded).
+    /// If their ledgers take more than `held_bytes` as files, each job's have to be [loaded](NodeRecording::loaded).
     pub fn of(mut found: Vec<JobFiles>, held_bytes: u64) -> Result<Self, OpenError> {
         let mut seen = BTreeSet::new();
         found.retain(|it| seen.insert(it.folder.canonicalize().unwrap_or(it.folder.clone())));
         let bytes: u64 = found.iter().flat_map(|it| &it.ledger).map(|it| it.length).sum();
         let is_remote = found.iter().flat_map(JobFiles::segments).any(SegmentFile::is_remote);
+        let damage = Damage::default();
         let read = in_parallel(&found, is_remote, |_, files| {
-            let mut damage = Vec::new();
-            let job = Job::read(files, &mut damage).map(|mut job| {
-                let may_join = found.len() > 1 && job.import.is_none();
-                let laps = if may_join { job.laps() } else { Laps::new() };
-                if may_join && bytes > held_bytes {
-                    job.shelve(files.clone());
-                }
-                ((job.folder.clone(), laps), job)
-            });
-            (job, damage)
+            let mut node = NodeRecording::read(files, &damage)?;
+            let may_join = found.len() > 1 && node.import.is_none();
+            let rows = if may_join { node.summaries() } else { StepSummaries::new() };
+            if may_join && bytes > held_bytes {
+                node.unload(files.clone());
+            }
+            Some(((node.folder.clone(), rows), node))
         });
-        let (read, damage): (Vec<_>, Vec<_>) = read.into_iter().unzip();
-        let (mut laps, jobs): (BTreeMap<_, _>, Vec<_>) = read.into_iter().flatten().unzip();
-        let damage = damage.concat();
-        if jobs.is_empty() {
-            let first = damage.into_iter().next();
-            return Err(OpenError::Unreadable(
-                first.unwrap_or_else(|| "no folder was named".into()),
-            ));
+        let (mut rows, nodes): (BTreeMap<_, _>, Vec<_>) = read.into_iter().flatten().unzip();
+        if nodes.is_empty() {
+            let first = damage.sentences().into_iter().next();
+            return Err(OpenError::Unreadable(first.unwrap_or("no folder was named".into())));
         }
-        let mut jobs = imports::join(jobs);
-        jobs.sort_by_key(|job| job.origin.realtime_ns);
-        let laps = jobs.iter().map(|job| laps.remove(&job.folder).unwrap_or_default()).collect();
-        Ok(Self { clusters: Cluster::find(&mut jobs, laps), jobs, damage })
+        let mut nodes = imports::join(nodes);
+        nodes.sort_by_key(|node| node.origin.realtime_ns);
+        let rows = nodes.iter().map(|node| rows.remove(&node.folder).unwrap_or_default()).collect();
+        Ok(Self { clusters: Cluster::find(&mut nodes, rows), jobs: nodes, damage })
     }
 
-    /// What `work` makes of each job, [loaded](Job::loaded), and its index.
-    pub fn map_jobs<R: Send>(&self, work: impl Fn(usize, &Job) -> R + Sync) -> Vec<R> {
-        let is_remote = self.jobs.iter().flat_map(|job| &job.streams).any(Stream::is_remote);
-        in_parallel(&self.jobs, is_remote, |index, job| work(index, &job.loaded()))
+    /// What `work` makes of each job, [loaded](NodeRecording::loaded), and its index.
+    pub fn map_nodes<R: Send>(&self, work: impl Fn(usize, &NodeRecording) -> R + Sync) -> Vec<R> {
+        let is_remote = self.jobs.iter().flat_map(|node| &node.streams).any(Stream::is_remote);
+        in_parallel(&self.jobs, is_remote, |index, node| work(index, &node.loaded()))
     }
 
     /// Keeps the jobs that are wanted, and those that are in a cluster with one.
-    pub fn retain(&mut self, is_wanted: impl Fn(&Job) -> bool) {
+    pub fn retain(&mut self, is_wanted: impl Fn(&NodeRecording) -> bool) {
         let mut kept: BTreeSet<_> =
             (0..self.jobs.len()).filter(|&it| is_wanted(&self.jobs[it])).collect();
-        self.clusters.retain(|cluster| cluster.nodes.iter().any(|node| kept.contains(&node.job)));
-        kept.extend(self.clusters.iter().flat_map(|cluster| &cluster.nodes).map(|node| node.job));
+        self.clusters
+            .retain(|cluster| cluster.members.iter().any(|member| kept.contains(&member.node)));
+        kept.extend(
+            self.clusters.iter().flat_map(|cluster| &cluster.members).map(|member| member.node),
+        );
         let kept = Vec::from_iter(kept);
-        for node in self.clusters.iter_mut().flat_map(|cluster| &mut cluster.nodes) {
-            node.job = kept.partition_point(|&index| index < node.job);
+        for member in self.clusters.iter_mut().flat_map(|cluster| &mut cluster.members) {
+            member.node = kept.partition_point(|&index| index < member.node);
         }
         let mut indexes = 0..;
         self.jobs.retain(|_| indexes.next().is_some_and(|it| kept.binary_search(&it).is_ok()));
     }
 }
 
-impl Job {
-    /// Those of its ranks.
-    pub fn laps(&self) -> Laps {
-        let of = |id| (id, self.ledger(id).iter().map(Lap::of).collect());
-        self.ranks().into_iter().map(|process| of(process.id)).collect()
+/// What `work` makes of each of `items` and its index, in their order.
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    is_remote: bool,
+    work: impl Fn(usize, &T) -> R + Sync,
+) -> Vec<R> {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = (cpus * if is_remote { REMOTE_THREADS_PER_CPU } else { 1 }).min(MAX_THREADS);
+    let work = |(index, item)| work(index, item);
+    match rayon::ThreadPoolBuilder::new().num_threads(threads.min(items.len().max(1))).build() {
+        Ok(pool) => pool.install(|| items.par_iter().enumerate().map(work).collect()),
+        Err(_) => items.iter().enumerate().map(work).collect(),
     }
 }

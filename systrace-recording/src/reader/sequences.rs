@@ -4,11 +4,12 @@
 //! together if, at the shift that their steps suggest, they agree in operation and size. Two
 //! recordings have no steps in common, so there the shift is the one that their clocks suggest.
 
-use std::{collections::BTreeMap, convert::Infallible, hash::BuildHasher as _, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, hash::BuildHasher as _, sync::Arc};
 
 use foldhash::{HashMap, fast::FixedState};
+use itertools::Itertools as _;
 
-use super::Job;
+use super::NodeRecording;
 use crate::{Event, Role, arg, proto::loss::Cause};
 
 /// The subject of the status that says that a process's collectives need lining up.
@@ -70,29 +71,25 @@ pub struct Sequences {
 
 impl Sequences {
     /// Reads all their events if any collective needs it, and else none.
-    pub fn of(jobs: &[Job]) -> Self {
-        let mut statuses = jobs.iter().flat_map(|job| job.statuses.values());
+    pub fn of(nodes: &[NodeRecording]) -> Self {
+        let mut statuses = nodes.iter().flat_map(|node| node.statuses.values());
         if statuses.all(|status| status.subject != SEQUENCE_NUMBERS) {
             return Self::default();
         }
-        let mut survey = Survey { gaps: gaps(jobs), ..Survey::default() };
-        for job in jobs {
-            let job = &*job.loaded();
-            for stream in &job.streams {
-                // Whoever reads the events next hears of the damage.
-                let Ok(()) = stream.read::<Infallible>(job, &mut Vec::new(), |events, _| {
-                    events.iter().for_each(|event| survey.add(job, event));
-                    Ok(())
-                });
+        let mut survey = Survey { gaps: gaps(nodes), ..Survey::default() };
+        for node in nodes {
+            let node = &*node.loaded();
+            for stream in &node.streams {
+                stream.each_event(0..u64::MAX, |event| survey.add(node, &event));
             }
         }
         survey.line_up()
     }
 
     /// The event with the group and number that other ranks give it, if those differ from its own.
-    pub fn apply(&self, job: &Job, event: &Event) -> Option<Event> {
+    pub fn apply(&self, node: &NodeRecording, event: &Event) -> Option<Event> {
         (event.estimated && !self.changes.is_empty()).then_some(())?;
-        let (run, number) = Run::of(job, event)?;
+        let (run, number) = Run::of(node, event)?;
         let (name, shift) = self.changes.get(&run)?;
         let mut event = event.clone();
         event.set(arg::GROUP, name.clone());
@@ -102,24 +99,23 @@ impl Sequences {
 }
 
 /// The ends of the last bursts of lost events.
-fn gaps(jobs: &[Job]) -> Vec<u64> {
-    let ends = jobs.iter().flat_map(|job| {
-        let dropped = job.losses.iter().filter(|loss| loss.cause() == Cause::RingFull);
-        dropped.map(|loss| job.unix_ns(loss.end_ns))
+fn gaps(nodes: &[NodeRecording]) -> Vec<u64> {
+    let ends = nodes.iter().flat_map(|node| {
+        let dropped = node.losses.iter().filter(|loss| loss.cause() == Cause::RingFull);
+        dropped.map(|loss| node.unix_ns(loss.end_ns))
     });
-    let mut ends: Vec<_> = ends.collect();
-    ends.sort_unstable();
+    let mut ends = ends.sorted().collect_vec();
     ends.dedup_by(|later, earlier| *later - *earlier < BURST_NS);
     ends.split_off(ends.len().saturating_sub(MAX_WINDOWS))
 }
 
 impl Run {
-    fn of(job: &Job, event: &Event) -> Option<(Self, i64)> {
+    fn of(node: &NodeRecording, event: &Event) -> Option<(Self, i64)> {
         (event.role() == Some(Role::Collective)).then_some(())?;
         let run = Self {
             lane: event.number(arg::PEER).map(|peer| (peer, event.name.clone())),
             gaps: event.number(arg::GAPS).unwrap_or(0),
-            process: (job.origin.realtime_ns, event.process),
+            process: (node.origin.realtime_ns, event.process),
             group: event.text(arg::GROUP)?.clone(),
         };
         Some((run, u32::try_from(event.number(arg::SEQ)?).ok()?.into()))
@@ -140,26 +136,26 @@ struct Survey {
 }
 
 impl Survey {
-    fn add(&mut self, job: &Job, event: &Event) {
-        let owner = (job.origin.realtime_ns, event.process);
+    fn add(&mut self, node: &NodeRecording, event: &Event) {
+        let owner = (node.origin.realtime_ns, event.process);
         if event.role() == Some(Role::DeviceWait) && self.awaits.remove(&owner) {
-            self.waits.entry(owner).or_default().extend(event.end_ns().map(|ns| job.unix_ns(ns)));
+            self.waits.entry(owner).or_default().extend(event.end_ns().map(|ns| node.unix_ns(ns)));
         }
-        let Some((run, number)) = Run::of(job, event) else { return };
+        let Some((run, number)) = Run::of(node, event) else { return };
         let operation = run.lane.is_none().then_some(&event.name);
-        let process = job.processes.get(&event.process);
+        let process = node.processes.get(&event.process);
         let seen = self.runs.entry(run).or_insert_with(|| {
             let launch = process.and_then(|process| Some(process.rank.as_ref()?.job.clone()));
             Seen { launch: launch.unwrap_or_default(), ..Seen::default() }
         });
-        let start_ns = job.unix_ns(event.start_ns);
+        let start_ns = node.unix_ns(event.start_ns);
         let window = self.gaps.partition_point(|&end_ns| end_ns <= start_ns);
         seen.window = (window, if seen.window.0 == window { seen.window.1 + 1 } else { 1 });
         seen.is_exact = !event.estimated;
         if seen.window.1 <= WINDOW {
             let shape = (operation, event.number(arg::BYTES), event.text("dtype"));
             let digest = FixedState::default().hash_one(shape);
-            let step = process.and_then(|process| job.step_at(process, event.origin_ns()));
+            let step = process.and_then(|process| node.step_at(process, event.origin_ns()));
             seen.calls.insert(number, Call { digest, step, start_ns });
             self.awaits.insert(owner);
         }
@@ -167,8 +163,7 @@ impl Survey {
 
     fn line_up(mut self) -> Sequences {
         self.waits.values_mut().for_each(|ends| ends.sort_unstable());
-        let mut order: Vec<_> = self.runs.iter().collect();
-        order.sort_by_key(|(run, seen)| {
+        let order = self.runs.iter().sorted_by_key(|(run, seen)| {
             (run.lane.is_some(), !seen.is_exact, run.gaps, seen.first_ns())
         });
         let mut classes: Vec<Class> = Vec::new();
@@ -218,28 +213,20 @@ impl Survey {
         let (theirs, ours) = (&self.runs[reference], &self.runs[run]);
         let share_steps = reference.process.0 == run.process.0;
         (theirs.launch == ours.launch && (share_steps || ours.overlaps(theirs))).then_some(())?;
-        let mut votes: BTreeMap<i64, usize> = BTreeMap::new();
         let step_starts: HashMap<_, _> = theirs.step_starts().filter(|_| share_steps).collect();
-        for (step, number) in ours.step_starts() {
-            step_starts
-                .get(&step)
-                .into_iter()
-                .for_each(|its| *votes.entry(its - number).or_default() += 1);
-        }
+        let by_step = |(step, number)| Some(step_starts.get(&step)? - number);
+        let mut votes = ours.step_starts().filter_map(by_step).counts();
         if votes.is_empty() {
             let moments = self.moments(reference);
-            for (time_ns, number) in self.moments(run) {
+            let by_time = |(time_ns, number): (u64, i64)| {
                 let after = moments.partition_point(|&(other_ns, _)| other_ns < time_ns);
                 let near = moments.iter().skip(after.saturating_sub(1)).take(2);
-                let nearest = near.min_by_key(|(other_ns, _)| other_ns.abs_diff(time_ns));
-                nearest
-                    .into_iter()
-                    .for_each(|(_, its)| *votes.entry(its - number).or_default() += 1);
-            }
+                Some(near.min_by_key(|(other_ns, _)| other_ns.abs_diff(time_ns))?.1 - number)
+            };
+            votes = self.moments(run).into_iter().filter_map(by_time).counts();
         }
-        let mut shifts: Vec<_> = votes.into_iter().collect();
-        shifts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-        let mut likeliest = shifts.into_iter().take(MAX_SHIFTS_TRIED).map(|(shift, _)| shift);
+        let shifts = votes.into_iter().sorted_by_key(|&(shift, count)| (Reverse(count), shift));
+        let mut likeliest = shifts.take(MAX_SHIFTS_TRIED).map(|(shift, _)| shift);
         likeliest.find(|&shift| ours.agrees_with(theirs, shift))
     }
 
@@ -297,12 +284,9 @@ impl Seen {
         let is_alike = |(number, call): (&i64, &Call)| {
             Some(other.calls.get(&(number + shift))?.digest == call.digest)
         };
-        let (both, alike) = self
-            .calls
-            .iter()
-            .filter_map(is_alike)
-            .fold((0, 0), |(both, alike), is| (both + 1, alike + u32::from(is)));
-        both > 0 && f64::from(alike) >= MIN_AGREEMENT * f64::from(both)
+        let compared = Vec::from_iter(self.calls.iter().filter_map(is_alike));
+        let (both, alike) = (compared.len(), compared.iter().filter(|&&is| is).count());
+        both > 0 && alike as f64 >= MIN_AGREEMENT * both as f64
     }
 }
 
@@ -329,7 +313,7 @@ mod tests {
 
     /// Each run's group, and how far its new numbers are from the true ones.
     fn line_up(runs: &[Vec<(u64, Event)>]) -> Vec<(String, i64)> {
-        let (mut job, step_ns) = (Job::default(), 10 * CALLS_PER_STEP);
+        let (mut node, step_ns) = (NodeRecording::default(), 10 * CALLS_PER_STEP);
         let row = |step| LedgerRow {
             step: Some(step),
             start_ns: step * step_ns,
@@ -337,15 +321,15 @@ mod tests {
             ..LedgerRow::default()
         };
         for id in [1, 2] {
-            job.processes.insert(id, Process { id, ..Process::default() });
-            job.ledgers.insert(id, (0..9).map(row).collect());
+            node.processes.insert(id, Process { id, ..Process::default() });
+            node.ledgers.insert(id, (0..9).map(row).collect());
         }
         let mut survey = Survey::default();
-        runs.iter().flatten().for_each(|(_, event)| survey.add(&job, event));
+        runs.iter().flatten().for_each(|(_, event)| survey.add(&node, event));
         let sequences = survey.line_up();
         let outcome = |run: &Vec<(u64, Event)>| {
             let (number, event) = &run[0];
-            let event = sequences.apply(&job, event).unwrap_or_else(|| event.clone());
+            let event = sequences.apply(&node, event).unwrap_or_else(|| event.clone());
             let error = event.number(arg::SEQ).unwrap() as i64 - *number as i64;
             (event.text(arg::GROUP).unwrap().to_string(), error)
         };

@@ -1,9 +1,9 @@
 //! Reading the events of one rank, a chunk at a time.
 
-use std::{collections::BTreeMap, mem, ops::Range, sync::mpsc, thread};
+use std::{collections::BTreeMap, convert::Infallible, mem, ops::Range, sync::mpsc, thread};
 
 use super::{
-    Job,
+    Damage, NodeRecording,
     files::{SegmentFile, lead_of},
 };
 use crate::{
@@ -17,12 +17,15 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Stream {
     segments: Vec<SegmentFile>,
-    graft: Option<Graft>,
+    placement: Option<Placement>,
+    damage: Damage,
+    /// A span that is in flight before this time may have ended unseen.
+    complete_from_ns: u64,
 }
 
 /// Where the events of an import belong in the job that it has joined.
 #[derive(Clone, Copy, Debug)]
-struct Graft {
+struct Placement {
     process: u32,
     lead: u32,
     shift_ns: u64,
@@ -37,26 +40,29 @@ struct InFlight {
 }
 
 impl Stream {
-    /// Checks the two ends of each segment where that is cheap, and adds what is wrong to `damage`.
-    pub(super) fn new(
-        segments: Vec<SegmentFile>,
-        finished: bool,
-        damage: &mut Vec<String>,
-    ) -> Self {
+    /// Checks the two ends of each segment where that is cheap.
+    pub(super) fn new(segments: &[SegmentFile], node: &NodeRecording, damage: &Damage) -> Self {
         for (index, segment) in segments.iter().enumerate().filter(|(_, it)| !it.is_remote()) {
-            let may_be_growing = !finished && index + 1 == segments.len();
+            let may_be_growing = !node.finished && index + 1 == segments.len();
             match segment.open() {
                 Ok(_) if segment.is_sealed() || may_be_growing => {}
                 Err(Fault::Unsealed) if may_be_growing => {}
-                Ok(_) => damage.push(segment.describe(&Fault::Torn)),
-                Err(fault) => damage.push(segment.describe(&fault)),
+                opened => damage.note(&segment.path, opened.err().unwrap_or(Fault::Torn)),
             }
         }
-        Self { segments, graft: None }
+        let unwritten = node.losses.iter().filter(|loss| loss.cause() == Cause::WriteFailed);
+        let unwritten_until_ns = unwritten.map(|loss| loss.end_ns).max().unwrap_or(0);
+        let complete_from_ns = if node.finished { u64::MAX } else { unwritten_until_ns };
+        Self {
+            segments: segments.into(),
+            placement: None,
+            damage: damage.clone(),
+            complete_from_ns,
+        }
     }
 
-    pub(super) fn grafted(self, process: u32, lead: u32, shift_ns: u64) -> Self {
-        Self { graft: Some(Graft { process, lead, shift_ns }), ..self }
+    pub(super) fn placed(self, process: u32, lead: u32, shift_ns: u64) -> Self {
+        Self { placement: Some(Placement { process, lead, shift_ns }), ..self }
     }
 
     pub(super) fn is_remote(&self) -> bool {
@@ -65,7 +71,7 @@ impl Stream {
 
     /// Whether it is a vendor's trace.
     pub fn is_imported(&self) -> bool {
-        self.graft.is_some()
+        self.placement.is_some()
     }
 
     /// Its size on disk.
@@ -73,34 +79,32 @@ impl Stream {
         self.segments.iter().map(|segment| segment.length).sum()
     }
 
-    /// Gives `visit` each chunk's events and the bytes that they took on disk, and at last the
-    /// spans still in flight. What cannot be read is skipped, and told in `damage`.
-    pub fn read<E>(
-        &self,
-        job: &Job,
-        damage: &mut Vec<String>,
-        visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
-    ) -> Result<(), E> {
-        self.read_during(job, 0..u64::MAX, damage, visit)
+    /// Like [`Self::read`], for a visitor that takes single events and cannot fail.
+    pub fn each_event(&self, times: Range<u64>, mut visit: impl FnMut(Event)) {
+        let Ok(()) = self.read::<Infallible>(times, |events, _| {
+            events.into_iter().for_each(&mut visit);
+            Ok(())
+        });
     }
 
     /// The id of the process whose folder it is in.
     pub fn lead(&self) -> Option<u32> {
         let own = || lead_of(self.segments.first()?.path.parent()?);
-        self.graft.map(|graft| graft.lead).or_else(own)
+        self.placement.map(|placement| placement.lead).or_else(own)
     }
 
-    /// Like [`Self::read`], but only the segments that were being written during `times`.
-    pub fn read_during<E>(
+    /// Reads the segments that were being written during `times`. `visit` gets each chunk's events
+    /// and size on disk, and at last the spans still in flight. Damage is skipped and noted.
+    pub fn read<E>(
         &self,
-        job: &Job,
         times: Range<u64>,
-        damage: &mut Vec<String>,
         mut visit: impl FnMut(Vec<Event>, u64) -> Result<(), E>,
     ) -> Result<(), E> {
         let times = if self.is_imported() { 0..u64::MAX } else { times };
         let mut visit = |mut events: Vec<Event>, bytes| {
-            self.graft.iter().for_each(|graft| events.iter_mut().for_each(|it| graft.apply(it)));
+            self.placement
+                .iter()
+                .for_each(|placement| events.iter_mut().for_each(|it| placement.apply(it)));
             visit(events, bytes)
         };
         let begun_before = |time_ns: u64| {
@@ -117,30 +121,19 @@ impl Stream {
         for segment in self.segments.iter().take(last.max(first + 1)).skip(first) {
             let fault = read_segment(segment, &mut in_flight, &mut visit)?.err();
             is_intact = matches!(fault, None | Some(Fault::Unsealed));
-            let named = format!("{} ", segment.path.display());
-            if let Some(fault) = fault.filter(|_| !is_intact)
-                && !damage.iter().any(|sentence| sentence.starts_with(&named))
-            {
-                damage.push(segment.describe(&fault));
+            if let Some(fault) = fault.filter(|_| !is_intact) {
+                self.damage.note(&segment.path, fault);
             }
         }
-
         // `open` is evidence of a hang, so it is given only if no end can have gone missing.
         let InFlight { spans, as_of_ns, is_final } = in_flight;
-        let unwritten = job
-            .losses
-            .iter()
-            .any(|loss| loss.cause() == Cause::WriteFailed && loss.end_ns > as_of_ns);
-        let end = if is_final || (is_intact && !job.finished && !unwritten) {
-            End::Open
-        } else {
-            End::Lost
-        };
+        let is_open = is_final || (is_intact && as_of_ns >= self.complete_from_ns);
+        let end = if is_open { End::Open } else { End::Lost };
         visit(spans.into_values().map(|span| span.ended(end, None)).collect(), 0)
     }
 }
 
-impl Graft {
+impl Placement {
     fn apply(&self, event: &mut Event) {
         // A trace can begin before the boot only if its clock is wrong.
         let shifted = |time_ns: u64| time_ns.saturating_add_signed(self.shift_ns.cast_signed());
@@ -191,22 +184,18 @@ fn decode<E>(
     let mut decoder = Decoder::default();
     let mut numbers = 0..;
     for (chunk, bytes) in chunks {
-        let decoded = decoder
-            .learn(&chunk)
-            .and_then(|()| Ok((decoder.events(&chunk.events)?, decoder.events(&chunk.opened)?)));
-        let (events, opened) = match decoded {
-            Ok(lists) => lists,
-            Err(Malformed) => return Ok(Err(Fault::Corrupt)),
+        let mut decode = || {
+            decoder.learn(&chunk)?;
+            Ok::<_, Malformed>((decoder.events(&chunk.events)?, decoder.events(&chunk.opened)?))
         };
+        let Ok((events, opened)) = decode() else { return Ok(Err(Fault::Corrupt)) };
         if chunk.header.is_some() {
             in_flight.spans.clear();
         }
         for number in &chunk.closed {
             in_flight.spans.remove(number);
         }
-        in_flight
-            .spans
-            .extend(opened.into_iter().zip(&mut numbers).map(|(span, number)| (number, span)));
+        in_flight.spans.extend(opened.into_iter().zip(&mut numbers).map(|(it, n)| (n, it)));
         (in_flight.as_of_ns, in_flight.is_final) = (chunk.time_ns, chunk.finished);
         discard(chunk);
         visit(events, bytes)?;

@@ -5,19 +5,17 @@ mod table;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    io,
     path::Path,
 };
 
-use anyhow::{Result, ensure};
-use systrace_recording::{Event, Job, Recording, proto::Process, words};
+use anyhow::Result;
+use itertools::Itertools as _;
+use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
+use systrace_recording::{Event, NodeRecording, Recording, proto::Process, words};
 
 use self::rows::{KnownStacks, TABLES, Tables};
-use crate::{
-    feed::{Place, ProcessKey, Sink, feed, process_key},
-    filter::{Filter, NO_MATCH},
-    output::write_folder,
-};
+use crate::{feed::feed_some, filter::Filter, output::write_folder};
 
 /// That of a process that has no rank's number.
 const NO_RANK: i64 = -1;
@@ -37,10 +35,10 @@ struct Exporter<'a> {
     remaining: BTreeMap<Partition, BTreeSet<u64>>,
 }
 
-pub fn run(recording: &mut Recording, folder: &Path, filter: &Filter) -> Result<()> {
+pub fn run(recording: &Recording, folder: &Path, filter: &Filter) -> Result<()> {
     write_folder(folder, |draft| {
         let partitions = partitions(recording);
-        let jobs = BTreeSet::from_iter(partitions.values().map(|(job, _)| job.clone()));
+        let names = BTreeSet::from_iter(partitions.values().map(|(name, _)| name.clone()));
         let mut remaining: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         for (&(recording, _), partition) in &partitions {
             remaining.entry(partition.clone()).or_default().insert(recording);
@@ -48,28 +46,23 @@ pub fn run(recording: &mut Recording, folder: &Path, filter: &Filter) -> Result<
         let (open, stacks) = Default::default();
         let mut exporter =
             Exporter { folder: draft, partitions, recording: 0, open, stacks, remaining };
-        let count = feed(recording, filter, &mut exporter)?;
-        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
+        feed_some(recording, filter, &mut exporter)?;
         exporter.close()?;
-        let all = TABLES
-            .iter()
-            .flat_map(|table| jobs.iter().map(move |job| format!("{table}/job={job}")));
-        Ok(all
-            .map(Into::into)
-            .filter(|path| fs::exists(draft.join(path)).is_ok_and(|it| it))
-            .collect())
+        let folders = TABLES.iter().cartesian_product(&names);
+        let paths = folders.map(|(table, name)| format!("{table}/job={name}").into());
+        Ok(paths.filter(|path| draft.join(path).exists()).collect())
     })
 }
 
 /// A job is named after its start and its script.
 fn partitions(recording: &Recording) -> BTreeMap<ProcessKey, Partition> {
     let (mut partitions, mut taken) = (BTreeMap::new(), BTreeSet::new());
-    let mut add = |ranks: Vec<(&Job, &Process)>| {
+    let mut add = |ranks: Vec<(&NodeRecording, &Process)>| {
         let ranks = Vec::from_iter(
             ranks.into_iter().filter(|it| !partitions.contains_key(&process_key(it.0, it.1))),
         );
-        let begun = |(job, process): &(&Job, &Process)| {
-            job.unix_ns(process.start_ns.max(job.origin.boottime_ns))
+        let begun = |(node, process): &(&NodeRecording, &Process)| {
+            node.unix_ns(process.start_ns.max(node.origin.boottime_ns))
         };
         let Some(start_ns) = ranks.iter().map(begun).min() else { return };
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && letter != '.';
@@ -84,22 +77,20 @@ fn partitions(recording: &Recording) -> BTreeMap<ProcessKey, Partition> {
             .chain(numbered)
             .find(|it| taken.insert(it.clone()))
             .unwrap_or_default();
-        for (job, process) in ranks {
+        for (node, process) in ranks {
             let rank = process.rank.as_ref().map_or(NO_RANK, |rank| rank.number.into());
-            partitions.insert(process_key(job, process), (name.clone(), rank));
+            partitions.insert(process_key(node, process), (name.clone(), rank));
         }
     };
     for cluster in &recording.clusters {
-        let seat = |(job, id): (usize, u32)| {
-            Some((&recording.jobs[job], recording.jobs[job].processes.get(&id)?))
+        let seat = |(node, id): (usize, u32)| {
+            Some((&recording.jobs[node], recording.jobs[node].processes.get(&id)?))
         };
-        add(cluster.members().filter_map(seat).collect());
+        add(cluster.rank_homes().filter_map(seat).collect());
     }
-    for job in &recording.jobs {
-        let launch =
-            |process: &Process| process.rank.as_ref().map(|it| (it.job.clone(), it.restarts));
-        for ranks in job.ranks().chunk_by(|one, other| launch(one) == launch(other)) {
-            add(ranks.iter().map(|&process| (job, process)).collect());
+    for node in &recording.jobs {
+        for ranks in node.ranks().chunk_by(|one, other| one.launch() == other.launch()) {
+            add(ranks.iter().map(|&process| (node, process)).collect());
         }
     }
     partitions
@@ -120,18 +111,20 @@ impl Exporter<'_> {
 }
 
 impl Sink for Exporter<'_> {
+    const NUMBERS_COLLECTIVES: bool = true;
+
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
-        let (recording, _) = process_key(place.job, place.process);
+        let (recording, _) = process_key(place.node, place.process);
         if recording != self.recording {
             self.close()?;
             self.recording = recording;
         }
-        let Some(partition @ (job, rank)) = self.partitions.get(&(recording, place.process.lead))
+        let Some(partition @ (name, rank)) = self.partitions.get(&(recording, place.process.lead))
         else {
             return Ok(());
         };
         let path_of = |table: &str| {
-            self.folder.join(format!("{table}/job={job}/rank={rank}/{recording}.parquet"))
+            self.folder.join(format!("{table}/job={name}/rank={rank}/{recording}.parquet"))
         };
         let (tables, stacks) = match (self.open.get_mut(partition), self.stacks.get_mut(partition))
         {
@@ -142,9 +135,5 @@ impl Sink for Exporter<'_> {
             ),
         };
         tables.add(place, event, stacks)
-    }
-
-    fn numbers_collectives(&self) -> bool {
-        true
     }
 }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use foldhash::quality::FixedState;
+use systrace_analysis::sink::Place;
 use systrace_recording::{Event, Kind, Role, Stack, Value, arg, ledger::COLUMNS};
 
 use super::table::{
@@ -15,7 +16,7 @@ use super::table::{
     Sort::{self, Flag, Integer, Real, Text},
     Table,
 };
-use crate::{feed::Place, json_name};
+use crate::json_name;
 
 pub const TABLES: [&str; 5] = ["steps", "spans", "allocations", "samples", "stacks"];
 
@@ -97,18 +98,18 @@ impl Tables {
         event: &Event,
         known: &mut KnownStacks,
     ) -> io::Result<()> {
-        let Place { job, process, step } = place;
+        let Place { node, process, step } = place;
         let tid = Some(event.tid).filter(|&tid| tid != 0);
         let start: [Cell<'_>; 5] = [
-            (&*job.host).into(),
+            (&*node.host).into(),
             process.pid.into(),
             tid.into(),
             step.into(),
-            job.unix_ns(event.start_ns).into(),
+            node.unix_ns(event.start_ns).into(),
         ];
         let start = start.into_iter();
         let (name, end_ns) =
-            ((&*event.name).into(), event.end_ns().map(|it| job.unix_ns(it)).into());
+            ((&*event.name).into(), event.end_ns().map(|it| node.unix_ns(it)).into());
         let stack = self.stack(event.stack.as_ref(), known)?;
         match &event.kind {
             &Kind::Span { role: Role::Step, end_ns: Some(until_ns), .. }
@@ -116,7 +117,7 @@ impl Tables {
             {
                 let share = |column| match event.arg(&format!("{}_ms", json_name(column))) {
                     Some(&Value::Real(ms)) => Some(ms).into(),
-                    _ => job.measures(process, column).then_some(0.0).into(),
+                    _ => node.measures(process, column).then_some(0.0).into(),
                 };
                 let totals = json(event, |value| !matches!(value, Value::Real(_)));
                 let length_ms = (until_ns - event.start_ns) as f64 / 1e6;

@@ -9,6 +9,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
+use derive_more::From;
 use parquet::{
     basic::{Compression, ZstdLevel},
     column::writer::ColumnWriter,
@@ -30,11 +31,16 @@ pub enum Sort {
 }
 
 /// What a row has in one column. It must be of that column's [`Sort`].
+#[derive(From)]
 pub enum Cell<'a> {
     Null,
+    #[from(u32)]
     Integer(i64),
+    #[from]
     Real(f64),
+    #[from]
     Flag(bool),
+    #[from(&'a str, String)]
     Text(Cow<'a, str>),
 }
 
@@ -58,24 +64,11 @@ pub struct Table {
     columns: Vec<Column>,
 }
 
-macro_rules! cell_from {
-    ($($type:ty => $convert:expr),*) => {$(
-        impl<'a> From<$type> for Cell<'a> {
-            fn from(value: $type) -> Self {
-                $convert(value)
-            }
-        }
-    )*};
+impl From<u64> for Cell<'_> {
+    fn from(number: u64) -> Self {
+        Self::Integer(number.cast_signed())
+    }
 }
-
-cell_from!(
-    u64 => |number: u64| Cell::Integer(number.cast_signed()),
-    u32 => |number: u32| Cell::Integer(number.into()),
-    f64 => Cell::Real,
-    bool => Cell::Flag,
-    &'a str => |text: &'a str| Cell::Text(text.into()),
-    String => |text: String| Cell::Text(text.into())
-);
 
 impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
     fn from(value: Option<T>) -> Self {

@@ -1,10 +1,11 @@
 //! What a sequence of packets has spelled out once, and then refers to by number.
 
 use foldhash::HashMap;
+use systrace_analysis::labels;
 use systrace_recording::{Frame, Language, Stack};
 
 use super::schema::{self, Callstack, InternedData, InternedName, Mapping};
-use crate::{export::number, labels};
+use crate::export::number;
 
 /// Names that never repeat, such as those of steps, must not grow without bound.
 const MAX_ENTRIES: usize = 1 << 16;

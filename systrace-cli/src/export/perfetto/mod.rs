@@ -13,9 +13,13 @@ use std::{
 };
 
 use foldhash::{HashMap, quality::FixedState};
-use systrace_analysis::heap::{Grouping, Pool};
+use systrace_analysis::{
+    heap::{Grouping, Heaps, Pool},
+    labels::thread_name,
+    sink::{Place, ProcessKey, Sink, process_key},
+};
 use systrace_recording::{
-    End, Event, Imported, Job, Kind, Role, Stack, Value, arg,
+    End, Event, Imported, Kind, NodeRecording, Role, Stack, Value, arg,
     proto::{Loss, Process},
 };
 
@@ -24,34 +28,26 @@ use self::{
     schema::{AnnotationValue, COUNTER, INSTANT, SLICE_BEGIN, SLICE_END, TrackEvent},
     tracks::{Row, Tracks},
 };
-use crate::{
-    feed::{Place, ProcessKey, Sink, process_key},
-    filter::Filter,
-    heaps::Heaps,
-    json_name,
-    labels::thread_name,
-};
+use crate::{filter::Filter, json_name};
 
 /// The end of a slice that Perfetto shows as not ended.
 const OPEN: u64 = u64::MAX;
 
-pub struct Perfetto<'a, W> {
-    packets: Packets<W>,
-    tracks: Tracks,
-    heaps: Heaps<'a>,
+pub struct Perfetto<W> {
+    tracks: Tracks<W>,
+    heaps: Heaps,
     /// When each pool's counter was last set.
     counted_ns: HashMap<(ProcessKey, Pool), u64>,
     /// The end of the whole trace.
     last_unix_ns: u64,
 }
 
-impl<'a, W: Write> Perfetto<'a, W> {
-    pub fn new(output: W, jobs: &[Job], filter: &'a Filter) -> io::Result<Self> {
-        let last_unix_ns = jobs.iter().map(|job| job.unix_ns(job.end_ns)).max().unwrap_or(0);
+impl<W: Write> Perfetto<W> {
+    pub fn new(output: W, nodes: &[NodeRecording], filter: &Filter) -> io::Result<Self> {
+        let last_unix_ns = nodes.iter().map(|node| node.unix_ns(node.end_ns)).max().unwrap_or(0);
         Ok(Self {
-            packets: Packets::new(output)?,
-            tracks: Tracks::default(),
-            heaps: Heaps::new(filter, Grouping::Lines),
+            tracks: Tracks::new(Packets::new(output)?),
+            heaps: Heaps::new(filter.steps.clone(), Grouping::Lines),
             counted_ns: HashMap::default(),
             last_unix_ns,
         })
@@ -59,87 +55,71 @@ impl<'a, W: Write> Perfetto<'a, W> {
 
     fn slice(
         &mut self,
-        owner: (&Job, &Process),
+        place: Place<'_>,
         row: Row,
         span: Range<u64>,
         label: Label<'_>,
         flow_id: Option<u64>,
     ) -> io::Result<()> {
-        let track_uuid = self.tracks.track(&mut self.packets, owner, row, Some(span.clone()))?;
+        let track_uuid = self.tracks.track(place, row, Some(span.clone()))?;
         let edge = |r#type| TrackEvent { r#type, track_uuid, ..TrackEvent::default() };
         let begin = TrackEvent { flow_id, ..edge(SLICE_BEGIN) };
-        self.packets.event(owner.0.unix_ns(span.start), begin, Some(label))?;
+        self.tracks.packets.event(place.node.unix_ns(span.start), begin, Some(label))?;
         if span.end != OPEN {
-            self.packets.event(owner.0.unix_ns(span.end), edge(SLICE_END), None)?;
+            self.tracks.packets.event(place.node.unix_ns(span.end), edge(SLICE_END), None)?;
         }
         Ok(())
     }
 
-    fn counter(
-        &mut self,
-        owner: (&Job, &Process),
-        row: Row,
-        time_ns: u64,
-        value: f64,
-    ) -> io::Result<()> {
-        let reading = TrackEvent {
-            r#type: COUNTER,
-            double_counter_value: Some(value),
-            ..TrackEvent::default()
-        };
-        self.point(owner, row, time_ns, reading, None)
+    fn counter(&mut self, place: Place<'_>, row: Row, time_ns: u64, value: f64) -> io::Result<()> {
+        let double_counter_value = Some(value);
+        let reading = TrackEvent { r#type: COUNTER, double_counter_value, ..TrackEvent::default() };
+        self.point(place, row, time_ns, reading, None)
     }
 
     fn count_live_bytes(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
         let Some((heap, change)) = self.heaps.add(place, event) else { return Ok(()) };
-        let usages =
-            [change.removed, change.added].map(|block| block.map(|block| heap.usage_of(block)));
-        for (pool, bytes) in usages
-            .map(|usage| usage.map(|usage| (usage.pool, usage.live.bytes)))
-            .into_iter()
-            .flatten()
-        {
+        let usages = change.removed.into_iter().chain(change.added).map(|it| heap.usage_of(it));
+        for (pool, bytes) in Vec::from_iter(usages.map(|usage| (usage.pool, usage.live.bytes))) {
             // Threads' events are not quite in order, and the last reading must stay the last.
             let time_ns =
-                self.counted_ns.entry((process_key(place.job, place.process), pool)).or_default();
+                self.counted_ns.entry((process_key(place.node, place.process), pool)).or_default();
             *time_ns = event.start_ns.max(*time_ns + 1);
             let (row, time_ns) =
                 (Row::Counter { name: pool.to_string().into(), unit: "bytes".into() }, *time_ns);
-            self.counter((place.job, place.process), row, time_ns, bytes as f64)?;
+            self.counter(place, row, time_ns, bytes as f64)?;
         }
         Ok(())
     }
 
     fn point(
         &mut self,
-        owner: (&Job, &Process),
+        place: Place<'_>,
         row: Row,
         time_ns: u64,
         event: TrackEvent,
         label: Option<Label<'_>>,
     ) -> io::Result<()> {
-        let track_uuid = self.tracks.track(&mut self.packets, owner, row, None)?;
-        self.packets.event(owner.0.unix_ns(time_ns), TrackEvent { track_uuid, ..event }, label)
+        let track_uuid = self.tracks.track(place, row, None)?;
+        self.tracks.packets.event(
+            place.node.unix_ns(time_ns),
+            TrackEvent { track_uuid, ..event },
+            label,
+        )
     }
 }
 
-impl<W: Write> Sink for Perfetto<'_, W> {
-    fn takes_other_steps(&self) -> bool {
-        true
-    }
+impl<W: Write> Sink for Perfetto<W> {
+    const NUMBERS_COLLECTIVES: bool = true;
 
-    fn other_step(&mut self, place: Place<'_>, event: &Event) {
-        self.heaps.add_unwanted(place, event);
-    }
-
-    fn numbers_collectives(&self) -> bool {
-        true
+    fn heaps(&mut self) -> Option<&mut Heaps> {
+        Some(&mut self.heaps)
     }
 
     fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
         self.count_live_bytes(place, event)?;
-        let Place { job, process, step } = place;
-        let owner = (job, process);
+        let Place { node, process, step } = place;
+
         let row = match event.role() {
             _ if event.is_on_device() => {
                 Row::Stream { device: event.number(arg::DEVICE), stream: event.number(arg::STREAM) }
@@ -166,7 +146,7 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             step.filter(|_| event.role() == Some(Role::Step)).map(|step| format!("step {step}"));
         let holder = event
             .arg(arg::HOLDS)
-            .map(|_| format!("{} {}", thread_name(job, process, event.tid), event.tid));
+            .map(|_| format!("{} {}", thread_name(node, process, event.tid), event.tid));
         let name = numbered.as_deref().or(holder.as_deref()).unwrap_or(&event.name);
         let stack = event.stack.as_ref();
         let label = |category| Label {
@@ -180,12 +160,12 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             Kind::Span { role, end_ns, end } => {
                 let category = json_name(role);
                 // Perfetto draws an open slice to the end of the trace, which may be another job's.
-                let ends_last = job.unix_ns(job.end_ns) == self.last_unix_ns;
-                let open_until_ns = if ends_last { OPEN } else { job.end_ns.max(event.start_ns) };
+                let ends_last = node.unix_ns(node.end_ns) == self.last_unix_ns;
+                let open_until_ns = if ends_last { OPEN } else { node.end_ns.max(event.start_ns) };
                 match end_ns.or((end == End::Open).then_some(open_until_ns)) {
                     Some(end_ns) => {
-                        let (span, flow_id) = (event.start_ns..end_ns, flow_id(owner, event));
-                        return self.slice(owner, row, span, label(category), flow_id);
+                        let (span, flow_id) = (event.start_ns..end_ns, flow_id(place, event));
+                        return self.slice(place, row, span, label(category), flow_id);
                     }
                     // Any length would be invented, and none at all would look like a hang.
                     None => category,
@@ -193,7 +173,7 @@ impl<W: Write> Sink for Perfetto<'_, W> {
             }
             Kind::Counter { value, ref unit } => {
                 let row = Row::Counter { name: event.name.clone(), unit: unit.clone() };
-                return self.counter(owner, row, event.start_ns, value);
+                return self.counter(place, row, event.start_ns, value);
             }
             Kind::Instant { .. } => "instant",
             Kind::Sample => {
@@ -201,24 +181,24 @@ impl<W: Write> Sink for Perfetto<'_, W> {
                 if let Some(stack) =
                     stack.filter(|_| event.as_sample().is_some_and(|sample| !sample.is_blocked))
                 {
-                    let thread = self.tracks.numbers(&mut self.packets, owner, event.tid)?;
-                    self.packets.sample(job.unix_ns(event.start_ns), thread, stack)?;
+                    let thread = self.tracks.numbers(place, event.tid)?;
+                    self.tracks.packets.sample(node.unix_ns(event.start_ns), thread, stack)?;
                 }
                 "sample"
             }
             Kind::Alloc(_) => "alloc",
             Kind::Free(_) => "free",
         };
-        self.point(
-            owner,
-            row,
-            event.start_ns,
-            TrackEvent { r#type: INSTANT, ..TrackEvent::default() },
-            Some(label(category)),
-        )
+        let instant = TrackEvent { r#type: INSTANT, ..TrackEvent::default() };
+        self.point(place, row, event.start_ns, instant, Some(label(category)))
     }
 
-    fn loss(&mut self, job: &Job, process: Option<&Process>, loss: &Loss) -> io::Result<()> {
+    fn loss(
+        &mut self,
+        node: &NodeRecording,
+        process: Option<&Process>,
+        loss: &Loss,
+    ) -> io::Result<()> {
         let daemon = Process { name: "systrace-daemon".into(), ..Process::default() };
         let annotations = vec![
             ("count", AnnotationValue::Int(loss.count.cast_signed())),
@@ -228,17 +208,18 @@ impl<W: Write> Sink for Perfetto<'_, W> {
         let label =
             Label { name: "events lost", category: "loss", annotations, stacks: Vec::new() };
         let span = loss.start_ns..loss.end_ns.max(loss.start_ns);
-        self.slice((job, process.unwrap_or(&daemon)), Row::Shared("Lost events"), span, label, None)
+        let place = Place { node, process: process.unwrap_or(&daemon), step: None };
+        self.slice(place, Row::Shared("Lost events"), span, label, None)
     }
 }
 
 /// Perfetto draws an arrow from each slice to the next that has the same.
-fn flow_id((job, process): (&Job, &Process), event: &Event) -> Option<u64> {
+fn flow_id(Place { node, process, .. }: Place<'_>, event: &Event) -> Option<u64> {
     let correlation = event.number(arg::CORRELATION)?;
     // Each run of a profiler may count anew.
     let is_its = |it: &Imported| it.process == process.id && it.times.contains(&event.start_ns);
-    let import = event.arg(arg::IMPORTED).and_then(|_| job.imports.iter().position(is_its));
-    Some(FixedState::default().hash_one((process_key(job, process), import, correlation)))
+    let import = event.arg(arg::IMPORTED).and_then(|_| node.imports.iter().position(is_its));
+    Some(FixedState::default().hash_one((process_key(node, process), import, correlation)))
 }
 
 fn stacks(event: &Event) -> Vec<(&str, &Stack)> {

@@ -7,8 +7,12 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
+use systrace_analysis::{
+    labels::thread_name,
+    sink::{Place, ProcessKey, process_key},
+};
 use systrace_recording::{
-    Job,
+    NodeRecording,
     proto::{Process, process::Part},
 };
 
@@ -16,10 +20,6 @@ use super::{
     lanes::{Lanes, Nesting},
     packets::Packets,
     schema::{CounterDescriptor, ProcessDescriptor, ThreadDescriptor, TrackDescriptor},
-};
-use crate::{
-    feed::{ProcessKey, process_key},
-    labels::thread_name,
 };
 
 /// Linux's pids are below this, so adding it gives a number that no real process has.
@@ -51,8 +51,8 @@ pub enum Row {
     },
 }
 
-#[derive(Default)]
-pub struct Tracks {
+pub struct Tracks<W> {
+    pub packets: Packets<W>,
     /// The uuid and the pid that Perfetto knows each by.
     processes: HashMap<ProcessKey, (u64, u32)>,
     /// Likewise, the uuid and the tid.
@@ -63,16 +63,20 @@ pub struct Tracks {
     numbers_in_use: HashSet<u32>,
 }
 
-impl Tracks {
+impl<W: Write> Tracks<W> {
+    pub fn new(packets: Packets<W>) -> Self {
+        let (processes, threads, rows, numbers_in_use) = Default::default();
+        Self { packets, processes, threads, rows, numbers_in_use }
+    }
+
     /// The uuid of the track for `span`, or for an instant if there is none.
     pub fn track(
         &mut self,
-        packets: &mut Packets<impl Write>,
-        (job, process): (&Job, &Process),
+        Place { node, process, .. }: Place<'_>,
         row: Row,
         span: Option<Range<u64>>,
     ) -> io::Result<u64> {
-        let key = (process_key(job, process), row);
+        let key = (process_key(node, process), row);
         let nesting = if let Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) | Row::Imported(_) = key.1
         {
             Nesting::Nested
@@ -85,35 +89,35 @@ impl Tracks {
             return Ok(uuid);
         }
 
-        let (group, _) = self.process(packets, job, process)?;
+        let (group, _) = self.process(node, process)?;
         let child = |parent_uuid, name: &str| TrackDescriptor {
             parent_uuid,
             name: name.into(),
             ..TrackDescriptor::default()
         };
         let uuid = match &key.1 {
-            Row::Shared(name) => packets.track(child(group, name))?,
-            Row::Cpu(cpu) => packets.track(child(group, &format!("CPU {cpu}")))?,
+            Row::Shared(name) => self.packets.track(child(group, name))?,
+            Row::Cpu(cpu) => self.packets.track(child(group, &format!("CPU {cpu}")))?,
             Row::Stream { device, stream } => {
                 let device = device.map(|number| format!(" {number}")).unwrap_or_default();
                 let stream = stream.map(|number| format!(" stream {number}")).unwrap_or_default();
-                packets.track(child(group, &format!("Device{device}{stream}")))?
+                self.packets.track(child(group, &format!("Device{device}{stream}")))?
             }
             Row::Counter { name, unit } => {
                 let counter = Some(CounterDescriptor { unit_name: unit.to_string() });
-                packets.track(TrackDescriptor { counter, ..child(group, name) })?
+                self.packets.track(TrackDescriptor { counter, ..child(group, name) })?
             }
-            &Row::Calls(tid) if lane == 0 => self.thread(packets, job, process, tid)?.0,
+            &Row::Calls(tid) if lane == 0 => self.thread(node, process, tid)?.0,
             &Row::Calls(tid) | &Row::Beside(tid, _) | &Row::Kernel(tid) | &Row::Imported(tid) => {
-                let (thread, _) = self.thread(packets, job, process, tid)?;
+                let (thread, _) = self.thread(node, process, tid)?;
                 let what = match key.1 {
                     Row::Beside(_, what) => what,
                     Row::Kernel(_) => "kernel",
                     Row::Imported(_) => "imported",
                     _ => "overlapping",
                 };
-                packets
-                    .track(child(thread, &format!("{} {what}", thread_name(job, process, tid))))?
+                self.packets
+                    .track(child(thread, &format!("{} {what}", thread_name(node, process, tid))))?
             }
         };
         self.rows.entry(key).or_default().1.push(uuid);
@@ -121,49 +125,40 @@ impl Tracks {
     }
 
     /// The pid and the tid that Perfetto knows a thread by.
-    pub fn numbers(
-        &mut self,
-        packets: &mut Packets<impl Write>,
-        (job, process): (&Job, &Process),
-        tid: u32,
-    ) -> io::Result<(u32, u32)> {
-        Ok((self.process(packets, job, process)?.1, self.thread(packets, job, process, tid)?.1))
+    pub fn numbers(&mut self, place: Place<'_>, tid: u32) -> io::Result<(u32, u32)> {
+        let Place { node, process, .. } = place;
+        Ok((self.process(node, process)?.1, self.thread(node, process, tid)?.1))
     }
 
-    fn process(
-        &mut self,
-        packets: &mut Packets<impl Write>,
-        job: &Job,
-        process: &Process,
-    ) -> io::Result<(u64, u32)> {
-        let key = process_key(job, process);
+    fn process(&mut self, node: &NodeRecording, process: &Process) -> io::Result<(u64, u32)> {
+        let key = process_key(node, process);
         if let Some(&known) = self.processes.get(&key) {
             return Ok(known);
         }
         let pid = self.unused(process.pid);
         let descriptor =
-            Some(ProcessDescriptor { pid, process_name: process_name(job, process, pid) });
-        let uuid =
-            packets.track(TrackDescriptor { process: descriptor, ..TrackDescriptor::default() })?;
+            Some(ProcessDescriptor { pid, process_name: process_name(node, process, pid) });
+        let uuid = self
+            .packets
+            .track(TrackDescriptor { process: descriptor, ..TrackDescriptor::default() })?;
         Ok(*self.processes.entry(key).or_insert((uuid, pid)))
     }
 
     fn thread(
         &mut self,
-        packets: &mut Packets<impl Write>,
-        job: &Job,
+        node: &NodeRecording,
         process: &Process,
         tid: u32,
     ) -> io::Result<(u64, u32)> {
-        let key = (process_key(job, process), tid);
+        let key = (process_key(node, process), tid);
         if let Some(&known) = self.threads.get(&key) {
             return Ok(known);
         }
-        let (_, pid) = self.process(packets, job, process)?;
-        let thread_name = thread_name(job, process, tid).into();
+        let (_, pid) = self.process(node, process)?;
+        let thread_name = thread_name(node, process, tid).into();
         let tid = if tid == process.pid { pid } else { self.unused(tid) };
         let thread = Some(ThreadDescriptor { pid, tid, thread_name });
-        let uuid = packets.track(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
+        let uuid = self.packets.track(TrackDescriptor { thread, ..TrackDescriptor::default() })?;
         Ok(*self.threads.entry(key).or_insert((uuid, tid)))
     }
 
@@ -179,7 +174,7 @@ impl Tracks {
     }
 }
 
-fn process_name(job: &Job, process: &Process, shown_pid: u32) -> String {
+fn process_name(node: &NodeRecording, process: &Process, shown_pid: u32) -> String {
     let rank = process.rank.as_ref().map(|rank| {
         format!("rank {}{}", rank.number, if rank.guessed { " (guessed)" } else { "" })
     });
@@ -194,5 +189,5 @@ fn process_name(job: &Job, process: &Process, shown_pid: u32) -> String {
     } else {
         format!(" (pid {})", process.pid)
     };
-    format!("{who}{} on {}{true_pid}", process.name, job.host)
+    format!("{who}{} on {}{true_pid}", process.name, node.host)
 }

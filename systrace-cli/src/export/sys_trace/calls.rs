@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_recording::{Event, Job, Kind, Language, Space, arg};
+use systrace_recording::{Event, Kind, Language, NodeRecording, Space, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,
@@ -24,7 +24,7 @@ pub fn memory(owner: &Owner, event: &Event, output: &mut Output) -> io::Result<(
     let Some(address) = memory.address.filter(|_| is_hbm) else {
         return output.omissions.skip(omissions::NOT_HBM);
     };
-    let (batch, stage) = owner.outline.at(event.start_ns);
+    let (batch, stage) = owner.stages.at(event.start_ns);
     let mut block = Block { address, batch, stage, ..Block::default() };
     let mut message = ProcMem { rank: owner.number, ..ProcMem::default() };
     if let Kind::Alloc(_) = event.kind {
@@ -48,7 +48,12 @@ fn native_frames(event: &Event) -> Vec<NativeFrame> {
     frames
 }
 
-pub fn file_call(owner: &Owner, job: &Job, span: &Event, output: &mut Output) -> io::Result<()> {
+pub fn file_call(
+    owner: &Owner,
+    node: &NodeRecording,
+    span: &Event,
+    output: &mut Output,
+) -> io::Result<()> {
     let sort = match &*span.name {
         "read" | "pread64" | "readv" | "preadv" | "preadv2" => 1,
         "write" | "pwrite64" | "writev" | "pwritev" | "pwritev2" => 2,
@@ -61,8 +66,8 @@ pub fn file_call(owner: &Owner, job: &Job, span: &Event, output: &mut Output) ->
         "unlink" | "unlinkat" => 15,
         _ => return output.omissions.skip(omissions::UNTYPED),
     };
-    let Some((start_ns, end_ns)) = output.edges(job, span) else { return Ok(()) };
-    let (batch, stage) = owner.outline.at(span.start_ns);
+    let Some((start_ns, end_ns)) = output.edges(node, span) else { return Ok(()) };
+    let (batch, stage) = owner.stages.at(span.start_ns);
     let call = FileCall {
         start_us: microseconds(start_ns),
         duration_us: microseconds(end_ns) - microseconds(start_ns),
@@ -79,14 +84,19 @@ pub fn is_of_pthread(span: &Event) -> bool {
     ["pthread_", "sem_"].iter().any(|start| span.name.starts_with(start))
 }
 
-pub fn lock_call(owner: &Owner, job: &Job, span: &Event, output: &mut Output) -> io::Result<()> {
-    let Some((start_ns, end_ns)) = output.edges(job, span) else { return Ok(()) };
+pub fn lock_call(
+    owner: &Owner,
+    node: &NodeRecording,
+    span: &Event,
+    output: &mut Output,
+) -> io::Result<()> {
+    let Some((start_ns, end_ns)) = output.edges(node, span) else { return Ok(()) };
     let entry = json!({
         "cat": "pthread_sync", "name": span.name, "ph": "X",
         "ts": microseconds(start_ns), "dur": (end_ns - start_ns) as f64 / 1e3,
         "pid": owner.number.to_string(), "tid": format!("{MUTEX}_{}", span.tid),
-        "args": { "comm": thread_name(job, span) },
+        "args": { "comm": thread_name(node, span) },
     });
     let file = owner.chrome_trace(MUTEX, "{\"traceEvents\": [\n", "\n]}\n");
-    output.drafts.append(file, entry.to_string().as_bytes())
+    output.files.append(file, entry.to_string().as_bytes())
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_recording::{Event, Job, Role};
+use systrace_recording::{Event, NodeRecording, Role};
 
 use super::{Output, Owner, microseconds, omissions};
 
@@ -11,7 +11,7 @@ pub const GIL: &str = "GIL";
 const WINDOW: &str = "gil-handover";
 
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
-struct Spell {
+struct GilSpan {
     tid: u32,
     start_ns: u64,
     /// A turn whose release was not seen has none.
@@ -21,25 +21,25 @@ struct Spell {
 }
 
 #[derive(Default)]
-pub struct Handovers(Vec<Spell>);
+pub struct Handovers(Vec<GilSpan>);
 
 impl Handovers {
-    pub fn add(&mut self, job: &Job, span: &Event, output: &mut Output) {
-        let (tid, start_ns) = (span.tid, job.unix_ns(span.start_ns));
+    pub fn add(&mut self, node: &NodeRecording, span: &Event, output: &mut Output) {
+        let (tid, start_ns) = (span.tid, node.unix_ns(span.start_ns));
         let (end_ns, window_ns) = if span.role() == Some(Role::GilWait) {
-            let Some((_, end_ns)) = output.edges(job, span) else { return };
+            let Some((_, end_ns)) = output.edges(node, span) else { return };
             (Some(end_ns), None)
         } else {
             output.omissions.count(omissions::INSTANT_HANDOVER);
             let is_opening = |time_ns, name: &str| name == WINDOW && time_ns <= span.start_ns;
-            let opening = job.changes.iter().rfind(|it| is_opening(it.time_ns, &it.collector));
+            let opening = node.changes.iter().rfind(|it| is_opening(it.time_ns, &it.collector));
             let end_ns = span.end_ns().filter(|_| !span.estimated);
             (
-                end_ns.map(|it| job.unix_ns(it)),
-                Some(opening.map_or(0, |it| job.unix_ns(it.time_ns))),
+                end_ns.map(|it| node.unix_ns(it)),
+                Some(opening.map_or(0, |it| node.unix_ns(it.time_ns))),
             )
         };
-        self.0.push(Spell { tid, start_ns, end_ns, window_ns });
+        self.0.push(GilSpan { tid, start_ns, end_ns, window_ns });
     }
 
     pub fn finish(mut self, owner: &Owner, output: &mut Output) -> io::Result<()> {
@@ -51,16 +51,16 @@ impl Handovers {
                     "pid": owner.number.to_string(), "tid": format!("{GIL}_{tid}"),
                 });
                 let file = owner.chrome_trace(GIL, "[\n", "\n]\n");
-                output.drafts.append(file, entry.to_string().as_bytes())
+                output.files.append(file, entry.to_string().as_bytes())
             })
         };
-        let mut spells = self.0.into_iter().peekable();
-        while let Some(spell @ Spell { tid, start_ns, .. }) = spells.next() {
+        let mut spans = self.0.into_iter().peekable();
+        while let Some(span @ GilSpan { tid, start_ns, .. }) = spans.next() {
             let ends_the_wait =
-                |next: &Spell| next.tid == tid && next.window_ns.is_some_and(|it| it <= start_ns);
+                |next: &GilSpan| next.tid == tid && next.window_ns.is_some_and(|it| it <= start_ns);
             let turn =
-                if spell.window_ns.is_some() { Some(spell) } else { spells.next_if(ends_the_wait) };
-            let taken_ns = turn.map(|turn| turn.start_ns).or(spell.end_ns);
+                if span.window_ns.is_some() { Some(span) } else { spans.next_if(ends_the_wait) };
+            let taken_ns = turn.map(|turn| turn.start_ns).or(span.end_ns);
             call("take_gil", tid, start_ns, taken_ns.unwrap_or(start_ns))?;
             if let Some(end_ns) = turn.and_then(|turn| turn.end_ns) {
                 call("drop_gil", tid, end_ns, end_ns)?;

@@ -2,11 +2,11 @@
 
 use std::io;
 
-use systrace_recording::{Event, Job, Value, arg};
+use systrace_recording::{Event, NodeRecording, Value, arg};
 
 use super::{
     Output, Owner,
-    drafts::{File, Layout},
+    files::{File, Layout},
     omissions,
 };
 
@@ -34,8 +34,8 @@ pub struct Markers {
 }
 
 impl Markers {
-    pub fn add(&mut self, job: &Job, span: &Event, output: &mut Output) {
-        let Some(times_ns) = output.edges(job, span).map(Into::into) else { return };
+    pub fn add(&mut self, node: &NodeRecording, span: &Event, output: &mut Output) {
+        let Some(times_ns) = output.edges(node, span).map(Into::into) else { return };
         if span.text(arg::CALL).is_some() {
             let fields =
                 [arg::CALL, arg::GROUP, arg::DTYPE, arg::COUNT].map(|key| field(span, key));
@@ -45,7 +45,7 @@ impl Markers {
         } else if let [Some(_), Some(device), Some(stream)] =
             [arg::QUEUED, arg::DEVICE, arg::STREAM].map(|key| span.number(key))
         {
-            let launched_ns = job.unix_ns(span.origin_ns());
+            let launched_ns = node.unix_ns(span.origin_ns());
             self.runs.push(Run { launched_ns, times_ns, device_and_stream: [device, stream] });
         } else {
             output.omissions.count(omissions::UNCALLED);
@@ -75,7 +75,7 @@ impl Markers {
                     let row =
                         format!("{flag},{id},1,comm:{marker},{source},{time_ns},{place},{place}\n");
                     let layout = Layout { head: HEADER, ..Layout::default() };
-                    output.drafts.append(File::new(MSPTI, name.clone(), layout), row.as_bytes())?;
+                    output.files.append(File::new(MSPTI, name.clone(), layout), row.as_bytes())?;
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! `--format systrace`: the files of openEuler's sysTrace, for the analysers that read them.
 
 mod calls;
-mod drafts;
+mod files;
 mod gil;
 mod markers;
 mod omissions;
@@ -15,21 +15,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
 use systrace_recording::{
-    Event, Job, Kind, Recording, Role, arg,
+    Event, Kind, NodeRecording, Recording, Role, arg,
     proto::{Process, process::Part},
 };
 
 use self::{
-    drafts::{Drafts, File, Layout},
+    files::{BufferedFiles, File, Layout},
     omissions::Omissions,
     schema::Message,
-    stages::{Outline, Outlines},
+    stages::{AllStageTimes, StageTimes},
 };
 use crate::{
-    feed::{Place, ProcessKey, Sink, feed, process_key},
-    filter::{Filter, NO_MATCH},
+    feed::{feed, feed_some},
+    filter::Filter,
     output::write_folder,
 };
 
@@ -49,7 +50,7 @@ pub struct SysTraceOptions {
 
 /// What all ranks write to.
 struct Output {
-    drafts: Drafts,
+    files: BufferedFiles,
     omissions: Omissions,
     options: SysTraceOptions,
 }
@@ -60,7 +61,7 @@ struct Owner {
     number: u32,
     pid: u32,
     script: String,
-    outline: Outline,
+    stages: StageTimes,
 }
 
 /// What has to wait for later events.
@@ -78,93 +79,90 @@ struct Exporter {
 
 /// Returns the known `gaps`, and a sentence for each other thing that the files lack.
 pub fn run(
-    recording: &mut Recording,
+    recording: &Recording,
     folder: &Path,
     filter: &Filter,
     options: SysTraceOptions,
     mut gaps: Vec<String>,
 ) -> Result<Vec<String>> {
-    let mut outlines = Outlines::default();
-    feed(recording, filter, &mut outlines)?;
+    let mut all_stages = AllStageTimes::default();
+    // This pass takes all steps, so that `--steps` changes no number.
+    feed(recording, &filter.with_all_steps(), &mut all_stages)?;
     let mut ranks = BTreeMap::new();
-    for job in &recording.jobs {
-        for process in job.ranks().into_iter().filter(|process| filter.has_process(process)) {
-            let key = process_key(job, process);
-            ranks.insert(key, (Owner::of(job, process, outlines.take(key)), Pending::default()));
+    for node in &recording.jobs {
+        for process in node.ranks().into_iter().filter(|process| filter.has_process(process)) {
+            let key = process_key(node, process);
+            ranks.insert(key, (Owner::of(node, process, all_stages.take(key)), Pending::default()));
         }
     }
     write_folder(folder, |draft| {
         let output =
-            Output { drafts: Drafts::new(draft), omissions: Omissions::default(), options };
+            Output { files: BufferedFiles::new(draft), omissions: Omissions::default(), options };
         let mut exporter = Exporter { output, ranks };
-        let count = feed(recording, filter, &mut exporter)?;
-        ensure!(count > 0 || !filter.is_set(), NO_MATCH);
+        feed_some(recording, filter, &mut exporter)?;
         Ok(exporter.finish(&recording.jobs, &mut gaps)?)
     })?;
     Ok(gaps)
 }
 
 impl Exporter {
-    fn finish(self, jobs: &[Job], gaps: &mut Vec<String>) -> io::Result<Vec<PathBuf>> {
+    fn finish(self, nodes: &[NodeRecording], gaps: &mut Vec<String>) -> io::Result<Vec<PathBuf>> {
         let Self { mut output, ranks } = self;
-        let has_stages = ranks.values().all(|(owner, _)| owner.outline.counts_batches());
+        let has_stages = ranks.values().all(|(owner, _)| owner.stages.counts_batches());
         for (owner, Pending { scheduling, gil, markers }) in ranks.into_values() {
             scheduling.finish(&owner, &mut output)?;
             gil.finish(&owner, &mut output)?;
             markers.finish(&owner, &mut output)?;
         }
-        let Output { mut drafts, omissions, .. } = output;
-        gaps.extend(omissions.sentences(jobs, has_stages, |folder| drafts.has(folder)));
+        let Output { mut files, omissions, .. } = output;
+        gaps.extend(omissions.sentences(nodes, has_stages, |folder| files.has(folder)));
         let notes = gaps.iter().flat_map(|it| [it, "\n"]).collect::<String>();
-        drafts.append(File::new("", "left-out.txt".into(), Layout::default()), notes.as_bytes())?;
-        drafts.finish()
+        files.append(File::new("", "left-out.txt".into(), Layout::default()), notes.as_bytes())?;
+        files.finish()
     }
 }
 
 impl Sink for Exporter {
-    fn event(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
+    const NUMBERS_COLLECTIVES: bool = true;
+
+    fn event(&mut self, Place { node, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
         let is_worker = process.part() == Part::Worker;
-        let lead = if is_worker { job.processes.get(&process.lead) } else { Some(process) };
-        let rank = lead.and_then(|lead| self.ranks.get_mut(&process_key(job, lead)));
+        let rank = self.ranks.get_mut(&(node.origin.realtime_ns, process.stepping_id()));
         let (Some((owner, pending)), output) = (rank, &mut self.output) else { return Ok(()) };
         match event.role() {
-            Some(Role::Io) => calls::file_call(owner, job, event, output),
+            Some(Role::Io) => calls::file_call(owner, node, event, output),
             Some(Role::OffCpu | Role::RunQueue | Role::Paging) => {
-                pending.scheduling.add(owner, job, event, output)
+                pending.scheduling.add(owner, node, event, output)
             }
             Some(Role::Api) if calls::is_of_pthread(event) => {
-                calls::lock_call(owner, job, event, output)
+                calls::lock_call(owner, node, event, output)
             }
             // The rest would pass for the rank's own.
             _ if is_worker => Ok(()),
             Some(role) if role == Role::GilWait || event.arg(arg::HOLDS).is_some() => {
-                pending.gil.add(job, event, output);
+                pending.gil.add(node, event, output);
                 Ok(())
             }
             Some(Role::Collective) => {
-                pending.markers.add(job, event, output);
+                pending.markers.add(node, event, output);
                 Ok(())
             }
-            Some(_) => stages::write(owner, job, event, output),
+            Some(_) => stages::write(owner, node, event, output),
             None if matches!(event.kind, Kind::Sample | Kind::Counter { .. }) => Ok(()),
             None => calls::memory(owner, event, output),
         }
     }
-
-    fn numbers_collectives(&self) -> bool {
-        true
-    }
 }
 
 impl Owner {
-    fn of(job: &Job, process: &Process, outline: Outline) -> Self {
+    fn of(node: &NodeRecording, process: &Process, stages: StageTimes) -> Self {
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && !".-".contains(letter);
         Self {
-            host: job.host.replace(is_foreign, "_"),
+            host: node.host.replace(is_foreign, "_"),
             number: process.rank.as_ref().map_or(0, |rank| rank.number),
             pid: process.pid,
             script: process.name.clone(),
-            outline,
+            stages,
         }
     }
 
@@ -184,11 +182,11 @@ impl Output {
             (M::EXTENSION, message.encode_to_vec())
         };
         let name = format!("{}.{extension}", M::stem(owner));
-        self.drafts.append(File::new(M::FOLDER, name, Layout::default()), &bytes)
+        self.files.append(File::new(M::FOLDER, name, Layout::default()), &bytes)
     }
 
     /// When a span began and ended in Unix nanoseconds, if the files can hold that truthfully.
-    fn edges(&mut self, job: &Job, span: &Event) -> Option<(u64, u64)> {
+    fn edges(&mut self, node: &NodeRecording, span: &Event) -> Option<(u64, u64)> {
         let Some(end_ns) = span.end_ns() else {
             self.omissions.count(omissions::UNENDED);
             return None;
@@ -203,7 +201,7 @@ impl Output {
             });
             is_wanted.then_some(())?;
         }
-        Some((job.unix_ns(span.start_ns), job.unix_ns(end_ns)))
+        Some((node.unix_ns(span.start_ns), node.unix_ns(end_ns)))
     }
 }
 
@@ -211,6 +209,6 @@ fn microseconds(ns: u64) -> u64 {
     ns / 1000
 }
 
-fn thread_name(job: &Job, event: &Event) -> String {
-    job.threads.get(&(event.process, event.tid)).cloned().unwrap_or_default()
+fn thread_name(node: &NodeRecording, event: &Event) -> String {
+    node.threads.get(&(event.process, event.tid)).cloned().unwrap_or_default()
 }

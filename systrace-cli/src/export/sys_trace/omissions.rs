@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_recording::Job;
+use systrace_recording::NodeRecording;
 
 use super::{
     calls::MUTEX,
@@ -58,14 +58,14 @@ impl Omissions {
 
     pub fn sentences(
         &self,
-        jobs: &[Job],
+        nodes: &[NodeRecording],
         counts_batches: bool,
         has: impl Fn(&str) -> bool,
     ) -> Vec<String> {
         let missing = FOLDERS.iter().filter(|(folder, _)| !has(folder));
         let mut all = Vec::from_iter(missing.map(|(folder, why)| format!("no {folder}/: {why}")));
         for (folder, window, what) in PARTIAL.iter().filter(|(folder, ..)| has(folder)) {
-            let was_open = jobs.iter().any(|job| job.last_window(window).is_some());
+            let was_open = nodes.iter().any(|node| node.last_window(window).is_some());
             let when = if was_open { "outside the windows of" } else { "for want of" };
             all.push(format!("{folder}/ has only {what}, {when} `{window}`"));
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_recording::{Event, Job, Role, arg};
+use systrace_recording::{Event, NodeRecording, Role, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,
@@ -27,18 +27,18 @@ impl Threads {
     pub fn add(
         &mut self,
         owner: &Owner,
-        job: &Job,
+        node: &NodeRecording,
         span: &Event,
         output: &mut Output,
     ) -> io::Result<()> {
-        let Some((start_ns, end_ns)) = output.edges(job, span) else { return Ok(()) };
+        let Some((start_ns, end_ns)) = output.edges(node, span) else { return Ok(()) };
         let mut stall = Stall {
             key: span.tid,
             start_us: microseconds(start_ns),
             duration_us: microseconds(end_ns) - microseconds(start_ns),
             sort: OFF_CPU,
             rank: owner.number,
-            comm: thread_name(job, span),
+            comm: thread_name(node, span),
             ..Stall::default()
         };
         match (span.role(), &*span.name) {

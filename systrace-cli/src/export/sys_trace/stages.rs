@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, io, ops::Range};
 
-use systrace_recording::{Event, Job, Language, Role, arg};
+use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
+use systrace_recording::{Event, Language, NodeRecording, Role, arg};
 
 use super::{
     Output, Owner, microseconds,
     schema::{Collection, Pytorch, Stage},
 };
-use crate::feed::{Place, ProcessKey, Sink, process_key};
 
 const GC: &str = "GC";
 /// The functions of sysTrace's stock list that native probes time for less.
@@ -21,43 +21,35 @@ const STAGES: [Role; 5] = [Role::Data, Role::Forward, Role::Backward, Role::Devi
 
 /// When one process was in each stage.
 #[derive(Default)]
-pub struct Outline {
+pub struct StageTimes {
     /// For each of [`STAGES`], in order: the spans of Python functions, and then the others.
     spans: [[Vec<Range<u64>>; 2]; STAGES.len()],
 }
 
-/// The first pass. It takes all steps, so that `--steps` changes no number.
+/// The stage times of all processes, which a first pass gathers.
 #[derive(Default)]
-pub struct Outlines(BTreeMap<ProcessKey, Outline>);
+pub struct AllStageTimes(BTreeMap<ProcessKey, StageTimes>);
 
-impl Sink for Outlines {
-    fn event(&mut self, place: Place<'_>, event: &Event) -> io::Result<()> {
-        self.other_step(place, event);
-        Ok(())
-    }
-
-    fn takes_other_steps(&self) -> bool {
-        true
-    }
-
-    fn other_step(&mut self, Place { job, process, .. }: Place<'_>, event: &Event) {
+impl Sink for AllStageTimes {
+    fn event(&mut self, Place { node, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
         if let (Some(stage), false) = (event.role().and_then(index_of), event.estimated) {
-            let spans = &mut self.0.entry(process_key(job, process)).or_default().spans[stage];
+            let spans = &mut self.0.entry(process_key(node, process)).or_default().spans[stage];
             let end_ns = event.end_ns().unwrap_or(event.start_ns);
             spans[usize::from(!is_listed(event))].push(event.start_ns..end_ns);
         }
+        Ok(())
     }
 }
 
-impl Outlines {
-    pub fn take(&mut self, key: ProcessKey) -> Outline {
-        let mut outline = self.0.remove(&key).unwrap_or_default();
-        outline.spans.iter_mut().flatten().for_each(|spans| spans.sort_by_key(|it| it.start));
-        outline
+impl AllStageTimes {
+    pub fn take(&mut self, key: ProcessKey) -> StageTimes {
+        let mut stages = self.0.remove(&key).unwrap_or_default();
+        stages.spans.iter_mut().flatten().for_each(|spans| spans.sort_by_key(|it| it.start));
+        stages
     }
 }
 
-impl Outline {
+impl StageTimes {
     /// How many batches had been asked for by then, and the number of the innermost stage.
     pub fn at(&self, time_ns: u64) -> (u32, u32) {
         let around = |(number, &role)| {
@@ -92,9 +84,14 @@ fn is_listed(span: &Event) -> bool {
     span.number(arg::CALL).is_some() || span.estimated && span.name.contains('@')
 }
 
-pub fn write(owner: &Owner, job: &Job, span: &Event, output: &mut Output) -> io::Result<()> {
-    let Some((function, call)) = identify(&owner.outline, span) else { return Ok(()) };
-    let Some((start_ns, end_ns)) = output.edges(job, span) else { return Ok(()) };
+pub fn write(
+    owner: &Owner,
+    node: &NodeRecording,
+    span: &Event,
+    output: &mut Output,
+) -> io::Result<()> {
+    let Some((function, call)) = identify(&owner.stages, span) else { return Ok(()) };
+    let Some((start_ns, end_ns)) = output.edges(node, span) else { return Ok(()) };
     let python =
         span.stack.iter().flat_map(|it| it.iter()).filter(|it| it.lang == Language::Python);
     let frames = python.map(|frame| {
@@ -116,13 +113,13 @@ pub fn write(owner: &Owner, job: &Job, span: &Event, output: &mut Output) -> io:
 }
 
 /// Its line in a function list, and the number of its call.
-fn identify<'a>(outline: &Outline, span: &'a Event) -> Option<(&'a str, u32)> {
+fn identify<'a>(stages: &StageTimes, span: &'a Event) -> Option<(&'a str, u32)> {
     if is_listed(span) {
         let is_doubled =
-            NATIVE.iter().any(|&(role, it)| *span.name == *it && outline.is_native(role));
+            NATIVE.iter().any(|&(role, it)| *span.name == *it && stages.is_native(role));
         return (!is_doubled).then(|| (&*span.name, span.number(arg::CALL).unwrap_or(0) as u32));
     }
     let &(role, name) =
         NATIVE.iter().chain(&[(Role::Gc, GC)]).find(|it| span.role() == Some(it.0))?;
-    Some((name, outline.begun(role, span.start_ns).len() as u32))
+    Some((name, stages.begun(role, span.start_ns).len() as u32))
 }

@@ -3,19 +3,19 @@
 use maud::{Markup, html};
 use systrace_recording::{ledger::COLUMNS, words::ms};
 
-use super::{RankReport, Training};
+use super::{Job, RankReport};
 use crate::json_name;
 
 /// A narrower part has no room for its figure.
 const LABELLED: f64 = 0.04;
 
-pub fn draw(training: &Training, shown: &[&RankReport]) -> Markup {
+pub fn draw(job: &Job, shown: &[&RankReport]) -> Markup {
     let ranks: Vec<_> = shown.iter().filter(|rank| !rank.ledger_ms.is_empty()).collect();
     let bars: Vec<_> = (ranks.iter())
         .flat_map(|rank| {
             let before =
                 rank.baseline.as_deref().map(|it| (format!("{}, before", rank.who()), it, false));
-            before.into_iter().chain([(rank.who(), **rank, training.blames(rank))])
+            before.into_iter().chain([(rank.who(), **rank, job.blames(rank))])
         })
         .collect();
     let Some((_, first, _)) = bars.first() else { return html! {} };
@@ -36,7 +36,7 @@ pub fn draw(training: &Training, shown: &[&RankReport]) -> Markup {
             h2 { "Where the time goes" }
             p.about {
                 "Mean milliseconds per " (first.ledger_per) ". "
-                @if shown.len() < training.ranks.len() { "These are " (shown.len()) " of the ranks, with the culprits. " }
+                @if shown.len() < job.ranks.len() { "These are " (shown.len()) " of the ranks, with the culprits. " }
                 @for column in &columns { span.key { i class=(json_name(column)) {} (json_name(column)) } }
             }
             div.rows {

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt::Write as _, ops::Range};
 
 use bytesize::ByteSize;
 use maud::{Markup, html};
-use systrace_analysis::diagnosis::Scope;
-use systrace_recording::{Job, Printable, proto::Level, words::period};
+use systrace_analysis::Scope;
+use systrace_recording::{NodeRecording, Printable, proto::Level, words::period};
 
 use super::RankReport;
 
@@ -20,14 +20,14 @@ const LEAST_RANGE: f64 = 0.1;
 
 type Curve<'a> = (String, &'a [Level]);
 
-pub fn draw(job: &Job, scope: &Scope, ranks: &[&RankReport]) -> Markup {
-    let rows = ranks.iter().flat_map(|rank| rank.rows(job, scope));
+pub fn draw(node: &NodeRecording, scope: &Scope, ranks: &[&RankReport]) -> Markup {
+    let rows = ranks.iter().flat_map(|rank| rank.rows(node, scope));
     let Some(Range { start, end }) = super::extent(rows) else { return html! {} };
     let mut pools: BTreeMap<&str, Vec<Curve<'_>>> = BTreeMap::new();
     for rank in ranks {
-        let family = job.processes.values().filter(|process| process.lead == rank.process);
+        let family = node.processes.values().filter(|process| process.lead == rank.process);
         for (process, levels) in
-            family.flat_map(|it| job.levels_of(it.id).map(move |all| (it, all)))
+            family.flat_map(|it| node.levels_of(it.id).map(move |all| (it, all)))
         {
             let standing = levels.partition_point(|level| level.time_ns <= start).saturating_sub(1);
             let levels =

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 
 use maud::{Markup, html};
-use systrace_analysis::diagnosis::Scope;
+use systrace_analysis::Scope;
 use systrace_recording::{
     Column, Recording,
-    ledger::{COLUMNS, Lap},
+    ledger::{COLUMNS, StepSummary},
     words::ms,
 };
 
-use super::{RankReport, Training};
+use super::{Job, RankReport};
 use crate::json_name;
 
 /// Beyond these, a cell has several steps, and a row the worst of several ranks.
@@ -31,13 +31,13 @@ struct Cell {
 }
 
 impl Cell {
-    fn add(&mut self, lap: &Lap) {
+    fn add(&mut self, row: &StepSummary) {
         self.steps += 1.0;
         for (ms, column) in self.ms.iter_mut().zip(COLUMNS) {
             *ms += if matches!(column, Column::PeerWait | Column::DeviceWait) {
                 0.0
             } else {
-                lap.ms(column)
+                row.ms(column)
             };
         }
     }
@@ -56,38 +56,33 @@ impl Cell {
 }
 
 /// In Unix time.
-fn laps_of<'a>(recording: &'a Recording, training: &Training, rank: &RankReport) -> Cow<'a, [Lap]> {
-    if let Some((cluster, number)) = training.cluster.zip(rank.rank) {
-        return recording.clusters[cluster].laps_of(number).into();
+fn rows_of<'a>(recording: &'a Recording, job: &Job, rank: &RankReport) -> Cow<'a, [StepSummary]> {
+    if let Some((cluster, number)) = job.cluster.zip(rank.rank) {
+        return recording.clusters[cluster].rows_of(number).into();
     }
-    let job = recording.jobs[rank.job].loaded();
-    let mut laps = Vec::from_iter(job.ledger(rank.process).iter().map(Lap::of));
-    laps.iter_mut().for_each(|lap| lap.start_ns = job.unix_ns(lap.start_ns));
-    laps.into()
+    let node = recording.jobs[rank.node].loaded();
+    let mut rows = Vec::from_iter(node.ledger(rank.process).iter().map(StepSummary::of));
+    rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
+    rows.into()
 }
 
-pub fn draw(
-    recording: &Recording,
-    scope: &Scope,
-    training: &Training,
-    ranks: &[RankReport],
-) -> Markup {
-    let mut ranks =
-        Vec::from_iter(ranks.iter().map(|rank| (rank, laps_of(recording, training, rank))));
-    ranks.dedup_by(|(one, _), (other, _)| training.cluster.is_some() && one.rank == other.rank);
-    let step_of =
-        |lap: &Lap| lap.step().filter(|_| !lap.partial && scope.has_step(lap.end_ns(), lap.step()));
-    let numbers = || ranks.iter().flat_map(|(_, laps)| laps.iter().filter_map(step_of));
+pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport]) -> Markup {
+    let mut ranks = Vec::from_iter(ranks.iter().map(|rank| (rank, rows_of(recording, job, rank))));
+    ranks.dedup_by(|(one, _), (other, _)| job.cluster.is_some() && one.rank == other.rank);
+    let step_of = |row: &StepSummary| {
+        row.step().filter(|_| !row.partial && scope.has_step(row.end_ns(), row.step()))
+    };
+    let numbers = || ranks.iter().flat_map(|(_, rows)| rows.iter().filter_map(step_of));
     let Some((first, last)) = numbers().min().zip(numbers().max()) else { return html! {} };
     let width = (last - first) / MAX_COLUMNS + 1;
     let columns = (last - first) / width + 1;
 
-    let row = |group: &[(&RankReport, Cow<'_, [Lap]>)]| {
+    let row = |group: &[(&RankReport, Cow<'_, [StepSummary]>)]| {
         let mut worst = vec![Cell::default(); columns as usize];
-        for (_, laps) in group {
+        for (_, rows) in group {
             let mut cells = vec![Cell::default(); columns as usize];
-            for (step, lap) in laps.iter().filter_map(|lap| Some((step_of(lap)?, lap))) {
-                cells[((step - first) / width) as usize].add(lap);
+            for (step, row) in rows.iter().filter_map(|row| Some((step_of(row)?, row))) {
+                cells[((step - first) / width) as usize].add(row);
             }
             let pairs = worst.iter_mut().zip(cells);
             pairs
@@ -100,10 +95,10 @@ pub fn draw(
             }
             _ => group[0].0.who(),
         };
-        (label, group.iter().any(|(rank, _)| training.blames(rank)), worst)
+        (label, group.iter().any(|(rank, _)| job.blames(rank)), worst)
     };
     let groups = ranks.chunks(ranks.len().div_ceil(MAX_ROWS));
-    let culprits = ranks.chunks(1).filter(|it| ranks.len() > MAX_ROWS && training.blames(it[0].0));
+    let culprits = ranks.chunks(1).filter(|it| ranks.len() > MAX_ROWS && job.blames(it[0].0));
     let rows: Vec<_> = culprits.take(MAX_CULPRITS).chain(groups).map(row).collect();
 
     let filled = rows.iter().flat_map(|(.., cells)| cells).filter(|cell| cell.steps > 0.0);

@@ -9,18 +9,21 @@ use std::{collections::BTreeSet, ops::Range, path::Path};
 
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use systrace_analysis::diagnosis::Finding;
+use systrace_analysis::{
+    Finding,
+    report::{Job, RankReport, Report},
+};
 use systrace_recording::{Printable, Recording, proto::LedgerRow};
 
-use super::{RankReport, Report, Training, device::Devices};
+use super::devices;
 use crate::{json_name, output::write_whole};
 
 /// Nothing is fetched, even if text from the job were to get past the escaping.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
-pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<()> {
+pub fn write(report: &Report, recording: &Recording, path: &Path) -> Result<()> {
     let flames = flames::draw(report, recording)?;
-    let title = report.trainings.first().map(|it| it.verdict.heading()).unwrap_or_default();
+    let title = report.jobs.first().map(|it| it.verdict.heading()).unwrap_or_default();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -32,8 +35,8 @@ pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body { main {
-                @for each in &report.trainings {
-                    (training(report, recording, each))
+                @for each in &report.jobs {
+                    (job(report, recording, each))
                 }
                 (flames)
                 section #unseen {
@@ -49,14 +52,14 @@ pub fn write(report: &Report, recording: &mut Recording, path: &Path) -> Result<
     write_whole(path, "--html", |file| Ok(file.write_all(page.0.as_bytes())?))
 }
 
-fn training(report: &Report, recording: &Recording, training: &Training) -> Markup {
-    let (verdict, ranks) = (&training.verdict, &report.ranks[training.ranks.clone()]);
+fn job(report: &Report, recording: &Recording, job: &Job) -> Markup {
+    let (verdict, ranks) = (&job.verdict, &report.ranks[job.ranks.clone()]);
     let detailed =
-        Vec::from_iter(training.detailed(&report.ranks).into_iter().map(|it| &report.ranks[it]));
+        Vec::from_iter(job.detailed(&report.ranks).into_iter().map(|it| &report.ranks[it]));
     // Of a cluster, memory is shown for the first culprit's node.
-    let index = ranks.iter().find(|rank| training.blames(rank)).unwrap_or(&ranks[0]).job;
+    let index = ranks.iter().find(|rank| job.blames(rank)).unwrap_or(&ranks[0]).node;
     let (about, neighbours) =
-        (&report.jobs[index], Vec::from_iter(ranks.iter().filter(|it| it.job == index)));
+        (&report.nodes[index], Vec::from_iter(ranks.iter().filter(|it| it.node == index)));
     let place = match BTreeSet::from_iter(ranks.iter().map(|rank| &rank.host)).len() {
         1 => about.host.clone(),
         count => format!("{count} nodes"),
@@ -73,10 +76,10 @@ fn training(report: &Report, recording: &Recording, training: &Training) -> Mark
             @if let Some(layout) = verdict.layout { p.about { "Parallel groups: " (layout) } }
             @if let Some(checked) = verdict.checked_in_words() { p.about { "Checked, and not found: " (checked) } }
         }
-        (heat_map::draw(recording, &report.scope, training, ranks))
-        (bars::draw(training, &detailed))
+        (heat_map::draw(recording, &report.scope, job, ranks))
+        (bars::draw(job, &detailed))
         (curves::draw(&recording.jobs[index].loaded(), &report.scope, &neighbours))
-        @let devices = Devices(&detailed).to_string();
+        @let devices = std::fmt::from_fn(|out| devices::write(out, &detailed)).to_string();
         @if !devices.is_empty() { section.devices { h2 { "Devices" } pre { (devices.trim_start_matches('\n')) } } }
     }
 }

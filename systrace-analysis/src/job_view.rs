@@ -1,0 +1,205 @@
+//! The ranks that train together.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use systrace_recording::{
+    History, cluster::StepSummaries, ledger::StepSummary, proto::Process, words,
+};
+
+use super::{Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, source::EventSource};
+
+/// A longer list of ranks gets no hosts and pids.
+const MAX_INTRODUCED: usize = 2;
+/// Recordings that end together can be this far apart.
+const FLUSH_NS: u64 = 1_000_000_000;
+const LISTED_HOSTS: usize = 3;
+
+/// One launch of a job as the rules see it, whether on one node, in a cluster or live.
+#[derive(Clone, Copy)]
+pub struct JobView<'a> {
+    pub ranks: &'a [&'a Process],
+    /// The ranks' workers are among these.
+    pub processes: &'a BTreeMap<u32, Process>,
+    pub rows: &'a StepSummaries,
+    /// When the recording began and ended, on the clock of the [source](EventSource::unix_ns).
+    pub start_ns: u64,
+    pub end_ns: u64,
+    pub finished: bool,
+    pub scope: &'a Scope,
+    pub source: &'a dyn EventSource,
+}
+
+impl<'a> JobView<'a> {
+    /// Has `judge` give a verdict on each launch of one node that is in `scope`.
+    pub fn each_of(
+        history: &History,
+        scope: &Scope,
+        source: &dyn EventSource,
+        judge: impl Fn(&JobView<'_>) -> Verdict,
+    ) -> Vec<Verdict> {
+        let &History { ref processes, origin, end_ns, finished, .. } = history;
+        let (ranks, rows, start_ns) = (history.ranks(), &history.summaries(), origin.boottime_ns);
+        let view =
+            |ranks| JobView { ranks, processes, rows, start_ns, end_ns, finished, scope, source };
+        let launches = ranks.chunk_by(|it, next| it.rank.is_some() && it.launch() == next.launch());
+        launches.map(view).filter(JobView::is_in_scope).map(|it| judge(&it)).collect()
+    }
+
+    pub fn unix_ns(&self, time_ns: u64) -> u64 {
+        self.source.unix_ns(time_ns)
+    }
+
+    pub fn is_row_in_scope(&self, row: &StepSummary) -> bool {
+        self.scope.has_step(self.unix_ns(row.end_ns()), row.step())
+    }
+
+    /// With no findings yet.
+    pub fn verdict(&self) -> Verdict {
+        Verdict {
+            name: self.ranks[0].name.clone(),
+            processes: self.ranks.iter().map(|process| process.id).collect(),
+            world_size: self.world_size(),
+            ..Verdict::default()
+        }
+    }
+
+    pub fn world_size(&self) -> Option<u32> {
+        self.ranks.iter().filter_map(|process| process.rank.as_ref()?.world_size).max()
+    }
+
+    /// How many of the job's ranks are not here.
+    pub fn absent(&self) -> usize {
+        (self.world_size().unwrap_or(0) as usize).saturating_sub(self.ranks.len())
+    }
+
+    pub fn is_in_scope(&self) -> bool {
+        let ends = self.ranks.iter().map(|process| process.exit_ns.unwrap_or(self.end_ns));
+        self.unix_ns(ends.max().unwrap_or(0)) > self.scope.since_ns
+    }
+
+    pub fn has_its_end_in_scope(&self) -> bool {
+        let last_step = self.last_steps().filter_map(StepSummary::step).max().unwrap_or(0);
+        self.scope.steps.as_ref().is_none_or(|steps| last_step < steps.end)
+    }
+
+    /// The recording that has a process, and its id there.
+    pub fn home(&self, id: u32) -> (&'a History, u32) {
+        self.source.home(id)
+    }
+
+    pub fn recorded_until(&self, rank: &Process) -> u64 {
+        self.source.shared_time(rank, self.home(rank.id).0.end_ns)
+    }
+
+    pub fn is_recorded_to_the_end(&self, rank: &Process) -> bool {
+        rank.exit_ns.is_some() || self.recorded_until(rank).saturating_add(FLUSH_NS) >= self.end_ns
+    }
+
+    pub fn measures(&self, rank: &Process, column: systrace_recording::Column) -> bool {
+        let (node, id) = self.home(rank.id);
+        node.processes.get(&id).is_some_and(|process| node.measures(process, column))
+    }
+
+    pub fn rows_of(&self, rank: &Process) -> &'a [StepSummary] {
+        self.rows.get(&rank.id).map_or(&[], Vec::as_slice)
+    }
+
+    /// That of each rank, whole or not.
+    pub fn last_steps(&self) -> impl Iterator<Item = &'a StepSummary> {
+        let last = |rank: &&Process| self.rows_of(rank).iter().rfind(|it| it.step().is_some());
+        self.ranks.iter().filter_map(last)
+    }
+
+    /// Those that are whole and in scope.
+    pub fn steps_of(&self, rank: &Process) -> impl Iterator<Item = &'a StepSummary> + Clone {
+        let rows = self.rows_of(rank).iter();
+        rows.filter(|row| row.is_whole_step() && self.is_row_in_scope(row))
+    }
+
+    /// The one that steps, or else the main one.
+    pub fn thread_of(&self, rank: &Process) -> u32 {
+        let (node, id) = self.home(rank.id);
+        node.ledger(id).last().map_or(rank.pid, |row| row.tid)
+    }
+
+    pub fn thread_name(&self, process: u32, tid: u32) -> String {
+        let (node, id) = self.home(process);
+        let name = node.threads.get(&(id, tid));
+        format!("thread {tid}{}", name.map(|name| format!(" ({name})")).unwrap_or_default())
+    }
+
+    pub fn evidence(&self, rank: &Process, times: Range<u64>) -> std::borrow::Cow<'a, EvidenceSet> {
+        self.source.evidence(rank, times)
+    }
+
+    /// With its summary begun: who the `culprits` are, and then `what`.
+    pub fn finding(&self, cause: Cause, culprits: &[&Process], what: &str) -> Finding {
+        let culprit = |it: &&Process| Culprit {
+            rank: it.rank_number(),
+            host: self.host(it).into(),
+            pid: it.pid,
+        };
+        Finding {
+            cause,
+            ranks: numbers(culprits),
+            culprits: culprits.iter().map(culprit).collect(),
+            nodes: self.nodes_of(culprits).into_iter().map(Into::into).collect(),
+            summary: format!("{}: {what}", self.introduce(culprits)),
+            ..Finding::default()
+        }
+    }
+
+    /// Such as `rank 1 (node7, pid 4121)` or `node node7 (ranks 8-15)`.
+    pub fn introduce(&self, ranks: &[&Process]) -> String {
+        let one = |process: &&Process| match process.rank_number() {
+            Some(number) => format!("rank {number} ({}, pid {})", self.host(process), process.pid),
+            None => format!("pid {} ({})", process.pid, self.host(process)),
+        };
+        let hosts = Vec::from_iter(self.count_by_host(ranks).into_keys());
+        let (listed, plural) =
+            (words::some_of(&hosts, LISTED_HOSTS), if hosts.len() > 1 { "s" } else { "" });
+        match ranks.len() {
+            0 => "not known".into(),
+            _ if !self.nodes_of(ranks).is_empty() => {
+                format!("node{plural} {listed} ({})", names(ranks))
+            }
+            1..=MAX_INTRODUCED => Vec::from_iter(ranks.iter().map(one)).join(" and "),
+            _ => format!("{} ({listed})", names(ranks)),
+        }
+    }
+
+    /// The hosts of `ranks`, if those are several and most of each's, and other hosts have none.
+    fn nodes_of(&self, ranks: &[&Process]) -> Vec<&'a str> {
+        let (some, all) = (self.count_by_host(ranks), self.count_by_host(self.ranks));
+        let is_shared =
+            |(host, &count): (&&str, &usize)| count > 1 && all.get(host) < Some(&(2 * count));
+        let are_nodes = some.len() < all.len() && some.iter().all(is_shared);
+        some.into_keys().filter(|_| are_nodes).collect()
+    }
+
+    fn count_by_host(&self, ranks: &[&Process]) -> BTreeMap<&'a str, usize> {
+        let mut counts = BTreeMap::new();
+        ranks.iter().for_each(|rank| *counts.entry(self.host(rank)).or_default() += 1);
+        counts
+    }
+
+    fn host(&self, process: &Process) -> &'a str {
+        &self.home(process.id).0.host
+    }
+
+    pub fn clock(&self, time_ns: u64) -> String {
+        words::clock(self.unix_ns(time_ns))
+    }
+}
+
+pub fn numbers(processes: &[&Process]) -> Vec<u32> {
+    processes.iter().filter_map(|process| process.rank_number()).collect()
+}
+
+/// Such as `ranks 0-3`.
+pub fn names(processes: &[&Process]) -> String {
+    match processes {
+        [process] if process.rank.is_none() => format!("pid {}", process.pid),
+        _ => words::ranks(numbers(processes)),
+    }
+}

@@ -1,0 +1,177 @@
+//! The same rules on a recording that is being made, from a bounded memory of its latest part.
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+
+use systrace_recording::{
+    Batch, Event, History, Kind,
+    ledger::total,
+    proto::{Chunk, Facts, Header, Level, Process},
+};
+
+use super::{
+    Scope, Verdict,
+    evidence::EvidenceSet,
+    groups::Groups,
+    job_view::JobView,
+    leak, of_ranks_together,
+    recent::trim,
+    source::{EventSource, GrowingSite},
+    usage::Usage,
+};
+use crate::heap::{Grouping, Heap, Window};
+
+/// Of a rank and its workers. That is about half a minute of a busy one.
+const MAX_EVIDENCE: usize = 8192;
+/// A process with more live blocks starts afresh.
+const MAX_BLOCKS: u64 = 100_000;
+const SECOND: u64 = 1_000_000_000;
+/// What devices did is kept as sums over such slices of time.
+const SLICE_NS: u64 = SECOND / 2;
+const SLICES: u64 = 60;
+
+/// Takes in the batches of a recording as they are written.
+#[derive(Default)]
+pub struct LiveDiagnosis {
+    history: History,
+    /// By the id of the process that leads them.
+    events: BTreeMap<u32, EvidenceSet>,
+    heaps: BTreeMap<u32, LiveHeap>,
+    /// By process and slice.
+    usages: BTreeMap<(u32, u64), Usage>,
+    groups: Groups,
+}
+
+struct LiveHeap {
+    heap: Heap,
+    /// By pool: the least since the last flush, and the last level that was given out.
+    lows: Vec<(u64, u64)>,
+}
+
+impl LiveDiagnosis {
+    /// For the recording with that header.
+    pub fn new(header: Header) -> Self {
+        let mut live = Self::default();
+        live.history.absorb(Chunk { header: Some(header), ..Chunk::default() });
+        live
+    }
+
+    /// Takes in a batch. Returns the facts that follow from its events, for the recording: the
+    /// levels of recorded allocations, and the communicators in use.
+    pub fn ingest(&mut self, batch: &Batch) -> Facts {
+        let &Batch { time_ns: now_ns, ref events, ref in_flight, .. } = batch;
+        let mut derived = Facts::default();
+        let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
+        for event in events.iter().filter(is_of_memory) {
+            let new = || LiveHeap::new(event.start_ns);
+            self.heaps.entry(event.process).or_insert_with(new).add(event);
+        }
+        for (&process, heaps) in &mut self.heaps {
+            derived.levels.extend(heaps.levels(process, now_ns));
+        }
+        derived.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
+        let mut kept = batch.facts.clone();
+        kept.levels.extend_from_slice(&derived.levels);
+        kept.groups.extend_from_slice(&derived.groups);
+        let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
+        for row in &mut kept.rows {
+            row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
+        }
+        self.history.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
+
+        for event in events.iter().filter(|event| Usage::takes(event)) {
+            let slice = event.origin_ns().min(now_ns) / SLICE_NS;
+            self.usages.entry((event.process, slice)).or_default().add(event);
+        }
+        self.usages.retain(|&(_, slice), _| slice + SLICES > now_ns / SLICE_NS);
+        self.events.values_mut().for_each(|events| events.forget(MAX_EVIDENCE));
+        for event in events.iter().chain(in_flight) {
+            if let Some(process) = self.history.processes.get(&event.process) {
+                self.events.entry(process.lead).or_default().add(event);
+            }
+        }
+        derived
+    }
+
+    /// Notes that some events were not seen. A missed free would look like a leak, so the
+    /// allocations are followed afresh.
+    pub fn skip_events(&mut self) {
+        self.heaps.clear();
+    }
+
+    /// The latest part of the recording, and the verdicts on it.
+    pub fn judge(&mut self) -> (History, Vec<Verdict>) {
+        trim(&mut self.history);
+        let processes = &self.history.processes;
+        self.events.retain(|id, _| processes.contains_key(id));
+        self.groups.retain(|id| processes.contains_key(&id));
+        self.heaps.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
+        let mut history = self.history.clone();
+        history.settle();
+        let verdicts = JobView::each_of(&history, &Scope::default(), self, |job| {
+            let mut verdict = of_ranks_together(job);
+            leak::find(job, &history, &mut verdict);
+            verdict
+        });
+        (history, verdicts)
+    }
+}
+
+impl EventSource for LiveDiagnosis {
+    fn evidence(&self, rank: &Process, _: Range<u64>) -> Cow<'_, EvidenceSet> {
+        self.events.get(&rank.id).map(Cow::Borrowed).unwrap_or_default()
+    }
+
+    fn growing_site(&self, process: &Process, pool: &str) -> Option<GrowingSite> {
+        GrowingSite::of(&self.heaps.get(&process.id)?.heap, pool)
+    }
+
+    fn usage(&self, rank: &Process, times: Range<u64>) -> Usage {
+        let (first, last) = (times.start.div_ceil(SLICE_NS), times.end / SLICE_NS);
+        let mut usage = Usage::default();
+        let slices = self.usages.range((rank.id, first)..(rank.id, last.max(first)));
+        slices.for_each(|(_, slice)| usage.merge(slice));
+        usage
+    }
+
+    fn home(&self, id: u32) -> (&History, u32) {
+        (&self.history, id)
+    }
+
+    fn unix_ns(&self, time_ns: u64) -> u64 {
+        self.history.unix_ns(time_ns)
+    }
+}
+
+impl LiveHeap {
+    fn new(since_ns: u64) -> Self {
+        Self { heap: Heap::new(Window::endless(since_ns), Grouping::Lines), lows: Vec::new() }
+    }
+
+    fn blocks(&self) -> u64 {
+        self.heap.pools.iter().map(|usage| usage.live.blocks).sum()
+    }
+
+    fn add(&mut self, event: &Event) {
+        // Its step is not known yet, and seconds serve as well to tell growth by.
+        let removed = self.heap.add(event, Some(event.start_ns / SECOND)).removed;
+        self.lows.resize(self.heap.pools.len(), (0, 0));
+        if let Some(block) = removed {
+            let (low, _) = &mut self.lows[self.heap.sites[block.site].pool];
+            *low = self.heap.usage_of(block).live.bytes.min(*low);
+        }
+    }
+
+    fn levels(&mut self, process: u32, time_ns: u64) -> impl Iterator<Item = Level> {
+        self.heap.pools.iter().zip(&mut self.lows).filter_map(move |(usage, (low, reported))| {
+            let bytes = std::mem::replace(low, usage.live.bytes);
+            (std::mem::replace(reported, bytes) != bytes).then(|| Level {
+                process,
+                time_ns,
+                pool: usage.pool.to_string(),
+                bytes,
+                room_bytes: None,
+                tensors: usage.pool.is_tensors,
+            })
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! Keeping only the latest part of a job that is still being recorded.
+
+use std::collections::BTreeSet;
+
+use systrace_recording::{
+    History,
+    proto::{Process, process::Part},
+};
+
+/// The first rows line the ranks up, and are their past when a fault has filled the rest.
+const FIRST_ROWS: usize = 64;
+const LATEST_ROWS: usize = 600;
+const MAX_LEVELS: usize = 256;
+const MAX_THREADS: usize = 4096;
+const MAX_CHANGES: usize = 64;
+/// How long a process is remembered after its exit.
+const RANK_RETENTION_NS: u64 = 600_000_000_000;
+const OTHER_RETENTION_NS: u64 = 5_000_000_000;
+
+/// Drops old rows and long-dead processes, so that memory stays bounded.
+pub fn trim(history: &mut History) {
+    // The ranks of a job go together, or the last to be remembered would be the first to die.
+    let is_recent = |process: &Process, ns| {
+        process.exit_ns.is_none_or(|exit_ns| exit_ns.saturating_add(ns) > history.end_ns)
+    };
+    let launch_of =
+        |process: &Process| process.rank.as_ref().map(|it| (it.job.clone(), it.restarts));
+    let ranks = history.processes.values().filter(|process| process.part() == Part::Rank);
+    let launches: BTreeSet<_> =
+        ranks.filter(|it| is_recent(it, RANK_RETENTION_NS)).filter_map(launch_of).collect();
+    history.processes.retain(|_, process| match (process.part(), launch_of(process)) {
+        (Part::Rank, Some(launch)) => launches.contains(&launch),
+        (Part::Rank, None) => is_recent(process, RANK_RETENTION_NS),
+        _ => is_recent(process, OTHER_RETENTION_NS),
+    });
+    // A job may start a thread for each step. Their names only grace a finding.
+    if history.threads.len() > MAX_THREADS {
+        history.threads.clear();
+    }
+    let is_known = |id: &u32| *id == 0 || history.processes.contains_key(id);
+    history.threads.retain(|(id, _), _| is_known(id));
+    history.statuses.retain(|(id, ..), _| is_known(id));
+    history.ledgers.retain(|id, _| is_known(id));
+    history.devices.retain(|(id, _), _| is_known(id));
+    history.groups.retain(|(id, _), _| is_known(id));
+    history.levels.retain(|(id, _), _| is_known(id));
+    history.changes.drain(..history.changes.len().saturating_sub(MAX_CHANGES));
+
+    for rows in history.ledgers.values_mut() {
+        if rows.last().is_some_and(|row| row.step.is_some()) {
+            rows.retain(|row| row.step.is_some());
+        }
+        let middle = FIRST_ROWS..rows.len().saturating_sub(LATEST_ROWS);
+        if !middle.is_empty() && rows.drain(middle).any(|row| row.after_loss) {
+            rows[FIRST_ROWS].after_loss = true;
+        }
+    }
+    // Thinned out, they reach ever further back.
+    for levels in history.levels.values_mut().filter(|levels| levels.len() > MAX_LEVELS) {
+        let spacing_ns =
+            (history.end_ns - levels[0].time_ns.min(history.end_ns)) / (MAX_LEVELS as u64 / 2);
+        let last = levels.pop();
+        levels.dedup_by(|later, earlier| later.time_ns.abs_diff(earlier.time_ns) <= spacing_ns);
+        levels.extend(last);
+    }
+}

@@ -1,0 +1,187 @@
+//! What a rank's devices did: their work, and their gauges.
+
+use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
+
+use serde::Serialize;
+use systrace_recording::{
+    NodeRecording, Role, arg,
+    device::Gauge,
+    proto::{Device, Process},
+};
+
+use crate::{
+    Scope,
+    source::each_device_event,
+    usage::{Total, Usage},
+};
+
+/// The figures take a pass over events, of which a device can have 100,000 a second.
+const EXAMINED_NS: u64 = 60_000_000_000;
+const TOP_KERNELS: usize = 10;
+
+#[derive(Serialize)]
+pub struct Activity {
+    /// `bridge`, or the tool of an import.
+    pub source: String,
+    /// From the start of the first work to the end of the last, summed over its devices.
+    pub span_ms: f64,
+    pub busy_ms: f64,
+    pub idle_ms: f64,
+    pub kernels: Sum,
+    pub copies: Sum,
+    pub collectives: Sum,
+    pub top_kernels: Vec<Kernel>,
+}
+
+#[derive(Serialize)]
+pub struct Sum {
+    pub count: u64,
+    pub ms: f64,
+    /// Of those whose size is known.
+    pub bytes: Option<u64>,
+    pub bytes_per_second: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Kernel {
+    pub name: String,
+    pub count: u64,
+    pub ms: f64,
+}
+
+#[derive(Serialize)]
+pub struct Telemetry {
+    pub device: u32,
+    pub model: String,
+    pub bus_id: String,
+    pub memory_bytes: u64,
+    pub driver: String,
+    pub gauges: BTreeMap<Gauge, Reading>,
+    pub throttled_by: Vec<String>,
+    pub incidents: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Reading {
+    pub mean: f64,
+    pub max: f64,
+}
+
+/// By device, when it had work.
+type Busy = BTreeMap<Option<u64>, Vec<Range<u64>>>;
+
+/// From the last import in `scope`, or else the last minute of that.
+pub fn of(
+    node: &NodeRecording,
+    rank: &Process,
+    scope: &Scope,
+) -> (Option<Activity>, Vec<Telemetry>) {
+    let wanted = times_in(node, rank, scope);
+    let end_ns = wanted.end.min(rank.exit_ns.unwrap_or(node.end_ns));
+    let lately = wanted.start.max(end_ns.saturating_sub(EXAMINED_NS))..wanted.end;
+    let gather = |times| {
+        let (mut usage, mut busy) = (Usage::default(), Busy::new());
+        each_device_event(node, rank, times, |event| {
+            usage.add(event);
+            if let Some(end_ns) = event.end_ns().filter(|_| event.is_on_device()) {
+                busy.entry(event.number(arg::DEVICE)).or_default().push(event.start_ns..end_ns);
+            }
+        });
+        (usage, busy)
+    };
+    let has_telemetry = node.devices_of(rank.id).next().is_some();
+    let imports = node.imports.iter().rev().filter(|import| import.process == rank.id);
+    let mut imports =
+        imports.map(|it| (it, it.times.start.max(wanted.start)..it.times.end.min(wanted.end)));
+    let import = imports.find(|(_, times)| !times.is_empty());
+    let is_needed = has_telemetry || import.is_none() && node.times_kernels(rank.id);
+    let (usage, busy) = if is_needed { gather(lately) } else { Default::default() };
+    let telemetry = node.devices_of(rank.id).map(|device| Telemetry::of(device, &usage)).collect();
+    let (source, (usage, busy)) = match import {
+        Some((import, times)) => (&*import.source.tool, gather(times)),
+        None => ("bridge", (usage, busy)),
+    };
+    ((!busy.is_empty()).then(|| Activity::of(source, &usage, busy)), telemetry)
+}
+
+fn times_in(node: &NodeRecording, rank: &Process, scope: &Scope) -> Range<u64> {
+    if scope.since_ns == 0 && scope.steps.is_none() {
+        return 0..u64::MAX;
+    }
+    let mut rows = node.ledger(rank.id).iter().filter(|row| scope.has(node, row));
+    let first = rows.next();
+    first.zip(rows.next_back().or(first)).map_or(0..0, |(first, last)| first.start_ns..last.end_ns)
+}
+
+fn ms(ns: u64) -> f64 {
+    ns as f64 / 1e6
+}
+
+impl Activity {
+    fn of(source: &str, usage: &Usage, busy: Busy) -> Self {
+        let (mut span_ns, mut busy_ns) = (0_u64, 0_u64);
+        for mut all in busy.into_values() {
+            all.sort_unstable_by_key(|times| times.start);
+            let mut reached_ns = all[0].start;
+            for times in &all {
+                busy_ns =
+                    busy_ns.saturating_add(times.end.saturating_sub(times.start.max(reached_ns)));
+                reached_ns = reached_ns.max(times.end);
+            }
+            span_ns = span_ns.saturating_add(reached_ns - all[0].start);
+        }
+        let mut kernels: Vec<_> =
+            usage.work.iter().filter(|((role, _), _)| *role == Role::Kernel).collect();
+        kernels.sort_by_key(|((_, name), total)| (Reverse(total.ns), name));
+        let kernel = |((_, name), total): &(&(Role, std::sync::Arc<str>), &Total)| Kernel {
+            name: name.to_string(),
+            count: total.count,
+            ms: ms(total.ns),
+        };
+        let mut collectives = usage.total(Role::Collective);
+        // NCCL's kernels do not tell their size, but the calls that launch them do.
+        if collectives.bytes == 0 {
+            (collectives.bytes, collectives.sized_ns) = (usage.enqueued_bytes, collectives.ns);
+        }
+        Self {
+            source: source.into(),
+            span_ms: ms(span_ns),
+            busy_ms: ms(busy_ns),
+            idle_ms: ms(span_ns - busy_ns),
+            kernels: usage.total(Role::Kernel).into(),
+            copies: usage.total(Role::Copy).into(),
+            collectives: collectives.into(),
+            top_kernels: kernels.iter().take(TOP_KERNELS).map(kernel).collect(),
+        }
+    }
+}
+
+impl From<Total> for Sum {
+    fn from(total: Total) -> Self {
+        let bytes = Some(total.bytes).filter(|&bytes| bytes > 0 && total.sized_ns > 0);
+        let bytes_per_second = bytes.map(|bytes| 1e9 * bytes as f64 / total.sized_ns as f64);
+        Self { count: total.count, ms: ms(total.ns), bytes, bytes_per_second }
+    }
+}
+
+impl Telemetry {
+    fn of(device: &Device, usage: &Usage) -> Self {
+        let Device { number, model, bus_id, memory_bytes, driver, .. } = device.clone();
+        let own = u64::from(number);
+        let gauges = usage.gauges.iter().filter(|((its, _), _)| *its == own);
+        let reasons = usage.throttles.get(&own).into_iter().flatten();
+        let incidents = usage.incidents.iter().filter(|((its, _), _)| *its == own);
+        Self {
+            device: number,
+            model,
+            bus_id,
+            memory_bytes,
+            driver,
+            gauges: gauges
+                .map(|(&(_, gauge), it)| (gauge, Reading { mean: it.mean(), max: it.most }))
+                .collect(),
+            throttled_by: reasons.map(ToString::to_string).collect(),
+            incidents: incidents.map(|((_, name), &count)| (name.to_string(), count)).collect(),
+        }
+    }
+}

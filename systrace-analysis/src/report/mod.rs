@@ -1,0 +1,132 @@
+//! `systrace report`: the verdict, and the step times and ledgers that it rests on.
+
+#![expect(missing_docs, reason = "docs/reader.md describes these as JSON")]
+
+mod amounts;
+mod cluster;
+pub mod device;
+mod rank;
+mod run;
+pub mod unseen;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use systrace_recording::{NodeRecording, Recording, words};
+
+use self::{
+    cluster::ClusterReport,
+    run::{MAX_DETAILED, judge},
+};
+use crate::{Cause, Finding, Scope, Status, Verdict};
+
+pub use self::{
+    amounts::{File, mean_ms},
+    rank::RankReport,
+    run::Job,
+};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub status: Status,
+    pub ranks: Vec<RankReport>,
+    pub findings: Vec<FindingReport>,
+    pub checked: Vec<Cause>,
+    pub unseen: Vec<String>,
+    pub lost_events: u64,
+    #[serde(rename = "jobs")]
+    pub nodes: Vec<NodeReport>,
+    pub clusters: Vec<ClusterReport>,
+    /// The worst first.
+    #[serde(skip)]
+    pub jobs: Vec<Job>,
+    #[serde(skip)]
+    pub scope: Scope,
+}
+
+#[derive(Serialize)]
+pub struct FindingReport {
+    #[serde(flatten)]
+    finding: Finding,
+    /// An index into the report's nodes.
+    #[serde(rename = "job")]
+    node: usize,
+}
+
+#[derive(Serialize)]
+pub struct NodeReport {
+    pub folder: String,
+    pub host: String,
+    pub labels: BTreeMap<String, String>,
+    pub started: String,
+    pub seconds: f64,
+    pub finished: bool,
+    pub cost_percent: Option<f64>,
+}
+
+impl Report {
+    pub fn of(recording: &Recording, scope: Scope) -> Self {
+        let (mut ranks, mut jobs, gaps) = judge(recording, &scope);
+        // The worst first, and of those the latest.
+        jobs.sort_by_key(|Job { verdict, ranks: its, .. }| {
+            let first = verdict.findings.first();
+            let first = first.map(|it| (!it.culprits.is_empty(), it.lost_ms_per_step as u64));
+            let restarts = ranks[its.start].restarts;
+            std::cmp::Reverse((verdict.status(), first, ranks[its.start].node, restarts, its.start))
+        });
+        for job in &jobs {
+            let detailed = job.detailed(&ranks);
+            for alike in
+                Vec::from_iter(detailed.chunk_by(|&it, &next| ranks[it].node == ranks[next].node))
+            {
+                let node = recording.jobs[ranks[alike[0]].node].loaded();
+                alike.iter().for_each(|&index| ranks[index].add_devices(&node, &scope));
+            }
+        }
+
+        let findings = jobs.iter().flat_map(|job| {
+            let its = &ranks[job.ranks.clone()];
+            job.verdict.findings.iter().map(move |finding| {
+                let first = finding.culprits.first().map(|it| (it.pid, &it.host));
+                let rank = its.iter().find(|rank| first == Some((rank.pid, &rank.host)));
+                FindingReport { finding: finding.clone(), node: rank.unwrap_or(&its[0]).node }
+            })
+        });
+        let verdicts = || jobs.iter().map(|job| &job.verdict);
+        let mut checked = verdicts().next().map(|it| it.checked.clone()).unwrap_or_default();
+        checked.retain(|cause| verdicts().all(|it| it.checked.contains(cause)));
+        let cluster =
+            |it: &Job| Some(ClusterReport::of(&recording.clusters[it.cluster?], &it.verdict));
+        Self {
+            status: verdicts().next().map(Verdict::status).unwrap_or_default(),
+            findings: findings.collect(),
+            checked,
+            unseen: unseen::list(recording, &gaps, &jobs, &ranks),
+            lost_events: lost_events(&recording.jobs),
+            nodes: recording.jobs.iter().map(NodeReport::of).collect(),
+            clusters: jobs.iter().filter_map(cluster).collect(),
+            ranks,
+            jobs,
+            scope,
+        }
+    }
+}
+
+pub fn lost_events(nodes: &[NodeRecording]) -> u64 {
+    let of_events = nodes.iter().flat_map(|node| &node.losses).filter(|loss| loss.is_of_events());
+    of_events.fold(0, |total, loss| total.saturating_add(loss.count))
+}
+
+impl NodeReport {
+    fn of(node: &NodeRecording) -> Self {
+        Self {
+            folder: node.folder.to_string_lossy().into(),
+            host: node.host.clone(),
+            labels: node.labels.clone(),
+            started: words::date(node.origin.realtime_ns),
+            seconds: node.end_ns.saturating_sub(node.origin.boottime_ns) as f64 / 1e9,
+            finished: node.finished,
+            cost_percent: node.cost_percent(),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! One rank's step times and ledger.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use systrace_recording::{
+    Column, NodeRecording,
+    proto::{Exit, LedgerRow, Process},
+};
+
+use super::{amounts, device};
+use crate::Scope;
+
+#[derive(Serialize)]
+pub struct RankReport {
+    pub rank: Option<u32>,
+    pub rank_guessed: bool,
+    pub host: String,
+    pub pid: u32,
+    pub name: String,
+    /// An index into the report's nodes.
+    #[serde(rename = "job")]
+    pub node: usize,
+    pub restarts: u32,
+    pub steps: usize,
+    pub step_ms_mean: Option<f64>,
+    pub step_ms_median: Option<f64>,
+    pub step_ms_p99: Option<f64>,
+    pub step_ms_max: Option<f64>,
+    /// `step`, or `second` for a rank that had no steps.
+    pub ledger_per: &'static str,
+    /// A column that was not measured is left out, as a zero would say that it was looked for.
+    pub ledger_ms: BTreeMap<Column, f64>,
+    /// Per step or second, like the ledger.
+    pub totals: BTreeMap<String, f64>,
+    pub files: Vec<amounts::File>,
+    pub exit: Option<Exit>,
+    pub device_activity: Option<device::Activity>,
+    pub devices: Vec<device::Telemetry>,
+    /// With `--compare`, the same for the first range.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<Box<Self>>,
+    #[serde(skip)]
+    pub process: u32,
+}
+
+impl RankReport {
+    pub fn of(index: usize, node: &NodeRecording, process: &Process, scope: &Scope) -> Self {
+        let length_ms = |row: &&LedgerRow| (row.end_ns - row.start_ns) as f64 / 1e6;
+        let in_scope = || node.ledger(process.id).iter().filter(|row| scope.has(node, row));
+        let steps: Vec<_> = in_scope().filter(|row| row.is_whole_step()).collect();
+        let mut lengths_ms: Vec<f64> = steps.iter().map(length_ms).collect();
+        lengths_ms.sort_by(f64::total_cmp);
+        let quantile = |share: f64| {
+            let count = (lengths_ms.len() as f64 * share).ceil() as usize;
+            lengths_ms.get(count.checked_sub(1)?).copied()
+        };
+        let (rows, units, ledger_per) = if steps.is_empty() {
+            let rows: Vec<_> = in_scope().collect();
+            let seconds = rows.iter().map(length_ms).sum::<f64>() / 1e3;
+            (rows, seconds, "second")
+        } else {
+            (steps, lengths_ms.len() as f64, "step")
+        };
+        let baseline = scope.baseline.clone().map(|steps| {
+            let scope = Scope { steps: Some(steps), ..Scope::default() };
+            Box::new(Self::of(index, node, process, &scope))
+        });
+        Self {
+            device_activity: None,
+            devices: Vec::new(),
+            rank: process.rank_number(),
+            rank_guessed: process.rank.as_ref().is_some_and(|rank| rank.guessed),
+            host: node.host.clone(),
+            pid: process.pid,
+            name: process.name.clone(),
+            node: index,
+            restarts: process.rank.as_ref().map_or(0, |rank| rank.restarts),
+            steps: lengths_ms.len(),
+            step_ms_mean: (!lengths_ms.is_empty())
+                .then(|| lengths_ms.iter().sum::<f64>() / lengths_ms.len() as f64),
+            step_ms_median: quantile(0.5),
+            step_ms_p99: quantile(0.99),
+            step_ms_max: quantile(1.0),
+            ledger_per,
+            ledger_ms: amounts::mean_ms(node, process, &rows, units),
+            totals: amounts::totals(&rows, units),
+            files: amounts::files(node, process),
+            exit: process.exit,
+            baseline,
+            process: process.id,
+        }
+    }
+
+    /// That takes reading its events.
+    pub fn add_devices(&mut self, node: &NodeRecording, scope: &Scope) {
+        let Some(process) = node.processes.get(&self.process) else { return };
+        (self.device_activity, self.devices) = device::of(node, process, scope);
+        if let Some(baseline) = &mut self.baseline {
+            baseline
+                .add_devices(node, &Scope { steps: scope.baseline.clone(), ..Scope::default() });
+        }
+    }
+
+    /// Those that its figures are of.
+    pub fn rows<'a>(
+        &self,
+        node: &'a NodeRecording,
+        scope: &'a Scope,
+    ) -> impl Iterator<Item = &'a LedgerRow> + use<'a> {
+        let has_steps = self.steps > 0;
+        let rows = node.ledger(self.process).iter();
+        rows.filter(move |row| row.is_whole_step() == has_steps && scope.has(node, row))
+    }
+
+    /// For a table.
+    pub fn number(&self) -> String {
+        let mark = if self.rank_guessed { "?" } else { "" };
+        self.rank.map_or("-".into(), |number| format!("{number}{mark}"))
+    }
+
+    pub fn who(&self) -> String {
+        self.rank.map_or(format!("pid {}", self.pid), |number| format!("rank {number}"))
+    }
+}

@@ -1,0 +1,314 @@
+//! What a recording does not show, in sentences.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use systrace_recording::{
+    Column, NodeRecording, Recording,
+    proto::{
+        Change, CollectorStatus, Loss, Process,
+        change::{Author, Mode},
+        collector_status::State,
+        loss::Cause,
+    },
+    words,
+};
+
+use super::{Job, MAX_DETAILED, RankReport, cluster::condense};
+
+const MAX_CHANGES: usize = 4;
+const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
+
+/// It must be loaded.
+pub fn of_node(node: &NodeRecording) -> Vec<String> {
+    match node.import {
+        Some(_) => only_imports(node),
+        None => {
+            [losses(node.losses.iter()), blind_spots(node), changes(node), whole_recording(node)]
+                .concat()
+        }
+    }
+}
+
+/// `gaps` are those of each job.
+pub fn list(
+    recording: &Recording,
+    gaps: &[Vec<String>],
+    jobs: &[Job],
+    ranks: &[RankReport],
+) -> Vec<String> {
+    let mut sentences = recording.damage.sentences();
+    let mut alone = BTreeSet::from_iter(0..recording.jobs.len());
+    for Job { verdict, cluster, .. } in jobs {
+        let Some(cluster) = cluster.map(|index| &recording.clusters[index]) else { continue };
+        sentences.extend(verdict.unseen.iter().cloned());
+        let nodes =
+            cluster.members.iter().map(|member| member.node).filter(|node| alone.remove(node));
+        let gaps = nodes
+            .flat_map(|node| gaps[node].iter().map(move |it| (&*recording.jobs[node].host, it)));
+        sentences.extend(condense(gaps));
+    }
+    for (index, node) in recording.jobs.iter().enumerate() {
+        let name = node.folder.file_name().unwrap_or_default().to_string_lossy();
+        let its =
+            jobs.iter().filter(|it| it.cluster.is_none() && ranks[it.ranks.start].node == index);
+        let of_node = its
+            .flat_map(|it| &it.verdict.unseen)
+            .chain(gaps[index].iter().filter(|_| alone.contains(&index)));
+        sentences.extend(of_node.map(|sentence| {
+            if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence.clone() }
+        }));
+    }
+    if recording.jobs.len() > 1 && !alone.is_empty() {
+        sentences.push(
+            "recordings that are not of one run of one job number their steps on their own, and are judged on their own".into(),
+        );
+    }
+    let recorded = ranks.iter().filter(|rank| recording.jobs[rank.node].import.is_none());
+    sentences.extend(unexplained(
+        recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it.ledger_per))),
+    ));
+    if jobs.iter().any(|job| job.ranks.len() > MAX_DETAILED) {
+        sentences
+            .push("of so many ranks, only those that are printed have their devices summed".into());
+    }
+    let ranks = Vec::from_iter(jobs.iter().flat_map(|it| it.detailed(ranks)).map(|it| &ranks[it]));
+    let untimed: Vec<_> = ranks.iter().filter(|rank| rank.device_activity.is_none()).collect();
+    if untimed.len() == ranks.len() {
+        sentences.push(
+            "what devices do is not measured: that takes the bridge, or `systrace import`".into(),
+        );
+    } else if !untimed.is_empty() {
+        let who = Vec::from_iter(untimed.iter().map(|rank| rank.who())).join(", ");
+        sentences.push(format!("what devices do is not measured for {who}"));
+    }
+    sentences
+}
+
+/// Takes each rank's milliseconds, and what they are per.
+fn unexplained<'a>(ranks: impl Iterator<Item = (f64, &'a str)>) -> Option<String> {
+    let (most_ms, unit) = ranks.max_by(|one, other| one.0.total_cmp(&other.0))?;
+    let most = Some(words::ms(most_ms)).filter(|most| *most != words::ms(0.0))?;
+    Some(format!(
+        "up to {most} ms per {unit} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions"
+    ))
+}
+
+fn only_imports(node: &NodeRecording) -> Vec<String> {
+    let mut sentences =
+        vec!["there are only imported traces, so nothing tells where the host's time went".into()];
+    if node.import.as_ref().is_some_and(|import| import.since_boot) {
+        sentences.push(
+            "rocprofv3 counts from the host's boot, so without a recording its dates are not real"
+                .into(),
+        );
+    }
+    sentences
+}
+
+/// What keeps frames out of the stacks.
+pub fn of_stacks(recording: &Recording) -> Vec<String> {
+    let statuses = recording.jobs.iter().flat_map(|node| node.statuses.values());
+    let broken =
+        statuses.filter(|status| status.collector == "stacks" && status.state() == State::Broken);
+    let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
+    let lost = recording
+        .jobs
+        .iter()
+        .flat_map(|node| losses(node.losses.iter().filter(|loss| loss.is_of_stacks())));
+    sentences.into_iter().chain(lost).collect()
+}
+
+pub fn not_recorded(status: &CollectorStatus) -> String {
+    let CollectorStatus { subject, collector, reason, .. } = status;
+    match status.state() {
+        State::Disabled => format!("{subject} not recorded, as `{collector}` was turned off"),
+        _ => format!("{subject} not recorded: {reason}"),
+    }
+}
+
+fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
+    let mut totals: BTreeMap<Cause, u64> = BTreeMap::new();
+    for loss in losses {
+        let total = totals.entry(loss.cause()).or_default();
+        *total = total.saturating_add(loss.count);
+    }
+    let sentence = |(cause, count)| match cause {
+        Cause::RingFull => format!(
+            "{count} events were lost to a full ring buffer (raise --ring-size); \
+             steps that this touched are left out, and later step numbers are estimates"
+        ),
+        Cause::WriteFailed => format!("{count} events could not be written to the disk"),
+        Cause::DiskCap => {
+            format!("the oldest {count} events were deleted to stay within --max-disk")
+        }
+        Cause::TooManyProcesses => {
+            format!("{count} processes were not followed, because there were too many")
+        }
+        Cause::StackShed => format!(
+            "{count} events have no stack, as there were too many at once (raise --ring-size or --budget, or lower --sample-rate)"
+        ),
+        Cause::Unwatched => {
+            format!("{count} garbage collections were missed, on threads that had just started")
+        }
+        Cause::SamplerLate => {
+            "the daemon was held up, and for a while did not sample blocked threads".into()
+        }
+        Cause::ReturnMissed => {
+            format!("{count} allocations were not seen to return, and are left out")
+        }
+        Cause::FtraceFull => {
+            format!("{count} events were lost to ftrace's buffer (raise buffer_size_kb)")
+        }
+        Cause::WaitUnjudged => format!(
+            "{count} waits on semaphores or Python's locks had no stack to tell them from idling, \
+             so their time is in unexplained and not in lock"
+        ),
+        Cause::DeviceDropped => format!(
+            "{count} records of a device's activity were lost, so its busy time is too low (raise --ring-size)"
+        ),
+        Cause::Unspecified => format!("{count} events were lost"),
+    };
+    totals.into_iter().map(sentence).collect()
+}
+
+/// A sentence for each collector that was switched.
+fn changes(node: &NodeRecording) -> Vec<String> {
+    let mut by_collector: BTreeMap<&str, Vec<&Change>> = BTreeMap::new();
+    node.changes.iter().for_each(|it| by_collector.entry(&it.collector).or_default().push(it));
+    let describe = |change: &&Change| {
+        let what = match change.mode() {
+            Mode::On => "on",
+            Mode::Off => "off",
+            Mode::Stackless => "without stacks",
+            Mode::OverBudget => "over the budget",
+        };
+        let seconds = change.time_ns.saturating_sub(node.origin.boottime_ns) as f64 / 1e9;
+        let detail = Some(&change.detail).filter(|detail| !detail.is_empty());
+        format!(
+            "{what} from {seconds:.1} s{}",
+            detail.map_or(String::new(), |it| format!(" ({it})"))
+        )
+    };
+    let sentence = |(collector, changes): (&str, Vec<&Change>)| {
+        let mut parts: Vec<_> = changes.iter().take(MAX_CHANGES).map(describe).collect();
+        let more = changes.len() - parts.len();
+        parts.extend((more > 0).then(|| format!("and so on, {more} more times")));
+        let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
+        let remedy =
+            if is_guarded { ". The guard did that: raise --budget to prevent it" } else { "" };
+        let others = if collector == "sched" {
+            ". While it is off, so are gil, locks, io and paging"
+        } else {
+            ""
+        };
+        format!("`{collector}` was {}{others}{remedy}", parts.join(", "))
+    };
+    by_collector.into_iter().map(sentence).collect()
+}
+
+/// Ranks that share a blind spot share a sentence.
+fn blind_spots(node: &NodeRecording) -> Vec<String> {
+    let ranks = node.ranks();
+    let mut affected: BTreeMap<String, Vec<&Process>> = BTreeMap::new();
+    for &process in &ranks {
+        let mut note = |sentence: String| affected.entry(sentence).or_default().push(process);
+        for status in node.statuses_of(process.id) {
+            match status.state() {
+                State::Attached if status.reason.is_empty() => {}
+                State::Attached => note(format!("{}: {}", status.subject, status.reason)),
+                _ => note(not_recorded(status)),
+            }
+        }
+        let has_framework = node.statuses_of(process.id).any(|status| status.collector == "stages");
+        if !node.ledger(process.id).iter().any(|row| row.is_whole_step()) {
+            note(if has_framework {
+                "no whole step was seen; one runs from the end of an optimizer step to the end of the next".into()
+            } else {
+                "no steps, as no framework that the catalog knows was loaded (--py-step names a step function)".into()
+            });
+        }
+        match &process.rank {
+            Some(rank) if rank.guessed => {
+                note(format!("the number is a guess, from {}", rank.source))
+            }
+            Some(_) => {}
+            None => note("no launcher's variable gives a rank number".into()),
+        }
+    }
+    let sentence = |(sentence, processes): (String, Vec<&Process>)| {
+        let label = |it: &&Process| match it.rank_number() {
+            Some(number) => format!("rank {number}"),
+            None => format!("pid {}", it.pid),
+        };
+        let who = if processes.len() == ranks.len() && ranks.len() > 1 {
+            "all ranks".into()
+        } else {
+            processes.iter().map(label).collect::<Vec<_>>().join(", ")
+        };
+        format!("{who}: {sentence}")
+    };
+    affected.into_iter().map(sentence).collect()
+}
+
+fn whole_recording(node: &NodeRecording) -> Vec<String> {
+    let mut sentences = Vec::new();
+    let mut present: BTreeMap<_, BTreeSet<u32>> = BTreeMap::new();
+    let alone = node.ranks().into_iter().filter(|it| !node.has_joined(it.id));
+    for rank in alone.filter_map(|process| process.rank.as_ref()) {
+        present.entry((&rank.job, rank.world_size.unwrap_or(0))).or_default().insert(rank.number);
+    }
+    for ((_, size), count) in present.into_iter().map(|(key, numbers)| (key, numbers.len())) {
+        if count < size as usize {
+            sentences.push(format!("only {count} of the job's {size} ranks are in this recording"));
+        }
+    }
+    let mut rows = node.ledgers.values().flatten();
+    if node.ranks().len() > 1 && rows.all(|row| row.synchronised_ns.is_none()) {
+        sentences.push(
+            "no collective was seen to end, so nothing tells which rank waits for which".into(),
+        );
+    }
+    if node.ledgers.values().flatten().any(|row| row.enqueued_ns.is_some()) {
+        sentences.push(
+            "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait".into(),
+        );
+    }
+    let late: BTreeSet<_> =
+        node.statuses.values().filter(|status| status.late).map(|status| status.process).collect();
+    if !late.is_empty() {
+        sentences.push(format!(
+            "{} of the processes started or loaded a library during the recording; \
+             calls in the moment before it was probed are neither recorded nor counted",
+            late.len()
+        ));
+    }
+    sentences.extend(node.cost_percent().map(|percent| {
+        format!("tracing took an estimated {percent:.1}% of a rank's CPU, besides the daemon's own")
+    }));
+    if node.is_pruned {
+        sentences.push(
+            "the service has deleted older parts, to stay within --max-disk and --max-age".into(),
+        );
+    }
+    if !node.finished {
+        sentences
+            .push("the recording is unfinished: the daemon is still running, or was killed".into());
+    }
+    if node.clock_shift_ns > NOTABLE_CLOCK_SHIFT_NS {
+        let seconds = node.clock_shift_ns as f64 / 1e9;
+        sentences.push(format!("the wall clock was set by {seconds:.3} s meanwhile; times follow it as it was at the start"));
+    }
+    sentences
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unexplained_time_is_told_unless_it_rounds_to_none() {
+        assert_eq!(unexplained([(0.0, "step"), (0.04, "step")].into_iter()), None);
+        let sentence = unexplained([(0.04, "step"), (0.06, "second")].into_iter()).unwrap();
+        assert!(sentence.starts_with("up to 0.1 ms per second are unexplained"), "{sentence}");
+    }
+}

@@ -1,0 +1,121 @@
+//! Holding the kernels of one rank against the same kernels on its peers.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use systrace_recording::{Role, device::Gauge, words::ms};
+
+use super::episode::median;
+use crate::usage::{Total, Usage};
+
+/// A kernel is compared only with peers that ran it about as often, as others may be different
+/// stages of a pipeline, and run it on other shapes.
+const ALIKE_COUNTS: f64 = 0.8;
+/// Those that can be compared must make up this much of a rank's kernel time.
+const COVERAGE: f64 = 0.6;
+/// Healthy devices differ by some percent.
+const SLOWER: f64 = 1.08;
+const MAX_NAME_CHARS: usize = 60;
+
+pub const ADVICE: &str =
+    "check that device's cooling, power limit and errors, or take it out of the job";
+
+pub struct Slowness {
+    pub ratio: f64,
+    pub extra_ns: f64,
+    /// The kernel that lost most, with its mean here and on the peers.
+    worst: (Arc<str>, f64, f64),
+}
+
+pub enum Comparison {
+    /// Too few of their kernels are the same.
+    Unlike,
+    Alike,
+    Slower(Slowness),
+}
+
+pub fn compare(own: &Usage, peers: &[&Usage]) -> Comparison {
+    let mean_ns = |total: &Total| total.ns as f64 / total.count as f64;
+    let (mut own_ns, mut usual_ns, mut worst) = (0.0, 0.0, None);
+    for (key, total) in own.work.iter().filter(|((role, _), _)| *role == Role::Kernel) {
+        let is_alike = |other: &&Total| {
+            let (fewer, more) = (other.count.min(total.count), other.count.max(total.count));
+            fewer as f64 >= ALIKE_COUNTS * more as f64
+        };
+        let theirs = peers.iter().filter_map(|peer| peer.work.get(key)).filter(is_alike);
+        // Of two in the middle it takes the faster, or two slow ranks would excuse each other.
+        let Some(usual) = median(theirs.map(|it| -mean_ns(it))).map(|it| -it) else { continue };
+        let expected_ns = usual * total.count as f64;
+        (own_ns, usual_ns) = (own_ns + total.ns as f64, usual_ns + expected_ns);
+        let rank = ((total.ns as f64 - expected_ns) as i64, Reverse(&key.1));
+        if worst.as_ref().is_none_or(|(known, _)| rank > *known) {
+            worst = Some((rank, (key.1.clone(), mean_ns(total), usual)));
+        }
+    }
+    match worst {
+        Some((_, worst)) if own_ns >= COVERAGE * own.total(Role::Kernel).ns as f64 => {
+            let slowness =
+                Slowness { ratio: own_ns / usual_ns, extra_ns: own_ns - usual_ns, worst };
+            let is_slower = usual_ns > 0.0 && slowness.ratio >= SLOWER;
+            if is_slower { Comparison::Slower(slowness) } else { Comparison::Alike }
+        }
+        _ => Comparison::Unlike,
+    }
+}
+
+impl Slowness {
+    pub fn evidence(&self, own: &Usage, peers: &[&Usage]) -> Vec<String> {
+        let (name, own_ns, usual_ns) = &self.worst;
+        let name = match name.char_indices().nth(MAX_NAME_CHARS) {
+            Some((end, _)) => format!("{}…", &name[..end]),
+            None => name.to_string(),
+        };
+        let mut evidence = vec![format!(
+            "the same kernels take {:.2} times as long as on its peers: {name} takes {} µs against {}",
+            self.ratio,
+            ms(own_ns / 1e3),
+            ms(usual_ns / 1e3)
+        )];
+        let device_faults = device_faults(own, peers);
+        if device_faults.is_empty() {
+            let telemetry = if own.gauges.is_empty() {
+                "there is no telemetry"
+            } else {
+                "it was not throttled"
+            };
+            evidence.push(format!("{telemetry}, and larger inputs would look the same"));
+        }
+        evidence.extend(device_faults);
+        evidence
+    }
+}
+
+/// What telemetry has against a device, a sentence each.
+pub fn device_faults(own: &Usage, peers: &[&Usage]) -> Vec<String> {
+    let Some(device) = own.main_device() else { return Vec::new() };
+    let read = |usage: &Usage, gauge| usage.gauges.get(&(usage.main_device()?, gauge)).copied();
+    let usual = |gauge| median(peers.iter().filter_map(|peer| Some(read(peer, gauge)?.mean())));
+    let mut sentences = Vec::new();
+    if let Some(throttled) = read(own, Gauge::Throttled).filter(|it| it.most > 0.0) {
+        let reasons =
+            Vec::from_iter(own.throttles.get(&device).into_iter().flatten().map(|it| &**it));
+        let heat = read(own, Gauge::Temperature).map(|it| format!(", at up to {:.0} °C", it.most));
+        sentences.push(format!(
+            "device {device} was throttled in {:.0}% of the readings ({}){}",
+            100.0 * throttled.mean(),
+            reasons.join(", "),
+            heat.unwrap_or_default()
+        ));
+    }
+    if let Some((clock, usual)) =
+        read(own, Gauge::Clock).map(|it| it.mean()).zip(usual(Gauge::Clock))
+        && clock * SLOWER <= usual
+    {
+        sentences
+            .push(format!("device {device} ran at {clock:.0} MHz, and its peers' at {usual:.0}"));
+    }
+    let incidents = own.incidents.iter().filter(|((its, _), _)| *its == device);
+    sentences.extend(
+        incidents.map(|((_, name), count)| format!("its driver reported {count} × {name}")),
+    );
+    sentences
+}

@@ -1,0 +1,194 @@
+//! One run of the daemon on one host, as its files have it.
+
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    ops::{Range, RangeInclusive},
+    path::PathBuf,
+};
+
+use derive_more::{Deref, DerefMut};
+
+use super::{Damage, History, Imported, JobFiles, SegmentFile, Stream, line_up::renumber};
+use crate::{
+    Event,
+    device::ACTIVITY,
+    proto::{Chunk, CollectorStatus, Cost, FileTotal, Import, Loss, loss::Cause},
+    segment::Fault,
+};
+
+/// The recording of one node: its [`History`], its events, and what recording them lost and cost.
+#[derive(Clone, Debug, Default, Deref, DerefMut)]
+pub struct NodeRecording {
+    #[deref]
+    #[deref_mut]
+    history: History,
+    /// The folder of its ledger.
+    pub folder: PathBuf,
+    /// The service has deleted some of its segments.
+    pub is_pruned: bool,
+    /// The furthest that the wall clock moved from where the origin puts it.
+    pub clock_shift_ns: u64,
+    /// All that was dropped.
+    pub losses: Vec<Loss>,
+    /// File calls by process id and path.
+    pub files: BTreeMap<(u32, String), FileTotal>,
+    /// The events, in one stream for each rank and one for each launcher.
+    pub streams: Vec<Stream>,
+    /// The vendors' traces that are among its streams, oldest first.
+    pub imports: Vec<Imported>,
+    /// The source of its first trace, if no daemon had a part in it.
+    pub import: Option<Import>,
+    cost: Cost,
+    /// The ranks that are judged with those of other nodes.
+    pub(crate) joined: BTreeSet<u32>,
+    /// What joining has added to those ranks' step numbers.
+    step_shifts: BTreeMap<u32, Vec<i64>>,
+    /// The files to read the ledger from again, after [`Self::unload`].
+    unloaded: Option<JobFiles>,
+}
+
+impl NodeRecording {
+    /// Whether a rank is part of a [cluster](crate::cluster).
+    pub fn has_joined(&self, process: u32) -> bool {
+        self.joined.contains(&process)
+    }
+
+    /// Whether the bridge or an import may show a process's kernels.
+    pub fn times_kernels(&self, process: u32) -> bool {
+        let is_bridged = |it: &CollectorStatus| it.process == process && it.collector == ACTIVITY;
+        self.statuses_of(process).any(is_bridged) || self.import_of(process).is_some()
+    }
+
+    /// What the probes have taken of a CPU, by the guard's estimate.
+    pub fn cost_percent(&self) -> Option<f64> {
+        let Cost { paid_ns, elapsed_ns } = self.cost;
+        (elapsed_ns > 0).then(|| 100.0 * paid_ns as f64 / elapsed_ns as f64)
+    }
+
+    /// Visits what the daemon recorded of `lead` and its workers, in the segments around `times`.
+    pub fn each_event(&self, lead: u32, times: Range<u64>, mut visit: impl FnMut(Event)) {
+        let streams = self.streams.iter().filter(|it| it.lead() == Some(lead) && !it.is_imported());
+        streams.for_each(|stream| stream.each_event(times.clone(), &mut visit));
+    }
+
+    /// The recording with all its rows, levels and files, which are not held for a large cluster.
+    pub fn loaded(&self) -> Cow<'_, Self> {
+        // The damage was noted when the ledger was first read.
+        let read = |files| Self::read_ledger(files, &Damage::default());
+        let Some(whole) = self.unloaded.as_ref().and_then(read) else { return Cow::Borrowed(self) };
+        let mut node = Self { files: whole.files, unloaded: None, ..self.clone() };
+        (node.ledgers, node.levels) = (whole.history.ledgers, whole.history.levels);
+        self.step_shifts.iter().for_each(|(&id, shifts)| node.renumber(id, shifts.clone()));
+        Cow::Owned(node)
+    }
+
+    /// Keeps only the last row of each ledger, and no levels or files.
+    pub(super) fn unload(&mut self, files: JobFiles) {
+        self.ledgers.values_mut().for_each(|rows| *rows = Vec::from_iter(rows.pop()));
+        (self.levels, self.files, self.unloaded) = (<_>::default(), <_>::default(), Some(files));
+    }
+
+    pub(crate) fn renumber(&mut self, process: u32, shifts: Vec<i64>) {
+        let rows = self.history.ledgers.get_mut(&process).filter(|_| self.unloaded.is_none());
+        rows.into_iter().for_each(|rows| renumber(rows, &shifts));
+        self.step_shifts.insert(process, shifts);
+    }
+
+    pub(super) fn read(files: &JobFiles, damage: &Damage) -> Option<Self> {
+        let mut node = Self::read_ledger(files, damage)?;
+        let capped = node.losses.iter().any(|loss| loss.cause() == Cause::DiskCap);
+        let runs = files.streams.iter().chain([&files.ledger]).filter(|_| !node.is_pruned);
+        for after_gap in runs.filter_map(|run| after_missing_segment(run, capped)) {
+            damage.note(&after_gap.path, "follows a segment that is missing");
+        }
+        node.streams = files.streams.iter().map(|it| Stream::new(it, &node, damage)).collect();
+        Some(node)
+    }
+
+    fn read_ledger(files: &JobFiles, damage: &Damage) -> Option<Self> {
+        let JobFiles { folder, ledger, streams, is_pruned, .. } = files;
+        let mut node = Self { is_pruned: *is_pruned, folder: folder.clone(), ..Self::default() };
+        let mut has_header = false;
+        // Event segments repeat the facts, so they can fill whatever hole the ledger has.
+        let mut holes: Vec<RangeInclusive<u64>> = Vec::new();
+        let mut hole_from = ledger.is_empty().then_some(0);
+        for (index, segment) in ledger.iter().enumerate() {
+            if index > 0 && segment.number != ledger[index - 1].number + 1 {
+                hole_from.get_or_insert(node.end_ns.saturating_add(1));
+            }
+            let read = each_chunk(segment, |chunk| {
+                holes.extend(hole_from.take().map(|from| from..=chunk.time_ns.saturating_sub(1)));
+                has_header |= node.absorb(chunk);
+            });
+            match read {
+                Ok(()) => {}
+                Err(Fault::Unsealed) if index + 1 == ledger.len() && has_header => {}
+                Err(fault) => {
+                    damage.note(&segment.path, fault);
+                    hole_from.get_or_insert(node.end_ns.saturating_add(1));
+                }
+            }
+        }
+        holes.extend(hole_from.map(|from| from..=u64::MAX));
+        for segment in streams.iter().flatten().filter(|_| !holes.is_empty()) {
+            // The streams note the faults of these segments.
+            let _ = each_chunk(segment, |chunk| {
+                if holes.iter().any(|hole| hole.contains(&chunk.time_ns)) {
+                    has_header |= node.absorb(chunk);
+                }
+            });
+        }
+        if ledger.is_empty() && !is_pruned {
+            damage.note(folder, "has lost its ledger files");
+        }
+        if !has_header {
+            damage.note(ledger.first().map_or(folder, |it| &it.path), Fault::Torn);
+        }
+        // A profiler has numbered its steps itself.
+        if node.import.is_some() {
+            node.sort()
+        } else {
+            node.settle()
+        }
+        has_header.then_some(node)
+    }
+
+    /// Adds the facts of a chunk, and returns whether it has a header.
+    fn absorb(&mut self, mut chunk: Chunk) -> bool {
+        let import = chunk.header.as_mut().map(|header| header.import.take());
+        let facts = chunk.facts.get_or_insert_default();
+        self.losses.append(&mut facts.losses);
+        for more in facts.files.drain(..) {
+            let key = (more.process, more.path.clone());
+            self.files.entry(key).and_modify(|file| file.add(&more)).or_insert(more);
+        }
+        for Cost { paid_ns, elapsed_ns } in facts.costs.drain(..) {
+            self.cost.paid_ns = self.cost.paid_ns.saturating_add(paid_ns);
+            self.cost.elapsed_ns = self.cost.elapsed_ns.saturating_add(elapsed_ns);
+        }
+        let clocks = mem::take(&mut facts.clocks);
+        self.history.absorb(chunk);
+        let shifts = clocks.iter().map(|it| it.realtime_ns.abs_diff(self.unix_ns(it.boottime_ns)));
+        self.clock_shift_ns = shifts.fold(self.clock_shift_ns, u64::max);
+        import.map(|import| self.import = import).is_some()
+    }
+}
+
+fn each_chunk(segment: &SegmentFile, mut visit: impl FnMut(Chunk)) -> Result<(), Fault> {
+    let mut chunks = segment.open()?;
+    while let Some(chunk) = chunks.next()? {
+        visit(chunk);
+    }
+    Ok(())
+}
+
+/// The disk cap deletes from the front, and records that as a loss.
+fn after_missing_segment(run: &[SegmentFile], capped: bool) -> Option<&SegmentFile> {
+    let first = if capped { run.first()?.number } else { 1 };
+    run.iter()
+        .zip(u64::from(first)..)
+        .find(|(it, number)| *number != it.number.into())
+        .map(|it| it.0)
+}
