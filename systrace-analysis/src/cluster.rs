@@ -1,4 +1,4 @@
-//! The recordings of a cluster as one witness, and what is said only of a cluster.
+//! The recordings of a cluster as one source of events, and what is said only of a cluster.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -18,7 +18,7 @@ use super::{
 };
 
 const LISTED_HOSTS: usize = 4;
-/// A clock that is further off is worth a word.
+/// A clock that is further off is mentioned.
 const NOTABLE_OFFSET_MS: f64 = 10.0;
 
 pub struct ClusterSource<'a> {

@@ -15,19 +15,19 @@ use super::{
 const SIGINT: u32 = 2;
 const SIGABRT: u32 = 6;
 const SIGKILL: u32 = 9;
-/// Those with which a job is asked to stop.
+/// The signals with which a job is asked to stop.
 const STOP_SIGNALS: [u32; 3] = [1, SIGINT, 15];
-/// Ranks that one hand has signalled are gone within this. Python takes its time over SIGINT.
+/// Ranks that were signalled together exit within this time. Python takes longer over SIGINT.
 const TOGETHER_NS: u64 = 100_000_000;
 const SIGINT_TOGETHER_NS: u64 = 3_000_000_000;
-/// How long before its exit a rank's last moments begin, and how long one may wait for the dead.
+/// This much time before a rank's exit is examined. A longer wait is one for a dead peer.
 const LAST_MOMENTS_NS: u64 = 10_000_000_000;
 
 pub fn has_failed(rank: &Process) -> bool {
     rank.exit.is_some_and(|exit| exit.status != Some(0))
 }
 
-/// With an error, or as a watchdog does.
+/// Whether the rank exited with an error, or aborted as a watchdog does.
 pub fn has_ended_itself(rank: &Process) -> bool {
     rank.exit
         .is_some_and(|it| matches!((it.status, it.signal), (Some(1..), _) | (_, Some(SIGABRT))))
@@ -122,12 +122,10 @@ fn to_finding(
         event.tid == job.thread_of(subject) && event.is_sample() && is_users
     };
     let last_seen = events.iter().filter(is_its).max_by_key(|event| event.times.end);
-    let mut evidence = Vec::from_iter(last_seen.map(|event| {
-        format!(
-            "its last sample, which need not be where it ended, is at {}",
-            place(event.stack.as_ref())
-        )
-    }));
+    let at = last_seen.map(|event| place(event.stack.as_ref()));
+    let sentence =
+        at.map(|at| format!("its last sample, which need not be where it ended, is at {at}"));
+    let mut evidence = Vec::from_iter(sentence);
     let others: Vec<_> = (job.ranks.iter().copied())
         .filter(|rank| rank.id != subject.id && culprits.iter().all(|it| it.id != rank.id))
         .collect();
@@ -150,11 +148,8 @@ fn to_finding(
         }
         _ => "read the end of that rank's log, and not the other ranks'",
     };
-    let step = job
-        .rows_of(subject)
-        .iter()
-        .rev()
-        .find_map(|row| row.step()?.checked_add(u64::from(!row.partial)));
+    let mut latest = job.rows_of(subject).iter().rev();
+    let step = latest.find_map(|row| row.step()?.checked_add(u64::from(!row.partial)));
     let in_step = step.map(|step| format!(" in step {step}")).unwrap_or_default();
     Finding {
         headline: format!("FAILED{in_step} ({})", job.clock(exit_ns)),

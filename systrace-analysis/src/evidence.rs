@@ -7,7 +7,7 @@ use systrace_recording::{End, Event, Frame, Inside, Kind, Language, Role, Stack,
 
 /// Shorter waits are many, and add up to little.
 const SHORTEST_WAIT_NS: u64 = 200_000;
-/// Of a stack that has no Python frames.
+/// This many frames are kept of a stack that has no Python frames.
 const NATIVE_FRAMES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,7 +83,7 @@ impl EvidenceSet {
         self.ended.iter().chain(&self.in_flight)
     }
 
-    /// By its position in [`Self::iter`].
+    /// The item at a position of [`Self::iter`].
     pub fn get(&self, position: usize) -> Option<&Evidence> {
         self.ended.get(position).or_else(|| self.in_flight.get(position - self.ended.len()))
     }
@@ -161,7 +161,7 @@ impl EvidenceSet {
     }
 }
 
-/// With its end. `None` if no rule has a use for it.
+/// The event's kind and end. `None` if no rule has a use for the event.
 fn kind_of(event: &Event) -> Option<(EvidenceKind, u64)> {
     if let Some(sample) = event.as_sample() {
         let inside = event.text(arg::INSIDE).and_then(|name| Inside::named(name));

@@ -22,7 +22,7 @@ pub enum Status {
     Failed,
 }
 
-/// Why.
+/// What a finding blames.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "`title` says what each is")]
@@ -44,7 +44,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// In words.
+    /// The cause as a report words it.
     pub fn title(self) -> &'static str {
         match self {
             Self::Gc => "Python GC",
@@ -92,22 +92,22 @@ pub struct Culprit {
 pub struct Leak {
     /// Such as `resident memory`.
     pub pool: String,
-    /// Lately.
+    /// The recent rate of growth.
     pub bytes_per_step: f64,
-    /// At that rate, from the end of the recording. `None` where the room is not known.
+    /// The time left at that rate, from the end of the recording, if the room is known.
     pub seconds_until_full: Option<f64>,
 }
 
 /// One thing that is wrong.
 #[derive(Clone, Debug, Default, Serialize)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Finding {
-    /// Why.
     pub cause: Cause,
-    /// The culprits. Empty if they are not known, or not in the recording.
+    /// The culprits' numbers. Empty if they are not known, or not in the recording.
     pub ranks: Vec<u32>,
-    /// The same, and those that have no number.
+    /// The culprits' processes, including those that have no number.
     pub culprits: Vec<Culprit>,
-    /// Their hosts, if the fault is on most ranks of those and not everywhere.
+    /// The culprits' hosts, if the fault is on most of their ranks and not everywhere.
     pub nodes: Vec<String>,
     /// The mean over the steps that it affects. For a job without steps, per second.
     pub lost_ms_per_step: f64,
@@ -117,15 +117,13 @@ pub struct Finding {
     pub summary: String,
     /// What shows it, a sentence each.
     pub evidence: Vec<String>,
-    /// What to try.
     pub advice: String,
     /// The code to change, and its callers. Empty if there is none, or it was not recorded.
     pub stack: Stack,
     /// The ranks that wait for the culprits.
     pub waiting_ranks: Vec<u32>,
-    /// What they wait in.
+    /// The collective that those ranks wait in.
     pub waiting_in: Option<String>,
-    /// For a slowdown.
     pub shape: Option<Shape>,
     /// The first step that it affects.
     pub since_step: Option<u64>,
@@ -133,7 +131,6 @@ pub struct Finding {
     pub until_step: Option<u64>,
     /// Unix time.
     pub since_ns: u64,
-    /// For a leak.
     pub leak: Option<Leak>,
     /// The share of the step that it takes.
     #[serde(skip)]
@@ -141,7 +138,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// What it makes of its job.
+    /// The status that this finding gives its job.
     pub fn status(&self) -> Status {
         match self.cause {
             Cause::Hang => Status::Hung,
@@ -162,16 +159,16 @@ impl Finding {
     }
 }
 
-/// On one training job, between its restarts.
+/// The diagnosis of one training job, between its restarts.
 #[derive(Clone, Debug, Default)]
 pub struct Verdict {
-    /// Its script.
+    /// The name of the job's script.
     pub name: String,
     /// The ids of its ranks' processes.
     pub processes: Vec<u32>,
     /// How many ranks it has in all, if that is known.
     pub world_size: Option<u32>,
-    /// The worst first.
+    /// What is wrong, the worst first.
     pub findings: Vec<Finding>,
     /// What was looked for, and not found.
     pub checked: Vec<Cause>,
@@ -179,12 +176,12 @@ pub struct Verdict {
     pub unseen: Vec<String>,
     /// Its parallel groups, if it is known to have any.
     pub layout: Option<Layout>,
-    /// It is on one node of a cluster, and only about leaks.
+    /// The verdict covers only the leaks on one node of a cluster.
     pub is_partial: bool,
 }
 
 impl Verdict {
-    /// That of its worst finding.
+    /// The status of the worst finding.
     pub fn status(&self) -> Status {
         self.findings.iter().map(Finding::status).max().unwrap_or_default()
     }
@@ -217,14 +214,14 @@ impl Verdict {
         format!("{}  {}  {}", self.name, self.size(), self.headline())
     }
 
-    /// `None` if nothing was.
+    /// The causes that were checked, or `None` if there are none.
     pub fn checked_in_words(&self) -> Option<String> {
         let titles: Vec<_> = self.checked.iter().map(|cause| cause.title()).collect();
         (!titles.is_empty()).then(|| titles.join(", "))
     }
 }
 
-/// For a terminal, without what is unseen.
+/// The verdict as `systrace top` and the report print it, without what is unseen.
 impl fmt::Display for Verdict {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", Printable(&self.heading()))?;

@@ -11,7 +11,7 @@ const MAX_PEERS: usize = 8;
 pub struct Groups(BTreeMap<(u32, Arc<str>), Group>);
 
 impl Groups {
-    /// Returns the group of `event` if there is news of it.
+    /// Returns the group of `event` if its count has doubled or it has a new peer.
     pub fn count(&mut self, event: &Event) -> Option<Group> {
         let name = event.text(arg::GROUP).filter(|_| event.role() == Some(Role::Collective))?;
         let key = (event.process, name.clone());

@@ -53,7 +53,7 @@ impl<'a> JobView<'a> {
         self.scope.has_step(self.unix_ns(row.end_ns()), row.step())
     }
 
-    /// With no findings yet.
+    /// A verdict on this job with no findings yet.
     pub fn verdict(&self) -> Verdict {
         Verdict {
             name: self.ranks[0].name.clone(),
@@ -104,19 +104,19 @@ impl<'a> JobView<'a> {
         self.rows.get(&rank.id).map_or(&[], Vec::as_slice)
     }
 
-    /// That of each rank, whole or not.
+    /// The last step of each rank, whole or not.
     pub fn last_steps(&self) -> impl Iterator<Item = &'a StepSummary> {
         let last = |rank: &&Process| self.rows_of(rank).iter().rfind(|it| it.step().is_some());
         self.ranks.iter().filter_map(last)
     }
 
-    /// Those that are whole and in scope.
+    /// The steps of `rank` that are whole and in scope.
     pub fn steps_of(&self, rank: &Process) -> impl Iterator<Item = &'a StepSummary> + Clone {
         let rows = self.rows_of(rank).iter();
         rows.filter(|row| row.is_whole_step() && self.is_row_in_scope(row))
     }
 
-    /// The one that steps, or else the main one.
+    /// The thread that steps, or else the main thread.
     pub fn thread_of(&self, rank: &Process) -> u32 {
         let (node, id) = self.home(rank.id);
         node.ledger(id).last().map_or(rank.pid, |row| row.tid)
@@ -132,7 +132,7 @@ impl<'a> JobView<'a> {
         self.source.evidence(rank, times)
     }
 
-    /// With its summary begun: who the `culprits` are, and then `what`.
+    /// A finding whose summary names the `culprits` and then says `what`.
     pub fn finding(&self, cause: Cause, culprits: &[&Process], what: &str) -> Finding {
         let culprit = |it: &&Process| Culprit {
             rank: it.rank_number(),
@@ -168,7 +168,7 @@ impl<'a> JobView<'a> {
         }
     }
 
-    /// The hosts of `ranks`, if those are several and most of each's, and other hosts have none.
+    /// The hosts of `ranks`, if they are most of the ranks on each and other hosts have none.
     fn nodes_of(&self, ranks: &[&Process]) -> Vec<&'a str> {
         let (some, all) = (self.count_by_host(ranks), self.count_by_host(self.ranks));
         let is_shared =

@@ -1,7 +1,7 @@
 //! What frames and threads are called in the output. Their text may hold any character.
 
 use systrace_recording::{
-    Frame, Language, NodeRecording,
+    Frame, History, Language,
     proto::{Process, process::Part},
     words::{file_name, from_own_line},
 };
@@ -30,15 +30,20 @@ pub fn process(process: &Process) -> String {
 }
 
 /// The name that a thread gave itself.
-pub fn thread_name<'a>(node: &'a NodeRecording, process: &Process, tid: u32) -> &'a str {
+pub fn thread_name<'a>(node: &'a History, process: &Process, tid: u32) -> &'a str {
     node.threads.get(&(process.id, tid)).map_or("thread", String::as_str)
 }
 
-/// Alike in all ranks.
-pub fn thread_kind(node: &NodeRecording, process: &Process, tid: u32) -> String {
+/// A name for the thread that is the same in all ranks.
+pub fn thread_kind(node: &History, process: &Process, tid: u32) -> String {
     if tid == process.pid {
         "main thread".into()
     } else {
         format!("thread {}", thread_name(node, process, tid))
     }
+}
+
+/// Such as `rank 3`, or else `pid 4121`.
+pub fn who(rank: Option<u32>, pid: u32) -> String {
+    rank.map_or(format!("pid {pid}"), |number| format!("rank {number}"))
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ops::Range};
 
 use bytesize::ByteSize;
 use systrace_recording::{
-    History, RESIDENT_MEMORY,
+    History, Language, RESIDENT_MEMORY,
     proto::{Level, Process},
     words::period,
 };
@@ -21,9 +21,9 @@ const MIN_STEPS: usize = 20;
 const MIN_SPAN_NS: u64 = 2_000_000_000;
 /// A leak must have lasted a quarter of the recording, or this long.
 const LONG_NS: u64 = 600_000_000_000;
-/// The least that each of so many blocks of time holds must be more than the one before.
+/// The time is cut into this many blocks, and the minimum of each must exceed the one before.
 const BLOCKS: u64 = 4;
-/// The least growth in all and per second. Resident memory also grows by fragmentation.
+/// The least growth in bytes, and in bytes a second. Resident memory also grows by fragmentation.
 const MIN_RESIDENT_BYTES: f64 = 24e6;
 const MIN_RESIDENT_RATE: f64 = 64e3;
 const MIN_RECORDED_BYTES: f64 = 16e3;
@@ -43,7 +43,7 @@ struct Trend<'a> {
 
 pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
     let mut leaks: Vec<(&Process, Trend<'_>)> = Vec::new();
-    // The processes of a host draw on the same room.
+    // The processes of a host share its free memory.
     let (mut is_checked, mut resident_per_second) = (false, 0.0);
     for rank in job.ranks {
         let steps: Vec<_> = job.steps_of(rank).collect();
@@ -70,14 +70,11 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         resident_per_second += on_host.map(|trend| trend.bytes_per_second).sum::<f64>();
         let room_bytes = trends.iter().filter_map(|trend| trend.room_bytes).min();
         let fastest = trends.iter().map(|trend| trend.bytes_per_second).fold(0.0, f64::max);
-        // Of those that matter, tensors tell the line best, and resident memory not at all.
+        // Among the pools that grow fast, tensors show the line best, and resident memory not at
+        // all.
         let score = |it: &Trend<'_>| {
-            (
-                it.bytes_per_second >= fastest / 4.0,
-                it.last.tensors,
-                it.growing_site.is_some(),
-                it.bytes_per_second as u64,
-            )
+            let rate = it.bytes_per_second;
+            (rate >= fastest / 4.0, it.last.tensors, it.growing_site.is_some(), rate as u64)
         };
         let Some(best) = trends.into_iter().max_by_key(score) else { continue };
         let room_bytes = room_bytes.filter(|_| !best.last.pool.starts_with("device"));
@@ -104,10 +101,8 @@ pub fn gather(job: &JobView<'_>, partial: &[&Verdict], verdict: &mut Verdict) {
     let ranks = Vec::from_iter(job.ranks.iter().copied().filter(is_leaking));
     let what = worst.summary.rfind(LEAK).map_or(LEAK, |start| &worst.summary[start..]);
     let Finding { ranks, culprits, nodes, summary, .. } = job.finding(Cause::Leak, &ranks, what);
-    place_among(
-        &mut verdict.findings,
-        Finding { ranks, culprits, nodes, summary, ..worst.clone() },
-    );
+    let leak = Finding { ranks, culprits, nodes, summary, ..worst.clone() };
+    place_among(&mut verdict.findings, leak);
 }
 
 fn place_among(findings: &mut Vec<Finding>, leak: Finding) {
@@ -193,22 +188,15 @@ fn to_finding(
     let what = format!("{LEAK}, {per_step} per step in {pool}{whose}");
     let mut finding = job.finding(Cause::Leak, &ranks, &what);
     let stack = growing_site.as_ref().and_then(|growing_site| growing_site.stack.as_ref());
-    let python: Vec<_> = stack
-        .into_iter()
-        .flat_map(|it| it.iter())
-        .filter(|it| it.lang == systrace_recording::Language::Python)
-        .cloned()
-        .collect();
+    let frames = stack.into_iter().flat_map(|it| it.iter());
+    let python = Vec::from_iter(frames.filter(|it| it.lang == Language::Python).cloned());
     let stack = stack.map(|all| if python.is_empty() { all.clone() } else { python.into() });
     finding.point_at(stack.as_deref().unwrap_or_default());
 
     let mut evidence = vec![match room_bytes.zip(seconds_until_full) {
         Some((room, seconds)) => {
-            format!(
-                "at that rate, the {} that are left run out in {}",
-                ByteSize(room),
-                period(seconds)
-            )
+            let (room, time) = (ByteSize(room), period(seconds));
+            format!("at that rate, the {room} that are left run out in {time}")
         }
         None => "how much room is left is not known".into(),
     }];

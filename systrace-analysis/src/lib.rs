@@ -39,11 +39,11 @@ use systrace_recording::{History, NodeRecording, cluster::Cluster, proto::Ledger
 /// The part of a recording to judge.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    /// Unix time.
+    /// Only what ended after this Unix time.
     pub since_ns: u64,
     /// Only these steps. Unless they reach its end, hangs and deaths go unjudged.
     pub steps: Option<Range<u64>>,
-    /// The steps to hold those against, in place of the ones before a change.
+    /// The steps to compare with, in place of the ones before a change.
     pub baseline: Option<Range<u64>>,
     /// How the ranks are laid out, if the user knows.
     pub parallelism: Option<Parallelism>,
@@ -55,7 +55,7 @@ impl Scope {
         self.has_step(node.unix_ns(row.end_ns), row.step)
     }
 
-    /// Whether a step that ends at that Unix time is.
+    /// Whether a step that ends at that Unix time is to be judged.
     pub fn has_step(&self, end_ns: u64, step: Option<u64>) -> bool {
         end_ns > self.since_ns && is_among(step, &self.steps)
     }
@@ -109,7 +109,7 @@ pub fn diagnose_cluster(
     Some(verdict)
 }
 
-/// By the rules that hold ranks against each other.
+/// Applies the rules that compare ranks with each other.
 fn of_ranks_together(job: &JobView<'_>) -> Verdict {
     let mut verdict = job.verdict();
     verdict.layout = Layout::of(job, &mut verdict.unseen);

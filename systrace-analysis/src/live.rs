@@ -20,7 +20,7 @@ use super::{
 };
 use crate::heap::{Grouping, Heap, Window};
 
-/// Of a rank and its workers. That is about half a minute of a busy one.
+/// The events that are kept of a rank and its workers: about half a minute of a busy one.
 const MAX_EVIDENCE: usize = 8192;
 /// A process with more live blocks starts afresh.
 const MAX_BLOCKS: u64 = 100_000;
@@ -48,7 +48,7 @@ struct LiveHeap {
 }
 
 impl LiveDiagnosis {
-    /// For the recording with that header.
+    /// Starts on the recording that has this header.
     pub fn new(header: Header) -> Self {
         let mut live = Self::default();
         live.history.absorb(Chunk { header: Some(header), ..Chunk::default() });
@@ -164,14 +164,9 @@ impl LiveHeap {
     fn levels(&mut self, process: u32, time_ns: u64) -> impl Iterator<Item = Level> {
         self.heap.pools.iter().zip(&mut self.lows).filter_map(move |(usage, (low, reported))| {
             let bytes = std::mem::replace(low, usage.live.bytes);
-            (std::mem::replace(reported, bytes) != bytes).then(|| Level {
-                process,
-                time_ns,
-                pool: usage.pool.to_string(),
-                bytes,
-                room_bytes: None,
-                tensors: usage.pool.is_tensors,
-            })
+            let (pool, tensors) = (usage.pool.to_string(), usage.pool.is_tensors);
+            let level = Level { process, time_ns, pool, bytes, room_bytes: None, tensors };
+            (std::mem::replace(reported, bytes) != bytes).then_some(level)
         })
     }
 }

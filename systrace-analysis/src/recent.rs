@@ -19,7 +19,7 @@ const OTHER_RETENTION_NS: u64 = 5_000_000_000;
 
 /// Drops old rows and long-dead processes, so that memory stays bounded.
 pub fn trim(history: &mut History) {
-    // The ranks of a job go together, or the last to be remembered would be the first to die.
+    // A job's ranks are forgotten together, or the last one left would seem the first to die.
     let is_recent = |process: &Process, ns| {
         process.exit_ns.is_none_or(|exit_ns| exit_ns.saturating_add(ns) > history.end_ns)
     };
@@ -33,7 +33,7 @@ pub fn trim(history: &mut History) {
         (Part::Rank, None) => is_recent(process, RANK_RETENTION_NS),
         _ => is_recent(process, OTHER_RETENTION_NS),
     });
-    // A job may start a thread for each step. Their names only grace a finding.
+    // A job may start a thread for each step. Names are only used to word a finding.
     if history.threads.len() > MAX_THREADS {
         history.threads.clear();
     }
@@ -55,7 +55,7 @@ pub fn trim(history: &mut History) {
             rows[FIRST_ROWS].after_loss = true;
         }
     }
-    // Thinned out, they reach ever further back.
+    // Levels are thinned out, not dropped, so that they still reach back to the start.
     for levels in history.levels.values_mut().filter(|levels| levels.len() > MAX_LEVELS) {
         let spacing_ns =
             (history.end_ns - levels[0].time_ns.min(history.end_ns)) / (MAX_LEVELS as u64 / 2);

@@ -3,7 +3,7 @@
 use std::io;
 
 use systrace_recording::{
-    Event, NodeRecording,
+    Event, History, NodeRecording,
     proto::{Loss, Process},
 };
 
@@ -22,7 +22,7 @@ pub struct Place<'a> {
 pub type ProcessKey = (u64, u32);
 
 /// Tells a process from those of all other nodes.
-pub fn process_key(node: &NodeRecording, process: &Process) -> ProcessKey {
+pub fn process_key(node: &History, process: &Process) -> ProcessKey {
     (node.origin.realtime_ns, process.id)
 }
 

@@ -14,7 +14,7 @@ use crate::{
 const LATENESS_NS: u64 = 6_000_000_000;
 
 pub trait EventSource {
-    /// Those of `rank` and its workers: at least the ones in `times` that are still there.
+    /// The events of `rank` and its workers: at least the ones in `times` that are still there.
     fn evidence(&self, rank: &Process, times: Range<u64>) -> Cow<'_, EvidenceSet>;
 
     /// The recorded allocations of `process` that have grown most steadily in `pool`.

@@ -8,7 +8,7 @@ use std::{
 use foldhash::HashMap;
 use systrace_recording::{Event, Kind, Role, arg, device::Gauge};
 
-/// A compiler can give every kernel a new name. Those beyond these share one.
+/// A compiler can give every kernel a new name. Names beyond this many are counted as one.
 const MAX_NAMES: usize = 8192;
 const OTHERS: &str = "(others)";
 
@@ -16,9 +16,8 @@ const OTHERS: &str = "(others)";
 pub struct Total {
     pub count: u64,
     pub ns: u64,
-    /// What those of them moved whose size is known.
+    /// The bytes and the time of the work whose size is known.
     pub bytes: u64,
-    /// How long those took.
     pub sized_ns: u64,
 }
 

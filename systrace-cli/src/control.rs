@@ -76,9 +76,8 @@ fn connect(path: &Path) -> Result<UnixStream> {
     let through_its_folder = |error: io::Error| match path.parent().zip(path.file_name()) {
         Some((folder, name)) if error.kind() == io::ErrorKind::InvalidInput => {
             let folder = File::open(folder)?;
-            UnixStream::connect(
-                Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name),
-            )
+            let short = format!("/proc/self/fd/{}", folder.as_raw_fd());
+            UnixStream::connect(Path::new(&short).join(name))
         }
         _ => Err(error),
     };
@@ -111,7 +110,7 @@ fn connect_to_the_lone_daemon() -> Result<UnixStream> {
     }
 }
 
-/// Any user can take such a name.
+/// Any user can bind an abstract name, so only a socket of root's is trusted.
 #[cfg(target_os = "linux")]
 fn connect_to_roots(name: &str) -> Option<UnixStream> {
     use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};

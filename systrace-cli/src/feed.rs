@@ -56,10 +56,8 @@ pub fn feed<S: Sink>(recording: &Recording, filter: &Filter, sink: &mut S) -> io
             io::Result::Ok(())
         };
         for process in node.processes.values().filter(|process| process.part() != Part::Worker) {
-            node.ledger(process.id)
-                .iter()
-                .filter(|row| row.is_whole_step())
-                .try_for_each(|row| offer(&step_span(row)))?;
+            let mut steps = node.ledger(process.id).iter().filter(|row| row.is_whole_step());
+            steps.try_for_each(|row| offer(&step_span(row)))?;
         }
         if let Some(process) = node.ranks().into_iter().find(|process| filter.has_process(process))
         {

@@ -235,10 +235,8 @@ fn read(command: Reading) -> Result<ExitCode> {
             0 => String::new(),
             count => format!(" (and {count} more; `systrace report` lists them)"),
         };
-        say(
-            "warning",
-            &format!("{first}{others}. The rest was read; if this is a copy, copy it again"),
-        );
+        let remedy = "The rest was read; if this is a copy, copy it again";
+        say("warning", &format!("{first}{others}. {remedy}"));
     }
     Ok(status)
 }

@@ -1,12 +1,12 @@
-//! The names of those of an event's [`args`](crate::Event::args) that readers go by.
+//! The keys of the event [`args`](crate::Event::args) that readers rely on.
 
 /// What a failed call returned, or `exception`.
 pub const STATUS: &str = "status";
 /// On memory: the stage that the thread was in.
 pub const STAGE: &str = "stage";
-/// On memory: nothing marks that stage, so it is inferred.
+/// On memory: the stage was inferred, since nothing marked it.
 pub const STAGE_ESTIMATED: &str = "stage_estimated";
-/// On memory: it is a tensor's, and lies inside memory that may be counted too.
+/// On memory: the block is a tensor, and may lie inside a block that is counted too.
 pub const TENSOR: &str = "tensor";
 /// On an allocation: nothing showed whether it is the device's or the host's.
 pub const SPACE_GUESSED: &str = "space_guessed";
@@ -18,13 +18,13 @@ pub const DEVICE: &str = "device";
 pub const KERNEL: &str = "kernel";
 /// On a device's work: the vendor's number for its stream or queue.
 pub const STREAM: &str = "stream";
-/// On a device's work and its launch: what the two have in common.
+/// On a device's work and its launch: the id that pairs the two.
 pub const CORRELATION: &str = "correlation";
-/// On what comes from a vendor's trace: the tool that made that.
+/// On an imported event: the tool that made the trace.
 pub const IMPORTED: &str = "imported";
-/// On the gauge of throttling: why.
+/// On the gauge of throttling: the reasons that the driver gives.
 pub const REASONS: &str = "reasons";
-/// How long before its start it was asked for, on another thread. It belongs to the step of then.
+/// On queued work: how long before its start it was submitted. That moment decides its step.
 pub const QUEUED: &str = "queued_ns";
 /// On a copy, collective or file call: its size.
 pub const BYTES: &str = "bytes";
@@ -32,7 +32,7 @@ pub const BYTES: &str = "bytes";
 pub const CALL: &str = "call";
 /// On a collective: how many elements it has.
 pub const COUNT: &str = "count";
-/// On a collective: their type.
+/// On a collective: the type of its elements.
 pub const DTYPE: &str = "dtype";
 /// On a collective: its communicator.
 pub const GROUP: &str = "group";
@@ -44,31 +44,31 @@ pub const SEQ: &str = "seq";
 pub const GAPS: &str = "gaps";
 /// On a send or receive: the other rank, as the communicator numbers it.
 pub const PEER: &str = "peer";
-/// On a wait: the stack of the thread that it was for.
+/// On a wait: the stack of the thread that held the lock or the GIL.
 pub const HOLDER_STACK: &str = "holder_stack";
 /// On a file call or a fault: the file.
 pub const PATH: &str = "path";
-/// On a span: it is a turn at something that threads take in turns. This names that thing.
+/// On a span: what the thread holds exclusively meanwhile, such as the GIL.
 pub const HOLDS: &str = "holds";
-/// On an event of the kernel's own tracer: where it happened.
+/// On an event from ftrace: the CPU that it happened on.
 pub const CPU: &str = "cpu";
 /// On a sample: the [name](crate::Inside::name) of what its stack shows it to be in.
 pub const INSIDE: &str = "inside";
-/// On a wait: the thread that it was for.
+/// On a wait: the thread that held the lock or the GIL.
 pub const HOLDER_TID: &str = "holder_tid";
 /// On a collection: which generation it was of.
 pub const GENERATION: &str = "generation";
 /// On a collection: how many objects it freed.
 pub const COLLECTED: &str = "collected";
-/// On a collection: how many it could not.
+/// On a collection: how many objects it could not free.
 pub const UNCOLLECTABLE: &str = "uncollectable";
 /// On a wait for a CPU: the job's cgroup had used up its quota.
 pub const THROTTLED: &str = "throttled";
 /// On a wait for a CPU: the process that had it last.
 pub const NEIGHBOUR_PID: &str = "neighbour_pid";
-/// That process's name.
+/// On a wait for a CPU: the name of the process that had it last.
 pub const NEIGHBOUR_PROCESS: &str = "neighbour_process";
-/// Its thread.
+/// On a wait for a CPU: the thread that had it last.
 pub const NEIGHBOUR_TID: &str = "neighbour_tid";
-/// That thread's name.
+/// On a wait for a CPU: the name of the thread that had it last.
 pub const NEIGHBOUR_THREAD: &str = "neighbour_thread";

@@ -13,6 +13,7 @@ pub const RESIDENT_MEMORY: &str = "resident memory";
 
 /// Something that happened in a traced process.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Event {
     /// The [id](crate::proto::Process::id) of the process.
     pub process: u32,
@@ -24,39 +25,28 @@ pub struct Event {
     pub name: Arc<str>,
     /// Whether its edges were inferred.
     pub estimated: bool,
-    /// Where it happened.
     pub stack: Option<Stack>,
-    /// Whatever else is known.
     pub args: Vec<(Arc<str>, Value)>,
-    /// What sort of event it is.
     pub kind: Kind,
 }
 
 /// The sorts of [`Event`].
 #[derive(Clone, Debug, PartialEq)]
+#[expect(missing_docs, reason = "the names say it")]
 pub enum Kind {
-    /// An interval.
     Span {
-        /// What it means.
         role: Role,
-        /// When it ended, if that is known.
         end_ns: Option<u64>,
-        /// How it ended.
         end: End,
     },
-    /// A moment.
     Instant {
         /// The bytes that a failed allocation asked for.
         size: Option<u64>,
     },
-    /// A reading.
     Counter {
-        /// What was read.
         value: f64,
-        /// Such as `bytes`.
         unit: Arc<str>,
     },
-    /// A sampled stack.
     Sample,
     /// A successful allocation.
     Alloc(Memory),
@@ -71,7 +61,7 @@ pub struct Sample {
     pub is_blocked: bool,
     /// The time from one sample to the next.
     pub period_ns: u64,
-    /// How many in a row found it in the same wait.
+    /// How many samples in a row found the thread in the same wait.
     pub count: u64,
 }
 
@@ -143,19 +133,17 @@ pub type Stack = Arc<[Frame]>;
 
 /// One function in a [`Stack`]. What is unknown is `None`.
 #[derive(Clone, Debug, Default, Eq, Hash, PartialEq, Serialize)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Frame {
     /// Its demangled name.
     pub function: Option<Arc<str>>,
-    /// Its source file.
     pub file: Option<Arc<str>>,
-    /// The line in that file.
     pub line: Option<u32>,
-    /// What sort of code it is.
     pub lang: Language,
     /// The library or program that holds native code.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<Arc<str>>,
-    /// Into the module's file.
+    /// The offset into the module's file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<u64>,
 }

@@ -5,21 +5,20 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use crate::proto::{Chunk, Facts};
 
 pub const MAX_CHUNK_BYTES: u64 = 64 << 20;
-/// Messages and strings. Each takes two bytes at least, and up to 200 once it is decoded.
+/// An item is a message or a string. It takes two bytes at least, and up to 200 once decoded.
 const MAX_CHUNK_ITEMS: usize = 1 << 20;
-/// From a chunk to the shares of its rows, and the entries of their totals.
+/// How deep messages nest: from a chunk to the shares of its rows.
 const DEPTH: u32 = 4;
-/// Readers keep facts, so those must take room in the file: so many are free in a chunk, and so
-/// many more for each of its bytes.
+/// Readers keep facts in memory, so beyond the free ones they must take room in the file.
 const FREE_FACTS: usize = 1024;
 const FACTS_PER_BYTE: usize = 4;
-/// In all of a segment's tables. A writer starts a new segment at a tenth of the first.
+/// These limit all of a segment's tables. A writer starts a new segment at a tenth of the entries.
 pub const MAX_TABLE_ENTRIES: usize = 1 << 20;
 pub const MAX_TABLE_BYTES: usize = 256 << 20;
-/// In the distinct stacks that one chunk's events have.
+/// This limits the frames in the distinct stacks of one chunk's events.
 pub const MAX_CHUNK_FRAMES: usize = 1 << 23;
 
-/// Whether it is safe to decode.
+/// Whether an inflated chunk is safe to decode.
 pub fn has_few_items(inflated: &[u8]) -> bool {
     inflated.len() <= 2 * MAX_CHUNK_ITEMS || count_items(inflated, DEPTH, &mut 0) <= MAX_CHUNK_ITEMS
 }

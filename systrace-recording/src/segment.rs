@@ -99,7 +99,7 @@ pub enum Fault {
 pub struct Chunks {
     input: Take<Box<dyn Read + Send>>,
     length: u64,
-    /// To make one takes longer than to inflate a small chunk.
+    /// It is reused, since making one takes longer than inflating a small chunk.
     inflater: Decompressor<'static>,
 }
 

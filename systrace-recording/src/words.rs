@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use crate::{Frame, Language, proto::Exit};
 
 impl Frame {
-    /// With its line, or else its place in its library.
+    /// The function with its line, or else with its offset in its library.
     pub fn located(&self) -> String {
         let function = self.function.as_deref().unwrap_or("(unknown)");
         match self {
@@ -22,7 +22,7 @@ impl Frame {
         }
     }
 
-    /// Likewise, with its files' names in place of their paths.
+    /// Like [`Self::located`], with file names in place of paths.
     pub fn brief(&self) -> String {
         let short = |path: &Option<_>| path.as_deref().map(|path| file_name(path).into());
         Self { file: short(&self.file), module: short(&self.module), ..self.clone() }.located()
@@ -30,12 +30,9 @@ impl Frame {
 
     /// Whether it is Python that is in no installed package.
     pub fn is_users(&self) -> bool {
-        let is_installed = |file: &str| {
-            file.starts_with("<frozen ")
-                || ["/site-packages/", "/dist-packages/", "/lib/python"]
-                    .iter()
-                    .any(|part| file.contains(part))
-        };
+        let folders = ["/site-packages/", "/dist-packages/", "/lib/python"];
+        let is_installed =
+            |file: &str| file.starts_with("<frozen ") || folders.iter().any(|it| file.contains(it));
         self.lang == Language::Python && self.file.as_deref().is_some_and(|it| !is_installed(it))
     }
 }

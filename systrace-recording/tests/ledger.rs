@@ -93,7 +93,7 @@ proptest! {
         claims in prop::collection::vec((0..4_usize, 0..100_u64, 1..30_u64), 0..12),
         look_ns in 0..100_u64,
     ) {
-        let kinds = [(Role::Gc, Column::Gc), (Role::PeerWait, Column::PeerWait), (Role::RunQueue, Column::RunQueue), (Role::Io, Column::Io)];
+        let kinds = [Column::Gc, Column::PeerWait, Column::RunQueue, Column::Io].map(|it| (it.role().unwrap(), it));
         let claims: Vec<_> = claims.into_iter().map(|(kind, start, length)| (kinds[kind], start..start + length)).collect();
         let mut ledger = Ledger::new(1, MAIN, 0);
         boundary(&mut ledger, 0);

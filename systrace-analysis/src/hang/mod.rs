@@ -8,6 +8,7 @@ use std::{
     ops::Range,
 };
 
+use itertools::Itertools as _;
 use systrace_recording::{Inside, Role, proto::Process, words::period};
 
 use self::state::{Activity, State};
@@ -19,12 +20,12 @@ use super::{
 };
 
 const SECOND: u64 = 1_000_000_000;
-/// No step for this long, and for so many usual steps, is looked into.
+/// A job is examined once it has made no step for this long, and for so many usual steps.
 const MIN_STALL_NS: u64 = 10 * SECOND;
 const MIN_STALL_STEPS: u64 = 5;
-/// A recording that is over cannot wait for that, and neither can a rank that has timed out.
+/// The least stall in a recording that is over, or before a rank timed out.
 const MIN_FINAL_STALL_NS: u64 = 2 * SECOND;
-/// For a job that has yet to make its first step, or where every rank waits and none was seen to step.
+/// The least stall of a job that has yet to step, or whose ranks all wait and never stepped.
 const SET_UP_NS: u64 = 60 * SECOND;
 const MAX_LONG_TASK_NS: u64 = 300 * SECOND;
 /// Probes and stacks take a moment to start.
@@ -34,9 +35,9 @@ const LISTED_PLACES: usize = 4;
 
 struct Stall {
     times: Range<u64>,
-    /// The part that is looked at.
+    /// The end of the stall, which is examined.
     window: Range<u64>,
-    /// The one that did not end.
+    /// The step that did not end.
     step: Option<u64>,
     /// A rank that waited has given up.
     has_timed_out: bool,
@@ -46,10 +47,8 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     let stall = Stall::of(job)?;
     let state = |rank| {
         let Range { start, end } = stall.times;
-        let events = job.evidence(
-            rank,
-            start.saturating_sub(MIN_STALL_NS).max(end.saturating_sub(MAX_EXAMINED_NS))..end,
-        );
+        let from = start.saturating_sub(MIN_STALL_NS).max(end.saturating_sub(MAX_EXAMINED_NS));
+        let events = job.evidence(rank, from..end);
         State::of(rank, job.thread_of(rank), &events, start, &stall.window)
     };
     let states: Vec<_> = job.ranks.iter().copied().map(state).collect();
@@ -75,7 +74,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
         None if has_waiters => !culprits.is_empty() || stalled_ns >= SET_UP_NS,
         None => is_locked && stalled_ns >= MIN_STALL_NS,
     };
-    // One that has crashed can take long over its exit.
+    // A rank that has crashed can take long over its exit.
     let first_out = job.ranks.iter().filter(|it| it.exit_ns.is_some()).min_by_key(|it| it.exit_ns);
     let is_on_its_way_out = |state: &&State<'_>| {
         first_out.is_some_and(|it| it.id == state.rank.id && death::has_ended_itself(it))
@@ -95,8 +94,7 @@ impl Stall {
         let born_ns = job.ranks.iter().map(|rank| rank.start_ns).max()?;
         let since_ns = last.map_or(born_ns.max(job.start_ns) + ATTACH_NS, |(ns, _)| ns);
         let recent = job.rows_of(job.ranks[0]).iter().rev().filter(|row| row.is_whole_step());
-        let mut lengths: Vec<_> = recent.take(20).map(|row| row.end_ns() - row.start_ns).collect();
-        lengths.sort_unstable();
+        let lengths = recent.take(20).map(|it| it.end_ns() - it.start_ns).sorted().collect_vec();
         let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
 
         let first_out =
@@ -141,7 +139,7 @@ fn gave_up(job: &JobView<'_>, rank: &Process, times: Range<u64>) -> Option<u64> 
     (end_ns > window.start.midpoint(window.end)).then_some(end_ns)
 }
 
-/// With what singles them out.
+/// The ranks to blame, and what singles them out.
 fn culprits<'a>(
     states: &'a [State<'a>],
     layout: Option<Layout>,
@@ -166,11 +164,7 @@ fn culprits<'a>(
     let line = |state: &State<'_>| state.stack.as_deref().and_then(own_line).cloned();
     let lines: Tally<_> = states.iter().map(|state| (line(state), 1)).collect();
     let has_stages = counts.len() > 1;
-    let majority = lines
-        .ranked()
-        .into_iter()
-        .find(|(_, share)| *share > 0.5 && !has_stages)
-        .map(|(line, _)| line);
+    let majority = lines.top().filter(|line| lines.share(line) > 0.5 && !has_stages);
     if let Some(found) = those(&|state| state.inside == Some(Inside::Stopped)) {
         (found, "does not run")
     } else if let Some(mut found) = those(&|state| !state.is_waiting()) {

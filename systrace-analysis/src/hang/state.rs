@@ -14,13 +14,15 @@ const STUCK_STACKS: usize = 6;
 const STUCK_SHARE: f64 = 0.9;
 /// A thread that has finished file calls for this share of the time is reading or writing.
 const BUSY_WITH_FILES: f64 = 0.1;
-/// Less of the time than this is too little to go by.
+/// Samples must cover this share of the time to be conclusive.
 const SEEN: f64 = 0.3;
 const ENOUGH_SAMPLES: usize = 30;
+const STAGES: [Role; 4] = [Role::Data, Role::Forward, Role::Backward, Role::Optimizer];
+const WAITS: [Role; 3] = [Role::Collective, Role::PeerWait, Role::DeviceWait];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activity {
-    /// For other ranks, or for a device that may be waiting for them.
+    /// It waits for other ranks, or for a device that may be waiting for them.
     Waiting(Role),
     /// Asleep, or going round a small loop.
     Stuck,
@@ -77,7 +79,7 @@ impl<'a> State<'a> {
 
         let is_progress = |(event, _): &(&Evidence, u64)| {
             let is_inside = window.start < event.times.start && event.times.end < window.end;
-            is_inside && STAGES.iter().any(|&role| event.is(role))
+            is_inside && STAGES.iter().chain(&WAITS).any(|&role| event.is(role))
         };
         let filed = of(tid).filter(|(event, _)| event.is(Role::Io) && event.times.end < window.end);
         let places: Tally<_> =
@@ -155,7 +157,7 @@ impl<'a> State<'a> {
     }
 }
 
-/// One that is getting somewhere: it runs all manner of code, or gets through file calls.
+/// Whether a worker makes progress: it runs varied code, or completes file calls.
 fn has_busy_worker(rank: &Process, events: &EvidenceSet, window: &Range<u64>) -> bool {
     let theirs =
         events.iter().filter(|event| event.process != rank.id && event.times.end < window.end);
@@ -171,13 +173,3 @@ fn has_busy_worker(rank: &Process, events: &EvidenceSet, window: &Range<u64>) ->
 fn is_going_round(places: &Tally<&Stack>) -> bool {
     places.ranked().iter().take(STUCK_STACKS).map(|(_, share)| share).sum::<f64>() >= STUCK_SHARE
 }
-
-const STAGES: [Role; 7] = [
-    Role::Data,
-    Role::Forward,
-    Role::Backward,
-    Role::Optimizer,
-    Role::Collective,
-    Role::PeerWait,
-    Role::DeviceWait,
-];

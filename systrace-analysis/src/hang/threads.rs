@@ -11,7 +11,7 @@ use crate::{
     lines::{heaviest, place, waits_on_queue},
 };
 
-/// A sentence each.
+/// Returns a sentence for each stuck worker, or for a chain of locks.
 pub fn evidence(
     job: &JobView<'_>,
     state: &State<'_>,

@@ -7,7 +7,7 @@ use systrace_recording::{
     proto::{LedgerRow, Process},
 };
 
-/// A process without steps has its time cut into so many.
+/// The time of a process without steps is cut into this many slices.
 const SLICES: u64 = 32;
 const MIN_RISES: u64 = 3;
 
@@ -98,7 +98,7 @@ impl Growth {
         self.current.1 = self.current.1.saturating_add(bytes);
     }
 
-    /// Allocated less freed.
+    /// The bytes that were allocated, less those that were freed.
     pub fn bytes(&self) -> i64 {
         self.halves[0].saturating_add(self.halves[1])
     }

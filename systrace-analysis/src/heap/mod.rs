@@ -19,19 +19,18 @@ const MAX_RECENT_STACKS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// Memory that adds up. A tensor lies inside a runtime's block, so those two never do.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Pool {
-    /// Where it is.
     pub space: Space,
     /// `None` where that is not known, or for the host's memory.
     pub device: Option<u32>,
-    /// Whether its blocks are tensors.
     pub is_tensors: bool,
 }
 
-/// Some blocks.
+/// A count of blocks and their size.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Amount {
-    /// How many.
     pub blocks: u64,
     /// Their sizes, as they were asked for.
     pub bytes: u64,
@@ -39,14 +38,13 @@ pub struct Amount {
 
 /// What is known of a [`Pool`].
 #[derive(Debug, Default)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Usage {
-    /// Which.
     pub pool: Pool,
     /// What was allocated and not freed.
     pub live: Amount,
     /// The most bytes that were live at once.
     pub peak_bytes: u64,
-    /// When that was first reached.
     pub peak_ns: u64,
     /// Counts the peaks so far.
     peaks: u64,
@@ -54,22 +52,20 @@ pub struct Usage {
 
 /// The allocations from one stack, in one stage and one pool.
 #[derive(Debug, Default)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Site {
     /// An index into [`Heap::pools`].
     pub pool: usize,
-    /// That of its first allocation.
+    /// The stack of the site's first allocation.
     pub stack: Option<Stack>,
     /// Such as `forward`.
     pub stage: Option<Arc<str>>,
     /// Nothing marked the stage.
     pub is_stage_estimated: bool,
-    /// What it still holds.
     pub live: Amount,
-    /// All that it has allocated.
     pub allocated: Amount,
-    /// How that changed.
     pub growth: Growth,
-    /// What it held at the peak with this count. It has not changed since any later one.
+    /// The number of a peak, and what the site held then. At any later peak it held `live`.
     at_peak: (u64, Amount),
 }
 
@@ -84,10 +80,10 @@ pub enum Grouping {
 
 /// A live block.
 #[derive(Clone, Copy, Debug)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Block {
     /// Where it is, or its handle.
     pub address: u64,
-    /// As asked for.
     pub size: u64,
     /// An index into [`Heap::sites`].
     pub site: usize,
@@ -95,14 +91,14 @@ pub struct Block {
 
 /// What an event did.
 #[derive(Clone, Copy, Debug, Default)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Change {
-    /// With an allocation, this was at its address, and its free was not seen.
+    /// The freed block, or one that a new block replaced because its free was not seen.
     pub removed: Option<Block>,
-    /// The new block.
     pub added: Option<Block>,
 }
 
-/// What does not add up.
+/// Events that could not be accounted for.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Anomalies {
     /// Frees of what was not seen allocated, as it is from before the attach.
@@ -119,12 +115,12 @@ type Place = (usize, Option<Arc<str>>);
 
 /// The memory of one process.
 #[derive(Debug)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Heap {
     /// In the order of their first use.
     pub pools: Vec<Usage>,
-    /// Likewise.
+    /// In the order of their first use.
     pub sites: Vec<Site>,
-    /// What does not add up.
     pub anomalies: Anomalies,
     /// The time over which growth is measured.
     pub window: Window,
@@ -134,12 +130,12 @@ pub struct Heap {
     /// By whether it is a tensor, and its address: its size and its site.
     live: HashMap<(bool, u64), (u64, u32)>,
     by_frames: HashMap<(Place, Vec<Frame>), usize>,
-    /// By the stack's address, which stays its own for as long as it is held here.
+    /// Sites by the address of a stack, which is held here so that the address is not reused.
     recent: LruCache<(Place, usize), (usize, Option<Stack>)>,
 }
 
 impl Pool {
-    /// That of an allocation, or of one that failed.
+    /// The pool of an allocation, even of one that failed.
     pub fn of(event: &Event) -> Option<Self> {
         let is_tensors = event.arg(arg::TENSOR).is_some();
         let (space, device) = match event.kind {
@@ -181,7 +177,7 @@ impl Amount {
 }
 
 impl Heap {
-    /// An empty one.
+    /// An empty heap.
     pub fn new(window: Window, grouping: Grouping) -> Self {
         let (pools, sites, anomalies, live, by_frames, late_older_frees) = Default::default();
         let mut recent = LruCache::unbounded();

@@ -44,7 +44,7 @@ impl Heaps {
         }
     }
 
-    /// Each with its job and its process.
+    /// Each heap with its node and its process.
     pub fn all<'b>(
         &'b self,
         nodes: &'b [NodeRecording],

@@ -6,7 +6,7 @@ use systrace_recording::{arg::LOCAL_GROUP, proto::Group};
 
 use super::{Axis, JobView, Layout, Source};
 
-/// A group that is used less is one for setting up.
+/// A group with fewer calls was used only for setting up.
 const MIN_CALLS: u64 = 16;
 
 /// Each rank's number, and its groups.
@@ -46,11 +46,8 @@ pub fn seen(job: &JobView<'_>) -> Option<Layout> {
         inner.iter().any(|(_, other)| other.len() > 1 && other.intersection(members).count() == 1)
     };
     let tensor = busiest.filter(|members| crosses(members)).map_or(Axis::NONE, axis);
-    (tensor.size > 1 || pipeline.size > 1).then_some(Layout {
-        source: Source::Seen,
-        tensor,
-        pipeline,
-    })
+    let layout = Layout { source: Source::Seen, tensor, pipeline };
+    (tensor.size > 1 || pipeline.size > 1).then_some(layout)
 }
 
 /// After a late attach, ranks do not know their communicators by the same names. But the ranks of
@@ -80,7 +77,7 @@ fn axis(members: &BTreeSet<u32>) -> Axis {
     Axis { stride, size: ((last - first) / stride).saturating_add(1) }
 }
 
-/// The greatest that both have.
+/// The greatest common divisor.
 fn divisor(one: u32, other: u32) -> u32 {
     if other == 0 { one } else { divisor(other, one % other) }
 }

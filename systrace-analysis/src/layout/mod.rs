@@ -22,7 +22,7 @@ pub struct Parallelism(Vec<(String, u32)>);
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
-    /// The user.
+    /// The user gave it.
     Given,
     /// The communicators that the job was seen to make.
     Seen,
@@ -77,10 +77,8 @@ impl Parallelism {
         let axis = |name, usual_stride: &dyn Fn(u32) -> u32| {
             let size = size_of(name).unwrap_or(1);
             let inner = self.0.iter().take_while(|(it, _)| it != name).map(|(_, size)| size);
-            Axis {
-                size,
-                stride: if size_of("dp").is_some() { inner.product() } else { usual_stride(size) },
-            }
+            let has_order = size_of("dp").is_some();
+            Axis { size, stride: if has_order { inner.product() } else { usual_stride(size) } }
         };
         let (tensor, pipeline) = (axis("tp", &|_| 1), axis("pp", &|size| world_size / size));
         Ok(Layout { source: Source::Given, tensor, pipeline })
@@ -125,7 +123,7 @@ impl Layout {
         self.pipeline.place(rank)
     }
 
-    /// It is the same for the ranks of a data-parallel group.
+    /// A number that the ranks of one data-parallel group share.
     pub fn role(&self, rank: u32) -> u32 {
         self.stage(rank).saturating_mul(self.tensor.size).saturating_add(self.tensor.place(rank))
     }

@@ -62,17 +62,12 @@ pub fn of_frees(
 
 /// What holds for the figures of this process, in words that processes can share.
 pub fn limits(node: &NodeRecording, process: &Process, heap: &Heap) -> Vec<String> {
-    let has = |is_tensors| {
-        heap.pools
-            .iter()
-            .any(|usage| usage.pool.is_tensors == is_tensors && usage.pool.space != Space::Host)
-    };
+    let cached = || heap.pools.iter().filter(|it| it.pool.space != Space::Host);
+    let has = |is_tensors| cached().any(|it| it.pool.is_tensors == is_tensors);
     let was_asked = node.statuses_of(process.id).any(|status| status.collector == "tensors");
-    let is_lost = |cause| {
-        node.losses
-            .iter()
-            .any(|loss| loss.cause() == cause && [process.id, process.lead].contains(&loss.process))
-    };
+    let losses =
+        || node.losses.iter().filter(|it| [process.id, process.lead].contains(&it.process));
+    let is_lost = |cause| losses().any(|loss| loss.cause() == cause);
     let anomalies = heap.anomalies;
     let is_cached = has(false) && !has(true);
     let lacks_device = |it: &Usage| it.pool.space == Space::Device && it.pool.device.is_none();

@@ -62,12 +62,8 @@ impl Sink for MemorySink {
                     step,
                     line: labels::culprit(event.stack.as_deref()),
                     stack: event.stack.clone(),
-                    live_bytes: beside
-                        .map(|usage| (usage.pool.to_string(), usage.live.bytes))
-                        .collect(),
-                    holders: holders(heap, self.top, |site| {
-                        is_beside(site.pool).then_some(site.live)
-                    }),
+                    live_bytes: beside.map(|it| (it.pool.to_string(), it.live.bytes)).collect(),
+                    holders: holders(heap, self.top, |it| is_beside(it.pool).then_some(it.live)),
                 };
                 let notes = self.notes.entry(process_key(node, process)).or_default();
                 notes.failed_allocations += 1;

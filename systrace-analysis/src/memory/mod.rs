@@ -10,9 +10,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
-    NodeRecording, Recording, Space, Stack, Value,
+    History, Recording, Space, Stack, Value,
     proto::{Process, process::Part},
 };
 
@@ -143,9 +144,7 @@ impl MemoryReport {
                 }
             }
         }
-        processes.sort_by_key(|process| {
-            (process.rank.is_none(), process.rank, process.part != Part::Rank)
-        });
+        processes.sort_by_key(|it| (it.rank.is_none(), it.rank, it.part != Part::Rank));
         if processes.iter().all(|process| process.pools.is_empty()) {
             unseen.insert(caveats::NOTHING.into());
         }
@@ -155,7 +154,7 @@ impl MemoryReport {
 
 impl ProcessMemory {
     fn of(
-        node: &NodeRecording,
+        node: &History,
         process: &Process,
         heap: &Heap,
         notes: Notes,
@@ -207,11 +206,8 @@ impl ProcessMemory {
             let [(first_ns, first), (last_ns, last)] = resident.ends.unwrap_or_default();
             let share = last_ns.saturating_sub(first_ns) as f64
                 / window.times.end.saturating_sub(window.times.start) as f64;
-            let growth_bytes = if share > 0.0 {
-                (last as f64 - first as f64) / (share * window.length())
-            } else {
-                0.0
-            };
+            let growth = last as f64 - first as f64;
+            let growth_bytes = if share > 0.0 { growth / (share * window.length()) } else { 0.0 };
             Resident { growth_bytes, ..resident }
         };
         Self {
@@ -248,11 +244,7 @@ impl Holder {
 
 /// The `top` sites by what `held` says of each.
 fn holders(heap: &Heap, top: usize, held: impl Fn(&Site) -> Option<Amount>) -> Vec<Holder> {
-    let holding = heap
-        .sites
-        .iter()
-        .filter_map(|site| Some((site, held(site).filter(|held| held.blocks > 0)?)));
-    let mut holding: Vec<_> = holding.collect();
-    holding.sort_by_key(|(_, amount)| Reverse(amount.bytes));
-    holding.into_iter().take(top).map(|(site, amount)| Holder::of(heap, site, amount)).collect()
+    let all = heap.sites.iter().filter_map(|site| Some((site, held(site)?)));
+    let holding = all.filter(|(_, it)| it.blocks > 0).sorted_by_key(|(_, it)| Reverse(it.bytes));
+    holding.take(top).map(|(site, amount)| Holder::of(heap, site, amount)).collect()
 }

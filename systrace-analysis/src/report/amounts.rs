@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
     Column, History, NodeRecording,
@@ -50,7 +51,7 @@ pub fn totals(rows: &[&LedgerRow], units: f64) -> BTreeMap<String, f64> {
     means
 }
 
-/// Those that took longest.
+/// The files that a rank and its workers spent most time on.
 pub fn files(node: &NodeRecording, rank: &Process) -> Vec<File> {
     let is_its = |id| node.processes.get(&id).is_some_and(|process| process.lead == rank.id);
     let mut sums: BTreeMap<&str, FileTotal> = BTreeMap::new();
@@ -61,8 +62,6 @@ pub fn files(node: &NodeRecording, rank: &Process) -> Vec<File> {
         let FileTotal { calls, bytes_read, bytes_written, ns, .. } = sum;
         File { path: path.into(), calls, bytes_read, bytes_written, ms: ns as f64 / 1e6 }
     };
-    let mut files: Vec<_> = sums.into_iter().map(file).collect();
-    files.sort_by_key(|file| Reverse(file.ms.to_bits()));
-    files.truncate(MAX_FILES);
-    files
+    let files = sums.into_iter().map(file).sorted_by_key(|file| Reverse(file.ms.to_bits()));
+    files.take(MAX_FILES).collect()
 }

@@ -1,7 +1,8 @@
 //! What a report says of a job that spans several recordings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
     cluster::{Cluster, Member},
@@ -40,19 +41,12 @@ impl ClusterReport {
 
 /// One sentence for those of many hosts that differ only in their numbers.
 pub fn condense<'a>(sentences: impl Iterator<Item = (&'a str, &'a String)>) -> Vec<String> {
-    let mut alike: Vec<Vec<(&str, &String)>> = Vec::new();
-    let mut positions = BTreeMap::new();
-    for (host, sentence) in sentences {
-        let pattern =
-            sentence.replace(|letter: char| letter.is_ascii_digit() || ",-".contains(letter), "");
-        let position = *positions.entry(pattern).or_insert(alike.len());
-        alike.resize(alike.len().max(position + 1), Vec::new());
-        alike[position].push((host, sentence));
-    }
+    let is_numeric = |letter: char| letter.is_ascii_digit() || ",-".contains(letter);
+    let alike = sentences.enumerate().into_group_map_by(|(_, (_, it))| it.replace(is_numeric, ""));
+    let alike = alike.into_values().sorted().map(|all| all.into_iter().map(|it| it.1).collect());
     let sentence = |all: Vec<(&str, &String)>| {
         let (host, first) = all[0];
-        let mut hosts = Vec::from_iter(all.iter().map(|(host, _)| *host));
-        hosts.dedup();
+        let hosts = all.iter().map(|(host, _)| *host).dedup().collect_vec();
         if all.iter().all(|(_, sentence)| *sentence == first) {
             format!("{}: {first}", words::some_of(&hosts, LISTED_HOSTS))
         } else {
@@ -60,5 +54,5 @@ pub fn condense<'a>(sentences: impl Iterator<Item = (&'a str, &'a String)>) -> V
             format!("{host}: {first} (and the like on {})", words::some_of(&others, LISTED_HOSTS))
         }
     };
-    alike.into_iter().map(sentence).collect()
+    alike.map(sentence).collect()
 }

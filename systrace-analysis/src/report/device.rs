@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
+use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
     NodeRecording, Role, arg,
@@ -12,7 +13,7 @@ use systrace_recording::{
 use crate::{
     Scope,
     source::each_device_event,
-    usage::{Total, Usage},
+    usage::{Readings, Total, Usage},
 };
 
 /// The figures take a pass over events, of which a device can have 100,000 a second.
@@ -37,7 +38,7 @@ pub struct Activity {
 pub struct Sum {
     pub count: u64,
     pub ms: f64,
-    /// Of those whose size is known.
+    /// The bytes of the work whose size is known.
     pub bytes: Option<u64>,
     pub bytes_per_second: Option<f64>,
 }
@@ -70,7 +71,7 @@ pub struct Reading {
 /// By device, when it had work.
 type Busy = BTreeMap<Option<u64>, Vec<Range<u64>>>;
 
-/// From the last import in `scope`, or else the last minute of that.
+/// The figures are those of the last import in `scope`, or else of the scope's last minute.
 pub fn of(
     node: &NodeRecording,
     rank: &Process,
@@ -130,14 +131,13 @@ impl Activity {
             }
             span_ns = span_ns.saturating_add(reached_ns - all[0].start);
         }
-        let mut kernels: Vec<_> =
-            usage.work.iter().filter(|((role, _), _)| *role == Role::Kernel).collect();
-        kernels.sort_by_key(|((_, name), total)| (Reverse(total.ns), name));
-        let kernel = |((_, name), total): &(&(Role, std::sync::Arc<str>), &Total)| Kernel {
+        let kernels = usage.work.iter().filter(|((role, _), _)| *role == Role::Kernel);
+        let kernels = kernels.sorted_by_key(|((_, name), total)| (Reverse(total.ns), name));
+        let kernels = kernels.map(|((_, name), it)| Kernel {
             name: name.to_string(),
-            count: total.count,
-            ms: ms(total.ns),
-        };
+            count: it.count,
+            ms: ms(it.ns),
+        });
         let mut collectives = usage.total(Role::Collective);
         // NCCL's kernels do not tell their size, but the calls that launch them do.
         if collectives.bytes == 0 {
@@ -151,7 +151,7 @@ impl Activity {
             kernels: usage.total(Role::Kernel).into(),
             copies: usage.total(Role::Copy).into(),
             collectives: collectives.into(),
-            top_kernels: kernels.iter().take(TOP_KERNELS).map(kernel).collect(),
+            top_kernels: kernels.take(TOP_KERNELS).collect(),
         }
     }
 }
@@ -171,17 +171,19 @@ impl Telemetry {
         let gauges = usage.gauges.iter().filter(|((its, _), _)| *its == own);
         let reasons = usage.throttles.get(&own).into_iter().flatten();
         let incidents = usage.incidents.iter().filter(|((its, _), _)| *its == own);
+        let reading = |it: &Readings| Reading { mean: it.mean(), max: it.most };
+        let gauges = gauges.map(|(&(_, gauge), it)| (gauge, reading(it))).collect();
+        let throttled_by = reasons.map(ToString::to_string).collect();
+        let incidents = incidents.map(|((_, name), &count)| (name.to_string(), count)).collect();
         Self {
             device: number,
             model,
             bus_id,
             memory_bytes,
             driver,
-            gauges: gauges
-                .map(|(&(_, gauge), it)| (gauge, Reading { mean: it.mean(), max: it.most }))
-                .collect(),
-            throttled_by: reasons.map(ToString::to_string).collect(),
-            incidents: incidents.map(|((_, name), &count)| (name.to_string(), count)).collect(),
+            gauges,
+            throttled_by,
+            incidents,
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
-    Column, NodeRecording,
+    Column, History, NodeRecording,
     proto::{Exit, LedgerRow, Process},
 };
 
@@ -49,8 +50,7 @@ impl RankReport {
         let length_ms = |row: &&LedgerRow| (row.end_ns - row.start_ns) as f64 / 1e6;
         let in_scope = || node.ledger(process.id).iter().filter(|row| scope.has(node, row));
         let steps: Vec<_> = in_scope().filter(|row| row.is_whole_step()).collect();
-        let mut lengths_ms: Vec<f64> = steps.iter().map(length_ms).collect();
-        lengths_ms.sort_by(f64::total_cmp);
+        let lengths_ms = steps.iter().map(length_ms).sorted_by(f64::total_cmp).collect_vec();
         let quantile = |share: f64| {
             let count = (lengths_ms.len() as f64 * share).ceil() as usize;
             lengths_ms.get(count.checked_sub(1)?).copied()
@@ -92,7 +92,7 @@ impl RankReport {
         }
     }
 
-    /// That takes reading its events.
+    /// Adds the figures of the rank's devices, which takes reading its events.
     pub fn add_devices(&mut self, node: &NodeRecording, scope: &Scope) {
         let Some(process) = node.processes.get(&self.process) else { return };
         (self.device_activity, self.devices) = device::of(node, process, scope);
@@ -102,10 +102,10 @@ impl RankReport {
         }
     }
 
-    /// Those that its figures are of.
+    /// The rows that the rank's figures come from.
     pub fn rows<'a>(
         &self,
-        node: &'a NodeRecording,
+        node: &'a History,
         scope: &'a Scope,
     ) -> impl Iterator<Item = &'a LedgerRow> + use<'a> {
         let has_steps = self.steps > 0;
@@ -113,13 +113,13 @@ impl RankReport {
         rows.filter(move |row| row.is_whole_step() == has_steps && scope.has(node, row))
     }
 
-    /// For a table.
+    /// The rank's number for a table, with a mark if it is a guess.
     pub fn number(&self) -> String {
         let mark = if self.rank_guessed { "?" } else { "" };
         self.rank.map_or("-".into(), |number| format!("{number}{mark}"))
     }
 
     pub fn who(&self) -> String {
-        self.rank.map_or(format!("pid {}", self.pid), |number| format!("rank {number}"))
+        crate::labels::who(self.rank, self.pid)
     }
 }

@@ -24,7 +24,7 @@ pub struct Job {
     culprits: BTreeSet<(String, u32)>,
 }
 
-/// Also returns what each job does not show.
+/// Returns the ranks, the jobs, and for each node what its recording does not show.
 pub fn judge(
     recording: &Recording,
     scope: &Scope,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools as _;
 use systrace_recording::{
     Column, NodeRecording, Recording,
     proto::{
@@ -14,11 +15,12 @@ use systrace_recording::{
 };
 
 use super::{Job, MAX_DETAILED, RankReport, cluster::condense};
+use crate::labels;
 
 const MAX_CHANGES: usize = 4;
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
 
-/// It must be loaded.
+/// `node` must be [loaded](NodeRecording::loaded).
 pub fn of_node(node: &NodeRecording) -> Vec<String> {
     match node.import {
         Some(_) => only_imports(node),
@@ -29,7 +31,7 @@ pub fn of_node(node: &NodeRecording) -> Vec<String> {
     }
 }
 
-/// `gaps` are those of each job.
+/// `gaps` has the sentences of [`of_node`] for each node.
 pub fn list(
     recording: &Recording,
     gaps: &[Vec<String>],
@@ -111,10 +113,8 @@ pub fn of_stacks(recording: &Recording) -> Vec<String> {
     let broken =
         statuses.filter(|status| status.collector == "stacks" && status.state() == State::Broken);
     let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
-    let lost = recording
-        .jobs
-        .iter()
-        .flat_map(|node| losses(node.losses.iter().filter(|loss| loss.is_of_stacks())));
+    let of_stacks = |it: &NodeRecording| losses(it.losses.iter().filter(|it| it.is_of_stacks()));
+    let lost = recording.jobs.iter().flat_map(of_stacks);
     sentences.into_iter().chain(lost).collect()
 }
 
@@ -173,8 +173,7 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
 
 /// A sentence for each collector that was switched.
 fn changes(node: &NodeRecording) -> Vec<String> {
-    let mut by_collector: BTreeMap<&str, Vec<&Change>> = BTreeMap::new();
-    node.changes.iter().for_each(|it| by_collector.entry(&it.collector).or_default().push(it));
+    let by_collector = node.changes.iter().into_group_map_by(|it| &*it.collector);
     let describe = |change: &&Change| {
         let what = match change.mode() {
             Mode::On => "on",
@@ -183,11 +182,8 @@ fn changes(node: &NodeRecording) -> Vec<String> {
             Mode::OverBudget => "over the budget",
         };
         let seconds = change.time_ns.saturating_sub(node.origin.boottime_ns) as f64 / 1e9;
-        let detail = Some(&change.detail).filter(|detail| !detail.is_empty());
-        format!(
-            "{what} from {seconds:.1} s{}",
-            detail.map_or(String::new(), |it| format!(" ({it})"))
-        )
+        let detail = Some(&change.detail).filter(|it| !it.is_empty()).map(|it| format!(" ({it})"));
+        format!("{what} from {seconds:.1} s{}", detail.unwrap_or_default())
     };
     let sentence = |(collector, changes): (&str, Vec<&Change>)| {
         let mut parts: Vec<_> = changes.iter().take(MAX_CHANGES).map(describe).collect();
@@ -203,7 +199,7 @@ fn changes(node: &NodeRecording) -> Vec<String> {
         };
         format!("`{collector}` was {}{others}{remedy}", parts.join(", "))
     };
-    by_collector.into_iter().map(sentence).collect()
+    by_collector.into_iter().sorted_by_key(|it| it.0).map(sentence).collect()
 }
 
 /// Ranks that share a blind spot share a sentence.
@@ -236,14 +232,10 @@ fn blind_spots(node: &NodeRecording) -> Vec<String> {
         }
     }
     let sentence = |(sentence, processes): (String, Vec<&Process>)| {
-        let label = |it: &&Process| match it.rank_number() {
-            Some(number) => format!("rank {number}"),
-            None => format!("pid {}", it.pid),
-        };
         let who = if processes.len() == ranks.len() && ranks.len() > 1 {
             "all ranks".into()
         } else {
-            processes.iter().map(label).collect::<Vec<_>>().join(", ")
+            processes.iter().map(|it| labels::who(it.rank_number(), it.pid)).join(", ")
         };
         format!("{who}: {sentence}")
     };
@@ -262,42 +254,35 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
             sentences.push(format!("only {count} of the job's {size} ranks are in this recording"));
         }
     }
-    let mut rows = node.ledgers.values().flatten();
-    if node.ranks().len() > 1 && rows.all(|row| row.synchronised_ns.is_none()) {
-        sentences.push(
-            "no collective was seen to end, so nothing tells which rank waits for which".into(),
-        );
+    let mut add = |holds: bool, sentence: &str| sentences.extend(holds.then(|| sentence.into()));
+    let rows = || node.ledgers.values().flatten();
+    let is_uncoupled = node.ranks().len() > 1 && rows().all(|row| row.synchronised_ns.is_none());
+    add(is_uncoupled, "no collective was seen to end, so nothing tells which rank waits for which");
+    add(
+        rows().any(|row| row.enqueued_ns.is_some()),
+        "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait",
+    );
+    let late = node.statuses.values().filter(|it| it.late).unique_by(|it| it.process).count();
+    let unprobed = format!(
+        "{late} of the processes started or loaded a library during the recording; \
+         calls in the moment before it was probed are neither recorded nor counted"
+    );
+    add(late > 0, &unprobed);
+    if let Some(percent) = node.cost_percent() {
+        let cost = format!("tracing took an estimated {percent:.1}% of a rank's CPU");
+        add(true, &format!("{cost}, besides the daemon's own"));
     }
-    if node.ledgers.values().flatten().any(|row| row.enqueued_ns.is_some()) {
-        sentences.push(
-            "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait".into(),
-        );
-    }
-    let late: BTreeSet<_> =
-        node.statuses.values().filter(|status| status.late).map(|status| status.process).collect();
-    if !late.is_empty() {
-        sentences.push(format!(
-            "{} of the processes started or loaded a library during the recording; \
-             calls in the moment before it was probed are neither recorded nor counted",
-            late.len()
-        ));
-    }
-    sentences.extend(node.cost_percent().map(|percent| {
-        format!("tracing took an estimated {percent:.1}% of a rank's CPU, besides the daemon's own")
-    }));
-    if node.is_pruned {
-        sentences.push(
-            "the service has deleted older parts, to stay within --max-disk and --max-age".into(),
-        );
-    }
-    if !node.finished {
-        sentences
-            .push("the recording is unfinished: the daemon is still running, or was killed".into());
-    }
-    if node.clock_shift_ns > NOTABLE_CLOCK_SHIFT_NS {
-        let seconds = node.clock_shift_ns as f64 / 1e9;
-        sentences.push(format!("the wall clock was set by {seconds:.3} s meanwhile; times follow it as it was at the start"));
-    }
+    add(
+        node.is_pruned,
+        "the service has deleted older parts, to stay within --max-disk and --max-age",
+    );
+    add(!node.finished, "the recording is unfinished: the daemon is still running, or was killed");
+    let shift =
+        format!("the wall clock was set by {:.3} s meanwhile", node.clock_shift_ns as f64 / 1e9);
+    add(
+        node.clock_shift_ns > NOTABLE_CLOCK_SHIFT_NS,
+        &format!("{shift}; times follow it as it was at the start"),
+    );
     sentences
 }
 

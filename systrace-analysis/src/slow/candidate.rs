@@ -1,4 +1,4 @@
-//! Holding the slowest rank of each step against its peers, its past, or nothing at all.
+//! Comparing the slowest rank of each step with its peers, its past, or zero.
 //!
 //! Only a rank that held a step up is ever looked at, so one that waits is never blamed.
 
@@ -25,7 +25,7 @@ pub type Part<'a> = &'a dyn Fn(&Times) -> f64;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Against {
     Peers,
-    /// With the milliseconds that it took then.
+    /// The job's past, with the milliseconds that the same part took then.
     Past(f64),
     Nothing,
 }
@@ -40,7 +40,8 @@ pub struct Candidate {
 }
 
 impl<'a> Table<'a> {
-    /// First that of one rank all along, if that is likely. Then that of whichever is slowest.
+    /// First the candidate of one fixed rank, if that is likely, and then that of each step's
+    /// slowest.
     pub fn against_peers(
         &self,
         part: Part<'_>,
@@ -149,7 +150,7 @@ impl<'a> Table<'a> {
         let mut total = 0.0;
         for step in &self.steps[episode.steps.clone()] {
             let lost_ms = lost_ms(step).max(0.0);
-            // One freak step must not make a culprit.
+            // One outlier must not make a culprit.
             let weight = lost_ms.min(episode.step_ms.max(4.0 * episode.lost_ms));
             total += weight;
             for rank in (0..self.ranks.len()).filter(|&rank| has_part(step, rank, lost_ms)) {
@@ -169,7 +170,7 @@ impl<'a> Table<'a> {
         Candidate { against, episode, culprits, shape }
     }
 
-    /// The steps to hold a spell against, if there are enough.
+    /// The steps to compare an episode with, if there are enough.
     pub fn before(&self, episode: &Episode) -> Option<&[Step<'a>]> {
         if !self.baseline.is_empty() {
             return Some(&self.baseline);
@@ -177,7 +178,7 @@ impl<'a> Table<'a> {
         Some(&self.steps[..episode.steps.start]).filter(|steps| steps.len() >= MIN_STEPS)
     }
 
-    /// How much longer steps are in a spell than they were.
+    /// How much longer steps are in an episode than they were before.
     pub fn growth_ms(&self, episode: &Episode) -> Option<f64> {
         Some(episode.step_ms - clipped_mean(self.before(episode)?.iter().map(Step::length)))
     }

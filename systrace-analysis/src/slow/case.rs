@@ -1,4 +1,4 @@
-//! A suspicion with the events that bear on it, for a rule to explain.
+//! A candidate with the events that bear on it, for a rule to explain.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -18,7 +18,7 @@ use crate::{
     lines::{Tally, heaviest},
 };
 
-/// The end of a long spell stands for all of it, and a few ranks for many.
+/// Only the end of a long episode is examined, and only a few of many ranks.
 const MAX_EXAMINED_NS: u64 = 120_000_000_000;
 const MIN_EXAMINED_STEPS: usize = 50;
 const MAX_EXAMINED_RANKS: usize = 4;
@@ -30,9 +30,9 @@ pub struct Explanation {
     pub evidence: Vec<String>,
     pub advice: String,
     pub stack: Option<Stack>,
-    /// If it knows better than the ledger.
+    /// The loss, if the rule knows it better than the ledger does.
     pub lost_ms: Option<f64>,
-    /// Those of the suspects, if it can clear some.
+    /// The remaining suspects, if the rule can clear some.
     pub culprits: Option<Vec<usize>>,
 }
 
@@ -73,18 +73,18 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Whether `sched` was on for nearly all of the spell.
+    /// Whether `sched` was on for nearly all of the episode.
     pub fn has_sched(&self) -> bool {
         let without = self.steps().iter().filter(|step| !has_sched(step.rows[step.slowest]));
         10 * without.count() <= self.steps().len()
     }
 
-    /// The rank to hold that one against.
+    /// The rank to compare a step's suspect with.
     pub fn model_in(&self, step: &Step<'_>) -> usize {
         step.model_for(self.suspect_in(step).unwrap_or(step.slowest))
     }
 
-    /// What the culprits are held against.
+    /// The steps that the culprits' steps are compared with.
     pub fn usual(&self) -> Vec<RankSteps<'a>> {
         match (self.candidate.against, self.table.before(&self.candidate.episode)) {
             (Against::Past(_), Some(before)) => self.examine(before, |step| Some(step.slowest)),
@@ -169,13 +169,13 @@ impl RankSteps<'_> {
         if is_rare { long } else { Vec::new() }
     }
 
-    /// Those of the thread that steps, with their nanoseconds in these steps.
+    /// The events of the thread that steps, with their nanoseconds in these steps.
     pub fn own(&self) -> impl Iterator<Item = (&Evidence, u64)> + Clone {
         self.own.iter().filter_map(|&(position, ns)| Some((self.events.get(position)?, ns)))
     }
 }
 
-/// The [`heaviest`] of the stacks of some clues.
+/// The [`heaviest`] of the stacks of some events.
 pub fn stack_of<'a>(weighed: impl Iterator<Item = (&'a Evidence, u64)>) -> Option<Stack> {
     heaviest(weighed.map(|(event, ns)| (event.stack.as_ref(), ns)))
 }

@@ -20,10 +20,10 @@ use crate::{
     usage::Usage,
 };
 
-/// The end of a spell stands for all of it, as a device can run 50,000 kernels a second.
+/// Only the end of an episode is examined, as a device can run 50,000 kernels a second.
 const MAX_EXAMINED_NS: u64 = 10_000_000_000;
 const MAX_EXAMINED_PEERS: usize = 3;
-/// So many times as many kernels are more work.
+/// A rank with this many times its peers' kernels has more work, not a slower device.
 const MORE_KERNELS: f64 = 1.1;
 
 fn kernel_ms(step: &Step<'_>, rank: usize) -> Option<f64> {
@@ -42,7 +42,7 @@ fn load(steps: &[Step<'_>], pick: impl Fn(&Step<'_>) -> usize) -> (f64, f64) {
     (mean(all().map(|(ms, _)| ms)), mean(all().map(|(_, count)| count)))
 }
 
-/// What the devices of some ranks did at the end of a case's spell.
+/// What the devices of some ranks did at the end of a case's episode.
 fn usages(case: &Case<'_>, ranks: impl Iterator<Item = usize>) -> Vec<Usage> {
     let steps = case.steps();
     let end_ns = steps[steps.len() - 1].rows[0].end_ns();
@@ -87,7 +87,7 @@ pub fn slow_kernels(job: &JobView<'_>, table: &Table<'_>) -> Option<Finding> {
             culprits.push(rank);
         }
     }
-    // A device with time to spare can be slow for nothing.
+    // A device with time to spare can be slow without delaying the step.
     let Episode { lost_ms, step_ms, .. } = candidate.episode;
     let lost_ms =
         table.growth_ms(&candidate.episode).map_or(lost_ms, |growth_ms| growth_ms.min(lost_ms));

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-/// So many steps can be as slow as they like: they are checkpoints, or warm-up.
+/// This many of the slowest steps are clipped, since they are checkpoints or warm-up.
 pub const MAX_OUTLIERS: usize = 2;
 pub const MIN_STEPS: usize = 8;
 const MIN_LOSS_MS: f64 = 1.0;
-/// A spell must last this share of the steps, or this long.
+/// An episode must last this share of the steps, or this long.
 const LONG_SHARE: f64 = 0.2;
 const LONG_MS: f64 = 20_000.0;
-/// One that is over is of interest only if it took this share of all the time.
+/// A finished episode is reported if it cost at least this fraction of the run.
 const MIN_PAST_COST: f64 = 0.04;
 
 /// What one step lost, and how long it was, in milliseconds.
@@ -30,13 +30,13 @@ pub enum Pattern {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Episode {
     pub steps: Range<usize>,
-    /// The means in those.
+    /// The means over those steps.
     pub lost_ms: f64,
     pub step_ms: f64,
 }
 
 impl Episode {
-    /// The worst in which at least `min_share` of the time is lost.
+    /// The worst episode in which at least `min_share` of the time is lost.
     pub fn find(losses: &[Loss], min_share: f64, pattern: Pattern) -> Option<Self> {
         let clipped = clip_outliers(losses);
         let share = |losses: &[Loss]| match pattern {
@@ -94,7 +94,7 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     values.get(values.len() / 2).copied()
 }
 
-/// The mean, with the freaks cut down to the largest of the rest.
+/// The mean, with the outliers clipped to the largest of the rest.
 pub fn clipped_mean(values: impl Iterator<Item = f64>) -> f64 {
     let losses: Vec<_> = values.map(|ms| Loss { ms, step_ms: ms }).collect();
     mean(clip_outliers(&losses).iter().map(|loss| loss.ms))
@@ -132,7 +132,7 @@ fn heaviest(scores: impl Iterator<Item = f64>) -> Option<Range<usize>> {
     best
 }
 
-/// A spell of bursts also has the calm around its first and last. It takes in an end of the
+/// An episode of bursts includes the calm around its first and last. It extends to an end of the
 /// recording that is no further off than its bursts are from each other.
 fn widen(losses: &[Loss], steps: Range<usize>) -> Range<usize> {
     let mean_ms = mean(losses[steps.clone()].iter().map(|loss| loss.ms));

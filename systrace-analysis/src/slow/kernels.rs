@@ -1,4 +1,4 @@
-//! Holding the kernels of one rank against the same kernels on its peers.
+//! Comparing the kernels of one rank with the same kernels on its peers.
 
 use std::{cmp::Reverse, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::usage::{Total, Usage};
 /// A kernel is compared only with peers that ran it about as often, as others may be different
 /// stages of a pipeline, and run it on other shapes.
 const ALIKE_COUNTS: f64 = 0.8;
-/// Those that can be compared must make up this much of a rank's kernel time.
+/// The kernels that can be compared must make up this much of a rank's kernel time.
 const COVERAGE: f64 = 0.6;
 /// Healthy devices differ by some percent.
 const SLOWER: f64 = 1.08;
@@ -89,7 +89,7 @@ impl Slowness {
     }
 }
 
-/// What telemetry has against a device, a sentence each.
+/// A sentence for each fault that telemetry shows in a device.
 pub fn device_faults(own: &Usage, peers: &[&Usage]) -> Vec<String> {
     let Some(device) = own.main_device() else { return Vec::new() };
     let read = |usage: &Usage, gauge| usage.gauges.get(&(usage.main_device()?, gauge)).copied();

@@ -62,7 +62,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
         let explained_ms = findings[first..].iter().map(|it| it.lost_ms_per_step).sum();
         findings.extend(waiting::longer_waits(job, &table, explained_ms));
         if findings.len() == first {
-            // A rule that dismissed a suspicion has said why.
+            // A rule that dismissed a candidate has said why.
             let has_no_remark = verdict.unseen.len() == remarks;
             verdict.unseen.extend(has_no_remark.then(|| remarks::drift(&table)).flatten());
             verdict.unseen.extend(remarks::rare_stalls(&table));
@@ -113,7 +113,7 @@ fn apply(
     candidates.extend(
         rule.absolute_share.and_then(|it| table.suspect(&part, Against::Nothing, it, rule.pattern)),
     );
-    // Peers share the machine's moods, so they are the better measure unless they ail too.
+    // Peers share the machine's noise, so they are the better measure unless they are slow too.
     let first = candidates.first()?.clone();
     let says_more = |other: &Candidate| {
         let more_ms = other.episode.lost_ms - first.episode.lost_ms;

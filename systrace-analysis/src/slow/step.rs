@@ -14,7 +14,7 @@ pub struct Times<'a>(&'a StepSummary);
 pub struct PeerGroups {
     /// The ranks that do the same work.
     pub groups: Vec<Vec<usize>>,
-    /// For each rank.
+    /// The index of each rank's group.
     pub group_of: Vec<usize>,
     /// Nothing shows the ranks waiting, so they may do that in `unexplained` or `running`.
     pub hides_waits: bool,
@@ -28,7 +28,7 @@ struct Peers {
     fast_lag: f64,
     /// The first and the last to ask for the step's last collective.
     arrivals: Option<(usize, usize)>,
-    /// Likewise not the very least.
+    /// The kernel time of a fast rank, which again is not the very least.
     kernel_ms: Option<f64>,
 }
 
@@ -43,7 +43,7 @@ pub struct Step<'a> {
     peer_groups: Rc<PeerGroups>,
 }
 
-/// Without that, running is not told from being blocked, and all such time counts as running here.
+/// Without `sched`, running is not told from being blocked, and all such time counts as running.
 pub fn has_sched(row: &StepSummary) -> bool {
     row.ms(Column::Running) > 0.0
 }
@@ -92,7 +92,7 @@ impl<'a> Step<'a> {
             }
             step.peers.push(peers);
         }
-        // Whoever is far behind its like holds up the rest, or else whoever has most to do.
+        // The rank that is far behind its peers holds up the rest, or else the busiest rank does.
         let worst = |by: &dyn Fn(usize) -> f64| {
             step.peers
                 .iter()
@@ -187,7 +187,7 @@ impl<'a> Step<'a> {
         Some(self.peers_of(rank).arrivals?.1)
     }
 
-    /// The one that came longest after the first of its group.
+    /// The rank that came longest after the first of its group.
     pub fn last_to_arrive(&self) -> Option<usize> {
         let late = |(first, last)| Some((self.later_by(last, first)?, last));
         let all = self.peers.iter().filter_map(|peers| late(peers.arrivals?));

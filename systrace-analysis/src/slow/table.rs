@@ -36,12 +36,12 @@ pub struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    /// One for all the ranks, or one for each if they do not keep step.
+    /// One table for all the ranks, or one for each if they are not in lockstep.
     pub fn all(job: &JobView<'a>, layout: Option<Layout>) -> Vec<Self> {
         let count = |rank: &&'a Process| (*rank, job.steps_of(rank).count());
         let counts = Vec::from_iter(job.ranks.iter().map(count));
         let most = counts.iter().map(|(_, count)| *count).max().unwrap_or(0);
-        // One that has few would leave the others nothing to be compared in.
+        // A rank with few steps would leave the others none to be compared in.
         let those = |has_many| {
             counts.iter().filter(move |it| (2 * it.1 >= most) == has_many).map(|it| it.0)
         };
@@ -101,7 +101,7 @@ impl<'a> Table<'a> {
         table
     }
 
-    /// It would outweigh a later fault, or pass for part of the job's past.
+    /// Warm-up would outweigh a later fault, or pass for the job's usual speed.
     fn skip_warm_up(&mut self) {
         let quarter = self.steps.len() / 4;
         let Some(usual) = median(self.steps[quarter..2 * quarter].iter().map(Step::length)) else {

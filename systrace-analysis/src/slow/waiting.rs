@@ -21,7 +21,7 @@ use crate::{
 const MIN_PEER_WAIT_SHARE: f64 = 0.3;
 const MIN_DEVICE_WAIT_SHARE: f64 = 0.12;
 
-/// A light stage of a pipeline can be slow for nothing. An error says that this one was.
+/// A light stage of a pipeline can be slow at no cost. An error says that this one was.
 pub fn allow_for_slack(case: &Case<'_>, found: &mut Explanation) -> Result<(), String> {
     let Case { table, candidate, .. } = case;
     let lost_ms = found.lost_ms.unwrap_or(candidate.episode.lost_ms);

@@ -14,7 +14,7 @@ use super::{
     time_profile::BLOCKED,
 };
 
-/// Keeps the sum within a word.
+/// Counts are capped so that their sum fits in 64 bits.
 const MAX_COUNT: u64 = 1 << 44;
 
 const BLOCKED_FRAME: &str = "(blocked)_[i]";
@@ -28,19 +28,17 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
     draw(profile, options, labels::summed, output)
 }
 
-/// In calm colours, and so many pixels wide.
+/// Draws in the muted colours of the HTML report, `width` pixels wide.
 pub fn write_for_page(profile: &Profile, width: usize, output: &mut dyn Write) -> io::Result<()> {
     let shade = |r, g, b| Color { r, g, b };
     let mut colours = PaletteMap::default();
     for frame in &profile.frames {
-        colours.insert(
-            name(frame, brief),
-            match frame.lang {
-                _ if frame.is_users() => shade(0xfb, 0xc5, 0x8c),
-                Language::Python => shade(0xb9, 0xcf, 0xec),
-                _ => shade(0xd3, 0xd8, 0xe0),
-            },
-        );
+        let colour = match frame.lang {
+            _ if frame.is_users() => shade(0xfb, 0xc5, 0x8c),
+            Language::Python => shade(0xb9, 0xcf, 0xec),
+            _ => shade(0xd3, 0xd8, 0xe0),
+        };
+        colours.insert(name(frame, brief), colour);
     }
     let roots = profile.samples.keys().flat_map(|key| [clean(&key.process), clean(&key.part.1)]);
     for name in roots.chain([String::new(), BLOCKED_FRAME.into()]) {
@@ -102,12 +100,9 @@ fn name(frame: &Frame, label: Label) -> String {
 fn clean(text: &str) -> String {
     let text =
         Printable(text).to_string().replace(';', ":").replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    let is_numeric = |letter: char| letter.is_ascii_digit() || letter == '.';
     match text.trim_end().rsplit_once(' ') {
-        Some((start, last))
-            if last.starts_with(|letter: char| letter.is_ascii_digit() || letter == '.') =>
-        {
-            format!("{start}\u{a0}{last}")
-        }
+        Some((start, last)) if last.starts_with(is_numeric) => format!("{start}\u{a0}{last}"),
         _ => text,
     }
 }

@@ -34,28 +34,19 @@ pub fn of(
             on_device().any(|pool| pool.is_tensors) && on_device().any(|pool| !pool.is_tensors);
         for site in &heap.sites {
             let (process, rank) = options.labels(process);
-            let key = Key {
-                process,
-                rank,
-                part: ("pool", heap.pools[site.pool].pool.to_string()),
-                detail: site.stage.as_ref().map(|stage| ("stage", stage.to_string())),
-                frames: profile.number(site.stack.as_deref(), None),
-            };
-            let (all, live) = (site.allocated, site.live);
-            profile.add(
-                key,
-                &[all.blocks, all.bytes, live.blocks, live.bytes, heap.at_peak(site).bytes],
-            );
+            let part = ("pool", heap.pools[site.pool].pool.to_string());
+            let detail = site.stage.as_ref().map(|stage| ("stage", stage.to_string()));
+            let frames = profile.number(site.stack.as_deref(), None);
+            let (all, live, peak) = (site.allocated, site.live, heap.at_peak(site));
+            let values = [all.blocks, all.bytes, live.blocks, live.bytes, peak.bytes];
+            profile.add(Key { process, rank, part, detail, frames }, &values);
         }
     }
     ensure!(!profile.samples.is_empty(), NO_ALLOCATIONS);
     if overlaps {
-        crate::say(
-            "warning",
-            "tensors lie inside the device's memory, so look at one `pool` at a time",
-        );
+        let overlap = "tensors lie inside the device's memory, so look at one `pool` at a time";
+        crate::say("warning", overlap);
     }
-
     let (shown, title) = match which {
         Bytes::Allocated => (1, "Allocated memory"),
         Bytes::Live => (3, "Live memory"),

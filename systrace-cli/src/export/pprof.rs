@@ -108,7 +108,7 @@ pub fn write(profile: &Profile, output: &mut dyn Write) -> io::Result<()> {
     let mut string = |text: &str| {
         number(&mut strings, text.to_owned(), |_| string_table.push(text.to_owned())) - 1
     };
-    // The format wants it first.
+    // The format requires the empty string to come first.
     string("");
     let value_type =
         |&(name, unit): &(&str, &str)| ValueType { r#type: string(name), unit: string(unit) };

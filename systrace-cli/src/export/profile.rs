@@ -70,12 +70,12 @@ pub struct Drawing {
 pub struct Profile {
     /// The name and unit of each of a sample's values.
     pub types: Vec<(&'static str, &'static str)>,
-    /// The one of those to show first.
+    /// The index of the value to show first.
     pub shown: usize,
     pub drawing: Drawing,
     pub frames: Vec<Frame>,
     pub samples: BTreeMap<Key, Vec<u64>>,
-    /// Between two samples, if it has those.
+    /// The time between two samples, or 0 for a profile of memory.
     pub period_ns: u64,
     /// Unix time.
     pub start_ns: u64,
@@ -89,19 +89,13 @@ impl Profile {
         let gap = stack.map_or(Some("(no stack)"), |_| gap);
         let gap = gap.map(|name| Frame { function: Some(name.into()), ..Frame::default() });
         let frames = stack.unwrap_or_default().iter().chain(&gap);
-        frames
-            .map(|frame| {
-                number(&mut self.numbers, frame.clone(), |_| self.frames.push(frame.clone()))
-            })
-            .collect()
+        let Self { numbers, frames: known, .. } = self;
+        frames.map(|it| number(numbers, it.clone(), |_| known.push(it.clone()))).collect()
     }
 
     pub fn add(&mut self, key: Key, values: &[u64]) {
         let totals = self.samples.entry(key).or_insert_with(|| vec![0; values.len()]);
-        totals
-            .iter_mut()
-            .zip(values)
-            .for_each(|(total, &value)| *total = total.saturating_add(value));
+        totals.iter_mut().zip(values).for_each(|(sum, &it)| *sum = sum.saturating_add(it));
     }
 }
 

@@ -27,14 +27,14 @@ use super::{
 };
 use crate::{feed::feed, filter::Filter};
 
-/// For each pool. The viewer runs in a browser, and draws 15,000 unless told otherwise.
+/// The limit for each pool. The viewer runs in a browser, and draws 15,000 by default.
 const MAX_ENTRIES: usize = 100_000;
 const MAX_DEVICE_NUMBER: u32 = 64;
 const SMALL_SEGMENT_BYTES: u64 = 2 << 20;
 
 #[derive(Default)]
 struct Trace {
-    /// With their Unix times.
+    /// The entries with their Unix times.
     entries: VecDeque<(u64, Entry)>,
     is_cut: bool,
 }

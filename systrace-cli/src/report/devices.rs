@@ -39,15 +39,12 @@ fn activity(out: &mut fmt::Formatter<'_>, ranks: &[(&RankReport, &Activity)]) ->
     table.add_ms("kernels", |(_, it)| Some(it.kernels.ms));
     table.add_ms("copies", |(_, it)| Some(it.copies.ms));
     table.add_ms("collectives", |(_, it)| Some(it.collectives.ms));
-    table.add("at", |(_, it)| {
-        it.collectives
-            .bytes_per_second
-            .map_or("-".into(), |rate| format!("{}/s", ByteSize(rate as u64).display().si()))
-    });
+    let rate = |bytes: f64| format!("{}/s", ByteSize(bytes as u64).display().si());
+    table.add("at", |(_, it)| it.collectives.bytes_per_second.map_or("-".into(), rate));
     write!(out, "\nMilliseconds on the device, in the last minute or the last import\n{table}")
 }
 
-/// Each rank has told only its own top ones.
+/// The sums cover only the kernels that are among each rank's own top ones.
 fn kernels(out: &mut fmt::Formatter<'_>, ranks: &[(&RankReport, &Activity)]) -> fmt::Result {
     let mut sums: BTreeMap<&str, (f64, u64)> = BTreeMap::new();
     for kernel in ranks.iter().flat_map(|(_, activity)| &activity.top_kernels) {
@@ -62,12 +59,8 @@ fn kernels(out: &mut fmt::Formatter<'_>, ranks: &[(&RankReport, &Activity)]) -> 
     for (name, (ms, count)) in sums.into_iter().take(KERNELS) {
         let short = String::from_iter(name.chars().take(MAX_NAME_CHARS));
         let more = if short.len() < name.len() { "…" } else { "" };
-        writeln!(
-            out,
-            "{ms:>10.1}{count:>9}{:>11.1}  {}{more}",
-            1e3 * ms / count as f64,
-            Printable(&short)
-        )?;
+        let each_us = 1e3 * ms / count as f64;
+        writeln!(out, "{ms:>10.1}{count:>9}{each_us:>11.1}  {}{more}", Printable(&short))?;
     }
     Ok(())
 }
@@ -95,12 +88,8 @@ fn telemetry(out: &mut fmt::Formatter<'_>, devices: &[(&RankReport, &Telemetry)]
         device, model, bus_id, memory_bytes, driver, throttled_by, incidents, ..
     } in unique.into_values()
     {
-        let mut parts = vec![
-            model.clone(),
-            ByteSize(*memory_bytes).to_string(),
-            bus_id.clone(),
-            format!("driver {driver}"),
-        ];
+        let (memory, driver) = (ByteSize(*memory_bytes).to_string(), format!("driver {driver}"));
+        let mut parts = vec![model.clone(), memory, bus_id.clone(), driver];
         parts.extend(
             (!throttled_by.is_empty()).then(|| format!("throttled ({})", throttled_by.join(", "))),
         );

@@ -158,7 +158,7 @@ fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     write!(out, "{table}")
 }
 
-/// From the baseline, if there is one.
+/// Writes the change from the baseline, if there is one.
 fn changes(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     if ranks.iter().all(|rank| rank.baseline.is_none()) {
         return Ok(());

@@ -37,7 +37,7 @@ pub struct ScopeOptions {
 }
 
 impl ScopeOptions {
-    /// Drops the jobs that ended before it.
+    /// Also drops the recordings that ended before `--since`.
     pub fn apply(self, recording: &mut Recording) -> Result<Scope> {
         let end_ns = |node: &NodeRecording| node.unix_ns(node.end_ns);
         let ns = |duration: Duration| u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);

@@ -31,11 +31,11 @@ struct Group {
     key: GroupKey,
 }
 
-/// Groups are listed in this order too.
+/// What the threads of a group have in common. It also orders the groups.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
 struct GroupKey {
     /// Ranks, then their workers, then the rest.
-    tier: u8,
+    tier: (bool, bool),
     is_helper: bool,
     has_ended: bool,
     thread: String,
@@ -65,7 +65,7 @@ struct Thread {
     kind: String,
 }
 
-/// By the start of its recording, its process and its tid.
+/// The last sample of each thread, by the start of its recording, its process and its tid.
 #[derive(Default)]
 struct Latest(BTreeMap<(u64, u32, u32), Thread>);
 
@@ -74,9 +74,8 @@ impl Sink for Latest {
 
     fn event(&mut self, Place { node, process, .. }: Place<'_>, event: &Event) -> io::Result<()> {
         let (Some(sample), Some(stack)) = (event.as_sample(), &event.stack) else { return Ok(()) };
-        let last_ns = event
-            .start_ns
-            .saturating_add(sample.count.saturating_sub(1).saturating_mul(sample.period_ns));
+        let length_ns = sample.count.saturating_sub(1).saturating_mul(sample.period_ns);
+        let last_ns = event.start_ns.saturating_add(length_ns);
         let (key, seen_ns) =
             ((node.origin.realtime_ns, process.id, event.tid), node.unix_ns(last_ns));
         let before = self.0.get(&key);
@@ -125,22 +124,16 @@ impl Stacks {
             let start_ns = node.origin.realtime_ns;
             let has_stack =
                 |id| latest.0.range((start_ns, id, 0)..=(start_ns, id, u32::MAX)).next().is_some();
-            let missing = node
-                .ranks()
-                .into_iter()
-                .filter(|process| filter.has_process(process) && !has_stack(process.id));
-            unseen.extend(
-                missing.map(|process| format!("pid {} on {} has no stack", process.pid, node.host)),
-            );
+            let ranks = node.ranks().into_iter();
+            let missing = ranks.filter(|it| filter.has_process(it) && !has_stack(it.id));
+            unseen
+                .extend(missing.map(|it| format!("pid {} on {} has no stack", it.pid, node.host)));
         }
 
         let mut groups: BTreeMap<GroupKey, Vec<Thread>> = BTreeMap::new();
         for thread in latest.0.into_values() {
             let key = GroupKey {
-                tier: [Part::Rank, Part::Worker]
-                    .iter()
-                    .position(|&part| part == thread.part)
-                    .unwrap_or(2) as u8,
+                tier: (thread.part != Part::Rank, thread.part != Part::Worker),
                 is_helper: thread.tid != thread.pid,
                 has_ended: thread.age_ns > GONE_AFTER_NS && !filter.has_steps(),
                 thread: thread.kind.clone(),

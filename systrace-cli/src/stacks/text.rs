@@ -17,13 +17,8 @@ pub(super) fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
     let mut lines: Vec<_> = if is_full {
         thread.stack.iter().map(Frame::located).collect()
     } else {
-        let inner = |lang| {
-            thread
-                .stack
-                .iter()
-                .take_while(|frame| !is_python(frame))
-                .filter(move |frame| frame.lang == lang)
-        };
+        let innermost = || thread.stack.iter().take_while(|frame| !is_python(frame));
+        let inner = |lang| innermost().filter(move |frame| frame.lang == lang);
         // Where in native code a running thread happens to be would keep alike ranks apart.
         let is_chance =
             thread.state != BLOCKED && thread.stack.iter().any(|frame| is_python(&frame));
@@ -63,7 +58,7 @@ fn brief(frame: &Frame) -> String {
 pub fn write(out: &mut fmt::Formatter<'_>, stacks: &Stacks) -> fmt::Result {
     for group in &stacks.groups {
         writeln!(out, "{}", Printable(&group.heading()))?;
-        group.key.lines.iter().try_for_each(|line| writeln!(out, "    {}", Printable(line)))?;
+        group.key.lines.iter().try_for_each(|it| writeln!(out, "    {}", Printable(it)))?;
         writeln!(out)?;
     }
     stacks.unseen.iter().try_for_each(|sentence| writeln!(out, "UNSEEN  {}", Printable(sentence)))

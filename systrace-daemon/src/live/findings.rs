@@ -11,12 +11,12 @@ use crate::logging::log_line;
 
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
-/// Memory that grows is mostly a cache that fills.
+/// A leak must hold longer, since growing memory is mostly a cache that fills.
 const LEAK_CONFIRMATION_NS: u64 = 10_000_000_000;
-/// So that all who die together have died.
+/// An exit is logged after this long, so that ranks which die together are seen together.
 const EXIT_CONFIRMATION_NS: u64 = 1_500_000_000;
-/// After this long without it, a finding is a new one.
-const MEMORY_NS: u64 = 60_000_000_000;
+/// A finding that was absent for this long is logged again.
+const FORGET_AFTER_NS: u64 = 60_000_000_000;
 
 /// The first process of its job, and its cause.
 type Key = (u32, Cause);
@@ -60,7 +60,7 @@ impl Analysis for Diagnosis {
         let (history, verdicts) = self.rules.judge();
         let mut has_new_finding = false;
         self.known.retain(|_, known| match known.logged {
-            Some(_) => now_ns < known.last_ns + MEMORY_NS,
+            Some(_) => now_ns < known.last_ns + FORGET_AFTER_NS,
             None => known.last_ns == before_ns,
         });
         for verdict in &verdicts {
@@ -91,10 +91,8 @@ impl Known {
             _ => CONFIRMATION_NS,
         };
         let mut pids = finding.culprits.iter().map(|culprit| culprit.pid);
-        let is_known = self
-            .logged
-            .as_ref()
-            .is_some_and(|it| pids.clone().any(|pid| it.contains(&pid)) || pids.len() == 0);
+        let has_any = |it: &BTreeSet<u32>| pids.clone().any(|pid| it.contains(&pid));
+        let is_known = self.logged.as_ref().is_some_and(|it| has_any(it) || pids.len() == 0);
         if is_known || !is_last && now_ns < self.first_ns + confirmation_ns {
             return false;
         }

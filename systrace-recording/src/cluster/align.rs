@@ -11,10 +11,10 @@ use crate::{NodeRecording, ledger::StepSummary, reader};
 
 /// The reference's steps are numbered from here, as other parts may have earlier ones.
 const FIRST_STEP_OFFSET: i64 = 1 << 30;
-/// So many parts decide whose clock is the common one.
+/// At most this many parts vote on whose clock is the common one.
 const MAX_CLOCK_VOTERS: usize = 31;
 
-/// Corrects the `nodes`, and puts the ranks' `rows` into Unix time. Returns a fit for each part.
+/// Corrects the clocks of `nodes`, and puts `rows` into Unix time. Returns a fit for each part.
 pub fn align(nodes: &mut [NodeRecording], parts: &[Part], rows: &mut [StepSummaries]) -> Vec<Fit> {
     let parts_steps = Vec::from_iter(
         parts.iter().map(|part| whole_steps(&nodes[part.node], part, &rows[part.node])),
@@ -82,7 +82,7 @@ fn whole_steps(node: &NodeRecording, part: &Part, rows: &StepSummaries) -> Vec<S
     whole_steps
 }
 
-/// With the steps of them all as one run, on the clock of `first`.
+/// Fits each part to the clock of `first`. Also returns the steps of all parts as one sequence.
 fn fit_all(
     parts_steps: &[Vec<StepSummary>],
     first: usize,
@@ -113,7 +113,7 @@ fn fit_all(
     (fits, reference)
 }
 
-/// The part whose clock is in the middle. Of two, that with the lower ranks.
+/// The part with the median clock. Of only two parts, it is the one with the lower ranks.
 fn median_clock(parts: &[Part], fits: &[Fit]) -> usize {
     let placed = Vec::from_iter((0..fits.len()).filter(|&it| fits[it].basis != Basis::Nothing));
     let lower = placed.iter().copied().min_by_key(|&it| number(&parts[it].processes[0]));

@@ -9,24 +9,24 @@ use crate::ledger::StepSummary;
 
 /// Clocks that are further apart are not looked for.
 pub const MAX_SKEW_NS: u64 = 900_000_000_000;
-/// So many steps are compared for each way to pair them.
+/// The number of steps that are compared for each possible pairing.
 const COMPARED: usize = 64;
 /// How many standard deviations from chance a likeness must be. That takes about 16 steps.
 const CERTAIN: f64 = 5.0;
-/// Steps that repeat a pattern pair in several ways. Among those this close, the clocks decide.
+/// Periodic steps pair in several ways. Among pairings within this factor, the clocks decide.
 const AS_GOOD: f64 = 1.5;
-/// Beyond what NTP corrects, it is the job that has changed.
+/// NTP corrects no more than this, so a larger drift means that the job has changed.
 const MAX_DRIFT: f64 = 500e-6;
 
 /// What a node's times and steps were lined up by.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
-    /// The others are lined up with this one.
+    /// The other nodes are lined up with this one.
     Reference,
     /// The variations of its collectives.
     Collectives,
-    /// Those of its steps, as no collective was seen to end. That is good to about a step.
+    /// The variations of its steps, as no collective was seen to end. That is good to about a step.
     Steps,
     /// Its wall clock was trusted to half a step, as its steps were too few or too regular.
     WallClock,
@@ -37,11 +37,11 @@ pub enum Basis {
 /// What to add to a node's Unix times.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Correction {
-    /// At `at_ns`.
+    /// The offset at `at_ns`.
     pub offset_ns: i64,
     /// A time on the node's own clock.
     pub at_ns: u64,
-    /// How much more for each nanosecond after that.
+    /// How much the offset grows with each nanosecond after `at_ns`.
     pub drift: f64,
 }
 
@@ -75,7 +75,7 @@ impl Fit {
         Self { basis, correction: Correction::default(), shift: 0, spread_ns: None }
     }
 
-    /// Both are whole steps, in order.
+    /// Both arguments hold only whole steps, in order.
     pub fn of(reference: &[StepSummary], own: &[StepSummary]) -> Option<Self> {
         let alike = pair_by_variations(reference, own);
         let (theirs, ours) = alike.or_else(|| pair_by_clocks(reference, own))?;
@@ -147,7 +147,7 @@ fn pair_by_variations(reference: &[StepSummary], own: &[StepSummary]) -> Option<
 fn mismatch(theirs: &[f32], ours: &[f32]) -> Option<f64> {
     let (partners, afters, ours) = (theirs.get(1..)?, theirs.get(2..)?, ours.get(1..)?);
     let fours = || theirs.iter().zip(partners).zip(afters).zip(ours);
-    // Without a branch, as there are thousands of pairings for each node.
+    // This avoids branches, as there are thousands of pairings for each node.
     let wins: u32 = fours()
         .map(|(((before, partner), after), own)| {
             let distance = (partner - own).abs();

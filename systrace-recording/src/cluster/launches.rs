@@ -10,9 +10,9 @@ use crate::{
 
 /// The ranks of one launch that one recording has.
 pub struct Part {
-    /// An index into the jobs.
+    /// An index into the nodes' recordings.
     pub node: usize,
-    /// By rank number.
+    /// In the order of their rank numbers.
     pub processes: Vec<Process>,
     /// In Unix time, by its own clock.
     start_ns: u64,
@@ -28,7 +28,7 @@ pub fn number(process: &Process) -> u32 {
     process.rank_number().unwrap_or(0)
 }
 
-/// Each has several parts.
+/// The launches that have parts in several recordings.
 pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     let mut by_name: BTreeMap<_, Vec<Part>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate().filter(|(_, node)| node.import.is_none()) {

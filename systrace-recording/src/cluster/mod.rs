@@ -15,7 +15,7 @@ use self::{
 };
 use crate::{NodeRecording, ledger::StepSummary, proto::Process};
 
-/// By process id.
+/// The rows of each rank, by process id.
 pub type StepSummaries = BTreeMap<u32, Vec<StepSummary>>;
 
 /// A recording that ends longer before the others has stopped. It is not just behind.
@@ -30,11 +30,11 @@ pub struct Cluster {
     pub members: Vec<Member>,
     /// The ranks that no recording has.
     pub missing: BTreeSet<u32>,
-    /// Those whose recording begins well after most.
+    /// The ranks whose recording begins well after most.
     pub late: BTreeSet<u32>,
-    /// Those of recordings that have no step in common with these, and are judged on their own.
+    /// The ranks that have no step in common with the rest, and are judged on their own.
     pub apart: BTreeSet<u32>,
-    /// Those that several recordings have.
+    /// The ranks that several recordings have.
     pub duplicates: BTreeSet<u32>,
     /// The processes of all nodes, with ids of the cluster's own and in Unix time.
     pub processes: BTreeMap<u32, Process>,
@@ -44,7 +44,7 @@ pub struct Cluster {
     pub end_ns: u64,
     /// Whether the recordings of all nodes are finished.
     pub finished: bool,
-    /// In the order of their numbers, each with its ids in all recordings that have it.
+    /// For each rank number, its process ids in all the recordings that have it.
     pub ranks: BTreeMap<u32, Vec<u32>>,
     /// The steps of each rank.
     pub rows: StepSummaries,
@@ -60,7 +60,7 @@ pub struct Member {
     pub basis: Basis,
     /// How far its wall clock is ahead of the common one, as it ends.
     pub clock_offset_ms: f64,
-    /// How much it gains on that.
+    /// How fast its wall clock gains on the common one.
     pub clock_drift_ppm: f64,
     /// How far apart collectives still end, as a median.
     pub spread_ms: Option<f64>,
@@ -70,7 +70,7 @@ pub struct Member {
 }
 
 impl Cluster {
-    /// Corrects the clocks and steps of those `nodes` that belong together.
+    /// Corrects the clocks and steps of the `nodes` that belong together.
     pub(crate) fn find(nodes: &mut [NodeRecording], mut rows: Vec<StepSummaries>) -> Vec<Self> {
         let launches = launches::find(nodes);
         let join = |mut parts: Vec<Part>| {
@@ -106,7 +106,7 @@ impl Cluster {
         launches.into_iter().filter_map(join).collect()
     }
 
-    /// The index of the job that has the process with this id of the cluster's, and its id there.
+    /// The index of the node that has the process with this id of the cluster's, and its id there.
     pub fn home(&self, id: u32) -> (usize, u32) {
         let after = self.members.partition_point(|member| member.first_id <= id);
         let member = &self.members[after.saturating_sub(1)];
@@ -124,7 +124,7 @@ impl Cluster {
         self.ranks.get(&rank).and_then(|ids| self.rows.get(&ids[0])).map_or(&[], Vec::as_slice)
     }
 
-    /// In order.
+    /// The process of each rank, in the order of their numbers.
     pub fn rank_processes(&self) -> impl Iterator<Item = &Process> {
         self.ranks.values().filter_map(|ids| self.processes.get(&ids[0]))
     }
@@ -143,7 +143,7 @@ impl Cluster {
             let id = process.id.saturating_add(first_id);
             self.ranks.entry(number(process)).or_default().push(id);
             let mut its = rows.remove(&process.id).unwrap_or_default();
-            // Their numbers would pass for the others'.
+            // Step numbers that were not lined up would be mistaken for the common ones.
             its.retain(|row| fit.basis != Basis::Nothing || row.step().is_none());
             self.rows.insert(id, its);
         }

@@ -4,23 +4,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Event, Kind, arg};
 
-/// Each is a counter with a name such as `device 0 power`.
+/// A gauge is recorded as a counter with a name such as `device 0 power`.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "the names say it")]
 pub enum Gauge {
     /// The share of the time in which it had work.
     Utilisation,
-    /// That all processes use.
+    /// The memory that all processes use.
     MemoryUsed,
-    /// That this process uses.
+    /// The memory that the traced process uses.
     ProcessMemory,
-    /// What it draws.
     Power,
-    /// Of the chip.
     Temperature,
-    /// Of its compute units.
+    /// The clock of the compute units.
     Clock,
-    /// Of its memory.
     MemoryClock,
     /// 1 while something holds its clock down.
     Throttled,
@@ -41,7 +39,7 @@ const ALL: [(Gauge, &str, &str); 9] = [
 ];
 
 impl Gauge {
-    /// One reading of it.
+    /// The counter event for one reading.
     pub fn reading(self, process: u32, device: u32, time_ns: u64, value: f64) -> Event {
         let (_, name, unit) = ALL[self as usize];
         let (name, kind) =

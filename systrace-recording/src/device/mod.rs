@@ -13,36 +13,33 @@ use crate::{End, Event, Kind, Role, arg};
 
 /// The collector of a device's work.
 pub const ACTIVITY: &str = "device";
-/// That of its gauges.
+/// The collector of a device's gauges.
 pub const TELEMETRY: &str = "telemetry";
 
 /// How the kernels of NCCL, RCCL and HCCL are named.
 const COLLECTIVE_KERNELS: [&str; 6] =
     ["ncclDevKernel", "ncclKernel", "ncclSymk", "rcclGenericKernel", "mscclKernel", "hcom_"];
 
-/// There are tens of thousands of events a second, so they share these.
+/// There are tens of thousands of events a second, so they share their keys.
 static KEYS: LazyLock<[Arc<str>; 5]> = LazyLock::new(|| {
     [arg::DEVICE, arg::STREAM, arg::CORRELATION, arg::BYTES, arg::QUEUED].map(Arc::from)
 });
 
 /// A kernel, copy or collective as a device ran it.
 #[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Work {
-    /// Which of those it is.
     pub role: Role,
-    /// Demangled.
+    /// The demangled name.
     pub name: Arc<str>,
-    /// When it ran.
     pub times: Range<u64>,
-    /// As its process numbers them.
+    /// The device, as the process numbers them.
     pub device: Option<u64>,
-    /// The vendor's number.
+    /// The vendor's number for the stream or queue.
     pub stream: Option<u64>,
-    /// What it has in common with its launch.
+    /// The id that pairs the work with its launch.
     pub correlation: Option<u64>,
-    /// What it moved.
     pub bytes: Option<u64>,
-    /// When its launch began.
     pub launched_ns: Option<u64>,
 }
 

@@ -51,7 +51,7 @@ pub struct Boundaries {
     open_backwards: usize,
     /// Optimizer steps in this iteration, if its start was seen.
     optimizers: Option<usize>,
-    /// The same for the last whole iteration.
+    /// Optimizer steps in the last whole iteration.
     usual_optimizers: Option<usize>,
 }
 
@@ -115,7 +115,7 @@ impl Boundaries {
         }
     }
 
-    /// Decides what can be, since nothing more will be seen of this iteration.
+    /// Decides the boundaries that can be decided, since no more of this iteration will be seen.
     pub fn interrupt(&mut self) {
         if self.open_optimizers == 0 && self.looks_complete() != Some(false) {
             self.settle();

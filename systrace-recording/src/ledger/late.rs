@@ -8,7 +8,7 @@ use std::{
 
 use crate::proto::Addendum;
 
-/// A vendor can sit on its records for seconds.
+/// A vendor's library can hold its records back for seconds.
 const REMEMBERED_ROWS: usize = 1024;
 
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ impl Late {
         self.rows.push_back(row);
     }
 
-    /// It is dropped if no row that is remembered holds `time_ns`.
+    /// The amount is dropped unless a remembered row holds `time_ns`.
     pub fn add(&mut self, name: &'static str, amount: u64, time_ns: u64) {
         let row = self.rows.get(self.rows.partition_point(|row| row.end <= time_ns));
         if let Some(row) = row.filter(|row| row.contains(&time_ns)) {

@@ -28,10 +28,9 @@ const MAX_RUN_QUEUE_DELAY_NS: u64 = 10_000_000_000;
 
 /// A stretch in which a thread was seen to have a CPU.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct OnCpu {
-    /// The thread.
     pub tid: u32,
-    /// When it got the CPU.
     pub start_ns: u64,
     /// When it left; `u64::MAX` if it has not.
     pub end_ns: u64,
@@ -39,10 +38,9 @@ pub struct OnCpu {
 
 /// What has begun in a process and not ended.
 #[derive(Debug, Default)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct InFlight {
-    /// Open spans.
     pub spans: Vec<Event>,
-    /// Threads that have a CPU.
     pub on_cpu: Vec<OnCpu>,
 }
 
@@ -57,7 +55,7 @@ pub struct Ledger {
     intervals: Vec<Interval>,
     collective_ends: Vec<u64>,
     enqueues: Vec<u64>,
-    /// With their times.
+    /// Additions to totals, as time, name and amount.
     amounts: Vec<(u64, &'static str, u64)>,
     late: Late,
     /// A collective is on the device, and nothing has waited for that yet.
@@ -159,7 +157,7 @@ impl Ledger {
         self.late.take(self.row.process)
     }
 
-    /// The rows that are complete, given that everything up to `now_ns` has been told.
+    /// The rows that are complete, given that everything up to `now_ns` has been added.
     pub fn advance(&mut self, now_ns: u64, in_flight: &InFlight) -> Vec<LedgerRow> {
         // The end of a wait for a CPU can come to light late, so time in one is not yet certain.
         let is_queued =
@@ -199,7 +197,7 @@ impl Ledger {
         rows
     }
 
-    /// The last rows before a blind spell from `from_ns` to `to_ns`, or before the end.
+    /// The last rows before a gap in the events from `from_ns` to `to_ns`, or before the end.
     /// `in_flight` is what was open at `from_ns`.
     pub fn interrupt(&mut self, from_ns: u64, to_ns: u64, in_flight: &InFlight) -> Vec<LedgerRow> {
         self.boundaries.interrupt();

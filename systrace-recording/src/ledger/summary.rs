@@ -10,24 +10,24 @@ const NO_STEP: u32 = u32::MAX;
 /// its length, and its columns to a sixty-thousandth.
 #[derive(Clone, Copy, Debug)]
 pub struct StepSummary {
-    /// When it began.
+    /// When the row began.
     pub start_ns: u64,
     length_ns: f32,
-    /// After its start, or NaN.
+    /// This and `enqueued_ns` count from `start_ns`. NaN stands for none.
     synchronised_ns: f32,
     enqueued_ns: f32,
     kernel_ns: f32,
     kernels: f32,
     step: u32,
     shares: [u16; COLUMNS.len()],
-    /// It was cut short.
+    /// The row was cut short.
     pub partial: bool,
     /// Its number is an estimate.
     pub after_loss: bool,
 }
 
 impl StepSummary {
-    /// Of a row that does not end before it starts.
+    /// `row` must not end before it starts.
     pub fn of(row: &LedgerRow) -> Self {
         let after_start = |time_ns: u64| time_ns.wrapping_sub(row.start_ns).cast_signed() as f32;
         let length_ns = after_start(row.end_ns);
@@ -51,7 +51,7 @@ impl StepSummary {
         }
     }
 
-    /// Its number.
+    /// The step's number.
     pub fn step(&self) -> Option<u64> {
         (self.step != NO_STEP).then_some(self.step.into())
     }
@@ -66,17 +66,17 @@ impl StepSummary {
         self.step != NO_STEP && !self.partial
     }
 
-    /// When it ended.
+    /// When the row ended.
     pub fn end_ns(&self) -> u64 {
         self.at(self.length_ns).unwrap_or(self.start_ns)
     }
 
-    /// How long it is.
+    /// The row's length.
     pub fn length_ms(&self) -> f64 {
         f64::from(self.length_ns) / 1e6
     }
 
-    /// How much of it a column has.
+    /// The milliseconds that a column has of the row.
     pub fn ms(&self, column: Column) -> f64 {
         self.length_ms() * f64::from(self.shares[column as usize]) / f64::from(WHOLE)
     }

@@ -6,6 +6,8 @@ use std::{
     sync::Arc,
 };
 
+use itertools::Itertools as _;
+
 use super::{Entry, OpenError, Storage};
 use crate::{
     proto::Header,
@@ -18,11 +20,11 @@ const MAX_DEPTH: usize = 2;
 /// A segment as long as it was when it was found.
 #[derive(Clone, Debug)]
 pub struct SegmentFile {
-    /// Where it is.
+    /// The file's path.
     pub path: PathBuf,
     /// Its place in its run, from 1.
     pub number: u32,
-    /// In bytes.
+    /// The file's size in bytes.
     pub length: u64,
     storage: Arc<dyn Storage>,
 }
@@ -46,11 +48,11 @@ impl SegmentFile {
 /// The files of one recording.
 #[derive(Clone, Debug, Default)]
 pub struct JobFiles {
-    /// Its own.
+    /// The recording's own folder.
     pub folder: PathBuf,
-    /// In order.
+    /// The ledger's segments, in order.
     pub ledger: Vec<SegmentFile>,
-    /// Likewise, for each rank and launcher.
+    /// The event segments of each rank and launcher, in order.
     pub streams: Vec<Vec<SegmentFile>>,
     /// The service has deleted some of its segments.
     pub is_pruned: bool,
@@ -65,12 +67,12 @@ impl JobFiles {
         if found.is_empty() { Err(OpenError::NoRecording(path.into())) } else { Ok(found) }
     }
 
-    /// That of the first segment that has one.
+    /// The first header that can be read.
     pub fn header(&self) -> Option<Header> {
         self.segments().find_map(|segment| segment.open().ok()?.next().ok()??.header)
     }
 
-    /// The ledger's, and then the others.
+    /// The ledger's segments, and then those of events.
     pub fn segments(&self) -> impl Iterator<Item = &SegmentFile> {
         self.ledger.iter().chain(self.streams.iter().flatten())
     }
@@ -84,10 +86,8 @@ fn search(
     let (this, folders) = list_recording(storage, path)?;
     if this.segments().next().is_some() {
         let imports = folders.iter().filter(|path| is_named(path, IMPORT));
-        return [Ok(this)]
-            .into_iter()
-            .chain(imports.map(|it| Ok(list_recording(storage, it)?.0)))
-            .collect();
+        let imports = imports.map(|it| Ok(list_recording(storage, it)?.0));
+        return [Ok(this)].into_iter().chain(imports).collect();
     }
     let (mut nodes, mut refusal) = (Vec::new(), None);
     // A hidden folder may be an import or an export that is not finished.
@@ -105,8 +105,8 @@ fn is_named(path: &Path, start: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
-/// With its other folders. It measures the events before the ledger, which is written first and
-/// so covers them all.
+/// Also returns the folders that hold no events. It measures the events before the ledger, which is
+/// written first and so covers them all.
 fn list_recording(
     storage: &Arc<dyn Storage>,
     folder: &Path,
@@ -138,9 +138,7 @@ fn segments(storage: &Arc<dyn Storage>, entries: &[Entry], run: &str) -> Vec<Seg
         let (number, storage) = (segment::number(run, path)?, storage.clone());
         Some(SegmentFile { path: path.clone(), number, length: (*length)?, storage })
     };
-    let mut segments: Vec<_> = entries.iter().filter_map(segment).collect();
-    segments.sort_by_key(|segment| segment.number);
-    segments
+    entries.iter().filter_map(segment).sorted_by_key(|segment| segment.number).collect()
 }
 
 fn entries(storage: &Arc<dyn Storage>, path: &Path) -> Result<Vec<Entry>, OpenError> {

@@ -1,4 +1,4 @@
-//! Second thoughts about who was a rank.
+//! Correcting the daemon where it took a helper process for a rank.
 //!
 //! The daemon judges a process while it lives. A short-lived helper can be gone before the
 //! process that really trains has shown itself.

@@ -9,10 +9,10 @@ use crate::proto::{Import, Process};
 
 /// A vendor's trace within a [`NodeRecording`].
 #[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the names say it")]
 pub struct Imported {
-    /// The id of the process that it is of.
+    /// The id of the traced process.
     pub process: u32,
-    /// Where it came from.
     pub source: Import,
     /// The name of its own folder.
     pub folder: String,
@@ -39,7 +39,7 @@ impl NodeRecording {
     }
 
     fn times(&self, shift_ns: u64) -> Range<u64> {
-        // What lies before the host's boot is of no recording's.
+        // No recording has a time before the host's boot.
         let shifted =
             |time_ns: u64| time_ns.wrapping_add(shift_ns).cast_signed().max(0).cast_unsigned();
         shifted(self.origin.boottime_ns)..shifted(self.end_ns) + 1
@@ -73,7 +73,7 @@ impl NodeRecording {
     }
 }
 
-/// How well `process` fits the one of a trace. `None` if it cannot be that.
+/// How well `process` matches the process of a trace. `None` if it cannot be the same.
 fn fit(process: &Process, traced: &Process) -> Option<u8> {
     let numbers = process.rank.as_ref().zip(traced.rank.as_ref());
     let numbers = numbers.filter(|(known, _)| !known.guessed || process.pid != traced.pid);

@@ -40,7 +40,7 @@ const MAX_THREADS: usize = 32;
 pub struct Recording {
     /// One for each run of a daemon, oldest first.
     pub jobs: Vec<NodeRecording>,
-    /// The training jobs that several of those have ranks of.
+    /// The training jobs that span several nodes.
     pub clusters: Vec<Cluster>,
     /// It grows as events are read.
     pub damage: Damage,
@@ -48,15 +48,11 @@ pub struct Recording {
 
 /// Nothing at all could be read.
 #[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the names say it")]
 pub enum OpenError {
     /// A folder could not be listed.
     #[error("cannot read {}: {error}. {}", path.display(), remedy(error))]
-    Folder {
-        /// The folder.
-        path: PathBuf,
-        /// Why not.
-        error: io::Error,
-    },
+    Folder { path: PathBuf, error: io::Error },
     /// A folder has no segments.
     #[error("{} holds no systrace recording. {WHICH_FOLDER}", .0.display())]
     NoRecording(PathBuf),
@@ -84,7 +80,8 @@ impl Recording {
         Self::of(found.collect::<Result<Vec<_>, _>>()?.concat(), u64::MAX)
     }
 
-    /// If their ledgers take more than `held_bytes` as files, each job's have to be [loaded](NodeRecording::loaded).
+    /// If the ledger files take more than `held_bytes`, they must be
+    /// [loaded](NodeRecording::loaded) node by node.
     pub fn of(mut found: Vec<JobFiles>, held_bytes: u64) -> Result<Self, OpenError> {
         let mut seen = BTreeSet::new();
         found.retain(|it| seen.insert(it.folder.canonicalize().unwrap_or(it.folder.clone())));
@@ -111,13 +108,13 @@ impl Recording {
         Ok(Self { clusters: Cluster::find(&mut nodes, rows), jobs: nodes, damage })
     }
 
-    /// What `work` makes of each job, [loaded](NodeRecording::loaded), and its index.
+    /// What `work` makes of each node, [loaded](NodeRecording::loaded), and its index.
     pub fn map_nodes<R: Send>(&self, work: impl Fn(usize, &NodeRecording) -> R + Sync) -> Vec<R> {
         let is_remote = self.jobs.iter().flat_map(|node| &node.streams).any(Stream::is_remote);
         in_parallel(&self.jobs, is_remote, |index, node| work(index, &node.loaded()))
     }
 
-    /// Keeps the jobs that are wanted, and those that are in a cluster with one.
+    /// Keeps the nodes that are wanted, and those that are in a cluster with one.
     pub fn retain(&mut self, is_wanted: impl Fn(&NodeRecording) -> bool) {
         let mut kept: BTreeSet<_> =
             (0..self.jobs.len()).filter(|&it| is_wanted(&self.jobs[it])).collect();

@@ -15,7 +15,7 @@ use crate::{Event, Role, arg, proto::loss::Cause};
 /// The subject of the status that says that a process's collectives need lining up.
 pub const SEQUENCE_NUMBERS: &str = "sequence numbers of collectives";
 
-/// So many calls of a run are kept from its start, and again after each loss.
+/// This many calls of a run are kept from its start, and again after each loss.
 const WINDOW: usize = 4096;
 const MAX_WINDOWS: usize = 32;
 /// Losses this close are one burst.
@@ -27,7 +27,7 @@ const MAX_SHIFTS_TRIED: usize = 4;
 /// The start of a recording, and a process's id there.
 type Owner = (u64, u32);
 
-/// An unbroken count of one process's. Collectives sort before sends and receives.
+/// Calls that one process numbered without a gap. Collectives sort before sends and receives.
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 struct Run {
     /// The peer, and the operation.
@@ -39,7 +39,7 @@ struct Run {
 
 #[derive(Clone, Copy, Debug)]
 struct Call {
-    /// Of its operation, size and type.
+    /// A hash of the operation, size and type.
     digest: u64,
     step: Option<u64>,
     /// In Unix time, as are all times here.
@@ -48,7 +48,7 @@ struct Call {
 
 #[derive(Debug, Default)]
 struct Seen {
-    /// By their own numbers.
+    /// The calls by the numbers that their process gave them.
     calls: BTreeMap<i64, Call>,
     is_exact: bool,
     /// What its launcher calls the training job.
@@ -59,7 +59,7 @@ struct Seen {
 /// Runs that are of one communicator.
 struct Class {
     name: Arc<str>,
-    /// With what is to be added to their numbers. The first is the one that others are held to.
+    /// Each run with the shift of its numbers. The first is the reference for the others.
     members: Vec<(Run, i64)>,
 }
 
@@ -70,7 +70,7 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    /// Reads all their events if any collective needs it, and else none.
+    /// Reads all events if any collective needs lining up, and otherwise none.
     pub fn of(nodes: &[NodeRecording]) -> Self {
         let mut statuses = nodes.iter().flat_map(|node| node.statuses.values());
         if statuses.all(|status| status.subject != SEQUENCE_NUMBERS) {

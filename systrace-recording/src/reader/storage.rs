@@ -22,7 +22,7 @@ pub trait Storage: Debug + Send + Sync {
 /// Something in a folder.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Entry {
-    /// With its folder's.
+    /// The path, including the folder.
     pub path: PathBuf,
     /// `None` for a folder.
     pub length: Option<u64>,

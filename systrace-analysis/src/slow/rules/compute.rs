@@ -18,11 +18,11 @@ use crate::{
 
 /// How many times as much work is a finding.
 const MORE_WORK: f64 = 1.45;
-/// Less will do in a spell of so many steps that is most of the recording. Healthy ranks with the
-/// same work can differ by a fifth, for as long as they live.
+/// Less is enough in an episode of this many steps that is most of the recording. Healthy ranks
+/// with the same work can differ by a fifth, for as long as they live.
 const LASTING_STEPS: usize = 60;
 const LASTING_WORK: f64 = 1.25;
-/// Such a spell needs more if the culprit moves, since some rank is slowest in each step by chance.
+/// A moving culprit needs more, since some rank is slowest in each step by chance.
 const MOVING_WORK: f64 = 1.35;
 /// How many times as slow a CPU is a finding, against peers and against the past.
 const SLOWER_THAN_PEERS: f64 = 1.6;
@@ -104,15 +104,11 @@ pub fn blocked(case: &Case<'_>) -> Option<Explanation> {
 fn ratios(case: &Case<'_>, usual: &[RankSteps<'_>]) -> Option<(f64, Option<f64>)> {
     let (slow_optimizers, usual_optimizers) = (Optimizers::of(&case.slow), Optimizers::of(usual));
     let measure = |step: &Step<'_>, rank: usize, optimizers: &Optimizers| {
-        (
-            step.times(rank).get(Column::Running),
-            optimizers.ns_in(case.table.ranks[rank].id, step.rows[rank]),
-        )
+        let optimizer_ns = optimizers.ns_in(case.table.ranks[rank].id, step.rows[rank]);
+        (step.times(rank).get(Column::Running), optimizer_ns)
     };
-    let before = case
-        .table
-        .before(&case.candidate.episode)
-        .filter(|_| case.candidate.against != Against::Peers);
+    let before = case.table.before(&case.candidate.episode);
+    let before = before.filter(|_| case.candidate.against != Against::Peers);
     let past = before.map(|steps| {
         let all: Vec<_> =
             steps.iter().map(|it| measure(it, it.slowest, &usual_optimizers)).collect();

@@ -17,7 +17,7 @@ const DAEMON: &str = "systrace-daemon";
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
 enum Competitor<'a> {
     Quota,
-    /// Or the daemon.
+    /// The job's own ranks, or the daemon.
     Ranks,
     /// A process that the job started, or another, with its pid and name.
     Child(u32, &'a str),
@@ -29,7 +29,7 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
         case.spans(Role::RunQueue).filter_map(|(it, ns)| Some((competitor(case, it)?, ns)));
     let competitors = competitors.collect::<Tally<_>>().ranked();
     let (against, shape) = (case.candidate.against, case.candidate.shape);
-    // Many strangers can each have a little.
+    // Many other processes can each take a little.
     let is_outside = |(competitor, _): &&(Competitor<'_>, f64)| *competitor != Competitor::Ranks;
     let outside: f64 = competitors.iter().filter(is_outside).map(|(_, share)| share).sum();
     let worst = competitors.iter().find(is_outside).filter(|_| outside >= 0.5);
@@ -63,13 +63,8 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
         stack_of(meanwhile.filter(|(event, _)| Some(event.tid) == holder && event.is_sample()));
     let mut evidence = vec![evidence];
     evidence.extend(stack.as_ref().map(|stack| format!("that was at {}", place(Some(stack)))));
-    Some(Explanation {
-        cause: Cause::CpuContention,
-        evidence,
-        advice,
-        stack,
-        ..Explanation::default()
-    })
+    let cause = Cause::CpuContention;
+    Some(Explanation { cause, evidence, advice, stack, ..Explanation::default() })
 }
 
 fn competitor<'a>(case: &Case<'_>, wait: &'a Evidence) -> Option<Competitor<'a>> {

@@ -56,7 +56,7 @@ pub fn paging(case: &Case<'_>) -> Option<Explanation> {
     Some(Explanation { advice, ..found })
 }
 
-/// With the name of the spans that took longest.
+/// Also returns the name of the spans that took longest.
 fn explain(case: &Case<'_>, role: Role, cause: Cause) -> (Explanation, String) {
     let name = case.spans(role).map(|(event, ns)| (&*event.name, ns)).collect::<Tally<_>>().top();
     let worst = || case.spans(role).filter(|(event, _)| Some(&*event.name) == name);

@@ -27,25 +27,19 @@ pub struct Rule {
     pub absolute_share: Option<f64>,
     /// It is a fault even in a process that is not known to be training.
     pub without_steps: bool,
-    /// `None` if the events show that there is nothing to it.
+    /// Returns `None` if the events clear the candidate.
     pub explain: fn(&Case<'_>) -> Option<Explanation>,
 }
 
 pub const RULES: [Rule; 9] = [
-    Rule { without_steps: true, ..rule(Column::Gc, Cause::Gc, Bursty, Some(0.15), gc::explain) },
-    Rule { without_steps: true, ..rule(Column::Gil, Cause::Gil, Bursty, Some(0.15), holders::gil) },
+    rule(Column::Gc, Cause::Gc, Bursty, Some(0.15), gc::explain),
+    rule(Column::Gil, Cause::Gil, Bursty, Some(0.15), holders::gil),
     rule(Column::Lock, Cause::Lock, Bursty, Some(0.15), holders::lock),
     rule(Column::Data, Cause::Data, Bursty, Some(0.3), data::explain),
-    Rule {
-        min_share: MIN_SHARE / 2.0,
-        ..rule(Column::Io, Cause::Io, Steady, Some(0.15), files::io)
-    },
+    rule(Column::Io, Cause::Io, Steady, Some(0.15), files::io),
     rule(Column::Paging, Cause::Paging, Steady, Some(0.15), files::paging),
     rule(Column::RunQueue, Cause::CpuContention, Steady, Some(0.25), cpu::explain),
-    Rule {
-        min_share: MIN_SHARE / 2.0,
-        ..rule(Column::Running, Cause::Compute, Steady, None, compute::explain)
-    },
+    rule(Column::Running, Cause::Compute, Steady, None, compute::explain),
     rule(Column::Unexplained, Cause::Unknown, Steady, None, compute::blocked),
 ];
 
@@ -56,15 +50,11 @@ const fn rule(
     absolute_share: Option<f64>,
     explain: fn(&Case<'_>) -> Option<Explanation>,
 ) -> Rule {
-    Rule {
-        column,
-        cause,
-        pattern,
-        min_share: MIN_SHARE,
-        absolute_share,
-        without_steps: false,
-        explain,
-    }
+    // The rules for these two columns can find more loss in the events than the ledger shows.
+    let min_share =
+        MIN_SHARE / if matches!(column, Column::Io | Column::Running) { 2.0 } else { 1.0 };
+    let without_steps = matches!(column, Column::Gc | Column::Gil);
+    Rule { column, cause, pattern, min_share, absolute_share, without_steps, explain }
 }
 
 /// Such as `11 waits of 178-232 ms`.

@@ -17,7 +17,7 @@ use systrace_recording::{Event, NodeRecording, Recording, proto::Process, words}
 use self::rows::{KnownStacks, TABLES, Tables};
 use crate::{feed::feed_some, filter::Filter, output::write_folder};
 
-/// That of a process that has no rank's number.
+/// The partition of a process that has no rank number.
 const NO_RANK: i64 = -1;
 
 /// A job's name, and a rank.
@@ -66,17 +66,10 @@ fn partitions(recording: &Recording) -> BTreeMap<ProcessKey, Partition> {
         };
         let Some(start_ns) = ranks.iter().map(begun).min() else { return };
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && letter != '.';
-        let name = format!(
-            "{}-{}",
-            words::date(start_ns).replace(['-', ':'], ""),
-            ranks[0].1.name.replace(is_foreign, "_")
-        );
-        let numbered = (2..).map(|number| format!("{name}-{number}"));
-        let name = [name.clone()]
-            .into_iter()
-            .chain(numbered)
-            .find(|it| taken.insert(it.clone()))
-            .unwrap_or_default();
+        let date = words::date(start_ns).replace(['-', ':'], "");
+        let name = format!("{date}-{}", ranks[0].1.name.replace(is_foreign, "_"));
+        let mut names = [name.clone()].into_iter().chain((2..).map(|it| format!("{name}-{it}")));
+        let name = names.find(|it| taken.insert(it.clone())).unwrap_or_default();
         for (node, process) in ranks {
             let rank = process.rank.as_ref().map_or(NO_RANK, |rank| rank.number.into());
             partitions.insert(process_key(node, process), (name.clone(), rank));

@@ -70,7 +70,7 @@ pub struct Tables {
     stacks: Table,
 }
 
-/// Those that a rank's partition has, in any of its files.
+/// The ids of the stacks that a rank's partition has, in any of its files.
 pub type KnownStacks = HashSet<u64>;
 
 impl Tables {
@@ -168,7 +168,7 @@ impl Tables {
         [steps, spans, allocations, samples, stacks].into_iter().try_for_each(Table::close)
     }
 
-    /// Its id, which is the same on all ranks.
+    /// Writes a stack if it is new, and returns its id, which is the same on all ranks.
     fn stack(
         &mut self,
         stack: Option<&Stack>,

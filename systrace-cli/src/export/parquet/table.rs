@@ -19,7 +19,7 @@ use parquet::{
     schema::parser::parse_message_type,
 };
 
-/// Each open table holds up to so many.
+/// Each open table buffers up to this many rows.
 const ROWS_PER_GROUP: usize = 1 << 15;
 
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ struct Column {
     integers: Vec<i64>,
     reals: Vec<f64>,
     flags: Vec<bool>,
-    /// End to end, and the length of each.
+    /// The texts joined end to end, and the length of each.
     texts: (String, Vec<usize>),
 }
 
@@ -94,11 +94,8 @@ impl Table {
         let schema = Arc::new(parse_message_type(&schema)?);
         let writer =
             SerializedFileWriter::new(File::create(path)?, schema, properties.build().into())?;
-        Ok(Self {
-            writer: Arc::new(writer.into()),
-            writing: None,
-            columns: columns.iter().map(|_| Column::default()).collect(),
-        })
+        let columns = columns.iter().map(|_| Column::default()).collect();
+        Ok(Self { writer: Arc::new(writer.into()), writing: None, columns })
     }
 
     pub fn add<'a>(&mut self, row: impl IntoIterator<Item = Cell<'a>>) -> io::Result<()> {

@@ -119,9 +119,6 @@ impl<W: Write> Packets<W> {
 }
 
 fn timed(time_ns: u64) -> TracePacket {
-    TracePacket {
-        timestamp: Some(time_ns),
-        sequence_flags: SEQ_NEEDS_INCREMENTAL_STATE,
-        ..TracePacket::default()
-    }
+    let sequence_flags = SEQ_NEEDS_INCREMENTAL_STATE;
+    TracePacket { timestamp: Some(time_ns), sequence_flags, ..TracePacket::default() }
 }

@@ -12,7 +12,7 @@ use systrace_analysis::{
     sink::{Place, ProcessKey, process_key},
 };
 use systrace_recording::{
-    NodeRecording,
+    History,
     proto::{Process, process::Part},
 };
 
@@ -28,15 +28,15 @@ const PID_LIMIT: u32 = 1 << 22;
 /// A line of the timeline within one process. Spans that cross take several tracks of one row.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub enum Row {
-    /// One for the whole process, by name.
+    /// A named row for the whole process.
     Shared(&'static str),
-    /// A thread's own.
+    /// A thread's own track.
     Calls(u32),
-    /// One more for a thread, by name.
+    /// A named row beside a thread's own.
     Beside(u32, &'static str),
     /// What the kernel's tracer saw of a thread.
     Kernel(u32),
-    /// And of tasks that are not the job's, on one CPU.
+    /// What the kernel's tracer saw of other tasks on one CPU.
     Cpu(u64),
     /// What a vendor's trace has of a thread.
     Imported(u32),
@@ -55,7 +55,7 @@ pub struct Tracks<W> {
     pub packets: Packets<W>,
     /// The uuid and the pid that Perfetto knows each by.
     processes: HashMap<ProcessKey, (u64, u32)>,
-    /// Likewise, the uuid and the tid.
+    /// The uuid and the tid that Perfetto knows each by.
     threads: HashMap<(ProcessKey, u32), (u64, u32)>,
     rows: HashMap<(ProcessKey, Row), (Lanes, Vec<u64>)>,
     /// Perfetto would merge processes or threads that have the same number, as they can across
@@ -77,12 +77,9 @@ impl<W: Write> Tracks<W> {
         span: Option<Range<u64>>,
     ) -> io::Result<u64> {
         let key = (process_key(node, process), row);
-        let nesting = if let Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) | Row::Imported(_) = key.1
-        {
-            Nesting::Nested
-        } else {
-            Nesting::Flat
-        };
+        let nests =
+            matches!(key.1, Row::Calls(_) | Row::Kernel(_) | Row::Cpu(_) | Row::Imported(_));
+        let nesting = if nests { Nesting::Nested } else { Nesting::Flat };
         let (lanes, uuids) = self.rows.entry(key.clone()).or_default();
         let lane = span.map_or(0, |span| lanes.place(span, nesting));
         if let Some(&uuid) = uuids.get(lane) {
@@ -130,7 +127,7 @@ impl<W: Write> Tracks<W> {
         Ok((self.process(node, process)?.1, self.thread(node, process, tid)?.1))
     }
 
-    fn process(&mut self, node: &NodeRecording, process: &Process) -> io::Result<(u64, u32)> {
+    fn process(&mut self, node: &History, process: &Process) -> io::Result<(u64, u32)> {
         let key = process_key(node, process);
         if let Some(&known) = self.processes.get(&key) {
             return Ok(known);
@@ -144,12 +141,7 @@ impl<W: Write> Tracks<W> {
         Ok(*self.processes.entry(key).or_insert((uuid, pid)))
     }
 
-    fn thread(
-        &mut self,
-        node: &NodeRecording,
-        process: &Process,
-        tid: u32,
-    ) -> io::Result<(u64, u32)> {
+    fn thread(&mut self, node: &History, process: &Process, tid: u32) -> io::Result<(u64, u32)> {
         let key = (process_key(node, process), tid);
         if let Some(&known) = self.threads.get(&key) {
             return Ok(known);
@@ -164,17 +156,14 @@ impl<W: Write> Tracks<W> {
 
     fn unused(&mut self, number: u32) -> u32 {
         let fresh = PID_LIMIT + self.numbers_in_use.len() as u32;
-        let number = if (1..PID_LIMIT).contains(&number) && !self.numbers_in_use.contains(&number) {
-            number
-        } else {
-            fresh
-        };
+        let is_free = (1..PID_LIMIT).contains(&number) && !self.numbers_in_use.contains(&number);
+        let number = if is_free { number } else { fresh };
         self.numbers_in_use.insert(number);
         number
     }
 }
 
-fn process_name(node: &NodeRecording, process: &Process, shown_pid: u32) -> String {
+fn process_name(node: &History, process: &Process, shown_pid: u32) -> String {
     let rank = process.rank.as_ref().map(|rank| {
         format!("rank {}{}", rank.number, if rank.guessed { " (guessed)" } else { "" })
     });
@@ -184,10 +173,7 @@ fn process_name(node: &NodeRecording, process: &Process, shown_pid: u32) -> Stri
         (_, Some(rank)) => format!("{rank}: "),
         (_, None) => String::new(),
     };
-    let true_pid = if shown_pid == process.pid || process.pid == 0 {
-        String::new()
-    } else {
-        format!(" (pid {})", process.pid)
-    };
+    let is_renumbered = shown_pid != process.pid && process.pid != 0;
+    let true_pid = if is_renumbered { format!(" (pid {})", process.pid) } else { String::new() };
     format!("{who}{} on {}{true_pid}", process.name, node.host)
 }

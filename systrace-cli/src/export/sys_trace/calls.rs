@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_recording::{Event, Kind, Language, NodeRecording, Space, arg};
+use systrace_recording::{Event, History, Kind, Language, Space, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,
@@ -50,7 +50,7 @@ fn native_frames(event: &Event) -> Vec<NativeFrame> {
 
 pub fn file_call(
     owner: &Owner,
-    node: &NodeRecording,
+    node: &History,
     span: &Event,
     output: &mut Output,
 ) -> io::Result<()> {
@@ -86,7 +86,7 @@ pub fn is_of_pthread(span: &Event) -> bool {
 
 pub fn lock_call(
     owner: &Owner,
-    node: &NodeRecording,
+    node: &History,
     span: &Event,
     output: &mut Output,
 ) -> io::Result<()> {

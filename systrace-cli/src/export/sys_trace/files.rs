@@ -65,11 +65,8 @@ impl BufferedFiles {
         self.unwritten.iter_mut().try_for_each(|(path, (_, bytes))| {
             let path = self.folder.join(path);
             fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
-            fs::File::options()
-                .append(true)
-                .create(true)
-                .open(path)?
-                .write_all(&std::mem::take(bytes))
+            let mut file = fs::File::options().append(true).create(true).open(path)?;
+            file.write_all(&std::mem::take(bytes))
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde_json::json;
-use systrace_recording::{Event, NodeRecording, Role};
+use systrace_recording::{Event, History, Role};
 
 use super::{Output, Owner, microseconds, omissions};
 
@@ -24,7 +24,7 @@ struct GilSpan {
 pub struct Handovers(Vec<GilSpan>);
 
 impl Handovers {
-    pub fn add(&mut self, node: &NodeRecording, span: &Event, output: &mut Output) {
+    pub fn add(&mut self, node: &History, span: &Event, output: &mut Output) {
         let (tid, start_ns) = (span.tid, node.unix_ns(span.start_ns));
         let (end_ns, window_ns) = if span.role() == Some(Role::GilWait) {
             let Some((_, end_ns)) = output.edges(node, span) else { return };
@@ -34,10 +34,8 @@ impl Handovers {
             let is_opening = |time_ns, name: &str| name == WINDOW && time_ns <= span.start_ns;
             let opening = node.changes.iter().rfind(|it| is_opening(it.time_ns, &it.collector));
             let end_ns = span.end_ns().filter(|_| !span.estimated);
-            (
-                end_ns.map(|it| node.unix_ns(it)),
-                Some(opening.map_or(0, |it| node.unix_ns(it.time_ns))),
-            )
+            let window_ns = opening.map_or(0, |it| node.unix_ns(it.time_ns));
+            (end_ns.map(|it| node.unix_ns(it)), Some(window_ns))
         };
         self.0.push(GilSpan { tid, start_ns, end_ns, window_ns });
     }

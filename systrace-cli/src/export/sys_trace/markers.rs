@@ -2,7 +2,7 @@
 
 use std::io;
 
-use systrace_recording::{Event, NodeRecording, Value, arg};
+use systrace_recording::{Event, History, Value, arg};
 
 use super::{
     Output, Owner,
@@ -34,7 +34,7 @@ pub struct Markers {
 }
 
 impl Markers {
-    pub fn add(&mut self, node: &NodeRecording, span: &Event, output: &mut Output) {
+    pub fn add(&mut self, node: &History, span: &Event, output: &mut Output) {
         let Some(times_ns) = output.edges(node, span).map(Into::into) else { return };
         if span.text(arg::CALL).is_some() {
             let fields =

@@ -18,7 +18,7 @@ use std::{
 use anyhow::Result;
 use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
 use systrace_recording::{
-    Event, Kind, NodeRecording, Recording, Role, arg,
+    Event, History, Kind, NodeRecording, Recording, Role, arg,
     proto::{Process, process::Part},
 };
 
@@ -155,7 +155,7 @@ impl Sink for Exporter {
 }
 
 impl Owner {
-    fn of(node: &NodeRecording, process: &Process, stages: StageTimes) -> Self {
+    fn of(node: &History, process: &Process, stages: StageTimes) -> Self {
         let is_foreign = |letter: char| !letter.is_ascii_alphanumeric() && !".-".contains(letter);
         Self {
             host: node.host.replace(is_foreign, "_"),
@@ -186,7 +186,7 @@ impl Output {
     }
 
     /// When a span began and ended in Unix nanoseconds, if the files can hold that truthfully.
-    fn edges(&mut self, node: &NodeRecording, span: &Event) -> Option<(u64, u64)> {
+    fn edges(&mut self, node: &History, span: &Event) -> Option<(u64, u64)> {
         let Some(end_ns) = span.end_ns() else {
             self.omissions.count(omissions::UNENDED);
             return None;
@@ -209,6 +209,6 @@ fn microseconds(ns: u64) -> u64 {
     ns / 1000
 }
 
-fn thread_name(node: &NodeRecording, event: &Event) -> String {
+fn thread_name(node: &History, event: &Event) -> String {
     node.threads.get(&(event.process, event.tid)).cloned().unwrap_or_default()
 }

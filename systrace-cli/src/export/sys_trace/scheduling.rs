@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
-use systrace_recording::{Event, NodeRecording, Role, arg};
+use systrace_recording::{Event, History, Role, arg};
 
 use super::{
     Output, Owner, microseconds, omissions,
@@ -18,7 +18,7 @@ const UNKNOWN_CPU: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Threads {
-    /// Those whose wait for a CPU is still to come, by thread and end.
+    /// Blocked spans whose wait for a CPU is still to come, by thread and end.
     blocked: BTreeMap<(u32, u64), Stall>,
     run_delay_ns: BTreeMap<u32, u64>,
 }
@@ -27,7 +27,7 @@ impl Threads {
     pub fn add(
         &mut self,
         owner: &Owner,
-        node: &NodeRecording,
+        node: &History,
         span: &Event,
         output: &mut Output,
     ) -> io::Result<()> {

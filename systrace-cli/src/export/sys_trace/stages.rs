@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, ops::Range};
 
 use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
-use systrace_recording::{Event, Language, NodeRecording, Role, arg};
+use systrace_recording::{Event, History, Language, Role, arg};
 
 use super::{
     Output, Owner, microseconds,
@@ -84,12 +84,7 @@ fn is_listed(span: &Event) -> bool {
     span.number(arg::CALL).is_some() || span.estimated && span.name.contains('@')
 }
 
-pub fn write(
-    owner: &Owner,
-    node: &NodeRecording,
-    span: &Event,
-    output: &mut Output,
-) -> io::Result<()> {
+pub fn write(owner: &Owner, node: &History, span: &Event, output: &mut Output) -> io::Result<()> {
     let Some((function, call)) = identify(&owner.stages, span) else { return Ok(()) };
     let Some((start_ns, end_ns)) = output.edges(node, span) else { return Ok(()) };
     let python =

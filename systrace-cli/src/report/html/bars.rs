@@ -1,5 +1,6 @@
 //! Each rank's ledger as a bar.
 
+use itertools::Itertools as _;
 use maud::{Markup, html};
 use systrace_recording::{ledger::COLUMNS, words::ms};
 
@@ -24,13 +25,9 @@ pub fn draw(job: &Job, shown: &[&RankReport]) -> Markup {
     let is_shown =
         |column: &_| bars.iter().any(|(_, it, _)| it.ledger_ms.get(column) >= Some(&0.05));
     // What all ranks do alike comes first, so that what differs starts from one edge.
-    let columns: Vec<_> = COLUMNS.into_iter().rev().filter(is_shown).collect();
-    let is_waiting = |column: &&_| json_name(column).ends_with("_wait");
-    let columns: Vec<_> = columns
-        .iter()
-        .filter(|it| !is_waiting(it))
-        .chain(columns.iter().filter(is_waiting))
-        .collect();
+    let is_waiting = |column: &_| json_name(column).ends_with("_wait");
+    let columns =
+        COLUMNS.into_iter().rev().filter(is_shown).sorted_by_key(is_waiting).collect_vec();
     html! {
         section.bars {
             h2 { "Where the time goes" }

@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, fmt::Write as _, ops::Range};
 use bytesize::ByteSize;
 use maud::{Markup, html};
 use systrace_analysis::Scope;
-use systrace_recording::{NodeRecording, Printable, proto::Level, words::period};
+use systrace_recording::{History, Printable, proto::Level, words::period};
 
 use super::RankReport;
 
-/// The ones that grew most are shown. There is a colour for each.
+/// The curves that grew most are shown, each in a colour of its own.
 const MAX_CURVES: usize = 8;
-/// Of a worker.
+/// A worker gets a curve only if it grew by more than this.
 const NOTABLE_GROWTH: u64 = 4 << 20;
 const MAX_POINTS: usize = 400;
 const SIZE: (f64, f64) = (1000.0, 160.0);
@@ -20,7 +20,7 @@ const LEAST_RANGE: f64 = 0.1;
 
 type Curve<'a> = (String, &'a [Level]);
 
-pub fn draw(node: &NodeRecording, scope: &Scope, ranks: &[&RankReport]) -> Markup {
+pub fn draw(node: &History, scope: &Scope, ranks: &[&RankReport]) -> Markup {
     let rows = ranks.iter().flat_map(|rank| rank.rows(node, scope));
     let Some(Range { start, end }) = super::extent(rows) else { return html! {} };
     let mut pools: BTreeMap<&str, Vec<Curve<'_>>> = BTreeMap::new();
@@ -51,10 +51,8 @@ pub fn draw(node: &NodeRecording, scope: &Scope, ranks: &[&RankReport]) -> Marku
 }
 
 fn growth(levels: &[Level]) -> u64 {
-    levels
-        .first()
-        .zip(levels.last())
-        .map_or(0, |(first, last)| last.bytes.saturating_sub(first.bytes))
+    let ends = levels.first().zip(levels.last());
+    ends.map_or(0, |(first, last)| last.bytes.saturating_sub(first.bytes))
 }
 
 fn chart(pool: &str, mut curves: Vec<Curve<'_>>, times: Range<u64>) -> Markup {

@@ -62,7 +62,7 @@ pub fn draw(report: &Report, recording: &Recording) -> Result<Markup> {
     })
 }
 
-/// Those of the first finding, within the report's scope.
+/// The times of the first finding, within the report's scope.
 fn times(
     node: &NodeRecording,
     report: &Report,

@@ -16,7 +16,7 @@ use crate::json_name;
 /// Beyond these, a cell has several steps, and a row the worst of several ranks.
 const MAX_COLUMNS: u64 = 200;
 const MAX_ROWS: usize = 64;
-/// Then so many culprits also get rows of their own.
+/// Where rows are merged, this many culprits also get rows of their own.
 const MAX_CULPRITS: usize = 8;
 const SHADES: f64 = 8.0;
 /// The scale reaches at least this far above the usual, so that noise stays pale.
@@ -34,11 +34,8 @@ impl Cell {
     fn add(&mut self, row: &StepSummary) {
         self.steps += 1.0;
         for (ms, column) in self.ms.iter_mut().zip(COLUMNS) {
-            *ms += if matches!(column, Column::PeerWait | Column::DeviceWait) {
-                0.0
-            } else {
-                row.ms(column)
-            };
+            let is_waiting = matches!(column, Column::PeerWait | Column::DeviceWait);
+            *ms += if is_waiting { 0.0 } else { row.ms(column) };
         }
     }
 
@@ -55,7 +52,7 @@ impl Cell {
     }
 }
 
-/// In Unix time.
+/// The rows of a rank, in Unix time.
 fn rows_of<'a>(recording: &'a Recording, job: &Job, rank: &RankReport) -> Cow<'a, [StepSummary]> {
     if let Some((cluster, number)) = job.cluster.zip(rank.rank) {
         return recording.clusters[cluster].rows_of(number).into();
@@ -105,7 +102,7 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
     let mut values: Vec<_> = filled.map(Cell::busy_ms).collect();
     values.sort_by(f64::total_cmp);
     let low = values[values.len() / 4];
-    // One row in a hundred would count as a freak.
+    // With many ranks, the 99th percentile would clip a culprit's whole row.
     let percentile = if ranks.len() > MAX_ROWS { 999 } else { 990 };
     let high =
         values[values.len() * percentile / 1000].max(low * (1.0 + LEAST_RANGE)).max(f64::EPSILON);
