@@ -150,6 +150,7 @@ enum Reading {
 
 fn main() -> ExitCode {
     systrace_manual::write_if_asked(Command::command);
+    output::restrict_umask();
     run(Command::parse()).unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
             return ExitCode::SUCCESS;

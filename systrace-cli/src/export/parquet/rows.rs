@@ -1,11 +1,6 @@
 //! The five tables of one rank. `docs/cluster.md` describes their columns.
 
-use std::{
-    collections::HashSet,
-    hash::BuildHasher as _,
-    io,
-    path::{Path, PathBuf},
-};
+use std::{collections::HashSet, hash::BuildHasher as _, io, path::PathBuf};
 
 use foldhash::quality::FixedState;
 use systrace_analysis::sink::Place;
@@ -77,7 +72,6 @@ impl Tables {
     pub fn create(path_of: impl Fn(&str) -> PathBuf) -> io::Result<Self> {
         let create = |name: &str, parts: &[&Columns], more: &[(String, Sort)]| {
             let path = path_of(name);
-            std::fs::create_dir_all(path.parent().unwrap_or(Path::new(".")))?;
             let listed = parts.concat().into_iter().map(|(name, sort)| (name.to_owned(), sort));
             Table::create(&path, &Vec::from_iter(listed.chain(more.iter().cloned())))
         };

@@ -19,6 +19,8 @@ use parquet::{
     schema::parser::parse_message_type,
 };
 
+use crate::output::append_to;
+
 /// Each open table buffers up to this many rows.
 const ROWS_PER_GROUP: usize = 1 << 15;
 
@@ -93,7 +95,7 @@ impl Table {
         }
         let schema = Arc::new(parse_message_type(&schema)?);
         let writer =
-            SerializedFileWriter::new(File::create(path)?, schema, properties.build().into())?;
+            SerializedFileWriter::new(append_to(path)?, schema, properties.build().into())?;
         let columns = columns.iter().map(|_| Column::default()).collect();
         Ok(Self { writer: Arc::new(writer.into()), writing: None, columns })
     }

@@ -2,10 +2,11 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    fs,
     io::{self, Write as _},
     path::{Path, PathBuf},
 };
+
+use crate::output::append_to;
 
 /// There can be more files than descriptors, so none stays open.
 const MAX_BUFFERED_BYTES: usize = 8 << 20;
@@ -63,10 +64,7 @@ impl BufferedFiles {
     fn flush(&mut self) -> io::Result<()> {
         self.buffered_bytes = 0;
         self.unwritten.iter_mut().try_for_each(|(path, (_, bytes))| {
-            let path = self.folder.join(path);
-            fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
-            let mut file = fs::File::options().append(true).create(true).open(path)?;
-            file.write_all(&std::mem::take(bytes))
+            append_to(&self.folder.join(path))?.write_all(&std::mem::take(bytes))
         })
     }
 }
