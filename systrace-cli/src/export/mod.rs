@@ -49,7 +49,7 @@ enum Format {
 #[derive(clap::Args)]
 pub struct Options {
     /// [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
-    #[arg(long, short)]
+    #[arg(long, short, ignore_case = true)]
     format: Option<Format>,
     /// The file or folder to write, or - for standard output. sysTrace's files go to
     /// $SYSTRACE_DUMP_PATH without it
@@ -65,7 +65,7 @@ pub struct Options {
 
 impl Format {
     fn for_file(path: &Path) -> Self {
-        match path.extension().and_then(|extension| extension.to_str()) {
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("jsonl") => Self::Jsonl,
             Some("pprof") => Self::Pprof,
             Some("svg") => Self::Flamegraph,

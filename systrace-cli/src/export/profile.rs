@@ -14,11 +14,11 @@ use super::number;
 #[derive(Clone, Copy, Default, PartialEq, clap::Args)]
 pub struct ProfileOptions {
     /// For pprof and flamegraph: which time to add up
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub time: Time,
     /// For pprof and flamegraph: add up memory, in place of time
     #[arg(long, value_enum, value_name = "WHICH", conflicts_with = "time")]
-    #[arg(num_args = 0..=1, default_missing_value = "live")]
+    #[arg(num_args = 0..=1, default_missing_value = "live", ignore_case = true)]
     pub heap: Option<Bytes>,
     /// For pprof and flamegraph: add all ranks together
     #[arg(long)]

@@ -79,7 +79,7 @@ pub fn written(steps: &Range<u64>) -> String {
 }
 
 fn since(text: &str) -> Result<Since, &'static str> {
-    let time = humantime::parse_rfc3339_weak(text.trim()).ok();
+    let time = humantime::parse_rfc3339_weak(&text.trim().to_uppercase()).ok();
     let time = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(Since::Unix);
     time.or_else(|| parse_duration(text).map(Since::BeforeTheEnd))
         .ok_or("write a length like 10m or 2h, or a UTC time like 2026-01-31T03:00:00")
