@@ -30,14 +30,14 @@ use systrace_analysis::{
     report::Report,
 };
 use systrace_control::{Request, parse_setting};
-use systrace_recording::Printable;
+use systrace_recording::{Printable, Recording};
 
 use crate::{
     control::Daemon,
     filter::Filter,
     report::ScopeOptions,
     stacks::Stacks,
-    store::{HELD_BYTES, Sources, ship},
+    store::{HELD_BYTES, Sources, Stores, ship},
 };
 
 /// Reading is mostly small allocations on several threads.
@@ -195,11 +195,26 @@ fn read(command: Reading) -> Result<ExitCode> {
     let held_bytes = if let Reading::Memory { .. } = command { u64::MAX } else { HELD_BYTES };
     let (mut recording, stores) = sources.open(held_bytes)?;
     stores.check()?;
+    let outcome = render(command, &mut recording, &stores);
+    stores.check()?;
+    // Damage may also be why the command found nothing.
+    if let [first, others @ ..] = &*recording.damage.sentences() {
+        let others = match others.len() {
+            0 => String::new(),
+            count => format!(" (and {count} more; `systrace report` lists them)"),
+        };
+        let remedy = "The rest was read; if this is a copy, copy it again";
+        say("warning", &format!("{first}{others}. {remedy}"));
+    }
+    outcome
+}
+
+fn render(command: Reading, recording: &mut Recording, stores: &Stores) -> Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
     match command {
         Reading::Report { json, html, check, scope, .. } => {
-            let scope = scope.apply(&mut recording)?;
-            let report = Report::of(&recording, scope);
+            let scope = scope.apply(recording)?;
+            let report = Report::of(recording, scope);
             let mut layouts = report.jobs.iter().filter_map(|it| it.verdict.layout);
             ensure!(
                 report.scope.parallelism.is_none() || layouts.any(|it| it.source == Source::Given),
@@ -210,7 +225,7 @@ fn read(command: Reading) -> Result<ExitCode> {
                 status = ExitCode::FAILURE;
             }
             if let Some(path) = &html {
-                report::html::write(&report, &recording, path)?;
+                report::html::write(&report, recording, path)?;
             }
             if html.is_none_or(|path| path.as_os_str() != "-") {
                 // A reader that has seen enough must not turn a finding into a pass.
@@ -219,25 +234,16 @@ fn read(command: Reading) -> Result<ExitCode> {
             }
         }
         Reading::Stacks { full, json, filter, .. } => {
-            print(&Stacks::of(&recording, &filter, full)?, json, stacks::text::write)?
+            print(&Stacks::of(recording, &filter, full)?, json, stacks::text::write)?
         }
         Reading::Memory { top, json, filter, .. } => {
             let mut sink = MemorySink::new(filter.steps.clone(), top);
-            feed::feed_some(&recording, &filter, &mut sink)?;
-            print(&MemoryReport::of(&recording, sink), json, memory::write)?
+            feed::feed_some(recording, &filter, &mut sink)?;
+            print(&MemoryReport::of(recording, sink), json, memory::write)?
         }
         Reading::Export { options, .. } => {
-            export::run(&recording, options)?.iter().for_each(|gap| say("warning", gap))
+            export::run(recording, options)?.iter().for_each(|gap| say("warning", gap))
         }
-    }
-    stores.check()?;
-    if let [first, others @ ..] = &*recording.damage.sentences() {
-        let others = match others.len() {
-            0 => String::new(),
-            count => format!(" (and {count} more; `systrace report` lists them)"),
-        };
-        let remedy = "The rest was read; if this is a copy, copy it again";
-        say("warning", &format!("{first}{others}. {remedy}"));
     }
     Ok(status)
 }

@@ -79,7 +79,7 @@ pub fn whole_frames(bytes: &[u8]) -> &[u8] {
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     /// It stops after a whole chunk, as it does while it is being written.
-    #[error("is cut short")]
+    #[error("is truncated")]
     Unsealed,
     #[error("is truncated")]
     Torn,
@@ -93,6 +93,13 @@ pub enum Fault {
     Version(u32),
     #[error("cannot be read: {0}")]
     Io(#[from] io::Error),
+}
+
+impl Fault {
+    /// Whether the file has gone since it was listed.
+    pub fn is_deleted(&self) -> bool {
+        matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::NotFound)
+    }
 }
 
 /// The chunks of one segment.
@@ -122,6 +129,25 @@ impl Chunks {
 
     /// The next chunk, or `None` at the seal.
     pub fn next(&mut self) -> Result<Option<Chunk>, Fault> {
+        self.next_payload()?.map(|payload| self.decode(&payload)).transpose()
+    }
+
+    /// Verifies the checksums of all remaining chunks, and decodes only the last that is whole.
+    pub fn skim(&mut self) -> (Option<Chunk>, Result<(), Fault>) {
+        let mut last = None;
+        let outcome = loop {
+            match self.next_payload() {
+                Ok(Some(payload)) => last = Some(payload),
+                end => break end.map(drop),
+            }
+        };
+        match last.map(|payload| self.decode(&payload)).transpose() {
+            Ok(last) => (last, outcome),
+            Err(fault) => (None, Err(fault)),
+        }
+    }
+
+    fn next_payload(&mut self) -> Result<Option<Vec<u8>>, Fault> {
         let head = self.up_to(8)?;
         let [length, checksum] = match head.as_chunks::<4>().0 {
             _ if head == SEAL => return Ok(None),
@@ -139,17 +165,19 @@ impl Chunks {
         if crc32fast::hash(&payload) != checksum {
             return Err(Fault::Corrupt);
         }
-        let inflated = match zstd::zstd_safe::get_frame_content_size(&payload) {
-            Ok(Some(size @ ..=MAX_CHUNK_BYTES)) => {
-                self.inflater.decompress(&payload, size as usize)
-            }
+        Ok(Some(payload))
+    }
+
+    fn decode(&mut self, payload: &[u8]) -> Result<Chunk, Fault> {
+        let inflated = match zstd::zstd_safe::get_frame_content_size(payload) {
+            Ok(Some(size @ ..=MAX_CHUNK_BYTES)) => self.inflater.decompress(payload, size as usize),
             Ok(Some(_)) => return Err(Fault::Oversized),
             _ => return Err(Fault::Corrupt),
         };
         let inflated = inflated.map_err(|_| Fault::Corrupt)?;
         limits::has_few_items(&inflated).then_some(()).ok_or(Fault::Oversized)?;
         let chunk = Chunk::decode(&*inflated).map_err(|_| Fault::Corrupt)?;
-        limits::has_few_facts(&chunk, payload.len()).then_some(Some(chunk)).ok_or(Fault::Oversized)
+        limits::has_few_facts(&chunk, payload.len()).then_some(chunk).ok_or(Fault::Oversized)
     }
 
     /// Bytes read so far.

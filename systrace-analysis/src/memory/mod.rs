@@ -128,7 +128,8 @@ impl MemoryReport {
     /// `sink` has been fed the events of `recording`.
     pub fn of(recording: &Recording, sink: MemorySink) -> Self {
         let MemorySink { heaps, mut notes, top } = sink;
-        let (mut processes, mut unseen) = (Vec::new(), BTreeSet::new());
+        let (mut processes, mut unseen) =
+            (Vec::new(), BTreeSet::from_iter(recording.damage.sentences()));
         for node in &recording.jobs {
             let ranks: BTreeSet<_> = node.ranks().iter().map(|process| process.id).collect();
             unseen.extend(caveats::blind_spots(node));

@@ -115,7 +115,7 @@ pub fn of_stacks(recording: &Recording) -> Vec<String> {
     let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
     let of_stacks = |it: &NodeRecording| losses(it.losses.iter().filter(|it| it.is_of_stacks()));
     let lost = recording.jobs.iter().flat_map(of_stacks);
-    sentences.into_iter().chain(lost).collect()
+    recording.damage.sentences().into_iter().chain(sentences).chain(lost).collect()
 }
 
 pub fn not_recorded(status: &CollectorStatus) -> String {

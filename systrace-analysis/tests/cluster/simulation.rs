@@ -6,7 +6,7 @@
 use std::{io, ops::Range, path::Path};
 
 use systrace_recording::{
-    Column, End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Writer, arg,
+    Column, End, Event, Frame, Kind, Language, RESIDENT_MEMORY, Role, Sample, Writer, arg,
     ledger::COLUMNS,
     proto::{
         ClockSnapshot, CollectorStatus, Group, Header, LedgerRow, Level, Process, Rank, Share,
@@ -117,6 +117,10 @@ impl Job {
         let mut writer = Writer::create(folder, &host, header, 1 << 30, None)?;
         let ranks = || (1..=RANKS_PER_NODE).zip(node.number * RANKS_PER_NODE..);
         ranks().for_each(|(id, rank)| self.introduce(id, rank, &mut writer));
+        // A real rank always has events, and readers warn of one that has lost them.
+        let marker =
+            |id| Event::new(id, 0, boottime_ns, "start".into(), Kind::Instant { size: None });
+        ranks().for_each(|(id, _)| writer.event(marker(id)));
 
         for step in node.steps.clone() {
             let (start_ns, end_ns) = (edge(step), edge(step + 1));

@@ -1,7 +1,7 @@
 //! Finding the segments under a folder.
 
 use std::{
-    fs::File,
+    fs::{File, TryLockError},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -10,7 +10,7 @@ use itertools::Itertools as _;
 
 use super::{Entry, OpenError, Storage};
 use crate::{
-    proto::Header,
+    proto::{Chunk, Header},
     segment::{self, Chunks, EVENTS, FINDING, Fault, IMPORT, LEDGER, PRUNED},
 };
 
@@ -38,6 +38,11 @@ impl SegmentFile {
     pub fn is_sealed(&self) -> bool {
         !self.is_remote()
             && File::open(&self.path).is_ok_and(|it| segment::is_sealed(&it, self.length))
+    }
+
+    /// The last whole chunk, and what is wrong with the segment.
+    pub(super) fn skim(&self) -> (Option<Chunk>, Result<(), Fault>) {
+        self.open().map_or_else(|fault| (None, Err(fault)), |mut chunks| chunks.skim())
     }
 
     pub(super) fn is_remote(&self) -> bool {
@@ -70,6 +75,16 @@ impl JobFiles {
     /// The first header that can be read.
     pub fn header(&self) -> Option<Header> {
         self.segments().find_map(|segment| segment.open().ok()?.next().ok()??.header)
+    }
+
+    /// Whether a daemon on this host still writes it. That holds a shared lock on the folder.
+    pub(super) fn is_locked(&self) -> bool {
+        let is_held = |folder: File| matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
+        File::open(&self.folder).is_ok_and(is_held)
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        self.segments().any(SegmentFile::is_remote)
     }
 
     /// The ledger's segments, and then those of events.

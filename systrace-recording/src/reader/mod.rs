@@ -1,6 +1,7 @@
 //! Opening recordings, whether finished, still being written or damaged.
 
 mod damage;
+mod expected;
 mod files;
 mod helpers;
 mod history;
@@ -34,8 +35,10 @@ use crate::cluster::{Cluster, StepSummaries};
 /// Most of a remote read is waiting.
 const REMOTE_THREADS_PER_CPU: usize = 4;
 const MAX_THREADS: usize = 32;
+/// Opening verifies the checksums of the newest event files, up to this many bytes in all.
+const VERIFIED_BYTES: u64 = 1 << 30;
 
-/// The recordings under some folders. Opening reads only their ledgers.
+/// The recordings under some folders. Opening decodes only their ledgers.
 #[derive(Debug)]
 pub struct Recording {
     /// One for each run of a daemon, oldest first.
@@ -86,10 +89,11 @@ impl Recording {
         let mut seen = BTreeSet::new();
         found.retain(|it| seen.insert(it.folder.canonicalize().unwrap_or(it.folder.clone())));
         let bytes: u64 = found.iter().flat_map(|it| &it.ledger).map(|it| it.length).sum();
-        let is_remote = found.iter().flat_map(JobFiles::segments).any(SegmentFile::is_remote);
+        let is_remote = found.iter().any(JobFiles::is_remote);
         let damage = Damage::default();
         let read = in_parallel(&found, is_remote, |_, files| {
-            let mut node = NodeRecording::read(files, &damage)?;
+            let mut node =
+                NodeRecording::read(files, VERIFIED_BYTES / found.len() as u64, &damage)?;
             let may_join = found.len() > 1 && node.import.is_none();
             let rows = if may_join { node.summaries() } else { StepSummaries::new() };
             if may_join && bytes > held_bytes {

@@ -10,7 +10,11 @@ use std::{
 
 use derive_more::{Deref, DerefMut};
 
-use super::{Damage, History, Imported, JobFiles, SegmentFile, Stream, line_up::renumber};
+use super::{
+    Damage, History, Imported, JobFiles, SegmentFile, Stream,
+    expected::{Expected, MAX_LAG_NS, has_lost},
+    line_up::renumber,
+};
 use crate::{
     Event,
     device::ACTIVITY,
@@ -76,7 +80,7 @@ impl NodeRecording {
     /// The recording with all its rows, levels and files, which are not held for a large cluster.
     pub fn loaded(&self) -> Cow<'_, Self> {
         // The damage was noted when the ledger was first read.
-        let read = |files| Self::read_ledger(files, &Damage::default());
+        let read = |files| Some(Self::read_ledger(files, &Damage::default())?.0);
         let Some(whole) = self.unloaded.as_ref().and_then(read) else { return Cow::Borrowed(self) };
         let mut node = Self { files: whole.files, unloaded: None, ..self.clone() };
         (node.ledgers, node.levels) = (whole.history.ledgers, whole.history.levels);
@@ -96,40 +100,71 @@ impl NodeRecording {
         self.step_shifts.insert(process, shifts);
     }
 
-    pub(super) fn read(files: &JobFiles, damage: &Damage) -> Option<Self> {
-        let mut node = Self::read_ledger(files, damage)?;
-        let capped = node.losses.iter().any(|loss| loss.cause() == Cause::DiskCap);
-        let runs = files.streams.iter().chain([&files.ledger]).filter(|_| !node.is_pruned);
-        for after_gap in runs.filter_map(|run| after_missing_segment(run, capped)) {
-            damage.note(&after_gap.path, "follows a segment that is missing");
+    /// Verifies up to `verified_bytes` of the event files.
+    pub(super) fn read(files: &JobFiles, verified_bytes: u64, damage: &Damage) -> Option<Self> {
+        let is_locked = files.is_locked();
+        let (mut node, expected) = Self::read_ledger(files, damage)?;
+        expected.note_missing(files, &node, damage);
+        for segments in &files.streams {
+            let stream =
+                Stream::new(segments, &node, expected.end_of(segments, &node), is_locked, damage);
+            stream.verify(verified_bytes / files.streams.len() as u64);
+            node.streams.push(stream);
         }
-        node.streams = files.streams.iter().map(|it| Stream::new(it, &node, damage)).collect();
         Some(node)
     }
 
-    fn read_ledger(files: &JobFiles, damage: &Damage) -> Option<Self> {
+    fn read_ledger(files: &JobFiles, damage: &Damage) -> Option<(Self, Expected)> {
         let JobFiles { folder, ledger, streams, is_pruned, .. } = files;
         let mut node = Self { is_pruned: *is_pruned, folder: folder.clone(), ..Self::default() };
-        let mut has_header = false;
+        let (mut has_header, mut expected) = (false, Expected::default());
+        let is_locked = files.is_locked();
         // Event segments repeat the facts, so they can fill whatever hole the ledger has.
         let mut holes: Vec<RangeInclusive<u64>> = Vec::new();
-        let mut hole_from = ledger.is_empty().then_some(0);
+        let lacks_start = ledger.first().is_none_or(|first| first.number > 1);
+        let mut hole_from = lacks_start.then_some(0);
         for (index, segment) in ledger.iter().enumerate() {
             if index > 0 && segment.number != ledger[index - 1].number + 1 {
                 hole_from.get_or_insert(node.end_ns.saturating_add(1));
             }
             let read = each_chunk(segment, |chunk| {
                 holes.extend(hole_from.take().map(|from| from..=chunk.time_ns.saturating_sub(1)));
+                expected.add(&chunk, &node);
                 has_header |= node.absorb(chunk);
             });
+            let is_last = index + 1 == ledger.len();
+            let may_be_growing = is_last && has_header && !node.finished;
+            // An unfinished ledger is whole, unless the events go on after it.
+            let is_overtaken = |is_suspect: bool| {
+                let is_later =
+                    |it: Chunk| it.finished || it.time_ns > node.end_ns.saturating_add(MAX_LAG_NS);
+                let lasts =
+                    streams.iter().filter_map(|run| run.last()).filter(|it| !it.is_remote());
+                let mut lasts = lasts.filter(|it| !is_locked && (is_suspect || it.is_sealed()));
+                lasts.any(|it| it.skim().0.is_some_and(is_later))
+            };
             match read {
-                Ok(()) => {}
-                Err(Fault::Unsealed) if index + 1 == ledger.len() && has_header => {}
-                Err(fault) => {
-                    damage.note(&segment.path, fault);
-                    hole_from.get_or_insert(node.end_ns.saturating_add(1));
+                Ok(()) if may_be_growing && !is_pruned && is_overtaken(true) => {
+                    damage.note(&segment.path, "is followed by a segment that is missing")
                 }
+                Ok(()) => continue,
+                Err(Fault::Unsealed) if may_be_growing && !is_overtaken(segment.length == 0) => {
+                    continue;
+                }
+                Err(Fault::Unsealed | Fault::Torn) if is_last && has_header && is_locked => {
+                    continue;
+                }
+                Err(fault) if fault.is_deleted() && (is_locked || *is_pruned) => continue,
+                Err(fault) => damage.note(&segment.path, fault),
             }
+            hole_from.get_or_insert(node.end_ns.saturating_add(1));
+        }
+        // What the cap or the service deleted on purpose is not made good.
+        if lacks_start
+            && !holes.is_empty()
+            && (*is_pruned || is_locked || has_lost(&node, 0, Cause::DiskCap))
+        {
+            holes.remove(0);
         }
         holes.extend(hole_from.map(|from| from..=u64::MAX));
         for segment in streams.iter().flatten().filter(|_| !holes.is_empty()) {
@@ -152,7 +187,7 @@ impl NodeRecording {
         } else {
             node.settle()
         }
-        has_header.then_some(node)
+        has_header.then_some((node, expected))
     }
 
     /// Adds the facts of a chunk, and returns whether it has a header.
@@ -182,13 +217,4 @@ fn each_chunk(segment: &SegmentFile, mut visit: impl FnMut(Chunk)) -> Result<(),
         visit(chunk);
     }
     Ok(())
-}
-
-/// The disk cap deletes from the front, and records that as a loss.
-fn after_missing_segment(run: &[SegmentFile], capped: bool) -> Option<&SegmentFile> {
-    let first = if capped { run.first()?.number } else { 1 };
-    run.iter()
-        .zip(u64::from(first)..)
-        .find(|(it, number)| *number != it.number.into())
-        .map(|it| it.0)
 }

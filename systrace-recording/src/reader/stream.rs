@@ -21,6 +21,12 @@ pub struct Stream {
     damage: Damage,
     /// A span that is in flight before this time may have ended unseen.
     complete_from_ns: u64,
+    /// The last chunk must reach this time, or be the last of the recording.
+    expected_end_ns: u64,
+    /// The last segment may have no seal yet.
+    is_unfinished: bool,
+    /// A daemon is writing, so the last frame may be incomplete and old segments may vanish.
+    is_live: bool,
 }
 
 /// Where the events of an import belong in the job that it has joined.
@@ -40,24 +46,76 @@ struct InFlight {
 }
 
 impl Stream {
-    /// Checks the two ends of each segment where that is cheap.
-    pub(super) fn new(segments: &[SegmentFile], node: &NodeRecording, damage: &Damage) -> Self {
-        for (index, segment) in segments.iter().enumerate().filter(|(_, it)| !it.is_remote()) {
-            let may_be_growing = !node.finished && index + 1 == segments.len();
-            match segment.open() {
-                Ok(_) if segment.is_sealed() || may_be_growing => {}
-                Err(Fault::Unsealed) if may_be_growing => {}
-                opened => damage.note(&segment.path, opened.err().unwrap_or(Fault::Torn)),
-            }
-        }
+    pub(super) fn new(
+        segments: &[SegmentFile],
+        node: &NodeRecording,
+        expected_end_ns: u64,
+        is_live: bool,
+        damage: &Damage,
+    ) -> Self {
         let unwritten = node.losses.iter().filter(|loss| loss.cause() == Cause::WriteFailed);
         let unwritten_until_ns = unwritten.map(|loss| loss.end_ns).max().unwrap_or(0);
-        let complete_from_ns = if node.finished { u64::MAX } else { unwritten_until_ns };
         Self {
             segments: segments.into(),
             placement: None,
             damage: damage.clone(),
-            complete_from_ns,
+            complete_from_ns: if node.finished { u64::MAX } else { unwritten_until_ns },
+            expected_end_ns,
+            is_unfinished: !node.finished,
+            is_live,
+        }
+    }
+
+    /// Verifies the checksums of the newest segments that fit in `bytes`, and the two ends of the
+    /// others. Of a remote segment, only the length is known without a request.
+    pub(super) fn verify(&self, bytes: u64) {
+        let (mut remaining, mut tail) = (self.bytes(), None);
+        for (index, segment) in self.segments.iter().enumerate() {
+            let outcome = if segment.is_remote() {
+                if segment.length == 0 { Err(Fault::Unsealed) } else { Ok(()) }
+            } else if remaining <= bytes {
+                let (last, outcome) = segment.skim();
+                tail = last
+                    .map(|it| (it.time_ns, it.finished))
+                    .or(tail)
+                    .or((index == 0).then_some((0, false)));
+                outcome
+            } else {
+                segment
+                    .open()
+                    .and_then(|_| segment.is_sealed().then_some(()).ok_or(Fault::Unsealed))
+            };
+            remaining -= segment.length;
+            self.check_segment(index, outcome);
+        }
+        tail.into_iter().for_each(|(time_ns, is_final)| self.check_end(time_ns, is_final));
+    }
+
+    /// Notes a segment's fault unless it is to be expected, and returns whether none was noted.
+    fn check_segment(&self, index: usize, outcome: Result<(), Fault>) -> bool {
+        let is_last = index + 1 == self.segments.len();
+        match outcome {
+            Ok(()) => {}
+            Err(Fault::Unsealed) if is_last && self.is_unfinished => {}
+            Err(Fault::Unsealed | Fault::Torn) if is_last && self.is_live => {}
+            Err(fault) if fault.is_deleted() && self.is_live => {}
+            Err(fault) => {
+                self.damage.note(&self.segments[index].path, fault);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Takes the time of the stream's last chunk, and whether that ends the recording.
+    fn check_end(&self, time_ns: u64, is_final: bool) {
+        if let Some(last) = self
+            .segments
+            .last()
+            .filter(|_| !is_final && !self.is_live && time_ns < self.expected_end_ns)
+        {
+            self.damage
+                .note(&last.path, "ends early: it is truncated, or later segments are missing");
         }
     }
 
@@ -118,12 +176,14 @@ impl Stream {
             if times.end == u64::MAX { self.segments.len() } else { begun_before(times.end) };
         let mut in_flight = InFlight::default();
         let mut is_intact = true;
-        for segment in self.segments.iter().take(last.max(first + 1)).skip(first) {
-            let fault = read_segment(segment, &mut in_flight, &mut visit)?.err();
-            is_intact = matches!(fault, None | Some(Fault::Unsealed));
-            if let Some(fault) = fault.filter(|_| !is_intact) {
-                self.damage.note(&segment.path, fault);
-            }
+        let end = last.max(first + 1);
+        for (index, segment) in self.segments.iter().enumerate().take(end).skip(first) {
+            is_intact =
+                self.check_segment(index, read_segment(segment, &mut in_flight, &mut visit)?);
+        }
+        if end >= self.segments.len() && (first == 0 || in_flight.as_of_ns > 0) {
+            self.check_end(in_flight.as_of_ns, in_flight.is_final);
+            is_intact &= self.is_live || in_flight.as_of_ns >= self.expected_end_ns;
         }
         // `open` is evidence of a hang, so it is given only if no end can have gone missing.
         let InFlight { spans, as_of_ns, is_final } = in_flight;

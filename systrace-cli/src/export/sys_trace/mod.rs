@@ -18,7 +18,7 @@ use std::{
 use anyhow::Result;
 use systrace_analysis::sink::{Place, ProcessKey, Sink, process_key};
 use systrace_recording::{
-    Event, History, Kind, NodeRecording, Recording, Role, arg,
+    Event, History, Kind, Recording, Role, arg,
     proto::{Process, process::Part},
 };
 
@@ -100,13 +100,13 @@ pub fn run(
             Output { files: BufferedFiles::new(draft), omissions: Omissions::default(), options };
         let mut exporter = Exporter { output, ranks };
         feed_some(recording, filter, &mut exporter)?;
-        Ok(exporter.finish(&recording.jobs, &mut gaps)?)
+        Ok(exporter.finish(recording, &mut gaps)?)
     })?;
     Ok(gaps)
 }
 
 impl Exporter {
-    fn finish(self, nodes: &[NodeRecording], gaps: &mut Vec<String>) -> io::Result<Vec<PathBuf>> {
+    fn finish(self, recording: &Recording, gaps: &mut Vec<String>) -> io::Result<Vec<PathBuf>> {
         let Self { mut output, ranks } = self;
         let has_stages = ranks.values().all(|(owner, _)| owner.stages.counts_batches());
         for (owner, Pending { scheduling, gil, markers }) in ranks.into_values() {
@@ -115,8 +115,9 @@ impl Exporter {
             markers.finish(&owner, &mut output)?;
         }
         let Output { mut files, omissions, .. } = output;
-        gaps.extend(omissions.sentences(nodes, has_stages, |folder| files.has(folder)));
-        let notes = gaps.iter().flat_map(|it| [it, "\n"]).collect::<String>();
+        gaps.extend(omissions.sentences(&recording.jobs, has_stages, |folder| files.has(folder)));
+        let damage = recording.damage.sentences();
+        let notes = damage.iter().chain(&*gaps).flat_map(|it| [it, "\n"]).collect::<String>();
         files.append(File::new("", "left-out.txt".into(), Layout::default()), notes.as_bytes())?;
         files.finish()
     }

@@ -23,6 +23,9 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 
 
 pub fn write(report: &Report, recording: &Recording, path: &Path) -> Result<()> {
     let flames = flames::draw(report, recording)?;
+    // Drawing reads events too, and may have come upon more damage.
+    let mut unseen = recording.damage.sentences();
+    unseen.retain(|sentence| !report.unseen.contains(sentence));
     let title = report.jobs.first().map(|it| it.verdict.heading()).unwrap_or_default();
     let page = html! {
         (DOCTYPE)
@@ -43,7 +46,7 @@ pub fn write(report: &Report, recording: &Recording, path: &Path) -> Result<()> 
                     h2 { "Not seen" }
                     ul {
                         li { (report.lost_events) " events were lost" }
-                        @for sentence in &report.unseen { li { (Printable(sentence)) } }
+                        @for sentence in unseen.iter().chain(&report.unseen) { li { (Printable(sentence)) } }
                     }
                 }
             } }
