@@ -242,3 +242,15 @@ fn a_small_file_that_would_take_gigabytes_is_refused() {
         );
     }
 }
+
+#[test]
+fn damage_that_shows_only_while_evidence_is_read_is_kept() {
+    let (folder, mut writer) = start(NO_CAP);
+    writer.event(numbered(0));
+    writer.finish(1, Vec::new()).unwrap();
+    let recording = Recording::open(&[folder.path()]).unwrap();
+    assert!(recording.damage.is_empty());
+    fs::write(&segments(folder.path())[0], "something else").unwrap();
+    recording.map_nodes(|_, node| node.each_event(1, 0..u64::MAX, drop));
+    assert!(recording.damage.sentences()[0].ends_with("is not a systrace segment"));
+}
