@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use systrace_analysis::{LiveDiagnosis, Verdict};
 use systrace_recording::{
-    End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Stack, Value, Writer, arg,
+    Column, End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Stack, Value, Writer, arg,
     ledger::{COLUMNS, InFlight, Ledger, OnCpu},
     proto::{
         ClockSnapshot, CollectorStatus, Exit, Header, Level, Process, Rank,
