@@ -49,11 +49,11 @@ fn each_kind_of_damage_to_each_segment_is_reported() {
         (|path| edit(path, |bytes| bytes[30] ^= 1), "corrupt"),
     ];
     // Rank 0 is no suspect, so a report reads few of its events.
-    for (run, cap) in [("pid-101-1", SMALL_SEGMENTS), ("", MIN_DISK_CAP)] {
+    for run in ["pid-101-1", ""] {
         for (harm, word) in harms {
             for position in 0..3 {
                 let output = tempfile::tempdir().unwrap();
-                let all = segments(&made_up::record(output.path(), cap).join(run));
+                let all = segments(&made_up::record(output.path(), SMALL_SEGMENTS).join(run));
                 assert!(all.len() >= 3, "{all:?}");
                 harm(&all[position * (all.len() - 1) / 2]);
                 assert_warning(output.path(), &[word, if run.is_empty() { "ledger" } else { run }]);

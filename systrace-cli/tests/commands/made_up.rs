@@ -9,7 +9,7 @@ use systrace_recording::{
     Column, End, Event, Frame, Kind, Language, Memory, Role, Sample, Writer,
     ledger::COLUMNS,
     proto::{
-        ClockSnapshot, CollectorStatus, Header, LedgerRow, Process, Rank, Share,
+        ClockSnapshot, CollectorStatus, Header, LedgerRow, Process, Rank, Share, Thread,
         collector_status::State, process::Part,
     },
 };
@@ -57,6 +57,7 @@ pub fn start(output: &Path, disk_cap: u64) -> (Writer, u64) {
         let gc_ns = if step >= 20 { 50 * MS } else { 0 };
         add_step(&mut writer, 1, step, now_ns, (Column::PeerWait, gc_ns));
         add_step(&mut writer, 2, step, now_ns, (Column::Gc, gc_ns));
+        writer.facts().threads.push(Thread { process: 3, tid: 103, name: noise(step) });
         now_ns += 100 * MS + gc_ns;
         writer.flush(now_ns, Vec::new()).unwrap();
     }
@@ -97,10 +98,7 @@ fn add_step(writer: &mut Writer, process: u32, step: u64, start_ns: u64, extra: 
         Event::open_span(process, tid, start_ns, name.into(), role)
             .ended(End::Returned, Some(start_ns + ns))
     };
-    // A name that does not compress fills the segments.
-    let noise = (1..=40)
-        .map(|it: u64| format!("{:x}", (40 * step + it).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
-    writer.event(span(&String::from_iter(noise), Role::Data, 5 * MS));
+    writer.event(span(&noise(step), Role::Data, 5 * MS));
     if let (Column::Gc, ns @ 1..) = extra {
         writer.event(at("collate", 7, span("gc", Role::Gc, ns)));
     }
@@ -120,4 +118,10 @@ fn at(function: &str, line: u32, event: Event) -> Event {
     let frame =
         Frame { function, file, line: Some(line), lang: Language::Python, ..Frame::default() };
     Event { stack: Some([frame].into()), ..event }
+}
+
+/// A name that does not compress, so that it fills segments.
+fn noise(step: u64) -> String {
+    let word = |it: u64| format!("{:x}", (40 * step + it).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    (1..=40).map(word).collect()
 }

@@ -12,8 +12,14 @@ use std::{
 pub struct Damage(Arc<Mutex<BTreeMap<PathBuf, String>>>);
 
 impl Damage {
-    /// Only the first fault of each file is kept.
+    /// Only the last fault of each file is kept.
     pub(super) fn note(&self, path: &Path, fault: impl Display) {
+        let mut faults = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        faults.insert(path.into(), format!("{} {fault}", path.display()));
+    }
+
+    /// Notes a fault that is only inferred, unless a more exact one is known of the file.
+    pub(super) fn infer(&self, path: &Path, fault: impl Display) {
         let mut faults = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         faults.entry(path.into()).or_insert_with(|| format!("{} {fault}", path.display()));
     }

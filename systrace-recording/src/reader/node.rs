@@ -179,7 +179,7 @@ impl NodeRecording {
             damage.note(folder, "has lost its ledger files");
         }
         if !has_header {
-            damage.note(ledger.first().map_or(folder, |it| &it.path), Fault::Torn);
+            damage.infer(ledger.first().map_or(folder, |it| &it.path), Fault::Torn);
         }
         // A profiler has numbered its steps itself.
         if node.import.is_some() {

@@ -115,7 +115,7 @@ impl Stream {
             .filter(|_| !is_final && !self.is_live && time_ns < self.expected_end_ns)
         {
             self.damage
-                .note(&last.path, "ends early: it is truncated, or later segments are missing");
+                .infer(&last.path, "ends early: it is truncated, or later segments are missing");
         }
     }
 
