@@ -9,8 +9,8 @@ use std::{
 use systrace_common::activity::{Record, Sort};
 
 use crate::{
-    TAKEN, Vendor,
-    foreign::{self, check, contained, functions},
+    INTERFACE_TAKEN, Vendor,
+    foreign::{self, catch_panic, check, functions},
     outbox::{self, Inbox},
     worker,
 };
@@ -80,7 +80,7 @@ struct Transfer {
     correlation: u32,
 }
 
-/// In the last of those, other fields come before the correlation.
+/// In `CUpti_ActivityMemcpyPtoP`, other fields come before the correlation.
 #[repr(C)]
 struct PeerTransfer {
     _same: [u64; 5],
@@ -104,7 +104,7 @@ struct Cupti;
 
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
-    contained(|| worker::spawn(Cupti));
+    catch_panic(|| worker::spawn(Cupti));
     1
 }
 
@@ -119,20 +119,20 @@ fn api() -> Result<&'static Api, String> {
 impl Api {
     /// Profilers subscribe to keep each other out. The bridge lets go at once, so that one which
     /// comes later is not refused.
-    fn check_that_it_is_free(&self) -> Result<(), String> {
+    fn check_unsubscribed(&self) -> Result<(), String> {
         extern "C" fn ignore(_: *mut c_void, _: u32, _: u32, _: *const c_void) {}
         let mut handle = ptr::null_mut();
         // SAFETY: the handle is given back only if there is one.
         unsafe {
             match (self.subscribe)(&raw mut handle, ignore, ptr::null_mut()) {
                 0 => check("cuptiUnsubscribe", (self.unsubscribe)(handle)),
-                MULTIPLE_SUBSCRIBERS => Err(TAKEN.into()),
+                MULTIPLE_SUBSCRIBERS => Err(INTERFACE_TAKEN.into()),
                 status => check("cuptiSubscribe", status),
             }
         }
     }
 
-    /// Without the version that CUPTI puts at its end.
+    /// A function's name, without the version that CUPTI puts at its end.
     fn name_of(&self, domain: u32, id: u32) -> &'static [u8] {
         let mut name = ptr::null();
         // SAFETY: it writes a static string, or nothing.
@@ -206,7 +206,7 @@ unsafe extern "C" fn take(
     _: usize,
     length: usize,
 ) {
-    contained(|| {
+    catch_panic(|| {
         let Ok(api) = api() else { return };
         let shift_ns = foreign::shift_ns(|| {
             let mut now_ns = 0;
@@ -229,7 +229,7 @@ unsafe extern "C" fn take(
 impl Vendor for Cupti {
     fn start(&mut self) -> Result<(), String> {
         let api = api()?;
-        api.check_that_it_is_free()?;
+        api.check_unsubscribed()?;
         // SAFETY: the callbacks have the header's signatures, and the rest takes plain numbers.
         let started = unsafe {
             check("cuptiActivityRegisterCallbacks", (api.register)(foreign::lend_buffer, take))?;
@@ -240,14 +240,14 @@ impl Vendor for Cupti {
 
     fn flush(&mut self) -> Result<(), String> {
         let api = api()?;
-        api.check_that_it_is_free()?;
+        api.check_unsubscribed()?;
         // SAFETY: it takes a plain number.
         check("cuptiActivityFlushAll", unsafe { (api.flush)(0) }).inspect_err(|_| self.stop())
     }
 
     fn stop(&mut self) {
-        // What is enabled is then the other profiler's.
-        let Some(api) = api().ok().filter(|api| api.check_that_it_is_free().is_ok()) else {
+        // If another profiler has subscribed, what is enabled belongs to it.
+        let Some(api) = api().ok().filter(|api| api.check_unsubscribed().is_ok()) else {
             return;
         };
         api.switch_launches(false);

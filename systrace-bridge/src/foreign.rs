@@ -40,7 +40,7 @@ pub fn check(what: &str, status: i32) -> Result<(), String> {
 }
 
 /// All that the job's threads run of the bridge goes through this, so nothing unwinds into them.
-pub fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(work)).ok()
 }
 

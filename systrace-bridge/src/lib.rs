@@ -19,17 +19,17 @@ use systrace_common::activity::{Record, Sort};
 
 /// One vendor's interface for profilers. An error is a reason for the user.
 trait Vendor: Send {
-    /// Has records made.
+    /// Makes the vendor produce records.
     fn start(&mut self) -> Result<(), String>;
 
-    /// Has those that are complete handed to the [`outbox`]. After an error it counts as stopped.
+    /// Hands complete records to the [`outbox`]. After an error, the vendor counts as stopped.
     fn flush(&mut self) -> Result<(), String>;
 
-    /// Has the last ones handed over, and no more made.
+    /// Hands the last records over, and stops producing them.
     fn stop(&mut self);
 }
 
-const TAKEN: &str = "another profiler in the job holds the vendor's interface";
+const INTERFACE_TAKEN: &str = "another profiler in the job holds the vendor's interface";
 
 const COPY: &[u8] = b"copy";
 const FILL: &[u8] = b"fill";

@@ -9,8 +9,8 @@ use std::{
 use systrace_common::activity::{Record, Sort};
 
 use crate::{
-    TAKEN, Vendor,
-    foreign::{self, check, contained, functions},
+    INTERFACE_TAKEN, Vendor,
+    foreign::{self, catch_panic, check, functions},
     outbox::{self, Inbox},
     worker,
 };
@@ -91,7 +91,7 @@ struct Mspti {
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
-    contained(|| {
+    catch_panic(|| {
         if let Ok(api) = Api::find(libc::RTLD_DEFAULT) {
             worker::spawn(Mspti { api: FUNCTIONS.get_or_init(|| api), subscription: 0 });
         }
@@ -142,7 +142,7 @@ unsafe fn add(record: *const u32, shift_ns: u64, inbox: &mut Inbox) {
 }
 
 unsafe extern "C" fn take(buffer: *mut u8, _: usize, length: usize) {
-    contained(|| {
+    catch_panic(|| {
         let Some(api) = FUNCTIONS.get() else { return };
         let shift_ns = foreign::shift_ns(|| foreign::now_ns(libc::CLOCK_REALTIME));
         // SAFETY: these are the arguments of MSPTI's callback.
@@ -160,7 +160,7 @@ impl Vendor for Mspti {
         // SAFETY: the callbacks have the header's signatures, and the rest takes plain numbers.
         let started = unsafe {
             match (api.subscribe)(&raw mut self.subscription, ptr::null(), ptr::null_mut()) {
-                MULTIPLE_SUBSCRIBERS => return Err(TAKEN.into()),
+                MULTIPLE_SUBSCRIBERS => return Err(INTERFACE_TAKEN.into()),
                 status => check("msptiSubscribe", status)?,
             }
             check("msptiActivityRegisterCallbacks", (api.register)(foreign::lend_buffer, take))

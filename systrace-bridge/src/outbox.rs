@@ -30,13 +30,12 @@ pub struct Outbox {
     batch: Box<Batch>,
     used: usize,
     count: u64,
-    /// The names that the daemon has been told.
-    spelled: HashSet<u64>,
+    sent_names: HashSet<u64>,
 }
 
 /// Lets `fill` add to the inbox, unless nobody wants records, or this is a forked child.
 pub fn deliver(fill: impl FnOnce(&mut Inbox)) {
-    if crate::worker::is_here()
+    if crate::worker::is_in_this_process()
         && let Some(inbox) = inbox().as_mut()
     {
         fill(inbox);
@@ -69,7 +68,7 @@ impl Inbox {
 
 impl Outbox {
     pub fn new() -> Self {
-        Self { batch: Box::new([0; _]), used: 0, count: 0, spelled: HashSet::default() }
+        Self { batch: Box::new([0; _]), used: 0, count: 0, sent_names: HashSet::default() }
     }
 
     pub fn open(&mut self) {
@@ -80,23 +79,23 @@ impl Outbox {
         *inbox() = None;
     }
 
-    /// For a daemon that is new, or has lost a batch.
-    pub fn repeat_itself(&mut self, hindrance: &str) {
-        self.spelled.clear();
-        self.push(Record { sort: Sort::STATE, ..Record::default() }, hindrance.as_bytes());
+    /// Sends the state and each name again, for a daemon that is new or has lost a batch.
+    pub fn resend_state(&mut self, fault: &str) {
+        self.sent_names.clear();
+        self.push(Record { sort: Sort::STATE, ..Record::default() }, fault.as_bytes());
     }
 
     pub fn send(&mut self) {
         let Inbox { mut records, names, dropped, .. } =
             inbox().as_mut().map(mem::take).unwrap_or_default();
-        // The daemon can then tell each piece of work when it was asked for.
+        // Launches go first, so that the daemon has them when their work arrives.
         records.sort_by_key(|record| record.sort != Sort::LAUNCH);
         for record in records {
-            let name = names.get(&record.name).filter(|_| self.spelled.insert(record.name));
+            let name = names.get(&record.name).filter(|_| self.sent_names.insert(record.name));
             self.push(record, name.map_or(&[], |name| name));
             self.count += 1;
         }
-        // What a batch counts and lacks is lost, as is all that it counts if the ring is full.
+        // The daemon takes the difference between a batch's count and its records as lost.
         self.count += dropped;
         self.fire();
     }

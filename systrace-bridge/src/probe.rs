@@ -43,7 +43,7 @@ pub fn fire(batch: &Batch, count: u64) {
     unsafe {
         marker!("8@%rdi 8@%rsi", in("rdi") address, in("rsi") count, options(att_syntax, nostack));
     }
-    // SAFETY: likewise.
+    // SAFETY: it runs only the `nop`.
     #[cfg(target_arch = "aarch64")]
     unsafe {
         marker!("8@x0 8@x1", in("x0") address, in("x1") count, options(nostack));

@@ -14,7 +14,7 @@ use systrace_common::activity::{Record, Sort};
 
 use crate::{
     Vendor,
-    foreign::{self, check, contained, functions},
+    foreign::{self, catch_panic, check, functions},
     outbox::{self, Inbox},
     worker,
 };
@@ -57,7 +57,7 @@ functions!(Api {
 });
 
 static API: OnceLock<Api> = OnceLock::new();
-/// The library counts from the start.
+/// The library reports drops as a running total, and this is the last one.
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 static NAMES: Mutex<Names> = Mutex::new(Names {
     kernels: BTreeMap::new(),
@@ -162,7 +162,7 @@ extern "C" fn rocprofiler_configure(
 
 /// Contexts can be made only here. The one for records stays stopped until the daemon asks.
 extern "C" fn initialize(_: *const c_void, _: *mut c_void) -> i32 {
-    contained(|| {
+    catch_panic(|| {
         let mut vendor = Rocprofiler::default();
         vendor.fault = vendor.set_up().err();
         worker::spawn(vendor);
@@ -209,17 +209,14 @@ impl Rocprofiler {
             for kind in [KERNEL_DISPATCH, MEMORY_COPY] {
                 check("tracing", (api.trace)(context, kind, ptr::null(), 0, *buffer))?;
             }
-            check(
-                "tracing",
-                (api.trace)(context, HIP_RUNTIME_API, calls.as_ptr(), calls.len(), *buffer),
-            )
+            let status =
+                (api.trace)(context, HIP_RUNTIME_API, calls.as_ptr(), calls.len(), *buffer);
+            check("tracing", status)
         }
     }
 
     fn api(&self) -> Result<&'static Api, String> {
-        API.get()
-            .filter(|_| self.fault.is_none())
-            .ok_or_else(|| self.fault.clone().unwrap_or_default())
+        self.fault.clone().map_or_else(|| API.get().ok_or_else(String::new), Err)
     }
 }
 
@@ -229,7 +226,7 @@ unsafe extern "C" fn note_agents(
     count: usize,
     _: *mut c_void,
 ) -> i32 {
-    contained(|| {
+    catch_panic(|| {
         // SAFETY: the library passes so many agents, which are no smaller than it was told.
         let agents = (0..count).map(|index| unsafe { &**all.add(index) });
         names().devices.extend(agents.map(|agent| (agent.handle, agent.number)));
@@ -237,12 +234,12 @@ unsafe extern "C" fn note_agents(
     0
 }
 
-/// A kernel's name is told only as its code is loaded.
+/// A kernel's name is reported only as its code is loaded.
 unsafe extern "C" fn note_kernel(event: CodeEvent, _: *mut c_void, _: *mut c_void) {
-    contained(|| {
+    catch_panic(|| {
         let sort = u64::from(KERNEL_SYMBOL_REGISTER) << 32 | u64::from(CODE_OBJECT);
         let Some(rest) = event.0[4..].windows(3).find(|rest| rest[0] == sort) else { return };
-        if rest[1] as u32 != PHASE_LOAD || !worker::is_here() {
+        if rest[1] as u32 != PHASE_LOAD || !worker::is_in_this_process() {
             return;
         }
         // SAFETY: the payload of such an event is a size, the kernel, its code object and its name.
@@ -304,7 +301,7 @@ unsafe extern "C" fn take(
     _: *mut c_void,
     dropped: u64,
 ) {
-    contained(|| {
+    catch_panic(|| {
         outbox::deliver(|inbox| {
             inbox.dropped += dropped.saturating_sub(DROPPED.fetch_max(dropped, Relaxed));
             let names = names();

@@ -1,4 +1,4 @@
-//! The bridge's thread, which follows the daemon's wishes.
+//! The bridge's thread, which records for as long as a daemon has a probe on it.
 
 use std::{
     mem::MaybeUninit,
@@ -11,12 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Vendor, foreign::contained, outbox::Outbox, probe};
+use crate::{Vendor, foreign::catch_panic, outbox::Outbox, probe};
 
-const ROUND: Duration = Duration::from_millis(100);
-const REPETITION: Duration = Duration::from_secs(2);
+const POLL_PERIOD: Duration = Duration::from_millis(100);
+const RESEND_PERIOD: Duration = Duration::from_secs(2);
 /// How long the job's exit can be held up by a round that is stuck in the vendor's library.
-const PATIENCE_AT_EXIT: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The process that has the thread. A forked child has none, and its locks may be held for ever.
 static OWNER: AtomicU32 = AtomicU32::new(0);
@@ -29,11 +29,11 @@ struct Worker {
     listeners: u16,
     is_recording: bool,
     /// Why it does not record. It tries again only when the daemon asks anew.
-    hindrance: String,
-    repeated: Instant,
+    fault: String,
+    resent: Instant,
 }
 
-pub fn is_here() -> bool {
+pub fn is_in_this_process() -> bool {
     OWNER.load(Relaxed) == process::id()
 }
 
@@ -47,8 +47,8 @@ pub fn spawn(vendor: impl Vendor + 'static) {
         outbox: Outbox::new(),
         listeners: 0,
         is_recording: false,
-        hindrance: String::new(),
-        repeated: Instant::now(),
+        fault: String::new(),
+        resent: Instant::now(),
     };
     if let Ok(mut slot) = WORKER.lock() {
         *slot = Some(worker);
@@ -58,7 +58,7 @@ pub fn spawn(vendor: impl Vendor + 'static) {
     unsafe { libc::atexit(finish) };
     let work = || {
         while WORKER.lock().is_ok_and(|mut slot| slot.as_mut().map(Worker::round).is_some()) {
-            thread::sleep(ROUND);
+            thread::sleep(POLL_PERIOD);
         }
     };
     // The job's signals must go to its own threads, and a thread inherits its mask.
@@ -74,9 +74,9 @@ pub fn spawn(vendor: impl Vendor + 'static) {
 
 /// Sends the last records, and ends the thread.
 pub extern "C" fn finish() {
-    contained(|| {
+    catch_panic(|| {
         let began = Instant::now();
-        while is_here() && began.elapsed() < PATIENCE_AT_EXIT {
+        while is_in_this_process() && began.elapsed() < EXIT_TIMEOUT {
             if let Ok(mut slot) = WORKER.try_lock() {
                 return slot.take().iter_mut().for_each(Worker::stop);
             }
@@ -99,13 +99,12 @@ impl Worker {
             (listeners > before).then(|| self.start())
         };
         if let Some(outcome) = outcome {
-            (self.is_recording, self.hindrance) =
-                (outcome.is_ok(), outcome.err().unwrap_or_default());
+            (self.is_recording, self.fault) = (outcome.is_ok(), outcome.err().unwrap_or_default());
         }
-        let has_news = listeners != before || self.is_recording != was_recording;
-        if has_news || self.repeated.elapsed() >= REPETITION {
-            self.outbox.repeat_itself(&self.hindrance);
-            self.repeated = Instant::now();
+        let has_changed = listeners != before || self.is_recording != was_recording;
+        if has_changed || self.resent.elapsed() >= RESEND_PERIOD {
+            self.outbox.resend_state(&self.fault);
+            self.resent = Instant::now();
         }
         self.outbox.send();
     }

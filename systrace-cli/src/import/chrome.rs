@@ -6,15 +6,15 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::{
-    About, FOREIGN,
+    EDITED_REMEDY, NOT_A_TRACE, TraceInfo,
     json::Json,
-    number::{Lenient, Micros, Whole},
-    spool::{Item, Sort, Spool, UNKNOWN},
+    number::{Integer, MaybeInteger, Micros},
+    spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
 const KINETO: &str = "kineto";
 const MSPROF: &str = "msprof";
-/// In 2001. Earlier times count from some base.
+/// This is in 2001. An earlier time is not Unix time, and counts from some base.
 const EARLIEST_UNIX_NS: u64 = 1_000_000_000_000_000_000;
 /// These tasks only make a stream wait or signal.
 const IDLE_TASKS: [&str; 3] = ["EVENT_", "NOTIFY_", "PROFILING_"];
@@ -27,21 +27,18 @@ const ELEMENTS: [(u64, &[&str]); 4] = [
     (8, &["Double", "Long", "FP64", "INT64", "UINT64"]),
 ];
 
-#[derive(Deserialize)]
-#[serde(expecting = "an event of torch.profiler or msprof")]
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an event of torch.profiler or msprof")]
 struct Event<'a> {
-    #[serde(borrow, default)]
+    #[serde(borrow)]
     ph: Cow<'a, str>,
-    #[serde(borrow, default)]
+    #[serde(borrow)]
     cat: Cow<'a, str>,
-    #[serde(borrow, default)]
+    #[serde(borrow)]
     name: Cow<'a, str>,
-    #[serde(default)]
-    pid: Lenient,
-    #[serde(default)]
-    tid: Lenient,
-    #[serde(default)]
-    id: Lenient,
+    pid: MaybeInteger,
+    tid: MaybeInteger,
+    id: MaybeInteger,
     ts: Option<Micros>,
     dur: Option<Micros>,
     #[serde(borrow)]
@@ -51,31 +48,30 @@ struct Event<'a> {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Args<'a> {
-    device: Lenient,
+    device: MaybeInteger,
     #[serde(alias = "Stream Id")]
-    stream: Lenient,
+    stream: MaybeInteger,
     #[serde(alias = "connection_id")]
-    correlation: Lenient,
-    bytes: Lenient,
+    correlation: MaybeInteger,
+    bytes: MaybeInteger,
     #[serde(rename = "In msg nelems", alias = "count")]
-    elements: Lenient,
+    elements: MaybeInteger,
     #[serde(borrow, alias = "data_type")]
     dtype: Option<&'a serde_json::value::RawValue>,
     #[serde(borrow, rename = "Task Type")]
     task: Cow<'a, str>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Distributed {
-    #[serde(default)]
-    rank: Lenient,
-    #[serde(default)]
-    world_size: Lenient,
+    rank: MaybeInteger,
+    world_size: MaybeInteger,
 }
 
 #[derive(Default)]
 pub struct Trace {
-    about: About,
+    info: TraceInfo,
     has_events: bool,
     idle_tasks: u64,
 }
@@ -93,17 +89,16 @@ impl Args<'_> {
 
 impl Trace {
     pub fn read_member(&mut self, json: &mut Json, key: &str, spool: &mut Spool) -> Result<()> {
-        let small = |number: Lenient| number.0.and_then(|number| number.try_into().ok());
         match key {
             "traceEvents" => return self.read_events(json, spool),
-            "baseTimeNanoseconds" => self.about.base_ns = Some(json.value::<Whole>()?.0),
-            "host_name" => self.about.host = json.value()?,
+            "baseTimeNanoseconds" => self.info.base_ns = Some(json.value::<Integer>()?.0),
+            "host_name" => self.info.host = json.value()?,
             "distributedInfo" => {
                 let Distributed { rank, world_size } = json.value()?;
-                (self.about.rank, self.about.world_size) = (small(rank), small(world_size));
+                (self.info.rank, self.info.world_size) = (rank.small(), world_size.small());
             }
             "deviceProperties" => {
-                self.about.tool = KINETO;
+                self.info.tool = KINETO;
                 json.skip()?;
             }
             _ => json.skip()?,
@@ -114,38 +109,35 @@ impl Trace {
     pub fn read_events(&mut self, json: &mut Json, spool: &mut Spool) -> Result<()> {
         self.has_events = true;
         json.each_element(|json| {
-            ensure!(
-                json.peek()?.is_none_or(|byte| byte == b'{') || !self.about.tool.is_empty(),
-                FOREIGN
-            );
+            let is_object = json.peek()?.is_none_or(|byte| byte == b'{');
+            ensure!(is_object || !self.info.tool.is_empty(), NOT_A_TRACE);
             self.add(json.value()?, spool)
         })
     }
 
     pub fn is_known(&self) -> bool {
-        self.has_events && !self.about.tool.is_empty()
+        self.has_events && !self.info.tool.is_empty()
     }
 
-    pub fn about(mut self, spool: &mut Spool) -> Result<About> {
-        let times = spool.contents().times.clone().unwrap_or(EARLIEST_UNIX_NS..EARLIEST_UNIX_NS);
-        let base_ns = *self.about.base_ns.get_or_insert(0);
+    pub fn info(mut self, spool: &mut Spool) -> Result<TraceInfo> {
+        let times = spool.times.clone().unwrap_or(EARLIEST_UNIX_NS..EARLIEST_UNIX_NS);
+        let base_ns = *self.info.base_ns.get_or_insert(0);
         let fits = base_ns.checked_add(times.end).is_some_and(|end_ns| end_ns <= i64::MAX as u64);
         if fits && base_ns + times.start < EARLIEST_UNIX_NS {
             bail!(
                 "its clock base is missing: its times are not Unix times, and no baseTimeNanoseconds \
-                 makes them so. Give the file as the profiler wrote it"
+                 makes them so. {EDITED_REMEDY}"
             );
         }
         ensure!(
-            fits || spool.contents().times.is_none(),
-            "its times lie after the year 2262. Give the file as the profiler wrote it"
+            fits || spool.times.is_none(),
+            "its times lie after the year 2262. {EDITED_REMEDY}"
         );
         if self.idle_tasks > 0 {
-            self.about
-                .notes
-                .push(format!("{} tasks that only wait or signal are left out", self.idle_tasks));
+            let note = format!("{} tasks that only wait or signal are left out", self.idle_tasks);
+            self.info.notes.push(note);
         }
-        Ok(self.about)
+        Ok(self.info)
     }
 
     fn add(&mut self, event: Event<'_>, spool: &mut Spool) -> Result<()> {
@@ -154,68 +146,66 @@ impl Trace {
         let place = tid.0.unwrap_or(UNKNOWN);
         if let ("s", "HostToDevice", Some(Micros(time_ns)), Some(id)) = (&*ph, &*cat, ts, id.0) {
             // Some versions of msprof have only the arrow from a launch.
-            let launch =
-                Item::new(Sort::Launch, spool.name("launch"), time_ns..time_ns).makeshift();
-            spool.push(Item { correlation: id >> 32, place, ..launch })?;
+            let launch = Item::new(ItemKind::Launch, spool.name("launch"), time_ns..time_ns);
+            spool.push(Item { correlation: id >> 32, place, is_fallback: true, ..launch })?;
         }
-        let Some((sort, tool)) = (ph == "X").then(|| self.sort_of(&cat, &name, &args)).flatten()
+        let Some((kind, tool)) = (ph == "X").then(|| self.kind_of(&cat, &name, &args)).flatten()
         else {
             return Ok(());
         };
-        if self.about.tool != MSPROF {
-            self.about.tool = tool;
+        if self.info.tool != MSPROF {
+            self.info.tool = tool;
         }
         let (Micros(start_ns), Micros(length_ns)) = ts.zip(dur).with_context(|| {
-            format!(
-                "an event `{name:.60}` lacks `ts` or `dur`. Give the file as the profiler wrote it"
-            )
+            format!("an event `{name:.60}` lacks `ts` or `dur`. {EDITED_REMEDY}")
         })?;
         let times = start_ns..start_ns.saturating_add(length_ns);
-        let mut item = Item::new(sort, spool.name(&name), times.clone());
+        let mut item = Item::new(kind, spool.name(&name), times.clone());
         item.bytes = args.bytes().unwrap_or(UNKNOWN);
         item.correlation = args.correlation.0.unwrap_or(UNKNOWN);
-        item.place = match sort {
-            Sort::Range | Sort::Launch => place,
+        item.place = match kind {
+            ItemKind::Range | ItemKind::Launch => place,
             _ => args.device.0.unwrap_or(UNKNOWN),
         };
         item.stream = args.stream.0.unwrap_or(UNKNOWN);
-        if sort == Sort::Range {
-            self.about.pid = self.about.pid.or(pid.0.and_then(|pid| pid.try_into().ok()));
+        if kind == ItemKind::Range {
+            self.info.pid = self.info.pid.or(pid.small());
             if let Some(step) = name.strip_prefix("ProfilerStep#").and_then(|it| it.parse().ok()) {
-                spool.push(Item { correlation: step, place, ..Item::new(Sort::Step, 0, times) })?;
+                spool.push(Item {
+                    correlation: step,
+                    place,
+                    ..Item::new(ItemKind::Step, 0, times)
+                })?;
             }
         }
-        // HCCL's own lane has the whole of what its tasks are parts of.
-        spool.push(if sort == Sort::Collective && !args.task.is_empty() {
-            item.makeshift()
-        } else {
-            item
-        })
+        // HCCL's own lane has whole collectives, of which its tasks are only parts.
+        item.is_fallback = kind == ItemKind::Collective && !args.task.is_empty();
+        spool.push(item)
     }
 
-    /// With the tool that writes such events.
-    fn sort_of(
+    /// Returns the kind of an event, and the tool that writes such events.
+    fn kind_of(
         &mut self,
         category: &str,
         name: &str,
         args: &Args<'_>,
-    ) -> Option<(Sort, &'static str)> {
+    ) -> Option<(ItemKind, &'static str)> {
         let is_a = |starts: &[&str]| starts.iter().any(|start| args.task.starts_with(start));
         Some(match category {
-            "kernel" | "Kernel" => (Sort::Kernel, KINETO),
-            "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset" => (Sort::Copy, KINETO),
-            "cuda_runtime" | "cuda_driver" | "Runtime" => (Sort::Launch, KINETO),
-            "cpu_op" | "user_annotation" => (Sort::Range, KINETO),
+            "kernel" | "Kernel" => (ItemKind::Kernel, KINETO),
+            "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset" => (ItemKind::Copy, KINETO),
+            "cuda_runtime" | "cuda_driver" | "Runtime" => (ItemKind::Launch, KINETO),
+            "cpu_op" | "user_annotation" => (ItemKind::Range, KINETO),
             _ if is_a(&IDLE_TASKS) => {
                 self.idle_tasks += 1;
                 return None;
             }
-            _ if is_a(&COPY_TASKS) => (Sort::Copy, MSPROF),
+            _ if is_a(&COPY_TASKS) => (ItemKind::Copy, MSPROF),
             _ if name.starts_with("hcom_") && args.correlation.0.is_some() => {
-                (Sort::Collective, MSPROF)
+                (ItemKind::Collective, MSPROF)
             }
-            _ if !args.task.is_empty() => (Sort::Kernel, MSPROF),
-            _ if name.contains('@') && args.correlation.0.is_some() => (Sort::Launch, MSPROF),
+            _ if !args.task.is_empty() => (ItemKind::Kernel, MSPROF),
+            _ if name.contains('@') && args.correlation.0.is_some() => (ItemKind::Launch, MSPROF),
             _ => return None,
         })
     }

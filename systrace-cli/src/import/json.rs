@@ -6,11 +6,11 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    UNEDITED,
+    EDITED_REMEDY,
     input::{TRUNCATED, explain},
 };
 
-/// Of one event or other record.
+/// The limit for one event or other record.
 pub const MAX_VALUE_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 128;
 const BUFFER_BYTES: usize = 4 * MAX_VALUE_BYTES;
@@ -19,7 +19,7 @@ pub struct Json {
     input: Box<dyn Read>,
     buffer: Vec<u8>,
     position: usize,
-    /// What came before the buffer.
+    /// How many bytes came before the buffer.
     passed: u64,
     is_exhausted: bool,
     depth: usize,
@@ -42,7 +42,7 @@ impl Json {
         let is_cut = value.as_ref().err().is_some_and(serde_json::Error::is_eof);
         ensure!(
             (if is_cut { bytes.len() } else { values.byte_offset() }) < MAX_VALUE_BYTES,
-            "the value at byte {at} is over the limit of {} MiB. {UNEDITED}",
+            "the value at byte {at} is over the limit of {} MiB. {EDITED_REMEDY}",
             MAX_VALUE_BYTES >> 20
         );
         ensure!(!is_cut, TRUNCATED);
@@ -50,7 +50,7 @@ impl Json {
             // The error's line and column count from the start of the value, so they would mislead.
             let text = error.to_string();
             let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-            anyhow!("in the value at byte {at}: {cause}. {UNEDITED}")
+            anyhow!("in the value at byte {at}: {cause}. {EDITED_REMEDY}")
         })
     }
 
@@ -112,7 +112,7 @@ impl Json {
         self.depth += 1;
         ensure!(
             self.depth <= MAX_DEPTH,
-            "it is nested deeper than the limit of {MAX_DEPTH} levels. {UNEDITED}"
+            "it is nested deeper than the limit of {MAX_DEPTH} levels. {EDITED_REMEDY}"
         );
         let mut is_first = true;
         while self.peek()? != Some(close) {
@@ -130,7 +130,7 @@ impl Json {
             None => bail!(TRUNCATED),
             Some(byte) if byte == wanted => self.position += 1,
             Some(byte) => bail!(
-                "byte {} is `{}` where `{}` should be. {UNEDITED}",
+                "byte {} is `{}` where `{}` should be. {EDITED_REMEDY}",
                 self.offset(),
                 byte.escape_ascii(),
                 wanted.escape_ascii()

@@ -2,9 +2,9 @@
 
 use std::{io, ops::Range};
 
-use super::spool::{Item, Sort, Spooled, UNKNOWN};
+use super::spool::{Item, ItemKind, Spool, UNKNOWN};
 
-/// Of each table. They keep an import within its memory.
+/// These limits on the tables bound an import's memory.
 pub const MAX_LINKS: usize = 3_000_000;
 const MAX_SIZES: usize = 500_000;
 
@@ -12,16 +12,16 @@ const MAX_SIZES: usize = 500_000;
 struct Link {
     correlation: u64,
     start_ns: u64,
-    /// Whose launch or kernel it is, counting those from 0.
+    /// Its position among the trace's launches, or among its kernels.
     index: u32,
-    is_makeshift: bool,
+    is_fallback: bool,
     is_used: bool,
 }
 
 #[derive(Default)]
 pub struct Links {
     launches: Vec<Link>,
-    /// Only if some counter has no time of its own.
+    /// This is filled only if some counter has no time of its own.
     kernels: Vec<Link>,
     /// The host's operators that launch collectives, with their bytes.
     sizes: Vec<(Range<u64>, u64)>,
@@ -29,34 +29,34 @@ pub struct Links {
 }
 
 impl Links {
-    pub fn of(spool: &Spooled) -> io::Result<Self> {
+    pub fn of(spool: &Spool) -> io::Result<Self> {
         let (mut links, mut has_timeless) = (Self::default(), false);
-        links.launches.reserve_exact(MAX_LINKS.min(spool.contents.count(Sort::Launch) as usize));
+        links.launches.reserve_exact(MAX_LINKS.min(spool.count(ItemKind::Launch) as usize));
         spool.each(|item| {
-            match item.sort() {
-                Sort::Launch => links.is_full |= !add(&mut links.launches, item),
-                Sort::Counter => has_timeless |= item.start_ns == UNKNOWN,
-                Sort::Range if item.bytes != UNKNOWN && links.sizes.len() < MAX_SIZES => {
+            match item.kind {
+                ItemKind::Launch => links.is_full |= !add(&mut links.launches, item),
+                ItemKind::Counter => has_timeless |= item.start_ns == UNKNOWN,
+                ItemKind::Range if item.bytes != UNKNOWN && links.sizes.len() < MAX_SIZES => {
                     links.sizes.push((item.start_ns..item.end_ns, item.bytes));
                 }
                 _ => {}
             }
             Ok(())
         })?;
-        settle(&mut links.launches);
+        sort_and_dedup(&mut links.launches);
         links.sizes.sort_unstable_by_key(|(times, _)| times.start);
         spool.each(|item| {
-            if let Sort::Kernel | Sort::Copy | Sort::Collective = item.sort()
+            if let ItemKind::Kernel | ItemKind::Copy | ItemKind::Collective = item.kind
                 && let Some(at) = find(&links.launches, item)
             {
                 links.launches[at].is_used = true;
             }
-            if has_timeless && item.sort() == Sort::Kernel {
+            if has_timeless && item.kind == ItemKind::Kernel {
                 links.is_full |= !add(&mut links.kernels, item);
             }
             Ok(())
         })?;
-        settle(&mut links.kernels);
+        sort_and_dedup(&mut links.kernels);
         Ok(links)
     }
 
@@ -76,7 +76,7 @@ impl Links {
         Some(counter.start_ns).filter(|&time_ns| time_ns != UNKNOWN).or_else(kernels)
     }
 
-    /// Of a collective whose own record does not say.
+    /// The size of a collective, from the operator that launched it.
     pub fn bytes_of(&self, collective: &Item) -> Option<u64> {
         let time_ns = self.launched_ns(collective)?;
         let begun = &self.sizes[..self.sizes.partition_point(|(times, _)| times.start <= time_ns)];
@@ -86,23 +86,18 @@ impl Links {
 
 /// Returns whether there was room.
 fn add(links: &mut Vec<Link>, item: &Item) -> bool {
-    let Item { correlation, start_ns, .. } = *item;
-    let (index, is_makeshift) = (links.len() as u32, item.is_makeshift());
+    let Item { correlation, start_ns, is_fallback, .. } = *item;
+    let link =
+        Link { correlation, start_ns, index: links.len() as u32, is_fallback, is_used: false };
     let has_room = links.len() < MAX_LINKS;
-    links.extend(has_room.then_some(Link {
-        correlation,
-        start_ns,
-        index,
-        is_makeshift,
-        is_used: false,
-    }));
+    links.extend(has_room.then_some(link));
     has_room
 }
 
-/// Of several with one correlation, the outermost stays.
-fn settle(links: &mut Vec<Link>) {
+/// Of several links with one correlation, the outermost stays.
+fn sort_and_dedup(links: &mut Vec<Link>) {
     links.sort_unstable_by_key(|link| {
-        (link.correlation, link.is_makeshift, link.start_ns, link.index)
+        (link.correlation, link.is_fallback, link.start_ns, link.index)
     });
     links.dedup_by_key(|link| link.correlation);
 }

@@ -21,8 +21,8 @@ use systrace_recording::{Recording, proto::Process};
 
 use self::{draft::Draft, input::explain, json::Json, spool::Spool};
 
-const UNEDITED: &str = "Give the file as the profiler wrote it";
-const FOREIGN: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
+const EDITED_REMEDY: &str = "Give the file as the profiler wrote it";
+const NOT_A_TRACE: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
     the JSON or CSV of rocprofv3, or msprof's trace_view.json";
 
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ pub struct Options {
 
 /// What a trace says of itself.
 #[derive(Default)]
-struct About {
+struct TraceInfo {
     tool: &'static str,
     /// What is to be added to its times to get Unix time. `None` if they count from the boot.
     base_ns: Option<u64>,
@@ -48,7 +48,6 @@ struct About {
     pid: Option<u32>,
     rank: Option<u32>,
     world_size: Option<u32>,
-    /// For the user.
     notes: Vec<String>,
 }
 
@@ -62,40 +61,32 @@ pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
     };
     let draft = Draft::create(output).with_context(unwritable)?;
     let mut spool = Spool::new(output).with_context(unwritable)?;
-    let mut about =
+    let mut info =
         read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()))?;
-    let spool = spool.finish().with_context(unwritable)?;
+    spool.flush().with_context(unwritable)?;
     ensure!(
         !spool.is_empty(),
         "cannot import {}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
         file.display()
     );
-    about.rank = rank.or(about.rank);
-    let written = write::write(spool, &about, file, draft).with_context(unwritable)?;
-    let mut sentences = vec![format!(
-        "imported {} into {}",
-        written.counts,
-        output.join(&written.folder).display()
-    )];
-    sentences.extend(about.notes.iter().cloned().chain(written.notes));
-    sentences.extend(whereabouts(output, &written.folder, &about));
+    info.rank = rank.or(info.rank);
+    let written = write::write(spool, &info, file, draft).with_context(unwritable)?;
+    let folder = output.join(&written.folder);
+    let mut sentences = vec![format!("imported {} into {}", written.counts, folder.display())];
+    sentences.extend(info.notes.iter().cloned().chain(written.notes));
+    sentences.extend(describe_join(output, &written.folder, &info));
     Ok(sentences)
 }
 
-fn read(path: &Path, spool: &mut Spool) -> Result<About> {
+fn read(path: &Path, spool: &mut Spool) -> Result<TraceInfo> {
     let mut input = input::open(path)?;
     let start = loop {
         let bytes = input.fill_buf().map_err(explain)?;
-        ensure!(
-            !bytes.is_empty(),
-            "it is empty. Wait for the profiler to finish, or copy it again"
-        );
-        match bytes.iter().position(|byte| !byte.is_ascii_whitespace()) {
-            Some(at) => break bytes[at],
-            None => {
-                let length = bytes.len();
-                input.consume(length);
-            }
+        let length = bytes.len();
+        ensure!(length > 0, "it is empty. Wait for the profiler to finish, or copy it again");
+        match bytes.trim_ascii_start().first() {
+            Some(&first) => break first,
+            None => input.consume(length),
         }
     };
     if !matches!(start, b'{' | b'[') {
@@ -106,20 +97,20 @@ fn read(path: &Path, spool: &mut Spool) -> Result<About> {
         trace.read_events(&mut json, spool)?;
     } else {
         json.each_member(|json, key| match key {
-            rocprof_json::KEY => rocprof_json::read(json, spool).map(|about| rocprof = Some(about)),
+            rocprof_json::KEY => rocprof_json::read(json, spool).map(|info| rocprof = Some(info)),
             _ => trace.read_member(json, key, spool),
         })?;
     }
     json.expect_the_end()?;
     match rocprof {
-        Some(about) => Ok(about),
-        None if trace.is_known() => trace.about(spool),
-        None => bail!(FOREIGN),
+        Some(info) => Ok(info),
+        None if trace.is_known() => trace.info(spool),
+        None => bail!(NOT_A_TRACE),
     }
 }
 
 /// Which recording readers will join it to.
-fn whereabouts(output: &Path, folder: &str, about: &About) -> Option<String> {
+fn describe_join(output: &Path, folder: &str, info: &TraceInfo) -> Option<String> {
     let recording = Recording::open(&[output]).ok()?;
     let (job, import) = recording
         .jobs
@@ -131,7 +122,7 @@ fn whereabouts(output: &Path, folder: &str, about: &About) -> Option<String> {
         return Some(format!("it joins {who}pid {pid} of {}", job.folder.display()));
     }
     let remedy =
-        if about.rank.is_some() { "" } else { ". If its pid is a container's, give --rank" };
+        if info.rank.is_some() { "" } else { ". If its pid is a container's, give --rank" };
     let has_recordings = recording.jobs.iter().any(|job| job.import.is_none());
     has_recordings.then(|| {
         format!("it stands alone, as no recording there has its process at its time{remedy}")

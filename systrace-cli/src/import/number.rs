@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 /// A whole number.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, PartialEq)]
-pub struct Whole(pub u64);
+pub struct Integer(pub u64);
 
 /// Nanoseconds, from a number of microseconds.
 #[derive(Clone, Copy, Debug)]
@@ -13,7 +13,13 @@ pub struct Micros(pub u64);
 
 /// What is a whole number in some events, and anything else in others.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Lenient(pub Option<u64>);
+pub struct MaybeInteger(pub Option<u64>);
+
+impl MaybeInteger {
+    pub fn small(self) -> Option<u32> {
+        self.0?.try_into().ok()
+    }
+}
 
 /// A decimal number times ten to the power of `scale`, to the nearest whole one.
 pub fn scaled(text: &str, scale: i32) -> Option<u64> {
@@ -55,7 +61,7 @@ fn strict<'de, D: Deserializer<'de>>(input: D, scale: i32) -> Result<u64, D::Err
     })
 }
 
-impl<'de> Deserialize<'de> for Whole {
+impl<'de> Deserialize<'de> for Integer {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         strict(input, 0).map(Self)
     }
@@ -67,7 +73,7 @@ impl<'de> Deserialize<'de> for Micros {
     }
 }
 
-impl<'de> Deserialize<'de> for Lenient {
+impl<'de> Deserialize<'de> for MaybeInteger {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         Ok(Self(scaled(raw(input)?, 0)))
     }

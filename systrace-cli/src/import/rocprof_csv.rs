@@ -10,23 +10,23 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use csv::{ErrorKind, ReaderBuilder, StringRecord};
 
 use super::{
-    About, FOREIGN, UNEDITED,
+    EDITED_REMEDY, NOT_A_TRACE, TraceInfo,
     input::{TRUNCATED, explain, open},
     json::MAX_VALUE_BYTES,
     number::scaled,
     rocprof_json::TOOL,
-    spool::{Item, Sort, Spool, UNKNOWN},
+    spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
 /// How the names of a run's files end.
 const ENDINGS: [&str; 4] =
     ["kernel_trace.csv", "memory_copy_trace.csv", "hip_api_trace.csv", "counter_collection.csv"];
-/// The column that names the rows of each sort of file.
-const SORTS: [(&str, Sort); 4] = [
-    ("Counter_Name", Sort::Counter),
-    ("Kernel_Name", Sort::Kernel),
-    ("Direction", Sort::Copy),
-    ("Function", Sort::Launch),
+/// The column that names the rows of each kind of file.
+const FILE_KINDS: [(&str, ItemKind); 4] = [
+    ("Counter_Name", ItemKind::Counter),
+    ("Kernel_Name", ItemKind::Kernel),
+    ("Direction", ItemKind::Copy),
+    ("Function", ItemKind::Launch),
 ];
 
 struct Row<'a> {
@@ -34,20 +34,20 @@ struct Row<'a> {
     fields: &'a StringRecord,
 }
 
-pub fn read(path: &Path, input: Box<dyn BufRead>, spool: &mut Spool) -> Result<About> {
-    let mut about = About { tool: TOOL, ..About::default() };
+pub fn read(path: &Path, input: Box<dyn BufRead>, spool: &mut Spool) -> Result<TraceInfo> {
+    let mut info = TraceInfo { tool: TOOL, ..TraceInfo::default() };
     // A pipe cannot be opened a second time.
     let mut named = Some(input);
     for file in files_of_the_run(path).unwrap_or_else(|| vec![path.into()]) {
         if let Some(input) = named.take_if(|_| file == path) {
-            read_file(input, spool, &mut about)?;
+            read_file(input, spool, &mut info)?;
         } else {
-            let read = open(&file).and_then(|input| read_file(input, spool, &mut about));
+            let read = open(&file).and_then(|input| read_file(input, spool, &mut info));
             read.with_context(|| format!("{} is of the same run", file.display()))?;
-            about.notes.push(format!("{} is of the same run, and is imported too", file.display()));
+            info.notes.push(format!("{} is of the same run, and is imported too", file.display()));
         }
     }
-    Ok(about)
+    Ok(info)
 }
 
 /// Always in the same order, so that naming any of them gives the same import.
@@ -64,7 +64,7 @@ fn files_of_the_run(path: &Path) -> Option<Vec<PathBuf>> {
     Some(ENDINGS.iter().filter_map(find).collect())
 }
 
-fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> Result<()> {
+fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, info: &mut TraceInfo) -> Result<()> {
     let mut reader =
         ReaderBuilder::new().flexible(true).has_headers(false).from_reader(input.take(0));
     let (mut header, mut fields) = (StringRecord::new(), StringRecord::new());
@@ -74,7 +74,7 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
         let has_more = reader.read_record(fields).map_err(explain_csv)?;
         ensure!(
             reader.get_ref().limit() > 0,
-            "a row is over the limit of {} MiB. {UNEDITED}",
+            "a row is over the limit of {} MiB. {EDITED_REMEDY}",
             MAX_VALUE_BYTES >> 20
         );
         if !has_more || fields.iter().any(|field| !field.trim().is_empty()) {
@@ -83,9 +83,9 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
     };
     let has = |header: &StringRecord, name| header.iter().any(|it| clean(it) == name);
     next(&mut header)?;
-    ensure!(has(&header, "Correlation_Id"), FOREIGN);
-    let Some(&(naming, sort)) = SORTS.iter().find(|(name, _)| has(&header, name)) else {
-        bail!(FOREIGN)
+    ensure!(has(&header, "Correlation_Id"), NOT_A_TRACE);
+    let Some(&(naming, kind)) = FILE_KINDS.iter().find(|(name, _)| has(&header, name)) else {
+        bail!(NOT_A_TRACE)
     };
     let header = StringRecord::from_iter(header.iter().map(clean));
 
@@ -95,25 +95,23 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, about: &mut About) -> R
         let row = Row { header: &header, fields: &fields };
         let mut add = || {
             ensure!(fields.len() >= header.len(), "it has too few fields, so {TRUNCATED}");
-            about.pid = about.pid.or(row.number("Process_Id")?.and_then(|pid| pid.try_into().ok()));
+            info.pid = info.pid.or(row.number("Process_Id")?.and_then(|pid| pid.try_into().ok()));
             let name = spool.name(row.text(naming).unwrap_or_default());
-            if sort != Sort::Counter {
-                let item = row.item(sort, name)?;
+            if kind != ItemKind::Counter {
+                let item = row.item(kind, name)?;
                 ensure!(item.start_ns != UNKNOWN, "it lacks Start_Timestamp or End_Timestamp");
                 return spool.push(item);
             }
-            let kernel =
-                row.item(Sort::Kernel, spool.name(row.text("Kernel_Name").unwrap_or_default()))?;
+            let kernel = row
+                .item(ItemKind::Kernel, spool.name(row.text("Kernel_Name").unwrap_or_default()))?;
             let dispatch = row.number("Dispatch_Id")?.unwrap_or(kernel.correlation);
             if let Some((_, done)) =
                 counted.replace((dispatch, kernel)).filter(|(its, _)| *its != dispatch)
             {
                 spool.push_counted(done, std::mem::take(&mut sums))?;
             }
-            let value = row
-                .text("Counter_Value")
-                .and_then(|it| it.parse::<f64>().ok())
-                .filter(|it| it.is_finite());
+            let value = row.text("Counter_Value").and_then(|it| it.parse::<f64>().ok());
+            let value = value.filter(|value| value.is_finite());
             *sums.entry(name).or_default() += value.context("its Counter_Value is not a number")?;
             Ok(())
         };
@@ -131,7 +129,7 @@ fn clean(field: &str) -> &str {
 fn explain_csv(error: csv::Error) -> anyhow::Error {
     match error.into_kind() {
         ErrorKind::Io(error) => explain(error),
-        _ => anyhow!(FOREIGN),
+        _ => anyhow!(NOT_A_TRACE),
     }
 }
 
@@ -149,27 +147,20 @@ impl Row<'_> {
         self.text(column).map(parse).transpose()
     }
 
-    fn item(&self, sort: Sort, name: u32) -> Result<Item> {
+    fn item(&self, kind: ItemKind, name: u32) -> Result<Item> {
         let known = |column| Ok::<_, anyhow::Error>(self.number(column)?.unwrap_or(UNKNOWN));
         let (start_ns, end_ns) = (known("Start_Timestamp")?, known("End_Timestamp")?);
         ensure!(start_ns <= end_ns, "it ends before it starts, so it may be that {TRUNCATED}");
-        let place = match sort {
-            Sort::Launch => "Thread_Id",
-            Sort::Copy if self.text("Direction").is_some_and(|it| it.ends_with("TO_HOST")) => {
+        let place = match kind {
+            ItemKind::Launch => "Thread_Id",
+            ItemKind::Copy if self.text("Direction").is_some_and(|it| it.ends_with("TO_HOST")) => {
                 "Source_Agent_Id"
             }
-            Sort::Copy => "Destination_Agent_Id",
+            ItemKind::Copy => "Destination_Agent_Id",
             _ => "Agent_Id",
         };
-        Ok(Item {
-            correlation: known("Correlation_Id")?,
-            place: known(place)?,
-            stream: known("Queue_Id")?,
-            ..Item::new(
-                sort,
-                name,
-                if end_ns == UNKNOWN { UNKNOWN..UNKNOWN } else { start_ns..end_ns },
-            )
-        })
+        let times = if end_ns == UNKNOWN { UNKNOWN..UNKNOWN } else { start_ns..end_ns };
+        let (correlation, stream) = (known("Correlation_Id")?, known("Queue_Id")?);
+        Ok(Item { correlation, place: known(place)?, stream, ..Item::new(kind, name, times) })
     }
 }

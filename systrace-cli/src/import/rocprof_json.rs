@@ -7,10 +7,10 @@ use foldhash::HashMap;
 use serde::Deserialize;
 
 use super::{
-    About,
+    TraceInfo,
     json::Json,
-    number::{Lenient, Whole},
-    spool::{Item, Sort, Spool, UNKNOWN},
+    number::{Integer, MaybeInteger},
+    spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
 pub const KEY: &str = "rocprofiler-sdk-tool";
@@ -20,18 +20,18 @@ const MAX_AGENTS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Deserialize)]
 struct Handle {
-    handle: Whole,
+    handle: Integer,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 struct Correlation {
-    internal: Whole,
+    internal: Integer,
 }
 
 #[derive(Deserialize)]
 struct Metadata {
     #[serde(default)]
-    pid: Lenient,
+    pid: MaybeInteger,
     node: Option<Node>,
 }
 
@@ -44,14 +44,14 @@ struct Node {
 struct Agent {
     id: Handle,
     #[serde(default)]
-    logical_node_type_id: Lenient,
+    logical_node_type_id: MaybeInteger,
     #[serde(default)]
-    gpu_index: Lenient,
+    gpu_index: MaybeInteger,
 }
 
 #[derive(Deserialize)]
 struct Symbol<'a> {
-    kernel_id: Whole,
+    kernel_id: Integer,
     #[serde(borrow, default)]
     formatted_kernel_name: Cow<'a, str>,
     #[serde(borrow, default)]
@@ -72,8 +72,8 @@ struct Operations {
 #[derive(Deserialize)]
 struct Dispatch {
     correlation_id: Correlation,
-    start_timestamp: Option<Whole>,
-    end_timestamp: Option<Whole>,
+    start_timestamp: Option<Integer>,
+    end_timestamp: Option<Integer>,
     dispatch_info: DispatchInfo,
 }
 
@@ -81,23 +81,23 @@ struct Dispatch {
 struct DispatchInfo {
     agent_id: Handle,
     queue_id: Handle,
-    kernel_id: Whole,
+    kernel_id: Integer,
 }
 
 /// A call or a copy.
 #[derive(Deserialize)]
 struct Operation {
-    kind: Whole,
-    operation: Whole,
+    kind: Integer,
+    operation: Integer,
     correlation_id: Correlation,
-    start_timestamp: Whole,
-    end_timestamp: Whole,
+    start_timestamp: Integer,
+    end_timestamp: Integer,
     #[serde(default)]
-    thread_id: Lenient,
+    thread_id: MaybeInteger,
     dst_agent_id: Option<Handle>,
     src_agent_id: Option<Handle>,
     #[serde(default)]
-    bytes: Lenient,
+    bytes: MaybeInteger,
 }
 
 #[derive(Deserialize)]
@@ -113,59 +113,54 @@ struct Count {
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-enum Named {
-    Kernel(Whole),
-    Counter(Whole),
-    Operation(Whole, Whole),
+enum NameKey {
+    Kernel(Integer),
+    Counter(Integer),
+    Operation(Integer, Integer),
 }
 
 struct Trace<'a> {
     spool: &'a mut Spool,
-    about: About,
-    names: HashMap<Named, u32>,
+    info: TraceInfo,
+    names: HashMap<NameKey, u32>,
     devices: HashMap<u64, u64>,
 }
 
-pub fn read(json: &mut Json, spool: &mut Spool) -> Result<About> {
-    let about = About { tool: TOOL, ..About::default() };
-    let mut trace = Trace { spool, about, names: HashMap::default(), devices: HashMap::default() };
+pub fn read(json: &mut Json, spool: &mut Spool) -> Result<TraceInfo> {
+    let info = TraceInfo { tool: TOOL, ..TraceInfo::default() };
+    let mut trace = Trace { spool, info, names: HashMap::default(), devices: HashMap::default() };
     let mut processes = 0;
     json.each_element(|json| {
         processes += 1;
         ensure!(processes == 1, "it holds several processes. Have rocprofv3 write a file for each, with %pid% in its name");
         json.each_member(|json, key| trace.read_member(json, key))
     })?;
-    trace.spool.contents().devices = Some(trace.devices);
-    Ok(trace.about)
+    trace.spool.devices = Some(trace.devices);
+    Ok(trace.info)
 }
 
 impl Trace<'_> {
     fn read_member(&mut self, json: &mut Json, key: &str) -> Result<()> {
         match key {
             "metadata" => json.value().map(|Metadata { pid, node }| {
-                self.about.pid = pid.0.and_then(|pid| pid.try_into().ok());
-                self.about.host = node.and_then(|node| node.hostname);
+                self.info.pid = pid.small();
+                self.info.host = node.and_then(|node| node.hostname);
             }),
             "agents" => json.each_element(|json| {
                 let Agent { id, gpu_index, logical_node_type_id } = json.value()?;
-                let number = gpu_index
-                    .0
-                    .or(logical_node_type_id.0)
-                    .filter(|_| self.devices.len() < MAX_AGENTS);
+                let number = gpu_index.0.or(logical_node_type_id.0);
+                let number = number.filter(|_| self.devices.len() < MAX_AGENTS);
                 self.devices.extend(number.map(|number| (id.handle.0, number)));
                 Ok(())
             }),
             "counters" => json.each_element(|json| {
                 json.value()
-                    .map(|Counter { id, name }| self.define(Named::Counter(id.handle), &name))
+                    .map(|Counter { id, name }| self.define(NameKey::Counter(id.handle), &name))
             }),
             "kernel_symbols" => json.each_element(|json| {
-                let Symbol { kernel_id, formatted_kernel_name: plain, kernel_name } =
-                    json.value()?;
-                self.define(
-                    Named::Kernel(kernel_id),
-                    if plain.is_empty() { &kernel_name } else { &plain },
-                );
+                let Symbol { kernel_id, formatted_kernel_name, kernel_name } = json.value()?;
+                let name = Some(formatted_kernel_name).filter(|name| !name.is_empty());
+                self.define(NameKey::Kernel(kernel_id), &name.unwrap_or(kernel_name));
                 Ok(())
             }),
             "strings" => json.each_member(|json, key| match key {
@@ -181,8 +176,8 @@ impl Trace<'_> {
                     );
                     self.spool.push(kernel)
                 }),
-                "memory_copy" => json.each_element(|json| self.add(Sort::Copy, &json.value()?)),
-                "hip_api" => json.each_element(|json| self.add(Sort::Launch, &json.value()?)),
+                "memory_copy" => json.each_element(|json| self.add(ItemKind::Copy, &json.value()?)),
+                "hip_api" => json.each_element(|json| self.add(ItemKind::Launch, &json.value()?)),
                 "counter_collection" => json.each_element(|json| self.count(&json.value()?)),
                 _ => json.skip(),
             }),
@@ -191,24 +186,24 @@ impl Trace<'_> {
     }
 
     fn read_operations(&mut self, json: &mut Json) -> Result<()> {
-        let mut kinds = (0..).map(Whole);
+        let mut kinds = (0..).map(Integer);
         json.each_element(|json| {
             let (kind, Operations { operations }) =
                 (kinds.next().unwrap_or_default(), json.value()?);
-            for (operation, name) in (0..).map(Whole).zip(operations) {
-                self.define(Named::Operation(kind, operation), &name);
+            for (operation, name) in (0..).map(Integer).zip(operations) {
+                self.define(NameKey::Operation(kind, operation), &name);
             }
             Ok(())
         })
     }
 
-    fn name(&mut self, named: Named) -> u32 {
+    fn name(&mut self, named: NameKey) -> u32 {
         let number = self.names.get(&named).copied().unwrap_or_else(|| self.spool.reserve_name());
         self.names.extend((number != 0).then_some((named, number)));
         number
     }
 
-    fn define(&mut self, named: Named, text: &str) {
+    fn define(&mut self, named: NameKey, text: &str) {
         let number = self.name(named);
         self.spool.rename(number, text);
     }
@@ -222,24 +217,21 @@ impl Trace<'_> {
             correlation: dispatch.correlation_id.internal.0,
             place: agent_id.handle.0,
             stream: queue_id.handle.0,
-            ..Item::new(Sort::Kernel, self.name(Named::Kernel(kernel_id)), times)
+            ..Item::new(ItemKind::Kernel, self.name(NameKey::Kernel(kernel_id)), times)
         }
     }
 
-    fn add(&mut self, sort: Sort, record: &Operation) -> Result<()> {
-        let name = self.name(Named::Operation(record.kind, record.operation));
-        let agent = if record.operation.0 == DEVICE_TO_HOST {
-            record.src_agent_id
-        } else {
-            record.dst_agent_id
-        };
+    fn add(&mut self, kind: ItemKind, record: &Operation) -> Result<()> {
+        let name = self.name(NameKey::Operation(record.kind, record.operation));
+        let is_download = record.operation.0 == DEVICE_TO_HOST;
+        let agent = if is_download { record.src_agent_id } else { record.dst_agent_id };
         let place =
-            if sort == Sort::Copy { agent.map(|it| it.handle.0) } else { record.thread_id.0 };
+            if kind == ItemKind::Copy { agent.map(|it| it.handle.0) } else { record.thread_id.0 };
         self.spool.push(Item {
             correlation: record.correlation_id.internal.0,
             place: place.unwrap_or(UNKNOWN),
             bytes: record.bytes.0.unwrap_or(UNKNOWN),
-            ..Item::new(sort, name, record.start_timestamp.0..record.end_timestamp.0)
+            ..Item::new(kind, name, record.start_timestamp.0..record.end_timestamp.0)
         })
     }
 
@@ -248,7 +240,7 @@ impl Trace<'_> {
         let kernel = self.kernel(&collection.dispatch_data);
         let mut sums: BTreeMap<u32, f64> = BTreeMap::new();
         for count in &collection.records {
-            *sums.entry(self.name(Named::Counter(count.counter_id.handle))).or_default() +=
+            *sums.entry(self.name(NameKey::Counter(count.counter_id.handle))).or_default() +=
                 count.value;
         }
         self.spool.push_counted(kernel, sums)

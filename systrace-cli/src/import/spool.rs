@@ -2,17 +2,17 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead as _, BufReader, BufWriter, Read as _, Seek as _, Write as _},
+    io::{self, BufReader, BufWriter, Read as _, Seek as _, Write as _},
     ops::Range,
     path::Path,
     sync::Arc,
 };
 
 use anyhow::{Context as _, Result, ensure};
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{CheckedBitPattern, NoUninit};
 use foldhash::HashMap;
 
-/// In a field of an [`Item`].
+/// Marks a field of an [`Item`] as absent.
 pub const UNKNOWN: u64 = u64::MAX;
 /// Names beyond these are left out.
 const MAX_TEXT_BYTES: usize = 24 << 20;
@@ -22,10 +22,11 @@ const MAX_NAME_BYTES: usize = 4096;
 const MIN_FREE_BYTES: u64 = 256 << 20;
 const ITEMS_PER_SPACE_CHECK: u64 = 1 << 16;
 const NO_SPACE: &str = "Give --output a folder with more free space";
-pub const NAMELESS: &str = "(name left out)";
+pub const UNNAMED: &str = "(name left out)";
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Sort {
+#[derive(CheckedBitPattern, Clone, Copy, Debug, Eq, Hash, NoUninit, PartialEq)]
+#[repr(u16)]
+pub enum ItemKind {
     Kernel,
     Copy,
     Collective,
@@ -38,31 +39,23 @@ pub enum Sort {
     Step,
 }
 
-pub const SORTS: [Sort; 7] = [
-    Sort::Kernel,
-    Sort::Copy,
-    Sort::Collective,
-    Sort::Launch,
-    Sort::Counter,
-    Sort::Range,
-    Sort::Step,
-];
-
-#[derive(Clone, Copy, Pod, Zeroable)]
+/// Its bytes go into the checksum that names an import, so changing them would double re-imports.
+#[derive(CheckedBitPattern, Clone, Copy, NoUninit)]
 #[repr(C)]
 pub struct Item {
     pub start_ns: u64,
     pub end_ns: u64,
     pub correlation: u64,
-    /// Of a counter, the bits of its value. Of a range, those of the collective that it launches.
+    /// A counter keeps the bits of its value here, and a range the bytes of the collective it launches.
     pub bytes: u64,
     /// The device or the thread.
     pub place: u64,
     pub stream: u64,
     pub name: u32,
-    pub sort: u16,
+    pub kind: ItemKind,
     /// It counts only where the trace has no better record of the same thing.
-    pub is_makeshift: u16,
+    pub is_fallback: bool,
+    pub padding: u8,
 }
 
 pub struct Spool {
@@ -70,51 +63,29 @@ pub struct Spool {
     length: u64,
     numbers: HashMap<Arc<str>, u32>,
     text_bytes: usize,
-    contents: Contents,
-}
-
-#[derive(Default)]
-pub struct Contents {
     pub names: Vec<Arc<str>>,
-    /// By sort: how many are proper, and how many makeshift.
-    counts: [[u64; 2]; SORTS.len()],
+    /// By kind, and by whether they are fallbacks.
+    counts: HashMap<(ItemKind, bool), u64>,
     pub times: Option<Range<u64>>,
-    /// The numbers of devices, by what items have in their place.
+    /// Maps the `place` of items to device numbers.
     pub devices: Option<HashMap<u64, u64>>,
     pub checksum: crc32fast::Hasher,
 }
 
-pub struct Spooled {
-    file: File,
-    pub contents: Contents,
-}
-
 impl Item {
-    pub fn new(sort: Sort, name: u32, Range { start, end }: Range<u64>) -> Self {
-        let [correlation, bytes, place, stream] = [UNKNOWN; 4];
+    pub fn new(kind: ItemKind, name: u32, times: Range<u64>) -> Self {
         Self {
-            start_ns: start,
-            end_ns: end.max(start),
-            correlation,
-            bytes,
-            place,
-            stream,
+            start_ns: times.start,
+            end_ns: times.end.max(times.start),
+            correlation: UNKNOWN,
+            bytes: UNKNOWN,
+            place: UNKNOWN,
+            stream: UNKNOWN,
             name,
-            sort: sort as u16,
-            is_makeshift: 0,
+            kind,
+            is_fallback: false,
+            padding: 0,
         }
-    }
-
-    pub fn makeshift(self) -> Self {
-        Self { is_makeshift: 1, ..self }
-    }
-
-    pub fn is_makeshift(&self) -> bool {
-        self.is_makeshift != 0
-    }
-
-    pub fn sort(&self) -> Sort {
-        SORTS[usize::from(self.sort)]
     }
 }
 
@@ -122,8 +93,19 @@ impl Spool {
     /// A temporary folder may be in memory, so the caller names one.
     pub fn new(folder: &Path) -> io::Result<Self> {
         let file = BufWriter::with_capacity(1 << 18, tempfile::tempfile_in(folder)?);
-        let contents = Contents { names: vec![NAMELESS.into()], ..Contents::default() };
-        Ok(Self { file, length: 0, numbers: HashMap::default(), text_bytes: 0, contents })
+        let (numbers, counts, times, devices, checksum) = Default::default();
+        let names = vec![UNNAMED.into()];
+        Ok(Self {
+            file,
+            length: 0,
+            numbers,
+            text_bytes: 0,
+            names,
+            counts,
+            times,
+            devices,
+            checksum,
+        })
     }
 
     pub fn name(&mut self, text: &str) -> u32 {
@@ -133,19 +115,19 @@ impl Spool {
         }
         let number = self.reserve_name();
         if self.rename(number, text) {
-            self.numbers.insert(self.contents.names[number as usize].clone(), number);
+            self.numbers.insert(self.names[number as usize].clone(), number);
         }
         number
     }
 
-    /// A number for a name that the trace may tell later.
+    /// A number for a name that the trace may define later.
     pub fn reserve_name(&mut self) -> u32 {
         if self.text_bytes >= MAX_TEXT_BYTES {
             return 0;
         }
         self.text_bytes += BYTES_PER_NAME;
-        self.contents.names.push(self.contents.names[0].clone());
-        self.contents.names.len() as u32 - 1
+        self.names.push(self.names[0].clone());
+        self.names.len() as u32 - 1
     }
 
     /// Returns whether there was room.
@@ -153,24 +135,19 @@ impl Spool {
         let text = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
         if number != 0 {
             self.text_bytes += text.len();
-            self.contents.checksum.update(text.as_bytes());
-            self.contents.names[number as usize] = text.into();
+            self.checksum.update(text.as_bytes());
+            self.names[number as usize] = text.into();
         }
         number != 0
     }
 
-    pub fn contents(&mut self) -> &mut Contents {
-        &mut self.contents
-    }
-
     pub fn push(&mut self, item: Item) -> Result<()> {
-        let Contents { counts, times, checksum, .. } = &mut self.contents;
-        counts[item.sort() as usize][usize::from(item.is_makeshift())] += 1;
+        *self.counts.entry((item.kind, item.is_fallback)).or_default() += 1;
         if item.start_ns != UNKNOWN {
-            let known = times.clone().unwrap_or(item.start_ns..item.end_ns);
-            *times = Some(known.start.min(item.start_ns)..known.end.max(item.end_ns));
+            let times = self.times.get_or_insert(item.start_ns..item.end_ns);
+            *times = times.start.min(item.start_ns)..times.end.max(item.end_ns);
         }
-        checksum.update(bytemuck::bytes_of(&item));
+        self.checksum.update(bytemuck::bytes_of(&item));
         self.length += 1;
         if self.length.is_multiple_of(ITEMS_PER_SPACE_CHECK) {
             self.check_free_space()?;
@@ -197,46 +174,41 @@ impl Spool {
         counters: impl IntoIterator<Item = (u32, f64)>,
     ) -> Result<()> {
         if kernel.start_ns != UNKNOWN {
-            self.push(kernel.makeshift())?;
+            self.push(Item { is_fallback: true, ..kernel })?;
         }
         for (name, value) in counters {
-            self.push(Item { name, bytes: value.to_bits(), sort: Sort::Counter as u16, ..kernel })?;
+            self.push(Item { name, bytes: value.to_bits(), kind: ItemKind::Counter, ..kernel })?;
         }
         Ok(())
     }
 
-    pub fn finish(self) -> io::Result<Spooled> {
-        Ok(Spooled { file: self.file.into_inner()?, contents: self.contents })
-    }
-}
-
-impl Contents {
-    pub fn count(&self, sort: Sort) -> u64 {
-        self.counts[sort as usize].iter().sum()
+    /// Must come between the last `push` and `each`.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 
-    /// Makeshift launches are chosen one by one.
-    fn is_wanted(&self, item: &Item) -> bool {
-        !item.is_makeshift()
-            || item.sort() == Sort::Launch
-            || self.counts[item.sort() as usize][0] == 0
+    pub fn count(&self, kind: ItemKind) -> u64 {
+        [false, true].iter().filter_map(|&flag| self.counts.get(&(kind, flag))).sum()
     }
-}
 
-impl Spooled {
     /// Launches alone are of no use.
     pub fn is_empty(&self) -> bool {
-        let counted = [Sort::Kernel, Sort::Copy, Sort::Collective, Sort::Range];
-        counted.into_iter().all(|sort| self.contents.count(sort) == 0)
+        [ItemKind::Kernel, ItemKind::Copy, ItemKind::Collective, ItemKind::Range]
+            .map(|it| self.count(it))
+            == [0; 4]
     }
 
+    /// Leaves out the fallbacks that are not needed. Those of launches are chosen one by one later.
     pub fn each(&self, mut visit: impl FnMut(&Item) -> io::Result<()>) -> io::Result<()> {
-        let mut input = BufReader::with_capacity(1 << 18, &self.file);
+        let mut input = BufReader::with_capacity(1 << 18, self.file.get_ref());
         input.rewind()?;
-        let mut item = Item::zeroed();
-        while !input.fill_buf()?.is_empty() {
-            input.read_exact(bytemuck::bytes_of_mut(&mut item))?;
-            if self.contents.is_wanted(&item) {
+        let mut bytes = [0; size_of::<Item>()];
+        for _ in 0..self.length {
+            input.read_exact(&mut bytes)?;
+            let item: Item = bytemuck::checked::pod_read_unaligned(&bytes);
+            let has_better =
+                || item.kind != ItemKind::Launch && self.counts.contains_key(&(item.kind, false));
+            if !(item.is_fallback && has_better()) {
                 visit(&item)?;
             }
         }

@@ -9,10 +9,10 @@ use systrace_recording::{
 };
 
 use super::{
-    About,
+    TraceInfo,
     draft::Draft,
     links::{Links, MAX_LINKS},
-    spool::{Item, Sort, Spooled, UNKNOWN},
+    spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
 const PROCESS: u32 = 1;
@@ -39,44 +39,41 @@ pub struct Counts {
 }
 
 struct Converter<'a> {
-    spool: &'a Spooled,
+    spool: &'a Spool,
     links: Links,
-    /// By name, that of a kernel.
+    /// By the number of a name, the role that a kernel of that name has.
     roles: Vec<Role>,
     mark: (Arc<str>, Value),
     counts: Counts,
 }
 
-pub fn write(spool: Spooled, about: &About, file: &Path, draft: Draft) -> io::Result<Written> {
-    let times = spool.contents.times.clone().unwrap_or_default();
+pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: Draft) -> io::Result<Written> {
+    let times = spool.times.clone().unwrap_or_default();
     let name: String = file.file_name().unwrap_or_default().to_string_lossy().into();
-    let realtime_ns = about.base_ns.unwrap_or(0) + times.start;
+    let realtime_ns = info.base_ns.unwrap_or(0) + times.start;
+    let since_boot = info.base_ns.is_none();
     let header = Header {
-        host: about.host.clone().unwrap_or_else(|| "unknown".into()),
+        host: info.host.clone().unwrap_or_else(|| "unknown".into()),
         writer: concat!("systrace ", env!("CARGO_PKG_VERSION")).into(),
         origin: Some(ClockSnapshot { boottime_ns: times.start, realtime_ns, ..Default::default() }),
-        import: Some(Import {
-            tool: about.tool.into(),
-            file: name.clone(),
-            since_boot: about.base_ns.is_none(),
-        }),
+        import: Some(Import { tool: info.tool.into(), file: name.clone(), since_boot }),
         ..Header::default()
     };
     let mut writer =
         draft.with_folder(|draft| Writer::create(draft, "new", header, NO_CAP, None))?;
-    writer.facts().processes.push(process(about, name, times.start));
+    writer.facts().processes.push(process(info, name, times.start));
 
     let mut converter = Converter {
         links: Links::of(&spool)?,
-        roles: spool.contents.names.iter().map(|name| device::role_of_kernel(name)).collect(),
-        mark: (arg::IMPORTED.into(), about.tool.into()),
+        roles: spool.names.iter().map(|name| device::role_of_kernel(name)).collect(),
+        mark: (arg::IMPORTED.into(), info.tool.into()),
         counts: Counts::default(),
         spool: &spool,
     };
     spool.each(|item| {
         match converter.convert(item) {
             Some(event) => writer.event(event),
-            None => writer.facts().rows.extend((item.sort() == Sort::Step).then(|| row(item))),
+            None => writer.facts().rows.extend((item.kind == ItemKind::Step).then(|| row(item))),
         }
         if writer.is_full() { writer.flush(times.end, Vec::new()) } else { Ok(()) }
     })?;
@@ -84,55 +81,40 @@ pub fn write(spool: Spooled, about: &About, file: &Path, draft: Draft) -> io::Re
     writer.finish(times.end, Vec::new())?;
 
     // The same trace takes the place of its earlier import, or all would count twice.
-    let mut checksum = spool.contents.checksum.clone();
+    let mut checksum = spool.checksum.clone();
     checksum.update(&realtime_ns.to_le_bytes());
-    let folder = format!("{IMPORT_PREFIX}{}-{:08x}", about.tool, checksum.finalize());
+    let folder = format!("{IMPORT_PREFIX}{}-{:08x}", info.tool, checksum.finalize());
     let is_repeated = draft.publish(&written, &folder)?;
 
     let Converter { counts, links, .. } = converter;
+    let Counts { nameless, timeless_counters: timeless, .. } = counts;
     let notes = [
         (is_repeated, "it replaces an earlier import of the same trace".into()),
         (links.is_full, format!("only the first {MAX_LINKS} launches are linked and kept")),
-        (
-            counts.nameless > 0,
-            format!("{} events have no name, as there are too many names", counts.nameless),
-        ),
-        (
-            counts.timeless_counters > 0,
-            format!(
-                "{} counters are left out, as nothing tells when their kernels ran",
-                counts.timeless_counters
-            ),
-        ),
+        (nameless > 0, format!("{nameless} events have no name, as there are too many names")),
+        (timeless > 0, format!("{timeless} counters are left out, as their kernels have no times")),
     ];
     let notes = notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note).collect();
     Ok(Written { folder, counts, notes })
 }
 
-fn process(about: &About, name: String, start_ns: u64) -> Process {
-    let rank = about.rank.map(|number| Rank {
+fn process(info: &TraceInfo, name: String, start_ns: u64) -> Process {
+    let rank = info.rank.map(|number| Rank {
         number,
-        source: about.tool.into(),
-        world_size: about.world_size,
+        source: info.tool.into(),
+        world_size: info.world_size,
         ..Rank::default()
     });
-    let (pid, part) = (about.pid.unwrap_or(0), Part::Rank.into());
+    let (pid, part) = (info.pid.unwrap_or(0), Part::Rank.into());
     Process { id: PROCESS, lead: PROCESS, pid, start_ns, name, part, rank, ..Process::default() }
 }
 
 /// A trace does not say who owned a step's time.
-fn row(step: &Item) -> LedgerRow {
-    let Item { start_ns, end_ns, correlation, .. } = *step;
+fn row(item: &Item) -> LedgerRow {
+    let Item { start_ns, end_ns, correlation, .. } = *item;
     let shares = vec![Share { column: Column::Unexplained.into(), ns: end_ns - start_ns }];
-    LedgerRow {
-        process: PROCESS,
-        tid: thread(step),
-        start_ns,
-        end_ns,
-        step: Some(correlation),
-        shares,
-        ..LedgerRow::default()
-    }
+    let (tid, step) = (thread(item), Some(correlation));
+    LedgerRow { process: PROCESS, tid, start_ns, end_ns, step, shares, ..LedgerRow::default() }
 }
 
 /// Some versions of Kineto write what is no thread's id.
@@ -146,33 +128,29 @@ fn known(number: u64) -> Option<u64> {
 
 impl Converter<'_> {
     fn convert(&mut self, item: &Item) -> Option<Event> {
-        let (counts, contents) = (&mut self.counts, &self.spool.contents);
-        let (name, times) =
-            (contents.names[item.name as usize].clone(), item.start_ns..item.end_ns);
-        let device = || match &contents.devices {
+        let (counts, spool) = (&mut self.counts, self.spool);
+        let (name, times) = (spool.names[item.name as usize].clone(), item.start_ns..item.end_ns);
+        let device = || match &spool.devices {
             Some(numbers) => numbers.get(&item.place).copied(),
             None => known(item.place),
         };
-        let mut event = match item.sort() {
-            Sort::Step => return None,
-            Sort::Launch => {
+        let mut event = match item.kind {
+            ItemKind::Step => return None,
+            ItemKind::Launch => {
                 let index = counts.launches_seen;
                 counts.launches_seen = index.saturating_add(1);
                 self.links.is_wanted(item, index).then_some(())?;
                 device::launch(PROCESS, thread(item), name, times, item.correlation)
             }
-            Sort::Range => {
+            ItemKind::Range => {
                 counts.ranges += 1;
                 Event::open_span(PROCESS, thread(item), times.start, name, Role::Range)
                     .ended(End::Returned, Some(times.end))
             }
-            Sort::Counter => {
+            ItemKind::Counter => {
                 let time_ns = self.links.time_of_counter(item);
-                *if time_ns.is_some() {
-                    &mut counts.counters
-                } else {
-                    &mut counts.timeless_counters
-                } += 1;
+                counts.counters += u64::from(time_ns.is_some());
+                counts.timeless_counters += u64::from(time_ns.is_none());
                 let kind =
                     Kind::Counter { value: f64::from_bits(item.bytes), unit: "count".into() };
                 let mut counter = Event::new(PROCESS, 0, time_ns?, name, kind);
@@ -180,10 +158,10 @@ impl Converter<'_> {
                 device().into_iter().for_each(|device| counter.set(arg::DEVICE, device));
                 counter
             }
-            sort => {
-                let (role, count) = match (sort, self.roles[item.name as usize]) {
-                    (Sort::Copy, _) => (Role::Copy, &mut counts.copies),
-                    (Sort::Kernel, Role::Kernel) => (Role::Kernel, &mut counts.kernels),
+            kind => {
+                let (role, count) = match (kind, self.roles[item.name as usize]) {
+                    (ItemKind::Copy, _) => (Role::Copy, &mut counts.copies),
+                    (ItemKind::Kernel, Role::Kernel) => (Role::Kernel, &mut counts.kernels),
                     _ => (Role::Collective, &mut counts.collectives),
                 };
                 *count += 1;
@@ -192,17 +170,9 @@ impl Converter<'_> {
                 let operators = || self.links.bytes_of(item).filter(|_| role == Role::Collective);
                 let (stream, correlation) = (known(item.stream), known(item.correlation));
                 let bytes = known(item.bytes).or_else(operators);
-                Work {
-                    role,
-                    name,
-                    times,
-                    device: device(),
-                    stream,
-                    correlation,
-                    bytes,
-                    launched_ns,
-                }
-                .into_event(PROCESS)
+                let device = device();
+                Work { role, name, times, device, stream, correlation, bytes, launched_ns }
+                    .into_event(PROCESS)
             }
         };
         counts.nameless += u64::from(item.name == 0);

@@ -15,8 +15,10 @@ use super::SCHEME;
 
 const KEYS: [&str; 2] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"];
+const BAD_CREDENTIALS: [&str; 4] =
+    ["InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"];
 const RETRIES: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(120);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "For s3://, with $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY")]
@@ -41,11 +43,11 @@ pub struct Bucket {
 
 /// Why a request failed.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{sentence}")]
+#[error("{message}")]
 pub struct Failure {
-    sentence: String,
+    message: String,
     /// To try again will not help.
-    pub is_lasting: bool,
+    pub is_permanent: bool,
 }
 
 impl Bucket {
@@ -61,7 +63,8 @@ impl Bucket {
 
         let variable =
             |name: &str| Some(env::var(name).ok()?.trim().to_owned()).filter(|it| !it.is_empty());
-        let retry = RetryConfig { max_retries: RETRIES, retry_timeout: PATIENCE, ..<_>::default() };
+        let retry =
+            RetryConfig { max_retries: RETRIES, retry_timeout: REQUEST_TIMEOUT, ..<_>::default() };
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retry);
         match KEYS.map(variable) {
             [Some(id), Some(secret)] => {
@@ -77,28 +80,26 @@ impl Bucket {
         }
         let endpoint = access.endpoint.clone().or_else(|| ENDPOINTS.into_iter().find_map(variable));
         if let Some(endpoint) = &endpoint {
-            let is_sound = reqwest::Url::parse(endpoint)
+            let is_valid = reqwest::Url::parse(endpoint)
                 .is_ok_and(|it| ["http", "https"].contains(&it.scheme()));
-            ensure!(is_sound, "`{endpoint}` is no endpoint. Write one like https://HOST:PORT");
+            ensure!(is_valid, "`{endpoint}` is no endpoint. Write one like https://HOST:PORT");
             builder = builder
                 .with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'))
                 .with_allow_http(endpoint.starts_with("http://"));
         }
-        let timeout = humantime::format_duration(PATIENCE).to_string();
+        let timeout = humantime::format_duration(REQUEST_TIMEOUT).to_string();
         builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
-        // It is there already if this is the second bucket.
+        // For a second bucket, the provider is installed already.
         #[expect(
             deprecated,
             reason = "the other provider is slow to build, and needs more than cargo"
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
+        let runtime =
+            runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         Ok(Self {
             store: builder.build().context("cannot set up for S3. Check the AWS_ variables")?,
-            runtime: runtime::Builder::new_multi_thread()
-                .worker_threads(1)
-                .enable_all()
-                .build()?
-                .into(),
+            runtime: runtime.into(),
             name: name.into(),
             prefix: prefix.trim_matches('/').into(),
             endpoint: endpoint.unwrap_or_else(|| "Amazon S3".into()),
@@ -153,18 +154,11 @@ impl Bucket {
     fn explain(&self, error: &anyhow::Error) -> Failure {
         let (Self { name, endpoint, .. }, text) = (self, format!("{error:#}"));
         let has = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
+        let [id, secret] = KEYS;
         let refusal = if has(&["NoSuchBucket"]) {
             Some(format!("{endpoint} has no bucket `{name}`. Make it, or check the URL"))
-        } else if has(&[
-            "InvalidAccessKeyId",
-            "SignatureDoesNotMatch",
-            "InvalidToken",
-            "ExpiredToken",
-        ]) {
-            Some(format!(
-                "{endpoint} does not accept the credentials. Check {} and {}",
-                KEYS[0], KEYS[1]
-            ))
+        } else if has(&BAD_CREDENTIALS) {
+            Some(format!("{endpoint} does not accept the credentials. Check {id} and {secret}"))
         } else if has(&["403 Forbidden", "401 Unauthorized"]) {
             Some(format!(
                 "{endpoint} denies that to these credentials. Check their rights to `{name}`"
@@ -178,6 +172,6 @@ impl Bucket {
         let outage = || {
             format!("no good answer from {endpoint}: {cause}. Check --endpoint, and that it is up")
         };
-        Failure { is_lasting: refusal.is_some(), sentence: refusal.unwrap_or_else(outage) }
+        Failure { is_permanent: refusal.is_some(), message: refusal.unwrap_or_else(outage) }
     }
 }

@@ -47,14 +47,10 @@ impl Listing {
         let mut folders: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         for (key, size) in objects {
             let path = PathBuf::from(bucket.url(&key));
-            let lengths = [Some(size)].into_iter().chain(std::iter::repeat(None));
-            for ((path, folder), length) in
-                path.ancestors().zip(path.ancestors().skip(1)).zip(lengths)
-            {
-                folders
-                    .entry(folder.to_owned())
-                    .or_default()
-                    .insert(Entry { path: path.into(), length });
+            let mut length = Some(size);
+            for (path, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
+                let entry = Entry { path: path.into(), length: length.take() };
+                folders.entry(folder.into()).or_default().insert(entry);
             }
         }
         Ok(Self { bucket, root, folders, failure: Arc::default() })
@@ -64,7 +60,7 @@ impl Listing {
         (&self.root).into()
     }
 
-    /// Fails if any read has.
+    /// Fails if any read has failed.
     pub fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(failure.clone().into()))
     }

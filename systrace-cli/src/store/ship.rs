@@ -4,7 +4,7 @@
 //! say what is left to do, and nothing is lost or doubled wherever this is interrupted.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -37,7 +37,7 @@ pub struct Options {
     /// Ship what is there, and exit
     #[arg(long)]
     once: bool,
-    /// How often to look for news
+    /// How often to look for new data
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = period)]
     every: Duration,
     #[command(flatten)]
@@ -45,7 +45,7 @@ pub struct Options {
 }
 
 /// What the bucket has of one recording.
-struct Copy {
+struct RemoteCopy {
     /// The start of its keys.
     key: String,
     /// By key: how long the file was when it was last dealt with.
@@ -56,7 +56,7 @@ struct Copy {
 
 struct Shipper {
     bucket: Bucket,
-    copies: BTreeMap<PathBuf, Copy>,
+    copies: BTreeMap<PathBuf, RemoteCopy>,
     /// Segments and bytes.
     shipped: (u64, u64),
 }
@@ -67,27 +67,27 @@ pub fn run(options: &Options) -> Result<String> {
     let [mut interrupt, mut terminate] =
         [listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?];
     // A mistake in the settings must show at once, also on a node that has recorded nothing yet.
-    if let Err(failure @ Failure { is_lasting: true, .. }) = bucket.list(&bucket.key(""), 1) {
+    if let Err(failure @ Failure { is_permanent: true, .. }) = bucket.list(&bucket.key(""), 1) {
         return Err(failure.into());
     }
     let mut shipper = Shipper { bucket: bucket.clone(), copies: BTreeMap::new(), shipped: (0, 0) };
-    let (mut is_last, mut trouble) = (options.once, None);
+    let (mut is_last, mut last_error) = (options.once, None);
     while !is_last {
         let outcome = shipper.round(&options.folder, false);
         let is_empty =
             |error: &anyhow::Error| matches!(error.downcast_ref(), Some(OpenError::NoRecording(_)));
         let now = outcome.err().filter(|error| !is_empty(error)).map(|error| format!("{error:#}"));
-        match (&trouble, &now) {
+        match (&last_error, &now) {
             (None, Some(why)) => say("warning", &format!("{why}. Shipping goes on when it can")),
             (Some(_), None) => say("note", "the bucket has caught up"),
             _ => {}
         }
-        trouble = now;
-        let told_to_stop = async {
+        last_error = now;
+        let stop_signal = async {
             select(Box::pin(interrupt.recv()), Box::pin(terminate.recv())).await;
         };
         is_last = bucket
-            .wait_for(async { tokio::time::timeout(options.every, told_to_stop).await })
+            .wait_for(async { tokio::time::timeout(options.every, stop_signal).await })
             .is_ok();
     }
     match shipper.round(&options.folder, true) {
@@ -118,12 +118,14 @@ impl Shipper {
     }
 
     fn ship(&mut self, files: &JobFiles, is_last: bool) -> Result<()> {
-        if !self.copies.contains_key(&files.folder) {
-            let Some(copy) = Copy::of(files, &self.bucket)? else { return Ok(()) };
-            self.copies.insert(files.folder.clone(), copy);
-        }
-        let Some(copy) = self.copies.get_mut(&files.folder) else { return Ok(()) };
-        // The ledger goes last, so that it never tells of a time that the events do not.
+        let copy = match self.copies.entry(files.folder.clone()) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) if let Some(copy) = RemoteCopy::of(files, &self.bucket)? => {
+                entry.insert(copy)
+            }
+            Entry::Vacant(_) => return Ok(()),
+        };
+        // The ledger goes last, so that it never covers a time that the events do not.
         let segments = files.streams.iter().flatten().chain(&files.ledger);
         let grown = Vec::from_iter(segments.filter(|it| it.length > copy.length(files, it)));
         let open = || grown.iter().filter(|segment| !segment.is_sealed());
@@ -143,10 +145,8 @@ impl Shipper {
             };
             bytes.truncate(segment.length as usize);
             bytes.truncate(whole_frames(&bytes).len());
-            if bytes.len() as u64 > copy.length(files, segment)
-                || bytes.len() as u64 == segment.length
-            {
-                let length = bytes.len() as u64;
+            let length = bytes.len() as u64;
+            if length > copy.length(files, segment) || length == segment.length {
                 self.bucket.put(&copy.key_of(files, segment), bytes)?;
                 self.shipped = (self.shipped.0 + 1, self.shipped.1 + length);
             }
@@ -164,7 +164,7 @@ impl Shipper {
     }
 }
 
-impl Copy {
+impl RemoteCopy {
     /// `None` until it has a header.
     fn of(files: &JobFiles, bucket: &Bucket) -> Result<Option<Self>> {
         let Some(header) = files.header() else {
@@ -177,25 +177,16 @@ impl Copy {
         let origin = crc32fast::hash(
             format!("{} {:?}", header.host, header.origin.map(|it| it.realtime_ns)).as_bytes(),
         );
-        let name = fs::canonicalize(&files.folder)?
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned();
-        let key = bucket.key(&format!("{name}-{origin:08x}/"));
-        Ok(Some(Self {
-            lengths: bucket.list(&key, usize::MAX)?.into_iter().collect(),
-            key,
-            refreshed: None,
-        }))
+        let folder = fs::canonicalize(&files.folder)?;
+        let key = bucket
+            .key(&format!("{}-{origin:08x}/", folder.file_name().unwrap_or_default().display()));
+        let lengths = bucket.list(&key, usize::MAX)?.into_iter().collect();
+        Ok(Some(Self { key, lengths, refreshed: None }))
     }
 
     fn key_of(&self, files: &JobFiles, segment: &SegmentFile) -> String {
-        format!(
-            "{}{}",
-            self.key,
-            segment.path.strip_prefix(&files.folder).unwrap_or(&segment.path).display()
-        )
+        let path = segment.path.strip_prefix(&files.folder).unwrap_or(&segment.path);
+        format!("{}{}", self.key, path.display())
     }
 
     fn length(&self, files: &JobFiles, segment: &SegmentFile) -> u64 {

@@ -1,21 +1,20 @@
 //! What a thread's innermost frames say of it: that it is idle, or in a call that began unseen.
 
-use std::sync::Arc;
+use std::{num::NonZeroUsize, sync::Arc};
 
-use foldhash::HashMap;
+use lru::LruCache;
 use serde::Deserialize;
 use systrace_recording::{Frame, Inside, Language};
 
 use super::Pattern;
 
-/// To tell that a thread is parked, since the innermost may be no more than a lock's `__enter__`,
-/// and to tell what it is inside.
-const PYTHON_FRAMES: (usize, usize) = (2, 4);
-/// Of those inside them, or of a thread that has none.
-const MAX_FRAMES: usize = 32;
-const MAX_TOLD_FRAMES: usize = 8192;
+/// Two, because the innermost Python frame may be no more than a lock's `__enter__`.
+const PARKED_PYTHON_FRAMES: usize = 2;
+const INSIDE_PYTHON_FRAMES: usize = 4;
+const MAX_NATIVE_FRAMES: usize = 32;
+const MAX_CACHED_FRAMES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 
-/// What it leaves out may be anything.
+/// A field that is left out matches anything.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct FramePattern {
@@ -31,29 +30,28 @@ pub struct FramePatterns {
     pub inside: Vec<(Inside, FramePattern)>,
 }
 
-/// What the frames that were matched lately have said. Most of them recur in every sample.
-#[derive(Default)]
-pub struct MatchCache(HashMap<Frame, Vec<Inside>>);
+/// The matches of recent frames, most of which recur in every sample.
+pub struct MatchCache(LruCache<Frame, Vec<Inside>>);
+
+impl Default for MatchCache {
+    fn default() -> Self {
+        Self(LruCache::sparse(MAX_CACHED_FRAMES))
+    }
+}
 
 impl FramePatterns {
     pub fn is_parked(&self, stack: &[Frame]) -> bool {
-        innermost(stack, PYTHON_FRAMES.0)
+        innermost(stack, PARKED_PYTHON_FRAMES)
             .any(|frame| self.parked.iter().any(|parked| parked.matches(frame)))
     }
 
-    pub fn inside(&self, stack: &[Frame], MatchCache(told): &mut MatchCache) -> Option<Inside> {
-        if told.len() > MAX_TOLD_FRAMES {
-            told.clear();
-        }
+    pub fn inside(&self, stack: &[Frame], cache: &mut MatchCache) -> Option<Inside> {
         let mut found = Vec::new();
-        for frame in innermost(stack, PYTHON_FRAMES.1) {
-            found.extend_from_slice(match told.get(frame) {
-                Some(known) => known,
-                None => {
-                    let matching = self.inside.iter().filter(|(_, it)| it.matches(frame));
-                    told.entry(frame.clone()).or_insert(matching.map(|it| it.0).collect())
-                }
-            });
+        for frame in innermost(stack, INSIDE_PYTHON_FRAMES) {
+            let matching = self.inside.iter().filter(|(_, pattern)| pattern.matches(frame));
+            found.extend_from_slice(
+                cache.0.get_or_insert_ref(frame, || matching.map(|it| it.0).collect()),
+            );
         }
         found.sort();
         found.dedup();
@@ -63,7 +61,7 @@ impl FramePatterns {
 
 fn innermost(stack: &[Frame], python_frames: usize) -> impl Iterator<Item = &Frame> {
     let is_python = |frame: &&Frame| frame.lang == Language::Python;
-    let native = stack.iter().take_while(move |frame| !is_python(frame)).take(MAX_FRAMES);
+    let native = stack.iter().take_while(move |frame| !is_python(frame)).take(MAX_NATIVE_FRAMES);
     native.chain(stack.iter().filter(is_python).take(python_frames))
 }
 

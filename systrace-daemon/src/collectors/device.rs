@@ -1,8 +1,7 @@
 //! The `device` collector: the bridge's batches become kernels, copies, collectives and launches.
 
-use std::{mem, sync::Arc};
+use std::sync::Arc;
 
-use foldhash::HashMap;
 use systrace_common::{
     activity::{Activity, Record, Sort, records},
     event::Kind,
@@ -14,12 +13,15 @@ use systrace_recording::{
 };
 
 use super::{Context, Handler, Output, Setup};
-use crate::{kernel::KernelEvent, stacks::demangle};
+use crate::{
+    kernel::KernelEvent,
+    stacks::{Cache, demangle},
+};
 
 const UNNAMED: &str = "(name lost)";
 const MAX_NAMES: usize = 1 << 14;
-/// More than a device's queues hold. Twice as many are remembered at most.
-const LAUNCHES: usize = 1 << 15;
+/// More than a device's queues hold.
+const MAX_LAUNCHES: usize = 1 << 16;
 /// No work waits or runs for longer, so such times are on another clock.
 const MAX_AGE_NS: u64 = 86_400_000_000_000;
 /// A device's clock is only so close to the host's.
@@ -29,10 +31,11 @@ const MAX_LEAD_NS: u64 = 1_000_000_000;
 pub struct Device {
     process: u32,
     /// By hash, with the role of a kernel of that name.
-    names: HashMap<u64, (Arc<str>, Role)>,
-    /// Their starts by correlation: the latest, and those before. A graph's has many kernels.
-    launches: [HashMap<u64, u64>; 2],
-    hindrance: Vec<u8>,
+    names: Cache<u64, (Arc<str>, Role), MAX_NAMES>,
+    /// Start times by correlation. They stay after use, as a graph's launch has many kernels.
+    launches: Cache<u64, u64, MAX_LAUNCHES>,
+    /// Why the bridge does not record, as it last reported.
+    fault: Vec<u8>,
 }
 
 pub fn handler(setup: Setup) -> Box<dyn Handler> {
@@ -60,8 +63,8 @@ impl Device {
         let mut taken = 0;
         for (record, text) in records(&activity.batch) {
             match record.sort {
-                Sort::STATE if self.hindrance != text => {
-                    self.hindrance = text.into();
+                Sort::STATE if self.fault != text => {
+                    self.fault = text.into();
                     out.push(Output::BridgeFault(String::from_utf8_lossy(text).into()));
                 }
                 Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
@@ -75,13 +78,8 @@ impl Device {
             }
         }
         let count = activity.count.saturating_sub(taken).min(u32::MAX.into());
-        let (cause, during) = (Cause::DeviceDropped, now_ns..now_ns);
-        out.extend((count > 0).then_some(Output::Missed {
-            collector: ACTIVITY,
-            cause,
-            count,
-            during,
-        }));
+        let missed = Output::missed(ACTIVITY, Cause::DeviceDropped, count, now_ns..now_ns);
+        out.extend((count > 0).then_some(missed));
     }
 
     fn convert(&mut self, record: &Record, text: &[u8]) -> Output {
@@ -92,17 +90,13 @@ impl Device {
             Sort::COPY => Role::Copy,
             Sort::COLLECTIVE => Role::Collective,
             _ => {
-                if self.launches[0].len() >= LAUNCHES {
-                    self.launches[1] = mem::take(&mut self.launches[0]);
-                }
-                self.launches[0].entry(correlation).or_insert(start_ns);
+                self.launches.get_or_insert(correlation, || start_ns);
                 let launch =
                     device::launch(self.process, place, name, start_ns..end_ns, correlation);
                 return Output::RecordOnly(launch, None);
             }
         };
         let correlation = Some(correlation).filter(|&it| it != 0);
-        let launched = |id| self.launches.iter().find_map(|launches| launches.get(&id).copied());
         let work = Work {
             role,
             name,
@@ -111,7 +105,7 @@ impl Device {
             stream: Some(stream),
             correlation,
             bytes: Some(bytes).filter(|&bytes| bytes != 0),
-            launched_ns: correlation.and_then(launched),
+            launched_ns: correlation.and_then(|id| self.launches.get(&id).copied()),
         };
         Output::OnDevice(work.into_event(self.process))
     }
@@ -123,12 +117,9 @@ impl Device {
         if text.is_empty() {
             return (UNNAMED.into(), Role::Kernel);
         }
-        if self.names.len() >= MAX_NAMES {
-            self.names.clear();
-        }
         let name = demangle(text);
         let role = device::role_of_kernel(&name);
-        self.names.entry(hash).or_insert((name, role)).clone()
+        self.names.insert(hash, (name, role), 1).clone()
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Gc {
     name: Arc<str>,
     /// From 3.13, a thread writes the flag also when it finds that another collects already.
     attempts: Vec<Attempt>,
-    /// Collections in all at the last end, and its time.
+    /// The total of collections when the last one ended, and that time.
     total: Option<(u64, u64)>,
 }
 
@@ -63,15 +63,12 @@ impl Handler for Gc {
     fn end_all(&mut self, how: End, time_ns: Option<u64>, _: &Catalog, out: &mut Vec<Output>) {
         self.total = None;
         let first = self.attempts.drain(..).next();
-        out.extend(
-            first.map(|attempt| Output::Stacked(attempt.span.ended(how, time_ns), attempt.stack)),
-        );
+        out.extend(first.map(|it| Output::Stacked(it.span.ended(how, time_ns), it.stack)));
     }
 
     fn list_open(&self, _: &Catalog, open: &mut OpenSpans) {
-        open.for_ledger
-            .spans
-            .extend(self.attempts.first().map(|it| it.stack.attach_if_ready(it.span.clone())));
+        let first = self.attempts.first().map(|it| it.stack.attach_if_ready(it.span.clone()));
+        open.for_ledger.spans.extend(first);
     }
 }
 

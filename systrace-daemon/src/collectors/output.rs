@@ -64,8 +64,12 @@ pub enum Output {
     },
 }
 
-#[cfg(test)]
 impl Output {
+    pub fn missed(collector: &'static str, cause: Cause, count: u64, during: Range<u64>) -> Self {
+        Self::Missed { collector, cause, count, during }
+    }
+
+    #[cfg(test)]
     pub fn event(&self) -> Option<&Event> {
         match self {
             Self::Event(event)

@@ -26,7 +26,7 @@ pub static HOOK: Hook = Hook {
 
 struct Run {
     wait: Arc<Wait>,
-    /// Of the first tick that is not recorded yet.
+    /// The time of the first tick that is not recorded yet.
     start_ns: u64,
     count: u64,
 }
@@ -36,7 +36,7 @@ pub struct Samples {
     period_ns: u64,
     /// By thread.
     runs: BTreeMap<u32, Run>,
-    /// Of the last tick, or the end of the last lapse that was recorded.
+    /// The time of the last tick, or the end of the last lapse that was recorded.
     ticked_ns: Option<u64>,
 }
 
@@ -140,16 +140,8 @@ mod tests {
         for (time_ns, wait) in
             [(100, &long), (111, &long), (119, &long), (140, &long), (150, &short)]
         {
-            samples.tick(
-                &Tick {
-                    pid: 1,
-                    process: 1,
-                    time_ns,
-                    read_ns: time_ns,
-                    waits: vec![(wait.clone(), true)],
-                },
-                &mut out,
-            );
+            let waits = vec![(wait.clone(), true)];
+            samples.tick(&Tick { pid: 1, process: 1, time_ns, read_ns: time_ns, waits }, &mut out);
             if time_ns == 111 {
                 samples.flush(&mut out);
                 samples.flush(&mut out);

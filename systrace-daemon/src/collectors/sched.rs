@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use foldhash::HashMap;
 use systrace_common::event::{Header, Kind, Neighbour, SwitchIn, SwitchOut, Wakeup};
 use systrace_recording::{
     End, Event, Role, arg,
@@ -12,7 +11,7 @@ use systrace_recording::{
 use super::{Context, Output};
 use crate::{
     kernel::{Hook, KernelEvent, Requirement, until_nul},
-    stacks::{Lookup, PendingStack},
+    stacks::{Cache, Lookup, PendingStack},
     target::ThreadState,
 };
 
@@ -41,19 +40,22 @@ const NOT_FROM_THE_THREAD: [Kind; 7] = [
     Kind::ACTIVITY,
 ];
 /// A shorter wait for a CPU is not put down to another task.
-const NEIGHBOUR_AFTER_NS: u64 = 200_000;
+const MIN_NEIGHBOUR_WAIT_NS: u64 = 200_000;
 /// A pid can go to another process, and a process to another cgroup.
-const NEIGHBOURS_LAST_NS: u64 = 5_000_000_000;
+const NEIGHBOUR_TTL_NS: u64 = 5_000_000_000;
+const MAX_NEIGHBOURS: usize = 1024;
 
-#[derive(Clone, Copy, Eq, PartialEq)]
+#[derive(Clone, Copy, Default, Eq, PartialEq)]
 enum State {
+    #[default]
     Running,
     Blocked,
     Queued,
 }
 
-#[derive(Clone, Copy)]
-struct Interval {
+/// The time that a thread has spent in one state.
+#[derive(Clone, Copy, Default)]
+struct StateSpan {
     state: State,
     since_ns: u64,
     /// Read from `/proc`, so it began at some earlier time that is not known.
@@ -63,25 +65,13 @@ struct Interval {
     neighbour: Neighbour,
 }
 
-impl Interval {
-    fn new(state: State, since_ns: u64) -> Self {
-        Self {
-            state,
-            since_ns,
-            assumed: false,
-            is_throttled: false,
-            neighbour: Neighbour::default(),
-        }
-    }
-}
-
 #[derive(Default)]
 struct Thread {
     /// `None` until the thread's next event shows what it is doing.
-    interval: Option<Interval>,
+    current: Option<StateSpan>,
     /// A wait whose end brought no event: some kernels leave out a switch now and then. The CPU
     /// time at the next switch tells when it ended.
-    unended: Option<Interval>,
+    unended: Option<StateSpan>,
     /// As of the last time that it left a CPU.
     cpu_ns: Option<u64>,
     name: Vec<u8>,
@@ -90,11 +80,11 @@ struct Thread {
 pub struct Sched {
     threads: BTreeMap<u32, Thread>,
     spans: Spans,
-    /// By pid, and when the first of them was asked about.
-    neighbours: (HashMap<u32, PendingStack>, u64),
+    /// By pid and period of [`NEIGHBOUR_TTL_NS`].
+    neighbours: Cache<(u32, u64), PendingStack, MAX_NEIGHBOURS>,
 }
 
-/// Makes the records of intervals.
+/// Makes the events for the states of threads.
 struct Spans {
     process: u32,
     off_cpu: Arc<str>,
@@ -119,12 +109,9 @@ impl Sched {
     /// Without this, a thread that is stuck from before the attach would never show.
     pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
         let state = if thread.runnable { State::Running } else { State::Blocked };
-        let interval = Some(Interval { assumed: true, ..Interval::new(state, since_ns) });
-        self.threads.entry(thread.tid).or_insert_with(|| Thread {
-            interval,
-            name: thread.name.clone().into(),
-            ..Thread::default()
-        });
+        let current = Some(StateSpan { state, since_ns, assumed: true, ..Default::default() });
+        let name = thread.name.clone().into();
+        self.threads.entry(thread.tid).or_insert(Thread { current, name, ..Thread::default() });
     }
 
     pub fn handle(
@@ -139,29 +126,30 @@ impl Sched {
         }
         let thread = self.threads.entry(tid).or_default();
         let before =
-            thread.interval.filter(|interval| !interval.assumed || interval.since_ns <= time_ns);
-        let wait = before.filter(|interval| interval.state != State::Running);
-        let begin = |state| Interval::new(state, time_ns);
+            thread.current.filter(|current| !current.assumed || current.since_ns <= time_ns);
+        let wait = before.filter(|current| current.state != State::Running);
+        let begin = |state| StateSpan { state, since_ns: time_ns, ..Default::default() };
 
         match kind {
             // One that is woken before it has left the CPU just runs on.
-            Kind::WOKEN if before.is_some_and(|interval| interval.state != State::Blocked) => {}
+            Kind::WOKEN if before.is_some_and(|current| current.state != State::Blocked) => {}
             Kind::WOKEN => {
                 let is_throttled = event.read::<Wakeup>().is_some_and(|it| it.is_throttled != 0);
-                thread.interval = Some(Interval { is_throttled, ..begin(State::Queued) });
+                thread.current = Some(StateSpan { is_throttled, ..begin(State::Queued) });
                 out.extend(
                     wait.map(|wait| self.spans.end(tid, wait, End::Returned, Some(time_ns))),
                 );
             }
             Kind::SCHEDULED if let Some(SwitchIn { previous, .. }) = event.read() => {
-                thread.interval = Some(begin(State::Running));
-                return out
-                    .extend(wait.map(|wait| self.blame(tid, wait, time_ns, previous, context)));
+                thread.current = Some(begin(State::Running));
+                return out.extend(
+                    wait.map(|wait| self.end_run_queue_wait(tid, wait, time_ns, previous, context)),
+                );
             }
             // A thread must be running to make any other event.
             _ if wait.is_some() || before.is_none() => {
                 thread.unended = wait.filter(|wait| !wait.assumed);
-                thread.interval = Some(begin(State::Running));
+                thread.current = Some(begin(State::Running));
             }
             _ => {}
         }
@@ -179,29 +167,26 @@ impl Sched {
             let ran_ns =
                 thread.cpu_ns.replace(cpu_ns).map(|before_ns| cpu_ns.saturating_sub(before_ns));
             self.spans.leave_cpu(tid, thread, time_ns, ran_ns, out);
-            let interval = begin(if runnable { State::Queued } else { State::Blocked });
-            thread.interval = Some(Interval {
-                is_throttled: switch.is_throttled != 0,
-                neighbour: switch.next,
-                ..interval
-            });
+            let current = begin(if runnable { State::Queued } else { State::Blocked });
+            let (is_throttled, neighbour) = (switch.is_throttled != 0, switch.next);
+            thread.current = Some(StateSpan { is_throttled, neighbour, ..current });
         } else if kind == Kind::THREAD_EXIT {
             self.spans.end_thread(tid, thread, End::Exited, Some(time_ns), out);
             self.threads.remove(&tid);
         }
     }
 
-    /// Ends a wait for a CPU. Of several who had that meanwhile, it names the last.
-    fn blame(
+    /// Ends a wait for a CPU. If several tasks ran on it meanwhile, the last is named.
+    fn end_run_queue_wait(
         &mut self,
         tid: u32,
-        wait: Interval,
+        wait: StateSpan,
         time_ns: u64,
         last: &Neighbour,
         context: &mut Context<'_>,
     ) -> Output {
         let mut span = self.spans.open(tid, wait).ended(End::Returned, Some(time_ns));
-        let is_long = time_ns.saturating_sub(wait.since_ns) >= NEIGHBOUR_AFTER_NS;
+        let is_long = time_ns.saturating_sub(wait.since_ns) >= MIN_NEIGHBOUR_WAIT_NS;
         let neighbour = [last, &wait.neighbour].into_iter().find(|it| **it != Neighbour::default());
         let is_due = is_long && wait.state == State::Queued && !wait.is_throttled;
         let Some(&Neighbour { pid, tid, ref name }) = neighbour.filter(|_| is_due) else {
@@ -216,14 +201,8 @@ impl Sched {
         }
         span.set(arg::NEIGHBOUR_PID, u64::from(pid));
         span.set(arg::NEIGHBOUR_TID, u64::from(tid));
-        if time_ns.saturating_sub(self.neighbours.1) > NEIGHBOURS_LAST_NS {
-            self.neighbours = (HashMap::default(), time_ns);
-        }
-        let known = self
-            .neighbours
-            .0
-            .entry(pid)
-            .or_insert_with(|| context.stacks.look_up(Lookup::Neighbour { pid }));
+        let look_up = || context.stacks.look_up(Lookup::Neighbour { pid });
+        let known = self.neighbours.get_or_insert((pid, time_ns / NEIGHBOUR_TTL_NS), look_up);
         Output::Stacked(span, known.clone())
     }
 
@@ -235,8 +214,8 @@ impl Sched {
 
     pub fn list_open(&self, in_flight: &mut InFlight) {
         for (&tid, thread) in &self.threads {
-            match thread.interval {
-                Some(Interval { state: State::Running, since_ns, .. }) => {
+            match thread.current {
+                Some(StateSpan { state: State::Running, since_ns, .. }) => {
                     in_flight.on_cpu.push(OnCpu { tid, start_ns: since_ns, end_ns: u64::MAX });
                 }
                 wait => in_flight.spans.extend(wait.map(|wait| self.spans.open(tid, wait))),
@@ -255,13 +234,12 @@ impl Spans {
         ran_ns: Option<u64>,
         out: &mut Vec<Output>,
     ) {
-        let mut start_ns = thread.interval.map_or(time_ns, |run| run.since_ns.min(time_ns));
+        let mut start_ns = thread.current.map_or(time_ns, |run| run.since_ns.min(time_ns));
         if let Some(wait) = thread.unended.take() {
             let end_ns = ran_ns
                 .map(|ran_ns| time_ns.saturating_sub(ran_ns).min(start_ns).max(wait.since_ns));
-            let span = self
-                .open(tid, wait)
-                .ended(if end_ns.is_some() { End::Returned } else { End::Lost }, end_ns);
+            let span =
+                self.open(tid, wait).ended(end_ns.map_or(End::Lost, |_| End::Returned), end_ns);
             out.push(Output::Event(Event { estimated: end_ns.is_some(), ..span }));
             start_ns = end_ns.unwrap_or(start_ns);
         }
@@ -277,18 +255,18 @@ impl Spans {
         out: &mut Vec<Output>,
     ) {
         out.extend(thread.unended.map(|wait| self.end(tid, wait, End::Lost, None)));
-        out.extend(match thread.interval {
-            Some(Interval { state: State::Running, since_ns, .. }) => time_ns
+        out.extend(match thread.current {
+            Some(StateSpan { state: State::Running, since_ns, .. }) => time_ns
                 .map(|end_ns| Output::Ran(OnCpu { tid, start_ns: since_ns.min(end_ns), end_ns })),
             wait => wait.map(|wait| self.end(tid, wait, how, time_ns)),
         });
     }
 
-    fn end(&self, tid: u32, wait: Interval, how: End, time_ns: Option<u64>) -> Output {
+    fn end(&self, tid: u32, wait: StateSpan, how: End, time_ns: Option<u64>) -> Output {
         Output::Event(self.open(tid, wait).ended(how, time_ns))
     }
 
-    fn open(&self, tid: u32, wait: Interval) -> Event {
+    fn open(&self, tid: u32, wait: StateSpan) -> Event {
         let (name, role) = if wait.state == State::Blocked {
             (&self.off_cpu, Role::OffCpu)
         } else {

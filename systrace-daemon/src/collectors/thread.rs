@@ -31,7 +31,7 @@ struct Progress {
 
 /// The collector runs until this is closed or dropped.
 pub struct CollectorThread {
-    /// What it cannot see here.
+    /// What the collector cannot see on this host.
     pub limit: Option<String>,
     progress: Arc<Progress>,
     /// Stops the kernel's side at once, whatever the thread is busy with.

@@ -1,6 +1,6 @@
 //! Sampling the threads that are blocked, which no CPU's timer finds.
 //!
-//! A stack at every switch would cost the job dearly. So at each tick the daemon reads those that
+//! A stack at every switch would slow the job too much. So at each tick the daemon reads those that
 //! are blocked just then, from outside, and keeps a reading only if the thread has not run since.
 
 use std::{
@@ -20,7 +20,7 @@ use systrace_common::{
     stack::{Inspection, TaskState, UserState},
 };
 
-use super::{Capture, PendingStack, Stacks, capture::NativeStack};
+use super::{Cache, Capture, PendingStack, Stacks, capture::NativeStack};
 use crate::{
     clock,
     kernel::Tasks,
@@ -39,7 +39,7 @@ const MAX_DESCRIPTOR: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct Wait {
     pub tid: u32,
-    /// `None` if the thread woke while they were read.
+    /// `None` if the thread woke while its frames were read.
     pub python: Option<Frames>,
     pub stack: PendingStack,
 }
@@ -51,19 +51,20 @@ pub struct Tick {
     /// The process's id in the recording.
     pub process: u32,
     pub time_ns: u64,
-    /// When the last of them had been read.
+    /// When the last thread had been read.
     pub read_ns: u64,
-    /// With each, whether the thread was seen to be in it just now.
+    /// Each comes with whether this tick saw the thread in that wait.
     pub waits: Vec<(Arc<Wait>, bool)>,
 }
 
-/// The recorder's end. The thread ends when this is dropped.
+/// The recorder's handle to the sampler's thread, which ends when this is dropped.
 pub struct Sampler {
     pub processes: mpsc::Sender<(u32, Weak<Target>)>,
     /// In the order of their times.
     pub ticks: mpsc::Receiver<Tick>,
 }
 
+#[derive(Default)]
 struct Sampled {
     id: u32,
     target: Weak<Target>,
@@ -83,11 +84,11 @@ struct Thread {
     /// Where its `PyThreadState` was last found, or zero.
     python_state: u64,
     /// The kernel's frames when it last blocked at each place.
-    kernel_stacks: HashMap<Place, KernelStack>,
+    kernel_stacks: Cache<Place, KernelStack, MAX_PLACES>,
 }
 
 struct Reading {
-    /// The count of the thread's switches that it holds for.
+    /// The reading is current for as long as the thread's count of switches stays at this.
     switches: u64,
     wait: Arc<Wait>,
     /// Its kernel frames are those of an earlier wait.
@@ -112,22 +113,14 @@ impl Sampler {
             thread::sleep(Duration::from_nanos(period_ns - clock::now_ns() % period_ns));
             loop {
                 match added.try_recv() {
-                    Ok((id, target)) => sampled.push(Sampled {
-                        id,
-                        target,
-                        leader: 0,
-                        has_python: false,
-                        ticks: 0,
-                        threads: HashMap::default(),
-                    }),
+                    Ok((id, target)) => sampled.push(Sampled { id, target, ..Sampled::default() }),
                     Err(mpsc::TryRecvError::Empty) => break,
                     Err(mpsc::TryRecvError::Disconnected) => return,
                 }
             }
             sampled.retain_mut(|process| {
-                process
-                    .tick(&tasks, &stacks, is_on.load(Ordering::Relaxed))
-                    .is_some_and(|tick| send.send(tick).is_ok())
+                let tick = process.tick(&tasks, &stacks, is_on.load(Ordering::Relaxed));
+                tick.is_some_and(|tick| send.send(tick).is_ok())
             });
         };
         thread::Builder::new().name("sample".into()).spawn(run)?;
@@ -155,11 +148,9 @@ impl Sampled {
             if !thread.is_helper || self.ticks.is_multiple_of(TICKS_PER_HELPER_READING) {
                 thread.update(tasks, stacks, &target, &state);
             }
-            let is_current =
-                |reading: &Reading| (reading.switches, 0) == (state.switches, state.is_on_cpu);
-            waits.extend(
-                thread.wait.as_ref().map(|reading| (reading.wait.clone(), is_current(reading))),
-            );
+            if let Some(Reading { switches, wait, .. }) = &thread.wait {
+                waits.push((wait.clone(), *switches == state.switches && state.is_on_cpu == 0));
+            }
             self.threads.insert(state.tid, thread);
         }
         Some(Tick { pid: target.pid, process: self.id, time_ns, read_ns: clock::now_ns(), waits })
@@ -187,7 +178,9 @@ impl Thread {
             return;
         }
         let is_lasting = last.is_some();
-        if let Some(last) = last.filter(|last| !last.is_borrowed && !last.wait.stack.is_void()) {
+        if let Some(last) =
+            last.filter(|last| !last.is_borrowed && !last.wait.stack.is_shed_or_missed())
+        {
             self.wait = Some(last);
             return;
         }
@@ -203,7 +196,7 @@ impl Thread {
                 .unwrap_or_default();
             self.is_helper = capture.python.frames.is_empty() && state.tid != target.pid;
             wait.python = Some(capture.python.clone());
-            wait.stack = stacks.resolve(target, capture);
+            wait.stack = stacks.resolve(target, capture, Default::default());
         }
         self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_borrowed });
     }
@@ -217,11 +210,7 @@ impl Thread {
     ) -> Option<KernelStack> {
         let stack = target.kernel_stack(state.tid);
         if_still_there(tasks, state)?;
-        if self.kernel_stacks.len() >= MAX_PLACES {
-            self.kernel_stacks.clear();
-        }
-        self.kernel_stacks.insert(place, stack.clone());
-        Some(stack)
+        Some(self.kernel_stacks.insert(place, stack, 1).clone())
     }
 }
 

@@ -5,31 +5,27 @@
 
 use std::sync::{Arc, OnceLock};
 
-use foldhash::HashMap;
 use systrace_common::probe::REGISTERS;
 
-use super::{Capture, PendingStack, capture::NativeStack, unwind::Unwound};
+use super::{Cache, Capture, PendingStack, capture::NativeStack, unwind::Unwound};
 use crate::target::Image;
 
 /// Backward runs many operators from one line, and some of those at the same depth.
 const MAX_ALIKE: usize = 16;
-/// With a pending goes a resolved stack, of some kilobytes.
+/// Each entry keeps a resolved stack of some kilobytes alive.
 const MAX_STACKS: usize = 2048;
 
 /// The return addresses of a stack, each with its distance from the stack pointer. It is empty if
-/// they do not tell the whole stack.
+/// they do not identify the whole stack.
 #[derive(Clone, Default)]
-pub struct Trail(Arc<OnceLock<Vec<(u64, u64)>>>);
+pub struct ReturnSlots(Arc<OnceLock<Vec<(u64, u64)>>>);
 
 #[derive(Default)]
-pub struct StackCache {
-    known: HashMap<Vec<u64>, Vec<(Trail, PendingStack)>>,
-    count: usize,
-}
+pub struct StackCache(Cache<Vec<u64>, Vec<(ReturnSlots, PendingStack)>, MAX_STACKS>);
 
-impl Trail {
+impl ReturnSlots {
     pub fn fill(&self, stack: &NativeStack, unwound: &Unwound, is_patched: bool) {
-        // The innermost may have its own in a register, and the root has none.
+        // The innermost frame may keep its return address in a register, and the root has none.
         let callers = unwound.frames.split_last().map_or(&[][..], |(_, callers)| callers);
         let saved = callers
             .iter()
@@ -46,7 +42,7 @@ impl Trail {
         self.0.get().is_some_and(Vec::is_empty)
     }
 
-    fn leads_through(&self, stack: &NativeStack) -> bool {
+    fn matches(&self, stack: &NativeStack) -> bool {
         let is_there = |&(distance, address): &(u64, u64)| {
             stack.word(stack.pointer().wrapping_add(distance)) == Some(address)
         };
@@ -55,41 +51,44 @@ impl Trail {
 }
 
 impl StackCache {
-    pub fn knows(&self, pid: u32, image: &Image, capture: &Capture) -> bool {
-        let alike = key(pid, image, capture).and_then(|key| self.known.get(&key));
+    pub fn contains(&mut self, pid: u32, image: &Image, capture: &Capture) -> bool {
+        let alike = key(pid, image, capture).and_then(|key| self.0.get(&key));
         alike.is_some_and(|alike| find(alike, capture).is_some())
     }
 
-    /// The pending of the same stack, or else the one that `order` gets for this.
+    /// Returns the cached stack that equals `capture`, or else has `unwind` resolve it.
     pub fn resolve(
         &mut self,
         pid: u32,
         image: &Image,
         capture: Capture,
-        order: impl FnOnce(Capture, Trail) -> PendingStack,
+        unwind: impl FnOnce(Capture, ReturnSlots) -> PendingStack,
     ) -> PendingStack {
-        let Some(key) = key(pid, image, &capture) else { return order(capture, Trail::default()) };
-        if self.count >= MAX_STACKS {
-            *self = Self::default();
-        }
-        let alike = self.known.entry(key).or_default();
-        if let Some(pending) = find(alike, &capture) {
+        let Some(key) = key(pid, image, &capture) else {
+            return unwind(capture, ReturnSlots::default());
+        };
+        if let Some(pending) = self.0.get(&key).and_then(|alike| find(alike, &capture)) {
             return pending.clone();
         }
-        let trail = Trail::default();
-        let pending = order(capture, trail.clone());
-        alike.retain(|(trail, _)| !trail.is_useless());
-        if alike.len() < MAX_ALIKE && !pending.is_void() {
-            alike.push((trail, pending.clone()));
+        let mut alike = self.0.remove(&key).unwrap_or_default();
+        let slots = ReturnSlots::default();
+        let pending = unwind(capture, slots.clone());
+        alike.retain(|(slots, _)| !slots.is_useless());
+        if alike.len() < MAX_ALIKE && !pending.is_shed_or_missed() {
+            alike.push((slots, pending.clone()));
         }
-        self.count += usize::from(alike.len() < MAX_ALIKE);
+        let weight = alike.len().max(1);
+        self.0.insert(key, alike, weight);
         pending
     }
 }
 
-fn find<'a>(alike: &'a [(Trail, PendingStack)], capture: &Capture) -> Option<&'a PendingStack> {
-    let is_same = |(trail, _): &&(Trail, PendingStack)| {
-        capture.native.as_ref().is_none_or(|stack| trail.leads_through(stack))
+fn find<'a>(
+    alike: &'a [(ReturnSlots, PendingStack)],
+    capture: &Capture,
+) -> Option<&'a PendingStack> {
+    let is_same = |(slots, _): &&(ReturnSlots, PendingStack)| {
+        capture.native.as_ref().is_none_or(|stack| slots.matches(stack))
     };
     alike.iter().find(is_same).map(|(_, pending)| pending)
 }

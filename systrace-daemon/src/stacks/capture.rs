@@ -30,28 +30,23 @@ pub struct NativeStack {
 }
 
 impl NativeStack {
-    /// With room for all that is to be copied.
     pub fn new(user: UserState) -> Self {
         let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
         let addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
         let length = addresses.end.wrapping_sub(addresses.start) as usize;
-        Self {
-            user,
-            start: addresses.start,
-            bytes: vec![0; length.min(MAX_PAGES * PAGE_BYTES)],
-            holes: Vec::new(),
-        }
+        let bytes = vec![0; length.min(MAX_PAGES * PAGE_BYTES)];
+        Self { user, start: addresses.start, bytes, holes: Vec::new() }
     }
 
     /// A page that was not mapped in had long lain unused, so it is most likely still the same.
-    /// Returns whether there was any.
+    /// Returns whether there were such pages.
     pub fn fill_holes(&mut self, memory: &Remote) -> bool {
         let holes = std::mem::take(&mut self.holes);
         holes.iter().for_each(|&address| _ = memory.read(address, self.page(address)));
         !holes.is_empty()
     }
 
-    /// Where the call was meant to return whose caller has `stack_pointer`, if it was diverted.
+    /// The real return address of a call that a uretprobe diverted, by its caller's stack pointer.
     pub fn diverted_return(&self, stack_pointer: u64) -> Option<u64> {
         let at_entry = stack_pointer.wrapping_sub(if REGISTERS.link.is_none() { 8 } else { 0 });
         let mut diversions = self.user.diversions.iter().take_while(|each| each.stack_pointer != 0);
@@ -98,7 +93,6 @@ impl Capture {
         }
     }
 
-    /// The memory that it takes.
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + size_of_val(&*self.python.frames)

@@ -2,11 +2,11 @@
 
 use std::{ffi::CStr, sync::Arc};
 
-use foldhash::HashMap;
 use systrace_common::{event::MAX_TEXT, python::Memory as _};
 use systrace_recording::{Value, arg};
 
 use super::{
+    Cache,
     names::{demangle, shorten},
     native::Process,
 };
@@ -20,7 +20,8 @@ const MAX_FILES: usize = 16;
 const STUB: &str = "__device_stub__";
 const SLOT: &[u8] = b"__handle";
 
-pub enum Clue {
+/// What a launch shows of its kernel.
+pub enum KernelRef {
     /// The name's address, and as much of it as was there at the call. The rest may have gone.
     Text { start: Vec<u8>, address: u64 },
     /// What was launched, and the launch's return address.
@@ -30,17 +31,21 @@ pub enum Clue {
 #[derive(Default)]
 pub struct KernelNames {
     /// From CUDA 13, the stub of each kernel keeps the handle that it launches in a variable.
-    /// These are a file's, by address, with their kernels' mangled names.
-    slots: HashMap<LibraryId, Vec<(u64, Vec<u8>)>>,
+    /// For each file, these are the variables' addresses with their kernels' mangled names.
+    slots: Cache<LibraryId, Vec<(u64, Vec<u8>)>, MAX_FILES>,
 }
 
 impl KernelNames {
     /// Returns an argument for the launch: the name, or else where the launch came from.
-    pub fn look_up(&mut self, mut process: Process<'_>, clue: Clue) -> (&'static str, Value) {
+    pub fn look_up(
+        &mut self,
+        mut process: Process<'_>,
+        kernel: KernelRef,
+    ) -> (&'static str, Value) {
         let memory = process.target.memory();
-        let (name, caller) = match clue {
-            Clue::Text { start, address } => (text(start, address, &memory), 0),
-            Clue::Handle { handle, caller } => {
+        let (name, caller) = match kernel {
+            KernelRef::Text { start, address } => (text(start, address, &memory), 0),
+            KernelRef::Handle { handle, caller } => {
                 let name = process.symbol_at(handle).map(|name| name.replacen(STUB, "", 1).into());
                 (name.or_else(|| self.in_a_slot(&mut process, handle, caller, &memory)), caller)
             }
@@ -61,10 +66,7 @@ impl KernelNames {
     ) -> Option<Arc<str>> {
         let (mapping, library) = process.locate(caller).filter(|_| handle != 0)?;
         let bias = mapping.bias(&library)?;
-        if self.slots.len() >= MAX_FILES {
-            self.slots.clear();
-        }
-        let slots = self.slots.entry(library.id).or_insert_with(|| slots_of(&library));
+        let slots = self.slots.get_or_insert(library.id, || slots_of(&library));
         let (_, name) =
             slots.iter().find(|(slot, _)| memory.word(slot.wrapping_add(bias)) == handle)?;
         Some(demangle(name))

@@ -2,32 +2,25 @@
 
 use std::{fs, ops::Range, sync::Arc};
 
-use foldhash::HashMap;
 use systrace_recording::{Value, arg};
 
-use super::{Clue, kernels::KernelNames, native::Process};
-use crate::{
-    clock,
-    target::{Target, cgroup_path},
-};
+use super::{Cache, KernelRef, kernels::KernelNames, native::Process};
+use crate::{clock, target::cgroup_path};
 
 const MAX_PROCESSES: usize = 64;
 
 pub enum Lookup {
-    Kernel(Clue),
+    Kernel(KernelRef),
     /// The name and the cgroup of any process.
     Neighbour {
         pid: u32,
     },
-    /// What a fault read in.
+    /// The file that a page fault read from.
     Page {
         address: u64,
         time_ns: u64,
     },
 }
-
-/// Arguments for the event.
-pub type Answer = Vec<(Arc<str>, Value)>;
 
 /// A process's mappings, with their files.
 struct Mappings {
@@ -36,38 +29,34 @@ struct Mappings {
 }
 
 #[derive(Default)]
-pub struct Answers {
+pub struct Lookups {
     kernels: KernelNames,
     /// By pid.
-    mappings: HashMap<u32, Mappings>,
+    mappings: Cache<u32, Mappings, MAX_PROCESSES>,
 }
 
-impl Answers {
-    pub fn answer(&mut self, process: Process<'_>, question: Lookup) -> Answer {
-        let args = match question {
-            Lookup::Kernel(clue) => vec![self.kernels.look_up(process, clue)],
+impl Lookups {
+    /// Returns arguments for the event.
+    pub fn look_up(&mut self, process: Process<'_>, lookup: Lookup) -> Vec<(Arc<str>, Value)> {
+        let args = match lookup {
+            Lookup::Kernel(kernel) => vec![self.kernels.look_up(process, kernel)],
             Lookup::Neighbour { pid } => neighbour(pid),
             Lookup::Page { address, time_ns } => {
-                self.page(process.target, address, time_ns).into_iter().collect()
+                let read = || Mappings { read_ns: clock::now_ns(), all: process.target.mappings() };
+                let mappings = self.mappings.get_or_insert(process.target.pid, read);
+                if mappings.read_ns < time_ns {
+                    *mappings = read();
+                }
+                Vec::from_iter(mappings.page(address))
             }
         };
         args.into_iter().map(|(name, value)| (name.into(), value)).collect()
     }
+}
 
-    fn page(
-        &mut self,
-        target: &Target,
-        address: u64,
-        time_ns: u64,
-    ) -> Option<(&'static str, Value)> {
-        if self.mappings.get(&target.pid).is_none_or(|known| known.read_ns < time_ns) {
-            if self.mappings.len() >= MAX_PROCESSES {
-                self.mappings.clear();
-            }
-            let mappings = Mappings { read_ns: clock::now_ns(), all: target.mappings() };
-            self.mappings.insert(target.pid, mappings);
-        }
-        let all = &self.mappings[&target.pid].all;
+impl Mappings {
+    fn page(&self, address: u64) -> Option<(&'static str, Value)> {
+        let all = &self.all;
         let index = all.partition_point(|(addresses, _)| addresses.end <= address);
         let (_, file) = all.get(index).filter(|(addresses, _)| addresses.contains(&address))?;
         Some(file.clone().map_or(("swap_in", true.into()), |path| (arg::PATH, path.into())))

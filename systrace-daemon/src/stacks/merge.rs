@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 /// What is known of a native frame.
-pub struct Host {
+pub struct HostFrame {
     pub stack: Range<u64>,
     pub is_eval_loop: bool,
 }
@@ -16,7 +16,7 @@ pub struct Host {
 /// From 3.12 a group has an anchor, which lies in that frame's part of the stack. Before, groups
 /// and eval loops are paired in order. If both stacks are whole that starts at the root, since the
 /// innermost loop may not have its frame yet.
-pub fn hosts(anchors: &[Option<u64>], native: &[Host], are_whole: bool) -> Vec<Option<usize>> {
+pub fn hosts(anchors: &[Option<u64>], native: &[HostFrame], are_whole: bool) -> Vec<Option<usize>> {
     let loops = || (0..native.len()).filter(|&index| native[index].is_eval_loop);
     let idle = if are_whole { loops().count().saturating_sub(anchors.len()) } else { 0 };
     let mut loops = loops().skip(idle);
@@ -40,8 +40,8 @@ mod tests {
     use super::*;
 
     /// `e` is an eval loop. Frame `n` has the addresses from `10 n`.
-    fn native(frames: &str) -> Vec<Host> {
-        let host = |(index, letter): (u64, char)| Host {
+    fn native(frames: &str) -> Vec<HostFrame> {
+        let host = |(index, letter): (u64, char)| HostFrame {
             stack: 10 * index..10 * index + 10,
             is_eval_loop: letter == 'e',
         };

@@ -1,9 +1,10 @@
 //! From a copy of a thread's stack to its frames, with names.
 //!
-//! That reads the job's memory and files, and can be slow. So it has a thread of its own, and
-//! whoever wants a stack gets a [`PendingStack`] for it at once.
+//! Resolving reads the job's memory and files, which can be slow. So it has a thread of its own, and
+//! callers get a [`PendingStack`] at once.
 
 mod blocked;
+mod bounded;
 mod cache;
 mod capture;
 mod dwarf;
@@ -22,6 +23,8 @@ mod unwind;
 
 use std::{
     io,
+    os::unix::process::CommandExt as _,
+    process::{Command, Stdio},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -32,128 +35,102 @@ use std::{
 };
 
 pub use blocked::{Sampler, Tick, Wait};
+pub use bounded::Cache;
 pub use cache::StackCache;
 pub use capture::Capture;
-pub use kernels::Clue;
+pub use kernels::KernelRef;
 pub use lookups::Lookup;
 pub use names::demangle;
 pub use pending::PendingStack;
 
-use self::{cache::Trail, lookups::Answers, resolve::Resolver};
-use crate::{
-    binary::Libraries,
-    target::{Image, Target},
-};
+use self::{cache::ReturnSlots, pending::Outcome, resolve::Resolver};
+use crate::{binary::Libraries, target::Target};
 
-/// Copies that may wait their turn. More are shed, their native frames first.
+/// Captures beyond this backlog are shed, their native frames first.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
+/// What a lookup counts for in the backlog.
+const LOOKUP_BYTES: usize = 512;
 
-const QUESTION_BYTES: usize = 512;
-
-enum Order {
-    Resolve {
-        target: Arc<Target>,
-        image: Image,
-        capture: Box<Capture>,
-        trail: Trail,
-        pending: PendingStack,
-    },
-    Ask {
-        target: Arc<Target>,
-        question: Lookup,
-        pending: PendingStack,
-    },
-    Ping(mpsc::Sender<()>),
-}
+type Task = Box<dyn FnOnce(&mut Resolver) + Send>;
 
 /// A handle to the thread that resolves stacks.
 #[derive(Clone)]
 pub struct Stacks {
-    orders: mpsc::Sender<Order>,
+    tasks: mpsc::Sender<Task>,
     queued_bytes: Arc<AtomicUsize>,
+}
+
+/// This program again, as the helper that the hidden `option` selects. It has its own process
+/// group, because a helper must outlive the Ctrl-C that stops the daemon.
+pub fn helper_command(option: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(env!("CARGO_PKG_NAME")).arg(format!("--{option}")).process_group(0);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
 }
 
 impl Stacks {
     pub fn start(libraries: Arc<Libraries>) -> io::Result<Self> {
-        let (orders, queue) = mpsc::channel();
-        let stacks = Self { orders, queued_bytes: Arc::default() };
-        let queued_bytes = stacks.queued_bytes.clone();
+        let (tasks, queue) = mpsc::channel::<Task>();
         thread::Builder::new().name("stacks".into()).spawn(move || {
             let mut resolver = Resolver::new(libraries);
-            let mut answers = Answers::default();
-            for order in queue {
-                match order {
-                    Order::Resolve { target, image, capture, trail, pending } => {
-                        queued_bytes.fetch_sub(capture.bytes(), Ordering::Relaxed);
-                        pending.fill(resolver.resolve(&target, image, *capture, &trail));
-                    }
-                    Order::Ask { target, question, pending } => {
-                        queued_bytes.fetch_sub(QUESTION_BYTES, Ordering::Relaxed);
-                        pending.answer(answers.answer(resolver.process(&target), question));
-                    }
-                    Order::Ping(answer) => drop(answer.send(())),
-                }
-            }
+            queue.into_iter().for_each(|task| task(&mut resolver));
         })?;
-        Ok(stacks)
+        Ok(Self { tasks, queued_bytes: Arc::default() })
     }
 
-    pub fn resolve(&self, target: &Arc<Target>, capture: Capture) -> PendingStack {
-        self.unwind(target, capture, Trail::default())
-    }
-
-    /// Likewise, but at once if the stack is `familiar`.
+    /// Resolves a capture, without unwinding it if `cache` has the same stack.
     pub fn recognise(
         &self,
         target: &Arc<Target>,
         mut capture: Capture,
-        familiar: &mut StackCache,
+        cache: &mut StackCache,
     ) -> PendingStack {
         let image = target.image().clone();
         let is_behind = self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES / 4 * 3;
-        if is_behind
-            && !capture.python.frames.is_empty()
-            && !familiar.knows(target.pid, &image, &capture)
-        {
+        let has_python = !capture.python.frames.is_empty();
+        if is_behind && has_python && !cache.contains(target.pid, &image, &capture) {
             capture.native = None;
         }
-        familiar.resolve(target.pid, &image, capture, |capture, trail| {
-            self.unwind(target, capture, trail)
+        cache.resolve(target.pid, &image, capture, |capture, slots| {
+            self.resolve(target, capture, slots)
         })
     }
 
-    fn unwind(&self, target: &Arc<Target>, capture: Capture, trail: Trail) -> PendingStack {
-        self.order(capture.bytes(), |pending| Order::Resolve {
-            target: target.clone(),
-            image: target.image().clone(),
-            capture: capture.into(),
-            trail,
-            pending,
+    fn resolve(&self, target: &Arc<Target>, capture: Capture, slots: ReturnSlots) -> PendingStack {
+        let (image, target) = (target.image().clone(), target.clone());
+        self.submit(capture.bytes(), move |resolver| {
+            Outcome::Resolved(resolver.resolve(&target, image, capture, &slots))
         })
     }
 
-    pub fn ask(&self, target: &Arc<Target>, question: Lookup) -> PendingStack {
-        self.order(QUESTION_BYTES, |pending| Order::Ask {
-            target: target.clone(),
-            question,
-            pending,
-        })
+    pub fn ask(&self, target: &Arc<Target>, lookup: Lookup) -> PendingStack {
+        let target = target.clone();
+        self.submit(LOOKUP_BYTES, move |resolver| Outcome::Args(resolver.look_up(&target, lookup)))
     }
 
-    fn order(&self, bytes: usize, order: impl FnOnce(PendingStack) -> Order) -> PendingStack {
+    fn submit(
+        &self,
+        bytes: usize,
+        work: impl FnOnce(&mut Resolver) -> Outcome + Send + 'static,
+    ) -> PendingStack {
         if self.queued_bytes.load(Ordering::Relaxed) > MAX_QUEUED_BYTES {
             return PendingStack::shed();
         }
         self.queued_bytes.fetch_add(bytes, Ordering::Relaxed);
         let pending = PendingStack::default();
-        self.orders.send(order(pending.clone())).map_or_else(|_| PendingStack::shed(), |()| pending)
+        let (result, queued_bytes) = (pending.clone(), self.queued_bytes.clone());
+        let task: Task = Box::new(move |resolver| {
+            queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
+            result.fill(work(resolver));
+        });
+        self.tasks.send(task).map_or_else(|_| PendingStack::shed(), |()| pending)
     }
 
-    /// Waits until all tickets so far are filled, or `patience` is spent.
-    pub fn catch_up(&self, patience: Duration) {
-        let (answer, answered) = mpsc::channel();
-        if self.orders.send(Order::Ping(answer)).is_ok() {
-            let _ = answered.recv_timeout(patience);
-        }
+    /// Waits until everything that is pending now has been resolved, or for `timeout`.
+    pub fn catch_up(&self, timeout: Duration) {
+        let (done, wait) = mpsc::channel::<()>();
+        let _ = self.tasks.send(Box::new(move |_| drop(done)));
+        let _ = wait.recv_timeout(timeout);
     }
 }

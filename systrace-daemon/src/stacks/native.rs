@@ -3,10 +3,11 @@
 
 use std::{os::unix::fs::FileExt as _, rc::Rc, sync::Arc};
 
-use foldhash::HashMap;
 use systrace_recording::Frame;
 
 use super::{
+    Cache,
+    symbol_protocol::Symbol,
     symbols::{MappedLibrary, Symbols},
     unwind::{Code, NativeFrame},
 };
@@ -25,11 +26,11 @@ pub type Functions = Rc<[Frame]>;
 pub struct Files {
     libraries: Arc<Libraries>,
     symbols: Symbols,
-    call_frames: HashMap<LibraryId, Option<CallFrames>>,
-    /// These go by offset in the file.
-    rules: HashMap<(LibraryId, u64), Option<Rc<Rule>>>,
-    calls: HashMap<(LibraryId, u64), Option<Callee>>,
-    functions: HashMap<(LibraryId, u64, bool), Functions>,
+    call_frames: Cache<LibraryId, Option<CallFrames>, MAX_BYTES>,
+    /// The remaining caches are keyed by offset in the file.
+    rules: Cache<(LibraryId, u64), Option<Rc<Rule>>, MAX_ADDRESSES>,
+    calls: Cache<(LibraryId, u64), Option<Callee>, MAX_ADDRESSES>,
+    functions: Cache<(LibraryId, u64, bool), Functions, MAX_ADDRESSES>,
 }
 
 pub struct Process<'a> {
@@ -42,17 +43,6 @@ impl Files {
     pub fn new(libraries: Arc<Libraries>) -> Self {
         let (symbols, call_frames, rules, calls, functions) = Default::default();
         Self { libraries, symbols, call_frames, rules, calls, functions }
-    }
-
-    fn make_room(&mut self) {
-        let bytes: usize =
-            self.call_frames.values().flatten().map(|frames| frames.bytes_read).sum();
-        if bytes > MAX_BYTES
-            || self.call_frames.len() > MAX_FILES
-            || self.rules.len().max(self.calls.len()).max(self.functions.len()) > MAX_ADDRESSES
-        {
-            *self = Self::new(self.libraries.clone());
-        }
     }
 }
 
@@ -68,22 +58,12 @@ impl Process<'_> {
     }
 
     /// What cannot be found out is left empty.
-    pub fn names(&mut self, frames: &[NativeFrame]) -> Vec<Functions> {
-        frames.iter().map(|frame| self.name(frame)).collect()
-    }
-
-    fn name(&mut self, frame: &NativeFrame) -> Functions {
-        let Some((address, mapping)) =
-            frame.address.and_then(|at| Some((at, mapping_at(&self.code, at)?)))
-        else {
-            return [Frame::default()].into();
-        };
+    pub fn name(&mut self, frame: &NativeFrame) -> Functions {
+        let located = frame.address.and_then(|at| Some((at, mapping_at(&self.code, at)?)));
+        let Some((address, mapping)) = located else { return [Frame::default()].into() };
         let offset = mapping.offset_of(address);
-        let place = || Frame {
-            module: Some(mapping.path.clone()),
-            offset: Some(offset),
-            ..Frame::default()
-        };
+        let module = Some(mapping.path.clone());
+        let place = || Frame { module: module.clone(), offset: Some(offset), ..Frame::default() };
         let Ok(library) = self.target.library(mapping, &self.files.libraries) else {
             return [place()].into();
         };
@@ -92,20 +72,10 @@ impl Process<'_> {
         let look_up = || {
             // One byte back is inside the call, which may be its line's last instruction.
             let found = symbols.look_up(mapped, offset.saturating_sub(frame.is_return.into()));
-            if found.is_empty() {
-                return [place()].into();
-            }
-            found
-                .into_iter()
-                .map(|symbol| Frame {
-                    function: symbol.function,
-                    file: symbol.file,
-                    line: symbol.line,
-                    ..place()
-                })
-                .collect()
+            let frame = |Symbol { function, file, line }| Frame { function, file, line, ..place() };
+            if found.is_empty() { [place()].into() } else { found.into_iter().map(frame).collect() }
         };
-        functions.entry((library.id, offset, frame.is_return)).or_insert_with(look_up).clone()
+        functions.get_or_insert((library.id, offset, frame.is_return), look_up).clone()
     }
 
     /// The function or variable at `address`. A file's data follows its code.
@@ -131,25 +101,23 @@ impl Code for Process<'_> {
 
     fn rule(&mut self, address: u64) -> Option<Rc<Rule>> {
         let (mapping, library) = self.locate(address)?;
-        let key = (library.id, mapping.offset_of(address));
+        let (key, bias) = ((library.id, mapping.offset_of(address)), mapping.bias(&library));
         if let Some(known) = self.files.rules.get(&key) {
             return known.clone();
         }
-        let bias = mapping.bias(&library);
-        self.files.make_room();
-        let frames =
-            self.files.call_frames.entry(library.id).or_insert_with(|| CallFrames::open(library));
-        let rule = frames
-            .as_mut()
-            .zip(bias)
-            .and_then(|(frames, bias)| frames.rule(address.wrapping_sub(bias)));
-        self.files.rules.entry(key).or_insert(rule.map(Rc::new)).clone()
+        // A file's weight grows with what has been read of it.
+        let known = self.files.call_frames.remove(&key.0);
+        let mut frames = known.unwrap_or_else(|| CallFrames::open(library));
+        let rule = frames.as_mut().and_then(|frames| frames.rule(address.wrapping_sub(bias?)));
+        let bytes = frames.as_ref().map_or(0, |frames| frames.bytes_read);
+        self.files.call_frames.insert(key.0, frames, bytes.max(MAX_BYTES / MAX_FILES));
+        self.files.rules.get_or_insert(key, || rule.map(Rc::new)).clone()
     }
 
     fn call_before(&mut self, address: u64) -> Option<Callee> {
         let (mapping, library) = self.locate(address)?;
         let offset = mapping.offset_of(address);
-        *self.files.calls.entry((library.id, offset)).or_insert_with(|| {
+        *self.files.calls.get_or_insert((library.id, offset), || {
             let mut before = [0; 8];
             library.file.read_exact_at(&mut before, offset.wrapping_sub(8)).ok()?;
             last_call(before)

@@ -1,10 +1,8 @@
-//! A stack, or the answer to a question, that may not be ready yet.
+//! A stack, or the result of a lookup, that may not be ready yet.
 
 use std::sync::{Arc, OnceLock};
 
 use systrace_recording::{Event, Frame, Stack, Value, arg};
-
-use super::lookups::Answer;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
@@ -19,9 +17,10 @@ pub struct Resolved {
 }
 
 #[derive(Debug, PartialEq)]
-enum Outcome {
+pub enum Outcome {
     Resolved(Resolved),
-    Answer(Answer),
+    /// The result of a lookup, as arguments for the event.
+    Args(Vec<(Arc<str>, Value)>),
     /// The daemon or the ring had no room for it.
     Shed,
     /// Its thread woke while it was read.
@@ -33,7 +32,7 @@ pub struct PendingStack {
     outcome: Arc<OnceLock<Outcome>>,
     /// Only the callers of this raw Python frame are wanted.
     callers_of: Option<usize>,
-    /// An answer, or the stack of the thread that this one waits for.
+    /// The result of a lookup, or the stack of the thread that this one waits for.
     more: Option<Arc<OnceLock<Outcome>>>,
 }
 
@@ -63,8 +62,7 @@ impl PendingStack {
         Some(&resolved.stack)
     }
 
-    /// Whether it is known to bring no stack.
-    pub fn is_void(&self) -> bool {
+    pub fn is_shed_or_missed(&self) -> bool {
         matches!(self.outcome.get(), Some(Outcome::Shed | Outcome::Missed))
     }
 
@@ -76,14 +74,14 @@ impl PendingStack {
     /// Gives `event` the stack and its caveats, or marks it as having none.
     pub fn attach(&self, mut event: Event) -> Event {
         match self.more.as_ref().and_then(|more| more.get()) {
-            Some(Outcome::Answer(answer)) => event.args.extend_from_slice(answer),
+            Some(Outcome::Args(args)) => event.args.extend_from_slice(args),
             Some(Outcome::Resolved(holder)) => {
                 event.set(arg::HOLDER_STACK, Value::Stack(holder.stack.clone()))
             }
             _ => {}
         }
-        if let Some(Outcome::Answer(answer)) = self.outcome.get() {
-            event.args.extend_from_slice(answer);
+        if let Some(Outcome::Args(args)) = self.outcome.get() {
+            event.args.extend_from_slice(args);
             return event;
         }
         let mut flag = |name: &str, is_set: bool| {
@@ -103,16 +101,12 @@ impl PendingStack {
         event
     }
 
-    /// For a span in flight, which is listed again once its stack is there.
+    /// A span in flight is listed at each flush, so its stack can wait for a later one.
     pub fn attach_if_ready(&self, event: Event) -> Event {
         if self.is_ready() { self.attach(event) } else { event }
     }
 
-    pub(super) fn answer(&self, answer: Answer) {
-        let _ = self.outcome.set(Outcome::Answer(answer));
-    }
-
-    pub(super) fn fill(&self, resolved: Resolved) {
-        let _ = self.outcome.set(Outcome::Resolved(resolved));
+    pub(super) fn fill(&self, outcome: Outcome) {
+        let _ = self.outcome.set(outcome);
     }
 }

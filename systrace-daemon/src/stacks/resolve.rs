@@ -2,14 +2,14 @@
 
 use std::{rc::Rc, sync::Arc};
 
-use foldhash::HashMap;
 use systrace_common::python::RawFrame;
-use systrace_recording::{Frame, Language};
+use systrace_recording::{Frame, Language, Value};
 
 use super::{
-    Capture,
-    cache::Trail,
-    merge::{self, Host},
+    Cache, Capture, Lookup,
+    cache::ReturnSlots,
+    lookups::Lookups,
+    merge::{self, HostFrame},
     native::{Files, Process},
     pending::Resolved,
     unwind::{NativeFrame, Unwound, unwind},
@@ -27,7 +27,7 @@ const MAX_RECENT_FRAMES: usize = 32 << 10;
 /// A process's pid and start, and a code object's address and fingerprint.
 type CodeKey = (u32, u64, u64, u32);
 
-/// All that decides what a stack comes to.
+/// Captures with the same signature resolve to the same stack.
 #[derive(Eq, Hash, PartialEq)]
 struct Signature {
     words: Vec<u64>,
@@ -36,22 +36,22 @@ struct Signature {
 
 pub struct Resolver {
     files: Files,
-    /// Kept after the process has freed them, or exited.
-    codes: HashMap<CodeKey, Rc<Code>>,
-    code_bytes: usize,
+    /// Code objects, which are kept after the process has freed them or exited.
+    codes: Cache<CodeKey, Rc<Code>, MAX_CODE_BYTES>,
     /// Training repeats its stacks, and threads block in the same places.
-    recent: HashMap<Signature, Resolved>,
-    recent_frames: usize,
+    recent: Cache<Signature, Resolved, MAX_RECENT_FRAMES>,
+    lookups: Lookups,
 }
 
 impl Resolver {
     pub fn new(libraries: Arc<Libraries>) -> Self {
-        let (codes, recent) = Default::default();
-        Self { files: Files::new(libraries), codes, code_bytes: 0, recent, recent_frames: 0 }
+        let (codes, recent, lookups) = Default::default();
+        Self { files: Files::new(libraries), codes, recent, lookups }
     }
 
-    pub fn process<'a>(&'a mut self, target: &'a Target) -> Process<'a> {
-        Process { files: &mut self.files, target, code: target.current_code() }
+    pub fn look_up(&mut self, target: &Target, lookup: Lookup) -> Vec<(Arc<str>, Value)> {
+        let process = Process { files: &mut self.files, target, code: target.current_code() };
+        self.lookups.look_up(process, lookup)
     }
 
     pub fn resolve(
@@ -59,21 +59,17 @@ impl Resolver {
         target: &Target,
         image: Image,
         mut capture: Capture,
-        trail: &Trail,
+        slots: &ReturnSlots,
     ) -> Resolved {
-        // A capture can be made before the recorder has heard of the interpreter.
+        // A capture can be made before the recorder knows of the interpreter.
         let python = image.python.or_else(|| target.image().python.clone());
         let python = python.as_deref();
         let memory = target.memory();
         let mut is_patched =
             python.is_some_and(|python| python.complete(&memory, &mut capture.python));
         // Python's names first, since they last only as long as the process.
-        let codes: Vec<_> = capture
-            .python
-            .frames
-            .iter()
-            .map(|frame| self.code(target, python?, &memory, frame))
-            .collect();
+        let code = |frame| self.code(target, python?, &memory, frame);
+        let codes: Vec<_> = capture.python.frames.iter().map(code).collect();
 
         let mut process = Process { files: &mut self.files, target, code: image.code };
         let mut unwound = Unwound::default();
@@ -85,7 +81,7 @@ impl Resolver {
             if !unwound.reaches_root && stack.fill_holes(&memory) {
                 (unwound, is_patched) = (unwind(stack, &mut process), true);
             }
-            trail.fill(stack, &unwound, is_patched);
+            slots.fill(stack, &unwound, is_patched);
         }
 
         let signature = Signature::of(&process, &capture, &unwound, &codes);
@@ -99,11 +95,7 @@ impl Resolver {
             };
             let described = capture.python.frames.iter().zip(&codes).map(describe).collect();
             let resolved = assemble(&mut process, python, &capture, &unwound, described);
-            if self.recent_frames > MAX_RECENT_FRAMES {
-                (self.recent, self.recent_frames) = Default::default();
-            }
-            self.recent_frames += resolved.stack.len() + 1;
-            self.recent.insert(signature, resolved.clone());
+            self.recent.insert(signature, resolved.clone(), resolved.stack.len() + 1);
             resolved
         });
         resolved.is_guessed |= is_patched;
@@ -119,21 +111,14 @@ impl Resolver {
     ) -> Option<Rc<Code>> {
         (!python.is_shim(frame)).then_some(())?;
         // Without its own fingerprint, a frame is taken to be of the code that is there now.
-        let fingerprint = if frame.fingerprint == 0 {
-            python.fingerprint(memory, frame.code)
-        } else {
-            frame.fingerprint
-        };
+        let own = Some(frame.fingerprint).filter(|&own| own != 0);
+        let fingerprint = own.unwrap_or_else(|| python.fingerprint(memory, frame.code));
         let key = (target.pid, target.start_ns, frame.code, fingerprint);
         if let Some(known) = self.codes.get(&key) {
             return Some(known.clone());
         }
         let code = Rc::new(Code::read(python, memory, frame)?);
-        if self.code_bytes > MAX_CODE_BYTES {
-            (self.codes, self.code_bytes) = Default::default();
-        }
-        self.code_bytes += code.bytes();
-        Some(self.codes.entry(key).or_insert(code).clone())
+        Some(self.codes.insert(key, code.clone(), code.bytes()).clone())
     }
 }
 
@@ -144,15 +129,10 @@ impl Signature {
         unwound: &Unwound,
         codes: &[Option<Rc<Code>>],
     ) -> Self {
-        let mut words = vec![
-            process.target.pid.into(),
-            process.target.start_ns,
-            process.code.as_ptr() as u64,
-            codes.len() as u64,
-        ];
-        words.extend(
-            [capture.is_at_probe, capture.python.is_cut, unwound.reaches_root].map(u64::from),
-        );
+        let Process { target, code, .. } = process;
+        let mut words = vec![target.pid.into(), target.start_ns, code.as_ptr() as u64];
+        let flags = [capture.is_at_probe, capture.python.is_cut, unwound.reaches_root];
+        words.extend(flags.map(u64::from).into_iter().chain([codes.len() as u64]));
         for (frame, code) in capture.python.frames.iter().zip(codes) {
             // A shim has no code, and its other fields are whatever was on the stack.
             let (address, instruction, fingerprint) = if code.is_some() {
@@ -200,7 +180,7 @@ fn assemble(
             callers.push(frames.len());
         }
     };
-    for (index, functions) in process.names(native).iter().enumerate() {
+    for (index, functions) in native.iter().map(|frame| process.name(frame)).enumerate() {
         // What the eval loop has inlined, it calls on behalf of the Python frames.
         let Some((outermost, inlined)) = functions.split_last() else { continue };
         frames.extend_from_slice(inlined);
@@ -219,18 +199,23 @@ fn assemble(
     }
 }
 
-fn hosts(python: &Python, native: &[NativeFrame], process: &Process<'_>) -> Vec<Host> {
+fn hosts(python: &Python, native: &[NativeFrame], process: &Process<'_>) -> Vec<HostFrame> {
     let host = |frame: &NativeFrame| {
         let function = process.library_of(frame).zip(frame.function);
         let is_eval_loop =
             function.is_some_and(|(library, start)| python.is_eval_loop(library, start));
-        Host { stack: frame.stack.clone(), is_eval_loop }
+        HostFrame { stack: frame.stack.clone(), is_eval_loop }
     };
     native.iter().map(host).collect()
 }
 
 /// For each Python frame, the index of the native frame that runs it.
-fn place(python: &Python, raw: &[RawFrame], hosts: &[Host], are_whole: bool) -> Vec<Option<usize>> {
+fn place(
+    python: &Python,
+    raw: &[RawFrame],
+    hosts: &[HostFrame],
+    are_whole: bool,
+) -> Vec<Option<usize>> {
     let groups = || raw.split_inclusive(|frame| python.is_entry(frame));
     let anchor = |group: &[RawFrame]| {
         group.last().filter(|frame| python.is_shim(frame)).map(|shim| shim.address)

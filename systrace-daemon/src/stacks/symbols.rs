@@ -9,19 +9,18 @@ use std::{
         unix::{
             fs::{FileExt as _, MetadataExt as _, OpenOptionsExt as _},
             net::UnixStream,
-            process::CommandExt as _,
         },
     },
     path::Path,
-    process::{Child, Command, Stdio},
+    process::Child,
     thread,
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
-use foldhash::HashMap;
 use systrace_recording::Printable;
 
 use super::{
+    Cache,
     symbol_protocol::{
         Channel, FoundSymbols, REQUEST_TIMEOUT, ServerMessage, Symbol, SymbolRequest,
     },
@@ -31,11 +30,12 @@ use crate::binary::{Library, LibraryId, path_of};
 
 /// Bounds the debug files and warnings of one request, as the server is not trusted.
 const MAX_MESSAGES: usize = 32;
+const MAX_LIBRARIES: usize = 1024;
 
 #[derive(Default)]
 pub struct Symbols {
     server: Option<Server>,
-    libraries: HashMap<LibraryId, LibrarySymbols>,
+    libraries: Cache<LibraryId, LibrarySymbols, MAX_LIBRARIES>,
 }
 
 /// A library as one process has it.
@@ -64,7 +64,8 @@ impl Symbols {
     /// Tries with debug information, then with the symbol table alone, and then no more.
     pub fn look_up(&mut self, mapped: MappedLibrary<'_>, offset: u64) -> Vec<Symbol> {
         let MappedLibrary { library, path, .. } = mapped;
-        let LibrarySymbols { failures, functions } = self.libraries.entry(library.id).or_default();
+        let LibrarySymbols { failures, functions } =
+            self.libraries.get_or_insert(library.id, Default::default);
         if let Some((_, known)) = functions.range(..=offset).next_back()
             && known.offsets.contains(&offset)
         {
@@ -99,16 +100,8 @@ impl Server {
         let (socket, its_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         socket.set_write_timeout(Some(REQUEST_TIMEOUT))?;
-        let child = Command::new("/proc/self/exe")
-            .arg0(env!("CARGO_PKG_NAME"))
-            .arg(format!("--{OPTION}"))
-            .env_clear()
-            .stdin(OwnedFd::from(its_end))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            // Ctrl-C must leave it to name the last stacks.
-            .process_group(0)
-            .spawn()?;
+        let child =
+            super::helper_command(OPTION).env_clear().stdin(OwnedFd::from(its_end)).spawn()?;
         Ok(Self { child, channel: Channel::new(socket) })
     }
 

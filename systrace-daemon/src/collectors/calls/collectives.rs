@@ -13,9 +13,12 @@ use super::frame::{Frame, Work};
 use crate::{
     catalog::{Collective, Connect, Field},
     collectors::Output,
+    stacks::Cache,
 };
 
 const MAX_COMMUNICATORS: usize = 4096;
+/// Communicators with further ids are marked as estimates.
+const MAX_IDS: usize = 1 << 16;
 const MAX_PEERS: usize = 1 << 16;
 
 /// Sends to a peer, and receives from it, are numbered apart from all else.
@@ -24,22 +27,23 @@ type Lane = Option<(u64, Arc<str>)>;
 #[derive(Default)]
 struct Communicator {
     name: Arc<str>,
-    /// What all its members know it by.
+    /// The same on all of its ranks.
     id: Option<u64>,
-    /// Those of the call that made it.
+    /// The arguments of the call that created it.
     args: Vec<(Arc<str>, Value)>,
     counts: HashMap<Lane, u64>,
     splits: u64,
-    /// How often calls may have gone uncounted since.
+    /// How often calls may have gone uncounted.
     gaps: u64,
 }
 
 #[derive(Default)]
 pub struct Communicators {
-    by_handle: HashMap<u64, Communicator>,
+    /// A communicator that has been dropped comes back as an estimate.
+    by_handle: Cache<u64, Communicator, MAX_COMMUNICATORS>,
     /// How many were made with each id. A job can fix the id, and use it again.
     made: HashMap<u64, u64>,
-    strangers: u64,
+    local_groups: u64,
     has_estimated: bool,
 }
 
@@ -69,18 +73,15 @@ impl Communicators {
         let size = dtype.and_then(|dtype| bytes_of(dtype.name(entry)?));
         let bytes =
             read(&collective.count).zip(size).and_then(|(count, size)| count.checked_mul(size));
-        let numbers = [
-            (arg::COUNT, read(&collective.count)),
-            (arg::BYTES, bytes),
-            (arg::PEER, read(&collective.peer)),
+        let args = [
+            (arg::COUNT, read(&collective.count).map(Value::from)),
+            (arg::BYTES, bytes.map(Value::from)),
+            (arg::PEER, read(&collective.peer).map(Value::from)),
+            (arg::DTYPE, dtype.and_then(|dtype| dtype.value(entry))),
         ];
-        for (name, number) in numbers {
-            number.into_iter().for_each(|number| span.set(name, number));
+        for (name, value) in args {
+            value.into_iter().for_each(|value| span.set(name, value));
         }
-        dtype
-            .and_then(|dtype| dtype.value(entry))
-            .into_iter()
-            .for_each(|dtype| span.set(arg::DTYPE, dtype));
 
         let Some(handle) = collective.communicator.number(entry) else { return };
         let communicator = self.find(handle);
@@ -102,13 +103,11 @@ impl Communicators {
         }
     }
 
-    /// A call that was refused is none that the other ranks will match.
+    /// The other ranks will not match a call that failed, so it gives its number back.
     pub fn failed(&mut self, collective: &Collective, frame: &mut Frame) {
-        let handle = collective
-            .communicator
-            .number(&frame.entry)
-            .filter(|_| matches!(frame.work, Work::Span));
-        let communicator = handle.and_then(|handle| self.by_handle.get_mut(&handle));
+        let is_counted = matches!(frame.work, Work::Span);
+        let handle = collective.communicator.number(&frame.entry).filter(|_| is_counted);
+        let communicator = handle.and_then(|handle| self.by_handle.get(&handle));
         if let Some(count) = communicator.and_then(|it| it.counts.get_mut(&lane(collective, frame)))
         {
             *count = count.saturating_sub(1);
@@ -122,21 +121,18 @@ impl Communicators {
     }
 
     fn find(&mut self, handle: u64) -> &mut Communicator {
-        if self.by_handle.len() >= MAX_COMMUNICATORS {
-            (self.by_handle, self.made) = Default::default();
-        }
-        self.by_handle.entry(handle).or_insert_with(|| {
-            self.strangers += 1;
-            let name = format!("{}{}", arg::LOCAL_GROUP, self.strangers).into();
+        self.by_handle.get_or_insert(handle, || {
+            self.local_groups += 1;
+            let name = format!("{}{}", arg::LOCAL_GROUP, self.local_groups).into();
             Communicator { name, ..Communicator::default() }
         })
     }
 
     fn id_of(&mut self, connect: &Connect, frame: &Frame) -> Option<u64> {
-        let Work::Noting(text, _) = &frame.work else { return None };
+        let Work::SavingText(text, _) = &frame.work else { return None };
         let mut words = Vec::new();
         if let Some(parent) = &connect.parent {
-            let parent = self.by_handle.get_mut(&parent.number(&frame.entry)?)?;
+            let parent = self.by_handle.get(&parent.number(&frame.entry)?)?;
             words.push(parent.id?);
             if connect.color.is_some() {
                 (parent.gaps == 0).then_some(())?;
@@ -149,9 +145,7 @@ impl Communicators {
         }
         (!words.is_empty() || !text.is_empty()).then_some(())?;
         let id = hash(&words, text);
-        if self.made.len() >= MAX_COMMUNICATORS {
-            self.made.clear();
-        }
+        (self.made.len() < MAX_IDS || self.made.contains_key(&id)).then_some(())?;
         let made = self.made.entry(id).or_default();
         *made += 1;
         Some(hash(&[id, *made], &[]))

@@ -1,4 +1,4 @@
-//! A probed function that a thread is inside, and the spans that it comes to.
+//! A probed function that a thread is inside, and the spans that it is recorded as.
 
 use std::mem::{Discriminant, discriminant};
 
@@ -25,7 +25,7 @@ pub struct Frame {
     pub may_jump: bool,
     pub enqueues: bool,
     pub symbol: Symbol,
-    /// Set where one layer does this by asking another to do the same.
+    /// Its kind of action, if a layer can pass that on to the one below, so that only one counts.
     sort: Option<Discriminant<Action>>,
 }
 
@@ -39,8 +39,8 @@ pub enum Work {
     },
     /// A release of this address.
     Freeing(Option<u64>),
-    /// Nothing itself, but its text and that text's address are needed at its return.
-    Noting(Vec<u8>, u64),
+    /// The call is not recorded, but its text and that text's address are needed at its return.
+    SavingText(Vec<u8>, u64),
     Nothing,
 }
 

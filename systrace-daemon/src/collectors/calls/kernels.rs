@@ -1,12 +1,10 @@
 //! What the kernels that a process launches are called.
 
-use foldhash::HashMap;
-
 use super::frame::{Frame, Work};
 use crate::{
     catalog::{Field, KernelName},
     collectors::{Context, calls::Text},
-    stacks::{Clue, Lookup, PendingStack},
+    stacks::{Cache, KernelRef, Lookup, PendingStack},
 };
 
 /// PyTorch registers 24,000 as it loads.
@@ -14,14 +12,14 @@ const MAX_KERNELS: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Kernels {
-    by_handle: HashMap<u64, Name>,
+    /// A kernel that has been dropped is looked up by its handle, or else marked as unknown.
+    by_handle: Cache<u64, Name, MAX_KERNELS>,
 }
 
-#[derive(Clone)]
 enum Name {
     /// It is looked up only if the kernel is launched.
     Unread(u64),
-    Asked(PendingStack),
+    Requested(PendingStack),
 }
 
 impl Kernels {
@@ -33,18 +31,18 @@ impl Kernels {
         context: &mut Context<'_>,
     ) {
         let name = match (name, &frame.work) {
-            (KernelName::Text, Work::Noting(start, address)) => Some(Name::Asked(ask(
-                context,
-                Clue::Text { start: start.clone(), address: *address },
-            ))),
+            (KernelName::Text, &Work::SavingText(ref start, address)) => Some(Name::Requested(
+                request_name(context, KernelRef::Text { start: start.clone(), address }),
+            )),
             (KernelName::Text, _) => None,
             (KernelName::At(address), _) => address.number(&frame.entry).map(Name::Unread),
-            (KernelName::SameAs(other), _) => {
-                other.number(&frame.entry).map(|other| Name::Asked(self.look_up(other, 0, context)))
-            }
+            (KernelName::SameAs(other), _) => other
+                .number(&frame.entry)
+                .map(|other| Name::Requested(self.look_up(other, 0, context))),
         };
-        self.make_room();
-        self.by_handle.extend(handle.zip(name));
+        if let Some((handle, name)) = handle.zip(name) {
+            self.by_handle.insert(handle, name, 1);
+        }
     }
 
     pub fn launch(
@@ -65,22 +63,17 @@ impl Kernels {
 
     fn look_up(&mut self, handle: u64, caller: u64, context: &mut Context<'_>) -> PendingStack {
         let pending = match self.by_handle.get(&handle) {
-            Some(Name::Asked(pending)) => return pending.clone(),
-            Some(&Name::Unread(address)) => ask(context, Clue::Text { start: Vec::new(), address }),
-            None => ask(context, Clue::Handle { handle, caller }),
+            Some(Name::Requested(pending)) => return pending.clone(),
+            Some(&mut Name::Unread(address)) => {
+                request_name(context, KernelRef::Text { start: Vec::new(), address })
+            }
+            None => request_name(context, KernelRef::Handle { handle, caller }),
         };
-        self.make_room();
-        self.by_handle.insert(handle, Name::Asked(pending.clone()));
+        self.by_handle.insert(handle, Name::Requested(pending.clone()), 1);
         pending
-    }
-
-    fn make_room(&mut self) {
-        if self.by_handle.len() >= MAX_KERNELS {
-            self.by_handle.clear();
-        }
     }
 }
 
-fn ask(context: &mut Context<'_>, clue: Clue) -> PendingStack {
-    context.stacks.look_up(Lookup::Kernel(clue))
+fn request_name(context: &mut Context<'_>, kernel: KernelRef) -> PendingStack {
+    context.stacks.look_up(Lookup::Kernel(kernel))
 }

@@ -23,7 +23,7 @@ use crate::{
 const MAX_LIVE: usize = 1 << 18;
 const MAX_POOLS: usize = 256;
 
-/// Whether it is a tensor's, which lies inside other memory, and the address.
+/// Whether the memory is a tensor's, and its address. A tensor lies inside other memory.
 type Key = (bool, u64);
 
 /// What a layer has allocated, which the layer above may yet claim.
@@ -46,7 +46,7 @@ struct Release {
 }
 
 #[derive(Default)]
-pub struct Holdings {
+pub struct Allocations {
     live: HashMap<Key, Option<Memory>>,
     releases: HashMap<Key, Release>,
     /// By address, how many frees are to come before the one that counts.
@@ -56,7 +56,7 @@ pub struct Holdings {
     pools: HashMap<u64, (i32, Option<u32>)>,
 }
 
-impl Holdings {
+impl Allocations {
     pub fn use_device(&mut self, entry: &Call, device: &Field) {
         self.devices.extend(device.number(entry).map(|device| (entry.header.tid, device as u32)));
     }
@@ -179,7 +179,7 @@ impl Holdings {
         }
     }
 
-    /// For a call that was not seen to return.
+    /// Settles a call that was not seen to return.
     pub fn give_up(&mut self, frame: &mut Frame, how: End, out: &mut Vec<Output>) {
         match &mut frame.work {
             Work::Allocating { own, below } => {
@@ -235,11 +235,11 @@ impl Holdings {
         } else if memory.space == below.space {
             memory.device = below.device.or(memory.device);
         }
-        let is_news = |(name, _): &(Arc<str>, Value)| {
+        let is_new = |(name, _): &(Arc<str>, Value)| {
             own.event.arg(name).is_none() && **name != *arg::SPACE_GUESSED
         };
-        let news: Vec<_> = part.event.args.into_iter().filter(is_news).collect();
-        own.event.args.extend(news);
+        let new_args: Vec<_> = part.event.args.into_iter().filter(is_new).collect();
+        own.event.args.extend(new_args);
         if let Some(size) = below.size.filter(|&size| Some(size) != memory.size) {
             own.event.set("driver_bytes", size);
         }
@@ -277,7 +277,7 @@ impl Allocation {
         self.memory?.size
     }
 
-    /// Whether these are the same bytes, as far as can be told.
+    /// Whether the two may be the same bytes.
     fn is_made_of(&self, part: &Self) -> bool {
         let extent = |of: &Self| Some((of.address?, of.address?.saturating_add(of.size()?)));
         let are_apart =
@@ -287,7 +287,7 @@ impl Allocation {
         self.is_opaque || part.is_opaque || !are_apart
     }
 
-    /// What it is recorded as if it has failed, short of the status.
+    /// The event for its failure, still without the status.
     fn failure(&self) -> Event {
         let mut event = Event { kind: Kind::Instant { size: self.size() }, ..self.event.clone() };
         if let Some(memory) = self.memory {

@@ -4,10 +4,10 @@
 mod collectives;
 mod frame;
 mod kernels;
+mod lock_holder;
 mod memory;
 mod queue;
 mod ranges;
-mod turns;
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
@@ -18,10 +18,10 @@ use self::{
     collectives::Communicators,
     frame::{Frame, Work},
     kernels::Kernels,
-    memory::Holdings,
+    lock_holder::LockHolder,
+    memory::Allocations,
     queue::Queue,
     ranges::Ranges,
-    turns::Turns,
 };
 use super::{COLLECTIVES, Context, Handler, MEMORY, Output, Reading, Update};
 use crate::{
@@ -32,22 +32,23 @@ use crate::{
 
 const UNREADABLE: &str = "(unreadable name)";
 
+#[derive(Default)]
 pub struct Calls {
     process: u32,
     /// By thread, the outermost first.
     frames: BTreeMap<u32, Vec<Frame>>,
     ranges: Ranges,
-    holdings: Holdings,
+    allocations: Allocations,
     communicators: Communicators,
     kernels: Kernels,
     queue: Queue,
-    turns: Turns,
+    lock_holder: LockHolder,
 }
 
 /// A string that a probe has read from the process.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Text<'a> {
-    /// Its start. Empty if it was not asked for, or not mapped in.
+    /// The start of the string. It is empty if it was not asked for, or not mapped in.
     bytes: &'a [u8],
     address: u64,
 }
@@ -78,7 +79,7 @@ impl Handler for Calls {
                 let free = |memory| {
                     Event::new(self.process, tid, time_ns, "exec".into(), Kind::Free(memory))
                 };
-                self.holdings.free_all(free, out);
+                self.allocations.free_all(free, out);
                 self.end_all(End::Exited, Some(time_ns), context.catalog, out);
             }
             _ => {}
@@ -98,21 +99,20 @@ impl Handler for Calls {
             self.give_up(frame, how, time_ns, out);
         }
         self.ranges.end_all(how, time_ns, out);
-        self.turns.end(how, time_ns, out);
+        self.lock_holder.end(how, time_ns, out);
         self.queue = Queue::default();
         if how == End::Lost {
-            self.holdings.lose_track();
+            self.allocations.lose_track();
             self.communicators.lose_count();
         } else {
-            (self.holdings, self.communicators, self.kernels) = Default::default();
+            (self.allocations, self.communicators, self.kernels) = Default::default();
         }
     }
 }
 
 impl Calls {
     pub fn new(process: u32) -> Self {
-        let (frames, ranges, holdings, communicators, kernels, queue, turns) = Default::default();
-        Self { process, frames, ranges, holdings, communicators, kernels, queue, turns }
+        Self { process, ..Self::default() }
     }
 
     fn enter(
@@ -163,7 +163,7 @@ impl Calls {
             Action::Close { handle, end } => {
                 return self.ranges.close(probe, handle.number(call), *end, time_ns, out);
             }
-            Action::Release => return self.turns.release(tid, time_ns, out),
+            Action::Release => return self.lock_holder.release(tid, time_ns, out),
             Action::Pop => return self.ranges.pop(probe, tid, time_ns, out),
             Action::Push => return self.ranges.push(probe, span, out),
             Action::Mark => {
@@ -213,9 +213,9 @@ impl Calls {
         self.abandon(tid, u64::MAX, End::Exited, Some(time_ns), out);
         self.frames.remove(&tid);
         self.ranges.thread_exited(tid, time_ns, out);
-        self.holdings.thread_exited(tid);
+        self.allocations.thread_exited(tid);
         self.queue.thread_exited(tid);
-        self.turns.release(tid, time_ns, out);
+        self.lock_holder.release(tid, time_ns, out);
     }
 
     fn turn_off(&mut self, collector: usize, catalog: &Catalog, out: &mut Vec<Output>) {
@@ -224,16 +224,13 @@ impl Calls {
         let its: Vec<_> =
             all.flat_map(|frames| frames.extract_if(.., |it| is_its(it.entry.probe))).collect();
         its.into_iter().rev().for_each(|frame| self.give_up(frame, End::Lost, None, out));
-        let groups =
-            (0..catalog.groups.len()).filter(|&group| catalog.owner(group) == Some(collector));
-        if groups
-            .flat_map(|group| &catalog.groups[group].probes)
-            .any(|it| matches!(it.action, Action::Acquire))
-        {
-            self.turns.end(End::Lost, None, out);
+        let groups = (0..catalog.groups.len()).filter(|&it| catalog.owner(it) == Some(collector));
+        let mut probes = groups.flat_map(|group| &catalog.groups[group].probes);
+        if probes.any(|probe| matches!(probe.action, Action::Acquire)) {
+            self.lock_holder.end(End::Lost, None, out);
         }
         match &*catalog.collectors[collector] {
-            MEMORY => self.holdings.lose_track(),
+            MEMORY => self.allocations.lose_track(),
             COLLECTIVES => {
                 self.ranges.end_collectives(out);
                 self.communicators.lose_count();
@@ -244,10 +241,9 @@ impl Calls {
 
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
         let calls = self.frames.values().flatten().flat_map(Frame::in_flight);
-        calls.chain(self.ranges.in_flight().cloned()).chain(self.turns.in_flight())
+        calls.chain(self.ranges.in_flight().cloned()).chain(self.lock_holder.in_flight())
     }
 
-    /// Does what a call's entry calls for.
     fn begin(
         &mut self,
         frame: &mut Frame,
@@ -266,14 +262,14 @@ impl Calls {
             None => probe.takes_stack().then(|| context.stacks.stack()),
         };
         match &probe.action {
-            Action::Alloc(alloc) => self.holdings.begin_alloc(alloc, frame),
-            Action::Free(free) => self.holdings.begin_free(free, frame, outer),
+            Action::Alloc(alloc) => self.allocations.begin_alloc(alloc, frame),
+            Action::Free(free) => self.allocations.begin_free(free, frame, outer),
             Action::Collective(collective) => self.communicators.begin(collective, frame, out),
             Action::Launch { kernel, caller } => {
                 self.kernels.launch(kernel.as_ref(), caller, text, frame, context);
             }
             Action::Connect(_) | Action::NameKernel { .. } => {
-                frame.work = Work::Noting(text.bytes.into(), text.address);
+                frame.work = Work::SavingText(text.bytes.into(), text.address);
             }
             Action::UseDevice { .. }
             | Action::Retain { .. }
@@ -291,7 +287,7 @@ impl Calls {
         }
     }
 
-    /// Does what its return calls for. `returned` is `None` for a probe that needs none.
+    /// `returned` is `None` for a probe that needs none.
     fn finish(
         &mut self,
         mut frame: Frame,
@@ -302,24 +298,20 @@ impl Calls {
     ) {
         let entry = frame.entry;
         let end_ns = returned.unwrap_or(&entry).header.time_ns;
+        let duration_ns = end_ns.saturating_sub(entry.header.time_ns);
+        let shortest_ns = context.shortest_ns.get(usize::from(probe.site.counter));
         let failure = returned.and_then(|returned| probe.failure(returned));
         let outer = self.frames.entry(frame.span.tid).or_default();
         match &probe.action {
             Action::Open { handle, .. } => {
                 return self.ranges.hold(probe, handle.read(&entry, returned), frame.span, out);
             }
-            Action::Acquire => return self.turns.acquire(frame.span, end_ns, out),
-            Action::Call { .. }
-                if context.shortest_ns.get(usize::from(probe.site.counter)).is_some_and(
-                    |&least_ns| end_ns.saturating_sub(entry.header.time_ns) < least_ns,
-                ) =>
-            {
-                return;
-            }
+            Action::Acquire => return self.lock_holder.acquire(frame.span, end_ns, out),
+            Action::Call { .. } if shortest_ns.is_some_and(|&least| duration_ns < least) => return,
             Action::Alloc(alloc) => {
-                self.holdings.allocated(alloc, &mut frame, returned, failure, outer, out);
+                self.allocations.allocated(alloc, &mut frame, returned, failure, outer, out);
             }
-            Action::Free(_) => self.holdings.freed(&mut frame, failure, outer, out),
+            Action::Free(_) => self.allocations.freed(&mut frame, failure, outer, out),
             Action::Collective(collective) if failure.is_some() => {
                 self.communicators.failed(collective, &mut frame);
             }
@@ -328,8 +320,8 @@ impl Calls {
             Action::Disconnect { communicator } => {
                 self.communicators.disconnect(communicator.number(&entry));
             }
-            Action::Retain { handle } => self.holdings.retain(handle.read(&entry, returned)),
-            Action::UseDevice { device } => self.holdings.use_device(&entry, device),
+            Action::Retain { handle } => self.allocations.retain(handle.read(&entry, returned)),
+            Action::UseDevice { device } => self.allocations.use_device(&entry, device),
             Action::NameKernel { handle, name } => {
                 self.kernels.name(handle.read(&entry, returned), name, &frame, context);
             }
@@ -357,12 +349,7 @@ impl Calls {
         {
             if how == End::Lost && matches!(frame.work, Work::Allocating { .. }) {
                 let during = frame.span.start_ns..frame.span.start_ns;
-                out.push(Output::Missed {
-                    collector: MEMORY,
-                    cause: Cause::ReturnMissed,
-                    count: 1,
-                    during,
-                });
+                out.push(Output::missed(MEMORY, Cause::ReturnMissed, 1, during));
             }
             self.give_up(frame, how, time_ns, out);
         }
@@ -370,7 +357,7 @@ impl Calls {
 
     /// Ends a call whose result is not known.
     fn give_up(&mut self, mut frame: Frame, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
-        self.holdings.give_up(&mut frame, how, out);
+        self.allocations.give_up(&mut frame, how, out);
         frame.emit(how, time_ns, out);
     }
 }

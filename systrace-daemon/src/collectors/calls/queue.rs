@@ -1,7 +1,7 @@
 //! Tying what torch_npu's `acl_thread` launches back to the call that asked for it.
 //!
 //! The queue between them exports nothing, so tasks are paired by their order, and are estimates.
-//! They fall in line again at each collective, which is told by its name, and at each wait for the
+//! They fall in line again at each collective, which is recognised by its name, and at each wait for the
 //! device, before which the queue is emptied.
 
 use std::{collections::VecDeque, sync::Arc};
@@ -53,10 +53,8 @@ impl Queue {
             if frame.waits {
                 (self.tasks, self.taken) = Default::default();
             }
-            let operator = outer.iter().find(|outer| outer.enqueues);
-            return operator
-                .into_iter()
-                .for_each(|outer| span.set(OPERATOR, outer.span.name.clone()));
+            let Some(operator) = outer.iter().find(|outer| outer.enqueues) else { return };
+            return span.set(OPERATOR, operator.span.name.clone());
         }
         let is_in_a_task = outer.iter().any(|outer| outer.span.arg(arg::QUEUED).is_some());
         let position = match action {

@@ -18,7 +18,7 @@ pub struct Ranges {
     handles: BTreeMap<(Scope, u64), Event>,
     /// By thread, the outermost first.
     pushed: BTreeMap<(u32, Scope), Vec<Event>>,
-    /// By thread, what has the name and start of the next span that it opens.
+    /// By thread, the name and start for the next span that the thread opens.
     labels: HashMap<u32, Event>,
 }
 

@@ -14,14 +14,14 @@ const SOFTWARE: u32 = 1;
 const CACHE: u32 = 3;
 const RAW: u32 = 4;
 
-/// Counted unasked. The kernel runs each of the two groups as a whole.
-pub const OF_THE_KERNEL: [Counter; 4] = [
+/// These are always counted. The kernel runs each of the two groups as a whole.
+pub const SOFTWARE_DEFAULTS: [Counter; 4] = [
     Counter::new(total::CPU_TIME, SOFTWARE, 1),
     Counter::new("page_faults", SOFTWARE, 2),
     Counter::new("context_switches", SOFTWARE, 3),
     Counter::new("migrations", SOFTWARE, 4),
 ];
-pub const OF_THE_CPU: [Counter; 3] = [
+pub const HARDWARE_DEFAULTS: [Counter; 3] = [
     Counter::new("cycles", HARDWARE, 0),
     Counter::new("instructions", HARDWARE, 1),
     Counter::new("cache_misses", HARDWARE, 3),
@@ -67,11 +67,11 @@ impl Counter {
     pub fn named(text: &str) -> Result<Self> {
         let name = text.trim().to_lowercase().replace('-', "_");
         let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, it)| it);
-        let mut listed = OF_THE_KERNEL.into_iter().chain(OF_THE_CPU).chain(OTHERS);
+        let mut listed = SOFTWARE_DEFAULTS.into_iter().chain(HARDWARE_DEFAULTS).chain(OTHERS);
         let raw = || Some((RAW, u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?));
-        let composed = || of_cache(name).map(|number| (CACHE, number)).or_else(raw);
+        let composed = || cache_event(name).map(|number| (CACHE, number)).or_else(raw);
         (listed.find(|counter| counter.name == name))
-            .or_else(|| composed().map(|(kind, number)| Self::new(kept(name), kind, number)))
+            .or_else(|| composed().map(|(kind, number)| Self::new(intern(name), kind, number)))
             .with_context(|| {
                 format!(
                     "there is no event `{}`. Write perf's names, such as branch-misses, \
@@ -82,7 +82,7 @@ impl Counter {
     }
 }
 
-fn of_cache(name: &str) -> Option<u64> {
+fn cache_event(name: &str) -> Option<u64> {
     let (cache, rest) = (0..)
         .zip(CACHES)
         .find_map(|(cache, start)| Some((cache, name.strip_prefix(start)?.strip_prefix('_')?)))?;
@@ -90,8 +90,8 @@ fn of_cache(name: &str) -> Option<u64> {
     Some(cache | (position / 2) << 8 | (position % 2) << 16)
 }
 
-/// A ledger's totals have names that last. Only root adds to these.
-fn kept(name: &str) -> &'static str {
+/// The ledger needs static names. Only root can add counters, so the leak is bounded.
+fn intern(name: &str) -> &'static str {
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
     let kept = names.get(name).copied().unwrap_or_else(|| String::from(name).leak());

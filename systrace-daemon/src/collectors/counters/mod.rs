@@ -12,12 +12,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_recording::{Event, Kind, ledger::total, proto::collector_status::State};
 
 pub use self::events::Counter;
-use self::events::{OF_THE_CPU, OF_THE_KERNEL};
+use self::events::{HARDWARE_DEFAULTS, SOFTWARE_DEFAULTS};
 use super::{COUNTERS, CollectorSettings, CollectorThread, ThreadContext};
 use crate::{
     clock,
@@ -31,12 +31,12 @@ type Group = Arc<[Counter]>;
 
 const PERIOD: Duration = Duration::from_millis(5);
 /// With very many threads, it rests this many times as long as it reads.
-const REST_PER_WORK: u32 = 10;
+const SLEEP_PER_READ_TIME: u32 = 10;
 const SLOW_PERIOD_NS: u64 = 100_000_000;
 const MAX_THREADS: usize = 4096;
 
 /// One group on one thread.
-struct Counting {
+struct OpenGroup {
     group: Group,
     leader: File,
     _members: Vec<OwnedFd>,
@@ -45,20 +45,20 @@ struct Counting {
 }
 
 #[derive(Default)]
-struct Counted {
-    threads: BTreeMap<u32, Vec<Counting>>,
+struct ProcessCounters {
+    threads: BTreeMap<u32, Vec<OpenGroup>>,
     /// Since the window opened.
     sums: BTreeMap<&'static str, u64>,
-    is_short: bool,
+    has_warned: bool,
 }
 
 pub fn start(settings: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let (pids, asked) = (settings.pids.clone(), &settings.counters);
-    let usual: [Group; 2] = [OF_THE_KERNEL.into(), OF_THE_CPU.into()];
-    Counting::open(&usual[0], 0).context("the kernel refuses perf events")?;
+    let usual: [Group; 2] = [SOFTWARE_DEFAULTS.into(), HARDWARE_DEFAULTS.into()];
+    OpenGroup::open(&usual[0], 0).context("the kernel refuses perf events")?;
     let more = asked.iter().filter(|counter| !usual.iter().any(|group| group.contains(counter)));
     let all = usual.iter().cloned().chain(more.map(|&counter| [counter].into()));
-    let (groups, refused): (Vec<_>, Vec<_>) = all.partition(|it| Counting::open(it, 0).is_ok());
+    let (groups, refused): (Vec<_>, Vec<_>) = all.partition(|it| OpenGroup::open(it, 0).is_ok());
     let mut running =
         context.spawn(COUNTERS, move |context| count(&groups, pids.as_ref(), &context))?;
     let names = Vec::from_iter(refused.concat().iter().map(|counter| counter.name)).join(", ");
@@ -68,9 +68,9 @@ pub fn start(settings: &CollectorSettings, context: ThreadContext) -> Result<Col
 }
 
 fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, context: &ThreadContext) {
-    let mut processes: BTreeMap<u32, Counted> = BTreeMap::new();
+    let mut processes: BTreeMap<u32, ProcessCounters> = BTreeMap::new();
     let (mut read_ns, mut listed_ns, mut is_open) = (clock::now_ns(), 0, true);
-    // A quarter of the descriptors.
+    // Counters may take a quarter of the daemon's descriptors.
     let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(limit, _)| limit as usize);
     let most_threads = MAX_THREADS.min(descriptors / 4 / groups.concat().len());
     while is_open {
@@ -93,39 +93,32 @@ fn count(groups: &[Group], pids: Option<&BTreeSet<u32>>, context: &ThreadContext
                     let process =
                         processes.entry(id).or_insert(before.remove(&id).unwrap_or_default());
                     if let Err(error) = process.follow(&target, groups, &mut room)
-                        && !std::mem::replace(&mut process.is_short, true)
+                        && !std::mem::replace(&mut process.has_warned, true)
                     {
                         let outcome = (State::Broken, format!("{error:#}"));
-                        context.send(RecorderMessage::Status(status(
-                            id,
-                            COUNTERS,
-                            "the counts of some threads",
-                            outcome,
-                        )));
+                        let status = status(id, COUNTERS, "the counts of some threads", outcome);
+                        context.send(RecorderMessage::Status(status));
                     }
                 }
             }
         }
-        thread::sleep(if is_open {
-            PERIOD.max(REST_PER_WORK * began.elapsed())
-        } else {
-            Duration::ZERO
-        });
+        if is_open {
+            thread::sleep(PERIOD.max(SLEEP_PER_READ_TIME * began.elapsed()));
+        }
     }
 }
 
-impl Counted {
+impl ProcessCounters {
     /// Counts as many of its threads as it can.
     fn follow(&mut self, target: &Target, groups: &[Group], room: &mut usize) -> Result<()> {
         let tids = target.tids();
         self.threads.retain(|tid, _| tids.contains(tid));
         for tid in tids {
-            *room = room
-                .checked_sub(1)
-                .context("the job has too many. Name some processes with pid=")?;
+            ensure!(*room > 0, "the job has too many. Name some processes with pid=");
+            *room -= 1;
             let Entry::Vacant(entry) = self.threads.entry(tid) else { continue };
-            match groups.iter().map(|group| Counting::open(group, tid)).collect() {
-                Ok(countings) => drop(entry.insert(countings)),
+            match groups.iter().map(|group| OpenGroup::open(group, tid)).collect() {
+                Ok(opened) => drop(entry.insert(opened)),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -135,7 +128,7 @@ impl Counted {
 
     fn read(&mut self) -> BTreeMap<&'static str, u64> {
         let mut amounts = BTreeMap::new();
-        for (name, amount) in self.threads.values_mut().flatten().flat_map(Counting::read) {
+        for (name, amount) in self.threads.values_mut().flatten().flat_map(OpenGroup::read) {
             *amounts.entry(name).or_default() += amount;
             *self.sums.entry(name).or_default() += amount;
         }
@@ -150,7 +143,7 @@ impl Counted {
     }
 }
 
-impl Counting {
+impl OpenGroup {
     /// Thread 0 is the caller.
     fn open(group: &Group, tid: u32) -> io::Result<Self> {
         let leader = File::from(open_counter(group[0].kind, group[0].number, tid, None)?);
@@ -166,11 +159,8 @@ impl Counting {
         if self.leader.read_exact(bytemuck::cast_slice_mut(&mut words)).is_err() {
             return Vec::new();
         }
-        let added: Vec<_> = words[1..]
-            .iter()
-            .zip(&self.last)
-            .map(|(now, last)| now.saturating_sub(*last))
-            .collect();
+        let pairs = words[1..].iter().zip(&self.last);
+        let added: Vec<_> = pairs.map(|(now, last)| now.saturating_sub(*last)).collect();
         let Some(scale) = (added[1] > 0).then(|| added[0] as f64 / added[1] as f64) else {
             return Vec::new();
         };

@@ -6,10 +6,10 @@ use std::{
     io::{self, BufReader, Write as _},
     os::{
         fd::{AsRawFd as _, OwnedFd},
-        unix::{fs::OpenOptionsExt as _, process::CommandExt as _},
+        unix::fs::OpenOptionsExt as _,
     },
     path::PathBuf,
-    process::{Child, Command, Stdio},
+    process::{Child, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -18,7 +18,7 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use super::{Settings, Tracer};
-use crate::{catalog::Pattern, clock, kernel::host};
+use crate::{catalog::Pattern, clock, kernel::host, stacks::helper_command};
 
 /// The hidden option that makes this program the cleaner of an instance.
 pub const CLEANER_OPTION: &str = "ftrace-cleaner";
@@ -92,15 +92,7 @@ impl Instance {
     pub fn create() -> io::Result<Self> {
         let mount = Tracefs::mount()?;
         let name = format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns());
-        let cleaner = Command::new("/proc/self/exe")
-            .arg0(env!("CARGO_PKG_NAME"))
-            .arg(format!("--{CLEANER_OPTION}={name}"))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            // It must outlive a signal to the daemon's process group.
-            .process_group(0)
-            .spawn()?;
+        let cleaner = helper_command(CLEANER_OPTION).arg(&name).stdin(Stdio::piped()).spawn()?;
         let path = mount.instances().join(name);
         let mut instance = Self { path, pipe: None, free_buffer: None, cleaner, _mount: mount };
         fs::create_dir(&instance.path)?;

@@ -3,7 +3,7 @@
 #[derive(Debug, PartialEq)]
 pub enum Line<'a> {
     Record(Record<'a>),
-    /// So many were overwritten.
+    /// This many records were overwritten.
     Lost(u64),
 }
 
@@ -19,7 +19,7 @@ pub struct Record<'a> {
     pub duration_ns: Option<u64>,
 }
 
-/// `None` for one that says nothing on its own, such as a function's entry in a graph.
+/// Returns `None` for a line that says nothing on its own, such as a function's entry in a graph.
 pub fn parse(line: &str) -> Option<Line<'_>> {
     if let Some((_, rest)) = line.strip_prefix("CPU:").and_then(|rest| rest.split_once(" [LOST ")) {
         return Some(Line::Lost(rest.split(' ').next()?.parse().unwrap_or(1)));

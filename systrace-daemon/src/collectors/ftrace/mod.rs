@@ -6,7 +6,8 @@ mod line;
 use std::{collections::BTreeSet, io::BufRead as _, thread, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
-use foldhash::HashMap;
+
+use crate::stacks::Cache;
 pub use instance::{CLEANER_OPTION, clean_up, remove_leftovers};
 use systrace_recording::{
     End, Event, Kind, Role, arg,
@@ -20,9 +21,12 @@ use self::{
 use super::{CollectorSettings, CollectorThread, FTRACE, ThreadContext};
 use crate::{clock, kernel::host, messages::RecorderMessage};
 
-const REST: Duration = Duration::from_millis(20);
-const BATCH: usize = 2048;
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+const BATCH_LINES: usize = 2048;
 const MAX_THREADS: usize = 1 << 16;
+
+/// By tid, the traced process that the thread belongs to.
+type Owners = Cache<u32, Option<u32>, MAX_THREADS>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -73,7 +77,7 @@ impl Instance {
     fn record(mut self, scope: &Scope, context: &ThreadContext) -> Result<()> {
         // An empty filter would let the whole host through.
         while context.processes.all().is_empty() && context.is_open() {
-            thread::sleep(REST);
+            thread::sleep(POLL_PERIOD);
         }
         if !matches!(scope, Scope::Host) {
             let is_wanted = |pid| !matches!(scope, Scope::Processes(pids) if !pids.contains(&pid));
@@ -86,10 +90,10 @@ impl Instance {
             let _ = self.write("set_ftrace_pid", &tids);
         }
         self.write("tracing_on", "1")?;
-        let mut owners = HashMap::default();
+        let mut owners = Cache::default();
         while context.is_open() {
             if !self.read(&mut owners, context) {
-                thread::sleep(REST);
+                thread::sleep(POLL_PERIOD);
             }
         }
         self.write("tracing_on", "0")?;
@@ -98,19 +102,17 @@ impl Instance {
     }
 
     /// Returns whether there may be more.
-    fn read(&mut self, owners: &mut HashMap<u32, Option<u32>>, context: &ThreadContext) -> bool {
+    fn read(&mut self, owners: &mut Owners, context: &ThreadContext) -> bool {
         let (all, mut events, mut bytes) = (context.processes.all(), Vec::new(), Vec::new());
         let Some(pipe) = &mut self.pipe else { return false };
         let (mut lines, began_ns) = (0, clock::now_ns());
-        while lines < BATCH && pipe.read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0) {
+        while lines < BATCH_LINES && pipe.read_until(b'\n', &mut bytes).is_ok_and(|count| count > 0)
+        {
             match line::parse(String::from_utf8_lossy(&bytes).trim_end()) {
                 Some(Line::Record(record)) => {
-                    if owners.len() >= MAX_THREADS {
-                        owners.clear();
-                    }
                     let find =
                         || all.iter().find(|(_, it)| it.has_thread(record.tid)).map(|&(id, _)| id);
-                    let owner = *owners.entry(record.tid).or_insert_with(find);
+                    let owner = *owners.get_or_insert(record.tid, find);
                     events.push(event(&record, owner, all.first().map_or(1, |&(id, _)| id)));
                 }
                 Some(Line::Lost(count)) => context.send(RecorderMessage::Lost(Loss {
@@ -129,11 +131,11 @@ impl Instance {
         if !events.is_empty() {
             context.send(RecorderMessage::Events(events));
         }
-        lines == BATCH
+        lines == BATCH_LINES
     }
 }
 
-/// One of a task that is not the job's goes on the `first` process, and on no thread.
+/// An event of a task that is not the job's goes on the `first` process, and on no thread.
 fn event(record: &Record<'_>, owner: Option<u32>, first: u32) -> Event {
     let (process, tid) = owner.map_or((first, 0), |process| (process, record.tid));
     let (name, start_ns) = (record.name.into(), record.time_ns);

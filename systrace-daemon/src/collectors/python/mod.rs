@@ -40,7 +40,7 @@ struct Call {
     /// When it was last known to run.
     seen_ns: u64,
     /// When it seems to have ended, by the last sample.
-    doubted_ns: Option<u64>,
+    suspected_end_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,7 +58,7 @@ enum Origin {
 struct Thread {
     /// In the order of their starts.
     calls: Vec<Call>,
-    /// Of the last write or sample.
+    /// The time of the last write or sample.
     seen_ns: u64,
     /// Where the last call ended.
     free_slot: u64,
@@ -66,11 +66,12 @@ struct Thread {
 
 pub struct PythonCalls {
     threads: BTreeMap<u32, Thread>,
-    book: Book,
+    shared: Shared,
 }
 
-/// All that is not one thread's.
-struct Book {
+/// The state that all threads of a process share.
+#[derive(Default)]
+struct Shared {
     process: u32,
     period_ns: u64,
     functions: Functions,
@@ -92,15 +93,13 @@ impl Handler for PythonCalls {
     ) {
         let (tid, time_ns) = (event.header.tid, event.header.time_ns);
         match event.header.kind {
-            Kind::SAMPLE => {
-                if let Some(frames) = context.python {
-                    self.sample(tid, time_ns, frames, &context.stacks.stack(), out);
-                }
+            Kind::SAMPLE if let Some(frames) = context.python => {
+                self.sample(tid, time_ns, frames, &context.stacks.stack(), out);
             }
-            Kind::CODE_TAKEN | Kind::CODE_DROPPED | Kind::CODE_JUMPED | Kind::CODE_FREED => {
-                if let Some(change) = event.read() {
-                    self.count_changed(change, || context.stacks.stack(), out);
-                }
+            Kind::CODE_TAKEN | Kind::CODE_DROPPED | Kind::CODE_JUMPED | Kind::CODE_FREED
+                if let Some(change) = event.read() =>
+            {
+                self.count_changed(change, || context.stacks.stack(), out)
             }
             Kind::THREAD_EXIT => self.thread_exited(tid, time_ns, out),
             Kind::EXEC => self.end_all(End::Exited, Some(time_ns), context.catalog, out),
@@ -138,22 +137,17 @@ impl Handler for PythonCalls {
 
 impl PythonCalls {
     pub fn new(process: u32, period_ns: u64) -> Self {
-        let (functions, numbers, call_writers) = Default::default();
         Self {
             threads: BTreeMap::new(),
-            book: Book { process, period_ns, functions, numbers, call_writers },
+            shared: Shared { process, period_ns, ..Shared::default() },
         }
     }
 
     /// Calls of a function that is no longer seen as it was are given up.
     pub fn define(&mut self, functions: Functions, out: &mut Vec<Output>) {
-        let before = self.book.functions.by_code.iter();
-        let changed: Vec<_> = before
-            .filter(|(code, function)| functions.by_code.get(code) != Some(function))
-            .map(|(&code, _)| code)
-            .collect();
-        self.end_where(|call| changed.contains(&call.code), End::Lost, None, out);
-        self.book.functions = functions;
+        let before = std::mem::replace(&mut self.shared.functions, functions.clone()).by_code;
+        let has_changed = |call: &Call| before.get(&call.code) != functions.by_code.get(&call.code);
+        self.end_where(has_changed, End::Lost, None, out);
     }
 
     pub fn thread_exited(&mut self, tid: u32, time_ns: u64, out: &mut Vec<Output>) {
@@ -194,9 +188,9 @@ impl Thread {
     }
 
     /// Ends the calls that are shown to be over, though their ends were not seen.
-    fn outlive(
+    fn end_unseen(
         &mut self,
-        book: &Book,
+        shared: &Shared,
         is_over: impl Fn(&Call) -> bool,
         time_ns: u64,
         out: &mut Vec<Output>,
@@ -206,21 +200,21 @@ impl Thread {
             call.span.estimated = true;
             // Up to 3.11, the frame of a call that raises lives on in the traceback.
             let how = if call.origin == Origin::Sample { End::Returned } else { End::Lost };
-            let end_ns = call.doubted_ns.unwrap_or(time_ns).max(call.seen_ns);
-            self.finish(book, call, how, end_ns, out);
+            let end_ns = call.suspected_end_ns.unwrap_or(time_ns).max(call.seen_ns);
+            self.finish(shared, call, how, end_ns, out);
         }
     }
 
-    fn finish(&self, book: &Book, call: Call, how: End, time_ns: u64, out: &mut Vec<Output>) {
+    fn finish(&self, shared: &Shared, call: Call, how: End, time_ns: u64, out: &mut Vec<Output>) {
         let ends_step = call.is_proven
-            && book.functions.by_code.get(&call.code).is_some_and(|function| function.ends_steps)
+            && shared.functions.by_code.get(&call.code).is_some_and(|function| function.ends_steps)
             && !self.calls.iter().any(|outer| outer.is_proven && outer.code == call.code);
         out.extend(ends_step.then_some(Output::Stepped { tid: call.span.tid, time_ns }));
         out.extend(call.ended(how, Some(time_ns)));
     }
 }
 
-impl Book {
+impl Shared {
     fn span(&self, function: &Function, tid: u32, start_ns: u64) -> Event {
         Event::open_span(self.process, tid, start_ns, function.name.clone(), function.role)
     }

@@ -7,7 +7,7 @@ use super::{Call, Origin, Output, PythonCalls};
 use crate::{python::Frames, stacks::PendingStack};
 
 impl PythonCalls {
-    /// Takes in that thread `tid` had `frames` at `time_ns`, which `stack` will name.
+    /// Notes that thread `tid` had `frames` at `time_ns`, which `stack` will name.
     pub fn sample(
         &mut self,
         tid: u32,
@@ -16,18 +16,12 @@ impl PythonCalls {
         stack: &PendingStack,
         out: &mut Vec<Output>,
     ) {
-        let (book, are_whole, frames) = (&mut self.book, frames.are_whole(), &frames.frames);
-        let listed = |frame: &RawFrame| {
-            book.functions
-                .by_code
-                .get(&frame.code)
-                .filter(|function| frame.has_fingerprint(function.fingerprint))
+        let (shared, are_whole, frames) = (&mut self.shared, frames.are_whole(), &frames.frames);
+        let listed = |(index, frame): (usize, &RawFrame)| {
+            let function = shared.functions.by_code.get(&frame.code)?;
+            frame.has_fingerprint(function.fingerprint).then(|| (index, function.clone()))
         };
-        let found: Vec<_> = frames
-            .iter()
-            .enumerate()
-            .filter_map(|(index, frame)| Some((index, listed(frame)?.clone())))
-            .collect();
+        let found: Vec<_> = frames.iter().enumerate().filter_map(listed).collect();
         if found.is_empty() && self.threads.get(&tid).is_none_or(|thread| thread.calls.is_empty()) {
             return;
         }
@@ -36,11 +30,11 @@ impl PythonCalls {
             return;
         }
         let edge_ns = time_ns
-            .saturating_sub(book.period_ns / 2)
+            .saturating_sub(shared.period_ns / 2)
             .max(std::mem::replace(&mut thread.seen_ns, time_ns));
 
         let caller_of = |index: usize| frames.get(index + 1).copied().unwrap_or_default();
-        let has_frame_stack = book.functions.minor >= 11;
+        let has_frame_stack = shared.functions.minor >= 11;
         let slot_of = |index: usize| {
             if has_frame_stack { frames[index].address } else { caller_of(index).address }
         };
@@ -53,36 +47,30 @@ impl PythonCalls {
             let is_called = call.caller.address == 0
                 || by_address
                     .get(&call.caller.address)
-                    .is_some_and(|frame| book.is_calling(frame, call));
+                    .is_some_and(|frame| shared.is_calling(frame, call));
             !is_called
                 || (call.origin == Origin::Sample && by_slot.get(&call.slot) != Some(&call.code))
         };
         // One sample can catch the interpreter between two stores, and must not end an exact call.
-        thread.outlive(
-            book,
-            |call| is_over(call) && (call.origin == Origin::Sample || call.doubted_ns.is_some()),
-            edge_ns,
-            out,
-        );
+        let has_ended = |call: &Call| {
+            is_over(call) && (call.origin == Origin::Sample || call.suspected_end_ns.is_some())
+        };
+        thread.end_unseen(shared, has_ended, edge_ns, out);
         for call in &mut thread.calls {
-            call.doubted_ns = is_over(call).then_some(edge_ns);
+            call.suspected_end_ns = is_over(call).then_some(edge_ns);
         }
 
-        let mut known: HashMap<_, _> = thread
-            .calls
-            .iter_mut()
-            .filter(|call| call.doubted_ns.is_none())
-            .map(|call| ((call.code, call.slot), call))
-            .collect();
+        let running = thread.calls.iter_mut().filter(|call| call.suspected_end_ns.is_none());
+        let mut known: HashMap<_, _> = running.map(|call| ((call.code, call.slot), call)).collect();
         let mut new = Vec::new();
         for (index, function) in found.into_iter().rev() {
             let (code, slot) = (frames[index].code, slot_of(index));
             if let Some(call) = known.get_mut(&(code, slot)) {
                 call.seen_ns = time_ns;
-                book.prove(call, out);
+                shared.prove(call, out);
                 continue;
             }
-            let mut span = book.span(&function, tid, edge_ns);
+            let mut span = shared.span(&function, tid, edge_ns);
             span.estimated = true;
             let (caller, stack) = (caller_of(index), stack.callers_of(index));
             let mut call = Call {
@@ -94,9 +82,9 @@ impl PythonCalls {
                 origin: Origin::Sample,
                 is_proven: false,
                 seen_ns: time_ns,
-                doubted_ns: None,
+                suspected_end_ns: None,
             };
-            book.prove(&mut call, out);
+            shared.prove(&mut call, out);
             new.push(call);
         }
         new.into_iter().for_each(|call| thread.push(call, out));

@@ -6,7 +6,7 @@ use systrace_common::{
 };
 use systrace_recording::End;
 
-use super::{Book, Call, Origin, Output, PythonCalls, Thread};
+use super::{Call, Origin, Output, PythonCalls, Shared, Thread};
 use crate::stacks::PendingStack;
 
 /// The two writes of a frame's hand-over lie closer together than this.
@@ -24,17 +24,17 @@ impl PythonCalls {
         if matches!(header.kind, Kind::CODE_JUMPED | Kind::CODE_FREED) {
             return self.end_where(|call| call.code == code, End::Lost, None, out);
         }
-        let (book, thread) = (&mut self.book, self.threads.entry(header.tid).or_default());
+        let (shared, thread) = (&mut self.shared, self.threads.entry(header.tid).or_default());
         thread.seen_ns = header.time_ns;
         let has_moved_on = |call: &Call| {
             call.caller.address == reference.current.address
-                && !book.is_calling(&reference.current, call)
+                && !shared.is_calling(&reference.current, call)
         };
-        thread.outlive(book, has_moved_on, header.time_ns, out);
+        thread.end_unseen(shared, has_moved_on, header.time_ns, out);
         if header.kind == Kind::CODE_TAKEN {
-            thread.taken(book, change, stack, out);
+            thread.taken(shared, change, stack, out);
         } else {
-            thread.dropped(book, change, out);
+            thread.dropped(shared, change, out);
         }
     }
 }
@@ -42,27 +42,27 @@ impl PythonCalls {
 impl Thread {
     fn taken(
         &mut self,
-        book: &mut Book,
+        shared: &mut Shared,
         change: &CountChange,
         stack: impl FnOnce() -> PendingStack,
         out: &mut Vec<Output>,
     ) {
         let CountChange { header, resumed_ns, code, writer, reference } = *change;
-        let Some(function) = book.functions.by_code.get(&code) else { return };
+        let Some(function) = shared.functions.by_code.get(&code) else { return };
         // No call begins while an exception is on its way up. A traceback is taking the frame.
         if reference.has(Reference::RAISING) {
             return;
         }
-        let span = book.span(function, header.tid, resumed_ns);
-        let is_known = book.call_writers.contains(&writer);
+        let span = shared.span(function, header.tid, resumed_ns);
+        let is_known = shared.call_writers.contains(&writer);
         let is_in_slot = |call: &Call| call.slot == reference.slot;
         let has_same_writer =
             |call: &Call| matches!(call.origin, Origin::Write { writer: its, .. } if its == writer);
         if is_known || self.calls.iter().any(|call| is_in_slot(call) && has_same_writer(call)) {
-            self.outlive(book, is_in_slot, header.time_ns, out);
+            self.end_unseen(shared, is_in_slot, header.time_ns, out);
         }
 
-        let may_be_an_end = book.hands_frames_over()
+        let may_be_an_end = shared.hands_frames_over()
             && !is_known
             && reference.has(Reference::HAS_RUN)
             && self.free_slot != reference.slot;
@@ -75,16 +75,16 @@ impl Thread {
             origin: Origin::Write { writer, may_be_an_end },
             is_proven: false,
             seen_ns: resumed_ns,
-            doubted_ns: None,
+            suspected_end_ns: None,
         };
         if is_known {
-            book.prove(&mut call, out);
+            shared.prove(&mut call, out);
         }
         self.free_slot = 0;
         self.push(call, out);
     }
 
-    fn dropped(&mut self, book: &mut Book, change: &CountChange, out: &mut Vec<Output>) {
+    fn dropped(&mut self, shared: &mut Shared, change: &CountChange, out: &mut Vec<Output>) {
         let CountChange { header, code, reference, .. } = *change;
         if !reference.has(Reference::MAY_BE_CALL) {
             // Back at the caller, this drops the latest reference taken there: a passing one, or
@@ -92,18 +92,12 @@ impl Thread {
             let is_from_here = |call: &Call| {
                 call.code == code
                     && call.origin != Origin::Sample
-                    && book.is_calling(&reference.current, call)
+                    && shared.is_calling(&reference.current, call)
             };
-            if let Some(start_ns) =
-                self.calls.iter().rfind(|call| is_from_here(call)).map(|call| call.span.start_ns)
-            {
-                self.outlive(
-                    book,
-                    |call| is_from_here(call) && call.span.start_ns == start_ns,
-                    header.time_ns,
-                    out,
-                );
-            }
+            let latest = self.calls.iter().rfind(|call| is_from_here(call));
+            let start_ns = latest.map(|call| call.span.start_ns);
+            let is_over = |call: &Call| is_from_here(call) && Some(call.span.start_ns) == start_ns;
+            self.end_unseen(shared, is_over, header.time_ns, out);
             return;
         }
 
@@ -121,7 +115,7 @@ impl Thread {
             Some(_) if !reference.has(Reference::HAS_RUN) => {
                 return drop(self.calls.remove(latest));
             }
-            Some(earlier) if book.hands_frames_over() => {
+            Some(earlier) if shared.hands_frames_over() => {
                 self.calls[earlier].span.estimated = true;
                 earlier
             }
@@ -133,32 +127,28 @@ impl Thread {
             call.span.estimated |= may_be_an_end
                 && header.time_ns.saturating_sub(call.span.start_ns) < MAX_HANDOVER_NS;
             if !call.span.estimated && reference.has(Reference::HAS_RUN) {
-                self.learn(book, writer, out);
+                self.learn_writer(shared, writer, out);
             }
         }
         let (start_ns, mut call) = (self.calls[index].span.start_ns, self.calls.remove(index));
-        self.outlive(
-            book,
-            |inner| inner.span.start_ns > start_ns || is_candidate(inner),
-            header.time_ns,
-            out,
-        );
-        book.prove(&mut call, out);
+        let is_inner = |inner: &Call| inner.span.start_ns > start_ns || is_candidate(inner);
+        self.end_unseen(shared, is_inner, header.time_ns, out);
+        shared.prove(&mut call, out);
         let how = if reference.has(Reference::RAISING) { End::Unwound } else { End::Returned };
-        self.finish(book, call, how, header.time_ns, out);
+        self.finish(shared, call, how, header.time_ns, out);
         self.free_slot = reference.slot;
     }
 
     /// Notes that `writer` begins calls, which proves all that it has begun.
-    fn learn(&mut self, book: &mut Book, writer: u64, out: &mut Vec<Output>) {
-        if book.call_writers.len() < MAX_CALL_WRITERS && book.call_writers.insert(writer) {
+    fn learn_writer(&mut self, shared: &mut Shared, writer: u64, out: &mut Vec<Output>) {
+        if shared.call_writers.len() < MAX_CALL_WRITERS && shared.call_writers.insert(writer) {
             let is_its = |call: &&mut Call| matches!(call.origin, Origin::Write { writer: its, .. } if its == writer);
-            self.calls.iter_mut().filter(is_its).for_each(|call| book.prove(call, out));
+            self.calls.iter_mut().filter(is_its).for_each(|call| shared.prove(call, out));
         }
     }
 }
 
-impl Book {
+impl Shared {
     /// From 3.12, a frame object that outlives its call takes a reference of its own just before
     /// the call drops one.
     fn hands_frames_over(&self) -> bool {

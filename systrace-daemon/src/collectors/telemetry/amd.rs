@@ -14,13 +14,13 @@ use super::{
 };
 
 const KFD: &str = "sys/class/kfd/kfd";
-/// The driver does not say when its power limit bites.
-const AT_THE_LIMIT: f64 = 0.98;
+/// The driver does not say when it throttles for power.
+const POWER_CAP_SHARE: f64 = 0.98;
 
 struct Gpu {
-    /// KFD's own.
+    /// KFD's id for it.
     id: u64,
-    /// That of its PCI device.
+    /// The folder of its PCI device.
     folder: PathBuf,
     events: Option<Events>,
 }
@@ -35,7 +35,7 @@ pub fn open(root: &Path) -> Option<Box<dyn Driver>> {
     let mut nodes = entries(&root.join(KFD).join("topology/nodes"));
     nodes.sort_by_key(|node| name_as_number(node));
     let gpu = |node: &PathBuf| {
-        // A CPU's is 0.
+        // A CPU node has the id 0.
         let id = number(&node.join("gpu_id")).filter(|&id| id != 0)?;
         let minor = field(&node.join("properties"), "drm_render_minor")?;
         let folder = root.join(format!("sys/class/drm/renderD{minor}/device"));
@@ -72,11 +72,8 @@ impl Gpu {
         reading.set(Gauge::Utilisation, number(&file("gpu_busy_percent")), 1.0);
         let is_count = |path: &PathBuf| path.to_string_lossy().ends_with("_err_count");
         let counts = entries(&file("ras")).into_iter().filter(is_count);
-        reading.set(
-            Gauge::Errors,
-            counts.filter_map(|it| field(&it, "ue:")).reduce(u64::saturating_add),
-            1.0,
-        );
+        let errors = counts.filter_map(|it| field(&it, "ue:")).reduce(u64::saturating_add);
+        reading.set(Gauge::Errors, errors, 1.0);
 
         let sensors = entries(&file("hwmon")).pop().unwrap_or_else(|| file("hwmon"));
         let first = |names: &[&str]| names.iter().find_map(|name| number(&sensors.join(name)));
@@ -89,17 +86,15 @@ impl Gpu {
 
         let limit = first(&["power1_cap"]).filter(|&limit| limit > 0);
         let is_capped =
-            power.zip(limit).map(|(power, limit)| power as f64 >= AT_THE_LIMIT * limit as f64);
+            power.zip(limit).map(|(power, limit)| power as f64 >= POWER_CAP_SHARE * limit as f64);
         reading.incidents =
             self.events.as_mut().map(|it| it.read(reading.time_ns)).unwrap_or_default();
         let is_hot =
             reading.incidents.extract_if(.., |incident| incident.name == THERMAL).count() > 0;
-        let reasons =
-            [(is_hot, "temperature"), (is_capped == Some(true), "inferred: at its power limit")];
-        let reasons =
-            reasons.into_iter().filter(|(holds, _)| *holds).map(|(_, reason)| reason.into());
-        reading.throttles =
-            (self.events.is_some() || is_capped.is_some()).then(|| reasons.collect());
+        let capped = (is_capped == Some(true)).then_some("inferred: at its power limit");
+        let reasons = is_hot.then_some("temperature").into_iter().chain(capped).map(String::from);
+        let is_known = self.events.is_some() || is_capped.is_some();
+        reading.throttles = is_known.then(|| reasons.collect());
 
         // Each process has a file for every device.
         let held = |folder: &PathBuf| {

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use libloading::Library;
 use systrace_recording::device::Gauge;
 
-use super::reader::{Driver, Reading, ask, call, load, text};
+use super::reader::{Driver, Reading, call, load, query, text};
 
 pub const DRIVER_FOLDERS: [&str; 3] = [
     "usr/local/dcmi",
@@ -25,7 +25,7 @@ const CLOCK_RATED: u32 = 9;
 const MIB: u64 = 1 << 20;
 /// DCMI does not say whether a device is throttled. An idle one lowers its clock by itself.
 const BUSY_PERCENT: u32 = 50;
-const HELD_DOWN: f64 = 0.95;
+const THROTTLED_CLOCK_SHARE: f64 = 0.95;
 
 /// `dcmi_chip_info`.
 #[derive(Clone, Copy, Zeroable)]
@@ -71,7 +71,7 @@ struct Ecc {
 /// `dcmi_proc_mem_info`.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-struct User {
+struct ProcessInfo {
     pid: u32,
     bytes: u64,
 }
@@ -93,7 +93,7 @@ pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
     );
     ensure!(status == Some(0), "DCMI lists no cards");
     let on_card = |&card: &i32| {
-        let count = ask!(library, dcmi_get_device_num_in_card(card => i32) -> i32);
+        let count = query!(library, dcmi_get_device_num_in_card(card => i32) -> i32);
         (0..count.unwrap_or(0)).map(move |place| (card, place, BTreeSet::new()))
     };
     let devices = cards.iter().take(count as usize).flat_map(on_card).collect();
@@ -106,48 +106,50 @@ fn read_device(library: &Library, index: u32, card: i32, place: i32) -> Reading 
     let (mut reading, mut driver) = (Reading::new(number), [0_u8; 256]);
     call!(library, dcmi_get_driver_version(driver.as_mut_ptr() => *mut u8, 256 => u32));
     reading.driver = text(&driver);
-    if let Some(chip) = ask!(library, dcmi_get_device_chip_info(card => i32, place => i32) -> Chip)
+    if let Some(chip) =
+        query!(library, dcmi_get_device_chip_info(card => i32, place => i32) -> Chip)
     {
         reading.model = format!("{} {}", text(&chip.family), text(&chip.name));
     }
-    if let Some(pci) = ask!(library, dcmi_get_device_pcie_info_v2(card => i32, place => i32) -> Pci)
+    if let Some(pci) =
+        query!(library, dcmi_get_device_pcie_info_v2(card => i32, place => i32) -> Pci)
     {
         let Pci { domain, bus, device, function, .. } = pci;
         reading.bus_id = format!("{domain:04x}:{bus:02x}:{device:02x}.{function}");
     }
 
-    let memory = ask!(library, dcmi_get_device_hbm_info(card => i32, place => i32) -> Memory);
+    let memory = query!(library, dcmi_get_device_hbm_info(card => i32, place => i32) -> Memory);
     reading.memory_bytes = memory.map_or(0, |memory| memory.total_mib.saturating_mul(MIB));
     reading.set(Gauge::MemoryUsed, memory.map(|memory| memory.used_mib), MIB as f64);
     reading.set(Gauge::MemoryClock, memory.map(|memory| memory.clock), 1.0);
-    let busy = ask!(library, dcmi_get_device_utilization_rate(card => i32, place => i32, AI_CORE_USE => i32) -> u32);
+    let busy = query!(library, dcmi_get_device_utilization_rate(card => i32, place => i32, AI_CORE_USE => i32) -> u32);
     reading.set(Gauge::Utilisation, busy, 1.0);
-    reading.set(
-        Gauge::Power,
-        ask!(library, dcmi_get_device_power_info(card => i32, place => i32) -> i32),
-        0.1,
-    );
-    let heat = ask!(library, dcmi_get_device_temperature(card => i32, place => i32) -> i32);
-    reading.set(Gauge::Temperature, heat, 1.0);
-    let ecc = ask!(library, dcmi_get_device_ecc_info(card => i32, place => i32, HBM => u32) -> Ecc);
+    let power = query!(library, dcmi_get_device_power_info(card => i32, place => i32) -> i32);
+    reading.set(Gauge::Power, power, 0.1);
+    let temperature =
+        query!(library, dcmi_get_device_temperature(card => i32, place => i32) -> i32);
+    reading.set(Gauge::Temperature, temperature, 1.0);
+    let ecc =
+        query!(library, dcmi_get_device_ecc_info(card => i32, place => i32, HBM => u32) -> Ecc);
     reading.set(Gauge::Errors, ecc.map(|ecc| ecc.uncorrected), 1.0);
     let [clock, rated] = [CLOCK_NOW, CLOCK_RATED]
-        .map(|which| ask!(library, dcmi_get_device_frequency(card => i32, place => i32, which => u32) -> u32));
+        .map(|which| query!(library, dcmi_get_device_frequency(card => i32, place => i32, which => u32) -> u32));
     reading.set(Gauge::Clock, clock, 1.0);
     reading.throttles = clock.zip(rated).zip(busy).map(|((clock, rated), busy)| {
-        let is_held_down = busy >= BUSY_PERCENT && f64::from(clock) < HELD_DOWN * f64::from(rated);
-        Vec::from_iter(is_held_down.then(|| "inferred: busy below its rated clock".into()))
+        let is_throttled =
+            busy >= BUSY_PERCENT && f64::from(clock) < THROTTLED_CLOCK_SHARE * f64::from(rated);
+        Vec::from_iter(is_throttled.then(|| "inferred: busy below its rated clock".into()))
     });
 
-    let (mut users, mut count) = (vec![User::zeroed(); MAX_PROCESSES], 0);
+    let (mut processes, mut count) = (vec![ProcessInfo::zeroed(); MAX_PROCESSES], 0);
     let status = call!(
         library,
         dcmi_get_device_resource_info(
-            card => i32, place => i32, users.as_mut_ptr() => *mut User, &raw mut count => *mut u32
+            card => i32, place => i32, processes.as_mut_ptr() => *mut ProcessInfo, &raw mut count => *mut u32
         )
     );
-    let users = users.iter().take(if status == Some(0) { count as usize } else { 0 });
-    reading.processes = users.map(|user| (user.pid, Some(user.bytes))).collect();
+    let processes = processes.iter().take(if status == Some(0) { count as usize } else { 0 });
+    reading.processes = processes.map(|user| (user.pid, Some(user.bytes))).collect();
     reading
 }
 

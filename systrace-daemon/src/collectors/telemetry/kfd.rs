@@ -21,15 +21,6 @@ const POST_RESET: u32 = 4;
 const QUEUE_EVICTION: u32 = 9;
 const QUEUE_RESTORE: u32 = 10;
 const ALL_PROCESSES: u32 = 64;
-const WANTED: [u32; 7] = [
-    VM_FAULT,
-    THERMAL_THROTTLE,
-    PRE_RESET,
-    POST_RESET,
-    QUEUE_EVICTION,
-    QUEUE_RESTORE,
-    ALL_PROCESSES,
-];
 /// More than the driver keeps.
 const BUFFER_BYTES: usize = 16 << 10;
 
@@ -47,7 +38,8 @@ impl Events {
             }
             File::from_raw_fd(id_and_descriptor[1].cast_signed())
         };
-        let mask: u64 = WANTED.iter().map(|event| 1 << (event - 1)).sum();
+        let events = (VM_FAULT..=POST_RESET).chain([QUEUE_EVICTION, QUEUE_RESTORE, ALL_PROCESSES]);
+        let mask: u64 = events.map(|event| 1 << (event - 1)).sum();
         stream.write_all(&mask.to_ne_bytes())?;
         fcntl(&stream, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Self(stream))

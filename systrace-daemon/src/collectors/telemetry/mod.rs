@@ -30,7 +30,7 @@ use crate::messages::{RecorderMessage, status};
 
 enum Message {
     Readings(Vendor, Vec<Reading>),
-    Trouble(Vendor, String),
+    Failure(Vendor, String),
     Stop,
 }
 
@@ -38,47 +38,51 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
     let (send, messages) = mpsc::sync_channel(16);
     for &vendor in Vendor::value_variants() {
         let (root, send) = (context.driver_root.clone(), send.clone());
-        // They are never joined, as one may wait for a process that a driver holds for ever.
+        // Supervisors are never joined, as one may wait for a process that a driver holds for ever.
         let supervise = move || supervisor::run(vendor, &root, &send);
         thread::Builder::new().name(TELEMETRY.into()).spawn(supervise)?;
     }
     let mut running = context.spawn(TELEMETRY, move |context| {
-        Relay { context, described: BTreeSet::new(), troubles: BTreeMap::new() }.run(&messages);
+        Forwarder { context, described: BTreeSet::new(), failures: BTreeMap::new() }.run(&messages);
     })?;
     running.switch_off = Some(Box::new(move || drop(send.try_send(Message::Stop))));
     Ok(running)
 }
 
-struct Relay {
+struct Forwarder {
     context: ThreadContext,
     /// By process and device.
     described: BTreeSet<(u32, u32)>,
     /// Why each vendor is not being read.
-    troubles: BTreeMap<Vendor, String>,
+    failures: BTreeMap<Vendor, String>,
 }
 
-impl Relay {
+impl Forwarder {
     fn run(mut self, messages: &mpsc::Receiver<Message>) {
         while let Some(message) = messages.recv().ok().filter(|_| self.context.is_open()) {
             match message {
                 Message::Readings(vendor, readings) => {
-                    if let Some(trouble) = self.troubles.remove(&vendor) {
-                        self.tell(vendor, State::Attached, format!("there is a gap, as {trouble}"));
+                    if let Some(failure) = self.failures.remove(&vendor) {
+                        self.send_status(
+                            vendor,
+                            State::Attached,
+                            format!("there is a gap, as {failure}"),
+                        );
                     }
                     self.record(&readings);
                 }
-                Message::Trouble(vendor, trouble)
-                    if self.troubles.get(&vendor) != Some(&trouble) =>
+                Message::Failure(vendor, failure)
+                    if self.failures.get(&vendor) != Some(&failure) =>
                 {
-                    self.troubles.insert(vendor, trouble.clone());
-                    self.tell(vendor, State::Broken, trouble);
+                    self.failures.insert(vendor, failure.clone());
+                    self.send_status(vendor, State::Broken, failure);
                 }
-                Message::Trouble(..) | Message::Stop => {}
+                Message::Failure(..) | Message::Stop => {}
             }
         }
     }
 
-    fn tell(&self, vendor: Vendor, state: State, reason: String) {
+    fn send_status(&self, vendor: Vendor, state: State, reason: String) {
         let subject = format!("{} telemetry", vendor.title());
         self.context.send(RecorderMessage::Status(status(0, TELEMETRY, &subject, (state, reason))));
     }
@@ -98,11 +102,8 @@ impl Relay {
                 if self.described.insert((process, reading.number)) {
                     self.context.send(RecorderMessage::Device(describe(reading, process)));
                 }
-                events.extend(gauges(
-                    reading,
-                    process,
-                    reading.processes.get(&pid).copied().flatten(),
-                ));
+                let bytes = reading.processes.get(&pid).copied().flatten();
+                events.extend(gauges(reading, process, bytes));
                 let its = reading.incidents.iter().filter(|it| it.pid.is_none_or(|its| its == pid));
                 events.extend(its.map(|incident| mark(incident, process, reading.number)));
             }

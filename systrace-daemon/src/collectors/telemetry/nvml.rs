@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use libloading::Library;
 use systrace_recording::device::Gauge;
 
-use super::reader::{Driver, Reading, ask, call, load, text};
+use super::reader::{Driver, Reading, call, load, query, text};
 
 const FOLDERS: [&str; 2] = ["run/nvidia/driver/usr/lib64", "usr/local/nvidia/lib64"];
 const DRIVER_NOT_LOADED: i32 = 9;
@@ -55,7 +55,7 @@ struct Memory {
 /// `nvmlProcessInfo_t`.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-struct User {
+struct ProcessInfo {
     pid: u32,
     bytes: u64,
     _instances: [u32; 2],
@@ -64,7 +64,7 @@ struct User {
 /// `nvmlEventData_t`.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
-struct Alarm {
+struct XidEvent {
     device: Handle,
     _kind: u64,
     xid: u64,
@@ -75,7 +75,7 @@ struct Nvml {
     library: Library,
     /// `None` for one that has fallen off the bus.
     devices: Vec<Option<Handle>>,
-    alarms: Option<Handle>,
+    xid_events: Option<Handle>,
 }
 
 pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
@@ -83,14 +83,15 @@ pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
     let status = call!(library, nvmlInit_v2()).context("NVML has no nvmlInit_v2")?;
     ensure!(status != DRIVER_NOT_LOADED, "NVML is installed, but its driver is not loaded");
     ensure!(status == 0, "nvmlInit_v2 failed with status {status}");
-    let count = ask!(library, nvmlDeviceGetCount_v2() -> u32).context("NVML lists no devices")?;
-    let handle = |number| ask!(library, nvmlDeviceGetHandleByIndex_v2(number => u32) -> Handle);
+    let count = query!(library, nvmlDeviceGetCount_v2() -> u32).context("NVML lists no devices")?;
+    let handle = |number| query!(library, nvmlDeviceGetHandleByIndex_v2(number => u32) -> Handle);
     let devices: Vec<_> = (0..count).map(handle).collect();
-    let alarms = ask!(library, nvmlEventSetCreate() -> Handle);
-    for (&device, set) in devices.iter().flatten().filter_map(|device| Some((device, alarms?))) {
+    let xid_events = query!(library, nvmlEventSetCreate() -> Handle);
+    for (&device, set) in devices.iter().flatten().filter_map(|device| Some((device, xid_events?)))
+    {
         call!(library, nvmlDeviceRegisterEvents(device => Handle, XID_EVENTS => u64, set => Handle));
     }
-    Ok(Some(Box::new(Nvml { library, devices, alarms })))
+    Ok(Some(Box::new(Nvml { library, devices, xid_events })))
 }
 
 impl Nvml {
@@ -100,34 +101,31 @@ impl Nvml {
         call!(library, nvmlDeviceGetName(device => Handle, &raw mut model => *mut [u8; 96], 96 => u32));
         call!(library, nvmlSystemGetDriverVersion(&raw mut driver => *mut [u8; 96], 96 => u32));
         (reading.model, reading.driver) = (text(&model), text(&driver));
-        if let Some(pci) = ask!(library, nvmlDeviceGetPciInfo_v3(device => Handle) -> Pci) {
+        if let Some(pci) = query!(library, nvmlDeviceGetPciInfo_v3(device => Handle) -> Pci) {
             reading.bus_id = format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
         }
 
-        let memory = ask!(library, nvmlDeviceGetMemoryInfo(device => Handle) -> Memory);
+        let memory = query!(library, nvmlDeviceGetMemoryInfo(device => Handle) -> Memory);
         reading.memory_bytes = memory.map_or(0, |memory| memory.total);
         reading.set(Gauge::MemoryUsed, memory.map(|memory| memory.used), 1.0);
-        let busy = ask!(library, nvmlDeviceGetUtilizationRates(device => Handle) -> [u32; 2]);
+        let busy = query!(library, nvmlDeviceGetUtilizationRates(device => Handle) -> [u32; 2]);
         reading.set(Gauge::Utilisation, busy.map(|[compute, _]| compute), 1.0);
-        reading.set(
-            Gauge::Power,
-            ask!(library, nvmlDeviceGetPowerUsage(device => Handle) -> u32),
-            1e-3,
-        );
-        let heat = ask!(library, nvmlDeviceGetTemperature(device => Handle, TEMPERATURE_GPU => u32) -> u32);
-        reading.set(Gauge::Temperature, heat, 1.0);
+        let power = query!(library, nvmlDeviceGetPowerUsage(device => Handle) -> u32);
+        reading.set(Gauge::Power, power, 1e-3);
+        let temperature = query!(library, nvmlDeviceGetTemperature(device => Handle, TEMPERATURE_GPU => u32) -> u32);
+        reading.set(Gauge::Temperature, temperature, 1.0);
         for (gauge, clock) in [(Gauge::Clock, CLOCK_SM), (Gauge::MemoryClock, CLOCK_MEMORY)] {
             let speed =
-                ask!(library, nvmlDeviceGetClockInfo(device => Handle, clock => u32) -> u32);
+                query!(library, nvmlDeviceGetClockInfo(device => Handle, clock => u32) -> u32);
             reading.set(gauge, speed, 1.0);
         }
-        let errors = ask!(
+        let errors = query!(
             library,
             nvmlDeviceGetTotalEccErrors(device => Handle, UNCORRECTED => u32, VOLATILE => u32) -> u64
         );
         reading.set(Gauge::Errors, errors, 1.0);
-        let reasons = ask!(library, nvmlDeviceGetCurrentClocksEventReasons(device => Handle) -> u64)
-            .or_else(|| ask!(library, nvmlDeviceGetCurrentClocksThrottleReasons(device => Handle) -> u64));
+        let reasons = query!(library, nvmlDeviceGetCurrentClocksEventReasons(device => Handle) -> u64)
+            .or_else(|| query!(library, nvmlDeviceGetCurrentClocksThrottleReasons(device => Handle) -> u64));
         reading.throttles = reasons.map(|bits| {
             let set = THROTTLES.iter().filter(|(bit, _)| bits & bit != 0);
             let mut reasons: Vec<_> = set.map(|(_, reason)| reason.to_string()).collect();
@@ -135,34 +133,37 @@ impl Nvml {
             reasons
         });
 
-        let (mut users, mut count) = (vec![User::zeroed(); MAX_PROCESSES], MAX_PROCESSES as u32);
+        let (mut processes, mut count) =
+            (vec![ProcessInfo::zeroed(); MAX_PROCESSES], MAX_PROCESSES as u32);
         let status = call!(
             library,
             nvmlDeviceGetComputeRunningProcesses_v3(
-                device => Handle, &raw mut count => *mut u32, users.as_mut_ptr() => *mut User
+                device => Handle, &raw mut count => *mut u32, processes.as_mut_ptr() => *mut ProcessInfo
             )
         );
-        let users = users.iter().take(if status == Some(0) { count as usize } else { 0 });
-        reading.processes =
-            users.map(|it| (it.pid, Some(it.bytes).filter(|&it| it != NOT_AVAILABLE))).collect();
+        let processes = processes.iter().take(if status == Some(0) { count as usize } else { 0 });
+        reading.processes = processes
+            .map(|it| (it.pid, Some(it.bytes).filter(|&it| it != NOT_AVAILABLE)))
+            .collect();
         reading
     }
 
-    fn next_alarm(&self) -> Option<Alarm> {
-        let mut alarm = Alarm::zeroed();
-        let set = self.alarms?;
-        let status = call!(self.library, nvmlEventSetWait_v2(set => Handle, &raw mut alarm => *mut Alarm, 0 => u32));
-        (status == Some(0)).then_some(alarm)
+    fn next_xid_event(&self) -> Option<XidEvent> {
+        let mut xid_event = XidEvent::zeroed();
+        let set = self.xid_events?;
+        let status = call!(self.library, nvmlEventSetWait_v2(set => Handle, &raw mut xid_event => *mut XidEvent, 0 => u32));
+        (status == Some(0)).then_some(xid_event)
     }
 }
 
 impl Driver for Nvml {
     fn read(&mut self) -> Result<Vec<Reading>> {
-        let alarms: Vec<_> = std::iter::from_fn(|| self.next_alarm()).take(MAX_EVENTS).collect();
+        let xid_events: Vec<_> =
+            std::iter::from_fn(|| self.next_xid_event()).take(MAX_EVENTS).collect();
         let read = |(number, device): (u32, &Option<Handle>)| {
             let mut reading = self.read_device(number, (*device)?);
-            let its = alarms.iter().filter(|alarm| Some(alarm.device) == *device);
-            its.for_each(|alarm| reading.report(format!("Xid {}", alarm.xid)));
+            let its = xid_events.iter().filter(|xid_event| Some(xid_event.device) == *device);
+            its.for_each(|xid_event| reading.report(format!("Xid {}", xid_event.xid)));
             Some(reading)
         };
         Ok((0..).zip(&self.devices).filter_map(read).collect())

@@ -30,7 +30,7 @@ pub enum Vendor {
     Nvidia,
 }
 
-/// Of one device. What the driver does not tell is empty or absent.
+/// One reading of one device. What the driver does not report is empty or absent.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Reading {
     pub number: u32,
@@ -40,7 +40,7 @@ pub struct Reading {
     pub memory_bytes: u64,
     pub driver: String,
     pub gauges: BTreeMap<Gauge, f64>,
-    /// What holds its clock down.
+    /// The reasons why its clock is throttled.
     pub throttles: Option<Vec<String>>,
     /// By pid on the host, the memory of those that use it.
     pub processes: BTreeMap<u32, Option<u64>>,
@@ -72,7 +72,7 @@ impl Vendor {
         }
     }
 
-    /// Where the libraries are that its own needs.
+    /// The folders with the dependencies of the vendor's library.
     pub fn library_path(self, root: &Path) -> Vec<PathBuf> {
         let folders = if self == Self::Ascend { &dcmi::DRIVER_FOLDERS[..] } else { &[] };
         folders.iter().map(|folder| root.join(folder)).collect()
@@ -94,7 +94,7 @@ impl Reading {
     }
 }
 
-/// It ends at once, and well, on a host without that vendor's devices.
+/// It exits at once with success on a host without that vendor's devices.
 pub fn read(vendor: Vendor, root: &Path) -> ExitCode {
     // A call that hangs must not outlast the daemon.
     let _ = prctl::set_pdeathsig(Signal::SIGKILL);
@@ -110,13 +110,9 @@ pub fn read(vendor: Vendor, root: &Path) -> ExitCode {
             thread::sleep(PERIOD);
         }
     };
-    run().map_or_else(
-        |error| {
-            let _ = write(&Err(format!("{error:#}")));
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    let _ = write(&Err(format!("{error:#}")));
+    ExitCode::FAILURE
 }
 
 fn write(line: &Line) -> Result<()> {
@@ -124,15 +120,12 @@ fn write(line: &Line) -> Result<()> {
 }
 
 /// From where the loader finds it, or else the usual places below `root`. `None` if it is nowhere.
-#[expect(
-    unsafe_code,
-    reason = "loading a library runs its code, which is what this process is for"
-)]
+#[expect(unsafe_code, reason = "loading a library runs its code")]
 pub fn load(root: &Path, folders: &[&str], name: &str) -> Result<Option<Library>> {
     let debians = format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let folders = folders.iter().copied().chain([&debians, "usr/lib64", "usr/lib"]);
     let found = folders.map(|folder| root.join(folder).join(name)).find(|path| path.exists());
-    // SAFETY: see above.
+    // SAFETY: the library's initialisers can harm only the reader's process.
     let open = |path: &Path| unsafe { Library::new(path) };
     let by_name = (root == Path::new("/")).then(|| open(Path::new(name)).ok()).flatten();
     match (by_name, found) {
@@ -156,8 +149,8 @@ macro_rules! call {
     }};
 }
 
-/// Likewise, and gives what it writes through a further argument at the end, if it succeeds.
-macro_rules! ask {
+/// Calls a function whose last argument is an output, and gives that output if the call succeeds.
+macro_rules! query {
     ($library:expr, $name:ident($($value:expr => $type:ty),*) -> $answer:ty) => {{
         let mut answer = <$answer as bytemuck::Zeroable>::zeroed();
         let status = call!($library, $name($($value => $type,)* &raw mut answer => *mut $answer));
@@ -165,7 +158,7 @@ macro_rules! ask {
     }};
 }
 
-pub(super) use {ask, call};
+pub(super) use {call, query};
 
 /// A C string that may fill its array.
 pub fn text(bytes: &[u8]) -> String {

@@ -3,12 +3,9 @@
 use std::{
     env,
     io::{self, BufRead as _, BufReader, Read as _},
-    os::{
-        fd::OwnedFd,
-        unix::{net::UnixStream, process::CommandExt as _},
-    },
+    os::{fd::OwnedFd, unix::net::UnixStream},
     path::Path,
-    process::{Child, Command, Stdio},
+    process::Child,
     sync::mpsc::SyncSender,
     thread,
     time::Duration,
@@ -22,7 +19,7 @@ use super::{
 };
 
 /// NVML takes seconds to start where no process has the devices open.
-const PATIENCE: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(600);
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -31,13 +28,13 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 pub fn run(vendor: Vendor, root: &Path, messages: &SyncSender<Message>) {
     let mut pause = FIRST_RETRY;
     loop {
-        let (trouble, child) = match start(vendor, root) {
-            Ok((mut child, lines)) => (relay(vendor, &mut child, lines, messages), Some(child)),
+        let (failure, child) = match start(vendor, root) {
+            Ok((mut child, lines)) => (forward(vendor, &mut child, lines, messages), Some(child)),
             Err(error) => (Some(format!("its reader cannot be started: {error}")), None),
         };
         let is_wanted =
-            trouble.is_some_and(|it| messages.send(Message::Trouble(vendor, it)).is_ok());
-        // While a driver holds one, there is no use in another.
+            failure.is_some_and(|it| messages.send(Message::Failure(vendor, it)).is_ok());
+        // This waits for a reader that is stuck in the driver, as a new one would get stuck too.
         child.into_iter().for_each(|mut child| drop(child.kill().and_then(|()| child.wait())));
         if !is_wanted {
             return;
@@ -49,27 +46,21 @@ pub fn run(vendor: Vendor, root: &Path, messages: &SyncSender<Message>) {
 
 fn start(vendor: Vendor, root: &Path) -> io::Result<(Child, BufReader<UnixStream>)> {
     let (socket, its_end) = UnixStream::pair()?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(READ_TIMEOUT))?;
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let folders = inherited.iter().flat_map(env::split_paths).chain(vendor.library_path(root));
-    let child = Command::new("/proc/self/exe")
-        .arg0(env!("CARGO_PKG_NAME"))
-        .arg(format!("--{OPTION}"))
+    let child = crate::stacks::helper_command(OPTION)
         .args(vendor.to_possible_value().map(|value| value.get_name().to_owned()))
         .arg("--driver-root")
         .arg(root)
         .env("LD_LIBRARY_PATH", env::join_paths(folders).map_err(io::Error::other)?)
-        .stdin(Stdio::null())
         .stdout(OwnedFd::from(its_end))
-        .stderr(Stdio::null())
-        // Ctrl-C would look like a crash.
-        .process_group(0)
         .spawn()?;
     Ok((child, BufReader::new(socket)))
 }
 
 /// Returns what went wrong, if that is why it ended.
-fn relay(
+fn forward(
     vendor: Vendor,
     child: &mut Child,
     mut lines: BufReader<UnixStream>,
@@ -84,12 +75,12 @@ fn relay(
             }
             Ok(_) => {}
             Err(_) => {
-                return Some(format!("the driver did not answer for {} s", PATIENCE.as_secs()));
+                return Some(format!("the driver did not answer for {} s", READ_TIMEOUT.as_secs()));
             }
         }
         match line.strip_prefix(PREFIX.as_bytes()).map(serde_json::from_slice::<Line>) {
             Some(Ok(Ok(readings))) => messages.send(Message::Readings(vendor, readings)).ok()?,
-            Some(Ok(Err(trouble))) => return Some(trouble),
+            Some(Ok(Err(failure))) => return Some(failure),
             Some(Err(_)) | None => {}
         }
     }

@@ -11,7 +11,7 @@ use crate::{
     kernel::syscalls::{Flow, Known},
 };
 
-/// From one flush to the next. A data set can have a file for each sample.
+/// The limit between two flushes. A data set can have a file for each sample.
 const MAX_FILES: usize = 256;
 const OTHER_FILES: &str = "(other files)";
 

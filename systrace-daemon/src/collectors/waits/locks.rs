@@ -11,11 +11,11 @@ use crate::{
 };
 
 pub const SEMAPHORE: &str = "semaphore";
-const MAX_UNJUDGED: usize = 4096;
+const MAX_UNCLASSIFIED: usize = 4096;
 
 #[derive(Default)]
 pub struct Locks {
-    unjudged: VecDeque<(Event, PendingStack)>,
+    unclassified: VecDeque<(Event, PendingStack)>,
 }
 
 impl Locks {
@@ -26,23 +26,24 @@ impl Locks {
         catalog: &Catalog,
         out: &mut Vec<Output>,
     ) {
-        self.unjudged.push_back((span, stack));
-        self.judge(catalog, false, out);
+        self.unclassified.push_back((span, stack));
+        self.classify(catalog, false, out);
     }
 
-    /// The end of the oldest that is held back.
+    /// The end of the oldest wait that is held back.
     pub fn undecided_ns(&self) -> Option<u64> {
-        self.unjudged.front().and_then(|(span, _)| span.end_ns())
+        self.unclassified.front().and_then(|(span, _)| span.end_ns())
     }
 
-    /// With `is_last`, those that still have no stack are judged without.
-    pub fn judge(&mut self, catalog: &Catalog, is_last: bool, out: &mut Vec<Output>) {
+    /// With `is_last`, those that still have no stack are classified without.
+    pub fn classify(&mut self, catalog: &Catalog, is_last: bool, out: &mut Vec<Output>) {
         loop {
-            let is_due = is_last || self.unjudged.len() > MAX_UNJUDGED;
-            let next = self
-                .unjudged
-                .pop_front_if(|(_, stack)| is_due || stack.is_void() || stack.frames().is_some());
+            let is_due = is_last || self.unclassified.len() > MAX_UNCLASSIFIED;
+            let next = self.unclassified.pop_front_if(|(_, stack)| {
+                is_due || stack.is_shed_or_missed() || stack.frames().is_some()
+            });
             let Some((mut span, stack)) = next else { return };
+            let at_ns = span.start_ns;
             match is_contention(&span, &stack, catalog) {
                 Some(false) => {}
                 Some(true) => {
@@ -53,12 +54,7 @@ impl Locks {
                     }
                     out.push(Output::Stacked(span, stack));
                 }
-                None => out.push(Output::Missed {
-                    collector: LOCKS,
-                    cause: Cause::WaitUnjudged,
-                    count: 1,
-                    during: span.start_ns..span.start_ns,
-                }),
+                None => out.push(Output::missed(LOCKS, Cause::WaitUnjudged, 1, at_ns..at_ns)),
             }
         }
     }
@@ -70,7 +66,7 @@ fn is_pythons_lock(frame: &systrace_recording::Frame) -> bool {
         && (name.starts_with("PyThread_acquire_lock") || name.starts_with("_PyMutex_Lock"))
 }
 
-/// `None` if only the stack that it lacks could tell.
+/// Returns `None` if that depends on a stack which the wait lacks.
 pub fn is_contention(span: &Event, stack: &PendingStack, catalog: &Catalog) -> Option<bool> {
     match stack.frames() {
         Some(frames) => Some(!catalog.frame_patterns.is_parked(frames)),

@@ -36,9 +36,9 @@ pub static FILE_CALLS: Hook = Hook {
 };
 
 /// A thread that blocks again within this much of its own time is still in the same wait.
-const BRIEF_NS: u64 = 200_000;
+const MAX_GAP_NS: u64 = 200_000;
 /// The same limit for a file call, if the kernel's count of finished calls confirms it.
-const COPYING_NS: u64 = 20_000_000;
+const MAX_FILE_CALL_GAP_NS: u64 = 20_000_000;
 
 struct Wait {
     span: Event,
@@ -85,11 +85,8 @@ impl Handler for Waits {
                 let wait = self.threads.get(&tid).filter(|wait| wait.span.role() == Some(Role::Io));
                 let stack = wait.map(|wait| wait.stack.clone());
                 self.finish(tid, End::Lost, None, catalog, out);
-                out.extend(
-                    self.files
-                        .leave(tid, time_ns, value)
-                        .map(|span| Output::RecordOnly(span, stack)),
-                );
+                let call = self.files.leave(tid, time_ns, value);
+                out.extend(call.map(|span| Output::RecordOnly(span, stack)));
             }
             Kind::THREAD_EXIT => {
                 self.finish(tid, End::Exited, Some(time_ns), catalog, out);
@@ -137,7 +134,7 @@ impl Handler for Waits {
                     self.threads.iter().filter(is_over).map(|(&tid, _)| tid).collect();
                 over.into_iter()
                     .for_each(|tid| self.finish(tid, End::Returned, None, catalog, out));
-                self.locks.judge(catalog, is_last, out);
+                self.locks.classify(catalog, is_last, out);
                 self.files.flush(self.process, out);
             }
             _ => {}
@@ -155,7 +152,7 @@ impl Handler for Waits {
             self.finish(tid, how, time_ns, catalog, out);
         }
         self.end_file_calls(how, time_ns, out);
-        self.locks.judge(catalog, how == End::Exited, out);
+        self.locks.classify(catalog, how == End::Exited, out);
         if let Some(sched) = &mut self.sched {
             sched.end_all(how, time_ns, out);
         }
@@ -171,10 +168,8 @@ impl Handler for Waits {
                 || locks::is_contention(&wait.span, &wait.stack, catalog) == Some(true);
             wait.woken_ns.is_none() && (!is_lock || is_contended())
         };
-        let waits = self.threads.values().filter(is_listed);
-        open.for_ledger
-            .spans
-            .extend(waits.map(|wait| wait.stack.attach_if_ready(wait.span.clone())));
+        let span = |wait: &Wait| wait.stack.attach_if_ready(wait.span.clone());
+        open.for_ledger.spans.extend(self.threads.values().filter(is_listed).map(span));
         open.undecided_ns = self.locks.undecided_ns();
     }
 }
@@ -206,7 +201,7 @@ impl Waits {
                 span.set(arg::HOLDER_TID, u64::from(stall.owner));
             }
         }
-        self.block(span, stall.address, BRIEF_NS, context, out);
+        self.block(span, stall.address, MAX_GAP_NS, context, out);
     }
 
     fn file_stall(&mut self, call: &FileCall, context: &mut Context<'_>, out: &mut Vec<Output>) {
@@ -214,7 +209,13 @@ impl Waits {
         let is_counted = call.finished != 0 && span.arg(arg::BYTES).is_some();
         let identity = (call.syscall, call.finished, span.text(arg::PATH));
         let identity = FixedState::default().hash_one(identity);
-        self.block(span, identity, if is_counted { COPYING_NS } else { BRIEF_NS }, context, out);
+        self.block(
+            span,
+            identity,
+            if is_counted { MAX_FILE_CALL_GAP_NS } else { MAX_GAP_NS },
+            context,
+            out,
+        );
     }
 
     fn block(
@@ -243,7 +244,7 @@ impl Waits {
         self.threads.insert(tid, wait);
     }
 
-    /// The latest word counts: a holder that keeps others waiting has by then got to where it does.
+    /// The latest report wins, because by then the holder has reached the code that keeps the lock.
     fn name_holder(&mut self, holder: &Holder, context: &mut Context<'_>) {
         let wait = self.threads.get_mut(&holder.header.tid);
         let Some(wait) = wait.filter(|wait| wait.woken_ns.is_none()) else { return };
@@ -261,7 +262,7 @@ impl Waits {
         if wait.span.role() == Some(Role::LockWait) {
             return self.finish(tid, End::Returned, None, catalog, out);
         }
-        out.push(wait.claim(time_ns));
+        out.push(wait.ledger_span(time_ns));
     }
 
     fn resume(&mut self, tid: u32, time_ns: u64, catalog: &Catalog, out: &mut Vec<Output>) {
@@ -319,12 +320,9 @@ impl Waits {
                     (total::IO_BYTES, span.number(arg::BYTES).unwrap_or(0)),
                     (total::IO_TIME, end_ns - span.start_ns),
                 ];
-                let time_ns = span.start_ns;
-                out.extend(amounts.map(|(name, amount)| Output::RankTotal {
-                    name,
-                    amount,
-                    time_ns,
-                }));
+                let total =
+                    |(name, amount)| Output::RankTotal { name, amount, time_ns: span.start_ns };
+                out.extend(amounts.map(total));
                 if !self.files.note_block(tid) {
                     out.push(Output::RecordOnly(span, Some(stack)));
                 }
@@ -340,7 +338,7 @@ impl Wait {
         self.woken_ns.is_some() && time_ns.saturating_sub(since_ns) < self.max_gap_ns
     }
 
-    fn claim(&self, end_ns: u64) -> Output {
+    fn ledger_span(&self, end_ns: u64) -> Output {
         let Event { process, tid, ref name, ref kind, .. } = self.span;
         let span = Event::new(process, tid, self.blocked_ns, Arc::clone(name), kind.clone());
         Output::LedgerOnly(span.ended(End::Returned, Some(end_ns)))

@@ -45,7 +45,7 @@ fn timeouts_on_the_gil_are_one_wait_until_it_changes_hands() {
 
 #[test]
 fn faults_that_lie_apart_and_waits_for_one_lock_stay_apart() {
-    let later = 10 + BRIEF_NS;
+    let later = 10 + MAX_GAP_NS;
     assert_eq!(play(&[(Cause::FAULT, 0, 0, 10), (Cause::FAULT, 0, later, later + 1)]).0.len(), 2);
     assert_eq!(play(&[(Cause::MUTEX, 8, 0, 10), (Cause::MUTEX, 8, 11, 20)]).0.len(), 2);
 }

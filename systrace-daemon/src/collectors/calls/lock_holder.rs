@@ -1,16 +1,16 @@
-//! Who holds something that threads take in turns, as they do the GIL.
+//! Which thread holds a lock that all of them share, such as the GIL.
 
 use systrace_recording::{End, Event, arg};
 
 use crate::collectors::Output;
 
 #[derive(Default)]
-pub struct Turns {
+pub struct LockHolder {
     current: Option<Event>,
 }
 
-impl Turns {
-    /// A release that the compiler has inlined has no probe, so that turn ends with the next.
+impl LockHolder {
+    /// A release that the compiler has inlined has no probe, so that hold ends when the next begins.
     pub fn acquire(&mut self, mut span: Event, time_ns: u64, out: &mut Vec<Output>) {
         // One function that acquires can call another.
         if self.current.as_ref().is_some_and(|current| current.tid == span.tid) {
