@@ -50,3 +50,20 @@ impl<K: Hash + Eq, V, const MAX: usize> Cache<K, V, MAX> {
         &mut self.entries.get_or_insert_mut(key, make).0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_cache_drops_only_what_was_used_longest_ago() {
+        let mut cache = Cache::<char, u32, 10>::default();
+        cache.insert('a', 1, 4);
+        cache.insert('b', 2, 4);
+        cache.insert('c', 3, 4);
+        cache.get(&'a');
+        cache.get_or_insert('d', || 4);
+        let kept = ['a', 'b', 'c', 'd'].map(|key| cache.get(&key).copied());
+        assert_eq!((kept, cache.weight), ([Some(1), None, Some(3), Some(4)], 9));
+    }
+}
