@@ -235,6 +235,19 @@ fn rocprofv3_csv_is_one_import_whichever_file_is_named_and_however_it_is_saved()
 }
 
 #[test]
+fn a_csv_may_have_a_spreadsheets_delimiter_and_any_letter_case() {
+    let folder = Folder::new();
+    folder.import(KERNEL_CSV, "");
+    let (clean, (header, rows)) = (folder.events(), KERNEL_CSV.split_once('\n').unwrap());
+    for delimiter in [";", "\t"] {
+        let text = format!("{}\n{rows}", header.to_lowercase()).replace(',', delimiter);
+        let text = text.replace(&format!("int{delimiter}"), "int,");
+        assert!(folder.import(text, "").contains("replaces an earlier import"));
+        assert_eq!(folder.events(), clean);
+    }
+}
+
+#[test]
 fn json_reads_the_same_however_it_is_saved_and_replaces_its_earlier_import() {
     let folder = Folder::new();
     folder.import(KINETO, "");

@@ -18,6 +18,8 @@ use super::{
     spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
+/// Enough to reach the header's first delimiter.
+const HEADER_BYTES: u64 = 4096;
 /// How the names of a run's files end.
 const ENDINGS: [&str; 4] =
     ["kernel_trace.csv", "memory_copy_trace.csv", "hip_api_trace.csv", "counter_collection.csv"];
@@ -64,9 +66,15 @@ fn files_of_the_run(path: &Path) -> Option<Vec<PathBuf>> {
     Some(ENDINGS.iter().filter_map(find).collect())
 }
 
-fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, info: &mut TraceInfo) -> Result<()> {
+fn read_file(mut input: Box<dyn BufRead>, spool: &mut Spool, info: &mut TraceInfo) -> Result<()> {
+    // A spreadsheet may save other delimiters, and no column's name has any of them.
+    let mut start = Vec::new();
+    input.by_ref().take(HEADER_BYTES).read_to_end(&mut start).map_err(explain)?;
+    let delimiter = start.trim_ascii_start().iter().copied().find(|byte| b",;\t".contains(byte));
+    let (delimiter, input) = (delimiter.unwrap_or(b','), start.as_slice().chain(input));
+    let mut builder = ReaderBuilder::new();
     let mut reader =
-        ReaderBuilder::new().flexible(true).has_headers(false).from_reader(input.take(0));
+        builder.delimiter(delimiter).flexible(true).has_headers(false).from_reader(input.take(0));
     let (mut header, mut fields) = (StringRecord::new(), StringRecord::new());
     let mut next = |fields: &mut StringRecord| loop {
         // An open quote would make one row of all the rest.
@@ -81,7 +89,8 @@ fn read_file(input: Box<dyn BufRead>, spool: &mut Spool, info: &mut TraceInfo) -
             return Ok(has_more);
         }
     };
-    let has = |header: &StringRecord, name| header.iter().any(|it| clean(it) == name);
+    let has =
+        |header: &StringRecord, name| header.iter().any(|it| clean(it).eq_ignore_ascii_case(name));
     next(&mut header)?;
     ensure!(has(&header, "Correlation_Id"), NOT_A_TRACE);
     let Some(&(naming, kind)) = FILE_KINDS.iter().find(|(name, _)| has(&header, name)) else {
@@ -135,7 +144,9 @@ fn explain_csv(error: csv::Error) -> anyhow::Error {
 
 impl Row<'_> {
     fn text(&self, column: &str) -> Option<&str> {
-        self.fields.get(self.header.iter().position(|name| name == column)?).map(clean)
+        self.fields
+            .get(self.header.iter().position(|name| name.eq_ignore_ascii_case(column))?)
+            .map(clean)
     }
 
     fn number(&self, column: &str) -> Result<Option<u64>> {
