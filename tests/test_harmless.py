@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import pytest
+import stand_ins
 from harness import Rig, events, report, select, wait_for
 
 
@@ -87,3 +88,55 @@ def test_the_code_is_as_it_was_after_a_kill_and_others_are_never_touched(
     daemon.stop(signal.SIGKILL)
     wait_for(lambda: not has_breakpoints(puppet), "the kernel to take the probes out")
     assert puppet.ask("throw") == "backward failed"
+
+
+@pytest.fixture(scope="module")
+def opaque_folder(tmp_path_factory):
+    return stand_ins.build(tmp_path_factory.mktemp("opaque"), stand_ins.OPAQUE)
+
+
+def load_opaque(accelerated, path):
+    job = accelerated("cuda", is_loaded=False)
+    job.evaluate(f"(opaque := ctypes.CDLL('{path}'))")
+    return job
+
+
+@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
+@pytest.mark.parametrize("name", stand_ins.OPAQUE)
+def test_exceptions_pass_through_exports_whose_targets_are_unknown(
+    rig, accelerated, opaque_folder, name, flags
+):
+    job = load_opaque(accelerated, opaque_folder / name)
+    daemon = rig.trace(job, *flags)
+    assert job.evaluate("opaque.count_exceptions()") == 4
+    daemon.stop()
+    assert job.finish() == 0
+
+    recorded, unseen = events(daemon.output), " ".join(report(daemon.output)["unseen"])
+    if "nccl" in name:
+        (call,) = select(recorded, role="collective")
+        assert (call["args"]["count"], call["args"]["seq"]) == (6666, 0)
+        assert "calls of ncclAllReduce have no duration or status" in unseen
+    else:
+        assert [event["address"] for event in select(recorded, kind="free")] == [6666]
+        assert not select(recorded, kind="alloc") + select(recorded, role="device_wait")
+        assert "calls of cuMemAllocHost_v2, cuMemAlloc_v2 are not seen" in unseen
+        assert "waits in the CUDA driver not recorded" in unseen
+
+
+def test_an_export_is_followed_once_its_target_is_set_and_when_that_moves(
+    rig, accelerated, opaque_folder
+):
+    job = load_opaque(accelerated, opaque_folder / "libcuda.so.0")
+    daemon = rig.trace(job)
+
+    def allocate():
+        job.evaluate("opaque.cuMemAlloc_v2(byref(c_void_p()), 77)")
+
+    job.evaluate("opaque.choose_allocator(True)")
+    daemon.repeat_until_seen(allocate, kind="alloc", size=77)
+    job.evaluate("opaque.choose_allocator(False)")
+    daemon.repeat_until_seen(allocate, kind="instant", size=77)
+    daemon.stop()
+    unseen = " ".join(report(daemon.output)["unseen"])
+    assert "calls of cuMemAllocHost_v2 are not seen" in unseen

@@ -67,6 +67,10 @@ def job(rig, library):
     job = rig.python("runtime.py")
     job.answer()
     job.evaluate(f"{'map_as_code' if library == 'torch_npu' else 'load'}('{LIBRARIES[library]}')")
+    if library == "HIP 6.3":
+        # HIP 6 fills in each of its two dispatch tables at the first call through it.
+        job.evaluate("call('hipGetDeviceCount', ...)")
+        job.evaluate("call('__hipPushCallConfiguration', 1, 1, 1, 1, 0, 0)")
     return job
 
 

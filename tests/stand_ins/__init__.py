@@ -45,6 +45,8 @@ TOOLS = {
     "libdcmi.so": ["dcmi.cpp"],
     "libkfd.so": ["kfd.cpp", f"-I{FOLDER}/include"],
 }
+# The catalog takes the first for NCCL and the second for the CUDA driver.
+OPAQUE = {name: ["opaque.cpp", DEVICE, "-Wl,-Bsymbolic"] for name in ("libnccl-0.so", "libcuda.so.0")}
 PROFILERS = {"ascend": "libmspti.so", "cuda": "libcupti.so.13", "rocm": "librocprofiler-sdk.so.1"}
 
 
@@ -59,7 +61,7 @@ def build(folder, names=LIBRARIES, compiler="g++"):
     builds = {}
 
     def start(name):
-        source, *others = (LIBRARIES | TOOLS)[name]
+        source, *others = (LIBRARIES | TOOLS | OPAQUE)[name]
         needed = [start(other) for other in others if other in LIBRARIES]
         flags = [f"-l:{other}" if other in LIBRARIES else other for other in others]
         linking = ["-shared", "-fPIC", f"-L{folder}", "-Wl,--no-as-needed,-rpath,$ORIGIN"]

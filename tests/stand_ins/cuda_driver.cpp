@@ -10,7 +10,7 @@
 __attribute__((visibility("hidden"))) bool is_shut_down;
 
 #define DRIVER(name, parameters, arguments, body)                          \
-  static int name##_body parameters { return body; }                       \
+  static int name##_body parameters { return returned(body); }             \
   __attribute__((visibility("hidden"))) auto name##_pointer = name##_body; \
   EXPORT int name parameters { return is_shut_down ? 4 : name##_pointer arguments; }
 

@@ -9,6 +9,9 @@
 #define FORWARD(name, target, parameters, arguments) \
   EXPORT int name parameters { return target arguments; }
 
+// Keeps a call into the device from becoming a jump. A real driver returns from its own code.
+inline int returned(volatile int status) { return status; }
+
 namespace device {
 
 constexpr int out_of_memory = 2, invalid = 1;

@@ -2,9 +2,9 @@
 
 #include "device.h"
 
-static int allocate(long, size_t size, unsigned, void** address) { return device::allocate(address, size); }
-static int create(long, size_t size, int, long, void** handle) { return device::allocate(handle, size); }
-static int release(void* address) { return device::release(address); }
+static int allocate(long, size_t size, unsigned, void** address) { return returned(device::allocate(address, size)); }
+static int create(long, size_t size, int, long, void** handle) { return returned(device::allocate(handle, size)); }
+static int release(void* address) { return returned(device::release(address)); }
 
 static struct Table {
   decltype(&::allocate) allocate = ::allocate;

@@ -1,5 +1,5 @@
-// A stand-in for libnccl.so and librccl.so. Its exports jump by a route that cannot be read off,
-// so only a return probe sees them end. It gets its buffer from the runtime at the first call.
+// A stand-in for libnccl.so and librccl.so. Two of its exports jump through pointers. It gets its
+// buffer from the runtime at the first call.
 
 #include <dlfcn.h>
 
@@ -16,8 +16,6 @@ struct Comm {
   void* buffer;
 };
 
-static volatile int version;
-
 static int all_reduce(void* buffer, Comm* comm, void* stream) {
   if (!comm) return 4;
   if (!comm->buffer) {
@@ -32,11 +30,11 @@ static int connect(Comm** out, int ranks, unsigned long id, int rank) {
   return 0;
 }
 
-__attribute__((visibility("hidden"))) decltype(&all_reduce) all_reduces[] = {all_reduce, nullptr};
-__attribute__((visibility("hidden"))) decltype(&connect) connects[] = {connect, nullptr};
+__attribute__((visibility("hidden"))) auto all_reduce_pointer = all_reduce;
+__attribute__((visibility("hidden"))) auto connect_pointer = connect;
 
-FORWARD(ncclAllReduce, all_reduces[version], (void*, void* to, size_t, int, int, Comm* comm, void* stream), (to, comm, stream))
-FORWARD(ncclCommInitRank, connects[version], (Comm** out, int ranks, UniqueId id, int rank), (out, ranks, id.magic, rank))
+FORWARD(ncclAllReduce, all_reduce_pointer, (void*, void* to, size_t, int, int, Comm* comm, void* stream), (to, comm, stream))
+FORWARD(ncclCommInitRank, connect_pointer, (Comm** out, int ranks, UniqueId id, int rank), (out, ranks, id.magic, rank))
 
 EXPORT int ncclCommSplit(Comm* comm, int color, int, Comm** out, void*) {
   return connect(out, comm->ranks, comm->id + 100 * ++comm->splits + color, comm->rank);

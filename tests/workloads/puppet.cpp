@@ -45,7 +45,7 @@ __attribute__((noinline)) void grow_pool(size_t size) {
   std::cout << status << ' ' << reinterpret_cast<size_t>(address);
 }
 
-// Its functions need return probes, and the first all-reduce allocates below one.
+// Both exports only jump on, and the first all-reduce allocates inside the probed call.
 __attribute__((noinline)) void reduce_twice(unsigned long number) {
   struct Id { unsigned long words[16]; };
   void *nccl = dlopen("libnccl.so.2", RTLD_NOW), *comm;

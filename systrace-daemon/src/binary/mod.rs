@@ -20,3 +20,4 @@ pub use exits::{Callee, last_call};
 pub use index::SymbolIndex;
 pub use library::{Libraries, Library, LibraryId, path_of};
 pub use plan::{Plan, plan};
+pub use route::Route;

@@ -21,6 +21,8 @@ pub struct Plan {
     pub semaphores: BTreeMap<u64, u64>,
     /// A vendor's functions, by their entries. Where they end can depend on the process.
     pub ends: BTreeMap<u64, Ends>,
+    /// The sites that stand in at those entries while the ends cannot be found.
+    pub entry_only_sites: BTreeMap<u64, Site>,
     /// Functions that the user selected, and that cannot be probed.
     pub left_out: Vec<String>,
 }
@@ -134,6 +136,8 @@ impl Planner<'_> {
             }
             let extent = function.address..function.address.wrapping_add(function.size);
             plan.ends.insert(entry, Ends::of(&self.elf, self.frames.as_mut(), extent)?);
+            let entry_only = probe.entry_only_site.map(|it| Site { symbol: site.symbol, ..it });
+            plan.entry_only_sites.extend(entry_only.map(|site| (entry, site)));
         } else if probe.needs_returns() {
             let exits = self.own_exits(function, entry)?;
             let is_enough = |&(_, edge): &(u64, Edge)| edge == Edge::RETURN || probe.is_a_task();

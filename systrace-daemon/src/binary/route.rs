@@ -109,10 +109,11 @@ fn operand(
     }
 }
 
-/// Only the few instructions that a PLT entry or a plain table jump has.
+/// Follows only the few instructions that a PLT entry or a plain table jump has.
 fn aarch64(address: u64, read: Read<'_>) -> Option<Forward> {
     let code = read(address, CODE_BYTES)?;
     let mut registers: HashMap<u32, Route> = HashMap::new();
+    let mut is_certain = true;
     for (at, word) in (address..).step_by(4).zip(code.as_chunks::<4>().0) {
         let word = u32::from_le_bytes(*word);
         let field = |low: u32, bits: u32| word >> low & ((1 << bits) - 1);
@@ -122,7 +123,7 @@ fn aarch64(address: u64, read: Read<'_>) -> Option<Forward> {
             _ if word & 0xffff_f01f == 0xd503_201f => continue,
             // `br`
             _ if word & 0xffff_fc1f == 0xd61f_0000 => {
-                return Some(Forward { jump: at, route: source(5)?, is_certain: true });
+                return Some(Forward { jump: at, route: source(5)?, is_certain });
             }
             // `adrp`
             _ if word & 0x9f00_0000 == 0x9000_0000 => {
@@ -139,7 +140,14 @@ fn aarch64(address: u64, read: Read<'_>) -> Option<Forward> {
                 .map(|base| Route::at(base.start.wrapping_add(field(10, 12).into()))),
             // `mov`
             _ if word & 0xffe0_ffe0 == 0xaa00_03e0 => source(16),
-            _ => return None,
+            // `b.cond`, `cbz`, `cbnz`, `tbz` and `tbnz`
+            _ if word >> 24 == 0x54 || word & 0x7c00_0000 == 0x3400_0000 => {
+                is_certain = false;
+                continue;
+            }
+            // Any other branch, call or system instruction
+            _ if word & 0x1c00_0000 == 0x1400_0000 => return None,
+            _ => None,
         };
         registers.remove(&field(0, 5));
         registers.extend(value.map(|route| (field(0, 5), route)));
@@ -174,5 +182,18 @@ mod tests {
         let read = |_, _| Some(code.map(u32::to_le_bytes).concat());
         let route = Route { start: 0x4000, offsets: vec![24] };
         assert_eq!(aarch64(0x5100, &read), Some(Forward { jump: 0x5110, route, is_certain: true }));
+    }
+
+    #[test]
+    fn follows_a_pointer_past_a_check_on_aarch64() {
+        // adrp x2, this page; ldrb w2, [x2]; tbnz w2, #0, +16; adrp x2, this page; ldr x16, [x2, #8]; br x16
+        let code =
+            [0x9000_0002_u32, 0x3940_0042, 0x3700_0082, 0x9000_0002, 0xf940_0450, 0xd61f_0200];
+        let read = |_, _| Some(code.map(u32::to_le_bytes).concat());
+        let route = Route { start: 0x5000, offsets: vec![8] };
+        assert_eq!(
+            aarch64(0x5100, &read),
+            Some(Forward { jump: 0x5114, route, is_certain: false })
+        );
     }
 }

@@ -24,7 +24,7 @@ pub use probe::{
 };
 use serde::Deserialize;
 use systrace_common::{
-    probe::Site,
+    probe::{Report, Site},
     process::{self, UNCOUNTED},
 };
 use systrace_recording::device::ACTIVITY;
@@ -135,8 +135,8 @@ pub struct Catalog {
     pub symbols: Symbols,
     selectable: Vec<Selectable>,
     roles: Vec<(Pattern, Role)>,
-    /// The group and position of each probe, by its number.
-    numbered: Vec<(usize, usize)>,
+    /// Each probe with the index of its group, by the number that its sites carry.
+    numbered: Vec<(usize, Probe)>,
 }
 
 impl Catalog {
@@ -172,6 +172,8 @@ impl Catalog {
                     locations: Vec::new(),
                     runtime: None,
                     may_fail: false,
+                    entry_only_site: None,
+                    is_entry_only: false,
                 };
                 self.add_group(Group {
                     collector: Some(API.into()),
@@ -203,12 +205,21 @@ impl Catalog {
         let counter =
             self.collectors.iter().position(|name| Some(name) == group.collector.as_ref());
         let index = self.groups.len();
-        for (position, probe) in group.probes.iter_mut().enumerate() {
+        for probe in &mut group.probes {
             probe.runtime = group.runtime.clone().map(|runtime| (index, runtime));
             probe.site.probe = self.numbered.len() as u32;
             probe.site.counter =
                 counter.filter(|_| probe.begins_a_record()).map_or(UNCOUNTED, |n| n as u16);
-            self.numbered.push((index, position));
+            self.numbered.push((index, probe.clone()));
+            if probe.runtime.is_some() && probe.is_useful_without_returns() {
+                let mut site = Site { probe: self.numbered.len() as u32, ..probe.site };
+                // Without a return, the kernel would take later calls to be inside this layer.
+                if site.report == Report::LAYER {
+                    site.report = Report::CALL_AND_STACK;
+                }
+                probe.entry_only_site = Some(site);
+                self.numbered.push((index, Probe { is_entry_only: true, ..probe.clone() }));
+            }
         }
         self.groups.push(group);
         Ok(())
@@ -314,8 +325,7 @@ impl Catalog {
 
     /// The probe whose site carries `number`.
     pub fn probe(&self, number: u32) -> Option<&Probe> {
-        let &(group, position) = self.numbered.get(number as usize)?;
-        Some(&self.groups[group].probes[position])
+        Some(&self.numbered.get(number as usize)?.1)
     }
 
     /// The stages that the probes of a group can give.

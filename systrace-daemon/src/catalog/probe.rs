@@ -19,7 +19,7 @@ pub const SPACES: [(&str, Option<Space>); 4] = [
     ("none", None),
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Probe {
     pub place: Place,
     pub action: Action,
@@ -34,9 +34,13 @@ pub struct Probe {
     pub runtime: Option<(usize, Runtime)>,
     /// Its group does without those of its functions that cannot be probed.
     pub may_fail: bool,
+    /// The site to use for a function whose returns cannot be found, if its entry alone is of use.
+    pub entry_only_site: Option<Site>,
+    /// This is the copy of a probe that such a site refers to.
+    pub is_entry_only: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Place {
     Functions(Vec<Pattern>),
     /// Those of a vendor's that the user's pattern matches.
@@ -55,15 +59,16 @@ pub enum Place {
 pub struct Runtime {
     /// Statuses besides 0 that are no failure.
     pub also_success: Vec<i32>,
-    /// Where its exports jump to may change, so those jumps are not followed.
+    /// The pointers that its exports jump through can change, so they are read at every poll.
     pub moves_its_targets: bool,
-    /// A function that would need a return probe is left out.
+    /// A function may jump back to its own entry, as a spin lock does, which is not a new call.
+    #[serde(rename = "loops_to_entry", alias = "never_diverted")]
     pub never_diverted: bool,
     /// The other libraries into which jumps are followed. Any may hold a function that is hot.
     pub jumps_into: Vec<Pattern>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Action {
     /// A span from the entry to the return.
     Call {
@@ -133,7 +138,7 @@ pub enum Action {
 }
 
 /// Where a call has the address or handle that it is about.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Source {
     Entry(Field),
     /// Behind its output pointer, at the return.
@@ -142,7 +147,7 @@ pub enum Source {
     Returned,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Alloc {
     pub address: Source,
     pub size: Field,
@@ -155,7 +160,7 @@ pub struct Alloc {
     pub is_tensor: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Free {
     pub address: Field,
     /// For memory whose allocation was not seen.
@@ -163,7 +168,7 @@ pub struct Free {
     pub is_tensor: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Collective {
     pub communicator: Field,
     pub count: Option<Field>,
@@ -173,7 +178,7 @@ pub struct Collective {
 }
 
 /// With the call's text, these are what all members of a communicator pass alike.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Connect {
     pub id: Option<Field>,
     pub parent: Option<Field>,
@@ -181,7 +186,7 @@ pub struct Connect {
     pub color: Option<Field>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum KernelName {
     /// The call's text.
     Text,
@@ -224,6 +229,7 @@ impl Probe {
 
     pub fn needs_returns(&self) -> bool {
         match &self.action {
+            _ if self.is_entry_only => false,
             Action::Open { handle, .. } => !matches!(handle, Source::Entry(_)),
             Action::Close { .. }
             | Action::Push
@@ -236,6 +242,18 @@ impl Probe {
             Action::Free(free) if free.is_tensor => false,
             _ => !matches!(self.place, Place::Marker(_)),
         }
+    }
+
+    /// Whether a call is better recorded without its duration and status than left out. A missing
+    /// free would look like a leak, and a missing collective would shift the later ones' numbers.
+    pub fn is_useful_without_returns(&self) -> bool {
+        matches!(
+            self.action,
+            Action::Free(_)
+                | Action::Collective(_)
+                | Action::UseDevice { .. }
+                | Action::Disconnect { .. }
+        )
     }
 
     /// The kernel's instructions for one of the functions' exits. Returns pair with entries by

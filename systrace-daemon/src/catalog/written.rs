@@ -156,6 +156,8 @@ impl Written {
             locations,
             runtime: None,
             may_fail: self.optional,
+            entry_only_site: None,
+            is_entry_only: false,
         }))
     }
 

@@ -27,16 +27,6 @@ fn check_version(version: KernelVersion) -> Result<()> {
     Ok(())
 }
 
-/// Whether a diverted return kills a process that has a seccomp filter (CVE-2025-21834).
-pub fn return_probes_trip_seccomp() -> bool {
-    cfg!(target_arch = "x86_64") && KernelVersion::current().map_or(true, has_seccomp_fault)
-}
-
-fn has_seccomp_fault(version: KernelVersion) -> bool {
-    let v = KernelVersion::new;
-    (v(6, 11, 0)..v(6, 12, 14)).contains(&version) || (v(6, 13, 0)..v(6, 13, 3)).contains(&version)
-}
-
 pub fn check_privileges() -> Result<()> {
     let myself =
         Process::myself().ok().filter(|myself| myself.pid().cast_unsigned() == std::process::id());
@@ -68,14 +58,6 @@ pub fn pid_namespace() -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn knows_the_kernels_whose_return_probes_trip_seccomp() {
-        let versions = [(6, 10, 9), (6, 11, 11), (6, 12, 13), (6, 12, 14), (6, 13, 2), (6, 13, 3)];
-        let has_fault =
-            |(major, minor, patch)| has_seccomp_fault(KernelVersion::new(major, minor, patch));
-        assert_eq!(versions.map(has_fault), [false, true, true, false, true, false]);
-    }
 
     #[test]
     fn refuses_kernels_that_are_too_old_or_can_freeze() {

@@ -84,11 +84,9 @@ impl MultiProgram {
         Ok(program)
     }
 
-    /// `traps` are all at the return, or none is.
     pub fn link(&self, file: &CStr, traps: &[Trap], pid: u32) -> io::Result<OwnedFd> {
         let (offsets, semaphores): (Vec<u64>, Vec<u64>) =
             traps.iter().map(|trap| (trap.offset, trap.semaphore)).unzip();
-        let flags = traps.iter().any(|trap| trap.is_at_return).into();
         let mut attributes = zeroed_attributes();
         attributes.link_create.__bindgen_anon_1.prog_fd = self.0.as_raw_fd().cast_unsigned();
         attributes.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
@@ -96,7 +94,6 @@ impl MultiProgram {
         attributes.link_create.__bindgen_anon_3.uprobe_multi.offsets = offsets.as_ptr() as u64;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.ref_ctr_offsets =
             semaphores.as_ptr() as u64;
-        attributes.link_create.__bindgen_anon_3.uprobe_multi.flags = flags;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = offsets.len() as u32;
         attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
         // SAFETY: the path and both lists outlive the call.

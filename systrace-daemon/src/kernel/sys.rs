@@ -74,7 +74,7 @@ pub fn watch(
 pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io::Result<OwnedFd> {
     let kind = fs::read_to_string(UPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
     let mut attributes = event_attributes(kind);
-    attributes.config = trap.semaphore << UPROBE_SEMAPHORE_SHIFT | u64::from(trap.is_at_return);
+    attributes.config = trap.semaphore << UPROBE_SEMAPHORE_SHIFT;
     attributes.__bindgen_anon_3.uprobe_path = file.as_ptr() as u64;
     attributes.__bindgen_anon_4.probe_offset = trap.offset;
     // SAFETY: the path outlives the call.

@@ -26,20 +26,17 @@ use systrace_common::probe::{Site, SiteKey};
 
 use super::{OBJECT, multi::MultiProgram, program, site_key, sys};
 
-/// By [`Trap::is_at_return`].
-const PROGRAMS: [&str; 2] = ["call", "call_returned"];
+const PROGRAM: &str = "call";
 const MAX_LINKS: u64 = 16384;
 
 pub enum Method {
-    Multi([MultiProgram; 2]),
-    OneByOne([ProgramFd; 2]),
+    Multi(MultiProgram),
+    OneByOne(ProgramFd),
 }
 
 /// A place in a file that is to trap.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Trap {
-    /// It is a function's entry, and the kernel is to divert the function's return.
-    pub is_at_return: bool,
     pub offset: u64,
     /// The offset of a count that the kernel is to raise meanwhile, or zero.
     pub semaphore: u64,
@@ -64,18 +61,14 @@ pub struct Uprobes {
 
 pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
     if !classic_only {
-        let load = |name| MultiProgram::load(OBJECT, name, ebpf);
-        match load(PROGRAMS[0]).and_then(|first| Ok([first, load(PROGRAMS[1])?])) {
-            Ok(programs) => return Ok(Method::Multi(programs)),
+        match MultiProgram::load(OBJECT, PROGRAM, ebpf) {
+            Ok(program) => return Ok(Method::Multi(program)),
             Err(error) => log::debug!("attaching uprobes one by one: {error:#}"),
         }
     }
-    let mut load = |name| -> Result<ProgramFd> {
-        let probe: &mut UProbe = program(ebpf, name)?;
-        probe.load().context("loading the call probe")?;
-        Ok(probe.fd()?.try_clone()?)
-    };
-    Ok(Method::OneByOne([load(PROGRAMS[0])?, load(PROGRAMS[1])?]))
+    let probe: &mut UProbe = program(ebpf, PROGRAM)?;
+    probe.load().context("loading the call probe")?;
+    Ok(Method::OneByOne(probe.fd()?.try_clone()?))
 }
 
 impl Uprobes {
@@ -91,8 +84,8 @@ impl Uprobes {
         matches!(self.method, Method::Multi(_))
     }
 
-    pub fn can_share_a_link(&self, one: &Trap, other: &Trap) -> bool {
-        self.detaches_quickly() && one.is_at_return == other.is_at_return
+    pub fn traps_per_link(&self) -> usize {
+        if self.detaches_quickly() { usize::MAX } else { 1 }
     }
 
     /// Sets `traps`, which are in order, in `file`, for process `pid` alone.
@@ -101,20 +94,16 @@ impl Uprobes {
         ensure!(pid != 0, "there is no process 0");
         // The other half of the descriptors is for the recording and the libraries.
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;
-        let is_one_link = |one: &Trap, other: &Trap| self.can_share_a_link(one, other);
         ensure!(
-            Arc::strong_count(&self.links) + traps.chunk_by(is_one_link).count() <= limit,
+            Arc::strong_count(&self.links) + traps.chunks(self.traps_per_link()).count() <= limit,
             "{limit} probes are attached or still detaching, which is the limit"
         );
         let file = CString::new(file.as_os_str().as_bytes())?;
         let mut attachment = Attachment::default();
-        for traps in traps.chunk_by(is_one_link) {
-            let which = usize::from(traps[0].is_at_return);
+        for traps in traps.chunks(self.traps_per_link()) {
             let linked = match &self.method {
-                Method::Multi(programs) => programs[which].link(&file, traps, pid),
-                Method::OneByOne(programs) => {
-                    sys::uprobe(programs[which].as_fd(), pid, &file, traps[0])
-                }
+                Method::Multi(program) => program.link(&file, traps, pid),
+                Method::OneByOne(program) => sys::uprobe(program.as_fd(), pid, &file, traps[0]),
             };
             match linked {
                 Ok(_descriptor) => {

@@ -110,13 +110,6 @@ impl Target {
         (!has_exited).then(|| kilobytes("VmExe:") + kilobytes("VmLib:"))
     }
 
-    /// True if that cannot be told.
-    pub fn may_have_seccomp_filter(&self) -> bool {
-        let status = self.read("status", 16 << 10).unwrap_or_default();
-        let mode = |line: &str| Some(line.strip_prefix("Seccomp:")?.trim() != "0");
-        String::from_utf8_lossy(&status).lines().find_map(mode).unwrap_or(status.is_empty())
-    }
-
     pub fn resident_bytes(&self) -> Option<u64> {
         let pages = self.process.statm().ok()?.resident;
         (pages > 0).then(|| pages * procfs::page_size())

@@ -61,7 +61,7 @@ impl Links {
         traps: &[Trap],
         owner: Option<(usize, &LinkCount)>,
     ) -> Result<()> {
-        for traps in traps.chunk_by(|one, other| uprobes.can_share_a_link(one, other)) {
+        for traps in traps.chunks(uprobes.traps_per_link()) {
             self.held.push(Link {
                 library: library.id,
                 owner: owner.map(|(number, _)| number),

@@ -299,6 +299,7 @@ impl Tracker {
             evidence.is_forked = parents_code.is_some_and(|parents| last(&parents) == last(&code));
             (process.looked_fully, process.needs_probing) = (now, true);
         }
+        process.needs_probing |= process.probed.jump_targets.have_changed(&process.target);
         if let Some(environment) =
             process.environment.poll(&process.target, &self.catalog.launchers)
         {

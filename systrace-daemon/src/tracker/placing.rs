@@ -1,7 +1,7 @@
 //! Which instructions of a process the catalog calls for.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -12,9 +12,9 @@ use systrace_common::{
 use systrace_recording::proto::collector_status::State;
 
 use crate::{
-    binary::{self, CallFrames, Elf, Ends, Libraries, Library, LibraryId, Plan},
+    binary::{self, CallFrames, Elf, Ends, Libraries, Library, LibraryId, Plan, Route},
     catalog::{Catalog, Group, Pattern},
-    kernel::{Trap, host},
+    kernel::Trap,
     messages::Outcome,
     remote::Remote,
     target::{Mapping, Target, mapping_at},
@@ -22,17 +22,15 @@ use crate::{
 
 const MAX_REMEMBERED: usize = 4096;
 /// An export may lead to a PLT entry, that to a table, and that to the code.
-const MAX_JUMPS: usize = 4;
-const SECCOMP: &str = "its functions end in jumps, and on this kernel a return probe kills a \
-    process that has a seccomp filter. Upgrade to Linux 6.12.14, 6.13.3 or later";
+const MAX_JUMPS: usize = 16;
 
 /// One trap in one process.
 pub struct Placed {
     pub group: usize,
     pub library: Arc<Library>,
     pub trap: Trap,
-    /// With its address. A diverted return needs none.
-    pub site: Option<(u64, Site)>,
+    pub address: u64,
+    pub site: Site,
 }
 
 pub struct Placer {
@@ -41,7 +39,6 @@ pub struct Placer {
     plans: HashMap<(LibraryId, usize), Result<Arc<Plan>, String>>,
     /// Of the functions that exports jump to, by their offsets.
     ends: HashMap<(LibraryId, u64), Option<Ends>>,
-    return_probes_trip_seccomp: bool,
 }
 
 /// A process, for as long as one look at it takes.
@@ -49,26 +46,37 @@ pub struct View<'a> {
     target: &'a Target,
     code: &'a [Mapping],
     memory: Remote,
+    pub jump_targets: JumpTargets,
+}
+
+/// The jumps whose targets may change: each route, its file's load bias, and where it last led.
+#[derive(Default)]
+pub struct JumpTargets(Vec<(Route, u64, u64)>);
+
+impl JumpTargets {
+    pub fn have_changed(&self, target: &Target) -> bool {
+        let memory = target.memory();
+        self.0.iter().any(|(route, bias, address)| route.follow(*bias, &memory) != *address)
+    }
 }
 
 impl<'a> View<'a> {
     pub fn new(target: &'a Target, code: &'a [Mapping]) -> Self {
-        Self { target, code, memory: target.memory() }
+        Self { target, code, memory: target.memory(), jump_targets: JumpTargets::default() }
     }
 }
 
 impl Placer {
     pub fn new(catalog: Arc<Catalog>, libraries: Arc<Libraries>) -> Self {
         let (plans, ends) = Default::default();
-        let return_probes_trip_seccomp = host::return_probes_trip_seccomp();
-        Self { catalog, libraries, plans, ends, return_probes_trip_seccomp }
+        Self { catalog, libraries, plans, ends }
     }
 
     /// The traps of those `groups` that can be had in the file behind `mapping`. `outcomes` gets
     /// an entry for each group that the file has anything of.
     pub fn place(
         &mut self,
-        view: &View<'_>,
+        view: &mut View<'_>,
         mapping: &Mapping,
         groups: &[usize],
         outcomes: &mut BTreeMap<usize, Outcome>,
@@ -76,40 +84,34 @@ impl Placer {
         let library = view.target.library(mapping, &self.libraries);
         let mut all = Vec::new();
         for &group in groups {
-            let placed = match &library {
+            let plan = match &library {
                 Ok(library) => self
                     .plan(library, groups, group)
-                    .map_err(|reason| (State::Absent, reason))
-                    .and_then(|plan| {
-                        Ok((self.lay_out(view, mapping, library, group, &plan)?, plan))
-                    }),
-                // Unmapped since the mappings were read.
+                    .map(|plan| (library, plan))
+                    .map_err(|reason| (State::Absent, reason)),
+                // The file was unmapped since the mappings were read.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
                 Err(error) => Err((State::Broken, error.to_string())),
             };
-            match placed {
-                Ok((placed, _)) if placed.is_empty() => {}
-                Ok((placed, plan)) => {
-                    let is_dropped = |(&at, site): (&u64, &Site)| {
-                        let is_placed = placed.iter().any(|placed| placed.trap.offset == at);
-                        (mapping.address_of(at).is_some() && !is_placed).then_some(site.symbol)
-                    };
-                    let dropped = plan.sites.iter().filter_map(is_dropped);
-                    let dropped = dropped
-                        .filter_map(|it| Some(self.catalog.symbols.get(it)?.name.to_string()));
-                    let limit = match Vec::from_iter(plan.left_out.iter().cloned().chain(dropped))
-                        .join(", ")
-                    {
-                        names if names.is_empty() => names,
-                        names => format!("{names} cannot be probed"),
-                    };
-                    outcomes.entry(group).or_insert((State::Attached, limit));
-                    all.extend(placed);
+            let (state, reason) = match plan {
+                Ok((library, plan)) => {
+                    let (placed, gaps) = self.lay_out(view, mapping, library, group, &plan);
+                    if !placed.is_empty() {
+                        let (_, known_gaps) =
+                            outcomes.entry(group).or_insert((State::Attached, String::new()));
+                        if known_gaps.is_empty() {
+                            *known_gaps = gaps;
+                        }
+                        all.extend(placed);
+                        continue;
+                    } else if gaps.is_empty() {
+                        continue;
+                    }
+                    (State::Absent, gaps)
                 }
-                Err((state, reason)) => {
-                    outcomes.insert(group, (state, format!("{}: {reason}", mapping.file_name())));
-                }
-            }
+                Err(outcome) => outcome,
+            };
+            outcomes.insert(group, (state, format!("{}: {reason}", mapping.file_name())));
         }
         all
     }
@@ -134,72 +136,91 @@ impl Placer {
         self.plans[&(library.id, group)].clone()
     }
 
+    /// The traps of `plan` in `mapping`, and a sentence on the functions that they do not cover.
+    ///
+    /// A uretprobe could see any function end, but it aborts the job if an exception passes, and
+    /// on some kernels if the job has a seccomp filter. So none is ever used.
     fn lay_out(
         &mut self,
-        view: &View<'_>,
+        view: &mut View<'_>,
         mapping: &Mapping,
         library: &Arc<Library>,
         group: usize,
         plan: &Plan,
-    ) -> Result<Vec<Placed>, Outcome> {
-        let mut placed = Vec::new();
-        for (&offset, &site) in &plan.sites {
-            let semaphore = plan.semaphores.get(&offset).copied().unwrap_or(0);
-            let trap = Trap { is_at_return: false, offset, semaphore };
-            let site = mapping.address_of(offset).map(|address| (address, site));
-            placed.extend(site.map(|_| Placed { group, library: library.clone(), trap, site }));
-        }
-        let runtime = self.catalog.groups[group].runtime.as_ref();
-        let never_diverted = runtime.is_some_and(|runtime| runtime.never_diverted);
-        let jumps =
-            if runtime.is_some_and(|runtime| runtime.moves_its_targets) { 0 } else { MAX_JUMPS };
-        for (&offset, ends) in plan.ends.iter().filter(|(at, _)| mapping.address_of(**at).is_some())
-        {
-            if let Some(returns) = self.returns(view, mapping, group, ends, jumps) {
-                placed.extend(returns);
-            } else if never_diverted {
-                placed.retain(|placed| placed.trap.offset != offset);
-            } else {
-                let trap = Trap { is_at_return: true, offset, semaphore: 0 };
-                placed.push(Placed { group, library: library.clone(), trap, site: None });
+    ) -> (Vec<Placed>, String) {
+        let (mut placed, mut unseen, mut entry_only) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for (&offset, mut site) in &plan.sites {
+            let Some(address) = mapping.address_of(offset) else { continue };
+            match plan.ends.get(&offset).map(|ends| self.returns(view, mapping, group, ends)) {
+                None => {}
+                Some(Some(returns)) => placed.extend(returns),
+                Some(None) => {
+                    let name = self.catalog.symbols.get(site.symbol).map(|it| it.name.to_string());
+                    let Some(stand_in) = plan.entry_only_sites.get(&offset) else {
+                        unseen.extend(name);
+                        continue;
+                    };
+                    entry_only.extend(name);
+                    site = stand_in;
+                }
             }
+            let trap =
+                Trap { offset, semaphore: plan.semaphores.get(&offset).copied().unwrap_or(0) };
+            placed.push(Placed { group, library: library.clone(), trap, address, site: *site });
         }
-        let diverts = placed.iter().any(|placed| placed.trap.is_at_return);
-        if diverts && self.return_probes_trip_seccomp && view.target.may_have_seccomp_filter() {
-            return Err((State::Broken, SECCOMP.into()));
-        }
-        Ok(placed)
+        let why = "as the code that they jump to has not been found";
+        let list =
+            |names: BTreeSet<String>| (!names.is_empty()).then(|| Vec::from_iter(names).join(", "));
+        let gaps = [
+            list(plan.left_out.iter().cloned().collect())
+                .map(|it| format!("{it} cannot be probed")),
+            list(unseen).map(|it| format!("calls of {it} are not seen, {why}")),
+            list(entry_only).map(|it| format!("calls of {it} have no duration or status, {why}")),
+        ];
+        (placed, Vec::from_iter(gaps.into_iter().flatten()).join("; "))
     }
 
     /// All the return instructions that a function comes to, if those can be known.
     fn returns(
         &mut self,
-        view: &View<'_>,
+        view: &mut View<'_>,
         mapping: &Mapping,
         group: usize,
         ends: &Ends,
-        jumps_left: usize,
     ) -> Option<Vec<Placed>> {
-        (!ends.is_open).then_some(())?;
-        let library = view.target.library(mapping, &self.libraries).ok()?;
+        let runtime = self.catalog.groups[group].runtime.clone()?;
         let site = Site { edge: Edge::RETURN, counter: UNCOUNTED, ..Site::default() };
-        let place = |&offset: &u64| {
-            let (trap, site) =
-                (Trap { offset, ..Trap::default() }, (mapping.address_of(offset)?, site));
-            Some(Placed { group, library: library.clone(), trap, site: Some(site) })
-        };
-        let mut placed: Vec<_> = ends.returns.iter().map(place).collect::<Option<_>>()?;
-        for route in &ends.routes {
-            let address = route.follow(mapping.bias(&library)?, &view.memory);
-            let others = &self.catalog.groups[group].runtime.as_ref()?.jumps_into;
-            let is_allowed = |other: &&Mapping| {
-                other.path == mapping.path || Pattern::any(others, other.file_name().as_bytes())
-            };
-            let mapping = mapping_at(view.code, address).filter(is_allowed)?;
-            let ends = self.ends_at(view, mapping, address)?;
-            placed.extend(self.returns(view, mapping, group, &ends, jumps_left.checked_sub(1)?)?);
+        let (mut placed, mut visited) = (Vec::new(), BTreeSet::new());
+        let mut functions = vec![(mapping, ends.clone())];
+        while let Some((mapping, ends)) = functions.pop() {
+            (!ends.is_open && visited.len() <= MAX_JUMPS).then_some(())?;
+            let library = view.target.library(mapping, &self.libraries).ok()?;
+            for &offset in &ends.returns {
+                let (trap, address) = (Trap { offset, semaphore: 0 }, mapping.address_of(offset)?);
+                placed.push(Placed { group, library: library.clone(), trap, address, site });
+            }
+            for route in ends.routes {
+                let bias = mapping.bias(&library)?;
+                let address = route.follow(bias, &view.memory);
+                let is_allowed = |other: &&Mapping| {
+                    other.path == mapping.path
+                        || Pattern::any(&runtime.jumps_into, other.file_name().as_bytes())
+                };
+                let next = mapping_at(view.code, address).filter(is_allowed);
+                let next = next.and_then(|it| Some((it, self.ends_at(view, it, address)?)));
+                // A table may not be filled in yet, and a PLT entry is bound at its first call.
+                if runtime.moves_its_targets || next.as_ref().is_none_or(|(_, it)| it.is_open) {
+                    view.jump_targets.0.push((route, bias, address));
+                }
+                // NVTX checks its pointer, and returns by itself while no profiler has set it.
+                let is_not_taken = address == 0 && !ends.returns.is_empty();
+                if !is_not_taken && visited.insert(address) {
+                    functions.push(next?);
+                }
+            }
         }
-        Some(placed)
+        (!placed.is_empty()).then_some(placed)
     }
 
     /// The address comes from the process, so it is believed only if a function starts there.

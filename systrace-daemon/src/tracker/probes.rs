@@ -17,7 +17,7 @@ use systrace_recording::{
 
 use super::{
     links::{Link, LinkCount, Links},
-    placing::{Placed, Placer, View},
+    placing::{JumpTargets, Placed, Placer, View},
 };
 use crate::{
     binary::{Libraries, LibraryId},
@@ -35,6 +35,7 @@ pub struct Probed {
     pub python: Option<(u64, bool)>,
     links: Links,
     armed: BTreeMap<u64, Site>,
+    pub jump_targets: JumpTargets,
     /// What was last reported of each group.
     reported: HashMap<usize, Outcome>,
 }
@@ -90,7 +91,7 @@ impl Prober {
         probed: &mut Probed,
     ) -> Vec<CollectorStatus> {
         let mut outcomes = BTreeMap::new();
-        let mut placed = self.place(target, is_worker, probed.python, &mut outcomes);
+        let mut placed = self.place(target, is_worker, probed, &mut outcomes);
 
         // Of two groups that want a trap, the one that is likelier to stay has it set.
         let is_brief = |group: usize| {
@@ -118,9 +119,9 @@ impl Prober {
         let sound = placed.iter().filter(|placed| !failed.contains(&placed.group));
         let site = |placed: &Placed| {
             let payer = self.catalog.owner(placed.group).map_or(UNCOUNTED.into(), |it| it as u32);
-            placed.site.map(|(address, site)| (address, Site { payer, ..site }))
+            (placed.address, Site { payer, ..placed.site })
         };
-        if let Err(error) = self.arm(target.pid, sound.filter_map(site).collect(), probed) {
+        if let Err(error) = self.arm(target.pid, sound.map(site).collect(), probed) {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);
             attached.for_each(|outcome| *outcome = (State::Broken, error.to_string()));
         }
@@ -162,16 +163,14 @@ impl Prober {
         let count_wanted = |link: &Link| {
             link.traps.iter().filter(|&&trap| wanted.contains(&(link.library, trap))).count()
         };
-        // A return probe is not kept once the return instructions are known.
-        let diverts = |link: &Link| link.traps.iter().any(|trap| trap.is_at_return);
         links.recall();
         let mut outdated = links.take_out(|link| {
             let is_owned =
                 self.is_on(link.owner, pid) && (link.owner.is_some() || !placed.is_empty());
-            (diverts(link) || !is_owned) && count_wanted(link) < link.traps.len()
+            !is_owned && count_wanted(link) < link.traps.len()
         });
         // One that shares traps with a collector that stays must be gone before those are set anew.
-        outdated.retain(|link| diverts(link) || count_wanted(link) == 0);
+        outdated.retain(|link| count_wanted(link) == 0);
         outdated
     }
 
@@ -179,7 +178,7 @@ impl Prober {
         &mut self,
         target: &Target,
         is_worker: bool,
-        python: Option<(u64, bool)>,
+        probed: &mut Probed,
         outcomes: &mut BTreeMap<usize, Outcome>,
     ) -> Vec<Placed> {
         let is_on = |group: &Group| {
@@ -195,10 +194,10 @@ impl Prober {
         let groups = self.catalog.groups.iter().enumerate();
         let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
         let code = target.code();
-        let view = View::new(target, &code);
+        let mut view = View::new(target, &code);
         let mut placed = Vec::new();
         for mapping in code.iter() {
-            let python = python.filter(|(address, _)| mapping.addresses.contains(address));
+            let python = probed.python.filter(|(address, _)| mapping.addresses.contains(address));
             let is_in_file = |(_, group): &&(usize, &Group)| {
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
                     || group.in_python
@@ -208,9 +207,10 @@ impl Prober {
             };
             let groups: Vec<_> = on.iter().filter(is_in_file).map(|&(index, _)| index).collect();
             if !groups.is_empty() {
-                placed.extend(self.placer.place(&view, mapping, &groups, outcomes));
+                placed.extend(self.placer.place(&mut view, mapping, &groups, outcomes));
             }
         }
+        probed.jump_targets = view.jump_targets;
         if placed.iter().all(|placed| self.catalog.groups[placed.group].collector.is_none()) {
             placed.clear();
         }
