@@ -12,6 +12,8 @@ mod clock;
 mod collectors;
 mod config;
 mod control;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod kernel;
 mod live;
 mod logging;

@@ -46,7 +46,9 @@ TOOLS = {
     "libkfd.so": ["kfd.cpp", f"-I{FOLDER}/include"],
 }
 # The catalog takes the first for NCCL and the second for the CUDA driver.
-OPAQUE = {name: ["opaque.cpp", DEVICE, "-Wl,-Bsymbolic"] for name in ("libnccl-0.so", "libcuda.so.0")}
+OPAQUE = {
+    name: ["opaque.cpp", DEVICE, "-Wl,-Bsymbolic"] for name in ("libnccl-0.so", "libcuda.so.0")
+}
 PROFILERS = {"ascend": "libmspti.so", "cuda": "libcupti.so.13", "rocm": "librocprofiler-sdk.so.1"}
 
 

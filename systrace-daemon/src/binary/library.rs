@@ -16,7 +16,7 @@ use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 /// Changes when the file is replaced or rewritten.
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct LibraryId {
     device: u64,
     inode: u64,

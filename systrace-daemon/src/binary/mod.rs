@@ -21,3 +21,5 @@ pub use index::SymbolIndex;
 pub use library::{Libraries, Library, LibraryId, path_of};
 pub use plan::{Plan, plan};
 pub use route::Route;
+#[cfg(any(test, feature = "fuzz"))]
+pub use {exits::find as exits, usdt::markers};

@@ -100,6 +100,17 @@ impl Layout {
         Some(parse())
     }
 
+    /// The offsets in the version's file, which is parsed only once.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn usual(version: &str) -> Option<Self> {
+        use std::sync::LazyLock;
+        static ALL: LazyLock<BTreeMap<&str, Layout>> = LazyLock::new(|| {
+            let parse = |text| toml::from_str::<File>(text).ok()?.offsets.try_into().ok();
+            VERSIONS.iter().filter_map(|&(version, text)| Some((version, parse(text)?))).collect()
+        });
+        ALL.get(version).cloned()
+    }
+
     /// For messages.
     pub fn known_versions() -> String {
         format!("{} to {}", VERSIONS[0].0, VERSIONS[VERSIONS.len() - 1].0.trim_end_matches('t'))

@@ -12,6 +12,8 @@ mod objects;
 
 pub use code::Code;
 pub use detect::{Build, Runtime};
+#[cfg(any(test, feature = "fuzz"))]
+pub use lines::line;
 pub use lookup::{Callable, Modules};
 use systrace_common::python::{Gil, Interpreter, MAX_FRAMES, MAX_THREADS, Memory as _, RawFrame};
 
@@ -49,6 +51,15 @@ impl Frames {
 }
 
 impl Python {
+    /// An interpreter of the usual build that is taken to be at `address`, without any check.
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn at(address: u64, minor: u8, is_free_threaded: bool) -> Option<Self> {
+        let layout =
+            Layout::usual(&format!("3.{minor}{}", if is_free_threaded { "t" } else { "" }))?;
+        let (collecting, gil, runtime, eval_loop) = Default::default();
+        Some(Self { minor, is_free_threaded, address, collecting, gil, layout, runtime, eval_loop })
+    }
+
     pub fn interpreter(&self) -> Interpreter {
         let threads = self.address.wrapping_add(self.layout.interpreter_threads.into());
         Interpreter {
