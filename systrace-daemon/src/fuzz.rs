@@ -170,7 +170,8 @@ mod tests {
         let mut words = [0; 100];
         words[..3].copy_from_slice(&[11, at(interpreter), at(thread)]);
         // The thread leads to its frame by way of a `cframe`.
-        (words[thread + 7], words[thread + 1], words[frame + 4]) = (at(thread), at(frame), at(code));
+        (words[thread + 7], words[thread + 1], words[frame + 4]) =
+            (at(thread), at(frame), at(code));
         (words[code], words[code + 1]) = (1, at(r#type));
         (words[code + 14], words[code + 16]) = (at(text), at(text));
         // One type serves as `code` by its name, and as `str` by its flags.

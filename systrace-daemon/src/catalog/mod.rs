@@ -10,7 +10,7 @@ mod probe;
 mod symbols;
 mod written;
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
@@ -28,7 +28,7 @@ use systrace_common::{
     process::{self, UNCOUNTED},
 };
 use systrace_recording::device::ACTIVITY;
-use systrace_recording::{Inside, Printable, Role};
+use systrace_recording::{Inside, Printable, Role, decode_text};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;
@@ -146,8 +146,10 @@ impl Catalog {
         let names = collectors.iter().map(|(name, _)| name.clone()).collect();
         let mut catalog = Self { collectors: names, ..Self::default() };
         for path in files {
-            let text = fs::read_to_string(path).map_err(anyhow::Error::from);
-            text.and_then(|text| catalog.add(&text))
+            let text = fs::File::open(path).map(decode_text).and_then(io::read_to_string);
+            // TOML does not take a lone CR as the end of a line.
+            text.map_err(anyhow::Error::from)
+                .and_then(|text| catalog.add(&text.replace("\r\n", "\n").replace('\r', "\n")))
                 .with_context(|| format!("cannot use the catalog file {}", path.display()))?;
         }
         BUILT_IN.into_iter().try_for_each(|text| catalog.add(text))?;
@@ -350,17 +352,23 @@ mod tests {
     const EXTRA: &str = "[[group]]\ncollector = 'sync'\nsees = 'waits'\nlibraries = ['libx.so']\n\n\
                          [[group.probe]]\naction = 'call'\nsymbols = ['x']\nname = 'x'\nrole = 'device_wait'\n";
 
-    fn load(text: &str) -> Result<Catalog> {
+    fn load(text: impl AsRef<[u8]>) -> Result<Catalog> {
         let file = tempfile::NamedTempFile::new()?;
         fs::write(&file, text)?;
         Catalog::load(Vec::new(), &[file.path().into()])
     }
 
     #[test]
-    fn a_file_saved_on_windows_reads_like_a_clean_one() {
-        let saved = format!("\u{feff}\r\n{}", EXTRA.replace('\n', "  \r\n"));
-        assert_eq!(format!("{:?}", load(&saved).unwrap()), format!("{:?}", load(EXTRA).unwrap()));
-        assert_eq!(load(&saved).unwrap().groups[0].sees, "waits");
+    fn a_file_reads_the_same_however_it_is_saved() {
+        let clean = load(EXTRA).unwrap();
+        assert_eq!(clean.groups[0].sees, "waits");
+        for end in ["  \r\n", "\r"] {
+            let text = format!("\u{feff}{end}# A comment{end}{}", EXTRA.replace('\n', end));
+            let utf16 = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            for saved in [text.into_bytes(), utf16] {
+                assert_eq!(format!("{:?}", load(saved).unwrap()), format!("{clean:?}"));
+            }
+        }
     }
 
     #[test]
@@ -374,7 +382,7 @@ mod tests {
             ("name = 'x'", "args = { a = 'arg0 as b' }", "line 6: this file has no [names.b]"),
             ("symbols = ['x']", "usdt = 'a:b'", "line 6: `usdt` serves mark, alloc, free and"),
         ] {
-            let message = format!("{:#}", load(&EXTRA.replace(right, wrong)).unwrap_err());
+            let message = format!("{:#}", load(EXTRA.replace(right, wrong)).unwrap_err());
             assert!(message.contains(expected), "{message}");
         }
     }
