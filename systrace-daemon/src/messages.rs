@@ -167,13 +167,6 @@ pub fn status(
     (state, reason): Outcome,
 ) -> CollectorStatus {
     let (collector, subject, state) = (collector.into(), subject.into(), state.into());
-    CollectorStatus {
-        process,
-        collector,
-        subject,
-        state,
-        reason,
-        since_ns: clock::now_ns(),
-        late: false,
-    }
+    let since_ns = clock::now_ns();
+    CollectorStatus { process, collector, subject, state, reason, since_ns, late: false }
 }

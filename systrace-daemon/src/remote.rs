@@ -2,9 +2,9 @@
 //!
 //! `process_vm_readv` refuses a device's mappings, so a wild pointer cannot touch hardware.
 
-use std::{cell::RefCell, io::IoSliceMut};
+use std::{cell::RefCell, io::IoSliceMut, num::NonZeroUsize};
 
-use foldhash::HashMap;
+use lru::LruCache;
 use nix::{
     sys::uio::{RemoteIoVec, process_vm_readv},
     unistd::Pid,
@@ -14,17 +14,17 @@ use systrace_common::python::Memory;
 /// Fields of one object lie close together, so one system call fetches them all.
 const LINE_WORDS: usize = 64;
 const LINE_BYTES: u64 = 8 * LINE_WORDS as u64;
-const MAX_LINES: usize = 4096;
+const MAX_LINES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 /// A view for one short piece of work: it does not read the same words twice.
 pub struct Remote {
     pid: Pid,
-    lines: RefCell<HashMap<u64, Box<[u64; LINE_WORDS]>>>,
+    lines: RefCell<LruCache<u64, [u64; LINE_WORDS]>>,
 }
 
 impl Remote {
     pub fn new(pid: u32) -> Self {
-        Self { pid: Pid::from_raw(pid.cast_signed()), lines: RefCell::default() }
+        Self { pid: Pid::from_raw(pid.cast_signed()), lines: LruCache::sparse(MAX_LINES).into() }
     }
 
     /// Fills `into` as far as the memory can be read, and returns how far that is.
@@ -39,16 +39,13 @@ impl Remote {
     }
 
     fn aligned_word(&self, address: u64) -> u64 {
-        let mut lines = self.lines.borrow_mut();
-        if lines.len() >= MAX_LINES {
-            lines.clear();
-        }
-        let line = lines.entry(address / LINE_BYTES).or_insert_with_key(|number| {
-            let mut line = Box::new([0; LINE_WORDS]);
-            self.read(number * LINE_BYTES, bytemuck::bytes_of_mut(&mut *line));
+        let start = address - address % LINE_BYTES;
+        let read = || {
+            let mut line = [0; LINE_WORDS];
+            self.read(start, bytemuck::bytes_of_mut(&mut line));
             line
-        });
-        line[(address % LINE_BYTES / 8) as usize]
+        };
+        self.lines.borrow_mut().get_or_insert(start, read)[(address - start) as usize / 8]
     }
 }
 

@@ -14,6 +14,7 @@ const MACHINE: u16 = elf::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
 const MACHINE: u16 = elf::EM_AARCH64;
 
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TABLE_BYTES: u64 = 1 << 30;
 const MAX_SYMBOLS: u64 = 4 << 20;
 const SYMBOLS_PER_READ: u64 = 16 << 10;
@@ -102,11 +103,8 @@ impl<'a> Elf<'a> {
     }
 
     /// The address of an exported variable.
-    pub fn variable(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Option<u64>> {
-        Ok(self
-            .search(elf::SHT_DYNSYM, &[elf::STT_OBJECT], &wanted)?
-            .first()
-            .map(|symbol| symbol.address))
+    pub fn variable(&self, wanted: impl Fn(&[u8]) -> bool) -> Option<u64> {
+        Some(self.search(elf::SHT_DYNSYM, &[elf::STT_OBJECT], &wanted).ok()?.first()?.address)
     }
 
     /// Where `size` bytes of code at `address` are in the file.
@@ -116,6 +114,13 @@ impl<'a> Elf<'a> {
             (inside.checked_add(size)? <= segment.p_filesz.get(LE)).then_some(())?;
             segment.p_offset.get(LE).checked_add(inside)
         })
+    }
+
+    /// A function's offset in the file, and its machine code.
+    pub fn function_code(&self, address: u64, size: u64) -> Result<(u64, Vec<u8>)> {
+        ensure!((1..=MAX_FUNCTION_BYTES).contains(&size), "its size is given as {size}");
+        let offset = self.code_offset(address, size).context("it lies outside the file's code")?;
+        Ok((offset, self.bytes(offset, size)?))
     }
 
     /// The address of the file's byte at `offset`.
@@ -187,16 +192,12 @@ impl<'a> Elf<'a> {
     /// The symbols of those `kinds` that `table` defines, and where in the file their names are.
     pub(super) fn entries(&self, table: u32, kinds: &[u8]) -> Result<(Vec<Entry>, Range<u64>)> {
         let Some(table) = self.table(table) else { return Ok(Default::default()) };
-        let names = self
-            .sections
-            .get(table.sh_link.get(LE) as usize)
-            .context("its symbols have no names")?;
+        let names = self.sections.get(table.sh_link.get(LE) as usize);
+        let names = names.context("its symbols have no names")?;
         let (names_offset, names_length) = (names.sh_offset.get(LE), names.sh_size.get(LE));
         let count = table.sh_size.get(LE) / size_of::<Sym64<LE>>() as u64;
-        ensure!(
-            count <= MAX_SYMBOLS && names_length <= MAX_TABLE_BYTES,
-            "its symbol table is too large"
-        );
+        let fits = count <= MAX_SYMBOLS && names_length <= MAX_TABLE_BYTES;
+        ensure!(fits, "its symbol table is too large");
 
         let mut entries = Vec::new();
         for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
@@ -249,6 +250,7 @@ impl<'a> Elf<'a> {
     }
 }
 
+/// The text of a NUL-padded field.
 pub fn until_nul(bytes: &[u8]) -> &[u8] {
     std::ffi::CStr::from_bytes_until_nul(bytes).map_or(bytes, |text| text.to_bytes())
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 
 use super::{
     CallFrames, Elf,
@@ -10,7 +10,6 @@ use super::{
     route::{Route, forward},
 };
 
-pub const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_PARTS: usize = 32;
 
 #[derive(Clone, Debug, Default)]
@@ -40,13 +39,10 @@ impl Ends {
         let mut done = 0;
         while let Some(part) = parts.get(done).cloned() {
             done += 1;
-            let size = part.end.wrapping_sub(part.start);
-            ensure!((1..=MAX_FUNCTION_BYTES).contains(&size), "its size is given as {size}");
-            let offset =
-                elf.code_offset(part.start, size).context("it lies outside the file's code")?;
-            let flows = flows(&elf.bytes(offset, size)?)
-                .context("its machine code does not decode cleanly")?;
-            for (at, flow) in flows {
+            let (offset, code) =
+                elf.function_code(part.start, part.end.wrapping_sub(part.start))?;
+            let flows = flows(&code).context("its machine code does not decode cleanly")?;
+            for (at, flow, _) in flows {
                 let address = part.start + at;
                 match flow {
                     // One instruction cannot be both the entry and the return.

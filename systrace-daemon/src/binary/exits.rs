@@ -13,9 +13,35 @@ use systrace_common::probe::Edge;
 /// On aarch64.
 const RET: u32 = 0xd65f_03c0;
 
-/// The exits in one whole stretch of `code`, by offset. `None` if it does not decode cleanly.
-pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+/// Where an instruction can go, other than to the next instruction or into a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flow {
+    Return,
+    /// To this offset from the start of the code, which lies outside it.
+    Outward(i64),
+    /// To wherever a register or memory says, or back by a return that cannot be probed.
+    Unknown,
+}
+
+/// An instruction's offset, where it goes, and whether it looks like a tail call.
+type Exit = (u64, Flow, bool);
+
+/// Every way out of one whole stretch of `code`. `None` if it does not decode cleanly.
+pub fn flows(code: &[u8]) -> Option<Vec<Exit>> {
     if cfg!(target_arch = "aarch64") { aarch64(code) } else { x86_64(code) }
+}
+
+/// The returns and tail calls among [`flows`], by offset.
+pub fn find(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+    flows(code).map(edges)
+}
+
+fn edges(exits: Vec<Exit>) -> Vec<(u64, Edge)> {
+    let edge = |(offset, flow, is_tail_call)| match flow {
+        Flow::Return => Some((offset, Edge::RETURN)),
+        _ => bool::then_some(is_tail_call, (offset, Edge::TAIL_CALL)),
+    };
+    exits.into_iter().filter_map(edge).collect()
 }
 
 /// The length of the first instruction of `code` if the kernel will not probe it, and else zero.
@@ -54,109 +80,62 @@ pub fn last_call(code: [u8; 8]) -> Option<Callee> {
     })
 }
 
-/// Where an instruction can go, other than to the next or into a call.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flow {
-    Return,
-    /// To this offset from the start of the code, which lies outside it.
-    Outward(i64),
-    /// To wherever a register or memory says, or back by a return that cannot be probed.
-    Unknown,
-}
-
-/// Like [`find`], but with every way out, and no guess at what it is for.
-pub fn flows(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
-    if cfg!(target_arch = "aarch64") { flows_of_aarch64(code) } else { flows_of_x86_64(code) }
-}
-
-fn flows_of_x86_64(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
-    let flow = |instruction: &Instruction| match instruction.flow_control() {
-        FlowControl::Return if instruction.code() == Code::Retnq => Some(Flow::Return),
-        FlowControl::Return | FlowControl::IndirectBranch => Some(Flow::Unknown),
-        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
-            let target = instruction.near_branch64();
-            (target >= code.len() as u64).then_some(Flow::Outward(target.cast_signed()))
-        }
-        _ => None,
-    };
-    Some(decode(code)?.iter().filter_map(|each| Some((each.ip(), flow(each)?))).collect())
-}
-
-fn flows_of_aarch64(code: &[u8]) -> Option<Vec<(u64, Flow)>> {
-    let flow = |(offset, word): (i64, u32)| {
-        let field = |low: u32, bits: u32| (word << (32 - low - bits)).cast_signed() >> (32 - bits);
-        let words = match word {
-            RET => return Some((offset as u64, Flow::Return)),
-            // `br` and `ret` in all their forms, which have a clear bit 21, unlike `blr`
-            _ if word & 0xfe20_0000 == 0xd600_0000 => return Some((offset as u64, Flow::Unknown)),
-            _ if word >> 26 == 0b101 => field(0, 26),
-            // `b.cond`, `cbz` and `cbnz`
-            _ if word >> 24 == 0x54 || word & 0x7e00_0000 == 0x3400_0000 => field(5, 19),
-            // `tbz` and `tbnz`
-            _ if word & 0x7e00_0000 == 0x3600_0000 => field(5, 14),
-            _ => return None,
-        };
-        let target = offset + 4 * i64::from(words);
-        (!(0..code.len() as i64).contains(&target))
-            .then_some((offset as u64, Flow::Outward(target)))
-    };
-    Some((0..).step_by(4).zip(words(code)?).filter_map(flow).collect())
-}
-
-fn decode(code: &[u8]) -> Option<Vec<Instruction>> {
+fn x86_64(code: &[u8]) -> Option<Vec<Exit>> {
     let instructions: Vec<_> = Decoder::new(64, code, DecoderOptions::NONE).into_iter().collect();
-    let is_sound = |instruction: &Instruction| {
-        let is_inward = instruction.op0_kind() == OpKind::NearBranch64
-            && instruction.near_branch64() < code.len() as u64;
-        let lands =
-            || instructions.binary_search_by_key(&instruction.near_branch64(), Instruction::ip);
+    let (mut exits, mut after_epilogue) = (Vec::new(), false);
+    for instruction in &instructions {
+        let target = instruction.near_branch64();
+        let is_inward =
+            instruction.op0_kind() == OpKind::NearBranch64 && target < code.len() as u64;
         // Data among the code can decode without an error, but then branches miss the boundaries.
-        !instruction.is_invalid() && (!is_inward || lands().is_ok())
-    };
-    instructions.iter().all(is_sound).then_some(instructions)
-}
-
-fn words(code: &[u8]) -> Option<Vec<u32>> {
-    let (words, []) = code.as_chunks::<4>() else { return None };
-    Some(words.iter().copied().map(u32::from_le_bytes).collect())
-}
-
-fn x86_64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
-    let mut exits = Vec::new();
-    let mut after_epilogue = false;
-    for instruction in decode(code)? {
-        let is_inward = instruction.op0_kind() == OpKind::NearBranch64
-            && instruction.near_branch64() < code.len() as u64;
-        match (instruction.code(), instruction.mnemonic()) {
-            (Code::Retnq, _) => exits.push((instruction.ip(), Edge::RETURN)),
-            (_, Mnemonic::Jmp) if after_epilogue && !is_inward => {
-                exits.push((instruction.ip(), Edge::TAIL_CALL))
+        let misses =
+            is_inward && instructions.binary_search_by_key(&target, Instruction::ip).is_err();
+        (!instruction.is_invalid() && !misses).then_some(())?;
+        let flow = match instruction.flow_control() {
+            FlowControl::Return if instruction.code() == Code::Retnq => Some(Flow::Return),
+            FlowControl::Return | FlowControl::IndirectBranch => Some(Flow::Unknown),
+            FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch if !is_inward => {
+                Some(Flow::Outward(target.cast_signed()))
             }
-            _ => {}
-        }
+            _ => None,
+        };
+        let is_tail_call = after_epilogue && instruction.mnemonic() == Mnemonic::Jmp;
+        exits.extend(flow.map(|flow| (instruction.ip(), flow, is_tail_call)));
         after_epilogue = matches!(instruction.mnemonic(), Mnemonic::Pop | Mnemonic::Leave);
     }
     Some(exits)
 }
 
-/// `retaa` and `retab` are left out, since the kernel cannot step or simulate them.
-fn aarch64(code: &[u8]) -> Option<Vec<(u64, Edge)>> {
+/// `retaa` and `retab` count as unknown, since the kernel cannot step or simulate them.
+fn aarch64(code: &[u8]) -> Option<Vec<Exit>> {
     /// The compiler may put other instructions between an epilogue and its jump.
     const EPILOGUE_REACH: usize = 4;
-    let words = words(code)?;
+    let (words, []) = code.as_chunks::<4>() else { return None };
+    let words: Vec<_> = words.iter().copied().map(u32::from_le_bytes).collect();
     // `ldp …, [sp], #n` or `add sp, sp, #n`
     let frees_frame =
         |word: &u32| word & 0xffc0_03e0 == 0xa8c0_03e0 || word & 0xff80_03ff == 0x9100_03ff;
     let exit = |(index, &word): (usize, &u32)| {
-        let target = index.wrapping_add_signed(((word << 6).cast_signed() >> 6) as isize);
-        // `b` to outside, or `br`
-        let leaves =
-            (word >> 26 == 0b101 && target >= words.len()) || word & 0xffff_fc1f == 0xd61f_0000;
-        let is_tail_call =
-            leaves && words[index.saturating_sub(EPILOGUE_REACH)..index].iter().any(frees_frame);
-        let edge =
-            if word == RET { Some(Edge::RETURN) } else { is_tail_call.then_some(Edge::TAIL_CALL) };
-        Some((4 * index as u64, edge?))
+        let outward = |low: u32, bits: u32| {
+            let distance = (word << (32 - low - bits)).cast_signed() >> (32 - bits);
+            let target = index as i64 + i64::from(distance);
+            (!(0..words.len() as i64).contains(&target)).then_some(Flow::Outward(4 * target))
+        };
+        let flow = match word {
+            RET => Flow::Return,
+            // `br` and `ret` in all their forms, which have a clear bit 21, unlike `blr`
+            _ if word & 0xfe20_0000 == 0xd600_0000 => Flow::Unknown,
+            _ if word >> 26 == 0b101 => outward(0, 26)?,
+            // `b.cond`, `cbz` and `cbnz`
+            _ if word >> 24 == 0x54 || word & 0x7e00_0000 == 0x3400_0000 => outward(5, 19)?,
+            // `tbz` and `tbnz`
+            _ if word & 0x7e00_0000 == 0x3600_0000 => outward(5, 14)?,
+            _ => return None,
+        };
+        // `b` or `br`
+        let is_jump = word >> 26 == 0b101 || word & 0xffff_fc1f == 0xd61f_0000;
+        let before = &words[index.saturating_sub(EPILOGUE_REACH)..index];
+        Some((4 * index as u64, flow, is_jump && before.iter().any(frees_frame)))
     };
     Some(words.iter().enumerate().filter_map(exit).collect())
 }
@@ -169,14 +148,14 @@ mod tests {
     fn a_return_byte_inside_an_instruction_is_not_a_return() {
         // mov %rax,%rbx; je +1; ret; mov $0xc3,%eax; rep ret
         let code = [0x48, 0x89, 0xc3, 0x74, 0x01, 0xc3, 0xb8, 0xc3, 0, 0, 0, 0xf3, 0xc3];
-        assert_eq!(x86_64(&code), Some(vec![(5, Edge::RETURN), (11, Edge::RETURN)]));
+        assert_eq!(x86_64(&code).map(edges), Some(vec![(5, Edge::RETURN), (11, Edge::RETURN)]));
     }
 
     #[test]
     fn only_an_outward_jump_after_an_epilogue_is_a_tail_call() {
         // jmp far away; pop %rbx; jmp to the start; pop %rbx; jmp far away
         let code = [0xeb, 0x70, 0x5b, 0xeb, 0xfb, 0x5b, 0xeb, 0x70];
-        assert_eq!(x86_64(&code), Some(vec![(6, Edge::TAIL_CALL)]));
+        assert_eq!(x86_64(&code).map(edges), Some(vec![(6, Edge::TAIL_CALL)]));
     }
 
     #[test]
@@ -195,14 +174,14 @@ mod tests {
         // je far back; call *%rax; jmp *%rax; ret
         let code = [0x74, 0xf0, 0xff, 0xd0, 0xff, 0xe0, 0xc3];
         let expected = [(0, Flow::Outward(-14)), (4, Flow::Unknown), (6, Flow::Return)];
-        assert_eq!(flows_of_x86_64(&code).unwrap(), expected);
+        assert_eq!(x86_64(&code).unwrap(), expected.map(|(at, flow)| (at, flow, false)));
 
         let (cbz_back_two, blr, br, retaa, b_ne_next) =
             (0xb4ff_ffc0_u32, 0xd63f_0000, 0xd61f_0220, 0xd65f_0bff, 0x5400_0021);
         let code = [cbz_back_two, blr, br, retaa, b_ne_next, RET].map(u32::to_le_bytes).concat();
         let expected =
             [(0, Flow::Outward(-8)), (8, Flow::Unknown), (12, Flow::Unknown), (20, Flow::Return)];
-        assert_eq!(flows_of_aarch64(&code).unwrap(), expected);
+        assert_eq!(aarch64(&code).unwrap(), expected.map(|(at, flow)| (at, flow, false)));
     }
 
     #[test]
@@ -211,6 +190,6 @@ mod tests {
         let (b_back_one, b_back_far) = (0x17ff_ffff, 0x17ff_ff00);
         let code =
             [b_back_far, ret, retaa, ldp, b_back_one, b_back_far].map(u32::to_le_bytes).concat();
-        assert_eq!(aarch64(&code), Some(vec![(4, Edge::RETURN), (20, Edge::TAIL_CALL)]));
+        assert_eq!(aarch64(&code).map(edges), Some(vec![(4, Edge::RETURN), (20, Edge::TAIL_CALL)]));
     }
 }

@@ -15,6 +15,8 @@ use std::{
 use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::Elf;
+
 /// Changes when the file is replaced or rewritten.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct LibraryId {
@@ -29,6 +31,7 @@ pub struct LibraryId {
 pub struct Library {
     pub id: LibraryId,
     pub file: File,
+    environ: OnceLock<Option<u64>>,
 }
 
 impl LibraryId {
@@ -40,6 +43,12 @@ impl LibraryId {
 }
 
 impl Library {
+    /// The address of its `environ` variable, if it exports one.
+    pub fn environ(&self) -> Option<u64> {
+        let is_environ = |name: &[u8]| matches!(name, b"environ" | b"__environ");
+        *self.environ.get_or_init(|| Elf::open(&self.file).ok()?.variable(is_environ))
+    }
+
     /// False once it has been written to.
     pub fn is_unchanged(&self) -> bool {
         LibraryId::of(&self.file).is_ok_and(|id| id == self.id)
@@ -94,7 +103,7 @@ impl Libraries {
             return Ok(library);
         }
         known.retain(|_, library| library.strong_count() > 0);
-        let library = Arc::new(Library { id, file });
+        let library = Arc::new(Library { id, file, environ: OnceLock::new() });
         known.insert(id, Arc::downgrade(&library));
         Ok(library)
     }

@@ -14,7 +14,7 @@ mod route;
 mod usdt;
 
 pub use cfi::{CallFrames, Cfa, Rule, Saved};
-pub use elf::Elf;
+pub use elf::{Elf, until_nul};
 pub use ends::Ends;
 pub use exits::{Callee, last_call};
 pub use index::SymbolIndex;

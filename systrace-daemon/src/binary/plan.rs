@@ -5,9 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context as _, Result, bail, ensure};
 use systrace_common::probe::{Edge, Site};
 
-use super::{
-    CallFrames, Elf, Ends, Library, elf::Symbol, ends::MAX_FUNCTION_BYTES, exits, usdt::markers,
-};
+use super::{CallFrames, Elf, Ends, Library, elf::Symbol, exits, usdt::markers};
 use crate::catalog::{Catalog, Group, Place, Probe};
 
 const MAX_SITES: usize = 4096;
@@ -105,10 +103,8 @@ impl Planner<'_> {
                     }
                     planned => planned.with_context(|| format!("{name} cannot be probed"))?,
                 }
-                ensure!(
-                    plan.sites.len() <= MAX_SITES,
-                    "it would take more than {MAX_SITES} probes"
-                );
+                let count = plan.sites.len();
+                ensure!(count <= MAX_SITES, "it would take more than {MAX_SITES} probes");
             }
         }
         Ok(plan)
@@ -121,9 +117,8 @@ impl Planner<'_> {
         probe: &Probe,
         plan: &mut Plan,
     ) -> Result<()> {
-        let start = self.offset_of(function)?;
-        let entry =
-            start + exits::unprobeable_start(&self.elf.bytes(start, function.size.min(16))?);
+        let (start, code) = self.elf.function_code(function.address, function.size)?;
+        let entry = start + exits::unprobeable_start(&code);
         ensure!(entry < start + function.size, "the kernel cannot probe its one instruction");
         // An alias, or a function that the linker has folded into another.
         if plan.sites.get(&entry).is_some_and(|site| site.edge == Edge::ENTRY) {
@@ -152,9 +147,8 @@ impl Planner<'_> {
         let is_cold_part = |part: &&Symbol| hot_part(&part.name) == Some(&function.name);
         let mut all = Vec::new();
         for part in [function].into_iter().chain(self.symbols.iter().filter(is_cold_part)) {
-            let start = self.offset_of(part)?;
-            let found = exits::find(&self.elf.bytes(start, part.size)?)
-                .context("its machine code does not decode cleanly")?;
+            let (start, code) = self.elf.function_code(part.address, part.size)?;
+            let found = exits::find(&code).context("its machine code does not decode cleanly")?;
             all.extend(found.into_iter().map(|(offset, edge)| (start + offset, edge)));
         }
         ensure!(all.iter().all(|&(offset, _)| offset != entry), "it returns at once");
@@ -192,12 +186,6 @@ impl Planner<'_> {
         let symbol = self.catalog.symbols.number(name).context("too many functions are probed")?;
         Ok(Site { symbol, ..probe.site })
     }
-
-    fn offset_of(&self, part: &Symbol) -> Result<u64> {
-        let size = part.size;
-        ensure!((1..=MAX_FUNCTION_BYTES).contains(&size), "its size is given as {size}");
-        self.elf.code_offset(part.address, size).context("it lies outside the file's code")
-    }
 }
 
 #[cfg(test)]
@@ -214,15 +202,8 @@ mod tests {
 
     #[test]
     fn pieces_of_a_function_are_not_the_function() {
-        assert!(
-            ["f", "f.lto_priv.0", "f.llvm.123"]
-                .iter()
-                .all(|name| is_whole_function(name.as_bytes(), false))
-        );
-        assert!(
-            !["f.cold", "f.isra.0", "f.lto_priv.0.cold"]
-                .iter()
-                .any(|name| is_whole_function(name.as_bytes(), false))
-        );
+        let is_whole = |name: &str| is_whole_function(name.as_bytes(), false);
+        assert_eq!(["f", "f.lto_priv.0", "f.llvm.123"].map(is_whole), [true; 3]);
+        assert_eq!(["f.cold", "f.isra.0", "f.lto_priv.0.cold"].map(is_whole), [false; 3]);
     }
 }

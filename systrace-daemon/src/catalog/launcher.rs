@@ -40,9 +40,8 @@ impl Launchers {
         not_a_rank: BTreeMap<String, String>,
     ) {
         for Launcher { rank, local, world_size, job, restarts, .. } in &launchers {
-            self.variables.extend(
-                [local, world_size, job, restarts].into_iter().flatten().chain([rank]).cloned(),
-            );
+            let lists = [local, world_size, job, restarts];
+            self.variables.extend(lists.into_iter().flatten().chain([rank]).cloned());
         }
         self.variables.extend(not_a_rank.keys().cloned());
         self.launchers.extend(launchers);

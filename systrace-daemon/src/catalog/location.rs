@@ -72,24 +72,20 @@ impl Location {
         let loads: Vec<i16> =
             stack_offset.into_iter().chain(self.offsets.iter().copied()).collect();
         let mut offsets = [0; MAX_LOADS];
-        offsets
-            .get_mut(..loads.len())
-            .ok_or_else(|| {
-                format!("a location can follow at most {MAX_LOADS} pointers, counting the stack's")
-            })?
-            .copy_from_slice(&loads);
+        if loads.len() > MAX_LOADS {
+            return Err(format!(
+                "a location can follow at most {MAX_LOADS} pointers, counting the stack's"
+            ));
+        }
+        offsets[..loads.len()].copy_from_slice(&loads);
         let (loads, addend) = (loads.len() as u8, self.addend);
         Ok(Fetch { wanted: 1, register, loads, unused_bits: 0, offsets, addend })
     }
 
     /// Which argument it is, if it is no more than that.
     pub fn argument(&self) -> Option<usize> {
-        match self.base {
-            Base::Argument(index) if self.offsets.is_empty() && self.addend == 0 => {
-                Some(index.into())
-            }
-            _ => None,
-        }
+        let Base::Argument(index) = self.base else { return None };
+        (self.offsets.is_empty() && self.addend == 0).then_some(index.into())
     }
 }
 

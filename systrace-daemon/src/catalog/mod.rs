@@ -25,7 +25,7 @@ pub use probe::{
 use serde::Deserialize;
 use systrace_common::{
     probe::{Report, Site},
-    process::{self, UNCOUNTED},
+    process::{COUNTERS, UNCOUNTED},
 };
 use systrace_recording::device::ACTIVITY;
 use systrace_recording::{Inside, Printable, Role, decode_text};
@@ -54,7 +54,7 @@ const BUILT_IN: [&str; 11] = [
 /// Probes that make sense only together, so they are attached all or none.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Group<P = Probe> {
+pub struct Group {
     /// A group without one only serves the others, and is attached only beside them.
     pub collector: Option<String>,
     /// What it records, in words for the user.
@@ -70,7 +70,9 @@ pub struct Group<P = Probe> {
     /// Its functions are a vendor's plain C ones.
     pub runtime: Option<Runtime>,
     #[serde(rename = "probe")]
-    pub probes: Vec<P>,
+    written: Vec<Spanned<Written>>,
+    #[serde(skip)]
+    pub probes: Vec<Probe>,
 }
 
 /// What is said of a collector as a whole.
@@ -113,7 +115,7 @@ struct File {
     collectors: BTreeMap<String, Description>,
     names: Tables,
     selectable: Vec<Selectable>,
-    group: Vec<Group<Spanned<Written>>>,
+    group: Vec<Group>,
 }
 
 #[derive(Debug, Default)]
@@ -165,18 +167,7 @@ impl Catalog {
         {
             for pattern in patterns {
                 let (among, except) = (symbols.clone(), except.clone());
-                let probe = Probe {
-                    place: Place::Selected { pattern: pattern.clone(), among, except },
-                    action: Action::Call { role: Role::Api },
-                    name: None,
-                    args: Vec::new(),
-                    site: Site::default(),
-                    locations: Vec::new(),
-                    runtime: None,
-                    may_fail: false,
-                    entry_only_site: None,
-                    is_entry_only: false,
-                };
+                let place = Place::Selected { pattern: pattern.clone(), among, except };
                 self.add_group(Group {
                     collector: Some(API.into()),
                     sees: pattern.to_string(),
@@ -184,7 +175,8 @@ impl Catalog {
                     in_python: false,
                     in_workers: false,
                     runtime: Some(runtime.clone()),
-                    probes: vec![probe],
+                    written: Vec::new(),
+                    probes: vec![Probe::new(place, Action::Call { role: Role::Api })],
                 })?;
             }
         }
@@ -192,20 +184,11 @@ impl Catalog {
     }
 
     fn add_group(&mut self, mut group: Group) -> Result<()> {
-        ensure!(
-            group.in_python || !group.libraries.is_empty(),
-            "the group for {} needs `libraries`",
-            group.sees
-        );
-        self.collectors
-            .extend(group.collector.clone().filter(|name| !self.collectors.contains(name)));
-        ensure!(
-            self.collectors.len() <= process::COUNTERS,
-            "there can be at most {} collectors",
-            process::COUNTERS
-        );
-        let counter =
-            self.collectors.iter().position(|name| Some(name) == group.collector.as_ref());
+        let Group { sees, libraries, collector, .. } = &group;
+        ensure!(group.in_python || !libraries.is_empty(), "the group for {sees} needs `libraries`");
+        self.collectors.extend(collector.clone().filter(|name| !self.collectors.contains(name)));
+        ensure!(self.collectors.len() <= COUNTERS, "there can be at most {COUNTERS} collectors");
+        let counter = self.collectors.iter().position(|name| Some(name) == collector.as_ref());
         let index = self.groups.len();
         for probe in &mut group.probes {
             probe.runtime = group.runtime.clone().map(|runtime| (index, runtime));
@@ -237,19 +220,9 @@ impl Catalog {
             let at = probe.span().start;
             probe.into_inner().compile(&file.names).map_err(|error| mistake(at, &error)).transpose()
         };
-        for Group { collector, sees, libraries, in_python, in_workers, runtime, probes } in
-            file.group
-        {
-            let probes = probes.into_iter().filter_map(compile).collect::<Result<_>>()?;
-            self.add_group(Group {
-                collector,
-                sees,
-                libraries,
-                in_python,
-                in_workers,
-                runtime,
-                probes,
-            })?;
+        for mut group in file.group {
+            group.probes = group.written.drain(..).filter_map(compile).collect::<Result<_>>()?;
+            self.add_group(group)?;
         }
         self.describe(file.collectors);
         self.selectable.extend(file.selectable);
@@ -338,10 +311,7 @@ impl Catalog {
 
     /// The stage that a range of this name stands for.
     pub fn role_of(&self, range: &str) -> Option<Role> {
-        self.roles
-            .iter()
-            .find(|(pattern, _)| pattern.matches(range.as_bytes()))
-            .map(|&(_, role)| role)
+        self.roles.iter().find_map(|(name, role)| name.matches(range.as_bytes()).then_some(*role))
     }
 }
 

@@ -215,6 +215,23 @@ impl Alloc {
 }
 
 impl Probe {
+    pub(super) fn new(place: Place, action: Action) -> Self {
+        let (name, args, site, locations, runtime) = Default::default();
+        let (may_fail, entry_only_site, is_entry_only) = Default::default();
+        Self {
+            place,
+            action,
+            name,
+            args,
+            site,
+            locations,
+            runtime,
+            may_fail,
+            entry_only_site,
+            is_entry_only,
+        }
+    }
+
     pub fn is_for(&self, function: &[u8]) -> bool {
         match &self.place {
             Place::Functions(patterns) => Pattern::any(patterns, function),

@@ -13,7 +13,7 @@ use super::{
     probe::{Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, SPACES, Source},
 };
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Written {
     action: Verb,
@@ -52,7 +52,7 @@ pub struct Written {
     color: Option<String>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Verb {
     Call,
@@ -81,7 +81,7 @@ enum Verb {
     Activity,
 }
 
-#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 enum Architecture {
     X86_64,
@@ -129,36 +129,17 @@ impl Written {
             (None, false) => Place::Functions(self.symbols),
             (None, true) => return Err("`symbols` needs at least one name".into()),
             (Some(_), false) => return Err("give `symbols` or `usdt`, not both".into()),
-            (Some(name), true) => {
-                let is_an_instant = matches!(
-                    action,
-                    Action::Mark
-                        | Action::Activity
-                        | Action::Free(_)
-                        | Action::Alloc(Alloc { address: Source::Entry(_), .. })
-                );
-                if !(is_an_instant && is_plain && text.is_none()) {
-                    return Err(
-                        "`usdt` serves mark, alloc, free and activity, with locations like arg1"
-                            .into(),
-                    );
-                }
+            (Some(name), true) if is_an_instant(&action) && is_plain && text.is_none() => {
                 Place::Marker(name)
             }
+            (Some(_), true) => {
+                let message =
+                    "`usdt` serves mark, alloc, free and activity, with locations like arg1";
+                return Err(message.into());
+            }
         };
-        let (name, locations) = (self.name, fields.locations);
-        Ok(Some(Probe {
-            place,
-            action,
-            name,
-            args,
-            site,
-            locations,
-            runtime: None,
-            may_fail: self.optional,
-            entry_only_site: None,
-            is_entry_only: false,
-        }))
+        let (name, locations, may_fail) = (self.name, fields.locations, self.optional);
+        Ok(Some(Probe { name, args, site, locations, may_fail, ..Probe::new(place, action) }))
     }
 
     /// Takes the keys that it uses, so that whatever is left is one too many. Also returns where
@@ -276,6 +257,11 @@ fn space_field(text: &str, fields: &mut Fields<'_>) -> Result<Field, String> {
 
 fn no_space(name: &str) -> String {
     format!("`{name}` is not a space: write device, pinned or host")
+}
+
+fn is_an_instant(action: &Action) -> bool {
+    matches!(action, Action::Mark | Action::Activity | Action::Free(_))
+        || matches!(action, Action::Alloc(Alloc { address: Source::Entry(_), .. }))
 }
 
 fn takes_text(action: &Action) -> bool {

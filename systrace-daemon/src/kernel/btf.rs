@@ -1,16 +1,12 @@
 //! Just enough of the BTF format to find a structure's fields. aya keeps members private.
 
-use std::ffi::CStr;
+use super::until_nul;
 
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 /// Typedefs and anonymous members nest a few deep; a file that goes deeper has a cycle.
 const MAX_DEPTH: usize = 8;
-
-#[derive(Debug, thiserror::Error)]
-#[error("it is not valid little-endian BTF")]
-pub struct Invalid;
 
 struct Type<'a> {
     name: u32,
@@ -32,11 +28,8 @@ fn word(bytes: &[u8], index: usize) -> Option<u32> {
 }
 
 impl<'a> Btf<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Result<Self, Invalid> {
-        Self::try_parse(bytes).ok_or(Invalid)
-    }
-
-    fn try_parse(bytes: &'a [u8]) -> Option<Self> {
+    /// `None` unless `bytes` are valid little-endian BTF.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let field = |index| word(bytes, index).map(|value| value as usize);
         let data = bytes.get(field(1)?..).filter(|_| bytes.starts_with(&MAGIC.to_le_bytes()))?;
         let mut rest = data.get(field(2)?..)?.get(..field(3)?)?;
@@ -61,14 +54,8 @@ impl<'a> Btf<'a> {
                 _ => break,
             };
             let (body, after) = rest.get(12..)?.split_at_checked(length)?;
-            let has_bitfields = info >> 31 != 0;
-            types.push(Type {
-                name: word(rest, 0)?,
-                kind,
-                has_bitfields,
-                size_or_type: word(rest, 2)?,
-                body,
-            });
+            let (name, size_or_type) = (word(rest, 0)?, word(rest, 2)?);
+            types.push(Type { name, kind, has_bitfields: info >> 31 != 0, size_or_type, body });
             rest = after;
         }
         Some(Self { types, strings })
@@ -125,11 +112,7 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        let text = self
-            .strings
-            .get(offset as usize..)
-            .and_then(|text| CStr::from_bytes_until_nul(text).ok());
-        text.is_some_and(|text| text.to_bytes() == name.as_bytes())
+        self.strings.get(offset as usize..).map(until_nul) == Some(name.as_bytes())
     }
 }
 
@@ -179,9 +162,9 @@ mod tests {
         #[test]
         fn damage_never_panics_and_a_cut_file_is_refused(at in 0..sample().len(), byte: u8) {
             let mut bytes = sample();
-            prop_assert!(Btf::parse(&bytes[..at]).is_err());
+            prop_assert!(Btf::parse(&bytes[..at]).is_none());
             bytes[at] = byte;
-            if let Ok(btf) = Btf::parse(&bytes) {
+            if let Some(btf) = Btf::parse(&bytes) {
                 prop_assert_eq!(btf.offset("task.b.missing"), None);
             }
         }

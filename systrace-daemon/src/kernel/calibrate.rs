@@ -31,13 +31,14 @@ pub fn trap_ns(uprobes: &Uprobes) -> Result<u64> {
     let program = myself.library(mapping, &Libraries::default())?;
     let traps = [0, RETURN_OFFSET]
         .map(|offset| Trap { offset: mapping.offset_of(address) + offset, ..Trap::default() });
-    let attachment = uprobes.attach(&program.path(), &traps, myself.pid)?;
+    let attach = |traps| uprobes.attach(&program.path(), traps, myself.pid);
+    let links = traps.chunks(uprobes.traps_per_link()).map(attach).collect::<Result<Vec<_>>>()?;
     let mut times = [(); CALLS].map(|()| {
         let before = Instant::now();
         black_box(typical_function as extern "C" fn())();
         before.elapsed()
     });
-    uprobes.detach(attachment);
+    uprobes.in_background(|| drop(links));
     times.sort_unstable();
     Ok(times[CALLS / 2].as_nanos() as u64 / traps.len() as u64)
 }

@@ -14,7 +14,7 @@ use aya::{
 use bytemuck::cast;
 use systrace_common::process::Switches;
 
-use super::{program, take_map};
+use super::take_map;
 
 /// Programs that are attached and detached together. Several collectors may share one hook.
 ///
@@ -103,10 +103,7 @@ impl Hooks {
 
     /// An event for each thread would instead be reprogrammed at every context switch.
     fn on_each_cpu(&mut self, name: &str, event: SoftwareEvent, period: u64) -> Result<Vec<Link>> {
-        let program: &mut PerfEvent = program(&mut self.ebpf, name)?;
-        if program.fd().is_err() {
-            program.load().with_context(|| format!("loading {name}"))?;
-        }
+        let program = loaded!(self.ebpf, name, PerfEvent);
         let attach = |cpu| {
             let (config, scope) =
                 (PerfEventConfig::Software(event), PerfEventScope::AllProcessesOneCpu { cpu });
@@ -120,12 +117,8 @@ impl Hooks {
 }
 
 pub(super) fn tracepoint_link(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<Link> {
-    let program: &mut RawTracePoint = program(ebpf, name)?;
-    if program.fd().is_err() {
-        program.load().with_context(|| format!("loading {name}"))?;
-    }
-    let link = program
-        .attach(tracepoint)
-        .with_context(|| format!("attaching to the tracepoint {tracepoint}"))?;
+    let program = loaded!(ebpf, name, RawTracePoint);
+    let link = program.attach(tracepoint);
+    let link = link.with_context(|| format!("attaching to the tracepoint {tracepoint}"))?;
     Ok(Box::new(program.take_link(link)?))
 }

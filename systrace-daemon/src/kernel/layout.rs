@@ -29,7 +29,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn read(path: &Path) -> Result<Self> {
-        let unusable = |error: &dyn std::error::Error| {
+        let unusable = |error: &dyn std::fmt::Display| {
             anyhow!(
                 "cannot read the kernel's BTF from {}: {error}. Use a kernel built with \
                  CONFIG_DEBUG_INFO_BTF=y, or give --btf a BTF file made for this very kernel",
@@ -37,7 +37,8 @@ impl Layout {
             )
         };
         let bytes = fs::read(path).map_err(|error| unusable(&error))?;
-        let btf = Btf::parse(&bytes).map_err(|error| unusable(&error))?;
+        let btf =
+            Btf::parse(&bytes).ok_or_else(|| unusable(&"it is not valid little-endian BTF"))?;
         let missing = |what: &str| {
             format!("the BTF in {} has no {what}: is it this kernel's?", path.display())
         };

@@ -1,12 +1,23 @@
 //! The eBPF side: loading the programs, and typed handles to their maps.
 
+/// The program `$name` as a `$type`, loaded into the kernel. aya's programs share no trait for that.
+macro_rules! loaded {
+    ($ebpf:expr, $name:expr, $type:ty) => {{
+        let program = $ebpf.program_mut($name).with_context(|| format!("{} is missing", $name))?;
+        let program: &mut $type = program.try_into()?;
+        if program.fd().is_err() {
+            program.load().with_context(|| format!("loading {}", $name))?;
+        }
+        program
+    }};
+}
+
 mod btf;
 pub mod calibrate;
 mod hooks;
 pub mod host;
 mod layout;
 mod multi;
-mod registers;
 mod ring;
 mod sys;
 pub mod syscalls;
@@ -17,18 +28,17 @@ mod watchpoints;
 
 use std::{collections::BTreeMap, io, time::Duration};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use aya::{
     Ebpf, EbpfLoader, VerifierLogLevel,
-    maps::Map,
-    programs::{Program, ProgramError},
+    maps::{Array, Map},
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
 pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
-pub use ring::{KernelEvent, Ring, until_nul};
+pub use ring::{KernelEvent, Ring};
 pub use sys::open_counter;
 use systrace_common::{
     kernel::{FileLayout, SchedLayout, StackLayout},
@@ -38,6 +48,8 @@ pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
 pub use uprobes::{Attachment, Trap, Uprobes};
 pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
+
+pub use crate::binary::until_nul;
 
 #[cfg(target_arch = "x86_64")]
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../objects/x86_64.o");
@@ -80,12 +92,8 @@ impl Kernel {
         // Before Linux 5.11, maps count as locked memory. If this is refused, loading says so.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         Self::try_load(layout, settings).map_err(|error| {
-            let is_refusal = |cause: &(dyn std::error::Error + 'static)| {
-                cause
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
-            };
-            if error.chain().any(is_refusal) {
+            let is_refusal = |cause: &io::Error| cause.raw_os_error() == Some(libc::EPERM);
+            if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_refusal) {
                 anyhow!(
                     "the kernel does not permit this process to load eBPF. Run it as root on the \
                      host or in a privileged container, with kernel lockdown off"
@@ -97,13 +105,7 @@ impl Kernel {
     }
 
     fn try_load(layout: Layout, settings: Settings) -> Result<Self> {
-        let Settings {
-            ring_bytes,
-            sample_period,
-            with_watchpoints,
-            with_patterns,
-            classic_uprobes,
-        } = settings;
+        let Settings { ring_bytes, with_watchpoints, with_patterns, .. } = settings;
         let cpus = host::cpus()? as u32;
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
@@ -129,8 +131,8 @@ impl Kernel {
             .into_iter()
             .map(|name| hooks::tracepoint_link(&mut ebpf, name, name))
             .collect::<Result<_>>()?;
-        let method = uprobes::load(&mut ebpf, classic_uprobes)?;
-        let registers = layout.stack.and_then(|_| registers::locate(&mut ebpf));
+        let method = uprobes::load(&mut ebpf, settings.classic_uprobes)?;
+        let registers = layout.stack.and_then(|_| locate_registers(&mut ebpf));
         let needs_registers = || registers.as_ref().map_err(|error| anyhow!("{error:#}"));
         let tasks = needs_registers().and_then(|()| Tasks::load(&mut ebpf));
         let watchpoints =
@@ -145,25 +147,22 @@ impl Kernel {
         let unmet: BTreeMap<_, _> = errors.into_iter().filter_map(describe).collect();
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
-        let table = ProcessTable::new(
-            take_map(&mut ebpf, "PROCESSES")?,
-            take_map(&mut ebpf, "UNFOLLOWED")?,
-        )?;
+        let table = ProcessTable::new(&mut ebpf)?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
-        let hooks = Hooks::new(ebpf, lifecycle, unmet, sample_period)?;
+        let hooks = Hooks::new(ebpf, lifecycle, unmet, settings.sample_period)?;
         Ok(Self { ring, table, uprobes, hooks, interpreters, tasks: tasks.ok(), watchpoints })
     }
 }
 
-fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
-where
-    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
-{
-    Ok(ebpf
-        .program_mut(name)
-        .with_context(|| format!("the program {name} is missing"))?
-        .try_into()?)
+/// Has a program find a task's user registers, which every stack and every wait needs.
+fn locate_registers(ebpf: &mut Ebpf) -> Result<()> {
+    // Detaching takes a system call, so the program has run by then.
+    drop(hooks::tracepoint_link(ebpf, "locate_registers", "sys_enter")?);
+    let found: Array<_, u64> = ebpf.map("REGISTERS_AT").context("a map is missing")?.try_into()?;
+    let is_sound = (1..1 << 20).contains(&found.get(&0, 0)?);
+    ensure!(is_sound, "a task's registers are not where the BTF says. Is it this kernel's?");
+    Ok(())
 }
 
 fn site_key(pid: u32, address: u64) -> [u8; size_of::<SiteKey>()] {

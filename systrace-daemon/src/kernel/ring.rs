@@ -1,6 +1,6 @@
 //! Events out of the ring buffer.
 
-use std::{ffi::CStr, os::fd::AsFd as _, time::Duration};
+use std::{os::fd::AsFd as _, time::Duration};
 
 use anyhow::Result;
 use aya::maps::{Map, MapData, RingBuf};
@@ -26,11 +26,6 @@ impl<'a> KernelEvent<'a> {
     pub fn read<T: Pod>(&self) -> Option<&'a T> {
         try_from_bytes(self.bytes.get(..size_of::<T>())?).ok()
     }
-}
-
-/// The text of a NUL-padded field.
-pub fn until_nul(field: &[u8]) -> &[u8] {
-    CStr::from_bytes_until_nul(field).map_or(field, CStr::to_bytes)
 }
 
 pub struct Ring {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr, perf_type_id::PERF_TYPE_BREAKPOINT};
+use nix::errno::Errno;
 
 use super::Trap;
 
@@ -40,10 +41,10 @@ pub fn run(program: BorrowedFd<'_>, argument: u64) -> io::Result<()> {
     attributes.test.ctx_size_in = size_of_val(&argument) as u32;
     let command = bpf_cmd::BPF_PROG_TEST_RUN as u32;
     // SAFETY: the argument outlives the call, which writes only to the attributes.
-    checked(unsafe {
+    let status = unsafe {
         libc::syscall(libc::SYS_bpf, command, &raw mut attributes, size_of::<bpf_attr>())
-    })
-    .map(drop)
+    };
+    Ok(Errno::result(status).map(drop)?)
 }
 
 /// Runs `program` whenever thread `tid` writes the four bytes at `address`, and with `inherit`,
@@ -66,7 +67,7 @@ pub fn watch(
     attributes.set_inherit_thread(inherit.into());
     attributes.set_remove_on_exec(inherit.into());
     // SAFETY: they hold no pointer.
-    unsafe { open_event(attributes, tid, program) }
+    set_program(unsafe { perf_event_open(&mut attributes, tid, None) }?, program)
 }
 
 /// Runs `program` whenever process `pid` reaches `trap` in `file`. aya cannot give the kernel a
@@ -78,7 +79,7 @@ pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io:
     attributes.__bindgen_anon_3.uprobe_path = file.as_ptr() as u64;
     attributes.__bindgen_anon_4.probe_offset = trap.offset;
     // SAFETY: the path outlives the call.
-    unsafe { open_event(attributes, pid, program) }
+    set_program(unsafe { perf_event_open(&mut attributes, pid, None) }?, program)
 }
 
 /// Counts an event of thread `tid`, in the group of `leader` if there is one. Reading a leader gives
@@ -93,7 +94,7 @@ pub fn open_counter(
     attributes.config = event;
     attributes.read_format = PERF_FORMAT_TIMES_AND_GROUP;
     // SAFETY: they hold no pointer.
-    unsafe { perf_event_open(attributes, tid, leader) }
+    unsafe { perf_event_open(&mut attributes, tid, leader) }
 }
 
 fn event_attributes(kind: u32) -> perf_event_attr {
@@ -104,44 +105,23 @@ fn event_attributes(kind: u32) -> perf_event_attr {
 
 /// # Safety
 ///
-/// The pointers in `attributes` must be valid.
+/// `attributes` and the pointers in them must be valid.
 unsafe fn perf_event_open(
-    mut attributes: perf_event_attr,
+    attributes: *mut perf_event_attr,
     tid: u32,
     leader: Option<BorrowedFd<'_>>,
 ) -> io::Result<OwnedFd> {
     let (any_cpu, group) = (-1, leader.map_or(-1, |leader| leader.as_raw_fd()));
-    // SAFETY: the attributes outlive the call, which returns a descriptor.
-    unsafe {
-        own(libc::syscall(
-            libc::SYS_perf_event_open,
-            &raw mut attributes,
-            tid,
-            any_cpu,
-            group,
-            PERF_FLAG_FD_CLOEXEC,
-        ))
-    }
+    let (call, flags) = (libc::SYS_perf_event_open, PERF_FLAG_FD_CLOEXEC);
+    // SAFETY: the caller vouches for the attributes, and the call returns a descriptor.
+    unsafe { own(libc::syscall(call, attributes, tid, any_cpu, group, flags)) }
 }
 
-/// # Safety
-///
-/// As for [`perf_event_open`].
-unsafe fn open_event(
-    attributes: perf_event_attr,
-    tid: u32,
-    program: BorrowedFd<'_>,
-) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
-    let event = unsafe { perf_event_open(attributes, tid, None) }?;
+fn set_program(event: OwnedFd, program: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     // SAFETY: the request takes a descriptor by value.
     let status =
         unsafe { libc::ioctl(event.as_raw_fd(), PERF_EVENT_IOC_SET_BPF, program.as_raw_fd()) };
-    checked(status.into()).map(|_| event)
-}
-
-fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    Ok(Errno::result(status).map(|_| event)?)
 }
 
 /// # Safety
@@ -149,5 +129,5 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
 /// `result` must be an error or a new descriptor.
 unsafe fn own(result: libc::c_long) -> io::Result<OwnedFd> {
     // SAFETY: the descriptor is new, so nothing else owns it.
-    checked(result).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor as i32) })
+    Ok(Errno::result(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as i32) })?)
 }

@@ -16,8 +16,9 @@ pub struct ProcessTable {
 }
 
 impl ProcessTable {
-    pub(super) fn new(processes: Map, unfollowed: Map) -> Result<Self> {
-        Ok(Self { processes: processes.try_into()?, unfollowed: unfollowed.try_into()? })
+    pub(super) fn new(ebpf: &mut aya::Ebpf) -> Result<Self> {
+        let processes = super::take_map(ebpf, "PROCESSES")?.try_into()?;
+        Ok(Self { processes, unfollowed: super::take_map(ebpf, "UNFOLLOWED")?.try_into()? })
     }
 
     /// Starts following a process, unless the programs already do.

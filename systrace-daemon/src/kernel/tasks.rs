@@ -14,7 +14,7 @@ use aya::{
 use bytemuck::cast;
 use systrace_common::stack::{Inspection, TaskList, TaskState};
 
-use super::{program, sys};
+use super::sys;
 
 /// These bound a walk along a list that changes meanwhile.
 const MAX_THREADS: usize = 16 << 10;
@@ -30,11 +30,7 @@ pub struct Tasks {
 
 impl Tasks {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut load = |name| {
-            let program: &mut RawTracePoint = program(ebpf, name)?;
-            program.load().with_context(|| format!("loading {name}"))?;
-            anyhow::Ok(program.fd()?.try_clone()?)
-        };
+        let mut load = |name| anyhow::Ok(loaded!(ebpf, name, RawTracePoint).fd()?.try_clone()?);
         let tasks = Self {
             list_processes: load("list_processes")?,
             list_threads: load("list_threads")?,

@@ -24,7 +24,7 @@ use bytemuck::cast;
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::probe::{Site, SiteKey};
 
-use super::{OBJECT, multi::MultiProgram, program, site_key, sys};
+use super::{OBJECT, multi::MultiProgram, site_key, sys};
 
 const PROGRAM: &str = "call";
 const MAX_LINKS: u64 = 16384;
@@ -42,11 +42,8 @@ pub struct Trap {
     pub semaphore: u64,
 }
 
-/// Probes that are attached until this is dropped. That can take long: see [`Uprobes::detach`].
-#[derive(Default)]
-pub struct Attachment(Vec<Link>);
-
-struct Link {
+/// Probes that are attached until this is dropped, which is slow: see [`Uprobes::in_background`].
+pub struct Attachment {
     _descriptor: OwnedFd,
     _counted: Arc<()>,
 }
@@ -56,7 +53,7 @@ pub struct Uprobes {
     sites: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Site>()]>,
     /// Each link holds a clone, also while it waits to be detached.
     links: Arc<()>,
-    detacher: mpsc::Sender<Attachment>,
+    detacher: mpsc::Sender<Box<dyn FnOnce() + Send>>,
 }
 
 pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
@@ -66,17 +63,20 @@ pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
             Err(error) => log::debug!("attaching uprobes one by one: {error:#}"),
         }
     }
-    let probe: &mut UProbe = program(ebpf, PROGRAM)?;
-    probe.load().context("loading the call probe")?;
-    Ok(Method::OneByOne(probe.fd()?.try_clone()?))
+    Ok(Method::OneByOne(loaded!(ebpf, PROGRAM, UProbe).fd()?.try_clone()?))
 }
 
 impl Uprobes {
     pub(super) fn new(sites: Map, method: Method) -> Result<Self> {
-        let (detacher, unwanted) = mpsc::channel();
-        thread::Builder::new()
-            .name("detach".into())
-            .spawn(|| unwanted.into_iter().for_each(drop))?;
+        let (detacher, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        thread::Builder::new().name("detach".into()).spawn(move || {
+            let mut backlog = Vec::new();
+            // The newest go first, so that a window's probes do not wait for those of dead workers.
+            while let Some(job) = backlog.pop().or_else(|| jobs.recv().ok()) {
+                job();
+                backlog.extend(jobs.try_iter());
+            }
+        })?;
         Ok(Self { method, sites: sites.try_into()?, links: Arc::default(), detacher })
     }
 
@@ -88,47 +88,30 @@ impl Uprobes {
         if self.detaches_quickly() { usize::MAX } else { 1 }
     }
 
-    /// Sets `traps`, which are in order, in `file`, for process `pid` alone.
+    /// Sets `traps` in `file`, for process `pid` alone. They must be sorted, and fit in one link.
     pub fn attach(&self, file: &Path, traps: &[Trap], pid: u32) -> Result<Attachment> {
         // To the kernel, that would mean every process.
         ensure!(pid != 0, "there is no process 0");
         // The other half of the descriptors is for the recording and the libraries.
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;
-        ensure!(
-            Arc::strong_count(&self.links) + traps.chunks(self.traps_per_link()).count() <= limit,
-            "{limit} probes are attached or still detaching, which is the limit"
-        );
+        let has_room = Arc::strong_count(&self.links) < limit;
+        ensure!(has_room, "{limit} probes are attached or still detaching, which is the limit");
         let file = CString::new(file.as_os_str().as_bytes())?;
-        let mut attachment = Attachment::default();
-        for traps in traps.chunks(self.traps_per_link()) {
-            let linked = match &self.method {
-                Method::Multi(program) => program.link(&file, traps, pid),
-                Method::OneByOne(program) => sys::uprobe(program.as_fd(), pid, &file, traps[0]),
-            };
-            match linked {
-                Ok(_descriptor) => {
-                    attachment.0.push(Link { _descriptor, _counted: self.links.clone() })
-                }
-                Err(error) => {
-                    self.detach(attachment);
-                    return Err(error.into());
-                }
-            }
-        }
-        Ok(attachment)
+        let _descriptor = match &self.method {
+            Method::Multi(program) => program.link(&file, traps, pid)?,
+            Method::OneByOne(program) => sys::uprobe(program.as_fd(), pid, &file, traps[0])?,
+        };
+        Ok(Attachment { _descriptor, _counted: self.links.clone() })
     }
 
-    /// Detaches in the background.
-    pub fn detach(&self, attachment: Attachment) {
-        // If that thread is gone, the error holds the attachment and drops it here.
-        let _ = self.detacher.send(attachment);
+    /// Runs a job that drops attachments on another thread, since each waits for a grace period.
+    pub fn in_background(&self, job: impl FnOnce() + Send + 'static) {
+        let _ = self.detacher.send(Box::new(job));
     }
 
     pub fn arm(&mut self, pid: u32, address: u64, site: Site) -> Result<()> {
-        let site: [u8; _] = cast(site);
-        self.sites
-            .insert(site_key(pid, address), site, 0)
-            .context("the table of probe sites is full")
+        let (key, site) = (site_key(pid, address), cast::<_, [u8; _]>(site));
+        self.sites.insert(key, site, 0).context("the table of probe sites is full")
     }
 
     pub fn disarm(&mut self, pid: u32, address: u64) {

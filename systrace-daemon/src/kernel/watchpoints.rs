@@ -23,7 +23,7 @@ use bytemuck::cast;
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::{probe::SiteKey, watch::Watch};
 
-use super::{host, program, site_key, sys};
+use super::{host, site_key, sys};
 
 /// x86-64 has four debug registers, and aarch64 at least as many in practice. One is left for a
 /// debugger.
@@ -51,14 +51,12 @@ pub struct WatchEvent {
 
 impl Watchpoints {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
-        let handler: &mut PerfEvent = program(ebpf, "watch")?;
-        handler.load().context("loading the watchpoint handler")?;
-        let program = handler.fd()?.try_clone()?;
+        let program = loaded!(ebpf, "watch", PerfEvent).fd()?.try_clone()?;
         let watches = super::take_map(ebpf, "WATCHES")?.try_into()?;
         // Before Linux 6.1, a watchpoint that comes or goes has the kernel walk all others once
         // for each CPU. No thread of the job should pay much for that, and none as it starts.
         let is_cheap = host::check_kernel()? >= KernelVersion::new(6, 1, 0);
-        let cpus = aya::util::nr_cpus().map_err(|(_, error)| error)?;
+        let cpus = host::cpus()?;
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 4;
         let most_events = descriptors.min(if is_cheap { MAX_EVENTS } else { MAX_WALK / cpus });
         let watchpoints =
@@ -88,23 +86,19 @@ impl Watchpoints {
     /// watchpoint away frees it.
     fn try_on_a_thread(&self) -> Result<()> {
         let word = Arc::new(AtomicU32::new(0));
-        let (tell, told) = mpsc::channel();
-        let (go, gate) = mpsc::channel();
-        let its_word = word.clone();
+        let (to_parent, from_thread) = mpsc::channel();
+        let (to_thread, from_parent) = mpsc::channel::<Arc<AtomicU32>>();
         thread::Builder::new().name("trial".into()).spawn(move || {
             let tid = nix::unistd::gettid().as_raw().cast_unsigned();
-            let _ = tell.send(tid);
-            if gate.recv().is_ok() {
-                its_word.store(1, Ordering::Relaxed);
-                let _ = tell.send(tid);
-            }
+            to_parent.send(tid).ok()?;
+            from_parent.recv().ok()?.store(1, Ordering::Relaxed);
+            to_parent.send(tid).ok()
         })?;
-        let _event = self
-            .attach(told.recv()?, word.as_ptr() as u64)
-            .context("this host offers no hardware watchpoints")?;
-        go.send(())?;
+        let event = self.attach(from_thread.recv()?, word.as_ptr() as u64);
+        let _event = event.context("this host offers no hardware watchpoints")?;
+        to_thread.send(word.clone())?;
         ensure!(
-            told.recv_timeout(TRIAL_PATIENCE).is_ok(),
+            from_thread.recv_timeout(TRIAL_PATIENCE).is_ok(),
             "on this kernel, a hardware watchpoint hangs the thread. Kernels updated since late 2023 do not"
         );
         Ok(())

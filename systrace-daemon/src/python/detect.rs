@@ -34,7 +34,7 @@ const FREE_THREADED_OFFSET: u32 = 16;
 #[derive(Debug)]
 pub struct Build {
     id: LibraryId,
-    symbols: HashMap<String, u64>,
+    symbols: HashMap<&'static str, u64>,
     /// The starts of the eval loop and of its split-off part.
     eval_loop: Vec<u64>,
 }
@@ -49,15 +49,11 @@ pub struct Runtime {
 impl Build {
     pub fn of(library: &Arc<Library>) -> Option<Self> {
         let names = [EVAL_CODE, EVAL_LOOP, RUNTIME, CODE_TYPE, VERSION];
-        let names: Vec<_> =
-            names.into_iter().chain(FIRST_FUNCTIONS.map(|(name, _)| name)).collect();
-        let is_wanted = |name: &[u8]| names.iter().any(|wanted| wanted.as_bytes() == name);
-        let symbols: HashMap<_, _> = Elf::open(&library.file)
-            .and_then(|elf| elf.symbols(is_wanted))
-            .ok()?
-            .into_iter()
-            .map(|symbol| (String::from_utf8_lossy(&symbol.name).into_owned(), symbol.address))
-            .collect();
+        let all_names = || names.into_iter().chain(FIRST_FUNCTIONS.map(|(name, _)| name));
+        let known = |name: &[u8]| all_names().find(|it| it.as_bytes() == name);
+        let found = Elf::open(&library.file).ok()?.symbols(|name| known(name).is_some()).ok()?;
+        let symbols: HashMap<_, _> =
+            found.iter().filter_map(|it| Some((known(&it.name)?, it.address))).collect();
         symbols.get(EVAL_CODE)?;
         let hot = symbols.get(EVAL_LOOP).copied();
         let cold = hot.and_then(|hot| CallFrames::open(library.clone())?.cold_part(hot));
@@ -172,17 +168,11 @@ fn gil(memory: &Remote, runtime: u64, interpreter: u64, layout: &Layout) -> Opti
     let start = at(layout.gil_futexes);
     let bytes = 2 * (size_of::<libc::pthread_cond_t>() + size_of::<libc::pthread_mutex_t>());
     let end = start.wrapping_add(bytes as u64);
-    is_sound.then(|| Gil {
-        start,
-        end,
-        holder: at(layout.gil_holder),
-        switches: at(layout.gil_switches),
-    })
+    let (holder, switches) = (at(layout.gil_holder), at(layout.gil_switches));
+    is_sound.then_some(Gil { start, end, holder, switches })
 }
 
 fn unsupported(version: &str) -> String {
-    format!(
-        "Python {version} is not supported. systrace reads CPython {}",
-        Layout::known_versions()
-    )
+    let known = Layout::known_versions();
+    format!("Python {version} is not supported. systrace reads CPython {known}")
 }

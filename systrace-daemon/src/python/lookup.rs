@@ -82,11 +82,8 @@ impl Modules {
         let code = code_of(objects, object, name).with_context(|| {
             format!("{path} cannot be timed: it is not a function written in Python")
         })?;
-        Ok(Callable {
-            code,
-            fingerprint: python.fingerprint(memory, code),
-            watch: watch(python, objects, code),
-        })
+        let fingerprint = python.fingerprint(memory, code);
+        Ok(Callable { code, fingerprint, watch: watch(python, objects, code) })
     }
 }
 

@@ -128,20 +128,15 @@ impl Python {
         // New threads are put first.
         let first = objects.pointer(self.interpreter().threads, 0);
         let main = std::iter::successors(first, follow).take(MAX_THREADS).last()?;
-        self.frames(memory, main).frames.iter().filter(|frame| !self.is_shim(frame)).find_map(
-            |frame| {
-                let text = |field| objects.string(memory.field(frame.code, field));
-                let function = text(layout.frames.code_name)?;
-                let spawner = spawners.iter().find(|spawner| {
-                    spawner.function == function
-                        && text(layout.frames.code_file)
-                            .is_some_and(|file| file.ends_with(&spawner.file))
-                })?;
-                let argument = memory
-                    .field(frame.address, layout.frame_locals + 8 * u32::from(spawner.argument));
-                Some((objects.small_integer(argument & !1)?, &*spawner.name))
-            },
-        )
+        let frames = self.frames(memory, main).frames;
+        frames.iter().filter(|frame| !self.is_shim(frame)).find_map(|frame| {
+            let text = |field| objects.string(memory.field(frame.code, field));
+            let function = text(layout.frames.code_name)?;
+            let is_in = |file| text(layout.frames.code_file).is_some_and(|it| it.ends_with(file));
+            let spawner = spawners.iter().find(|it| it.function == function && is_in(&it.file))?;
+            let slot = layout.frame_locals + 8 * u32::from(spawner.argument);
+            Some((objects.small_integer(memory.field(frame.address, slot) & !1)?, &*spawner.name))
+        })
     }
 
     fn objects<'a>(&'a self, memory: &'a Remote) -> Objects<'a> {

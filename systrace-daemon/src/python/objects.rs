@@ -111,10 +111,8 @@ impl Objects<'_> {
         let keys = self.pointer(dict, layout.dict_keys)?;
         let size = memory.field(keys, layout.keys_size);
         let (index_bytes, has_hashes) = if self.minor >= 11 {
-            (
-                1_u64.checked_shl((size as u8).into())?,
-                memory.field(keys, layout.keys_kind) as u8 == 0,
-            )
+            let is_general = memory.field(keys, layout.keys_kind) as u8 == 0;
+            (1_u64.checked_shl((size as u8).into())?, is_general)
         } else {
             let width = match size {
                 ..=0xff => 1,

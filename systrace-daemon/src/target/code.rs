@@ -58,14 +58,9 @@ impl Mapping {
     fn parse(line: &str) -> Option<Self> {
         let Line { addresses, is_code, offset, inode, path } = Line::parse(line)?;
         let path = path.trim_end_matches(" (deleted)");
-        (is_code && (inode != 0 && path.starts_with('/') || path == VDSO)).then(|| Self {
-            addresses,
-            offset,
-            path: path.into(),
-            inode,
-            library: OnceLock::new(),
-            bias: OnceLock::new(),
-        })
+        (is_code && (inode != 0 && path.starts_with('/') || path == VDSO)).then_some(())?;
+        let (library, bias) = Default::default();
+        Some(Self { addresses, offset, path: path.into(), inode, library, bias })
     }
 
     pub fn file_name(&self) -> &str {
@@ -126,12 +121,8 @@ impl Target {
             known.get(index).filter(|old| old.is_same(&mapping)).cloned().unwrap_or(mapping)
         };
         let maps = String::from_utf8_lossy(&maps);
-        let code: Arc<[_]> = maps
-            .lines()
-            .filter_map(Mapping::parse)
-            .take(MAX_MAPPINGS)
-            .map(keep_open_file)
-            .collect();
+        let mappings = maps.lines().filter_map(Mapping::parse).take(MAX_MAPPINGS);
+        let code: Arc<[_]> = mappings.map(keep_open_file).collect();
         let mut image = self.image();
         (image.code, image.code_size) = (code.clone(), code_size);
         code
@@ -156,10 +147,8 @@ impl Target {
         }
         let Range { start, end } = mapping.addresses;
         // O_PATH first, because drivers map their devices too, and to open one is to act on it.
-        let link = self.process.open_relative_flags(
-            format!("map_files/{start:x}-{end:x}"),
-            OFlags::PATH | OFlags::CLOEXEC,
-        );
+        let name = format!("map_files/{start:x}-{end:x}");
+        let link = self.process.open_relative_flags(name, OFlags::PATH | OFlags::CLOEXEC);
         let link = link.map_err(|error| match error {
             ProcError::NotFound(_) => io::ErrorKind::NotFound.into(),
             other => io::Error::other(other),

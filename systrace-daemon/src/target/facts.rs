@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::MetadataExt as _};
 
 use procfs::process::StatFlags;
 
-use super::{Target, tick_ns};
+use super::{Target, status_field, tick_ns};
 
 const MAX_COMMAND_BYTES: u64 = 16 << 10;
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
@@ -44,11 +44,7 @@ impl Target {
 
     /// The real one.
     pub fn uid(&self) -> Option<u32> {
-        let status = self.read("status", 16 << 10).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+        status_field(&self.read("status", 16 << 10).ok()?, "Uid:")?.parse().ok()
     }
 
     /// With spaces between its words.
@@ -67,8 +63,7 @@ impl Target {
     }
 
     pub fn network_namespace(&self) -> String {
-        fs::metadata(format!("/proc/{}/ns/net", self.pid))
-            .map(|it| it.ino().to_string())
-            .unwrap_or_default()
+        let namespace = fs::metadata(format!("/proc/{}/ns/net", self.pid));
+        namespace.map(|it| it.ino().to_string()).unwrap_or_default()
     }
 }

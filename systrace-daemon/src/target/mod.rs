@@ -17,7 +17,10 @@ use std::{
 pub use code::{Mapping, mapping_at};
 pub use environ::LiveEnvironment;
 pub use list::ProcessList;
-use procfs::{ProcResult, process::Process};
+use procfs::{
+    ProcResult,
+    process::{Process, Stat},
+};
 pub use room::cgroup_path;
 
 use crate::{python::Python, remote::Remote};
@@ -59,6 +62,13 @@ pub fn tick_of(start_ns: u64) -> u64 {
     start_ns - start_ns % tick_ns()
 }
 
+/// The first word after `name` in `/proc/PID/status`. procfs's parser would refuse the whole file
+/// if the process's name is not UTF-8.
+fn status_field<'a>(status: &'a [u8], name: &str) -> Option<&'a str> {
+    let mut lines = status.split(|&byte| byte == b'\n').flat_map(str::from_utf8);
+    lines.find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
+}
+
 fn tick_ns() -> u64 {
     1_000_000_000 / procfs::ticks_per_second()
 }
@@ -66,12 +76,8 @@ fn tick_ns() -> u64 {
 impl Target {
     pub fn open(pid: u32) -> ProcResult<Self> {
         let process = Process::new(pid.cast_signed())?;
-        Ok(Self {
-            pid,
-            start_ns: process.stat()?.starttime * tick_ns(),
-            process,
-            image: Mutex::default(),
-        })
+        let start_ns = process.stat()?.starttime * tick_ns();
+        Ok(Self { pid, start_ns, process, image: Mutex::default() })
     }
 
     /// Opens `pid` only if it is still the process that started at `start_ns`.
@@ -99,11 +105,7 @@ impl Target {
             // A shortage in the daemon says nothing about the process.
             Err(_) => return Some(0),
         };
-        // The name in it need not be UTF-8, which procfs's own parser insists on.
-        let status = String::from_utf8_lossy(&status);
-        let field = |name| {
-            status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next())
-        };
+        let field = |name| status_field(&status, name);
         let kilobytes = |name| field(name).and_then(|value| value.parse().ok()).unwrap_or(0_u64);
         let has_exited = matches!(field("State:"), Some("Z" | "X"))
             && matches!(field("Threads:"), Some("0" | "1"));
@@ -122,15 +124,11 @@ impl Target {
 
     pub fn threads(&self) -> Vec<ThreadState> {
         let tasks = self.process.tasks().into_iter().flatten().flatten();
-        let live = tasks
-            .filter_map(|task| task.stat().ok())
-            .filter(|stat| !matches!(stat.state, 'Z' | 'X'));
-        live.map(|stat| ThreadState {
-            tid: stat.pid.cast_unsigned(),
-            runnable: stat.state == 'R',
-            name: stat.comm,
-        })
-        .collect()
+        let state = |Stat { pid, state, comm: name, .. }| {
+            let thread = ThreadState { tid: pid.cast_unsigned(), name, runnable: state == 'R' };
+            (!matches!(state, 'Z' | 'X')).then_some(thread)
+        };
+        tasks.flat_map(|task| task.stat()).filter_map(state).collect()
     }
 
     /// The code mappings as they were last read.

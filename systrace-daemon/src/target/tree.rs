@@ -2,33 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use procfs::process::{Process, StatFlags, all_processes};
 
 use super::Target;
 
 /// Opens a process that the user named, or says why it cannot be traced.
 pub fn open_named(pid: u32) -> Result<Target> {
-    let Ok(target) = Target::open(pid) else {
-        bail!(
+    let target = Target::open(pid).ok().with_context(|| {
+        format!(
             "no process has pid {pid}. Find the job's launcher or a rank with `pgrep -af python`"
-        );
-    };
-    ensure!(
-        pid != std::process::id(),
-        "pid {pid} is this daemon. Name the job's launcher or a rank"
-    );
+        )
+    })?;
+    let remedy = "Name the job's launcher or a rank";
+    ensure!(pid != std::process::id(), "pid {pid} is this daemon. {remedy}");
     ensure!(target.is_alive(), "process {pid} has already exited. Name a running process");
     let is_kernel =
         target.process.stat().is_ok_and(|stat| stat.flags & StatFlags::PF_KTHREAD.bits() != 0);
-    ensure!(!is_kernel, "pid {pid} is a kernel thread. Name the job's launcher or a rank");
-    if let Ok(status) = target.process.status() {
-        ensure!(
-            status.tgid == status.pid,
-            "{pid} is a thread of process {0}. Use --pid {0}",
-            status.tgid
-        );
-    }
+    ensure!(!is_kernel, "pid {pid} is a kernel thread. {remedy}");
+    let leader = target.process.status().map_or(pid, |status| status.tgid.cast_unsigned());
+    ensure!(leader == pid, "{pid} is a thread of process {leader}. Use --pid {leader}");
     Ok(target)
 }
 

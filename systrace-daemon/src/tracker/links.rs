@@ -1,12 +1,11 @@
-//! The traps that are set in one process, and those that are on their way out.
+//! The traps that are set in one process, and those that wait to be detached.
 //!
 //! A trap that is set twice gives each event twice. So one that is wanted again is taken back from
-//! among those that wait to be detached.
+//! among those that wait.
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    thread::{self, JoinHandle},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use anyhow::Result;
@@ -16,7 +15,7 @@ use crate::{
     kernel::{Attachment, Trap, Uprobes},
 };
 
-/// Each of a collector's links holds a clone of its link_count, so others can tell when all are gone.
+/// Each of a collector's links holds a clone, so that others can tell when all are detached.
 pub type LinkCount = Arc<()>;
 
 pub struct Link {
@@ -24,36 +23,34 @@ pub struct Link {
     /// The number of the collector that it was set for.
     pub owner: Option<usize>,
     pub traps: Vec<Trap>,
-    attachment: Attachment,
-    _tally: Option<LinkCount>,
+    _attachment: Attachment,
+    _count: Option<LinkCount>,
 }
 
 #[derive(Default)]
 pub struct Links {
-    /// Kept although their file is unmapped: the kernel puts them back if it is mapped again, even
-    /// after an exec.
+    /// These are kept even if their file is unmapped. The kernel puts them back if it is mapped
+    /// again, also after an exec.
     held: Vec<Link>,
-    leaving: Arc<Mutex<Vec<Link>>>,
-    detacher: Option<JoinHandle<()>>,
+    /// Each is locked while it is being detached, and empty after that.
+    leaving: Vec<Arc<Mutex<Option<Link>>>>,
 }
 
 impl Links {
-    pub fn trapping(&self, library: LibraryId) -> BTreeSet<Trap> {
-        let its = self.held.iter().filter(|link| link.library == library);
-        its.flat_map(|link| link.traps.iter().copied()).collect()
+    pub fn traps_in(&self, library: LibraryId) -> BTreeSet<Trap> {
+        let links = self.held.iter().filter(|link| link.library == library);
+        links.flat_map(|link| link.traps.iter().copied()).collect()
     }
 
-    /// Takes back all that are not detached yet, which waits for one at most.
-    pub fn recall(&mut self) {
-        self.held.append(&mut lock(&self.leaving));
-        self.detacher.take().into_iter().for_each(|detacher| drop(detacher.join()));
+    /// Takes back the links that are not detached yet, and then removes the unwanted ones.
+    pub fn take_out(&mut self, is_unwanted: impl Fn(&Link) -> bool) -> Vec<Link> {
+        for slot in self.leaving.drain(..) {
+            self.held.extend(slot.lock().unwrap_or_else(PoisonError::into_inner).take());
+        }
+        self.held.extract_if(.., |link| is_unwanted(link)).collect()
     }
 
-    pub fn take_out(&mut self, is_it: impl Fn(&Link) -> bool) -> Vec<Link> {
-        self.held.extract_if(.., |link| is_it(link)).collect()
-    }
-
-    /// `traps` are in order.
+    /// `traps` must be sorted.
     pub fn attach(
         &mut self,
         uprobes: &Uprobes,
@@ -66,30 +63,23 @@ impl Links {
                 library: library.id,
                 owner: owner.map(|(number, _)| number),
                 traps: traps.into(),
-                attachment: uprobes.attach(&library.path(), traps, pid)?,
-                _tally: owner.map(|(_, link_count)| link_count.clone()),
+                _attachment: uprobes.attach(&library.path(), traps, pid)?,
+                _count: owner.map(|(_, count)| count.clone()),
             });
         }
         Ok(())
     }
 
-    /// Detaches in the background. [`Self::recall`] must have come since the last time.
-    pub fn detach(&mut self, links: Vec<Link>) {
-        if links.is_empty() {
-            return;
+    /// Detaches `links` in the background, unless they are taken back first.
+    pub fn detach(&mut self, uprobes: &Uprobes, links: Vec<Link>) {
+        for slot in links.into_iter().map(|link| Arc::new(Mutex::new(Some(link)))) {
+            self.leaving.push(slot.clone());
+            uprobes.in_background(move || drop(slot.lock().map(|mut link| *link = None)));
         }
-        *lock(&self.leaving) = links;
-        let leaving = self.leaving.clone();
-        let run = move || std::iter::from_fn(|| lock(&leaving).pop()).for_each(drop);
-        self.detacher = thread::Builder::new().name("detach".into()).spawn(run).ok();
     }
 
-    /// For a process that is gone.
+    /// Detaches all links of a process that has exited.
     pub fn release(self, uprobes: &Uprobes) {
-        self.held.into_iter().for_each(|link| uprobes.detach(link.attachment));
+        self.held.into_iter().for_each(|link| uprobes.in_background(|| drop(link)));
     }
-}
-
-fn lock(links: &Mutex<Vec<Link>>) -> MutexGuard<'_, Vec<Link>> {
-    links.lock().unwrap_or_else(PoisonError::into_inner)
 }

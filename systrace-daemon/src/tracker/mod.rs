@@ -11,7 +11,8 @@ mod ranks;
 mod readings;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
+    num::NonZeroUsize,
     sync::{
         Arc,
         mpsc::{Receiver, RecvTimeoutError, Sender},
@@ -22,7 +23,7 @@ use std::{
 pub use links::LinkCount;
 pub use probes::Prober;
 pub use python::Pythons;
-use systrace_recording::proto::{CollectorStatus, process::Part};
+use systrace_recording::proto::process::Part;
 
 use self::{
     probes::Probed,
@@ -30,7 +31,7 @@ use self::{
     ranks::{Evidence, Family},
 };
 use crate::{
-    binary::{Libraries, LibraryId},
+    binary::Libraries,
     catalog::{Catalog, Pattern},
     messages::{Functions, Identity, OutcomeCallback, TrackerMessage, TrackerUpdate},
     target::{LiveEnvironment, Mapping, Target},
@@ -45,7 +46,8 @@ const FULL_LOOK_INTERVAL: Duration = Duration::from_secs(10);
 const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that a launcher has numbered gets to that call before long.
 const SPAWN_PATIENCE: Duration = Duration::from_secs(60);
-const MAX_REMEMBERED_FILES: usize = 4096;
+/// The number of entries in each cache of facts about files.
+const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 struct Tracked {
     target: Arc<Target>,
@@ -80,7 +82,6 @@ pub struct Tracker {
     family: Family,
     family_changed: bool,
     questions: Vec<(usize, OutcomeCallback)>,
-    environ_symbols: HashMap<LibraryId, Option<u64>>,
 }
 
 impl Tracker {
@@ -91,7 +92,7 @@ impl Tracker {
         pythons: Pythons,
         updates: Sender<TrackerUpdate>,
     ) -> Self {
-        let (processes, family, environ_symbols) = Default::default();
+        let (processes, family, family_changed, questions) = Default::default();
         Self {
             catalog,
             libraries,
@@ -100,9 +101,8 @@ impl Tracker {
             updates,
             processes,
             family,
-            family_changed: false,
-            questions: Vec::new(),
-            environ_symbols,
+            family_changed,
+            questions,
         }
     }
 
@@ -121,9 +121,9 @@ impl Tracker {
                 attached();
             }
             let due = self.processes.values().map(|process| process.due).min();
-            match messages.recv_timeout(
-                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())),
-            ) {
+            let timeout =
+                due.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
+            match messages.recv_timeout(timeout) {
                 Ok(message) => self.note(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -178,10 +178,7 @@ impl Tracker {
             }
             TrackerMessage::Exited(id) => {
                 let process = self.processes.remove(&id);
-                self.family.exited(
-                    id,
-                    process.as_ref().is_some_and(|process| process.part() == Part::Rank),
-                );
+                self.family.exited(id, process.as_ref().is_some_and(|it| it.part() == Part::Rank));
                 if let Some(mut process) = process {
                     self.pythons.release(&process.target, &mut process.watched);
                     self.prober.release(process.target.pid, process.probed);
@@ -194,14 +191,11 @@ impl Tracker {
     fn look(&mut self, late: bool) {
         let now = Instant::now();
         // Those due soon are taken along, so that many processes share one wake-up.
-        let is_due = |process: &Tracked| process.due <= now + process.interval(now) / 2;
-        let due: Vec<u32> = self
-            .processes
-            .iter()
-            .filter(|(_, process)| is_due(process))
-            .map(|(&id, _)| id)
-            .collect();
-        due.into_iter().for_each(|id| self.inspect(id, now));
+        let is_due =
+            |(&id, it): (_, &Tracked)| (it.due <= now + it.interval(now) / 2).then_some(id);
+        for id in Vec::from_iter(self.processes.iter().filter_map(is_due)) {
+            self.inspect(id, now);
+        }
 
         if std::mem::take(&mut self.family_changed) {
             for (id, identity) in self.family.identities() {
@@ -209,21 +203,16 @@ impl Tracker {
                 let described = Some((process.name.clone(), identity.clone()));
                 if process.identity != described {
                     (process.identity, process.needs_probing) = (described, true);
-                    let _ = self.updates.send(TrackerUpdate::Identity {
-                        id,
-                        name: process.name.clone(),
-                        identity,
-                    });
+                    let name = process.name.clone();
+                    let _ = self.updates.send(TrackerUpdate::Identity { id, name, identity });
                 }
             }
         }
-        let send = |update| {
-            let _ = self.updates.send(match update {
-                TrackerUpdate::Status(status) => {
-                    TrackerUpdate::Status(CollectorStatus { late, ..status })
-                }
-                other => other,
-            });
+        let send = |mut update| {
+            if let TrackerUpdate::Status(status) = &mut update {
+                status.late = late;
+            }
+            let _ = self.updates.send(update);
         };
         for (&id, process) in &mut self.processes {
             // A child that runs a program of its own may be a job in its own right.
@@ -238,13 +227,8 @@ impl Tracker {
             }
             if let Some(is_full) = process.needs_watching.take() {
                 let native_roles = &process.probed.roles(&self.catalog);
-                let occasion = Occasion {
-                    id,
-                    is_worker,
-                    is_full,
-                    native_roles,
-                    selection: &self.prober.selection,
-                };
+                let selection = &self.prober.selection;
+                let occasion = Occasion { id, is_worker, is_full, native_roles, selection };
                 self.pythons.update(&process.target, &mut process.watched, &occasion, send);
                 let to_probe = process.watched.to_probe();
                 if std::mem::replace(&mut process.probed.python, to_probe) != to_probe {
@@ -268,11 +252,12 @@ impl Tracker {
             process.weighed = Some(now);
             let Tracked { target, resident_bytes, .. } = process;
             let level = readings::level(id, target, &self.prober.selection, resident_bytes);
-            let readings =
-                readings::counters(id, target, &self.prober.selection).map(TrackerUpdate::Counter);
-            readings
-                .chain(level.map(TrackerUpdate::Level))
-                .for_each(|it| drop(self.updates.send(it)));
+            let counters = readings::counters(id, target, &self.prober.selection);
+            for update in
+                counters.map(TrackerUpdate::Counter).chain(level.map(TrackerUpdate::Level))
+            {
+                let _ = self.updates.send(update);
+            }
         }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
@@ -283,15 +268,7 @@ impl Tracker {
             // Opened now, they can still be unwound and named after the process has exited.
             code.iter().for_each(|mapping| drop(process.target.library(mapping, &self.libraries)));
             self.pythons.locate(&process.target, &code, &mut process.watched);
-            if self.environ_symbols.len() >= MAX_REMEMBERED_FILES {
-                self.environ_symbols.clear();
-            }
-            process.environment.locate(
-                &process.target,
-                &code,
-                &self.libraries,
-                &mut self.environ_symbols,
-            );
+            process.environment.locate(&process.target, &code, &self.libraries);
             evidence.has_framework =
                 self.catalog.has_framework(code.iter().map(Mapping::file_name));
             // Addresses are random, so only a fork has its parent's.
@@ -300,10 +277,9 @@ impl Tracker {
             (process.looked_fully, process.needs_probing) = (now, true);
         }
         process.needs_probing |= process.probed.jump_targets.have_changed(&process.target);
-        if let Some(environment) =
-            process.environment.poll(&process.target, &self.catalog.launchers)
-        {
-            evidence.claims = self.catalog.launchers.claims(&environment);
+        let launchers = &self.catalog.launchers;
+        if let Some(environment) = process.environment.poll(&process.target, launchers) {
+            evidence.claims = launchers.claims(&environment);
         }
         if let Some(title) = process.target.title() {
             evidence.is_spawned |= title.is_spawned;

@@ -1,26 +1,27 @@
 //! Which instructions of a process the catalog calls for.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
+use lru::LruCache;
 use systrace_common::{
     probe::{Edge, Site},
     process::UNCOUNTED,
 };
 use systrace_recording::proto::collector_status::State;
 
+use super::CACHE_SIZE;
 use crate::{
     binary::{self, CallFrames, Elf, Ends, Libraries, Library, LibraryId, Plan, Route},
-    catalog::{Catalog, Group, Pattern},
+    catalog::{Catalog, Pattern},
     kernel::Trap,
     messages::Outcome,
     remote::Remote,
     target::{Mapping, Target, mapping_at},
 };
 
-const MAX_REMEMBERED: usize = 4096;
 /// An export may lead to a PLT entry, that to a table, and that to the code.
 const MAX_JUMPS: usize = 16;
 
@@ -36,9 +37,9 @@ pub struct Placed {
 pub struct Placer {
     catalog: Arc<Catalog>,
     libraries: Arc<Libraries>,
-    plans: HashMap<(LibraryId, usize), Result<Arc<Plan>, String>>,
+    plans: LruCache<(LibraryId, usize), Result<Arc<Plan>, String>>,
     /// Of the functions that exports jump to, by their offsets.
-    ends: HashMap<(LibraryId, u64), Option<Ends>>,
+    ends: LruCache<(LibraryId, u64), Option<Ends>>,
 }
 
 /// A process, for as long as one look at it takes.
@@ -68,7 +69,7 @@ impl<'a> View<'a> {
 
 impl Placer {
     pub fn new(catalog: Arc<Catalog>, libraries: Arc<Libraries>) -> Self {
-        let (plans, ends) = Default::default();
+        let (plans, ends) = (LruCache::sparse(CACHE_SIZE), LruCache::sparse(CACHE_SIZE));
         Self { catalog, libraries, plans, ends }
     }
 
@@ -123,17 +124,14 @@ impl Placer {
         groups: &[usize],
         group: usize,
     ) -> Result<Arc<Plan>, String> {
-        if !self.plans.contains_key(&(library.id, group)) {
-            if self.plans.len() >= MAX_REMEMBERED {
-                self.plans.clear();
-            }
-            let wanted: Vec<&Group> =
-                groups.iter().map(|&index| &self.catalog.groups[index]).collect();
+        if !self.plans.contains(&(library.id, group)) {
+            let wanted = Vec::from_iter(groups.iter().map(|&index| &self.catalog.groups[index]));
             for (&index, plan) in groups.iter().zip(binary::plan(library, &wanted, &self.catalog)) {
-                self.plans.insert((library.id, index), plan.map(Arc::new));
+                self.plans.put((library.id, index), plan.map(Arc::new));
             }
         }
-        self.plans[&(library.id, group)].clone()
+        let evicted = || Err("too many of the catalog's groups are for this file".into());
+        self.plans.get(&(library.id, group)).map_or_else(evicted, Clone::clone)
     }
 
     /// The traps of `plan` in `mapping`, and a sentence on the functions that they do not cover.
@@ -226,15 +224,12 @@ impl Placer {
     /// The address comes from the process, so it is believed only if a function starts there.
     fn ends_at(&mut self, view: &View<'_>, mapping: &Mapping, address: u64) -> Option<Ends> {
         let library = view.target.library(mapping, &self.libraries).ok()?;
-        if self.ends.len() >= MAX_REMEMBERED {
-            self.ends.clear();
-        }
         let find = || {
             let start = address.wrapping_sub(mapping.bias(&library)?);
             let mut frames = CallFrames::open(library.clone())?;
             let function = frames.extent(start).filter(|function| function.start == start)?;
             Ends::of(&Elf::open(&library.file).ok()?, Some(&mut frames), function).ok()
         };
-        self.ends.entry((library.id, mapping.offset_of(address))).or_insert_with(find).clone()
+        self.ends.get_or_insert((library.id, mapping.offset_of(address)), find).clone()
     }
 }

@@ -48,11 +48,8 @@ impl Probed {
     }
 
     pub fn outcomes(&self, collector: usize, catalog: &Catalog) -> impl Iterator<Item = Outcome> {
-        let its = self
-            .reported
-            .iter()
-            .filter(move |&(&group, _)| catalog.owner(group) == Some(collector));
-        its.map(|(_, outcome)| outcome.clone())
+        let is_its = move |&(&group, _): &(&usize, _)| catalog.owner(group) == Some(collector);
+        self.reported.iter().filter(is_its).map(|(_, outcome)| outcome.clone())
     }
 }
 
@@ -73,13 +70,8 @@ impl Prober {
         selection: Selection,
         link_counts: Vec<LinkCount>,
     ) -> Self {
-        Self {
-            uprobes,
-            placer: Placer::new(catalog.clone(), libraries),
-            catalog,
-            selection,
-            link_counts,
-        }
+        let placer = Placer::new(catalog.clone(), libraries);
+        Self { uprobes, catalog, selection, link_counts, placer }
     }
 
     /// Attaches and arms what the process's code calls for, and returns the news.
@@ -94,18 +86,11 @@ impl Prober {
         let mut placed = self.place(target, is_worker, probed, &mut outcomes);
 
         // Of two groups that want a trap, the one that is likelier to stay has it set.
-        let is_brief = |group: usize| {
-            self.catalog.groups[group]
-                .collector
-                .as_ref()
-                .is_some_and(|it| self.catalog.is_window(it))
-        };
-        placed.sort_by_key(|it| {
-            (it.library.id, is_brief(it.group), self.catalog.owner(it.group), it.trap)
-        });
+        let link_of = |it: &Placed| (it.library.id, self.catalog.owner(it.group));
+        let is_window = |owner: usize| self.catalog.is_window(&self.catalog.collectors[owner]);
+        placed.sort_by_key(|it| (link_of(it).1.is_some_and(is_window), link_of(it), it.trap));
         let outdated = self.take_outdated(target.pid, &placed, &mut probed.links);
         let mut failed = BTreeSet::new();
-        let link_of = |it: &Placed| (it.library.id, self.catalog.owner(it.group));
         for alike in placed.chunk_by(|one, other| link_of(one) == link_of(other)) {
             if let Err(error) = self.attach(target, alike, &mut probed.links) {
                 for Placed { group, .. } in alike {
@@ -125,7 +110,7 @@ impl Prober {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);
             attached.for_each(|outcome| *outcome = (State::Broken, error.to_string()));
         }
-        probed.links.detach(outdated);
+        probed.links.detach(&self.uprobes, outdated);
 
         probed.reported.retain(|&group, _| self.is_on(self.catalog.owner(group), target.pid));
         // A process that is on its way out fails in all sorts of ways that are not news.
@@ -163,7 +148,6 @@ impl Prober {
         let count_wanted = |link: &Link| {
             link.traps.iter().filter(|&&trap| wanted.contains(&(link.library, trap))).count()
         };
-        links.recall();
         let mut outdated = links.take_out(|link| {
             let is_owned =
                 self.is_on(link.owner, pid) && (link.owner.is_some() || !placed.is_empty());
@@ -185,11 +169,8 @@ impl Prober {
             // A runtime's many probes would take longer to detach than a worker lives.
             let suits_workers =
                 group.in_workers && (group.runtime.is_none() || self.uprobes.detaches_quickly());
-            (suits_workers || !is_worker)
-                && group
-                    .collector
-                    .as_ref()
-                    .is_none_or(|name| self.selection.is_on_in(name, target.pid))
+            let is_selected = |name: &String| self.selection.is_on_in(name, target.pid);
+            (suits_workers || !is_worker) && group.collector.as_ref().is_none_or(is_selected)
         };
         let groups = self.catalog.groups.iter().enumerate();
         let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
@@ -199,11 +180,10 @@ impl Prober {
         for mapping in code.iter() {
             let python = probed.python.filter(|(address, _)| mapping.addresses.contains(address));
             let is_in_file = |(_, group): &&(usize, &Group)| {
+                let is_needed =
+                    |(_, probes_gc)| probes_gc || group.collector.as_deref() != Some(GC);
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
-                    || group.in_python
-                        && python.is_some_and(|(_, probes_gc)| {
-                            probes_gc || group.collector.as_deref() != Some(GC)
-                        })
+                    || group.in_python && python.is_some_and(is_needed)
             };
             let groups: Vec<_> = on.iter().filter(is_in_file).map(|&(index, _)| index).collect();
             if !groups.is_empty() {
@@ -219,7 +199,7 @@ impl Prober {
 
     /// `alike` are in order, and of one file and one collector.
     fn attach(&self, target: &Target, alike: &[Placed], links: &mut Links) -> Result<()> {
-        let (library, mut trapping) = (&alike[0].library, links.trapping(alike[0].library.id));
+        let (library, mut trapping) = (&alike[0].library, links.traps_in(alike[0].library.id));
         let new: Vec<_> =
             alike.iter().map(|it| it.trap).filter(|&trap| trapping.insert(trap)).collect();
         if new.is_empty() {
@@ -235,11 +215,8 @@ impl Prober {
 
     /// Arms ends before beginnings, so that no span can begin and then miss its end.
     fn arm(&mut self, pid: u32, sites: BTreeMap<u64, Site>, probed: &mut Probed) -> Result<()> {
-        for (address, _) in
-            probed.armed.extract_if(.., |address, site| sites.get(address) != Some(site))
-        {
-            self.uprobes.disarm(pid, address);
-        }
+        let stale = probed.armed.extract_if(.., |address, site| sites.get(address) != Some(site));
+        stale.for_each(|(address, _)| self.uprobes.disarm(pid, address));
         let mut new: Vec<_> =
             sites.into_iter().filter(|(address, _)| !probed.armed.contains_key(address)).collect();
         new.sort_by_key(|(_, site)| {

@@ -94,10 +94,7 @@ impl Family {
         }
         self.nodes.retain(|id, node| {
             let was_rank = node.evidence != Evidence::default();
-            if was_rank && node.parent.is_some_and(|parent| needed.contains(&parent)) {
-                return true;
-            }
-            needed.contains(id)
+            needed.contains(id) || was_rank && node.parent.is_some_and(|it| needed.contains(&it))
         });
     }
 
@@ -144,19 +141,12 @@ impl Family {
                 }
             };
             let identity = if is_rank {
-                Identity {
-                    part: Part::Rank,
-                    lead: id,
-                    rank: self.number(id, &claims).filter(|_| !repeats_above),
-                }
+                let rank = self.number(id, &claims).filter(|_| !repeats_above);
+                Identity { part: Part::Rank, lead: id, rank }
             } else if let Some(above) = rank_above {
                 Identity { part: Part::Worker, ..above.clone() }
             } else {
-                Identity {
-                    part: Part::Other,
-                    lead: above.map_or(id, |above| above.lead),
-                    rank: None,
-                }
+                Identity { part: Part::Other, lead: above.map_or(id, |it| it.lead), rank: None }
             };
             identities.insert(id, identity);
         }
@@ -183,10 +173,8 @@ impl Family {
             let parents = node.parent.and_then(|parent| claims[&parent].rank);
             let like_parents =
                 || all.iter().find(|claim| Some(&claim.source) == parents.map(|rank| &rank.source));
-            claims.insert(
-                id,
-                Claim { rank: own.or_else(like_parents).or(all.first()), is_own: own.is_some() },
-            );
+            let rank = own.or_else(like_parents).or(all.first());
+            claims.insert(id, Claim { rank, is_own: own.is_some() });
         }
         claims
     }
@@ -212,29 +200,21 @@ impl Family {
         let started =
             || Some((siblings.iter().position(|&sibling| sibling == id)? as u32, START_ORDER));
         let place = passed.map(|(index, launcher)| (*index, launcher.as_str())).or_else(started);
-        let is_numbered_here = if claim.is_some() {
-            siblings.len() > 1
-        } else {
-            node.parent.is_some() || passed.is_some()
-        };
+        let is_a_child = node.parent.is_some() || passed.is_some();
+        let is_numbered_here = if claim.is_some() { siblings.len() > 1 } else { is_a_child };
         let Some((order, source)) = place.filter(|_| is_numbered_here) else {
             return claim.cloned();
         };
-        let count = siblings.len() as u32;
+        let first = claim.map_or(0, |claim| claim.number).saturating_mul(siblings.len() as u32);
+        let unnamed_job = || format!("children of process {}", node.parent.unwrap_or(0));
         Some(Rank {
-            number: claim
-                .map_or(0, |claim| claim.number)
-                .saturating_mul(count)
-                .saturating_add(order),
+            number: first.saturating_add(order),
             // With a claim, this takes every host to run as many.
             guessed: passed.is_none() || claim.is_some(),
             source: source.into(),
             local: Some(order),
             world_size: None,
-            job: claim.map_or_else(
-                || format!("children of process {}", node.parent.unwrap_or(0)),
-                |claim| claim.job.clone(),
-            ),
+            job: claim.map_or_else(unnamed_job, |claim| claim.job.clone()),
             restarts: 0,
         })
     }

@@ -14,6 +14,8 @@ use crate::{
     remote::Remote,
 };
 
+const ESTIMATED: &str = "its spans are estimates from samples";
+
 #[derive(Default)]
 pub struct Listed {
     modules: Modules,
@@ -21,9 +23,11 @@ pub struct Listed {
     searches: BTreeMap<usize, Search>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Search {
-    found: Result<Callable, String>,
+    found: Option<Callable>,
+    /// Why the last search failed.
+    error: String,
     role: Option<Role>,
     /// It has been found at some time. A function that is then freed is not a mistake to report.
     has_matched: bool,
@@ -41,9 +45,7 @@ impl Listed {
     /// Code at `address` has been freed, so an entry that led to it leads elsewhere or nowhere.
     pub fn forget(&mut self, address: u64) {
         for search in self.searches.values_mut() {
-            if search.found.as_ref().is_ok_and(|callable| callable.code == address) {
-                search.found = Err(String::new());
-            }
+            search.found.take_if(|callable| callable.code == address);
         }
     }
 
@@ -76,9 +78,7 @@ impl Listed {
         let is_intact =
             |callable: &Callable| python.fingerprint(memory, callable.code) == callable.fingerprint;
         let is_found = |index| {
-            self.searches
-                .get(&index)
-                .is_some_and(|search| search.found.as_ref().is_ok_and(is_intact))
+            self.searches.get(&index).and_then(|it| it.found.as_ref()).is_some_and(is_intact)
         };
         // Workers come by the hundred, so one that has all it needs keeps no list of modules.
         if occasion.is_worker
@@ -101,27 +101,18 @@ impl Listed {
             if !function.is_asked_for && !self.modules.has(&function.entry.module) {
                 continue;
             }
-            let new = || Search {
-                found: Err(String::new()),
-                role: None,
-                has_matched: false,
-                pause: 0,
-                failures: 0,
-            };
-            let search = self.searches.entry(index).or_insert_with(new);
+            let search = self.searches.entry(index).or_default();
             search.role = role_of(function);
             let is_due = match &search.found {
-                Ok(callable) => !is_intact(callable),
-                Err(_) => search.pause.checked_sub(1).map(|left| search.pause = left).is_none(),
+                Some(callable) => !is_intact(callable),
+                None => search.pause.checked_sub(1).map(|left| search.pause = left).is_none(),
             };
             if is_due || occasion.is_full {
-                search.found = self
-                    .modules
-                    .find(python, memory, &function.entry)
-                    .map_err(|error| format!("{error:#}"));
-                search.has_matched |= search.found.is_ok();
+                let found = self.modules.find(python, memory, &function.entry);
+                search.found = found.map_err(|error| search.error = format!("{error:#}")).ok();
+                search.has_matched |= search.found.is_some();
                 // A built-in entry for another version of its module will never match.
-                search.failures += u32::from(search.found.is_err() && !function.is_asked_for);
+                search.failures += u32::from(search.found.is_none() && !function.is_asked_for);
                 search.pause = search.failures;
             }
         }
@@ -131,7 +122,7 @@ impl Listed {
     pub fn watchable(&self, functions: &[Function]) -> impl Iterator<Item = (u64, Watch)> {
         let searches = self.searches.iter().filter(|&(&index, _)| !functions[index].sampled);
         searches.filter_map(|(_, search)| {
-            let callable = search.found.as_ref().ok()?;
+            let callable = search.found.as_ref()?;
             Some((callable.code, callable.watch.ok()?))
         })
     }
@@ -151,20 +142,18 @@ impl Listed {
             let mut report = |state, reason| {
                 drop(outcomes.insert((PYTHON, function.entry.to_string()), (state, reason)))
             };
-            let callable = match &search.found {
-                Ok(callable) => callable,
-                Err(reason) if function.is_asked_for && !search.has_matched => {
-                    report(State::Absent, reason.clone());
-                    continue;
+            let Some(callable) = &search.found else {
+                if function.is_asked_for && !search.has_matched {
+                    report(State::Absent, search.error.clone());
                 }
-                Err(_) => continue,
+                continue;
             };
-            let exactness = callable.watch.map_err(String::from).and_then(|_| {
-                attached
-                    .get(&callable.code)
-                    .cloned()
-                    .unwrap_or(Err("it is not worth a watchpoint".into()))
-            });
+            let exactness = match (callable.watch, attached.get(&callable.code)) {
+                (Err(reason), _) => Err(reason.into()),
+                (_, watched) => {
+                    watched.cloned().unwrap_or(Err("it is not worth a watchpoint".into()))
+                }
+            };
             let (is_watched, is_step) = (exactness.is_ok(), search.role == Some(Role::Step));
             let timed =
                 defined.by_code.entry(callable.code).or_insert_with(|| messages::Function {
@@ -189,13 +178,11 @@ impl Listed {
                 }
                 Err(reason) if function.is_asked_for || marks_steps => {
                     let steps = if marks_steps { ", which give no steps," } else { "," };
-                    if with_samples {
-                        report(
-                            State::Attached,
-                            format!("its spans are estimates from samples{steps} as {reason}"),
-                        );
-                    } else {
-                        report(State::Broken, format!("there are no samples, and {reason}"));
+                    match with_samples {
+                        true => report(State::Attached, format!("{ESTIMATED}{steps} as {reason}")),
+                        false => {
+                            report(State::Broken, format!("there are no samples, and {reason}"))
+                        }
                     }
                 }
                 _ => {}

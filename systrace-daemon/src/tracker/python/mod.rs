@@ -5,16 +5,17 @@ mod functions;
 mod watches;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
 use anyhow::Result;
+use lru::LruCache;
 use systrace_common::watch::{Subject, Watch};
 use systrace_recording::{Role, proto::collector_status::State};
 
 use self::{functions::Listed, watches::Watches};
-use super::MAX_REMEMBERED_FILES;
+use super::CACHE_SIZE;
 use crate::{
     binary::{Libraries, LibraryId},
     catalog::Function,
@@ -68,7 +69,7 @@ pub struct Pythons {
     /// The first have the first right to a watchpoint.
     functions: Vec<Function>,
     libraries: Arc<Libraries>,
-    builds: HashMap<LibraryId, Option<Arc<Build>>>,
+    builds: LruCache<LibraryId, Option<Arc<Build>>>,
 }
 
 impl Watched {
@@ -93,7 +94,13 @@ impl Pythons {
         functions: Vec<Function>,
         libraries: Arc<Libraries>,
     ) -> Self {
-        Self { interpreters, watchpoints, functions, libraries, builds: HashMap::new() }
+        Self {
+            interpreters,
+            watchpoints,
+            functions,
+            libraries,
+            builds: LruCache::sparse(CACHE_SIZE),
+        }
     }
 
     /// Looks for CPython in the program itself, and in a `libpython`.
@@ -101,21 +108,13 @@ impl Pythons {
         if watched.runtime.is_some() {
             return;
         }
-        if self.builds.len() >= MAX_REMEMBERED_FILES {
-            self.builds.clear();
-        }
         let is_program = target.is_program();
-        let mut candidates = code
-            .iter()
-            .filter(|mapping| is_program(mapping) || mapping.file_name().starts_with("libpython"));
-        watched.runtime = candidates.find_map(|mapping| {
+        let may_hold_python =
+            |it: &&Mapping| is_program(it) || it.file_name().starts_with("libpython");
+        watched.runtime = code.iter().filter(may_hold_python).find_map(|mapping| {
             let library = target.library(mapping, &self.libraries).ok()?;
-            let build = self
-                .builds
-                .entry(library.id)
-                .or_insert_with(|| Build::of(&library).map(Arc::new))
-                .clone()?;
-            Some(Runtime { build, load_bias: mapping.bias(&library)? })
+            let build = self.builds.get_or_insert(library.id, || Build::of(&library).map(Arc::new));
+            Some(Runtime { build: build.clone()?, load_bias: mapping.bias(&library)? })
         });
     }
 
@@ -184,14 +183,14 @@ impl Pythons {
     pub fn code_freed(&mut self, target: &Target, watched: &mut Watched, address: u64) {
         watched.listed.forget(address);
         if let Ok(watchpoints) = &mut self.watchpoints {
-            watched.watches.release(watchpoints, target.pid, address);
+            watched.watches.release(watchpoints, target.pid, |it| it == address);
         }
     }
 
     /// Lets go of a process that has exited, or runs another program.
     pub fn release(&mut self, target: &Target, watched: &mut Watched) {
         if let Ok(watchpoints) = &mut self.watchpoints {
-            watched.watches.keep(watchpoints, target.pid, &[]);
+            watched.watches.release(watchpoints, target.pid, |_| true);
         }
         // The kernel side has, unless this raced with it.
         if watched.python.is_some() {
@@ -212,7 +211,7 @@ impl Pythons {
         }
         // One that has shut down leaves memory that will be used for other things.
         if let (Some(_), Ok(watchpoints)) = (&watched.python, &mut self.watchpoints) {
-            watched.watches.keep(watchpoints, target.pid, &[]);
+            watched.watches.release(watchpoints, target.pid, |_| true);
             watched.listed = Listed::default();
         }
         let Some(runtime) = &watched.runtime else { return Ok(None) };
@@ -251,13 +250,11 @@ impl Pythons {
         let mut report = |state, reason: &str| {
             drop(outcomes.insert((GC, COLLECTIONS.into()), (state, reason.into())))
         };
+        let unusual = "this build of Python keeps its collector in an unusual place";
         match (flag, python.collecting) {
             _ if !with_gc => {}
             (Some(flag), _) if attached[&flag].is_ok() => report(State::Attached, ""),
-            (_, None) => report(
-                State::Broken,
-                "this build of Python keeps its collector in an unusual place",
-            ),
+            (_, None) => report(State::Broken, unusual),
             _ => watched.probes_gc = true,
         }
         watched.listed.define(python, functions, &attached, with_samples, outcomes)

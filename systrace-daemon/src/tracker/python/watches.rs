@@ -50,23 +50,17 @@ impl Watches {
             .iter()
             .filter(|(address, _)| seen.insert(*address) && !self.failures.contains_key(address));
         let chosen: Vec<_> = distinct.take(WATCHPOINTS).collect();
-        self.keep(
-            watchpoints,
-            target.pid,
-            &chosen.iter().map(|(address, _)| *address).collect::<Vec<_>>(),
-        );
+        self.release(watchpoints, target.pid, |it| chosen.iter().all(|chosen| chosen.0 != it));
 
         let threads_changed = std::mem::take(&mut self.threads_changed);
         for &(address, watch) in chosen {
             if self.by_address.contains_key(&address) && !threads_changed {
                 continue;
             }
-            let point = self
-                .by_address
-                .entry(address)
-                .or_insert(Point { events: BTreeMap::new(), watch: Some(watch) });
+            let new = Point { events: BTreeMap::new(), watch: Some(watch) };
+            let point = self.by_address.entry(address).or_insert(new);
             if let Err(error) = point.cover(watchpoints, target, address) {
-                self.release(watchpoints, target.pid, address);
+                self.release(watchpoints, target.pid, |it| it == address);
                 let reason = match error.raw_os_error() {
                     Some(libc::ENOSPC) => "another tool holds the debug registers".into(),
                     _ => format!("a watchpoint could not be set: {error}"),
@@ -88,29 +82,19 @@ impl Watches {
         for (&address, point) in &mut self.by_address {
             // Read as late as can be: the first write is told to be a rise or a fall by it.
             let current = |watch| Watch { value: target.memory().word(address) as u32, ..watch };
-            if point
-                .watch
-                .is_some_and(|watch| watchpoints.arm(target.pid, address, current(watch)).is_ok())
-            {
-                point.watch = None;
-            }
+            point.watch.take_if(|it| watchpoints.arm(target.pid, address, current(*it)).is_ok());
         }
     }
 
-    /// Releases all but `addresses`.
-    pub fn keep(&mut self, watchpoints: &mut Watchpoints, pid: u32, addresses: &[u64]) {
-        let unwanted: Vec<_> = self
-            .by_address
-            .keys()
-            .filter(|address| !addresses.contains(address))
-            .copied()
-            .collect();
-        unwanted.into_iter().for_each(|address| self.release(watchpoints, pid, address));
-    }
-
-    pub fn release(&mut self, watchpoints: &mut Watchpoints, pid: u32, address: u64) {
-        watchpoints.disarm(pid, address);
-        self.by_address.remove(&address);
+    pub fn release(
+        &mut self,
+        watchpoints: &mut Watchpoints,
+        pid: u32,
+        is_it: impl Fn(u64) -> bool,
+    ) {
+        for (address, _point) in self.by_address.extract_if(.., |&address, _| is_it(address)) {
+            watchpoints.disarm(pid, address);
+        }
     }
 }
 
@@ -122,36 +106,28 @@ impl Point {
         target: &Target,
         address: u64,
     ) -> io::Result<()> {
-        for _ in 1..MAX_ATTEMPTS {
+        for attempt in 1..=MAX_ATTEMPTS {
             let tids = target.tids();
-            self.attach(watchpoints, target, address, &tids)?;
-            // A thread that started meanwhile may have inherited the watchpoint, or not.
-            if !watchpoints.are_inherited || target.tids().is_subset(&tids) {
-                return Ok(());
+            self.events.retain(|tid, _| tids.contains(tid));
+            for &tid in &tids {
+                if self.events.contains_key(&tid) {
+                    continue;
+                }
+                match watchpoints.attach(tid, address) {
+                    // The tid may have gone to another process meanwhile.
+                    Ok(event) => self.events.extend(target.has_thread(tid).then_some((tid, event))),
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            // A thread that started meanwhile may or may not have inherited the watchpoint.
+            if attempt == MAX_ATTEMPTS
+                || !watchpoints.are_inherited
+                || target.tids().is_subset(&tids)
+            {
+                break;
             }
             self.events.clear();
-        }
-        self.attach(watchpoints, target, address, &target.tids())
-    }
-
-    fn attach(
-        &mut self,
-        watchpoints: &Watchpoints,
-        target: &Target,
-        address: u64,
-        tids: &BTreeSet<u32>,
-    ) -> io::Result<()> {
-        self.events.retain(|tid, _| tids.contains(tid));
-        for &tid in tids {
-            if self.events.contains_key(&tid) {
-                continue;
-            }
-            match watchpoints.attach(tid, address) {
-                // The kernel took a number, which may have gone to another process meanwhile.
-                Ok(event) => self.events.extend(target.has_thread(tid).then_some((tid, event))),
-                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                Err(error) => return Err(error),
-            }
         }
         Ok(())
     }
