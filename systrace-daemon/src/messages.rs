@@ -1,4 +1,4 @@
-//! What the daemon's threads send to each other. Processes go by their ids, not their pids.
+//! What the daemon's threads send to each other. Processes are named by the daemon's ids, not pids.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -107,7 +107,7 @@ pub type Outcome = (State, String);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selection {
     pub off: BTreeSet<String>,
-    /// For those that are on in some processes only.
+    /// The pids of each collector that is on in some processes only.
     pub pids: BTreeMap<String, BTreeSet<u32>>,
 }
 
@@ -142,7 +142,7 @@ pub struct Identity {
 /// The listed Python functions that one process has.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Functions {
-    /// The 11 of Python 3.11.
+    /// Python's minor version.
     pub minor: u8,
     pub by_code: BTreeMap<u64, Function>,
     /// The user's step function is among them, so optimizers end no steps.

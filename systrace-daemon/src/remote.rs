@@ -16,7 +16,7 @@ const LINE_WORDS: usize = 64;
 const LINE_BYTES: u64 = 8 * LINE_WORDS as u64;
 const MAX_LINES: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-/// A view for one short piece of work: it does not read the same words twice.
+/// A process's memory. Words are cached, so one of these serves only one short piece of work.
 pub struct Remote {
     pid: Pid,
     lines: RefCell<LruCache<u64, [u64; LINE_WORDS]>>,

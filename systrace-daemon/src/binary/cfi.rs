@@ -14,7 +14,7 @@ use gimli::{
 use super::{Elf, Library};
 
 const MAX_INDEX_BYTES: u64 = 32 << 20;
-/// Real ones have a few dozen.
+/// Real expressions have a few dozen bytes.
 const MAX_EXPRESSION_BYTES: usize = 128;
 /// No architecture has general registers with higher numbers.
 const MAX_REGISTER: u16 = 32;
@@ -69,7 +69,7 @@ impl Rule {
         })
     }
 
-    /// Whether it is that of a thread's outermost frame.
+    /// Whether this is a thread's outermost frame.
     pub fn is_root(&self) -> bool {
         self.saved.iter().any(|(register, saved)| {
             *register == self.return_register && matches!(saved, Saved::Nowhere)
@@ -89,20 +89,20 @@ pub enum Saved {
     Nowhere,
     /// In memory, this far from the CFA.
     At(i64),
-    /// It is the CFA plus this.
+    /// The value is the CFA plus this.
     Is(i64),
     InRegister(u16),
     AtExpression(Vec<u8>),
     IsExpression(Vec<u8>),
 }
 
-/// All addresses are the file's own.
+/// The unwinding rules of one file. Addresses are the file's own, without a load bias.
 pub struct CallFrames {
     library: Arc<Library>,
     start: Option<u64>,
     bases: BaseAddresses,
     index: Vec<u8>,
-    /// As long as the section, but only the entries that were read take memory.
+    /// This is as long as `.eh_frame`, but only the entries that were read take memory.
     section: Vec<u8>,
     section_address: u64,
     section_offset: u64,
@@ -169,7 +169,7 @@ impl CallFrames {
     /// The rule at `address`, or else at the start of what the entry covers.
     fn rule_in(&mut self, entry: usize, address: Option<u64>) -> Option<Rule> {
         self.load(entry)?;
-        // Its second word says how far back the entry is that it shares with others.
+        // An entry's second word says how far back its CIE is.
         let back = u32::from_le_bytes(*self.section.get(entry + 4..)?.first_chunk()?);
         self.load((entry + 4).checked_sub(back as usize)?)?;
 

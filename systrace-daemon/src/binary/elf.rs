@@ -37,7 +37,7 @@ pub struct Symbol {
 pub struct Entry {
     pub address: u64,
     pub size: u32,
-    /// Where its name starts among the table's.
+    /// The offset of its name in the string table.
     pub name: u32,
 }
 
@@ -89,7 +89,7 @@ impl<'a> Elf<'a> {
         self.search_both(&[elf::STT_FUNC], &wanted)
     }
 
-    /// Likewise, the functions and variables.
+    /// The functions and variables whose names are `wanted`.
     pub fn symbols(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
         self.search_both(&[elf::STT_FUNC, elf::STT_OBJECT], &wanted)
     }
@@ -156,12 +156,12 @@ impl<'a> Elf<'a> {
         notes.take(MAX_NOTE_SECTIONS).map(read).collect()
     }
 
-    /// Where a program that is dynamically linked starts.
+    /// The entry point, if this is a dynamically linked program.
     pub fn entry(&self) -> Option<u64> {
         self.segments(elf::PT_INTERP).next().map(|_| self.entry)
     }
 
-    /// The address and the file's bytes of the index of its call frame information.
+    /// The address of `.eh_frame_hdr`, and its range in the file.
     pub fn frame_index(&self) -> Option<(u64, Range<u64>)> {
         let segment = self.segments(elf::PT_GNU_EH_FRAME).next()?;
         let start = segment.p_offset.get(LE);

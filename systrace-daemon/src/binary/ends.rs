@@ -1,4 +1,4 @@
-//! Where the calls of a vendor's C function end, be that in code that it jumps to.
+//! Where the calls of a vendor's C function end, including in code that it jumps to.
 
 use std::{collections::BTreeSet, ops::Range};
 
@@ -17,14 +17,14 @@ pub struct Ends {
     /// The return instructions of the function and of all that it jumps to directly, as offsets
     /// in the file.
     pub returns: BTreeSet<u64>,
-    /// Its other jumps.
+    /// How to find the targets of its indirect jumps.
     pub routes: Vec<Route>,
-    /// There are more, which lead to who knows where.
-    pub is_open: bool,
+    /// It has a way out that can be neither probed nor followed.
+    pub has_unknown_exit: bool,
 }
 
 impl Ends {
-    /// Without call frame information, all jumps out of `function` leave it open.
+    /// Without call frame information, direct jumps out of `function` are unknown exits.
     pub fn of(
         elf: &Elf<'_>,
         mut frames: Option<&mut CallFrames>,
@@ -46,7 +46,7 @@ impl Ends {
                 let address = part.start + at;
                 match flow {
                     // One instruction cannot be both the entry and the return.
-                    Flow::Return if address == function.start => ends.is_open = true,
+                    Flow::Return if address == function.start => ends.has_unknown_exit = true,
                     Flow::Return => drop(ends.returns.insert(offset + at)),
                     Flow::Outward(distance) => {
                         let target = part.start.wrapping_add_signed(distance);
@@ -58,15 +58,15 @@ impl Ends {
                         match (stub, extent) {
                             (Some(stub), _) => ends.routes.push(stub.route),
                             (None, Some(extent)) if parts.len() < MAX_PARTS => parts.push(extent),
-                            _ => ends.is_open = true,
+                            _ => ends.has_unknown_exit = true,
                         }
                     }
-                    // With a frame still there, it is a `switch`.
+                    // An indirect jump with the stack frame still in place is a `switch`.
                     Flow::Unknown
                         if frames.as_mut().is_some_and(|frames| frames.has_frame(address)) => {}
                     Flow::Unknown => {
                         let known = forward(part.start, &read).filter(|to| to.jump == address);
-                        ends.is_open |= known.is_none();
+                        ends.has_unknown_exit |= known.is_none();
                         ends.routes.extend(known.map(|forward| forward.route));
                     }
                 }

@@ -45,21 +45,21 @@ fn edges(exits: Vec<Exit>) -> Vec<(u64, Edge)> {
 }
 
 /// The length of the first instruction of `code` if the kernel will not probe it, and else zero.
-/// That is so for an atomic one on x86-64, as starts a spin lock.
+/// On x86-64 it refuses a `lock` prefix, with which a spin lock starts.
 pub fn unprobeable_start(code: &[u8]) -> u64 {
     let first = Decoder::new(64, code, DecoderOptions::NONE).decode();
     if cfg!(target_arch = "x86_64") && first.has_lock_prefix() { first.len() as u64 } else { 0 }
 }
 
-/// How an instruction calls.
+/// The target of a call instruction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callee {
-    /// It is this far from the next instruction.
+    /// The target is this far from the next instruction.
     Direct(i64),
     Indirect,
 }
 
-/// The call that the last instruction in `code` may be.
+/// Decodes the end of `code` as a call, if it can be one.
 pub fn last_call(code: [u8; 8]) -> Option<Callee> {
     if cfg!(target_arch = "aarch64") {
         let word = (u64::from_le_bytes(code) >> 32) as u32;

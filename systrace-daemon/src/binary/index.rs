@@ -13,7 +13,7 @@ pub struct SymbolIndex {
 }
 
 struct Table {
-    /// By address, and without overlaps.
+    /// Sorted by address, and without overlaps.
     entries: Vec<Entry>,
     names: Range<u64>,
 }
@@ -25,8 +25,8 @@ impl SymbolIndex {
             let (mut entries, names) = elf.entries(kind, &kinds)?;
             entries.sort_by_key(|entry| (entry.address, Reverse(entry.size)));
             entries.dedup_by_key(|entry| entry.address);
-            // Assembly often gives no size. It then lasts until the next symbol, unless that is
-            // only the next of those that are exported.
+            // Assembly often gives no size. Such a symbol lasts until the next one, unless the
+            // table has only the exported symbols.
             let unknown_size = if kind == elf::SHT_SYMTAB { u32::MAX } else { 1 };
             let mut next = None;
             for entry in entries.iter_mut().rev() {

@@ -49,18 +49,18 @@ impl Library {
         *self.environ.get_or_init(|| Elf::open(&self.file).ok()?.variable(is_environ))
     }
 
-    /// False once it has been written to.
+    /// False once the file has been written to.
     pub fn is_unchanged(&self) -> bool {
         LibraryId::of(&self.file).is_ok_and(|id| id == self.id)
     }
 
-    /// A path that leads to this very file, from any mount namespace's contents.
+    /// A path to this very file, even if it is deleted or in another mount namespace.
     pub fn path(&self) -> PathBuf {
         path_of(&self.file)
     }
 }
 
-/// It serves this process's children too.
+/// A path to an open file, which this process's children can use too.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()
 }

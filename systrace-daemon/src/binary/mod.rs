@@ -1,7 +1,7 @@
 //! Facts about ELF files, which hold for every process that maps them.
 //!
-//! A file is untrusted. It is read with bounds and never mapped, since a truncation would then
-//! be a signal to the daemon.
+//! A file is untrusted. It is read with bounds and never mapped, since truncating a mapped file
+//! would kill the daemon with `SIGBUS`.
 
 mod cfi;
 mod elf;

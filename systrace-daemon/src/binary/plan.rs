@@ -1,4 +1,4 @@
-//! From the catalog's groups to the instructions of one file.
+//! Finding the instructions of one file that the catalog's groups need probed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,11 +11,11 @@ use crate::catalog::{Catalog, Group, Place, Probe};
 const MAX_SITES: usize = 4096;
 const NOP: &[u8] = if cfg!(target_arch = "aarch64") { &[0x1f, 0x20, 0x03, 0xd5] } else { &[0x90] };
 
-/// What one group needs in one file. All is by offset in the file.
+/// What one group needs in one file. The keys are offsets in the file.
 #[derive(Debug, Default)]
 pub struct Plan {
     pub sites: BTreeMap<u64, Site>,
-    /// For USDT sites, the count that the kernel is to raise.
+    /// For USDT sites, the offset of the semaphore that the kernel is to raise.
     pub semaphores: BTreeMap<u64, u64>,
     /// A vendor's functions, by their entries. Where they end can depend on the process.
     pub ends: BTreeMap<u64, Ends>,
@@ -70,7 +70,7 @@ fn is_whole_function(name: &[u8], or_a_clone: bool) -> bool {
     })
 }
 
-/// For GCC's `f.cold` and BOLT's `f.cold.0`, which can hold returns of `f`, that name.
+/// For GCC's `f.cold` and BOLT's `f.cold.0`, which can hold returns of `f`, this gives `f`.
 fn hot_part(name: &[u8]) -> Option<&[u8]> {
     let numberless = match name.iter().rposition(|byte| !byte.is_ascii_digit()) {
         Some(dot) if name[dot] == b'.' => &name[..dot],
@@ -120,7 +120,7 @@ impl Planner<'_> {
         let (start, code) = self.elf.function_code(function.address, function.size)?;
         let entry = start + exits::unprobeable_start(&code);
         ensure!(entry < start + function.size, "the kernel cannot probe its one instruction");
-        // An alias, or a function that the linker has folded into another.
+        // The entry is planned already if this is an alias, or was folded into another function.
         if plan.sites.get(&entry).is_some_and(|site| site.edge == Edge::ENTRY) {
             return Ok(());
         }

@@ -10,7 +10,7 @@ use systrace_common::python::Memory;
 
 const CODE_BYTES: u64 = 256;
 
-/// An address of the file's. Each offset is added, and the word there is taken.
+/// A chain of pointers from an address in the file. Each step adds an offset and loads a word.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     start: u64,
@@ -22,11 +22,11 @@ pub struct Route {
 pub struct Forward {
     pub jump: u64,
     pub route: Route,
-    /// It has no other way to go.
+    /// No conditional branch comes before it.
     pub is_certain: bool,
 }
 
-/// Reads at most so many bytes of code at an address.
+/// Takes an address and a length, and reads up to that much code.
 pub type Read<'a> = &'a dyn Fn(u64, u64) -> Option<Vec<u8>>;
 
 impl Route {
@@ -54,7 +54,7 @@ pub fn forward(address: u64, read: Read<'_>) -> Option<Forward> {
     }
 }
 
-/// In a getter, the route is that of what it returns.
+/// With `is_getter`, the code is a function that returns a table, and the route leads to that.
 fn x86_64(address: u64, read: Read<'_>, is_getter: bool) -> Option<Forward> {
     let code = read(address, CODE_BYTES)?;
     let mut registers: HashMap<Register, Route> = HashMap::new();
@@ -186,7 +186,8 @@ mod tests {
 
     #[test]
     fn follows_a_pointer_past_a_check_on_aarch64() {
-        // adrp x2, this page; ldrb w2, [x2]; tbnz w2, #0, +16; adrp x2, this page; ldr x16, [x2, #8]; br x16
+        // adrp x2, this page; ldrb w2, [x2]; tbnz w2, #0, +16;
+        // adrp x2, this page; ldr x16, [x2, #8]; br x16
         let code =
             [0x9000_0002_u32, 0x3940_0042, 0x3700_0082, 0x9000_0002, 0xf940_0450, 0xd61f_0200];
         let read = |_, _| Some(code.map(u32::to_le_bytes).concat());

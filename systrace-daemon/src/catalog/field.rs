@@ -1,4 +1,4 @@
-//! What a probe makes of the words that the kernel fetched for it.
+//! Turning the words that the kernel fetched for a probe into values.
 
 use std::{collections::BTreeMap, sync::Arc};
 

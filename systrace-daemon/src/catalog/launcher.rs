@@ -48,7 +48,7 @@ impl Launchers {
         self.not_a_rank.extend(not_a_rank);
     }
 
-    /// Keeps the listed ones of `NAME=value` entries. Environments hold secrets.
+    /// Keeps only the `NAME=value` entries that the catalog lists, since others can hold secrets.
     pub fn select(&self, entries: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Environment {
         let mut environment = Environment::new();
         for entry in entries {

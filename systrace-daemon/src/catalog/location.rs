@@ -49,7 +49,7 @@ impl TryFrom<String> for Location {
 impl Location {
     pub const CALLER: Self = Self { base: Base::Caller, offsets: Vec::new(), addend: 0 };
 
-    /// At a function's entry.
+    /// How the eBPF program fetches this at a function's entry.
     pub fn compile(&self, registers: &Registers, returns_object: bool) -> Result<Fetch, String> {
         let hidden_arguments = usize::from(returns_object && registers.result.is_none());
         let (register, stack_offset) = match self.base {
@@ -82,7 +82,7 @@ impl Location {
         Ok(Fetch { wanted: 1, register, loads, unused_bits: 0, offsets, addend })
     }
 
-    /// Which argument it is, if it is no more than that.
+    /// The argument's index, if this is a plain argument.
     pub fn argument(&self) -> Option<usize> {
         let Base::Argument(index) = self.base else { return None };
         (self.offsets.is_empty() && self.addend == 0).then_some(index.into())

@@ -7,8 +7,8 @@ mod launcher;
 mod location;
 mod pattern;
 mod probe;
+mod spec;
 mod symbols;
-mod written;
 
 use std::{collections::BTreeMap, fs, io, path::PathBuf};
 
@@ -32,7 +32,7 @@ use systrace_recording::{Inside, Printable, Role, decode_text};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;
-use self::{field::Tables, symbols::Symbols, written::Written};
+use self::{field::Tables, spec::ProbeSpec, symbols::Symbols};
 
 /// The collector that `--api` adds probes to.
 pub const API: &str = "api";
@@ -55,13 +55,13 @@ const BUILT_IN: [&str; 11] = [
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Group {
-    /// A group without one only serves the others, and is attached only beside them.
+    /// A group without a collector only serves the others, and is attached only beside them.
     pub collector: Option<String>,
     /// What it records, in words for the user.
     pub sees: String,
     #[serde(default)]
     pub libraries: Vec<Pattern>,
-    /// It is for the file that holds CPython. That of `gc` is only for where no watchpoint can be had.
+    /// It is for the file that holds CPython. For `gc`, only if no watchpoint can be set.
     #[serde(default)]
     pub in_python: bool,
     /// Whether it is also attached to a rank's workers, which come and go with each epoch.
@@ -70,12 +70,12 @@ pub struct Group {
     /// Its functions are a vendor's plain C ones.
     pub runtime: Option<Runtime>,
     #[serde(rename = "probe")]
-    written: Vec<Spanned<Written>>,
+    specs: Vec<Spanned<ProbeSpec>>,
     #[serde(skip)]
     pub probes: Vec<Probe>,
 }
 
-/// What is said of a collector as a whole.
+/// A collector's entry in `[collectors]`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Description {
@@ -83,7 +83,7 @@ pub struct Description {
     /// It is off unless the user asks for it.
     #[serde(default)]
     pub window: bool,
-    /// In words, for whoever opens that window.
+    /// What it costs the job, in words for the user who turns it on.
     pub costs: Option<String>,
     /// Shorter calls are not recorded, unless the user says otherwise.
     pub shortest_ns: Option<u64>,
@@ -132,7 +132,7 @@ pub struct Catalog {
     pub frame_patterns: FramePatterns,
     /// In the order of their loss counters.
     pub collectors: Vec<String>,
-    /// Not all have an entry.
+    /// Some collectors have no description.
     pub descriptions: BTreeMap<String, Description>,
     pub symbols: Symbols,
     selectable: Vec<Selectable>,
@@ -175,7 +175,7 @@ impl Catalog {
                     in_python: false,
                     in_workers: false,
                     runtime: Some(runtime.clone()),
-                    written: Vec::new(),
+                    specs: Vec::new(),
                     probes: vec![Probe::new(place, Action::Call { role: Role::Api })],
                 })?;
             }
@@ -211,17 +211,22 @@ impl Catalog {
     }
 
     fn add(&mut self, text: &str) -> Result<()> {
-        let mistake = |at: usize, message: &str| {
+        let error_at = |at: usize, message: &str| {
             anyhow!("line {}: {message}", text[..at].matches('\n').count() + 1)
         };
-        let file: File = toml::from_str(text)
-            .map_err(|error| mistake(error.span().map_or(0, |span| span.start), error.message()))?;
-        let compile = |probe: Spanned<Written>| {
+        let file: File = toml::from_str(text).map_err(|error| {
+            error_at(error.span().map_or(0, |span| span.start), error.message())
+        })?;
+        let compile = |probe: Spanned<ProbeSpec>| {
             let at = probe.span().start;
-            probe.into_inner().compile(&file.names).map_err(|error| mistake(at, &error)).transpose()
+            probe
+                .into_inner()
+                .compile(&file.names)
+                .map_err(|error| error_at(at, &error))
+                .transpose()
         };
         for mut group in file.group {
-            group.probes = group.written.drain(..).filter_map(compile).collect::<Result<_>>()?;
+            group.probes = group.specs.drain(..).filter_map(compile).collect::<Result<_>>()?;
             self.add_group(group)?;
         }
         self.describe(file.collectors);
@@ -272,7 +277,7 @@ impl Catalog {
         described.or_else(of_a_group).map_or(collector, String::as_str)
     }
 
-    /// Whether a collector goes by probes in libraries.
+    /// Whether a collector uses probes in libraries.
     pub fn is_probed(&self, collector: &str) -> bool {
         self.first_group(collector).is_some()
     }

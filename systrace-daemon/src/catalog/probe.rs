@@ -28,7 +28,7 @@ pub struct Probe {
     pub args: Vec<(Arc<str>, Field)>,
     /// The kernel's instructions for the functions' entries.
     pub site: Site,
-    /// What the site's values are.
+    /// Where each of the site's values is read from.
     pub locations: Vec<Location>,
     /// Its group's [`Runtime`], with the group's index.
     pub runtime: Option<(usize, Runtime)>,
@@ -43,7 +43,7 @@ pub struct Probe {
 #[derive(Clone, Debug)]
 pub enum Place {
     Functions(Vec<Pattern>),
-    /// Those of a vendor's that the user's pattern matches.
+    /// The functions of a vendor that the user's pattern matches.
     Selected {
         pattern: Pattern,
         among: Vec<Pattern>,
@@ -74,19 +74,19 @@ pub enum Action {
     Call {
         role: Role,
     },
-    /// Likewise. One that `waits` is also a wait for the device.
+    /// A span for a copy. One that `waits` is also a wait for the device.
     Copy {
         role: Role,
         waits: bool,
     },
-    /// Likewise, with the name of the kernel that has this handle.
+    /// A span with the name of the kernel that has this handle.
     Launch {
         kernel: Option<Field>,
         caller: Field,
     },
-    /// Likewise, for a call that hands an operator to the thread that launches.
+    /// A span for a call that hands an operator to the thread that launches.
     Enqueue,
-    /// Likewise, for the call in which that thread runs one.
+    /// A span for the call in which the launching thread runs an operator.
     Dequeue,
     Collective(Collective),
     /// Outputs a communicator.
@@ -116,18 +116,18 @@ pub enum Action {
     Retain {
         handle: Source,
     },
-    /// Makes a device the thread's own.
+    /// Sets the thread's current device.
     UseDevice {
         device: Field,
     },
-    /// Tells what the kernel with a handle is called.
+    /// Gives the name of the kernel that has a handle.
     NameKernel {
         handle: Source,
         name: KernelName,
     },
-    /// From its return, the thread holds what only one can at a time.
+    /// From its return, the thread holds an exclusive lock, such as the GIL.
     Acquire,
-    /// From its entry, it no longer does.
+    /// From its entry, the thread no longer holds that lock.
     Release,
     /// An exception has arrived in the caller.
     Catch,
@@ -153,7 +153,7 @@ pub struct Alloc {
     pub size: Field,
     pub space: Field,
     pub device: Option<Field>,
-    /// Stands for a space and a device, which only the layer above can tell.
+    /// Stands for a space and a device, which only the calling layer knows.
     pub pool: Option<Field>,
     /// It gives a handle, which another layer knows by another number.
     pub is_opaque: bool,
@@ -163,7 +163,7 @@ pub struct Alloc {
 #[derive(Clone, Debug)]
 pub struct Free {
     pub address: Field,
-    /// For memory whose allocation was not seen.
+    /// The space to assume for memory whose allocation was not seen.
     pub space: Space,
     pub is_tensor: bool,
 }
@@ -192,7 +192,7 @@ pub enum KernelName {
     Text,
     /// A string that lasts, so that it can be read once the kernel is launched.
     At(Field),
-    /// That of another handle.
+    /// The name of another handle.
     SameAs(Field),
 }
 
@@ -255,7 +255,7 @@ impl Probe {
             | Action::Label
             | Action::Release
             | Action::Catch => false,
-            // It cannot fail, and there are hundreds a step.
+            // Freeing a tensor cannot fail, and happens hundreds of times a step.
             Action::Free(free) if free.is_tensor => false,
             _ => !matches!(self.place, Place::Marker(_)),
         }
@@ -307,7 +307,7 @@ impl Probe {
             )
     }
 
-    /// Its entry is what matters, so a tail call will do for its end.
+    /// Whether it queues or runs an operator. Only the entry matters, so a tail call can end it.
     pub fn is_a_task(&self) -> bool {
         matches!(self.action, Action::Enqueue | Action::Dequeue)
     }
@@ -321,7 +321,7 @@ impl Probe {
         matches!(self.action, Action::Collect | Action::Acquire | Action::Release)
     }
 
-    /// That of its span, unless the span's name gives another.
+    /// The role of its span, unless the span's name gives another.
     pub fn role(&self) -> Role {
         match self.action {
             Action::Call { role } | Action::Copy { role, .. } | Action::Open { role, .. } => role,
@@ -357,7 +357,7 @@ impl Probe {
         )
     }
 
-    /// Whether its group still tells the truth without it. A vendor's functions come and go with
+    /// Whether its group is still correct without it. A vendor's functions come and go with
     /// its versions.
     pub fn is_optional(&self) -> bool {
         matches!(self.action, Action::Label) || self.runtime.is_some() || self.may_fail

@@ -22,7 +22,7 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// `None` once there are too many.
+    /// The number for `name`, or `None` once there are too many names.
     pub fn number(&self, name: &str) -> Option<u32> {
         let mut known = self.known.write().unwrap_or_else(PoisonError::into_inner);
         let number = known.iter().position(|symbol| *symbol.name == *name).or_else(|| {

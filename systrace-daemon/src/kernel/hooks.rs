@@ -101,7 +101,7 @@ impl Hooks {
         Ok(())
     }
 
-    /// An event for each thread would instead be reprogrammed at every context switch.
+    /// Events are per CPU, since per-thread ones would be reprogrammed at every context switch.
     fn on_each_cpu(&mut self, name: &str, event: SoftwareEvent, period: u64) -> Result<Vec<Link>> {
         let program = loaded!(self.ebpf, name, PerfEvent);
         let attach = |cpu| {

@@ -41,12 +41,12 @@ pub fn check_privileges() -> Result<()> {
     Ok(())
 }
 
-/// Those that it can have.
+/// The number of possible CPUs, including those that are offline.
 pub fn cpus() -> std::io::Result<usize> {
     aya::util::nr_cpus().map_err(|(_, error)| error)
 }
 
-/// The inode of the daemon's own, unless that is the host's.
+/// The inode of the daemon's pid namespace, unless that is the host's.
 pub fn pid_namespace() -> Option<u64> {
     /// `PROC_PID_INIT_INO`, which is the same on every kernel.
     const INITIAL: u64 = 0xefff_fffc;

@@ -44,7 +44,7 @@ impl Layout {
         };
         let at = |field| btf.offset(field).with_context(|| missing(field));
 
-        // For what some kernels are built without. The programs take zero to mean that.
+        // Some kernels are built without these fields. The programs take zero to mean absent.
         let both = |one, other| btf.offset(one).zip(btf.offset(other)).unwrap_or_default();
 
         let task = TaskLayout {

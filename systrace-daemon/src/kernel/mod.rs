@@ -1,6 +1,6 @@
 //! The eBPF side: loading the programs, and typed handles to their maps.
 
-/// The program `$name` as a `$type`, loaded into the kernel. aya's programs share no trait for that.
+/// Loads the program `$name` of type `$type`, once. aya's programs share no trait for that.
 macro_rules! loaded {
     ($ebpf:expr, $name:expr, $type:ty) => {{
         let program = $ebpf.program_mut($name).with_context(|| format!("{} is missing", $name))?;
@@ -65,7 +65,7 @@ const SITES_WITH_PATTERNS: u32 = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
-    /// A power of two, and at least a page.
+    /// This must be a power of two, and at least a page.
     pub ring_bytes: u32,
     pub sample_period: Duration,
     pub with_watchpoints: bool,
@@ -80,7 +80,7 @@ pub struct Kernel {
     pub ring: Ring,
     pub table: ProcessTable,
     pub uprobes: Uprobes,
-    /// Also keeps forks, execs and exits coming.
+    /// This also holds the tracepoints for forks, execs and exits.
     pub hooks: Hooks,
     pub interpreters: Interpreters,
     pub tasks: Option<Tasks>,

@@ -1,7 +1,7 @@
 //! `uprobe_multi` links, which aya does not offer.
 //!
 //! Detaching waits for a grace period, once for each classic uprobe but once for a whole link.
-//! That is the difference between seconds and a blink for each process.
+//! With classic uprobes, that adds up to seconds for each process.
 
 #![expect(unsafe_code, reason = "bpf() commands that aya does not wrap")]
 
@@ -26,7 +26,7 @@ use super::{
     sys::{bpf_open, zeroed_attributes},
 };
 
-/// A program loaded for such links. The kernel wants to know that at load time.
+/// A program loaded for such links. The kernel needs the attach type at load time.
 pub struct MultiProgram(OwnedFd);
 
 impl MultiProgram {

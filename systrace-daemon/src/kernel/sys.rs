@@ -29,7 +29,7 @@ pub fn zeroed_attributes() -> bpf_attr {
 ///
 /// `command` must return a descriptor, and the pointers in `attributes` must be valid for it.
 pub unsafe fn bpf_open(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for the command and its attributes.
     unsafe { own(libc::syscall(libc::SYS_bpf, command as u32, attributes, size_of::<bpf_attr>())) }
 }
 
@@ -66,7 +66,7 @@ pub fn watch(
     attributes.set_inherit(inherit.into());
     attributes.set_inherit_thread(inherit.into());
     attributes.set_remove_on_exec(inherit.into());
-    // SAFETY: they hold no pointer.
+    // SAFETY: the attributes hold no pointer.
     set_program(unsafe { perf_event_open(&mut attributes, tid, None) }?, program)
 }
 
@@ -82,8 +82,8 @@ pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io:
     set_program(unsafe { perf_event_open(&mut attributes, pid, None) }?, program)
 }
 
-/// Counts an event of thread `tid`, in the group of `leader` if there is one. Reading a leader gives
-/// the size of its group, the times for which that was wanted and ran, and the counts.
+/// Counts an event of thread `tid`, in the group of `leader` if there is one. Reading a leader
+/// gives the size of its group, the times for which it was enabled and running, and the counts.
 pub fn open_counter(
     kind: u32,
     event: u64,
@@ -93,7 +93,7 @@ pub fn open_counter(
     let mut attributes = event_attributes(kind);
     attributes.config = event;
     attributes.read_format = PERF_FORMAT_TIMES_AND_GROUP;
-    // SAFETY: they hold no pointer.
+    // SAFETY: the attributes hold no pointer.
     unsafe { perf_event_open(&mut attributes, tid, leader) }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result};
 use aya::{Ebpf, maps::Array};
 use systrace_common::wait::{Subject, Syscall};
 
-/// What a file call moves.
+/// The direction in which a file call moves data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flow {
     Neither,
@@ -69,7 +69,7 @@ impl Known {
         self.constant.trim_start_matches("SYS_")
     }
 
-    /// The bytes that it asks for. A vectored call's are not at hand.
+    /// The bytes that a read or write asks for. A vectored call has no such argument.
     pub fn bytes(&self, syscall: &Syscall) -> Option<u64> {
         let plain = [libc::SYS_read, libc::SYS_pread64, libc::SYS_write, libc::SYS_pwrite64];
         plain.contains(&self.number).then_some(syscall.arguments[2])

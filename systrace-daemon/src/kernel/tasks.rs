@@ -50,7 +50,7 @@ impl Tasks {
             .take_while(move |state| first.replace(first.unwrap_or(state.task)) != Some(state.task))
     }
 
-    /// The threads of the process whose main thread is `leader`, starting with that.
+    /// The threads of the process whose main thread is `leader`, starting with the leader.
     pub fn threads(&self, leader: u64) -> impl Iterator<Item = TaskState> {
         self.walk(&self.list_threads, leader).take(MAX_THREADS)
     }

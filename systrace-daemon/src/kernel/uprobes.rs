@@ -38,7 +38,7 @@ pub enum Method {
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Trap {
     pub offset: u64,
-    /// The offset of a count that the kernel is to raise meanwhile, or zero.
+    /// The offset of a USDT semaphore that the kernel raises while this is attached, or zero.
     pub semaphore: u64,
 }
 
@@ -90,7 +90,7 @@ impl Uprobes {
 
     /// Sets `traps` in `file`, for process `pid` alone. They must be sorted, and fit in one link.
     pub fn attach(&self, file: &Path, traps: &[Trap], pid: u32) -> Result<Attachment> {
-        // To the kernel, that would mean every process.
+        // To the kernel, pid 0 would mean every process.
         ensure!(pid != 0, "there is no process 0");
         // The other half of the descriptors is for the recording and the libraries.
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;

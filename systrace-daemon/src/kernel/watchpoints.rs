@@ -29,16 +29,16 @@ use super::{host, site_key, sys};
 /// debugger.
 pub const WATCHPOINTS: usize = 3;
 const MAX_EVENTS: usize = 16 << 10;
-/// Watchpoints times CPUs, on a kernel where the cost of each follows that.
+/// The limit on watchpoints times CPUs, for kernels that walk them all at each change.
 const MAX_WALK: usize = 256 << 10;
-const TRIAL_PATIENCE: Duration = Duration::from_millis(500);
+const TRIAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Watchpoints {
     program: ProgramFd,
     watches: HashMap<MapData, [u8; size_of::<SiteKey>()], [u8; size_of::<Watch>()]>,
     /// Whether a new thread gets the watchpoints of the one that started it.
     pub are_inherited: bool,
-    most_events: usize,
+    max_events: usize,
     /// Each event holds a clone.
     events: Arc<()>,
 }
@@ -58,21 +58,21 @@ impl Watchpoints {
         let is_cheap = host::check_kernel()? >= KernelVersion::new(6, 1, 0);
         let cpus = host::cpus()?;
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE)?.0 as usize / 4;
-        let most_events = descriptors.min(if is_cheap { MAX_EVENTS } else { MAX_WALK / cpus });
+        let max_events = descriptors.min(if is_cheap { MAX_EVENTS } else { MAX_WALK / cpus });
         let watchpoints =
-            Self { program, watches, are_inherited: is_cheap, most_events, events: Arc::default() };
+            Self { program, watches, are_inherited: is_cheap, max_events, events: Arc::default() };
         watchpoints.try_on_a_thread().map(|()| watchpoints)
     }
 
     pub fn attach(&self, tid: u32, address: u64) -> io::Result<WatchEvent> {
-        if Arc::strong_count(&self.events) > self.most_events {
+        if Arc::strong_count(&self.events) > self.max_events {
             return Err(io::Error::other("the jobs have too many threads for this kernel"));
         }
         let descriptor = sys::watch(self.program.as_fd(), tid, address, self.are_inherited)?;
         Ok(WatchEvent { _descriptor: descriptor, _counted: self.events.clone() })
     }
 
-    /// Makes those traps events.
+    /// Makes the traps on `address` record events.
     pub fn arm(&mut self, pid: u32, address: u64, watch: Watch) -> Result<()> {
         let watch: [u8; _] = cast(watch);
         self.watches.insert(site_key(pid, address), watch, 0).context("too much is watched")
@@ -82,8 +82,8 @@ impl Watchpoints {
         let _ = self.watches.remove(&site_key(pid, address));
     }
 
-    /// On aarch64 kernels from before 2023, a thread never gets past a watched write. Taking the
-    /// watchpoint away frees it.
+    /// Tests a watchpoint on a thread of the daemon. On older aarch64 kernels a thread never gets
+    /// past a watched write, until the watchpoint is removed.
     fn try_on_a_thread(&self) -> Result<()> {
         let word = Arc::new(AtomicU32::new(0));
         let (to_parent, from_thread) = mpsc::channel();
@@ -98,7 +98,7 @@ impl Watchpoints {
         let _event = event.context("this host offers no hardware watchpoints")?;
         to_thread.send(word.clone())?;
         ensure!(
-            from_thread.recv_timeout(TRIAL_PATIENCE).is_ok(),
+            from_thread.recv_timeout(TRIAL_TIMEOUT).is_ok(),
             "on this kernel, a hardware watchpoint hangs the thread. Kernels updated since late 2023 do not"
         );
         Ok(())

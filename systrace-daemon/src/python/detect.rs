@@ -1,4 +1,4 @@
-//! Finding CPython in a process, and telling its version. Stripped builds export all it takes.
+//! Finding CPython in a process, and its version. Even stripped builds export all that this needs.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,9 +16,9 @@ const EVAL_CODE: &str = "PyEval_EvalCode";
 const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
 const RUNTIME: &str = "_PyRuntime";
 const CODE_TYPE: &str = "PyCode_Type";
-/// From 3.11.
+/// This symbol exists from 3.11.
 const VERSION: &str = "Py_Version";
-/// Before that, the newest function that a build has tells its version.
+/// Before 3.11, the newest of these functions that a build has gives its version.
 const FIRST_FUNCTIONS: [(&str, u8); 4] = [
     ("PyAIter_Check", 10),
     ("PyFrame_GetBack", 9),
@@ -100,7 +100,7 @@ impl Runtime {
         }))
     }
 
-    /// Some address in its code.
+    /// An address inside CPython's code.
     pub fn code_address(&self) -> Option<u64> {
         self.address(EVAL_CODE)
     }
@@ -133,7 +133,7 @@ impl Python {
     }
 }
 
-/// Its pointer follows that to the head of the list.
+/// In `_PyRuntime`, the pointer to the main interpreter follows the head of the list.
 fn main_interpreter(memory: &Remote, runtime: u64, layout: &Layout) -> Option<u64> {
     Some(memory.field(runtime, layout.runtime_interpreters + 8)).filter(|&address| address != 0)
 }
@@ -156,7 +156,7 @@ fn collecting_flag(
     is_there.then(|| at(layout.gc_collecting))
 }
 
-/// `None` unless what is there looks like one.
+/// `None` unless the memory at the expected place looks like a GIL.
 fn gil(memory: &Remote, runtime: u64, interpreter: u64, layout: &Layout) -> Option<Gil> {
     let address = match layout.runtime_gil {
         0 => memory.field(interpreter, layout.interpreter_gil_pointer),

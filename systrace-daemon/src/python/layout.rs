@@ -111,7 +111,7 @@ impl Layout {
         ALL.get(version).cloned()
     }
 
-    /// For messages.
+    /// The range of supported versions, for error messages.
     pub fn known_versions() -> String {
         format!("{} to {}", VERSIONS[0].0, VERSIONS[VERSIONS.len() - 1].0.trim_end_matches('t'))
     }

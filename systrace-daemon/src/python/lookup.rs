@@ -10,7 +10,7 @@ use systrace_common::{
 
 use super::{
     Python,
-    objects::{Family, Objects},
+    objects::{Objects, TypeFlag},
 };
 use crate::{catalog::Entry, remote::Remote};
 
@@ -41,12 +41,12 @@ pub struct Callable {
 }
 
 impl Modules {
-    /// Catches up with `sys.modules`, if its size has changed or `anyway`.
-    pub fn refresh(&mut self, python: &Python, memory: &Remote, anyway: bool) {
+    /// Reads `sys.modules` again if its size has changed, or if `force` is set.
+    pub fn refresh(&mut self, python: &Python, memory: &Remote, force: bool) {
         let (layout, objects) = (&python.layout, python.objects(memory));
         let dict = memory.field(python.address, layout.interpreter_modules);
         let shape = (memory.field(dict, layout.dict_keys), memory.field(dict, layout.dict_used));
-        if shape == self.shape && !anyway {
+        if shape == self.shape && !force {
             return;
         }
         let Some(entries) = objects.entries(dict) else { return };
@@ -91,7 +91,7 @@ impl Modules {
 /// function defines.
 fn attribute(objects: Objects<'_>, object: u64, name: &str) -> Option<u64> {
     let Objects { layout, memory, .. } = objects;
-    if objects.is_in(object, Family::Type) {
+    if objects.has_flag(object, TypeFlag::Type) {
         let mut bases = objects.items(memory.field(object, layout.type_mro)).take(MAX_BASES);
         return bases.find_map(|base| objects.get(memory.field(base, layout.type_dict), name));
     }

@@ -23,7 +23,7 @@ use crate::{binary::LibraryId, catalog::Spawner, remote::Remote};
 /// The main interpreter of a process, once it has started.
 #[derive(Debug)]
 pub struct Python {
-    /// The 11 of 3.11.
+    /// The minor version.
     pub minor: u8,
     pub is_free_threaded: bool,
     pub address: u64,
@@ -44,7 +44,7 @@ pub struct Frames {
 }
 
 impl Frames {
-    /// Whether they reach the outermost.
+    /// Whether they include the outermost frame.
     pub fn are_whole(&self) -> bool {
         !self.is_cut && self.frames.last().is_none_or(|frame| frame.code != 0)
     }
@@ -97,7 +97,7 @@ impl Python {
         frames
     }
 
-    /// Goes on from a frame that was not mapped in, if `frames` end at one. Returns whether so.
+    /// If `frames` end at one that eBPF could not read, reads the rest and returns true.
     pub fn complete(&self, memory: &Remote, frames: &mut Frames) -> bool {
         let Some(unread) = frames.frames.pop_if(|frame| frame.code == 0) else { return false };
         self.walk(memory, unread.address, frames);
@@ -125,15 +125,17 @@ impl Python {
     ) -> Option<(u32, &'a str)> {
         let (layout, objects) = (&self.layout, self.objects(memory));
         let follow = |&thread: &u64| objects.pointer(thread, layout.frames.thread_next);
-        // New threads are put first.
+        // CPython puts new threads first, so the main thread is the last.
         let first = objects.pointer(self.interpreter().threads, 0);
         let main = std::iter::successors(first, follow).take(MAX_THREADS).last()?;
         let frames = self.frames(memory, main).frames;
         frames.iter().filter(|frame| !self.is_shim(frame)).find_map(|frame| {
             let text = |field| objects.string(memory.field(frame.code, field));
             let function = text(layout.frames.code_name)?;
-            let is_in = |file| text(layout.frames.code_file).is_some_and(|it| it.ends_with(file));
-            let spawner = spawners.iter().find(|it| it.function == function && is_in(&it.file))?;
+            let is_in_file =
+                |file| text(layout.frames.code_file).is_some_and(|it| it.ends_with(file));
+            let spawner =
+                spawners.iter().find(|it| it.function == function && is_in_file(&it.file))?;
             let slot = layout.frame_locals + 8 * u32::from(spawner.argument);
             Some((objects.small_integer(memory.field(frame.address, slot) & !1)?, &*spawner.name))
         })

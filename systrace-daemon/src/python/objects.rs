@@ -12,7 +12,7 @@ const MAX_ITEMS: u64 = 64 << 10;
 
 /// Bits of `tp_flags`, which mark the built-in types and their subclasses.
 #[derive(Clone, Copy)]
-pub enum Family {
+pub enum TypeFlag {
     Integer = 24,
     Tuple = 26,
     Bytes = 27,
@@ -49,13 +49,13 @@ impl Objects<'_> {
             .all(|(at, byte)| self.memory.field(text, at) as u8 == byte)
     }
 
-    /// Whether its very type is called `name`.
+    /// Whether its exact type is called `name`.
     pub fn is_a(&self, object: u64, name: &str) -> bool {
         self.is_named(self.type_of(object), name)
     }
 
-    pub fn is_in(&self, object: u64, family: Family) -> bool {
-        self.memory.field(self.type_of(object), self.layout.type_flags) >> family as u32 & 1 != 0
+    pub fn has_flag(&self, object: u64, flag: TypeFlag) -> bool {
+        self.memory.field(self.type_of(object), self.layout.type_flags) >> flag as u32 & 1 != 0
     }
 
     /// The first field of a cell, method, static method or property: what it wraps.
@@ -66,7 +66,7 @@ impl Objects<'_> {
     /// Bytes that were not UTF-8 are lone surrogates in Python, and become U+FFFD.
     pub fn string(&self, object: u64) -> Option<String> {
         let layout = self.layout;
-        self.is_in(object, Family::String).then_some(())?;
+        self.has_flag(object, TypeFlag::String).then_some(())?;
         let state = self.int(object, layout.string_state) >> layout.string_kind_bit;
         let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);
         (is_compact && matches!(width, 1 | 2 | 4)).then_some(())?;
@@ -80,13 +80,13 @@ impl Objects<'_> {
     }
 
     pub fn bytes(&self, object: u64) -> Option<Vec<u8>> {
-        let length = self.length(object, Family::Bytes, MAX_BYTES)?;
+        let length = self.length(object, TypeFlag::Bytes, MAX_BYTES)?;
         self.memory.bytes(object.wrapping_add(self.layout.bytes_data.into()), length as usize)
     }
 
-    /// One that is not negative, and fits in one of CPython's 30-bit digits.
+    /// An integer that is not negative, and fits in one of CPython's 30-bit digits.
     pub fn small_integer(&self, object: u64) -> Option<u32> {
-        self.is_in(object, Family::Integer).then_some(())?;
+        self.has_flag(object, TypeFlag::Integer).then_some(())?;
         let size = self.memory.field(object, self.layout.object_size);
         // From 3.12 the sign is in the two lowest bits, where 2 is negative.
         let digits = if self.minor < 12 { size } else { size >> 3 | size & 2 };
@@ -97,16 +97,16 @@ impl Objects<'_> {
         }
     }
 
-    /// Empty if it is not a tuple.
+    /// The items of a tuple, or none for any other object.
     pub fn items(&self, tuple: u64) -> impl Iterator<Item = u64> {
-        let length = self.length(tuple, Family::Tuple, MAX_ITEMS).unwrap_or(0) as u32;
+        let length = self.length(tuple, TypeFlag::Tuple, MAX_ITEMS).unwrap_or(0) as u32;
         (0..length).map(move |index| self.memory.field(tuple, self.layout.tuple_items + 8 * index))
     }
 
     /// The keys and values of a dictionary, unless it shares its keys with others.
     pub fn entries(&self, dict: u64) -> Option<Vec<(u64, u64)>> {
         let (layout, memory) = (self.layout, self.memory);
-        (self.is_in(dict, Family::Dict) && memory.field(dict, layout.dict_values) == 0)
+        (self.has_flag(dict, TypeFlag::Dict) && memory.field(dict, layout.dict_values) == 0)
             .then_some(())?;
         let keys = self.pointer(dict, layout.dict_keys)?;
         let size = memory.field(keys, layout.keys_size);
@@ -141,8 +141,8 @@ impl Objects<'_> {
         self.entries(dict)?.into_iter().find(|&(key, _)| is_it(key)).map(|(_, value)| value)
     }
 
-    fn length(&self, object: u64, family: Family, most: u64) -> Option<u64> {
+    fn length(&self, object: u64, flag: TypeFlag, most: u64) -> Option<u64> {
         let length = self.memory.field(object, self.layout.object_size);
-        (self.is_in(object, family) && length <= most).then_some(length)
+        (self.has_flag(object, flag) && length <= most).then_some(length)
     }
 }

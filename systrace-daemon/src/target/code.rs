@@ -20,16 +20,16 @@ const VDSO: &str = "[vdso]";
 #[derive(Clone, Debug)]
 pub struct Mapping {
     pub addresses: Range<u64>,
-    /// Of its first byte, in the file.
+    /// The offset of its first byte in the file.
     pub offset: u64,
-    /// As the process sees it, so only a label.
+    /// The path in the process's mount namespace, so it is only a label.
     pub path: Arc<str>,
     inode: u64,
     library: OnceLock<Arc<Library>>,
     bias: OnceLock<Option<u64>>,
 }
 
-/// One of `/proc/PID/maps`.
+/// One line of `/proc/PID/maps`.
 struct Line<'a> {
     addresses: Range<u64>,
     is_code: bool,
@@ -78,7 +78,7 @@ impl Mapping {
         (address - self.addresses.start).wrapping_add(self.offset)
     }
 
-    /// What was added to the addresses of `library`, its file.
+    /// The load bias of `library`, which must be the mapped file.
     pub fn bias(&self, library: &Library) -> Option<u64> {
         let read = || Elf::open(&library.file).ok()?.load_bias(self.addresses.start, self.offset);
         *self.bias.get_or_init(read)
@@ -89,14 +89,14 @@ impl Mapping {
     }
 }
 
-/// The one of the ordered mappings in `code` that holds `address`.
+/// The mapping that holds `address`. `code` must be sorted.
 pub fn mapping_at(code: &[Mapping], address: u64) -> Option<&Mapping> {
     let index = code.partition_point(|mapping| mapping.addresses.end <= address);
     code.get(index).filter(|mapping| mapping.addresses.contains(&address))
 }
 
 impl Target {
-    /// Tells whether a mapping is of the program itself.
+    /// Returns a test of whether a mapping is of the program itself.
     pub fn is_program(&self) -> impl Fn(&Mapping) -> bool {
         let program = self.process.exe().unwrap_or_default().to_string_lossy().into_owned();
         move |mapping| *mapping.path == *program.trim_end_matches(" (deleted)")
@@ -137,7 +137,7 @@ impl Target {
         String::from_utf8_lossy(&maps).lines().filter_map(Line::parse).map(with_file).collect()
     }
 
-    /// Opens the very file behind `mapping`, be it deleted, replaced or in a container.
+    /// Opens the very file behind `mapping`, even if it is deleted, replaced or in a container.
     pub fn library(&self, mapping: &Mapping, libraries: &Libraries) -> io::Result<Arc<Library>> {
         if let Some(library) = mapping.library.get() {
             return Ok(library.clone());
@@ -146,7 +146,7 @@ impl Target {
             return libraries.vdso();
         }
         let Range { start, end } = mapping.addresses;
-        // O_PATH first, because drivers map their devices too, and to open one is to act on it.
+        // O_PATH comes first, because drivers map their devices too, and opening one has effects.
         let name = format!("map_files/{start:x}-{end:x}");
         let link = self.process.open_relative_flags(name, OFlags::PATH | OFlags::CLOEXEC);
         let link = link.map_err(|error| match error {

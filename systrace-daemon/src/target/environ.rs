@@ -1,7 +1,7 @@
 //! A process's environment as it is now.
 //!
 //! `/proc/PID/environ` shows only the memory that held it at exec: it lacks what was set since,
-//! and a rewritten process title overwrites it. libc's `environ` points to the truth.
+//! and a rewritten process title overwrites it. libc's `environ` points to the current variables.
 
 use std::{fs::File, os::unix::fs::FileExt as _};
 
@@ -13,7 +13,7 @@ use crate::{
 
 const LIBC_PREFIXES: [&str; 3] = ["libc.so", "libc-2.", "ld-musl"];
 const MAX_VARIABLES: usize = 16 << 10;
-/// Enough for any listed variable. Longer ones are cut.
+/// This is enough for any variable that the catalog lists. Longer entries are cut.
 const MAX_ENTRY_BYTES: usize = 256;
 const MAX_INITIAL_BYTES: u64 = 4 << 20;
 const POINTERS_PER_READ: usize = 256;

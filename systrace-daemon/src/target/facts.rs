@@ -1,4 +1,4 @@
-//! What discovery goes by.
+//! The facts about a process that discovery uses.
 
 use std::{fs, os::unix::fs::MetadataExt as _};
 
@@ -10,26 +10,26 @@ const MAX_COMMAND_BYTES: u64 = 16 << 10;
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
 const MAX_VALUE_CHARS: usize = 256;
 
-/// What one read of `/proc` tells, without touching the process's memory.
-pub struct Glance {
+/// Fields of `/proc/PID/stat`, which is read without touching the process's memory.
+pub struct ProcessStat {
     pub start_ns: u64,
     pub parent: u32,
-    /// Of its address space.
+    /// The size of its address space.
     pub size: u64,
     pub is_kernels: bool,
 }
 
 impl Target {
     /// `None` for a thread, and for a process that has exited.
-    pub fn glance(pid: u32) -> Option<Glance> {
+    pub fn glance(pid: u32) -> Option<ProcessStat> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The name before this can hold anything.
+        // The process's name ends at the last parenthesis, and can hold any bytes.
         let rest = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
         let fields: Vec<_> = str::from_utf8(rest).ok()?.split_whitespace().collect();
-        // As proc_pid_stat(5) numbers them. Only a process has a signal for its exit.
+        // Fields are numbered as in proc_pid_stat(5). A thread has -1 as its exit signal, field 38.
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         field(38).filter(|_| fields[0] != "Z" || field(20) > Some(1))?;
-        Some(Glance {
+        Some(ProcessStat {
             start_ns: field(22)? * tick_ns(),
             parent: field(4)? as u32,
             size: field(23)?,
@@ -42,18 +42,18 @@ impl Target {
         String::from_utf8_lossy(&self.read("cgroup", 16 << 10).unwrap_or_default()).into()
     }
 
-    /// The real one.
+    /// Its real user id.
     pub fn uid(&self) -> Option<u32> {
         status_field(&self.read("status", 16 << 10).ok()?, "Uid:")?.parse().ok()
     }
 
-    /// With spaces between its words.
+    /// Its command line, with spaces between the words.
     pub fn command_line(&self) -> Vec<u8> {
         let words = self.read("cmdline", MAX_COMMAND_BYTES).unwrap_or_default();
         words.into_iter().map(|byte| if byte == 0 { b' ' } else { byte }).collect()
     }
 
-    /// As it was at exec.
+    /// An environment variable as it was at exec.
     pub fn initial_variable(&self, name: &str) -> Option<String> {
         let entries = self.read("environ", MAX_ENVIRONMENT_BYTES).ok()?;
         let value = entries

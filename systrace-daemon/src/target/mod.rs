@@ -4,7 +4,7 @@ mod code;
 mod environ;
 mod facts;
 mod list;
-mod room;
+mod memory;
 mod title;
 pub mod tree;
 
@@ -17,19 +17,19 @@ use std::{
 pub use code::{Mapping, mapping_at};
 pub use environ::LiveEnvironment;
 pub use list::ProcessList;
+pub use memory::cgroup_path;
 use procfs::{
     ProcResult,
     process::{Process, Stat},
 };
-pub use room::cgroup_path;
 
 use crate::{python::Python, remote::Remote};
 
-/// A handle to one process. It never comes to mean another that is given the same pid.
+/// A handle to one process. It never refers to a later process with the same pid.
 #[derive(Debug)]
 pub struct Target {
     pub pid: u32,
-    /// To the resolution of [`tick_of`].
+    /// Its start time, rounded by [`tick_of`].
     pub start_ns: u64,
     /// Holds the process's folder in `/proc` open.
     process: Process,
@@ -117,7 +117,7 @@ impl Target {
         (pages > 0).then(|| pages * procfs::page_size())
     }
 
-    /// Minor and major ones, since it started.
+    /// Its minor and major page faults since it started.
     pub fn faults(&self) -> Option<[u64; 2]> {
         self.process.stat().ok().map(|stat| [stat.minflt, stat.majflt])
     }

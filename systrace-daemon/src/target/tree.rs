@@ -25,8 +25,8 @@ pub fn open_named(pid: u32) -> Result<Target> {
     Ok(target)
 }
 
-/// Puts `roots` and all their descendants in the kernel's table, and returns them with their parents'
-/// pids, parents first.
+/// Puts `roots` and all their descendants in the kernel's table, and returns them with their
+/// parents' pids, parents first.
 ///
 /// Once a process is in the table the kernel adds its new children, so its children are listed
 /// after that, and none falls between.

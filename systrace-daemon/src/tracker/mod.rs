@@ -1,4 +1,4 @@
-//! The tracker looks into processes: who they are, and which probes they need.
+//! The tracker inspects processes: which rank each is, and which probes it needs.
 //!
 //! Reading a process's files and memory can be slow, or block with the job. So it has a thread
 //! of its own, and the recorder never waits for it.
@@ -26,9 +26,9 @@ pub use python::Pythons;
 use systrace_recording::proto::process::Part;
 
 use self::{
-    probes::Probed,
-    python::{Occasion, Watched},
-    ranks::{Evidence, Family},
+    probes::ProbeState,
+    python::{PythonState, UpdateContext},
+    ranks::{ProcessTree, RankEvidence},
 };
 use crate::{
     binary::Libraries,
@@ -41,33 +41,32 @@ use crate::{
 /// often just after a change, when more tend to follow, and less and less after that.
 const FASTEST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
-/// Catches what leaves the size of the code as it was, such as a library that is loaded anew.
-const FULL_LOOK_INTERVAL: Duration = Duration::from_secs(10);
-const WEIGHING_INTERVAL: Duration = Duration::from_millis(500);
-/// A process that a launcher has numbered gets to that call before long.
-const SPAWN_PATIENCE: Duration = Duration::from_secs(60);
+/// A rescan catches changes that leave the size of the code the same, such as a reloaded library.
+const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
+const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
+/// How long after its code last changed a process is searched for a rank passed as an argument.
+const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
 /// The number of entries in each cache of facts about files.
 const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-struct Tracked {
+struct TrackedProcess {
     target: Arc<Target>,
     parent: Option<u32>,
     name: String,
-    evidence: Evidence,
+    evidence: RankEvidence,
     environment: LiveEnvironment,
-    probed: Probed,
-    watched: Watched,
-    /// As last sent.
+    probed: ProbeState,
+    python: PythonState,
+    /// The name and identity that were last sent to the recorder.
     identity: Option<(String, Identity)>,
     code_size: Option<u64>,
     needs_probing: bool,
-    /// Its Python is to be looked at, and whether in full.
-    needs_watching: Option<bool>,
+    /// Set if its Python state is due for an update, and true if that is to be a rescan.
+    needs_python_update: Option<bool>,
     changed: Instant,
-    looked_fully: Instant,
-    /// When its counters were last read.
-    weighed: Option<Instant>,
-    /// Its last level.
+    rescanned: Instant,
+    counters_read: Option<Instant>,
+    /// The resident memory that was last reported.
     resident_bytes: u64,
     due: Instant,
 }
@@ -78,10 +77,10 @@ pub struct Tracker {
     prober: Prober,
     pythons: Pythons,
     updates: Sender<TrackerUpdate>,
-    processes: BTreeMap<u32, Tracked>,
-    family: Family,
-    family_changed: bool,
-    questions: Vec<(usize, OutcomeCallback)>,
+    processes: BTreeMap<u32, TrackedProcess>,
+    tree: ProcessTree,
+    tree_changed: bool,
+    outcome_requests: Vec<(usize, OutcomeCallback)>,
 }
 
 impl Tracker {
@@ -92,7 +91,7 @@ impl Tracker {
         pythons: Pythons,
         updates: Sender<TrackerUpdate>,
     ) -> Self {
-        let (processes, family, family_changed, questions) = Default::default();
+        let (processes, tree, tree_changed, outcome_requests) = Default::default();
         Self {
             catalog,
             libraries,
@@ -100,20 +99,20 @@ impl Tracker {
             pythons,
             updates,
             processes,
-            family,
-            family_changed,
-            questions,
+            tree,
+            tree_changed,
+            outcome_requests,
         }
     }
 
-    /// Works until the recorder hangs up, and calls `attached` once the first processes are probed.
+    /// Runs until the recorder disconnects, and calls `attached` after the first round of probes.
     pub fn run(mut self, messages: &Receiver<TrackerMessage>, attached: impl FnOnce()) {
         let mut attached = Some(attached);
         loop {
-            // All messages first, so that no work is spent on a process that is already gone.
-            messages.try_iter().for_each(|message| self.note(message));
-            self.look(attached.is_none());
-            for (collector, answer) in self.questions.drain(..) {
+            // Messages are handled first, so that no work is spent on a process that is gone.
+            messages.try_iter().for_each(|message| self.handle(message));
+            self.poll(attached.is_none());
+            for (collector, answer) in self.outcome_requests.drain(..) {
                 let all = self.processes.values();
                 answer(all.flat_map(|it| it.probed.outcomes(collector, &self.catalog)).collect());
             }
@@ -124,63 +123,63 @@ impl Tracker {
             let timeout =
                 due.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now()));
             match messages.recv_timeout(timeout) {
-                Ok(message) => self.note(message),
+                Ok(message) => self.handle(message),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    fn note(&mut self, message: TrackerMessage) {
-        self.family_changed |=
+    fn handle(&mut self, message: TrackerMessage) {
+        self.tree_changed |=
             !matches!(message, TrackerMessage::ThreadStarted(_) | TrackerMessage::CodeFreed(..));
         match message {
             TrackerMessage::Selected(selection) if selection == self.prober.selection => {}
             TrackerMessage::Selected(selection) => {
                 self.prober.selection = selection;
                 for process in self.processes.values_mut() {
-                    (process.needs_probing, process.needs_watching) = (true, Some(false));
+                    (process.needs_probing, process.needs_python_update) = (true, Some(false));
                 }
             }
             TrackerMessage::ReportOutcomes(collector, answer) => {
-                self.questions.push((collector, answer))
+                self.outcome_requests.push((collector, answer))
             }
             TrackerMessage::Appeared { id, parent, target } => {
-                self.family.add(id, parent);
+                self.tree.add(id, parent);
                 let forker = parent.and_then(|parent| self.processes.get(&parent));
-                let watched = forker.map(|parent| parent.watched.forked()).unwrap_or_default();
+                let state = forker.map(|parent| parent.python.forked()).unwrap_or_default();
                 self.processes
-                    .extend(target.map(|target| (id, Tracked::new(target, parent, watched))));
+                    .extend(target.map(|target| (id, TrackedProcess::new(target, parent, state))));
             }
             TrackerMessage::Execed(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 (process.environment, process.code_size, process.evidence.spawn_index) =
                     Default::default();
-                self.pythons.release(&process.target, &mut process.watched);
+                self.pythons.release(&process.target, &mut process.python);
                 let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
             TrackerMessage::Active(id, activity) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 (process.evidence.activity, process.due) = (activity, Instant::now());
-                self.family.update(id, process.evidence.clone());
+                self.tree.update(id, process.evidence.clone());
             }
             TrackerMessage::ThreadStarted(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
-                if self.pythons.thread_started(&mut process.watched) {
-                    process.needs_watching.get_or_insert(false);
+                if self.pythons.thread_started(&mut process.python) {
+                    process.needs_python_update.get_or_insert(false);
                 }
             }
             TrackerMessage::CodeFreed(id, address) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
-                self.pythons.code_freed(&process.target, &mut process.watched, address);
-                process.needs_watching.get_or_insert(false);
+                self.pythons.code_freed(&process.target, &mut process.python, address);
+                process.needs_python_update.get_or_insert(false);
             }
             TrackerMessage::Exited(id) => {
                 let process = self.processes.remove(&id);
-                self.family.exited(id, process.as_ref().is_some_and(|it| it.part() == Part::Rank));
+                self.tree.exited(id, process.as_ref().is_some_and(|it| it.part() == Part::Rank));
                 if let Some(mut process) = process {
-                    self.pythons.release(&process.target, &mut process.watched);
+                    self.pythons.release(&process.target, &mut process.python);
                     self.prober.release(process.target.pid, process.probed);
                 }
             }
@@ -188,17 +187,17 @@ impl Tracker {
     }
 
     /// `late` is false for the processes that were there when tracing began.
-    fn look(&mut self, late: bool) {
+    fn poll(&mut self, late: bool) {
         let now = Instant::now();
-        // Those due soon are taken along, so that many processes share one wake-up.
+        // Processes that are due soon are polled too, so that many processes share one wake-up.
         let is_due =
-            |(&id, it): (_, &Tracked)| (it.due <= now + it.interval(now) / 2).then_some(id);
+            |(&id, it): (_, &TrackedProcess)| (it.due <= now + it.interval(now) / 2).then_some(id);
         for id in Vec::from_iter(self.processes.iter().filter_map(is_due)) {
             self.inspect(id, now);
         }
 
-        if std::mem::take(&mut self.family_changed) {
-            for (id, identity) in self.family.identities() {
+        if std::mem::take(&mut self.tree_changed) {
+            for (id, identity) in self.tree.identities() {
                 let Some(process) = self.processes.get_mut(&id) else { continue };
                 let described = Some((process.name.clone(), identity.clone()));
                 if process.identity != described {
@@ -217,20 +216,20 @@ impl Tracker {
         for (&id, process) in &mut self.processes {
             // A child that runs a program of its own may be a job in its own right.
             let is_worker = process.part() == Part::Worker && process.evidence.is_forked
-                || process.evidence.says_worker;
-            let probe = |prober: &mut Prober, process: &mut Tracked| {
+                || process.evidence.is_named_worker;
+            let probe = |prober: &mut Prober, process: &mut TrackedProcess| {
                 let statuses = prober.update(id, &process.target, is_worker, &mut process.probed);
                 statuses.into_iter().map(TrackerUpdate::Status).for_each(send);
             };
             if std::mem::take(&mut process.needs_probing) {
                 probe(&mut self.prober, process);
             }
-            if let Some(is_full) = process.needs_watching.take() {
+            if let Some(is_rescan) = process.needs_python_update.take() {
                 let native_roles = &process.probed.roles(&self.catalog);
                 let selection = &self.prober.selection;
-                let occasion = Occasion { id, is_worker, is_full, native_roles, selection };
-                self.pythons.update(&process.target, &mut process.watched, &occasion, send);
-                let to_probe = process.watched.to_probe();
+                let context = UpdateContext { id, is_worker, is_rescan, native_roles, selection };
+                self.pythons.update(&process.target, &mut process.python, &context, send);
+                let to_probe = process.python.to_probe();
                 if std::mem::replace(&mut process.probed.python, to_probe) != to_probe {
                     probe(&mut self.prober, process);
                 }
@@ -248,9 +247,9 @@ impl Tracker {
             return drop(self.updates.send(TrackerUpdate::Gone(id)));
         };
         let mut evidence = process.evidence.clone();
-        if process.weighed.is_none_or(|then| now - then >= WEIGHING_INTERVAL) {
-            process.weighed = Some(now);
-            let Tracked { target, resident_bytes, .. } = process;
+        if process.counters_read.is_none_or(|then| now - then >= COUNTER_INTERVAL) {
+            process.counters_read = Some(now);
+            let TrackedProcess { target, resident_bytes, .. } = process;
             let level = readings::level(id, target, &self.prober.selection, resident_bytes);
             let counters = readings::counters(id, target, &self.prober.selection);
             for update in
@@ -261,20 +260,20 @@ impl Tracker {
         }
 
         let code_changed = process.code_size.replace(code_size) != Some(code_size);
-        let is_overdue = now - process.looked_fully >= FULL_LOOK_INTERVAL;
-        process.needs_watching = Some(is_overdue);
+        let is_overdue = now - process.rescanned >= RESCAN_INTERVAL;
+        process.needs_python_update = Some(is_overdue);
         if code_changed || is_overdue {
             let code = process.target.refresh_code();
             // Opened now, they can still be unwound and named after the process has exited.
             code.iter().for_each(|mapping| drop(process.target.library(mapping, &self.libraries)));
-            self.pythons.locate(&process.target, &code, &mut process.watched);
+            self.pythons.locate(&process.target, &code, &mut process.python);
             process.environment.locate(&process.target, &code, &self.libraries);
             evidence.has_framework =
                 self.catalog.has_framework(code.iter().map(Mapping::file_name));
             // Addresses are random, so only a fork has its parent's.
             let last = |code: &[Mapping]| code.last().map(|mapping| mapping.addresses.clone());
             evidence.is_forked = parents_code.is_some_and(|parents| last(&parents) == last(&code));
-            (process.looked_fully, process.needs_probing) = (now, true);
+            (process.rescanned, process.needs_probing) = (now, true);
         }
         process.needs_probing |= process.probed.jump_targets.have_changed(&process.target);
         let launchers = &self.catalog.launchers;
@@ -283,16 +282,17 @@ impl Tracker {
         }
         if let Some(title) = process.target.title() {
             evidence.is_spawned |= title.is_spawned;
-            evidence.says_worker =
+            evidence.is_named_worker =
                 Pattern::any(&self.catalog.worker_processes, title.thread_name.as_bytes());
-            self.family_changed |= std::mem::replace(&mut process.name, title.name) != process.name;
+            self.tree_changed |= std::mem::replace(&mut process.name, title.name) != process.name;
         }
 
-        let may_be_numbered = (evidence.is_spawned || evidence.is_forked) && !evidence.says_worker;
-        if let Some(python) = process.watched.python()
+        let may_be_numbered =
+            (evidence.is_spawned || evidence.is_forked) && !evidence.is_named_worker;
+        if let Some(python) = process.python.interpreter()
             && may_be_numbered
             && evidence.spawn_index.is_none()
-            && now - process.changed < SPAWN_PATIENCE
+            && now - process.changed < SPAWN_INDEX_TIMEOUT
         {
             let found = python.spawn_index(&process.target.memory(), &self.catalog.spawners);
             evidence.spawn_index = found.map(|(index, name)| (index, name.into()));
@@ -304,30 +304,30 @@ impl Tracker {
         process.due = now + process.interval(now);
         if evidence != process.evidence {
             process.evidence = evidence.clone();
-            self.family.update(id, evidence);
-            self.family_changed = true;
+            self.tree.update(id, evidence);
+            self.tree_changed = true;
         }
     }
 }
 
-impl Tracked {
-    fn new(target: Arc<Target>, parent: Option<u32>, watched: Watched) -> Self {
+impl TrackedProcess {
+    fn new(target: Arc<Target>, parent: Option<u32>, python: PythonState) -> Self {
         let now = Instant::now();
         Self {
             target,
             parent,
             name: String::new(),
-            evidence: Evidence::default(),
+            evidence: RankEvidence::default(),
             environment: LiveEnvironment::default(),
-            probed: Probed::default(),
-            watched,
+            probed: ProbeState::default(),
+            python,
             identity: None,
             code_size: None,
             needs_probing: true,
-            needs_watching: None,
+            needs_python_update: None,
             changed: now,
-            looked_fully: now,
-            weighed: None,
+            rescanned: now,
+            counters_read: None,
             resident_bytes: 0,
             due: now,
         }

@@ -1,4 +1,4 @@
-//! Which instructions of a process the catalog calls for.
+//! Finding the instructions of a process that the catalog wants probed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,7 +26,7 @@ use crate::{
 const MAX_JUMPS: usize = 16;
 
 /// One trap in one process.
-pub struct Placed {
+pub struct Placement {
     pub group: usize,
     pub library: Arc<Library>,
     pub trap: Trap,
@@ -38,12 +38,12 @@ pub struct Placer {
     catalog: Arc<Catalog>,
     libraries: Arc<Libraries>,
     plans: LruCache<(LibraryId, usize), Result<Arc<Plan>, String>>,
-    /// Of the functions that exports jump to, by their offsets.
+    /// The ends of the functions that exports jump to, by file and offset.
     ends: LruCache<(LibraryId, u64), Option<Ends>>,
 }
 
-/// A process, for as long as one look at it takes.
-pub struct View<'a> {
+/// A process's mappings and memory, cached while its probes are placed once.
+pub struct ProcessView<'a> {
     target: &'a Target,
     code: &'a [Mapping],
     memory: Remote,
@@ -61,7 +61,7 @@ impl JumpTargets {
     }
 }
 
-impl<'a> View<'a> {
+impl<'a> ProcessView<'a> {
     pub fn new(target: &'a Target, code: &'a [Mapping]) -> Self {
         Self { target, code, memory: target.memory(), jump_targets: JumpTargets::default() }
     }
@@ -73,15 +73,15 @@ impl Placer {
         Self { catalog, libraries, plans, ends }
     }
 
-    /// The traps of those `groups` that can be had in the file behind `mapping`. `outcomes` gets
-    /// an entry for each group that the file has anything of.
+    /// The traps of those `groups` that can be set in the file behind `mapping`. `outcomes` gets
+    /// an entry for each group that has a function or an error in the file.
     pub fn place(
         &mut self,
-        view: &mut View<'_>,
+        view: &mut ProcessView<'_>,
         mapping: &Mapping,
         groups: &[usize],
         outcomes: &mut BTreeMap<usize, Outcome>,
-    ) -> Vec<Placed> {
+    ) -> Vec<Placement> {
         let library = view.target.library(mapping, &self.libraries);
         let mut all = Vec::new();
         for &group in groups {
@@ -140,12 +140,12 @@ impl Placer {
     /// on some kernels if the job has a seccomp filter. So none is ever used.
     fn lay_out(
         &mut self,
-        view: &mut View<'_>,
+        view: &mut ProcessView<'_>,
         mapping: &Mapping,
         library: &Arc<Library>,
         group: usize,
         plan: &Plan,
-    ) -> (Vec<Placed>, String) {
+    ) -> (Vec<Placement>, String) {
         let (mut placed, mut unseen, mut entry_only) =
             (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (&offset, mut site) in &plan.sites {
@@ -155,17 +155,17 @@ impl Placer {
                 Some(Some(returns)) => placed.extend(returns),
                 Some(None) => {
                     let name = self.catalog.symbols.get(site.symbol).map(|it| it.name.to_string());
-                    let Some(stand_in) = plan.entry_only_sites.get(&offset) else {
+                    let Some(entry_only_site) = plan.entry_only_sites.get(&offset) else {
                         unseen.extend(name);
                         continue;
                     };
                     entry_only.extend(name);
-                    site = stand_in;
+                    site = entry_only_site;
                 }
             }
             let trap =
                 Trap { offset, semaphore: plan.semaphores.get(&offset).copied().unwrap_or(0) };
-            placed.push(Placed { group, library: library.clone(), trap, address, site: *site });
+            placed.push(Placement { group, library: library.clone(), trap, address, site: *site });
         }
         let why = "as the code that they jump to has not been found";
         let list =
@@ -182,21 +182,21 @@ impl Placer {
     /// All the return instructions that a function comes to, if those can be known.
     fn returns(
         &mut self,
-        view: &mut View<'_>,
+        view: &mut ProcessView<'_>,
         mapping: &Mapping,
         group: usize,
         ends: &Ends,
-    ) -> Option<Vec<Placed>> {
+    ) -> Option<Vec<Placement>> {
         let runtime = self.catalog.groups[group].runtime.clone()?;
         let site = Site { edge: Edge::RETURN, counter: UNCOUNTED, ..Site::default() };
         let (mut placed, mut visited) = (Vec::new(), BTreeSet::new());
         let mut functions = vec![(mapping, ends.clone())];
         while let Some((mapping, ends)) = functions.pop() {
-            (!ends.is_open && visited.len() <= MAX_JUMPS).then_some(())?;
+            (!ends.has_unknown_exit && visited.len() <= MAX_JUMPS).then_some(())?;
             let library = view.target.library(mapping, &self.libraries).ok()?;
             for &offset in &ends.returns {
                 let (trap, address) = (Trap { offset, semaphore: 0 }, mapping.address_of(offset)?);
-                placed.push(Placed { group, library: library.clone(), trap, address, site });
+                placed.push(Placement { group, library: library.clone(), trap, address, site });
             }
             for route in ends.routes {
                 let bias = mapping.bias(&library)?;
@@ -208,7 +208,9 @@ impl Placer {
                 let next = mapping_at(view.code, address).filter(is_allowed);
                 let next = next.and_then(|it| Some((it, self.ends_at(view, it, address)?)));
                 // A table may not be filled in yet, and a PLT entry is bound at its first call.
-                if runtime.moves_its_targets || next.as_ref().is_none_or(|(_, it)| it.is_open) {
+                if runtime.moves_its_targets
+                    || next.as_ref().is_none_or(|(_, it)| it.has_unknown_exit)
+                {
                     view.jump_targets.0.push((route, bias, address));
                 }
                 // NVTX checks its pointer, and returns by itself while no profiler has set it.
@@ -222,7 +224,7 @@ impl Placer {
     }
 
     /// The address comes from the process, so it is believed only if a function starts there.
-    fn ends_at(&mut self, view: &View<'_>, mapping: &Mapping, address: u64) -> Option<Ends> {
+    fn ends_at(&mut self, view: &ProcessView<'_>, mapping: &Mapping, address: u64) -> Option<Ends> {
         let library = view.target.library(mapping, &self.libraries).ok()?;
         let find = || {
             let start = address.wrapping_sub(mapping.bias(&library)?);

@@ -17,7 +17,7 @@ use systrace_recording::{
 
 use super::{
     links::{Link, LinkCount, Links},
-    placing::{JumpTargets, Placed, Placer, View},
+    placing::{JumpTargets, Placement, Placer, ProcessView},
 };
 use crate::{
     binary::{Libraries, LibraryId},
@@ -30,8 +30,8 @@ use crate::{
 
 /// The probes of one process.
 #[derive(Default)]
-pub struct Probed {
-    /// An address in the code of its CPython, and whether that one's collector needs probes.
+pub struct ProbeState {
+    /// An address in its CPython's code, and whether garbage collections there need probes.
     pub python: Option<(u64, bool)>,
     links: Links,
     armed: BTreeMap<u64, Site>,
@@ -40,8 +40,8 @@ pub struct Probed {
     reported: HashMap<usize, Outcome>,
 }
 
-impl Probed {
-    /// The stages that they give.
+impl ProbeState {
+    /// The stages that the attached probes record.
     pub fn roles(&self, catalog: &Catalog) -> BTreeSet<Role> {
         let attached = self.reported.iter().filter(|(_, (state, _))| *state == State::Attached);
         attached.flat_map(|(&group, _)| catalog.roles_of(group)).collect()
@@ -74,35 +74,35 @@ impl Prober {
         Self { uprobes, catalog, selection, link_counts, placer }
     }
 
-    /// Attaches and arms what the process's code calls for, and returns the news.
+    /// Attaches and arms what the process's code calls for, and returns the changed statuses.
     pub fn update(
         &mut self,
         id: u32,
         target: &Target,
         is_worker: bool,
-        probed: &mut Probed,
+        probed: &mut ProbeState,
     ) -> Vec<CollectorStatus> {
         let mut outcomes = BTreeMap::new();
         let mut placed = self.place(target, is_worker, probed, &mut outcomes);
 
-        // Of two groups that want a trap, the one that is likelier to stay has it set.
-        let link_of = |it: &Placed| (it.library.id, self.catalog.owner(it.group));
+        // If two groups want one trap, it is set for the collector that is not a short window.
+        let link_of = |it: &Placement| (it.library.id, self.catalog.owner(it.group));
         let is_window = |owner: usize| self.catalog.is_window(&self.catalog.collectors[owner]);
         placed.sort_by_key(|it| (link_of(it).1.is_some_and(is_window), link_of(it), it.trap));
         let outdated = self.take_outdated(target.pid, &placed, &mut probed.links);
         let mut failed = BTreeSet::new();
-        for alike in placed.chunk_by(|one, other| link_of(one) == link_of(other)) {
-            if let Err(error) = self.attach(target, alike, &mut probed.links) {
-                for Placed { group, .. } in alike {
+        for placements in placed.chunk_by(|one, other| link_of(one) == link_of(other)) {
+            if let Err(error) = self.attach(target, placements, &mut probed.links) {
+                for Placement { group, .. } in placements {
                     failed.insert(*group);
                     outcomes.insert(*group, (State::Broken, format!("cannot attach: {error:#}")));
                 }
             }
         }
-        // Of two that want an instruction, the later one in this order has it.
+        // If two groups want one instruction, the first in the catalog is armed last and wins.
         placed.sort_by_key(|placed| std::cmp::Reverse(placed.group));
         let sound = placed.iter().filter(|placed| !failed.contains(&placed.group));
-        let site = |placed: &Placed| {
+        let site = |placed: &Placement| {
             let payer = self.catalog.owner(placed.group).map_or(UNCOUNTED.into(), |it| it as u32);
             (placed.address, Site { payer, ..placed.site })
         };
@@ -113,7 +113,7 @@ impl Prober {
         probed.links.detach(&self.uprobes, outdated);
 
         probed.reported.retain(|&group, _| self.is_on(self.catalog.owner(group), target.pid));
-        // A process that is on its way out fails in all sorts of ways that are not news.
+        // An exiting process causes errors that are not worth reporting.
         outcomes.retain(|group, outcome| {
             probed.reported.get(group) != Some(outcome) && target.code_size() > Some(0)
         });
@@ -125,13 +125,13 @@ impl Prober {
         outcomes.into_iter().filter_map(status).collect()
     }
 
-    fn disarm(&mut self, pid: u32, probed: &mut Probed) {
+    fn disarm(&mut self, pid: u32, probed: &mut ProbeState) {
         std::mem::take(&mut probed.armed)
             .into_keys()
             .for_each(|address| self.uprobes.disarm(pid, address));
     }
 
-    pub fn release(&mut self, pid: u32, mut probed: Probed) {
+    pub fn release(&mut self, pid: u32, mut probed: ProbeState) {
         self.disarm(pid, &mut probed);
         probed.links.release(&self.uprobes);
     }
@@ -141,8 +141,8 @@ impl Prober {
             .is_none_or(|number| self.selection.is_on_in(&self.catalog.collectors[number], pid))
     }
 
-    /// The links that are to go once the others are armed.
-    fn take_outdated(&self, pid: u32, placed: &[Placed], links: &mut Links) -> Vec<Link> {
+    /// Removes the links that are no longer wanted, to be detached once the others are armed.
+    fn take_outdated(&self, pid: u32, placed: &[Placement], links: &mut Links) -> Vec<Link> {
         let wanted: BTreeSet<(LibraryId, Trap)> =
             placed.iter().map(|it| (it.library.id, it.trap)).collect();
         let count_wanted = |link: &Link| {
@@ -153,7 +153,7 @@ impl Prober {
                 self.is_on(link.owner, pid) && (link.owner.is_some() || !placed.is_empty());
             !is_owned && count_wanted(link) < link.traps.len()
         });
-        // One that shares traps with a collector that stays must be gone before those are set anew.
+        // A link with traps that are still wanted is detached now, before they are set again.
         outdated.retain(|link| count_wanted(link) == 0);
         outdated
     }
@@ -162,9 +162,9 @@ impl Prober {
         &mut self,
         target: &Target,
         is_worker: bool,
-        probed: &mut Probed,
+        probed: &mut ProbeState,
         outcomes: &mut BTreeMap<usize, Outcome>,
-    ) -> Vec<Placed> {
+    ) -> Vec<Placement> {
         let is_on = |group: &Group| {
             // A runtime's many probes would take longer to detach than a worker lives.
             let suits_workers =
@@ -175,7 +175,7 @@ impl Prober {
         let groups = self.catalog.groups.iter().enumerate();
         let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
         let code = target.code();
-        let mut view = View::new(target, &code);
+        let mut view = ProcessView::new(target, &code);
         let mut placed = Vec::new();
         for mapping in code.iter() {
             let python = probed.python.filter(|(address, _)| mapping.addresses.contains(address));
@@ -197,24 +197,27 @@ impl Prober {
         placed
     }
 
-    /// `alike` are in order, and of one file and one collector.
-    fn attach(&self, target: &Target, alike: &[Placed], links: &mut Links) -> Result<()> {
-        let (library, mut trapping) = (&alike[0].library, links.traps_in(alike[0].library.id));
+    /// `placements` must be sorted, and belong to one file and one collector.
+    fn attach(&self, target: &Target, placements: &[Placement], links: &mut Links) -> Result<()> {
+        let (library, mut trapping) =
+            (&placements[0].library, links.traps_in(placements[0].library.id));
         let new: Vec<_> =
-            alike.iter().map(|it| it.trap).filter(|&trap| trapping.insert(trap)).collect();
+            placements.iter().map(|it| it.trap).filter(|&trap| trapping.insert(trap)).collect();
         if new.is_empty() {
             return Ok(());
         }
-        let owner =
-            self.catalog.owner(alike[0].group).map(|number| (number, &self.link_counts[number]));
+        let owner = self
+            .catalog
+            .owner(placements[0].group)
+            .map(|number| (number, &self.link_counts[number]));
         links.attach(&self.uprobes, (library, target.pid), &new, owner)?;
-        // The kernel took a pid, which may have gone to another process meanwhile.
+        // The pid may have gone to another process meanwhile.
         ensure!(target.is_alive(), "the process has exited");
         Ok(())
     }
 
     /// Arms ends before beginnings, so that no span can begin and then miss its end.
-    fn arm(&mut self, pid: u32, sites: BTreeMap<u64, Site>, probed: &mut Probed) -> Result<()> {
+    fn arm(&mut self, pid: u32, sites: BTreeMap<u64, Site>, probed: &mut ProbeState) -> Result<()> {
         let stale = probed.armed.extract_if(.., |address, site| sites.get(address) != Some(site));
         stale.for_each(|(address, _)| self.uprobes.disarm(pid, address));
         let mut new: Vec<_> =

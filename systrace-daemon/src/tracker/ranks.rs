@@ -1,6 +1,6 @@
 //! Which processes are ranks, which work for one, and what their numbers are.
 //!
-//! Variables alone do not tell: workers inherit `RANK`, and a launcher or a wrapping shell may
+//! Variables alone are not enough: workers inherit `RANK`, and a launcher or a wrapping shell may
 //! have one too. So this weighs who set a variable, who has loaded a framework, and who trains.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,22 +15,23 @@ const MAX_PAST_CLAIMS: usize = 1024;
 
 /// What is known of one process.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Evidence {
+pub struct RankEvidence {
     /// The ranks that its variables give it, the likeliest first.
     pub claims: Vec<Rank>,
     /// It has loaded a library that the catalog knows.
     pub has_framework: bool,
     pub activity: Activity,
-    /// It runs its parent's program, or an interpreter that `multiprocessing` spawned.
+    /// It was forked, and still runs its parent's program.
     pub is_forked: bool,
+    /// It is a fresh interpreter that `multiprocessing` spawned.
     pub is_spawned: bool,
     /// The number that a launcher passed it as an argument, and that launcher's name.
     pub spawn_index: Option<(u32, String)>,
-    /// It has named itself as a worker.
-    pub says_worker: bool,
+    /// Its thread name is one of the catalog's `worker_processes`.
+    pub is_named_worker: bool,
 }
 
-impl Evidence {
+impl RankEvidence {
     fn trains(&self) -> bool {
         self.activity > Activity::None
     }
@@ -39,21 +40,21 @@ impl Evidence {
 #[derive(Default)]
 struct Node {
     parent: Option<u32>,
-    evidence: Evidence,
-    /// All that its children can have inherited.
+    evidence: RankEvidence,
+    /// Every claim that it has had, since its children can have inherited any of them.
     past_claims: Vec<Rank>,
-    /// Once it has exited, the first id that it did not live beside.
+    /// Once it has exited, the id of the first process that started after that.
     outlived_from: Option<u32>,
 }
 
 /// The traced processes by id. Ids rise in start order, so parents come first.
 #[derive(Default)]
-pub struct Family {
+pub struct ProcessTree {
     nodes: BTreeMap<u32, Node>,
     next_id: u32,
 }
 
-/// The claim that counts for a process.
+/// The rank that a process's variables give it, out of several launchers' claims.
 #[derive(Clone, Copy, Default)]
 struct Claim<'a> {
     rank: Option<&'a Rank>,
@@ -61,14 +62,14 @@ struct Claim<'a> {
     is_own: bool,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn add(&mut self, id: u32, parent: Option<u32>) {
         let parent = parent.filter(|parent| self.nodes.contains_key(parent));
         self.nodes.insert(id, Node { parent, ..Node::default() });
         self.next_id = self.next_id.max(id + 1);
     }
 
-    pub fn update(&mut self, id: u32, evidence: Evidence) {
+    pub fn update(&mut self, id: u32, evidence: RankEvidence) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         for claim in &evidence.claims {
             if !node.past_claims.iter().any(|past| is_same(past, claim))
@@ -80,20 +81,20 @@ impl Family {
         node.evidence = evidence;
     }
 
-    /// A rank is remembered while its parent is, because it shows that to be a launcher and
-    /// keeps its siblings' numbers in place. Others are, only while they have descendants.
+    /// An exited rank is kept as long as its parent, since it marks the parent as a launcher and
+    /// keeps its siblings' numbers stable. Other processes are kept while they have descendants.
     pub fn exited(&mut self, id: u32, was_rank: bool) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
         node.outlived_from = Some(self.next_id);
         if !was_rank {
-            node.evidence = Evidence::default();
+            node.evidence = RankEvidence::default();
         }
         let mut needed: BTreeSet<u32> = BTreeSet::new();
         for (&id, _) in self.nodes.iter().filter(|(_, node)| node.outlived_from.is_none()) {
             needed.extend(self.ancestors(id).chain([id]));
         }
         self.nodes.retain(|id, node| {
-            let was_rank = node.evidence != Evidence::default();
+            let was_rank = node.evidence != RankEvidence::default();
             needed.contains(id) || was_rank && node.parent.is_some_and(|it| needed.contains(&it))
         });
     }
@@ -124,7 +125,7 @@ impl Family {
                 Activity::Steps => true,
                 Activity::Communicates => !repeats_above,
                 Activity::None if rank_above.is_some() || launchers.contains(&id) => false,
-                Activity::None if evidence.says_worker && parent.is_some() => false,
+                Activity::None if evidence.is_named_worker && parent.is_some() => false,
                 Activity::None if claim.rank.is_some() => {
                     evidence.has_framework || (claim.is_own && !wrappers.contains(&id))
                 }
@@ -186,13 +187,13 @@ impl Family {
         let (node, claim) = (&self.nodes[&id], claims[&id].rank);
         let passed = self.spawn_index(id);
         let is_alike = |&(other_id, other): &(&u32, &Node)| {
-            let Evidence { is_forked, is_spawned, says_worker, .. } = other.evidence;
+            let RankEvidence { is_forked, is_spawned, is_named_worker, .. } = other.evidence;
             let overlaps = other.outlived_from.is_none_or(|from| id < from)
                 && node.outlived_from.is_none_or(|from| *other_id < from);
             other.parent == node.parent
                 && claims[other_id].rank == claim
                 && overlaps
-                && !says_worker
+                && !is_named_worker
                 && self.spawn_index(*other_id).is_some() == passed.is_some()
                 && (is_spawned || passed.is_some() || (is_forked && other.evidence.trains()))
         };
@@ -209,7 +210,7 @@ impl Family {
         let unnamed_job = || format!("children of process {}", node.parent.unwrap_or(0));
         Some(Rank {
             number: first.saturating_add(order),
-            // With a claim, this takes every host to run as many.
+            // With a claim, this assumes that every host runs as many ranks.
             guessed: passed.is_none() || claim.is_some(),
             source: source.into(),
             local: Some(order),
@@ -231,7 +232,7 @@ impl Family {
     }
 }
 
-/// A helper of a rank may meet its peers at another port, and is still that rank's.
+/// A helper of a rank may meet its peers at another port, so the job's name is not compared.
 fn is_same(one: &Rank, other: &Rank) -> bool {
     (&one.source, one.number, one.local) == (&other.source, other.number, other.local)
 }
@@ -242,14 +243,14 @@ mod tests {
     use crate::collectors;
 
     /// A line for each process, with ids from 1: its parent's id, then variables and traits.
-    fn family(processes: &[&str]) -> Family {
+    fn tree(processes: &[&str]) -> ProcessTree {
         let launchers = collectors::load_catalog(&[]).unwrap().launchers;
-        let mut family = Family::default();
+        let mut tree = ProcessTree::default();
         for (id, line) in (1..).zip(processes) {
             let words: Vec<_> = line.split(' ').collect();
             let has = |word| words.contains(&word);
-            family.add(id, words[0].parse().ok());
-            let evidence = Evidence {
+            tree.add(id, words[0].parse().ok());
+            let evidence = RankEvidence {
                 claims: launchers.claims(&launchers.select(&words)),
                 has_framework: has("torch") || has("trains") || has("spawned"),
                 activity: if has("trains") {
@@ -264,22 +265,22 @@ mod tests {
                 spawn_index: words.iter().find_map(|word| {
                     Some((word.strip_prefix("i=")?.parse().ok()?, "spawn".into()))
                 }),
-                says_worker: has("worker"),
+                is_named_worker: has("worker"),
             };
-            family.update(id, evidence);
+            tree.update(id, evidence);
         }
-        family
+        tree
     }
 
     /// `R` is a rank, `w` a worker and `-` neither; then the number, with `?` for a guess.
-    fn verdict(family: &Family) -> String {
+    fn verdict(tree: &ProcessTree) -> String {
         let describe = |identity: Identity| {
             let number = identity
                 .rank
                 .map(|rank| format!("{}{}", rank.number, if rank.guessed { "?" } else { "" }));
             format!("{}{}", ["-", "R", "w"][identity.part as usize], number.unwrap_or_default())
         };
-        family.identities().into_values().map(describe).collect::<Vec<_>>().join(" ")
+        tree.identities().into_values().map(describe).collect::<Vec<_>>().join(" ")
     }
 
     #[test]
@@ -347,27 +348,30 @@ mod tests {
             ("two jobs from a shell", &["-", "1 trains", "1 trains"], "- R R"),
         ];
         for (launch, processes, expected) in cases {
-            assert_eq!(verdict(&family(processes)), *expected, "{launch}");
+            assert_eq!(verdict(&tree(processes)), *expected, "{launch}");
         }
     }
 
     #[test]
     fn numbers_stay_when_a_sibling_exits_and_restart_with_a_new_round() {
-        let mut family = family(&["- torch", "1 spawned", "1 spawned"]);
-        family.exited(2, true);
-        assert_eq!(verdict(&family), "- R0? R1?");
-        family.exited(3, true);
-        family.add(4, Some(1));
-        family.update(4, Evidence { is_spawned: true, has_framework: true, ..Evidence::default() });
-        assert_eq!(verdict(&family), "- R0? R1? R0?");
+        let mut tree = tree(&["- torch", "1 spawned", "1 spawned"]);
+        tree.exited(2, true);
+        assert_eq!(verdict(&tree), "- R0? R1?");
+        tree.exited(3, true);
+        tree.add(4, Some(1));
+        tree.update(
+            4,
+            RankEvidence { is_spawned: true, has_framework: true, ..RankEvidence::default() },
+        );
+        assert_eq!(verdict(&tree), "- R0? R1? R0?");
     }
 
     #[test]
     fn helpers_that_exit_are_forgotten() {
-        let mut family = family(&["- RANK=0 trains", "1 RANK=0", "2 RANK=0"]);
-        family.exited(2, false);
-        assert_eq!(family.identities()[&3].lead, 1);
-        family.exited(3, false);
-        assert_eq!(family.nodes.len(), 1);
+        let mut tree = tree(&["- RANK=0 trains", "1 RANK=0", "2 RANK=0"]);
+        tree.exited(2, false);
+        assert_eq!(tree.identities()[&3].lead, 1);
+        tree.exited(3, false);
+        assert_eq!(tree.nodes.len(), 1);
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use systrace_common::watch::Watch;
 use systrace_recording::{Role, proto::collector_status::State};
 
-use super::{Occasion, Outcomes, watches::Attached};
+use super::{Outcomes, UpdateContext, watches::Attached};
 use crate::{
     catalog::Function,
     collectors::{PYTHON, STAGES, SYNC},
@@ -17,9 +17,9 @@ use crate::{
 const ESTIMATED: &str = "its spans are estimates from samples";
 
 #[derive(Default)]
-pub struct Listed {
+pub struct FunctionSearch {
     modules: Modules,
-    /// By index in the list. One that does not apply to the process has no entry.
+    /// By index in the list. A function that does not apply to the process has no entry.
     searches: BTreeMap<usize, Search>,
 }
 
@@ -31,12 +31,12 @@ struct Search {
     role: Option<Role>,
     /// It has been found at some time. A function that is then freed is not a mistake to report.
     has_matched: bool,
-    /// Looks that are to be skipped, and how many have failed.
+    /// How many updates to skip before the next search. This grows with `failures`.
     pause: u32,
     failures: u32,
 }
 
-impl Listed {
+impl FunctionSearch {
     /// For a forked child, which has the same objects at the same addresses.
     pub fn forked(&self) -> Self {
         Self { modules: Modules::default(), searches: self.searches.clone() }
@@ -49,29 +49,29 @@ impl Listed {
         }
     }
 
-    pub fn look(
+    pub fn poll(
         &mut self,
         python: &Python,
         memory: &Remote,
         functions: &[Function],
-        occasion: &Occasion<'_>,
+        context: &UpdateContext<'_>,
     ) {
         let is_native = |role: Option<Role>| {
             let role = role.map(|role| if role == Role::Step { Role::Optimizer } else { role });
-            role.is_some_and(|role| occasion.native_roles.contains(&role))
+            role.is_some_and(|role| context.native_roles.contains(&role))
         };
         let role_of = |function: &Function| {
             function.role.filter(|_| !(function.fallback && is_native(function.role)))
         };
         let applies = |function: &Function| {
-            let is_suited = !occasion.is_worker && role_of(function) == function.role;
-            // It must not stand in for probes that the user has turned off.
+            let is_suited = !context.is_worker && role_of(function) == function.role;
+            // A fallback must not stand in for probes that the user has turned off.
             let collector = match function.role {
                 Some(Role::DeviceWait) => SYNC,
                 _ if function.fallback => STAGES,
                 _ => PYTHON,
             };
-            [PYTHON, collector].iter().all(|name| occasion.selection.is_on(name))
+            [PYTHON, collector].iter().all(|name| context.selection.is_on(name))
                 && (function.is_asked_for || is_suited)
         };
         self.searches.retain(|&index, _| applies(&functions[index]));
@@ -81,19 +81,19 @@ impl Listed {
             self.searches.get(&index).and_then(|it| it.found.as_ref()).is_some_and(is_intact)
         };
         // Workers come by the hundred, so one that has all it needs keeps no list of modules.
-        if occasion.is_worker
+        if context.is_worker
             && (0..functions.len()).all(|index| !applies(&functions[index]) || is_found(index))
         {
             self.modules = Modules::default();
             return;
         }
         // Reading every name again takes long, so it is done only for an entry that is missing.
-        if occasion.is_full
+        if context.is_rescan
             && (0..functions.len()).any(|index| functions[index].is_asked_for && !is_found(index))
         {
             self.modules = Modules::default();
         }
-        self.modules.refresh(python, memory, occasion.is_full);
+        self.modules.refresh(python, memory, context.is_rescan);
 
         for (index, function) in
             functions.iter().enumerate().filter(|(_, function)| applies(function))
@@ -107,7 +107,7 @@ impl Listed {
                 Some(callable) => !is_intact(callable),
                 None => search.pause.checked_sub(1).map(|left| search.pause = left).is_none(),
             };
-            if is_due || occasion.is_full {
+            if is_due || context.is_rescan {
                 let found = self.modules.find(python, memory, &function.entry);
                 search.found = found.map_err(|error| search.error = format!("{error:#}")).ok();
                 search.has_matched |= search.found.is_some();
@@ -118,7 +118,7 @@ impl Listed {
         }
     }
 
-    /// The code objects that should get a watchpoint, the most deserving first.
+    /// The code objects that should get a watchpoint, in order of priority.
     pub fn watchable(&self, functions: &[Function]) -> impl Iterator<Item = (u64, Watch)> {
         let searches = self.searches.iter().filter(|&(&index, _)| !functions[index].sampled);
         searches.filter_map(|(_, search)| {
@@ -127,7 +127,7 @@ impl Listed {
         })
     }
 
-    /// What the recorder is to time. Adds to `outcomes` what the user should know of that.
+    /// The functions that the recorder is to time. Adds each one's status to `outcomes`.
     pub fn define(
         &self,
         python: &Python,
@@ -148,13 +148,13 @@ impl Listed {
                 }
                 continue;
             };
-            let exactness = match (callable.watch, attached.get(&callable.code)) {
+            let watch_result = match (callable.watch, attached.get(&callable.code)) {
                 (Err(reason), _) => Err(reason.into()),
                 (_, watched) => {
                     watched.cloned().unwrap_or(Err("it is not worth a watchpoint".into()))
                 }
             };
-            let (is_watched, is_step) = (exactness.is_ok(), search.role == Some(Role::Step));
+            let (is_watched, is_step) = (watch_result.is_ok(), search.role == Some(Role::Step));
             let timed =
                 defined.by_code.entry(callable.code).or_insert_with(|| messages::Function {
                     name: function.entry.to_string().into(),
@@ -172,7 +172,7 @@ impl Listed {
             let alias = (*timed.name != function.entry.to_string())
                 .then(|| format!("it is recorded as {}, which is the same function", timed.name));
             let marks_steps = matches!(search.role, Some(Role::Step | Role::Optimizer));
-            match exactness {
+            match watch_result {
                 Ok(()) if function.is_asked_for || search.role.is_some() => {
                     report(State::Attached, alias.unwrap_or_default())
                 }

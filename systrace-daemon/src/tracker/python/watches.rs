@@ -18,22 +18,22 @@ const MAX_ATTEMPTS: usize = 3;
 pub type Attached = BTreeMap<u64, Result<(), String>>;
 
 #[derive(Default)]
-pub struct Watches {
-    by_address: BTreeMap<u64, Point>,
-    /// Not tried again until the next full look.
+pub struct ProcessWatchpoints {
+    by_address: BTreeMap<u64, Watchpoint>,
+    /// These addresses are not tried again until the next rescan.
     failures: BTreeMap<u64, String>,
-    /// There are threads that have inherited nothing.
+    /// A thread has started that did not inherit the watchpoints.
     pub threads_changed: bool,
 }
 
-struct Point {
+struct Watchpoint {
     /// By thread.
     events: BTreeMap<u32, WatchEvent>,
-    /// Until it is armed.
+    /// The settings to arm it with, or `None` once it is armed.
     watch: Option<Watch>,
 }
 
-impl Watches {
+impl ProcessWatchpoints {
     /// Makes all threads trap on as many of `settings` as there are registers for, from the first.
     pub fn attach(
         &mut self,
@@ -57,7 +57,7 @@ impl Watches {
             if self.by_address.contains_key(&address) && !threads_changed {
                 continue;
             }
-            let new = Point { events: BTreeMap::new(), watch: Some(watch) };
+            let new = Watchpoint { events: BTreeMap::new(), watch: Some(watch) };
             let point = self.by_address.entry(address).or_insert(new);
             if let Err(error) = point.cover(watchpoints, target, address) {
                 self.release(watchpoints, target.pid, |it| it == address);
@@ -77,10 +77,10 @@ impl Watches {
         settings.iter().map(outcome).collect()
     }
 
-    /// Makes events of the traps that are new.
+    /// Makes the new watchpoints record events.
     pub fn arm(&mut self, watchpoints: &mut Watchpoints, target: &Target) {
         for (&address, point) in &mut self.by_address {
-            // Read as late as can be: the first write is told to be a rise or a fall by it.
+            // The count is read late, since the first write is compared with it.
             let current = |watch| Watch { value: target.memory().word(address) as u32, ..watch };
             point.watch.take_if(|it| watchpoints.arm(target.pid, address, current(*it)).is_ok());
         }
@@ -98,8 +98,8 @@ impl Watches {
     }
 }
 
-impl Point {
-    /// A count makes sense only if the writes of all threads are seen.
+impl Watchpoint {
+    /// Attaches to every thread, as a reference count can be followed only if all writes are seen.
     fn cover(
         &mut self,
         watchpoints: &Watchpoints,

@@ -1,4 +1,4 @@
-//! A probe as it is written, and the checks that make a [`Probe`] of it.
+//! A probe as a catalog file gives it, and the checks that make a [`Probe`] of it.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,8 +15,8 @@ use super::{
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Written {
-    action: Verb,
+pub struct ProbeSpec {
+    action: ActionName,
     #[serde(default)]
     symbols: Vec<Pattern>,
     usdt: Option<String>,
@@ -54,7 +54,7 @@ pub struct Written {
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Verb {
+enum ActionName {
     Call,
     Copy,
     Launch,
@@ -88,13 +88,13 @@ enum Architecture {
     Aarch64,
 }
 
-const HERE: Architecture =
+const HOST_ARCHITECTURE: Architecture =
     if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
 
-impl Written {
+impl ProbeSpec {
     /// `None` if it is for another architecture.
     pub fn compile(mut self, tables: &Tables) -> Result<Option<Probe>, String> {
-        if self.architecture.is_some_and(|architecture| architecture != HERE) {
+        if self.architecture.is_some_and(|architecture| architecture != HOST_ARCHITECTURE) {
             return Ok(None);
         }
         let mut fields = Fields::new(tables);
@@ -142,7 +142,7 @@ impl Written {
         Ok(Some(Probe { name, args, site, locations, may_fail, ..Probe::new(place, action) }))
     }
 
-    /// Takes the keys that it uses, so that whatever is left is one too many. Also returns where
+    /// Takes the keys that it uses, so that any that are left can be refused. Also returns where
     /// the call's output pointer is.
     fn take_action(
         &mut self,
@@ -176,36 +176,38 @@ impl Written {
         }
         let is_set = |flag: &mut Option<bool>| flag.take().unwrap_or(false);
         let action = match self.action {
-            Verb::Call => Action::Call { role: need!(role) },
-            Verb::Copy => Action::Copy {
+            ActionName::Call => Action::Call { role: need!(role) },
+            ActionName::Copy => Action::Copy {
                 role: self.role.take().unwrap_or(Role::Api),
                 waits: is_set(&mut self.waits),
             },
-            Verb::Launch => Action::Launch { kernel: field!(kernel?), caller: fields.caller()? },
-            Verb::Enqueue => Action::Enqueue,
-            Verb::Dequeue => Action::Dequeue,
-            Verb::Collective => Action::Collective(Collective {
+            ActionName::Launch => {
+                Action::Launch { kernel: field!(kernel?), caller: fields.caller()? }
+            }
+            ActionName::Enqueue => Action::Enqueue,
+            ActionName::Dequeue => Action::Dequeue,
+            ActionName::Collective => Action::Collective(Collective {
                 communicator: field!(communicator),
                 count: field!(count?),
                 dtype: field!(dtype?),
                 peer: field!(peer?),
             }),
-            Verb::Connect => {
+            ActionName::Connect => {
                 output = Some(need!(output).try_into()?);
                 let (id, parent, color) = (field!(id?), field!(parent?), field!(color?));
                 Action::Connect(Connect { id, parent, color })
             }
-            Verb::Disconnect => Action::Disconnect { communicator: field!(communicator) },
-            Verb::Open => Action::Open { role: need!(role), handle: output_or!(handle) },
-            Verb::Close => {
+            ActionName::Disconnect => Action::Disconnect { communicator: field!(communicator) },
+            ActionName::Open => Action::Open { role: need!(role), handle: output_or!(handle) },
+            ActionName::Close => {
                 let end = self.end.take_if(|end| matches!(end, End::Returned | End::Unwound));
                 Action::Close { handle: field!(handle), end: end.unwrap_or(End::Returned) }
             }
-            Verb::Push => Action::Push,
-            Verb::Pop => Action::Pop,
-            Verb::Mark => Action::Mark,
-            Verb::Label => Action::Label,
-            Verb::Alloc => Action::Alloc(Alloc {
+            ActionName::Push => Action::Push,
+            ActionName::Pop => Action::Pop,
+            ActionName::Mark => Action::Mark,
+            ActionName::Label => Action::Label,
+            ActionName::Alloc => Action::Alloc(Alloc {
                 size: field!(size),
                 address: output_or!(address),
                 space: space_field(&need!(space), fields)?,
@@ -214,7 +216,7 @@ impl Written {
                 is_opaque: is_set(&mut self.opaque),
                 is_tensor: is_set(&mut self.tensor),
             }),
-            Verb::Free => {
+            ActionName::Free => {
                 let name = need!(space);
                 let space = SPACES.iter().find(|(known, _)| *known == name);
                 Action::Free(Free {
@@ -223,9 +225,9 @@ impl Written {
                     is_tensor: is_set(&mut self.tensor),
                 })
             }
-            Verb::Retain => Action::Retain { handle: output_or!(handle) },
-            Verb::UseDevice => Action::UseDevice { device: field!(device) },
-            Verb::NameKernel => Action::NameKernel {
+            ActionName::Retain => Action::Retain { handle: output_or!(handle) },
+            ActionName::UseDevice => Action::UseDevice { device: field!(device) },
+            ActionName::NameKernel => Action::NameKernel {
                 handle: output_or!(handle),
                 name: match (self.text.is_some(), self.address.is_some()) {
                     (true, _) => KernelName::Text,
@@ -233,11 +235,11 @@ impl Written {
                     (false, false) => KernelName::SameAs(field!(same_as)),
                 },
             },
-            Verb::Acquire => Action::Acquire,
-            Verb::Release => Action::Release,
-            Verb::Catch => Action::Catch,
-            Verb::Collect => Action::Collect,
-            Verb::Activity => {
+            ActionName::Acquire => Action::Acquire,
+            ActionName::Release => Action::Release,
+            ActionName::Catch => Action::Catch,
+            ActionName::Collect => Action::Collect,
+            ActionName::Activity => {
                 // The eBPF program expects them in this order.
                 let _ = (field!(address), field!(count));
                 Action::Activity
@@ -251,8 +253,8 @@ fn space_field(text: &str, fields: &mut Fields<'_>) -> Result<Field, String> {
     let field =
         if text.contains(" as ") { fields.parse(text)? } else { Field::Constant(text.into()) };
     let is_unknown = |name: &&str| SPACES.iter().all(|(known, _)| known != name);
-    let mistake = field.names().into_iter().find(is_unknown).map(no_space);
-    mistake.map_or(Ok(field), Err)
+    let unknown = field.names().into_iter().find(is_unknown).map(no_space);
+    unknown.map_or(Ok(field), Err)
 }
 
 fn no_space(name: &str) -> String {

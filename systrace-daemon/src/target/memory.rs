@@ -14,13 +14,13 @@ const VERSIONS: [(&str, &str, &str, [&str; 2]); 2] = [
 ];
 
 impl Target {
-    /// Without pages of files, which a mapped dataset adds for as long as it is read.
+    /// Resident memory without pages of files, which grow for as long as a mapped dataset is read.
     pub fn anonymous_bytes(&self) -> Option<u64> {
         let pages = self.process.statm().ok().filter(|pages| pages.resident > 0)?;
         Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
     }
 
-    /// The least that the host, or any cgroup above the process, has left.
+    /// The least memory that the host, or any cgroup above the process, has left.
     pub fn room_bytes(&self) -> Option<u64> {
         let lines = self.cgroups();
         let in_cgroups = VERSIONS.iter().filter_map(|&(controller, mount, limit, used)| {
