@@ -38,7 +38,7 @@ fn recording_of(steps: u64) -> NodeRecording {
         ..LedgerRow::default()
     }));
     writer.finish(steps * STEP_NS, Vec::new()).unwrap();
-    Recording::open(&[folder.path()]).unwrap().jobs.remove(0)
+    Recording::open(&[folder.path()]).unwrap().nodes.remove(0)
 }
 
 /// `held` gives the number of blocks that one line holds after each of 20 steps.

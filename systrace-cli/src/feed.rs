@@ -16,7 +16,7 @@ use crate::{
 
 /// Returns the number of events that passed the filter.
 pub fn feed<S: Sink>(recording: &Recording, filter: &Filter, sink: &mut S) -> io::Result<u64> {
-    let nodes = &recording.jobs;
+    let nodes = &recording.nodes;
     // It draws only on a terminal.
     let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left");
     let bytes = nodes.iter().flat_map(|node| &node.streams).map(Stream::bytes).sum();

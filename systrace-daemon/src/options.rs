@@ -320,14 +320,7 @@ fn as_strings<S: Serializer>(patterns: &[Pattern], serializer: S) -> Result<S::O
 
 /// The collectors in `list`, as the catalog spells them.
 fn names(list: &[String], catalog: &Catalog) -> Result<BTreeSet<String>> {
-    let find = |name: &str| {
-        let ours = &catalog.collectors[catalog.find_collector(name)?];
-        let plugin = sys_trace::Plugin::named(name).map(sys_trace::Plugin::collectors);
-        if let Some(theirs) = plugin.filter(|theirs| name != ours && *theirs != [ours]) {
-            bail!("`{name}` is sysTrace's name for `{0}`. Write `{0}` or `{ours}`", theirs[0]);
-        }
-        Ok(ours.clone())
-    };
+    let find = |name: &str| Ok(catalog.collectors[catalog.find_collector(name)?].clone());
     list.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).map(find).collect()
 }
 

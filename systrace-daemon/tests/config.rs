@@ -112,7 +112,6 @@ fn letter_case_does_not_matter() {
     for (file, message) in [
         ("enable = 'GC'\ndisable = 'gc'", "`gc` is in both"),
         ("max-age = '1h'\nMAX_AGE = '2h'", "is also set at"),
-        ("disable = 'Memory'", "Write `paging` or `memory`"),
     ] {
         assert_has(&run(file, &[], &[NO_PROCESS]), &[message]);
     }

@@ -1,28 +1,11 @@
 //! The generic call probe. One program serves every entry and return instruction in the catalog.
 
-use aya_ebpf::{
-    EbpfContext,
-    macros::{map, uprobe, uretprobe},
-    maps::{HashMap, LruHashMap},
-    programs::{ProbeContext, RetProbeContext},
-};
+use aya_ebpf::{EbpfContext, macros::{map, uprobe}, maps::{HashMap, LruHashMap}, programs::ProbeContext};
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable as _;
-use systrace_common::{
-    activity::Activity,
-    event::{Call, Kind},
-    probe::{Edge, Fetch, Report, Site, SiteKey},
-    process::{GC_COUNTER, UNCOUNTED},
-};
+use systrace_common::{activity::Activity, event::{Call, Kind}, probe::{Edge, Fetch, Report, Site, SiteKey}, process::{GC_COUNTER, UNCOUNTED}};
 
-use crate::{
-    ring,
-    stack::{self, Depth, INTERPRETERS, Stack},
-    switches::is_on,
-    sys::{self, REGISTERS, kernel_word},
-    task::Thread,
-    watch,
-};
+use crate::{ring, stack::{self, Depth, INTERPRETERS, Stack}, switches::is_on, sys::{self, REGISTERS, kernel_word}, task::Thread, watch};
 
 /// In place of a stack pointer in a key of [`IN_FLIGHT`].
 const OUTERMOST_LAYER: u64 = 0;
@@ -66,17 +49,6 @@ fn call(ctx: ProbeContext) {
         ring::send(&call, thread.process, UNCOUNTED);
     }
     thread.charge(site.payer as u16, call.header.time_ns);
-}
-
-/// For a function that leaves by a jump to somewhere unknown.
-#[uretprobe]
-fn call_returned(ctx: RetProbeContext) {
-    let Some(thread) = Thread::current() else { return };
-    let registers = Registers(ctx.as_ptr() as u64);
-    let popped = if REGISTERS.link.is_none() { 8 } else { 0 };
-    let mut call = begin(thread, registers.get(REGISTERS.stack).wrapping_sub(popped));
-    add_results(registers, &mut call);
-    ring::send(&call, thread.process, UNCOUNTED);
 }
 
 #[inline(always)]

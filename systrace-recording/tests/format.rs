@@ -27,7 +27,7 @@ fn start(disk_cap: u64) -> (TempDir, Writer) {
 
 fn read(folder: &Path) -> (Vec<Event>, Recording) {
     let recording = Recording::open(&[folder]).unwrap();
-    let (job, mut all) = (&recording.jobs[0], Vec::new());
+    let (job, mut all) = (&recording.nodes[0], Vec::new());
     for stream in &job.streams {
         stream.each_event(0..u64::MAX, |event| all.push(event));
     }
@@ -109,7 +109,7 @@ proptest! {
         writer.finish(9, Vec::new()).unwrap();
         let (sealed, finished) = read(folder.path());
         prop_assert_eq!([live, sealed], [chunks.concat(), chunks.concat()]);
-        prop_assert_eq!([unfinished.jobs[0].finished, finished.jobs[0].finished], [false, true]);
+        prop_assert_eq!([unfinished.nodes[0].finished, finished.nodes[0].finished], [false, true]);
         prop_assert!(unfinished.damage.is_empty() && finished.damage.is_empty());
     }
 
@@ -175,7 +175,7 @@ fn the_cap_holds_at_every_flush_all_is_counted_and_each_segment_stands_alone() {
     writer.finish(flushes + 1, vec![stuck.clone()]).unwrap();
 
     let (events, recording) = read(folder.path());
-    let job = &recording.jobs[0];
+    let job = &recording.nodes[0];
     let lost = |process| {
         job.losses.iter().filter(|loss| loss.process == process).map(|loss| loss.count).sum::<u64>()
     };
@@ -190,7 +190,7 @@ fn the_cap_holds_at_every_flush_all_is_counted_and_each_segment_stands_alone() {
     fs::create_dir(alone.path().join("pid-40-1")).unwrap();
     fs::copy(&segments(folder.path())[0], alone.path().join("pid-40-1/events-000001.seg")).unwrap();
     let (events, recording) = read(alone.path());
-    assert_eq!((recording.jobs[0].processes[&1].pid, &events[0]), (40, &numbered(lost(1))));
+    assert_eq!((recording.nodes[0].processes[&1].pid, &events[0]), (40, &numbered(lost(1))));
     assert_eq!(events.last().unwrap().name, stuck.name);
 }
 

@@ -79,6 +79,12 @@ fn lint(workspace: &Workspace, python: &Path) -> Result<()> {
     cmd!(shell, "{python} -m ruff format --no-cache --check").run()?;
     cmd!(shell, "{python} -m mypy --cache-dir {mypy_cache}").run()?;
     cmd!(shell, "cargo clippy --locked --workspace --all-targets -- --deny warnings").run()?;
+    // The fuzz targets are outside the workspace, and take its versions of their dependencies.
+    shell.copy_file("Cargo.lock", "fuzz")?;
+    cmd!(shell, "cargo fmt --manifest-path fuzz/Cargo.toml --check").run()?;
+    cmd!(shell, "cargo clippy --manifest-path fuzz/Cargo.toml -- --deny warnings")
+        .env("CARGO_TARGET_DIR", &workspace.target)
+        .run()?;
     for architecture in generated::ARCHITECTURES {
         generated::ebpf_cargo(workspace, "clippy", architecture)?
             .args(["--locked", "--", "--deny", "warnings"])

@@ -130,7 +130,7 @@ impl MemoryReport {
         let MemorySink { heaps, mut notes, top } = sink;
         let (mut processes, mut unseen) =
             (Vec::new(), BTreeSet::from_iter(recording.damage.sentences()));
-        for node in &recording.jobs {
+        for node in &recording.nodes {
             let ranks: BTreeSet<_> = node.ranks().iter().map(|process| process.id).collect();
             unseen.extend(caveats::blind_spots(node));
             for (_, process, heap) in heaps.all(std::slice::from_ref(node)) {

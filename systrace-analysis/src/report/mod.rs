@@ -79,7 +79,7 @@ impl Report {
             for alike in
                 Vec::from_iter(detailed.chunk_by(|&it, &next| ranks[it].node == ranks[next].node))
             {
-                let node = recording.jobs[ranks[alike[0]].node].loaded();
+                let node = recording.nodes[ranks[alike[0]].node].loaded();
                 alike.iter().for_each(|&index| ranks[index].add_devices(&node, &scope));
             }
         }
@@ -102,8 +102,8 @@ impl Report {
             findings: findings.collect(),
             checked,
             unseen: unseen::list(recording, &gaps, &jobs, &ranks),
-            lost_events: lost_events(&recording.jobs),
-            nodes: recording.jobs.iter().map(NodeReport::of).collect(),
+            lost_events: lost_events(&recording.nodes),
+            nodes: recording.nodes.iter().map(NodeReport::of).collect(),
             clusters: jobs.iter().filter_map(cluster).collect(),
             ranks,
             jobs,

@@ -62,7 +62,7 @@ pub fn judge(
             verdicts[member.node].iter().filter(is_its).collect::<Vec<_>>()
         });
         if let Some(verdict) =
-            diagnose_cluster(cluster, &recording.jobs, scope, &Vec::from_iter(partial))
+            diagnose_cluster(cluster, &recording.nodes, scope, &Vec::from_iter(partial))
         {
             add(verdict, Some(index), cluster.rank_homes().collect());
         }

@@ -39,17 +39,17 @@ pub fn list(
     ranks: &[RankReport],
 ) -> Vec<String> {
     let mut sentences = recording.damage.sentences();
-    let mut alone = BTreeSet::from_iter(0..recording.jobs.len());
+    let mut alone = BTreeSet::from_iter(0..recording.nodes.len());
     for Job { verdict, cluster, .. } in jobs {
         let Some(cluster) = cluster.map(|index| &recording.clusters[index]) else { continue };
         sentences.extend(verdict.unseen.iter().cloned());
         let nodes =
             cluster.members.iter().map(|member| member.node).filter(|node| alone.remove(node));
         let gaps = nodes
-            .flat_map(|node| gaps[node].iter().map(move |it| (&*recording.jobs[node].host, it)));
+            .flat_map(|node| gaps[node].iter().map(move |it| (&*recording.nodes[node].host, it)));
         sentences.extend(condense(gaps));
     }
-    for (index, node) in recording.jobs.iter().enumerate() {
+    for (index, node) in recording.nodes.iter().enumerate() {
         let name = node.folder.file_name().unwrap_or_default().to_string_lossy();
         let its =
             jobs.iter().filter(|it| it.cluster.is_none() && ranks[it.ranks.start].node == index);
@@ -57,15 +57,15 @@ pub fn list(
             .flat_map(|it| &it.verdict.unseen)
             .chain(gaps[index].iter().filter(|_| alone.contains(&index)));
         sentences.extend(of_node.map(|sentence| {
-            if recording.jobs.len() > 1 { format!("{name}: {sentence}") } else { sentence.clone() }
+            if recording.nodes.len() > 1 { format!("{name}: {sentence}") } else { sentence.clone() }
         }));
     }
-    if recording.jobs.len() > 1 && !alone.is_empty() {
+    if recording.nodes.len() > 1 && !alone.is_empty() {
         sentences.push(
             "recordings that are not of one run of one job number their steps on their own, and are judged on their own".into(),
         );
     }
-    let recorded = ranks.iter().filter(|rank| recording.jobs[rank.node].import.is_none());
+    let recorded = ranks.iter().filter(|rank| recording.nodes[rank.node].import.is_none());
     sentences.extend(unexplained(
         recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it.ledger_per))),
     ));
@@ -109,12 +109,12 @@ fn only_imports(node: &NodeRecording) -> Vec<String> {
 
 /// What keeps frames out of the stacks.
 pub fn of_stacks(recording: &Recording) -> Vec<String> {
-    let statuses = recording.jobs.iter().flat_map(|node| node.statuses.values());
+    let statuses = recording.nodes.iter().flat_map(|node| node.statuses.values());
     let broken =
         statuses.filter(|status| status.collector == "stacks" && status.state() == State::Broken);
     let sentences: BTreeSet<_> = broken.map(not_recorded).collect();
     let of_stacks = |it: &NodeRecording| losses(it.losses.iter().filter(|it| it.is_of_stacks()));
-    let lost = recording.jobs.iter().flat_map(of_stacks);
+    let lost = recording.nodes.iter().flat_map(of_stacks);
     recording.damage.sentences().into_iter().chain(sentences).chain(lost).collect()
 }
 

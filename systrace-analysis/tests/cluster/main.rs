@@ -45,7 +45,7 @@ fn open(folder: &TempDir, held_bytes: u64) -> Recording {
 fn judge(recording: &Recording, scope: &Scope) -> Verdict {
     let partial = recording.map_nodes(|_, job| diagnose(job, scope)).concat();
     assert!(recording.clusters.len() == 1 && partial.iter().all(|verdict| verdict.is_partial));
-    diagnose_cluster(&recording.clusters[0], &recording.jobs, scope, &Vec::from_iter(&partial))
+    diagnose_cluster(&recording.clusters[0], &recording.nodes, scope, &Vec::from_iter(&partial))
         .unwrap()
 }
 
@@ -198,7 +198,7 @@ fn jobs_that_each_have_a_node_to_themselves_stay_apart() {
 fn ranks_with_senseless_ids_are_still_judged() {
     for (id, lead) in [(9, 1), (u32::MAX, u32::MAX)] {
         let folder = record(&HEALTHY, |_| {});
-        let origin = open(&folder, 0).jobs[0].origin;
+        let origin = open(&folder, 0).nodes[0].origin;
         let header = Header { origin: Some(origin), ..Header::default() };
         let mut writer = Writer::create(folder.path(), "forged", header, 1 << 20, None).unwrap();
         let rank =
@@ -215,7 +215,7 @@ fn ranks_with_senseless_ids_are_still_judged() {
         let joined = recording
             .clusters
             .iter()
-            .filter_map(|it| diagnose_cluster(it, &recording.jobs, &Scope::default(), &[]));
+            .filter_map(|it| diagnose_cluster(it, &recording.nodes, &Scope::default(), &[]));
         let alone = recording.map_nodes(|_, job| diagnose(job, &Scope::default())).concat();
         let whole = joined.chain(alone).filter(|verdict| !verdict.is_partial);
         assert!(whole.map(|verdict| verdict.processes.len()).sum::<usize>() >= 64);

@@ -19,7 +19,7 @@ fn verdicts(script: &str, scope: &Scope) -> (Vec<Verdict>, Vec<Verdict>) {
     let folder = tempfile::tempdir().unwrap();
     let live = Script::parse(script).record(folder.path());
     let recording = Recording::open(&[folder.path()]).unwrap();
-    (diagnose(&recording.jobs[0], scope), live)
+    (diagnose(&recording.nodes[0], scope), live)
 }
 
 fn text(verdicts: &[Verdict]) -> String {

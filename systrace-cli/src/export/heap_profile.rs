@@ -27,7 +27,7 @@ pub fn of(
     feed(recording, filter, &mut heaps)?;
     let mut profile = Profile::default();
     let mut overlaps = false;
-    for (_, process, heap) in heaps.all(&recording.jobs) {
+    for (_, process, heap) in heaps.all(&recording.nodes) {
         let on_device =
             || heap.pools.iter().map(|usage| usage.pool).filter(|pool| pool.space == Space::Device);
         overlaps |=
@@ -55,7 +55,7 @@ pub fn of(
     let subtitle = "Of what was allocated during the recording. Python is green.".into();
     (profile.types, profile.shown) = (TYPES.into(), shown);
     profile.drawing = Drawing { title, subtitle, unit: ("bytes", 1) };
-    let nodes = recording.jobs.iter();
+    let nodes = recording.nodes.iter();
     profile.start_ns = nodes.clone().map(|node| node.origin.realtime_ns).min().unwrap_or(0);
     profile.end_ns = nodes.map(|node| node.unix_ns(node.end_ns)).max().unwrap_or(0);
     Ok(profile)

@@ -102,7 +102,7 @@ pub fn run(recording: &Recording, options: Options) -> Result<Vec<String>> {
 }
 
 fn loss_in_words(recording: &Recording) -> Option<String> {
-    let lost = systrace_analysis::report::lost_events(&recording.jobs);
+    let lost = systrace_analysis::report::lost_events(&recording.nodes);
     (lost > 0)
         .then(|| format!("{lost} events are not in the recording. `systrace report` says why"))
 }
@@ -122,7 +122,7 @@ fn write_file(
         let mut buffer = BufWriter::with_capacity(1 << 20, file);
         match format {
             Format::Perfetto => {
-                let mut sink = perfetto::Perfetto::new(&mut buffer, &recording.jobs, filter)?;
+                let mut sink = perfetto::Perfetto::new(&mut buffer, &recording.nodes, filter)?;
                 feed_some(recording, filter, &mut sink)?
             }
             Format::Jsonl => feed_some(recording, filter, &mut jsonl::Jsonl(&mut buffer))?,

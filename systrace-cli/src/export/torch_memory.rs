@@ -102,7 +102,7 @@ impl Snapshot {
                 own.into_iter().chain(0..).find(|number| !snapshot.devices.contains_key(number));
             snapshot.devices.extend(number.map(|number| (number, (process, pool))));
         }
-        let all = snapshot.heaps.all(&recording.jobs);
+        let all = snapshot.heaps.all(&recording.nodes);
         let names: HashMap<_, _> =
             all.map(|(node, it, _)| (process_key(node, it), labels::process(it))).collect();
         for (number, key @ (process, pool)) in &snapshot.devices {

@@ -113,7 +113,7 @@ fn read(path: &Path, spool: &mut Spool) -> Result<TraceInfo> {
 fn describe_join(output: &Path, folder: &str, info: &TraceInfo) -> Option<String> {
     let recording = Recording::open(&[output]).ok()?;
     let (job, import) = recording
-        .jobs
+        .nodes
         .iter()
         .find_map(|job| Some((job, job.imports.iter().find(|it| it.folder == folder)?)))?;
     if job.import.is_none() {
@@ -123,7 +123,7 @@ fn describe_join(output: &Path, folder: &str, info: &TraceInfo) -> Option<String
     }
     let remedy =
         if info.rank.is_some() { "" } else { ". If its pid is a container's, give --rank" };
-    let has_recordings = recording.jobs.iter().any(|job| job.import.is_none());
+    let has_recordings = recording.nodes.iter().any(|job| job.import.is_none());
     has_recordings.then(|| {
         format!("it stands alone, as no recording there has its process at its time{remedy}")
     })

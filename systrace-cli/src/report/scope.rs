@@ -45,12 +45,12 @@ impl ScopeOptions {
             None => 0,
             Some(Since::Unix(time)) => ns(time),
             Some(Since::BeforeTheEnd(length)) => {
-                recording.jobs.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
+                recording.nodes.iter().map(end_ns).max().unwrap_or(0).saturating_sub(ns(length))
             }
         };
         recording.retain(|node| self.since.is_none() || end_ns(node) > since_ns);
         ensure!(
-            !recording.jobs.is_empty(),
+            !recording.nodes.is_empty(),
             "nothing was recorded after --since. Give an earlier time, in UTC"
         );
 
@@ -63,7 +63,7 @@ impl ScopeOptions {
                 whole.any(|row| row.step.is_some_and(|step| range.contains(&step)))
             };
             ensure!(
-                recording.jobs.iter().any(has_one),
+                recording.nodes.iter().any(has_one),
                 "there is no whole step in {}. `systrace report` alone shows how many there are",
                 written(range)
             );

@@ -120,7 +120,7 @@ impl Stacks {
         ensure!(!latest.0.is_empty(), "there are no such stacks. {remedy}");
 
         let mut unseen = systrace_analysis::report::unseen::of_stacks(recording);
-        for node in &recording.jobs {
+        for node in &recording.nodes {
             let start_ns = node.origin.realtime_ns;
             let has_stack =
                 |id| latest.0.range((start_ns, id, 0)..=(start_ns, id, u32::MAX)).next().is_some();

@@ -194,7 +194,7 @@ fn record(batches: u64, rule: impl FnMut() + Send + 'static) -> (usize, usize, b
     let folder = thread.finish(Batch { time_ns: (batches + 1) * SECOND, ..batch }).unwrap();
 
     let recording = systrace_recording::Recording::open(&[folder]).unwrap();
-    let (job, mut events) = (&recording.jobs[0], 0);
+    let (job, mut events) = (&recording.nodes[0], 0);
     job.each_event(1, 0..u64::MAX, |_| events += 1);
     assert!(job.finished && events % capacity == 0);
     (events / capacity, job.levels_of(1).flatten().count(), overview.borrow().is_some())

@@ -45,10 +45,6 @@ impl Plugin {
         PLUGINS.into_iter().find(|plugin| plugin.0.eq_ignore_ascii_case(name))
     }
 
-    pub fn collectors(self) -> &'static [&'static str] {
-        self.1
-    }
-
     pub fn enable(self, mut settings: Settings) -> Result<Plan> {
         let (mut collectors, mut remarks) = (self.1.to_vec(), Vec::new());
         match self.0 {

@@ -42,7 +42,7 @@ const VERIFIED_BYTES: u64 = 1 << 30;
 #[derive(Debug)]
 pub struct Recording {
     /// One for each run of a daemon, oldest first.
-    pub jobs: Vec<NodeRecording>,
+    pub nodes: Vec<NodeRecording>,
     /// The training jobs that span several nodes.
     pub clusters: Vec<Cluster>,
     /// It grows as events are read.
@@ -109,19 +109,19 @@ impl Recording {
         let mut nodes = imports::join(nodes);
         nodes.sort_by_key(|node| node.origin.realtime_ns);
         let rows = nodes.iter().map(|node| rows.remove(&node.folder).unwrap_or_default()).collect();
-        Ok(Self { clusters: Cluster::find(&mut nodes, rows), jobs: nodes, damage })
+        Ok(Self { clusters: Cluster::find(&mut nodes, rows), nodes, damage })
     }
 
     /// What `work` makes of each node, [loaded](NodeRecording::loaded), and its index.
     pub fn map_nodes<R: Send>(&self, work: impl Fn(usize, &NodeRecording) -> R + Sync) -> Vec<R> {
-        let is_remote = self.jobs.iter().flat_map(|node| &node.streams).any(Stream::is_remote);
-        in_parallel(&self.jobs, is_remote, |index, node| work(index, &node.loaded()))
+        let is_remote = self.nodes.iter().flat_map(|node| &node.streams).any(Stream::is_remote);
+        in_parallel(&self.nodes, is_remote, |index, node| work(index, &node.loaded()))
     }
 
     /// Keeps the nodes that are wanted, and those that are in a cluster with one.
     pub fn retain(&mut self, is_wanted: impl Fn(&NodeRecording) -> bool) {
         let mut kept: BTreeSet<_> =
-            (0..self.jobs.len()).filter(|&it| is_wanted(&self.jobs[it])).collect();
+            (0..self.nodes.len()).filter(|&it| is_wanted(&self.nodes[it])).collect();
         self.clusters
             .retain(|cluster| cluster.members.iter().any(|member| kept.contains(&member.node)));
         kept.extend(
@@ -132,7 +132,7 @@ impl Recording {
             member.node = kept.partition_point(|&index| index < member.node);
         }
         let mut indexes = 0..;
-        self.jobs.retain(|_| indexes.next().is_some_and(|it| kept.binary_search(&it).is_ok()));
+        self.nodes.retain(|_| indexes.next().is_some_and(|it| kept.binary_search(&it).is_ok()));
     }
 }
 

@@ -77,11 +77,11 @@ fn partitions(recording: &Recording) -> BTreeMap<ProcessKey, Partition> {
     };
     for cluster in &recording.clusters {
         let seat = |(node, id): (usize, u32)| {
-            Some((&recording.jobs[node], recording.jobs[node].processes.get(&id)?))
+            Some((&recording.nodes[node], recording.nodes[node].processes.get(&id)?))
         };
         add(cluster.rank_homes().filter_map(seat).collect());
     }
-    for node in &recording.jobs {
+    for node in &recording.nodes {
         for ranks in node.ranks().chunk_by(|one, other| one.launch() == other.launch()) {
             add(ranks.iter().map(|&process| (node, process)).collect());
         }

@@ -89,7 +89,7 @@ pub fn run(
     // This pass takes all steps, so that `--steps` changes no number.
     feed(recording, &filter.with_all_steps(), &mut all_stages)?;
     let mut ranks = BTreeMap::new();
-    for node in &recording.jobs {
+    for node in &recording.nodes {
         for process in node.ranks().into_iter().filter(|process| filter.has_process(process)) {
             let key = process_key(node, process);
             ranks.insert(key, (Owner::of(node, process, all_stages.take(key)), Pending::default()));
@@ -115,7 +115,7 @@ impl Exporter {
             markers.finish(&owner, &mut output)?;
         }
         let Output { mut files, omissions, .. } = output;
-        gaps.extend(omissions.sentences(&recording.jobs, has_stages, |folder| files.has(folder)));
+        gaps.extend(omissions.sentences(&recording.nodes, has_stages, |folder| files.has(folder)));
         let damage = recording.damage.sentences();
         let notes = damage.iter().chain(&*gaps).flat_map(|it| [it, "\n"]).collect::<String>();
         files.append(File::new("", "left-out.txt".into(), Layout::default()), notes.as_bytes())?;

@@ -36,7 +36,7 @@ pub fn draw(report: &Report, recording: &Recording) -> Result<Markup> {
     let has_workers = verdict.findings.iter().any(|finding| finding.cause == Cause::Data);
     let mut graphs = Vec::new();
     for rank in culprits.into_iter().take(MAX_CULPRITS).chain(peer) {
-        let node = &*recording.jobs[rank.node].loaded();
+        let node = &*recording.nodes[rank.node].loaded();
         let times = times(node, report, verdict, rank);
         let seconds = period(times.end.saturating_sub(times.start) as f64 / 1e9);
         graphs.extend(graph(node, rank, has_workers, times)?.map(|svg| (rank, seconds, svg)));

@@ -57,7 +57,7 @@ fn rows_of<'a>(recording: &'a Recording, job: &Job, rank: &RankReport) -> Cow<'a
     if let Some((cluster, number)) = job.cluster.zip(rank.rank) {
         return recording.clusters[cluster].rows_of(number).into();
     }
-    let node = recording.jobs[rank.node].loaded();
+    let node = recording.nodes[rank.node].loaded();
     let mut rows = Vec::from_iter(node.ledger(rank.process).iter().map(StepSummary::of));
     rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
     rows.into()

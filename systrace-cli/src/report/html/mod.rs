@@ -81,7 +81,7 @@ fn job(report: &Report, recording: &Recording, job: &Job) -> Markup {
         }
         (heat_map::draw(recording, &report.scope, job, ranks))
         (bars::draw(job, &detailed))
-        (curves::draw(&recording.jobs[index].loaded(), &report.scope, &neighbours))
+        (curves::draw(&recording.nodes[index].loaded(), &report.scope, &neighbours))
         @let devices = std::fmt::from_fn(|out| devices::write(out, &detailed)).to_string();
         @if !devices.is_empty() { section.devices { h2 { "Devices" } pre { (devices.trim_start_matches('\n')) } } }
     }
