@@ -15,6 +15,7 @@ import cluster
 import device
 import footprint
 import service
+import simulation
 import steps
 import sturdiness
 import throughput
@@ -37,6 +38,7 @@ def main() -> None:
         "accuracy": lambda: accuracy.measure(
             arguments.repeats, arguments.seed, arguments.keep or next(folders)
         ),
+        "simulation": lambda: simulation.measure(arguments.seed, folders),
         "soak": lambda: sturdiness.soak(next(folders), arguments.minutes),
         "harass": lambda: sturdiness.harass(next(folders), arguments.daemons, arguments.seed),
     }
@@ -45,13 +47,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10, help="for `steps`")
     parser.add_argument("--minutes", type=float, default=30, help="for `soak`")
     parser.add_argument("--daemons", type=int, default=1000, help="for `harass`")
-    parser.add_argument("--seed", type=int, default=1, help="for `accuracy` and `harass`")
+    parser.add_argument("--seed", type=int, default=1, help="for the parts that use chance")
     parser.add_argument("--repeats", type=int, default=4, help="how often it has each fault")
     parser.add_argument("--keep", type=Path, help="where it keeps, or finds, its recordings")
     arguments = parser.parse_args()
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
-    if arguments.only != "accuracy":
+    if arguments.only not in ("accuracy", "simulation"):
         print("| Measure | Result | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())

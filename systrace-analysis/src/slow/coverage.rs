@@ -1,0 +1,62 @@
+//! The steps in which a column was not measured, because its collector had been turned off.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use systrace_recording::{Column, proto::change::Mode};
+
+use super::table::Table;
+use crate::{Cause, Finding, job_view::JobView};
+
+/// A collector is turned off in the middle of a step, which may then look healthy or not.
+const SLACK_STEPS: usize = 2;
+
+pub struct Gap {
+    collector: &'static str,
+    /// The indexes of the steps that it was off in, on any node.
+    steps: BTreeSet<usize>,
+    pub first_step: usize,
+    all_steps: usize,
+}
+
+impl Gap {
+    /// `None` if `column` was measured throughout.
+    pub fn of(job: &JobView<'_>, table: &Table<'_>, column: Column) -> Option<Self> {
+        // Without `sched`, the rule on compute goes by the unexplained time.
+        let collector = column.collector().filter(|_| column != Column::Running)?;
+        let needs_sched = matches!(column, Column::Gil | Column::Lock | Column::Io | Column::Paging);
+        let mut steps = BTreeSet::new();
+        for (index, rank) in table.ranks.iter().enumerate() {
+            let step_at = |time_ns| {
+                let time_ns = job.source.shared_time(rank, time_ns);
+                table.steps.partition_point(|step| step.rows[index].end_ns() <= time_ns)
+            };
+            for name in [collector].into_iter().chain(needs_sched.then_some("sched")) {
+                let mut changes = job.home(rank.id).0.changes.iter().filter(|it| it.collector == name);
+                while let Some(off) = changes.find(|it| it.mode() == Mode::Off) {
+                    let on = changes.find(|it| it.mode() != Mode::Off);
+                    steps.extend(step_at(off.time_ns)..on.map_or(table.steps.len(), |it| step_at(it.time_ns)));
+                }
+            }
+        }
+        Some(Self { collector, first_step: *steps.first()?, steps, all_steps: table.steps.len() })
+    }
+
+    pub fn describe(&self, cause: Cause) -> String {
+        let Self { collector, steps, all_steps, .. } = self;
+        format!(
+            "{} could not be checked in {} of {all_steps} steps. Keep it measured with --enable {collector}",
+            cause.title(),
+            steps.len()
+        )
+    }
+
+    /// Keeps a finding that ends where the measuring does from reading as over.
+    pub fn qualify(&self, steps: &Range<usize>, finding: &mut Finding) {
+        let is_cut_off = self.steps.range(steps.end.saturating_sub(1)..steps.end + SLACK_STEPS).next().is_some();
+        let Some(until) = finding.until_step.filter(|_| is_cut_off) else { return };
+        finding.evidence.push(format!("it was not measured from step {until} on, so it may not be over"));
+        if (steps.end + SLACK_STEPS..self.all_steps).all(|step| self.steps.contains(&step)) {
+            finding.until_step = None;
+        }
+    }
+}
