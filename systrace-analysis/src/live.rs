@@ -72,7 +72,10 @@ impl LiveDiagnosis {
         let mut kept = batch.facts.clone();
         kept.levels.extend_from_slice(&derived.levels);
         kept.groups.extend_from_slice(&derived.groups);
-        let is_judged = |name: &str| [total::KERNELS, total::KERNEL_TIME].contains(&name);
+        let is_judged = |name: &str| {
+            [total::KERNELS, total::KERNEL_TIME, total::RUNNING_IN_LAUNCH, total::BLOCKED_IN_LAUNCH]
+                .contains(&name)
+        };
         for row in &mut kept.rows {
             row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
         }

@@ -74,6 +74,8 @@ pub enum Inside {
     Stopped,
     /// A wait for other ranks.
     PeerWait,
+    /// A call that queues work for a device, and waits if that queue is full.
+    Launch,
     /// A wait for the device.
     DeviceWait,
     /// A wait for a lock.

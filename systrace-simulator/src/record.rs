@@ -3,7 +3,7 @@
 use std::{io, ops::Range, path::Path};
 
 use systrace_recording::{
-    Column, End, Event, Frame, Language, Role, Sample, Stack, Writer, arg,
+    Column, End, Event, Frame, Inside, Language, Role, Sample, Stack, Writer, arg,
     ledger::total,
     proto::{
         ClockSnapshot, CollectorStatus, Group, Header, LedgerRow, Process, Rank, Share,
@@ -41,7 +41,7 @@ const ACTIVITIES: [(Activity, Column, Option<(Role, &str)>, &str); 13] = [
     (Activity::ExtraWork, Column::Running, None, "audit"),
     (Activity::Preempted, Column::RunQueue, Some((Role::RunQueue, "run queue")), "forward"),
     (Activity::WaitForPeers, Column::PeerWait, None, "reduce"),
-    (Activity::WaitInLaunch, Column::DeviceWait, None, "forward"),
+    (Activity::WaitInLaunch, Column::Running, None, "forward"),
     (
         Activity::Synchronize,
         Column::DeviceWait,
@@ -160,7 +160,7 @@ impl<'a> Recorder<'a> {
     fn add_row(&mut self, number: u32, step: u32, rank: &engine::Rank, program: &[Op]) {
         let (process, tid) = (process_id(number), pid(number));
         let writer = &mut self.writers[(number / RANKS_PER_NODE) as usize];
-        let mut shares: Vec<Share> = Vec::new();
+        let (mut shares, mut in_launch_ns) = (Vec::<Share>::new(), 0);
         for (activity, times) in &rank.activities {
             let Range { start, end } = START_NS + times.start..START_NS + times.end;
             let index = ACTIVITIES.iter().position(|it| it.0 == *activity).unwrap_or_default();
@@ -186,15 +186,22 @@ impl<'a> Recorder<'a> {
             let ticks = (first_ns..end).step_by(SAMPLE_PERIOD_NS as usize);
             for time_ns in ticks.filter(|_| column != Column::RunQueue) {
                 let sample = Sample { is_blocked, period_ns: SAMPLE_PERIOD_NS, count: 1 };
-                writer.event(Event {
-                    stack: stack.clone(),
-                    ..Event::sample(process, tid, time_ns, sample)
-                });
+                let mut sample =
+                    Event { stack: stack.clone(), ..Event::sample(process, tid, time_ns, sample) };
+                if *activity == Activity::WaitInLaunch {
+                    sample.set(arg::INSIDE, Inside::Launch.name());
+                    in_launch_ns += SAMPLE_PERIOD_NS;
+                }
+                writer.event(sample);
             }
         }
         let kernels = program.iter().filter(|op| matches!(op, Op::Kernel { .. })).count() as u64;
-        let totals =
-            [(total::KERNELS.into(), kernels), (total::KERNEL_TIME.into(), rank.kernel_ns)];
+        let is_timed = u64::from(self.job.accelerator.is_some_and(|it| it.is_timed));
+        let totals = [
+            (total::KERNELS, is_timed * kernels),
+            (total::KERNEL_TIME, is_timed * rank.kernel_ns),
+            (total::RUNNING_IN_LAUNCH, in_launch_ns),
+        ];
         writer.facts().rows.push(LedgerRow {
             process,
             tid,
@@ -206,7 +213,8 @@ impl<'a> Recorder<'a> {
             enqueued_ns: rank.enqueued_ns.map(|it| START_NS + it),
             totals: totals
                 .into_iter()
-                .filter(|_| self.job.accelerator.is_some_and(|it| it.is_timed))
+                .filter(|it| it.1 > 0)
+                .map(|(name, it)| (name.into(), it))
                 .collect(),
             ..LedgerRow::default()
         });

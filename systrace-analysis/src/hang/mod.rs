@@ -131,7 +131,8 @@ fn gave_up(job: &JobView<'_>, rank: &Process, times: Range<u64>) -> Option<u64> 
     let window = times.start.max(times.end.saturating_sub(SET_UP_NS))..times.end;
     let events = job.evidence(rank, window.clone());
     let is_wait = |event: &&Evidence| {
-        let is_marked = matches!(event.inside(), Some(Inside::PeerWait | Inside::DeviceWait));
+        let is_marked =
+            matches!(event.inside(), Some(Inside::PeerWait | Inside::DeviceWait | Inside::Launch));
         event.process == rank.id
             && (is_marked || event.is(Role::PeerWait) || event.is(Role::DeviceWait))
     };

@@ -74,7 +74,11 @@ impl<'a> State<'a> {
             share(sum(&|event| event.is(role))).max(share(sum(&|it| it.inside() == Some(marked))))
                 > 0.5
         };
-        let waits = [(Role::PeerWait, Inside::PeerWait), (Role::DeviceWait, Inside::DeviceWait)];
+        let waits = [
+            (Role::PeerWait, Inside::PeerWait),
+            (Role::DeviceWait, Inside::DeviceWait),
+            (Role::DeviceWait, Inside::Launch),
+        ];
         let waiting = waits.into_iter().find(|&(role, marked)| is_waiting_in(role, marked));
 
         let is_progress = |(event, _): &(&Evidence, u64)| {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools as _;
 use systrace_recording::{
     Column, NodeRecording, Recording,
+    ledger::total,
     proto::{
         Change, CollectorStatus, Loss, Process,
         change::{Author, Mode},
@@ -69,6 +70,12 @@ pub fn list(
     sentences.extend(unexplained(
         recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it.ledger_per))),
     ));
+    if ranks.iter().any(|rank| rank.totals.contains_key(total::LAUNCH_WAIT)) {
+        sentences.push(
+            "the waits in launches are estimated from samples, and include the launches' own time"
+                .into(),
+        );
+    }
     if jobs.iter().any(|job| job.ranks.len() > MAX_DETAILED) {
         sentences
             .push("of so many ranks, only those that are printed have their devices summed".into());

@@ -156,7 +156,7 @@ pub fn longer_waits(job: &JobView<'_>, table: &Table<'_>, explained_ms: f64) -> 
     if let Some(sentence) = cleared {
         evidence.push(sentence);
     } else if on_device {
-        evidence.push("device timing is needed to tell a slow device from a slow network".into());
+        evidence.push("the devices set the pace. Device timing is needed to tell a slow device from a slow network".into());
         advice.push("take a device profile of a few steps");
     }
     advice.push("check the network");

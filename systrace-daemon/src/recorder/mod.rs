@@ -224,6 +224,8 @@ impl Recorder {
         self.receive();
         let time_ns = self.catch_up();
         self.processes.shared.stacks.catch_up(stack_queue::STACK_TIMEOUT);
+        let Shared { stack_queue, batch, .. } = &mut self.processes.shared;
+        stack_queue.release(false, batch);
         let in_flight = self.processes.gather(|traced, shared| traced.stop(time_ns, shared));
         let Shared { mut batch, mut stack_queue, lost, .. } = self.processes.shared;
         stack_queue.release(true, &mut batch);

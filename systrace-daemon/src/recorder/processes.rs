@@ -254,6 +254,11 @@ impl Processes {
             its.iter()
                 .for_each(|&(_, name, amount, time_ns)| traced.ledger.add(name, amount, time_ns));
         }
+        for sample in std::mem::take(&mut self.shared.stack_queue.in_launches) {
+            self.by_id(sample.process)
+                .into_iter()
+                .for_each(|it| it.ledger.sampled_in_launch(&sample));
+        }
         self.by_pid.values_mut().flat_map(|traced| each(traced, &mut self.shared)).collect()
     }
 

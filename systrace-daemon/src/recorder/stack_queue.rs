@@ -7,7 +7,7 @@ use std::{
 };
 
 use systrace_recording::{
-    Batch, Event, Kind, arg,
+    Batch, Event, Inside, Kind, arg,
     proto::{Loss, Process, loss::Cause},
 };
 
@@ -27,14 +27,16 @@ pub struct StackQueue {
     waiting: VecDeque<(Event, PendingStack, Instant)>,
     /// The writer takes no events of a process after its exit.
     exits: Vec<Process>,
+    /// The samples that have proved to be in launches, for their ledgers.
+    pub in_launches: Vec<Event>,
     /// By process and cause, those that are not recorded yet.
     losses: BTreeMap<(u32, i32), Loss>,
 }
 
 impl StackQueue {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        let (matches, waiting, exits, losses) = Default::default();
-        Self { catalog, matches, waiting, exits, losses }
+        let (matches, waiting, exits, in_launches, losses) = Default::default();
+        Self { catalog, matches, waiting, exits, in_launches, losses }
     }
 
     pub fn event(&mut self, event: Event, stack: PendingStack, batch: &mut Batch) {
@@ -96,6 +98,7 @@ impl StackQueue {
         if let Some(inside) =
             frames.and_then(|frames| self.catalog.frame_patterns.inside(frames, &mut self.matches))
         {
+            self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));
             event.set(arg::INSIDE, inside.name());
         }
         batch.events.push(stack.attach(event));

@@ -3,6 +3,7 @@
 mod boundary;
 mod columns;
 mod late;
+mod launches;
 mod owner;
 mod summary;
 pub mod total;
@@ -10,6 +11,7 @@ pub mod total;
 use std::{collections::BTreeSet, mem};
 
 pub use columns::{COLUMNS, has_column};
+pub(crate) use launches::move_launch_waits;
 pub use summary::StepSummary;
 
 use self::{
@@ -17,6 +19,7 @@ use self::{
     late::Late,
     owner::{Claim, Interval, owners},
 };
+use crate::Sample;
 use crate::{
     Column, End, Event, Kind, Role, arg,
     proto::{Addendum, LedgerRow, Share},
@@ -144,11 +147,27 @@ impl Ledger {
         };
         let time_ns = work.origin_ns();
         for (name, amount) in [(total::KERNELS, 1), (total::KERNEL_TIME, end_ns - work.start_ns)] {
-            if time_ns < self.row.start_ns {
-                self.late.add(name, amount, time_ns);
-            } else {
-                self.add(name, amount, time_ns);
-            }
+            self.add_late(name, amount, time_ns);
+        }
+    }
+
+    /// Notes a sample that found its thread in a launch, even if its row is closed.
+    pub fn sampled_in_launch(&mut self, sample: &Event) {
+        let counts = sample.tid == self.row.tid || self.helpers.contains(&sample.tid);
+        let Some(Sample { is_blocked, period_ns, count }) = sample.as_sample().filter(|_| counts)
+        else {
+            return;
+        };
+        let name = if is_blocked { total::BLOCKED_IN_LAUNCH } else { total::RUNNING_IN_LAUNCH };
+        (0..count)
+            .for_each(|tick| self.add_late(name, period_ns, sample.start_ns + tick * period_ns));
+    }
+
+    fn add_late(&mut self, name: &'static str, amount: u64, time_ns: u64) {
+        if time_ns < self.row.start_ns {
+            self.late.add(name, amount, time_ns);
+        } else {
+            self.add(name, amount, time_ns);
         }
     }
 

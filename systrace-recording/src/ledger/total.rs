@@ -12,8 +12,15 @@ pub const INTERRUPT_TIME: &str = "interrupt_ns";
 pub const KERNELS: &str = "kernels";
 /// The time that the kernels ran.
 pub const KERNEL_TIME: &str = "kernel_ns";
+/// The time that samples found the stepping thread running in a launch. Readers move it to
+/// `device_wait`, and leave [`LAUNCH_WAIT`] in its place.
+pub const RUNNING_IN_LAUNCH: &str = "running_in_launch_ns";
+/// The time that samples found the stepping thread blocked in a launch. Readers move it too.
+pub const BLOCKED_IN_LAUNCH: &str = "blocked_in_launch_ns";
+/// The part of `device_wait` that is estimated from samples in launches.
+pub const LAUNCH_WAIT: &str = "launch_wait_ns";
 /// The totals that are measured without the `counters` window.
-pub const ALWAYS_ON: [&str; 6] =
-    [IO_CALLS, IO_BYTES, IO_TIME, INTERRUPT_TIME, KERNELS, KERNEL_TIME];
+pub const ALWAYS_ON: [&str; 7] =
+    [IO_CALLS, IO_BYTES, IO_TIME, INTERRUPT_TIME, KERNELS, KERNEL_TIME, LAUNCH_WAIT];
 /// The CPU time of all a rank's threads. The `counters` window measures it on every host.
 pub const CPU_TIME: &str = "cpu_ns";

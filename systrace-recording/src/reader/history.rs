@@ -6,7 +6,7 @@ use super::{helpers::demote_helpers, line_up::line_up};
 use crate::{
     Column,
     cluster::{Correction, StepSummaries},
-    ledger::StepSummary,
+    ledger::{self, StepSummary},
     proto::{
         Change, Chunk, ClockSnapshot, CollectorStatus, Device, Group, LedgerRow, Level, Process,
         change::Mode, collector_status::State, process::Part,
@@ -201,6 +201,7 @@ impl History {
         for rows in self.ledgers.values_mut() {
             rows.sort_by_key(|row| row.start_ns);
             rows.dedup();
+            ledger::move_launch_waits(rows);
         }
         self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
         self.changes.sort_by_key(|change| change.time_ns);

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use systrace_recording::{Column, Frame, Stack, ledger::has_column, words::ms};
+use systrace_recording::{Column, Frame, Inside, Stack, ledger::has_column, words::ms};
 
 use super::{Case, Explanation};
 use crate::{
@@ -130,7 +130,8 @@ impl<'a> Profile<'a> {
             let (owned, stalls) = (examined.times_of(has_column), examined.rare_stalls());
             let sample = |(event, ns): (&'a Evidence, u64)| match event.kind {
                 EvidenceKind::Sample { is_blocked: it, period_ns, .. }
-                    if is_blocked.is_none_or(|wanted| it == wanted) =>
+                    if is_blocked.is_none_or(|wanted| it == wanted)
+                        && event.inside() != Some(Inside::Launch) =>
                 {
                     let left_out_ns = event.ns_in(&owned).saturating_add(event.ns_in(&stalls));
                     let count = ns.saturating_sub(left_out_ns).checked_div(period_ns)?;
