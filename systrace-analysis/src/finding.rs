@@ -14,6 +14,8 @@ pub enum Status {
     /// Nothing was found in what was checked.
     #[default]
     Healthy,
+    /// Nothing was found, but too little was seen to call it healthy.
+    Unknown,
     /// It is slow, or leaks.
     Degraded,
     /// It has stopped.
@@ -172,6 +174,8 @@ pub struct Verdict {
     pub findings: Vec<Finding>,
     /// What was looked for, and not found.
     pub checked: Vec<Cause>,
+    /// It had steps enough to judge its speed by.
+    pub has_steps: bool,
     /// What could not be judged, a sentence each.
     pub unseen: Vec<String>,
     /// Its parallel groups, if it is known to have any.
@@ -181,14 +185,11 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    /// The status of the worst finding.
+    /// The status of the worst finding, if there is one.
     pub fn status(&self) -> Status {
-        self.findings.iter().map(Finding::status).max().unwrap_or_default()
-    }
-
-    /// Whether nothing was found only because nothing could be looked for.
-    pub fn is_undecided(&self) -> bool {
-        self.findings.is_empty() && self.checked.is_empty()
+        let is_judged = self.has_steps || self.checked.contains(&Cause::Device);
+        let otherwise = if is_judged { Status::Healthy } else { Status::Unknown };
+        self.findings.iter().map(Finding::status).max().unwrap_or(otherwise)
     }
 
     /// Such as `2 of 8 ranks`.
@@ -204,7 +205,7 @@ impl Verdict {
     pub fn headline(&self) -> &str {
         match self.findings.first() {
             Some(finding) => &finding.headline,
-            None if self.is_undecided() => "NO VERDICT: too little was recorded",
+            None if self.status() == Status::Unknown => "NO VERDICT: too little was recorded",
             None => "HEALTHY",
         }
     }

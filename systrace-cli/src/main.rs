@@ -221,7 +221,7 @@ fn render(command: Reading, recording: &mut Recording, stores: &Stores) -> Resul
                 "the sizes in --parallel do not fit the job's ranks. Check them against its world size"
             );
             stores.check()?;
-            if check && !report.findings.is_empty() {
+            if check && report.status != systrace_analysis::Status::Healthy {
                 status = ExitCode::FAILURE;
             }
             if let Some(path) = &html {

@@ -31,9 +31,11 @@ impl Frame {
     /// Whether it is Python that is in no installed package.
     pub fn is_users(&self) -> bool {
         let folders = ["/site-packages/", "/dist-packages/", "/lib/python"];
-        let is_installed =
-            |file: &str| file.starts_with("<frozen ") || folders.iter().any(|it| file.contains(it));
-        self.lang == Language::Python && self.file.as_deref().is_some_and(|it| !is_installed(it))
+        let is_installed = |file: &str| folders.iter().any(|it| file.contains(it));
+        // Compilers such as torch.compile make code from strings, or in a cache of their own.
+        let is_generated = |file: &str| file.starts_with('<') || file.contains("/torchinductor_");
+        self.lang == Language::Python
+            && self.file.as_deref().is_some_and(|it| !is_installed(it) && !is_generated(it))
     }
 }
 

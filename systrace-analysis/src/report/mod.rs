@@ -98,7 +98,7 @@ impl Report {
         let cluster =
             |it: &Job| Some(ClusterReport::of(&recording.clusters[it.cluster?], &it.verdict));
         Self {
-            status: verdicts().next().map(Verdict::status).unwrap_or_default(),
+            status: verdicts().next().map_or(Status::Unknown, Verdict::status),
             findings: findings.collect(),
             checked,
             unseen: unseen::list(recording, &gaps, &jobs, &ranks),

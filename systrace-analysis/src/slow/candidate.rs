@@ -3,7 +3,7 @@
 //! Only a rank that held a step up is ever looked at, so one that waits is never blamed.
 
 use super::{
-    episode::{Episode, Loss, MIN_STEPS, Pattern, clipped_mean, mean},
+    episode::{Episode, Loss, MIN_STEPS, Pattern, Search, clipped_mean, mean},
     step::{Step, Times},
     table::Table,
 };
@@ -42,13 +42,8 @@ pub struct Candidate {
 impl<'a> Table<'a> {
     /// First the candidate of one fixed rank, if that is likely, and then that of each step's
     /// slowest.
-    pub fn against_peers(
-        &self,
-        part: Part<'_>,
-        min_share: f64,
-        pattern: Pattern,
-    ) -> Vec<Candidate> {
-        let Some(any) = self.suspect(part, Against::Peers, min_share, pattern) else {
+    pub fn against_peers(&self, part: Part<'_>, search: &Search) -> Vec<Candidate> {
+        let Some(any) = self.suspect(part, Against::Peers, search) else {
             return Vec::new();
         };
         // Ranks may just spend the same time in different ways.
@@ -57,13 +52,13 @@ impl<'a> Table<'a> {
             mean(self.steps[candidate.episode.steps.clone()].iter().map(ahead))
                 >= candidate.episode.lost_ms / 2.0
         };
-        let is_noisy = pattern == Pattern::Steady && any.shape != Shape::Group;
-        let one = is_noisy.then(|| self.one_rank(part, min_share, &any)).flatten();
+        let is_noisy = search.pattern == Pattern::Steady && any.shape != Shape::Group;
+        let one = is_noisy.then(|| self.one_rank(part, search, &any)).flatten();
         one.into_iter().chain([any]).filter(is_behind).collect()
     }
 
     /// Some rank is always slowest, if only by chance. For one rank, chance averages out.
-    fn one_rank(&self, part: Part<'_>, min_share: f64, any: &Candidate) -> Option<Candidate> {
+    fn one_rank(&self, part: Part<'_>, search: &Search, any: &Candidate) -> Option<Candidate> {
         let losses = |rank: usize| {
             self.steps.iter().map(move |step| Loss {
                 ms: part(&step.times(rank)) - part(&step.times(step.model_for(rank))),
@@ -73,7 +68,7 @@ impl<'a> Table<'a> {
         let total = |rank: &usize| losses(*rank).map(|loss| loss.ms / loss.step_ms).sum::<f64>();
         let totals = any.culprits.iter().map(|rank| (*rank, total(rank)));
         let (rank, _) = totals.max_by(|one, other| one.1.total_cmp(&other.1))?;
-        let episode = Episode::find(&losses(rank).collect::<Vec<_>>(), min_share, Pattern::Steady)?;
+        let episode = Episode::find(&losses(rank).collect::<Vec<_>>(), search)?;
         let steps = &self.steps[episode.steps.clone()];
         let often =
             steps.iter().filter(|step| step.slowest == rank).count() as f64 / steps.len() as f64;
@@ -87,35 +82,24 @@ impl<'a> Table<'a> {
         )
     }
 
-    pub fn against_past(
-        &self,
-        part: Part<'_>,
-        min_share: f64,
-        pattern: Pattern,
-    ) -> Option<Candidate> {
+    pub fn against_past(&self, part: Part<'_>, search: &Search) -> Option<Candidate> {
         let usual = |steps: &[Step<'_>]| {
             let values = steps.iter().map(|step| part(&step.times(step.slowest)));
-            if pattern == Pattern::Steady { clipped_mean(values) } else { mean(values) }
+            if search.pattern == Pattern::Steady { clipped_mean(values) } else { mean(values) }
         };
         let past_ms = if self.baseline.is_empty() {
             let blocks = self.steps.chunks_exact(MIN_STEPS.max(self.steps.len() / BLOCKS));
             let calmest = blocks.map(usual).min_by(f64::total_cmp)?;
-            let guess = self.suspect(part, Against::Past(calmest), min_share, pattern)?;
+            let guess = self.suspect(part, Against::Past(calmest), search)?;
             usual(self.before(&guess.episode)?)
         } else {
             usual(&self.baseline)
         };
-        let found = self.suspect(part, Against::Past(past_ms), min_share, pattern)?;
+        let found = self.suspect(part, Against::Past(past_ms), search)?;
         (self.growth_ms(&found.episode)? >= found.episode.lost_ms / 2.0).then_some(found)
     }
 
-    pub fn suspect(
-        &self,
-        part: Part<'_>,
-        against: Against,
-        min_share: f64,
-        pattern: Pattern,
-    ) -> Option<Candidate> {
+    pub fn suspect(&self, part: Part<'_>, against: Against, search: &Search) -> Option<Candidate> {
         let excess = |step: &Step<'_>, rank: usize| {
             part(&step.times(rank))
                 - match against {
@@ -126,8 +110,7 @@ impl<'a> Table<'a> {
         };
         let loss =
             |step: &Step<'_>| Loss { ms: excess(step, step.slowest), step_ms: step.length() };
-        let episode =
-            Episode::find(&self.steps.iter().map(loss).collect::<Vec<_>>(), min_share, pattern)?;
+        let episode = Episode::find(&self.steps.iter().map(loss).collect::<Vec<_>>(), search)?;
         let has_part =
             |step: &Step<'_>, rank: usize, lost_ms: f64| excess(step, rank) >= lost_ms / 2.0;
         let is_behind = |step: &Step<'_>, rank: usize, lost_ms: f64| {
@@ -175,7 +158,8 @@ impl<'a> Table<'a> {
         if !self.baseline.is_empty() {
             return Some(&self.baseline);
         }
-        Some(&self.steps[..episode.steps.start]).filter(|steps| steps.len() >= MIN_STEPS)
+        Some(&self.steps[episode.calm_from..episode.steps.start])
+            .filter(|steps| steps.len() >= MIN_STEPS)
     }
 
     /// How much longer steps are in an episode than they were before.

@@ -23,7 +23,8 @@ impl Gap {
     pub fn of(job: &JobView<'_>, table: &Table<'_>, column: Column) -> Option<Self> {
         // Without `sched`, the rule on compute goes by the unexplained time.
         let collector = column.collector().filter(|_| column != Column::Running)?;
-        let needs_sched = matches!(column, Column::Gil | Column::Lock | Column::Io | Column::Paging);
+        let needs_sched =
+            matches!(column, Column::Gil | Column::Lock | Column::Io | Column::Paging);
         let mut steps = BTreeSet::new();
         for (index, rank) in table.ranks.iter().enumerate() {
             let step_at = |time_ns| {
@@ -31,10 +32,14 @@ impl Gap {
                 table.steps.partition_point(|step| step.rows[index].end_ns() <= time_ns)
             };
             for name in [collector].into_iter().chain(needs_sched.then_some("sched")) {
-                let mut changes = job.home(rank.id).0.changes.iter().filter(|it| it.collector == name);
+                let mut changes =
+                    job.home(rank.id).0.changes.iter().filter(|it| it.collector == name);
                 while let Some(off) = changes.find(|it| it.mode() == Mode::Off) {
                     let on = changes.find(|it| it.mode() != Mode::Off);
-                    steps.extend(step_at(off.time_ns)..on.map_or(table.steps.len(), |it| step_at(it.time_ns)));
+                    steps.extend(
+                        step_at(off.time_ns)
+                            ..on.map_or(table.steps.len(), |it| step_at(it.time_ns)),
+                    );
                 }
             }
         }
@@ -52,9 +57,12 @@ impl Gap {
 
     /// Keeps a finding that ends where the measuring does from reading as over.
     pub fn qualify(&self, steps: &Range<usize>, finding: &mut Finding) {
-        let is_cut_off = self.steps.range(steps.end.saturating_sub(1)..steps.end + SLACK_STEPS).next().is_some();
+        let is_cut_off =
+            self.steps.range(steps.end.saturating_sub(1)..steps.end + SLACK_STEPS).next().is_some();
         let Some(until) = finding.until_step.filter(|_| is_cut_off) else { return };
-        finding.evidence.push(format!("it was not measured from step {until} on, so it may not be over"));
+        finding
+            .evidence
+            .push(format!("it was not measured from step {until} on, so it may not be over"));
         if (steps.end + SLACK_STEPS..self.all_steps).all(|step| self.steps.contains(&step)) {
             finding.until_step = None;
         }

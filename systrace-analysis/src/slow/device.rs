@@ -8,7 +8,7 @@ use super::{
     MIN_SHARE,
     candidate::Against,
     case::{Case, Explanation},
-    episode::{Episode, Loss, Pattern, mean},
+    episode::{Episode, Loss, Pattern, Search, mean},
     kernels::{ADVICE, Comparison, compare, device_faults},
     step::Step,
     table::Table,
@@ -67,8 +67,10 @@ pub fn slow_kernels(job: &JobView<'_>, table: &Table<'_>) -> Option<Finding> {
         (0..step.rows.len()).filter_map(|rank| step.extra_kernel_ms(rank)).fold(0.0, f64::max)
     };
     let loss = |step: &Step<'_>| Loss { ms: lost_ms(step), step_ms: step.length() };
-    let episode =
-        Episode::find(&Vec::from_iter(table.steps.iter().map(loss)), MIN_SHARE, Pattern::Steady)?;
+    let episode = Episode::find(
+        &Vec::from_iter(table.steps.iter().map(loss)),
+        &Search::new(MIN_SHARE, Pattern::Steady),
+    )?;
     let has_part =
         |step: &Step<'_>, rank, lost_ms: f64| step.extra_kernel_ms(rank) >= Some(lost_ms / 2.0);
     let candidate = table.blame(Against::Peers, episode, lost_ms, has_part, has_part);

@@ -4,13 +4,17 @@ use std::ops::Range;
 
 /// This many of the slowest steps are clipped, since they are checkpoints or warm-up.
 pub const MAX_OUTLIERS: usize = 2;
+/// A steady loss forgives that many in every run of this many steps.
+const OUTLIER_WINDOW: usize = 30;
 pub const MIN_STEPS: usize = 8;
 const MIN_LOSS_MS: f64 = 1.0;
-/// An episode must last this share of the steps, or this long.
+/// An episode must last this share of the steps, or this long, or take this share of each step.
 const LONG_SHARE: f64 = 0.2;
 const LONG_MS: f64 = 20_000.0;
-/// A finished episode is reported if it cost at least this fraction of the run.
-const MIN_PAST_COST: f64 = 0.04;
+const SEVERE_SHARE: f64 = 0.45;
+/// A finished episode is reported if it cost at least this fraction of the run, or this long.
+const MIN_PAST_SHARE: f64 = 0.04;
+const MIN_PAST_MS: f64 = 5000.0;
 
 /// What one step lost, and how long it was, in milliseconds.
 #[derive(Clone, Copy)]
@@ -27,18 +31,41 @@ pub enum Pattern {
     Bursty,
 }
 
+/// What to look for in a series of losses, and where.
+#[derive(Clone)]
+pub struct Search {
+    /// The least share of the time that must be lost.
+    pub min_share: f64,
+    pub pattern: Pattern,
+    /// Episodes that are known already lie outside these steps.
+    pub within: Range<usize>,
+    /// The steps from here on were not measured.
+    pub measured: usize,
+}
+
+impl Search {
+    pub fn new(min_share: f64, pattern: Pattern) -> Self {
+        Self { min_share, pattern, within: 0..usize::MAX, measured: usize::MAX }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Episode {
     pub steps: Range<usize>,
+    /// The steps from here until it begins are in no known episode.
+    pub calm_from: usize,
     /// The means over those steps.
     pub lost_ms: f64,
     pub step_ms: f64,
 }
 
 impl Episode {
-    /// The worst episode in which at least `min_share` of the time is lost.
-    pub fn find(losses: &[Loss], min_share: f64, pattern: Pattern) -> Option<Self> {
-        let clipped = clip_outliers(losses);
+    /// The worst episode that `search` admits.
+    pub fn find(all: &[Loss], search: &Search) -> Option<Self> {
+        let &Search { min_share, pattern, ref within, measured } = search;
+        let all = &all[..measured.min(all.len())];
+        let losses = all.get(within.start..within.end.min(all.len()))?;
+        let clipped = clip_outliers(losses, pattern);
         let share = |losses: &[Loss]| match pattern {
             Pattern::Steady => mean(losses.iter().map(|loss| loss.ms / loss.step_ms)),
             Pattern::Bursty => mean(losses.iter().map(|it| it.ms)) / mean_step(losses),
@@ -54,15 +81,16 @@ impl Episode {
         let steps = widen(&clipped, best((share(&clipped[rough]) / 3.0).max(min_share / 2.0))?);
 
         let inside = &losses[steps.clone()];
-        let clipped_inside = clip_outliers(inside);
+        let clipped_inside = clip_outliers(inside, pattern);
         let counted = if pattern == Pattern::Steady { &clipped_inside } else { inside };
         let episode = Self {
-            steps,
+            steps: within.start + steps.start..within.start + steps.end,
+            calm_from: within.start,
             lost_ms: mean(counted.iter().map(|loss| loss.ms)),
             step_ms: mean_step(counted),
         };
         let matters = share(&clipped_inside) >= min_share && episode.lost_ms >= MIN_LOSS_MS;
-        (matters && episode.persists(losses)).then_some(episode)
+        (matters && episode.persists(all, share(&clipped_inside))).then_some(episode)
     }
 
     pub fn share(&self) -> f64 {
@@ -73,12 +101,15 @@ impl Episode {
         self.lost_ms * self.steps.len() as f64
     }
 
-    fn persists(&self, losses: &[Loss]) -> bool {
+    /// `share` is what it takes of each step, without outliers.
+    fn persists(&self, losses: &[Loss], share: f64) -> bool {
         let (count, all) = (self.steps.len() as f64, losses.len() as f64);
-        let is_long = count >= LONG_SHARE * all || count * self.step_ms >= LONG_MS;
+        let is_long =
+            count >= LONG_SHARE * all || count * self.step_ms >= LONG_MS || share >= SEVERE_SHARE;
         let is_over = self.steps.end < losses.len();
         let is_warm_up = self.steps.start == 0 && count < all / 2.0;
-        let has_harmed = self.total_ms() >= MIN_PAST_COST * all * mean_step(losses);
+        let has_harmed =
+            self.total_ms() >= MIN_PAST_MS.min(MIN_PAST_SHARE * all * mean_step(losses));
         self.steps.len() >= MIN_STEPS && is_long && (!is_over || has_harmed && !is_warm_up)
     }
 }
@@ -97,24 +128,37 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
 /// The mean, with the outliers clipped to the largest of the rest.
 pub fn clipped_mean(values: impl Iterator<Item = f64>) -> f64 {
     let losses: Vec<_> = values.map(|ms| Loss { ms, step_ms: ms }).collect();
-    mean(clip_outliers(&losses).iter().map(|loss| loss.ms))
+    mean(clip_outliers(&losses, Pattern::Steady).iter().map(|loss| loss.ms))
 }
 
 fn mean_step(losses: &[Loss]) -> f64 {
     mean(losses.iter().map(|loss| loss.step_ms))
 }
 
-fn clip_outliers(losses: &[Loss]) -> Vec<Loss> {
+fn clip_outliers(losses: &[Loss], pattern: Pattern) -> Vec<Loss> {
     let mut sorted: Vec<_> = losses.iter().map(|loss| loss.ms).collect();
     let cap = match sorted.len().checked_sub(MAX_OUTLIERS + 1) {
         Some(index) => *sorted.select_nth_unstable_by(index, f64::total_cmp).1,
         None => f64::MAX,
     };
-    let cut = |loss: &Loss| {
-        let ms = loss.ms.min(cap);
+    let cut = |(index, loss): (usize, &Loss)| {
+        let local_cap =
+            (pattern == Pattern::Steady).then(|| cap_for_spike(losses, index)).flatten();
+        let ms = loss.ms.min(cap).min(local_cap.unwrap_or(cap));
         Loss { ms, step_ms: (loss.step_ms - (loss.ms - ms)).max(ms).max(f64::EPSILON) }
     };
-    losses.iter().map(cut).collect()
+    losses.iter().enumerate().map(cut).collect()
+}
+
+/// If the loss at `index` is far above nearly all around it, the largest of those.
+fn cap_for_spike(losses: &[Loss], index: usize) -> Option<f64> {
+    let start =
+        index.saturating_sub(OUTLIER_WINDOW / 2).min(losses.len().checked_sub(OUTLIER_WINDOW)?);
+    let window = losses[start..start + OUTLIER_WINDOW].iter().map(|loss| loss.ms);
+    let is_large = |ms: &f64| *ms >= losses[index].ms / 2.0;
+    let is_spike =
+        losses[index].ms > 0.0 && window.clone().filter(is_large).nth(MAX_OUTLIERS).is_none();
+    is_spike.then(|| window.filter(|ms| !is_large(ms)).fold(0.0, f64::max))
 }
 
 /// The range with the largest sum, if that is above zero.
@@ -150,7 +194,8 @@ mod tests {
 
     fn find(pattern: Pattern, lost: impl Fn(usize) -> f64) -> Option<(Range<usize>, f64)> {
         let losses: Vec<_> = (0..100).map(lost).map(|ms| Loss { ms, step_ms: 50.0 + ms }).collect();
-        Episode::find(&losses, 0.1, pattern).map(|episode| (episode.steps, episode.lost_ms.round()))
+        Episode::find(&losses, &Search::new(0.1, pattern))
+            .map(|episode| (episode.steps, episode.lost_ms.round()))
     }
 
     fn when(is_so: bool, ms: f64) -> f64 {
@@ -176,14 +221,30 @@ mod tests {
         for pattern in [Pattern::Steady, Pattern::Bursty] {
             assert_eq!(find(pattern, |step| when(step < 25, 100.0)), None);
             assert_eq!(find(pattern, |step| when(step % 40 == 30, 9000.0)), None);
-            assert_eq!(find(pattern, |step| when(step >= 90, 50.0)), None);
+            assert_eq!(find(pattern, |step| when(step >= 90, 20.0)), None);
             assert_eq!(find(pattern, |_| 3.0), None);
         }
     }
 
     #[test]
-    fn a_checkpoint_does_not_swell_a_steady_loss() {
-        let lost = |step| 10.0 + when(step == 50, 9000.0);
+    fn steps_that_have_just_doubled_are_an_episode() {
+        for pattern in [Pattern::Steady, Pattern::Bursty] {
+            assert_eq!(find(pattern, |step| when(step >= 92, 50.0)), Some((92..100, 50.0)));
+        }
+    }
+
+    #[test]
+    fn an_hour_at_half_speed_in_a_day_is_an_episode() {
+        let lost = |step| when((40_000..41_800).contains(&step), 1000.0);
+        let losses =
+            Vec::from_iter((0..84_600).map(lost).map(|ms| Loss { ms, step_ms: 1000.0 + ms }));
+        let episode = Episode::find(&losses, &Search::new(0.1, Pattern::Steady)).unwrap();
+        assert_eq!((episode.steps, episode.lost_ms), (40_000..41_800, 1000.0));
+    }
+
+    #[test]
+    fn checkpoints_do_not_swell_a_steady_loss() {
+        let lost = |step| 10.0 + when(step % 20 == 10, 9000.0);
         assert_eq!(find(Pattern::Steady, lost), Some((0..100, 10.0)));
     }
 }

@@ -2,6 +2,7 @@
 
 mod candidate;
 mod case;
+mod coverage;
 mod device;
 mod episode;
 mod kernels;
@@ -12,12 +13,15 @@ mod table;
 mod waiting;
 
 pub use self::device::find_in_imports;
+use std::{collections::VecDeque, ops::Range};
+
 use systrace_recording::{Column, Role, words::ms};
 
 use self::{
     candidate::{Against, Candidate},
     case::{Case, Explanation},
-    episode::{MIN_STEPS, mean},
+    coverage::Gap,
+    episode::{MIN_STEPS, Search, mean},
     rules::{RULES, Rule},
     step::{Step, Times},
     table::Table,
@@ -31,6 +35,9 @@ use super::{
 /// The least share of a step that is a finding. A job that is 1.1 times as slow loses 9%.
 const MIN_SHARE: f64 = 0.08;
 
+/// For each cause. The rest cost less than those.
+const MAX_EPISODES: usize = 4;
+
 pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
     let mut findings = Vec::new();
     for table in Table::all(job, verdict.layout) {
@@ -42,6 +49,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
             verdict.unseen.extend((!table.is_by_seconds).then_some(sentence));
             continue;
         }
+        verdict.has_steps |= !table.is_by_seconds;
         let is_measured = |rule: &&Rule| {
             let is_measured =
                 |rank: &&_| rule.column == Column::Running || job.measures(rank, rule.column);
@@ -49,11 +57,15 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
         };
         let (first, remarks) = (findings.len(), verdict.unseen.len());
         for rule in RULES.iter().filter(is_measured) {
-            verdict.checked.push(rule.cause);
-            let found = apply(rule, job, &table, &mut verdict.unseen);
-            let is_new =
-                |it: &Finding| !findings[first..].iter().any(|known| has_counted(known, it));
-            findings.extend(found.filter(is_new));
+            let gap = Gap::of(job, &table, rule.column);
+            let mut found = episodes(rule, job, &table, gap.as_ref(), &mut verdict.unseen);
+            match gap {
+                Some(gap) if found.is_empty() => verdict.unseen.push(gap.describe(rule.cause)),
+                Some(_) => {}
+                None => verdict.checked.push(rule.cause),
+            }
+            found.retain(|it| !findings[first..].iter().any(|known| has_counted(known, it)));
+            findings.extend(found);
         }
         let is_timed = device::is_timed(&table.steps);
         verdict.checked.extend(is_timed.then_some(Cause::Device));
@@ -67,6 +79,9 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
             verdict.unseen.extend(has_no_remark.then(|| remarks::drift(&table)).flatten());
             verdict.unseen.extend(remarks::rare_stalls(&table));
         }
+    }
+    if job.last_steps().next().is_none() {
+        verdict.unseen.push("no step was seen. If the job has steps and no PyTorch optimizer, give the daemon --py-step".into());
     }
     findings.sort_by(|one, other| other.lost_ms_per_step.total_cmp(&one.lost_ms_per_step));
     let all = findings.clone();
@@ -98,21 +113,54 @@ fn has_counted(known: &Finding, new: &Finding) -> bool {
         && function(known) == function(new)
 }
 
-fn apply(
+/// The findings of one rule: the worst episode, and then those before and after it.
+fn episodes(
     rule: &Rule,
     job: &JobView<'_>,
     table: &Table<'_>,
+    gap: Option<&Gap>,
     unseen: &mut Vec<String>,
-) -> Option<Finding> {
+) -> Vec<Finding> {
+    let whole = Search::new(rule.min_share, rule.pattern);
+    // A fault that lasted until its collector was turned off is judged as one that goes on.
+    let until_the_gap = gap.map(|gap| Search { measured: gap.first_step, ..whole.clone() });
+    let (mut searches, mut findings) = (VecDeque::from([whole]), Vec::new());
+    let mut fallback = until_the_gap;
+    while let Some(search) =
+        searches.pop_front().or_else(|| fallback.take()).filter(|_| findings.len() < MAX_EPISODES)
+    {
+        let Some((steps, mut finding)) = apply(rule, &search, job, table, unseen) else { continue };
+        gap.iter().for_each(|gap| gap.qualify(&steps, &mut finding));
+        findings.push(finding);
+        fallback = None;
+        let rest =
+            [search.within.start..steps.start, steps.end..search.within.end.min(table.steps.len())];
+        searches.extend(
+            rest.into_iter()
+                .filter(|it| it.len() >= MIN_STEPS)
+                .map(|within| Search { within, ..search.clone() }),
+        );
+    }
+    findings
+}
+
+/// The worst finding that `search` admits, with its steps.
+fn apply(
+    rule: &Rule,
+    search: &Search,
+    job: &JobView<'_>,
+    table: &Table<'_>,
+    unseen: &mut Vec<String>,
+) -> Option<(Range<usize>, Finding)> {
     let part = |times: &Times| times.get(rule.column);
     if table.hides_waits && rule.column == Column::Unexplained {
         return None;
     }
-    let mut candidates = table.against_peers(&part, rule.min_share, rule.pattern);
-    candidates.extend(table.against_past(&part, rule.min_share, rule.pattern));
-    candidates.extend(
-        rule.absolute_share.and_then(|it| table.suspect(&part, Against::Nothing, it, rule.pattern)),
-    );
+    let mut candidates = table.against_peers(&part, search);
+    candidates.extend(table.against_past(&part, search));
+    candidates.extend(rule.absolute_share.and_then(|min_share| {
+        table.suspect(&part, Against::Nothing, &Search { min_share, ..search.clone() })
+    }));
     // Peers share the machine's noise, so they are the better measure unless they are slow too.
     let first = candidates.first()?.clone();
     let says_more = |other: &Candidate| {
@@ -138,7 +186,7 @@ fn apply(
                 unseen.extend((!unseen.contains(why_not)).then(|| why_not.clone()))
             })
             .ok()?;
-        Some(to_finding(&case, explanation))
+        Some((candidate.episode.steps.clone(), to_finding(&case, explanation)))
     })
 }
 

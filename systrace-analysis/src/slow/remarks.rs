@@ -4,7 +4,7 @@ use systrace_recording::{Column, words::ms};
 
 use super::{
     MIN_SHARE,
-    episode::{Pattern, median},
+    episode::{Pattern, Search, median},
     step::{Step, Times},
     table::Table,
 };
@@ -13,7 +13,7 @@ use crate::job_view::names;
 /// Ranks that compute longer than others in most steps, though too little for the rule on compute.
 pub fn drift(table: &Table<'_>) -> Option<String> {
     let running = |times: &Times| times.get(Column::Running);
-    let candidates = table.against_peers(&running, MIN_SHARE, Pattern::Steady);
+    let candidates = table.against_peers(&running, &Search::new(MIN_SHARE, Pattern::Steady));
     let lasting = candidates.iter().find(|it| 2 * it.episode.steps.len() >= table.steps.len())?;
     let who = match lasting.culprits[..] {
         [rank] => names(&[table.ranks[rank]]),

@@ -7,7 +7,7 @@ use super::{
     candidate::Against,
     case::{Case, Explanation},
     device,
-    episode::{Episode, Loss, Pattern, mean},
+    episode::{Episode, Loss, Pattern, Search, mean},
     step::{Step, Times},
     table::Table,
     to_finding,
@@ -107,7 +107,7 @@ pub fn slow_device(job: &JobView<'_>, table: &Table<'_>) -> Option<Finding> {
         |step: &Step<'_>| step.last_to_arrive().and_then(|it| late_ms(step, it)).unwrap_or(0.0);
     let loss = |step: &Step<'_>| Loss { ms: lost_ms(step), step_ms: step.length() };
     let losses: Vec<_> = table.steps.iter().map(loss).collect();
-    let episode = Episode::find(&losses, MIN_SHARE, Pattern::Steady)?;
+    let episode = Episode::find(&losses, &Search::new(MIN_SHARE, Pattern::Steady))?;
     let has_part = |step: &Step<'_>, rank, lost_ms: f64| late_ms(step, rank) >= Some(lost_ms / 2.0);
     let candidate = table.blame(Against::Peers, episode, lost_ms, has_part, has_part);
     let mut explanation = Explanation {
@@ -137,7 +137,7 @@ pub fn longer_waits(job: &JobView<'_>, table: &Table<'_>, explained_ms: f64) -> 
     let waited = |times: &Times| times.waiting() + hidden(times);
     let on_device = table.steps.iter().any(|step| step.times(0).get(Column::DeviceWait) > 0.0);
     let min_share = if on_device { MIN_DEVICE_WAIT_SHARE } else { MIN_PEER_WAIT_SHARE };
-    let mut candidate = table.against_past(&waited, min_share, Pattern::Steady)?;
+    let mut candidate = table.against_past(&waited, &Search::new(min_share, Pattern::Steady))?;
     (candidate.episode.lost_ms > 2.0 * explained_ms).then_some(())?;
     (candidate.culprits, candidate.shape) = (Vec::new(), Shape::Everyone);
     let case = Case { job, table, candidate: &candidate, slow: Vec::new() };

@@ -67,7 +67,7 @@ fn job(report: &Report, recording: &Recording, job: &Job) -> Markup {
         1 => about.host.clone(),
         count => format!("{count} nodes"),
     };
-    let status = if verdict.is_undecided() { "undecided" } else { json_name(verdict.status()) };
+    let status = json_name(verdict.status());
     html! {
         header class=(status) {
             p.about {
