@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import select as readiness
 import signal
 import sys
@@ -10,7 +11,7 @@ import sys
 import faults
 import pytest
 from faults import Trial
-from harness import SYSTRACE, WORKLOADS, Rig, output_of, report, run, wait_for
+from harness import SYSTRACE, WORKLOADS, Rig, events, output_of, report, run, select, wait_for
 from perfetto_ui import browser_page
 
 pytestmark = pytest.mark.alone
@@ -74,10 +75,16 @@ def test_a_leak_has_its_rate_its_line_and_its_deadline(training):
 
 
 def test_checkpoints_are_no_finding(training):
-    found = report(training.record(Trial("checkpoint", onset=10, steps=70)).recording)
-    # Whatever else runs on this machine is truly a neighbour.
-    assert {finding["cause"] for finding in found["findings"]} <= {"cpu_contention"}
+    truth = training.record(Trial("checkpoint", onset=10, steps=70))
+    found = report(truth.recording)
+    assert select(events(truth.recording), role="io", name="fsync"), "it saved no checkpoint"
     assert {"io", "compute", "gc", "leak"} <= set(found["checked"])
+    # Another process on this machine may truly have been a neighbour, but must then be named.
+    for finding in found["findings"]:
+        assert finding["cause"] == "cpu_contention"
+        neighbour = int(re.search(r"pid (\d+)\) had the CPU", finding["evidence"][0])[1])
+        assert neighbour not in [rank["pid"] for rank in found["ranks"]]
+    assert found["status"] == ("degraded" if found["findings"] else "healthy")
 
 
 @pytest.mark.parametrize("fault", ["host", "device"])

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from harness import events, line_with, report, select
 
 CALL_LINE = line_with("puppet.cpp", "that tests look for")
@@ -14,6 +15,7 @@ def assert_called_from_grow_pool(event):
     assert caller["file"].endswith("puppet.cpp") and caller["module"].endswith("/puppet")
 
 
+@pytest.mark.slow
 def test_hip_malloc_in_the_real_runtime_loaded_after_the_attach(rig, puppet):
     daemon = rig.trace(puppet)
     assert puppet.ask("load libamdhip64.so.5") == ""

@@ -30,7 +30,7 @@ STREAM, HUGE = 0x57, 1 << 50
 
 
 def libraries(*names):
-    is_slow = lambda name: LIBRARIES[name].is_relative_to(VENDORS)  # noqa: E731
+    is_slow = lambda name: not LIBRARIES[name].is_relative_to(PACKAGES)  # noqa: E731
     each = [pytest.param(name, marks=[pytest.mark.slow] * is_slow(name)) for name in names]
     return pytest.mark.parametrize("library", each)
 

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -35,7 +36,7 @@ struct State {
 }& state = *new State;
 
 std::atomic<void (*)(const Activity&)> observer;
-std::atomic<unsigned long> correlations, observed_count, observed_ns;
+std::atomic<unsigned long> queue_depth{1024}, correlations, observed_count, observed_ns;
 
 void report(const Activity& activity) {
   if (auto tell = observer.load(); tell && activity.name) {
@@ -91,13 +92,22 @@ unsigned long now() {
 
 void observe(void (*new_observer)(const Activity&)) { observer = new_observer; }
 
-void launch(void* handle, void (*work)(void*), void* argument, Activity activity) {
-  activity = launching(activity);
+// Returns false if the stream already holds `depth` pieces of work.
+static bool enqueue(void* handle, void (*work)(void*), void* argument, const Activity& activity, size_t depth) {
   std::lock_guard lock(state.mutex);
   auto [stream, is_new] = state.streams.try_emplace(handle);
   if (is_new) std::thread(run, std::ref(stream->second)).detach();
-  stream->second.work.emplace_back(work, argument, activity);
+  if (stream->second.work.size() >= depth) return false;
+  stream->second.work.emplace_back(work, argument, launching(activity));
   state.changed.notify_all();
+  return true;
+}
+
+// As in the real runtimes, a launch spins while the queue is full.
+void launch(void* handle, void (*work)(void*), void* argument, Activity activity) {
+  while (!enqueue(handle, work, argument, activity, queue_depth)) {
+    for (auto until = now() + 100000; now() < until;) std::this_thread::yield();
+  }
 }
 
 int synchronize(void* handle) {
@@ -151,10 +161,11 @@ EXPORT void hold_stream(void* stream) {
   device::launch(stream, [](void*) { char byte; [[maybe_unused]] auto count = read(0, &byte, 1); });
 }
 
-// Keeps `stream` busy for so many microseconds, as a kernel would.
+// Keeps `stream` busy for so many microseconds, as a kernel would. No vendor's function is on the
+// stack here, so it leaves the waiting to the next launch.
 EXPORT void occupy_stream(void* stream, long time) {
   auto work = [](void* time) { usleep(reinterpret_cast<long>(time)); };
-  device::launch(stream, work, reinterpret_cast<void*>(time), {device::Activity::kernel, device::kernel_name});
+  device::enqueue(stream, work, reinterpret_cast<void*>(time), {device::Activity::kernel, device::kernel_name}, SIZE_MAX);
 }
 
 EXPORT void upload(void* stream, long bytes) {
@@ -170,6 +181,7 @@ EXPORT void flood(long count) {
   }
 }
 
+EXPORT void set_queue_depth(long depth) { device::queue_depth = depth; }
 EXPORT long is_observed() { return device::observer != nullptr; }
 EXPORT long observed_count() { return device::observed_count; }
 EXPORT long observed_ns() { return device::observed_ns; }

@@ -320,6 +320,20 @@ def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0, waits=True):
         end_step()
 
 
+def fill_the_queue(comm, steps, onset, host_s=0, kernel_us=3000):
+    """The host never waits but in launches. From step `onset`, the arguments apply."""
+    device = library("libdevice.so")
+    device.set_queue_depth(c_long(24))
+    for step in range(steps):
+        prepare(host_s * (step >= onset))
+        for _ in range(20):
+            device.occupy_stream(STREAM, c_long(kernel_us if step >= onset else 3000))
+            vendor.runtime.launch_scale(STREAM)
+        all_reduce(comm, 1000, vendor.float32)
+        end_step()
+    return vendor.synchronize()
+
+
 def wait_for_the_device():
     library("libdevice.so").hold_stream(STREAM)
     print(flush=True)

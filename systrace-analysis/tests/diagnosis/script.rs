@@ -1,7 +1,7 @@
 //! Recording a made-up job. A line of its script is a verb, a number, and words like `rank=1`.
 //!
-//! `job` has `ranks`, `steps`, and optionally `world`, `device` and `no_sched`.
-//! Then comes what each step does
+//! `job` has `ranks`, `steps`, and optionally `world`, `device`, `no_sched`, and `io_off`, the step
+//! after which that collector is off. Then comes what each step does
 //! before its collective, in milliseconds: `running`, `sleep`, or a span's role. `network` is the
 //! collective's own time, `slow_cpu` a factor, and `grow` kilobytes. After the last step, `stuck`
 //! is a time and `exit` a delay. `rank`, `from`, `until`, `every` and `moving` say where a line
@@ -14,7 +14,7 @@ use systrace_recording::{
     Column, End, Event, Frame, Language, RESIDENT_MEMORY, Role, Sample, Stack, Value, Writer, arg,
     ledger::{COLUMNS, InFlight, Ledger, OnCpu},
     proto::{
-        ClockSnapshot, CollectorStatus, Exit, Header, Level, Process, Rank,
+        Change, ClockSnapshot, CollectorStatus, Exit, Header, Level, Process, Rank, change::Mode,
         collector_status::State, process::Part,
     },
 };
@@ -210,6 +210,15 @@ impl<'a> Script<'a> {
             for (rank, player) in players.iter_mut().enumerate() {
                 player.wait(until_ns, on_device, End::Returned);
                 player.end_step(speed(rank));
+            }
+            if job.number("io_off") == Some(step) {
+                let (time_ns, mode) = (players[0].now_ns, Mode::Off.into());
+                writer.facts().changes.push(Change {
+                    time_ns,
+                    collector: "io".into(),
+                    mode,
+                    ..Change::default()
+                });
             }
             if step % 8 == 0 {
                 flush(&mut players, &mut writer);
