@@ -200,6 +200,8 @@ fn convert(
     entry: &FrameDescriptionEntry<Bytes<'_>>,
     address: u64,
 ) -> Option<Rule> {
+    // gimli would also give a row that a damaged entry has past its own end.
+    entry.contains(address).then_some(())?;
     let mut context = UnwindContext::new();
     let row = entry.unwind_info_for_address(section, bases, &mut context, address).ok()?;
     let bytes = |expression: &UnwindExpression<usize>| {
@@ -238,6 +240,21 @@ mod tests {
 
     use super::*;
     use crate::binary::Libraries;
+
+    #[test]
+    fn rows_past_the_end_of_their_entry_give_no_rule() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&std::fs::read("/proc/self/exe").unwrap(), 0).unwrap();
+        let elf = Elf::open(&file).unwrap();
+        let own = elf.functions(|name| name.windows(13).any(|it| it == b"rows_past_the")).unwrap();
+        let start = own.iter().max_by_key(|it| it.size).unwrap().address;
+        let mut frames = CallFrames::open(Libraries::default().open(&file).unwrap()).unwrap();
+        assert!(frames.rule(start + 1).is_some());
+        // The fourth word of an entry is the length of its function.
+        let length_at = frames.section_offset + frames.find(start).unwrap() as u64 + 12;
+        file.write_all_at(&1_u32.to_le_bytes(), length_at).unwrap();
+        assert_eq!([start, start + 1].map(|at| frames.rule(at).is_some()), [true, false]);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
