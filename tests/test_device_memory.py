@@ -162,7 +162,7 @@ def test_stacks_are_whole_below_nested_probed_calls(rig, accelerated, vendor):
     job.ask("wait_for_the_device()")
     is_waiting = lambda stack: "wait_for_the_device" in functions(stack)  # noqa: E731
     sample = daemon.blocked_sample(since_ns, is_waiting, tid=job.pid)
-    # Killing the daemon now leaves a diverted call to return on its own.
+    # Killing the daemon now leaves a probed call to return on its own.
     daemon.stop(signal.SIGKILL)
     assert job.resume() == 0 and job.finish() == 0
 

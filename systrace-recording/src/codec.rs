@@ -8,7 +8,6 @@ use crate::{
     Event, Frame, Kind, Stack, Value,
     limits::{MAX_CHUNK_FRAMES, MAX_TABLE_BYTES, MAX_TABLE_ENTRIES},
     proto::{self, Chunk, arg, event},
-    redact,
 };
 
 const FRAMES_PER_ENTRY: usize = 16;
@@ -161,8 +160,7 @@ impl Decoder {
         if entries > MAX_TABLE_ENTRIES || self.table_bytes > MAX_TABLE_BYTES {
             return Err(Malformed);
         }
-        // Earlier releases did not redact what they wrote.
-        self.strings.extend(chunk.strings.iter().map(|text| (*redact(text)).into()));
+        self.strings.extend(chunk.strings.iter().map(|text| text.as_str().into()));
         for frame in &chunk.frames {
             self.frames.push(Frame {
                 function: optional(&self.strings, frame.function)?,

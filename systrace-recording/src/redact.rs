@@ -8,7 +8,10 @@ use std::{
 use foldhash::HashMap;
 use regex::Regex;
 
-use crate::{Batch, Event, Frame, Language, Stack, Value, proto::Facts};
+use crate::{
+    Batch, Event, Frame, Language, Stack, Value,
+    proto::{Chunk, Facts},
+};
 
 /// In each alternative, the groups around the secret are kept.
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
@@ -60,8 +63,15 @@ impl Batch {
     }
 }
 
-impl Facts {
+impl Chunk {
     pub(crate) fn redact(&mut self) {
+        self.strings.iter_mut().for_each(redact_in_place);
+        self.facts.iter_mut().for_each(Facts::redact);
+    }
+}
+
+impl Facts {
+    fn redact(&mut self) {
         let texts = (self.threads.iter_mut().map(|it| &mut it.name))
             .chain(self.files.iter_mut().map(|it| &mut it.path))
             .chain(self.groups.iter_mut().map(|it| &mut it.name))

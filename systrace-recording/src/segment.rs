@@ -176,7 +176,9 @@ impl Chunks {
         };
         let inflated = inflated.map_err(|_| Fault::Corrupt)?;
         limits::has_few_items(&inflated).then_some(()).ok_or(Fault::Oversized)?;
-        let chunk = Chunk::decode(&*inflated).map_err(|_| Fault::Corrupt)?;
+        let mut chunk = Chunk::decode(&*inflated).map_err(|_| Fault::Corrupt)?;
+        // Earlier releases did not redact what they wrote.
+        chunk.redact();
         limits::has_few_facts(&chunk, payload.len()).then_some(chunk).ok_or(Fault::Oversized)
     }
 

@@ -34,6 +34,8 @@ pub struct Explanation {
     pub lost_ms: Option<f64>,
     /// The remaining suspects, if the rule can clear some.
     pub culprits: Option<Vec<usize>>,
+    /// Nothing was measured after the episode, so it is not known to be over.
+    pub is_cut_off: bool,
 }
 
 /// Some steps of one rank.

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, ops::Range};
 
 use systrace_recording::{Column, proto::change::Mode};
 
-use super::table::Table;
-use crate::{Cause, Finding, job_view::JobView};
+use super::{case::Explanation, table::Table};
+use crate::{Cause, job_view::JobView};
 
 /// A collector is turned off in the middle of a step, which may then look healthy or not.
 const SLACK_STEPS: usize = 2;
@@ -56,15 +56,13 @@ impl Gap {
     }
 
     /// Keeps a finding that ends where the measuring does from reading as over.
-    pub fn qualify(&self, steps: &Range<usize>, finding: &mut Finding) {
-        let is_cut_off =
-            self.steps.range(steps.end.saturating_sub(1)..steps.end + SLACK_STEPS).next().is_some();
-        let Some(until) = finding.until_step.filter(|_| is_cut_off) else { return };
-        finding
-            .evidence
-            .push(format!("it was not measured from step {until} on, so it may not be over"));
-        if (steps.end + SLACK_STEPS..self.all_steps).all(|step| self.steps.contains(&step)) {
-            finding.until_step = None;
+    pub fn qualify(&self, steps: &Range<usize>, explanation: &mut Explanation) {
+        let end = steps.end.saturating_sub(1)..steps.end + SLACK_STEPS;
+        if self.steps.range(end.clone()).next().is_some() {
+            explanation
+                .evidence
+                .push(format!("`{}` was then turned off, so it may have gone on", self.collector));
+            explanation.is_cut_off = (end.end..self.all_steps).all(|it| self.steps.contains(&it));
         }
     }
 }

@@ -98,8 +98,14 @@ pub fn slow_kernels(job: &JobView<'_>, table: &Table<'_>) -> Option<Finding> {
     let others = (0..table.ranks.len()).filter(|it| !candidate.culprits.contains(it));
     let waiting = Vec::from_iter(others.filter(|_| table.runs_ahead).map(|it| table.ranks[it]));
     let (advice, lost_ms, culprits) = (ADVICE.into(), Some(lost_ms), Some(culprits));
-    let explanation =
-        Explanation { cause: Cause::Device, evidence, advice, stack: None, lost_ms, culprits };
+    let explanation = Explanation {
+        cause: Cause::Device,
+        evidence,
+        advice,
+        lost_ms,
+        culprits,
+        ..Explanation::default()
+    };
     Some(Finding { waiting_ranks: numbers(&waiting), ..to_finding(&case, explanation) })
 }
 

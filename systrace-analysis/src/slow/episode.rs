@@ -7,6 +7,8 @@ pub const MAX_OUTLIERS: usize = 2;
 /// A steady loss forgives that many in every run of this many steps.
 const OUTLIER_WINDOW: usize = 30;
 pub const MIN_STEPS: usize = 8;
+/// This many healthy steps in a row end an episode.
+const MIN_CALM_STEPS: usize = 30;
 const MIN_LOSS_MS: f64 = 1.0;
 /// An episode must last this share of the steps, or this long, or take this share of each step.
 const LONG_SHARE: f64 = 0.2;
@@ -70,15 +72,16 @@ impl Episode {
             Pattern::Steady => mean(losses.iter().map(|loss| loss.ms / loss.step_ms)),
             Pattern::Bursty => mean(losses.iter().map(|it| it.ms)) / mean_step(losses),
         };
-        let best = |threshold: f64| {
-            heaviest(clipped.iter().map(|loss| match pattern {
+        let scores = |threshold: f64| {
+            Vec::from_iter(clipped.iter().map(|loss| match pattern {
                 Pattern::Steady => loss.ms / loss.step_ms - threshold,
                 Pattern::Bursty => loss.ms - threshold * loss.step_ms,
             }))
         };
+        let worst = |threshold| without_calm(&scores(threshold), pattern);
         // The edges are sharpest at a threshold that is well between health and the fault.
-        let rough = best(min_share / 2.0)?;
-        let steps = widen(&clipped, best((share(&clipped[rough]) / 3.0).max(min_share / 2.0))?);
+        let rough = worst(min_share / 2.0)?;
+        let steps = widen(&clipped, worst((share(&clipped[rough]) / 3.0).max(min_share / 2.0))?);
 
         let inside = &losses[steps.clone()];
         let clipped_inside = clip_outliers(inside, pattern);
@@ -159,6 +162,32 @@ fn cap_for_spike(losses: &[Loss], index: usize) -> Option<f64> {
     let is_spike =
         losses[index].ms > 0.0 && window.clone().filter(is_large).nth(MAX_OUTLIERS).is_none();
     is_spike.then(|| window.filter(|ms| !is_large(ms)).fold(0.0, f64::max))
+}
+
+/// The [`heaviest`] range, or its heavier side if a long calm divides it into two episodes.
+fn without_calm(scores: &[f64], pattern: Pattern) -> Option<Range<usize>> {
+    let mut range = heaviest(scores.iter().copied())?;
+    loop {
+        let runs = scores[range.clone()].chunk_by(|one, next| (*one < 0.0) == (*next < 0.0));
+        let mut end = range.start;
+        let ranges = runs.map(|run| {
+            end += run.len();
+            end - run.len()..end
+        });
+        let mut calms = Vec::from_iter(ranges.filter(|run| scores[run.start] < 0.0));
+        calms.sort_by_key(Range::len);
+        let longest = calms.pop().unwrap_or_default();
+        // Bursts have calms between them, so one must stand out from those.
+        let usual = calms.last().filter(|_| pattern == Pattern::Bursty).map_or(0, Range::len);
+        if longest.len() < MIN_CALM_STEPS.max(4 * usual)
+            || pattern == Pattern::Bursty && range.len() - longest.len() < 2 * MIN_STEPS
+        {
+            return Some(range);
+        }
+        let sum = |side: &Range<usize>| scores[side.clone()].iter().sum::<f64>();
+        let (before, after) = (range.start..longest.start, longest.end..range.end);
+        range = if sum(&before) > sum(&after) { before } else { after };
+    }
 }
 
 /// The range with the largest sum, if that is above zero.

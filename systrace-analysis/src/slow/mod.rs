@@ -80,7 +80,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
             verdict.unseen.extend(remarks::rare_stalls(&table));
         }
     }
-    if job.last_steps().next().is_none() {
+    if job.last_steps().next().is_none() && verdict.findings.is_empty() {
         verdict.unseen.push("no step was seen. If the job has steps and no PyTorch optimizer, give the daemon --py-step".into());
     }
     findings.sort_by(|one, other| other.lost_ms_per_step.total_cmp(&one.lost_ms_per_step));
@@ -123,14 +123,14 @@ fn episodes(
 ) -> Vec<Finding> {
     let whole = Search::new(rule.min_share, rule.pattern);
     // A fault that lasted until its collector was turned off is judged as one that goes on.
-    let until_the_gap = gap.map(|gap| Search { measured: gap.first_step, ..whole.clone() });
+    let mut fallback = gap.map(|gap| Search { measured: gap.first_step, ..whole.clone() });
     let (mut searches, mut findings) = (VecDeque::from([whole]), Vec::new());
-    let mut fallback = until_the_gap;
     while let Some(search) =
         searches.pop_front().or_else(|| fallback.take()).filter(|_| findings.len() < MAX_EPISODES)
     {
-        let Some((steps, mut finding)) = apply(rule, &search, job, table, unseen) else { continue };
-        gap.iter().for_each(|gap| gap.qualify(&steps, &mut finding));
+        let Some((steps, finding)) = apply(rule, &search, job, table, gap, unseen) else {
+            continue;
+        };
         findings.push(finding);
         fallback = None;
         let rest =
@@ -150,6 +150,7 @@ fn apply(
     search: &Search,
     job: &JobView<'_>,
     table: &Table<'_>,
+    gap: Option<&Gap>,
     unseen: &mut Vec<String>,
 ) -> Option<(Range<usize>, Finding)> {
     let part = |times: &Times| times.get(rule.column);
@@ -186,13 +187,15 @@ fn apply(
                 unseen.extend((!unseen.contains(why_not)).then(|| why_not.clone()))
             })
             .ok()?;
+        gap.iter().for_each(|gap| gap.qualify(&candidate.episode.steps, &mut explanation));
         Some((candidate.episode.steps.clone(), to_finding(&case, explanation)))
     })
 }
 
 fn to_finding(case: &Case<'_>, explanation: Explanation) -> Finding {
     let Case { job, table, candidate: Candidate { episode, culprits, shape, .. }, .. } = case;
-    let Explanation { cause, evidence, advice, stack, lost_ms, culprits: confirmed } = explanation;
+    let Explanation { cause, evidence, advice, stack, lost_ms, culprits: confirmed, is_cut_off } =
+        explanation;
     let shape =
         if confirmed.as_ref().is_some_and(|it| it.len() == 1) { Shape::Fixed } else { *shape };
     let culprits = confirmed.as_ref().unwrap_or(culprits);
@@ -213,7 +216,8 @@ fn to_finding(case: &Case<'_>, explanation: Explanation) -> Finding {
     let mut finding = job.finding(cause, &blamed, &format!("{}{how}, {amount}", cause.title()));
     finding.point_at(stack.as_deref().unwrap_or_default());
 
-    let (first, after) = (case.steps()[0].rows[0], table.steps.get(episode.steps.end));
+    let (first, after) =
+        (case.steps()[0].rows[0], table.steps.get(episode.steps.end).filter(|_| !is_cut_off));
     let (since_step, until_step) = (first.step(), after.and_then(|step| step.rows[0].step()));
     let clock = job.clock(first.start_ns);
     let when = match (since_step, until_step) {

@@ -60,7 +60,7 @@ impl Library {
     }
 }
 
-/// A path to an open file, which this process's children can use too.
+/// A path to an open file.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()).into()
 }

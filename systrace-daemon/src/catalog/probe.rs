@@ -62,7 +62,6 @@ pub struct Runtime {
     /// The pointers that its exports jump through can change, so they are read at every poll.
     pub moves_its_targets: bool,
     /// A function may jump back to its own entry, as a spin lock does, which is not a new call.
-    #[serde(rename = "loops_to_entry", alias = "never_diverted")]
     pub never_diverted: bool,
     /// The other libraries into which jumps are followed. Any may hold a function that is hot.
     pub jumps_into: Vec<Pattern>,

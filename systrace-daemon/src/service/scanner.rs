@@ -66,7 +66,7 @@ struct ProcessState {
     /// The size of its address space when its libraries were last listed.
     size: u64,
     has_python: bool,
-    is_kernels: bool,
+    is_kernel_thread: bool,
     /// It is below a candidate, and so is followed with that.
     is_covered: bool,
     /// The last read of it was given up, so it is tried again at the next tick.
@@ -142,14 +142,14 @@ impl Scanner {
             let is_active = known.candidate.is_some()
                 || known.is_unread
                 || !known.is_covered && (known.has_python || known.start_ns > young_ns);
-            !known.is_kernels
+            !known.is_kernel_thread
                 && (is_active || pid.wrapping_add(self.ticks).is_multiple_of(TICKS_PER_IDLE_CHECK))
         };
         let mut due: Vec<_> = self.known.iter().filter(is_due).map(|(&pid, _)| pid).collect();
         due.extend(self.new_pids());
         let mut found = Vec::new();
         for pid in due {
-            match self.reader.read(pid, move || Target::glance(pid)).await {
+            match self.reader.read(pid, move || Target::stat(pid)).await {
                 Some(Some(stat)) => found.push((pid, stat)),
                 Some(None) => drop(self.known.remove(&pid)),
                 None => self.known.entry(pid).or_default().is_unread = true,
@@ -161,13 +161,13 @@ impl Scanner {
             let mut known = ProcessState {
                 start_ns: stat.start_ns,
                 parent: stat.parent,
-                is_kernels: stat.is_kernels,
+                is_kernel_thread: stat.is_kernel_thread,
                 is_unread: false,
                 ..before.unwrap_or_default()
             };
             known.is_covered =
                 self.ancestors(known.parent).any(|(_, above)| above.candidate.is_some());
-            if !known.is_kernels
+            if !known.is_kernel_thread
                 && !known.is_covered
                 && known.candidate.is_none()
                 && known.size != stat.size
@@ -200,7 +200,9 @@ impl Scanner {
         if let Some((before, last)) = fresh.filter(|_| self.listed.elapsed() < LISTING_INTERVAL) {
             // The last pid of the previous tick may have been in mid-fork.
             return (before..=last)
-                .filter(|pid| before < last && self.known.get(pid).is_none_or(|it| it.is_kernels))
+                .filter(|pid| {
+                    before < last && self.known.get(pid).is_none_or(|it| it.is_kernel_thread)
+                })
                 .collect();
         }
         self.listed = Instant::now();

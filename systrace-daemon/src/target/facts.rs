@@ -16,12 +16,12 @@ pub struct ProcessStat {
     pub parent: u32,
     /// The size of its address space.
     pub size: u64,
-    pub is_kernels: bool,
+    pub is_kernel_thread: bool,
 }
 
 impl Target {
     /// `None` for a thread, and for a process that has exited.
-    pub fn glance(pid: u32) -> Option<ProcessStat> {
+    pub fn stat(pid: u32) -> Option<ProcessStat> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The process's name ends at the last parenthesis, and can hold any bytes.
         let rest = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
@@ -33,7 +33,7 @@ impl Target {
             start_ns: field(22)? * tick_ns(),
             parent: field(4)? as u32,
             size: field(23)?,
-            is_kernels: field(9)? & u64::from(StatFlags::PF_KTHREAD.bits()) != 0,
+            is_kernel_thread: field(9)? & u64::from(StatFlags::PF_KTHREAD.bits()) != 0,
         })
     }
 
