@@ -22,13 +22,19 @@ def enable(folder, controller):
     """Lets the children of a version 2 cgroup use a controller."""
     offered = (folder / "cgroup.controllers").read_text().split()
     assert controller in offered, f"these tests need the {controller} controller in {folder}"
-    # Only the root has no type, and it may hold processes.
-    if (folder / "cgroup.type").exists():
-        (folder / LEAF).mkdir(exist_ok=True)
-        for pid in (folder / "cgroup.procs").read_text().split():
-            with contextlib.suppress(ProcessLookupError):
-                (folder / LEAF / "cgroup.procs").write_text(pid)
-    (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+
+    def is_enabled():
+        # Only the root has no type, and it may hold processes.
+        if (folder / "cgroup.type").exists():
+            (folder / LEAF).mkdir(exist_ok=True)
+            for pid in (folder / "cgroup.procs").read_text().split():
+                with contextlib.suppress(ProcessLookupError):
+                    (folder / LEAF / "cgroup.procs").write_text(pid)
+        # It is busy if one of those had just forked.
+        with contextlib.suppress(OSError):
+            return (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+
+    wait_for(is_enabled, f"the {controller} controller in {folder}")
 
 
 def whole_disk(path):

@@ -27,7 +27,7 @@ from harness import (
 )
 from stores import BUCKET, Relay, Store, environment
 
-pytestmark = pytest.mark.alone
+pytestmark = [pytest.mark.alone, pytest.mark.slow]
 MANUAL = (TESTS.parent / "docs/cluster.md").read_text()
 NOBODY = ["setpriv", "--reuid=65534", "--regid=0", "--clear-groups"]
 ENGINE = """
@@ -107,7 +107,7 @@ def test_one_node_alone_does_not_blame_its_waiting_rank(nodes):
     assert result.returncode == 2 and "do not fit" in result.stderr
 
 
-@pytest.mark.parametrize("engine", ["duckdb", pytest.param("spark", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("engine", ["duckdb", "spark"])
 def test_the_documented_queries_agree_with_the_report(nodes, tmp_path, engine):
     for _ in range(2):
         output_of(SYSTRACE, "export", nodes.root, "--format=parquet", "-o", tmp_path / "tables")
@@ -147,7 +147,6 @@ def assert_is_copied(folder, objects):
     assert {re.sub("-[0-9a-f]{8}/", "/", key): it for key, it in objects.items()} == local
 
 
-@pytest.mark.slow
 def test_a_store_gives_what_the_folders_do_and_only_what_is_needed_is_fetched(
     nodes, store, public_folder
 ):
@@ -174,7 +173,6 @@ def test_a_store_gives_what_the_folders_do_and_only_what_is_needed_is_fetched(
     assert remote == local and fetched == {str(nodes.report["ranks"][1]["pid"])}
 
 
-@pytest.mark.slow
 def test_killing_the_uploader_or_the_store_midway_loses_and_doubles_nothing(rig, puppet, store):
     daemon, url = rig.trace(puppet, "--max-disk=2MiB"), f"s3://{BUCKET}/live"
 
@@ -209,7 +207,6 @@ def test_killing_the_uploader_or_the_store_midway_loses_and_doubles_nothing(rig,
     assert_is_copied(daemon.output, store.objects("live"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "bucket, changes, cause",
     [

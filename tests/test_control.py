@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import DAEMON, SYSTRACE, events, memory_report, report, run, select, wait_for
+from marks import both_kinds_of_uprobes
 
 NOBODY = 65534
 
@@ -121,7 +122,7 @@ def breakpoints(job):
     return count
 
 
-@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
+@both_kinds_of_uprobes
 def test_twenty_cycles_leak_nothing_and_record_each_call_once(rig, accelerated, flags):
     job = accelerated("cuda")
     daemon = rig.trace(job, *flags)
@@ -150,6 +151,7 @@ def test_twenty_cycles_leak_nothing_and_record_each_call_once(rig, accelerated, 
     assert breakpoints(job) == 0
 
 
+@pytest.mark.slow
 def test_a_storm_trips_the_guard_and_the_recording_says_so(rig, stalling):
     job = stalling()
     daemon = rig.trace(job, "--budget=1%", "--enable=gc", "--ring-size=256MiB")

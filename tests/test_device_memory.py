@@ -20,6 +20,7 @@ from harness import (
     run,
     select,
 )
+from marks import both_kinds_of_uprobes
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 MIB = 1 << 20
@@ -40,7 +41,7 @@ def replay(recorded):
 
 
 @every_vendor
-@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
+@both_kinds_of_uprobes
 def test_live_bytes_are_the_programs_own_count(rig, accelerated, vendor, flags):
     job = accelerated(vendor, is_loaded=False)
     daemon = rig.trace(job, "--ring-size=256MiB", *flags)
@@ -186,7 +187,7 @@ def record_training(rig, job, *flags):
     return daemon.output
 
 
-@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
+@both_kinds_of_uprobes
 def test_with_tensors_the_line_that_leaks_ranks_first(rig, accelerated, flags):
     job = accelerated("cuda")
     folder = record_training(rig, job, "--enable=tensors", "--ring-size=256MiB", *flags)
@@ -246,6 +247,7 @@ def test_lost_events_turn_a_leak_into_a_doubt(rig, accelerated):
     assert "DOUBT" in text and "LEAK" not in text
 
 
+@pytest.mark.slow
 def test_real_pytorch_leaks_a_host_tensor(rig):
     job = rig.python("leaky.py")
     job.answer()
@@ -268,6 +270,7 @@ def test_real_pytorch_leaks_a_host_tensor(rig):
     assert nvtx["args"]["end"] == "returned"
 
 
+@pytest.mark.slow
 def test_pytorchs_own_tools_read_the_snapshot(rig, accelerated, tmp_path):
     job = accelerated("cuda")
     daemon = rig.trace(job, "--enable=tensors")

@@ -12,10 +12,12 @@ import faults
 import pytest
 from faults import Trial
 from harness import SYSTRACE, WORKLOADS, Rig, events, output_of, report, run, select, wait_for
+from marks import slow
 from perfetto_ui import browser_page
 
 pytestmark = pytest.mark.alone
 SLOW = ["gc-full", "gil", "lock", "data", "data-worker", "fsync", "neighbour", "compute", "moving"]
+QUICK = ["data", "compute"]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,7 @@ def logged(daemon):
     return [line for line in daemon.messages().splitlines() if line.startswith("finding: ")]
 
 
-@pytest.mark.parametrize("fault", SLOW[1:])
+@pytest.mark.parametrize("fault", [it if it in QUICK else slow(it) for it in SLOW[1:]])
 def test_a_slow_rank_is_named_with_its_cause_and_line(training, fault):
     rank = SLOW.index(fault) % 2
     onset = 0 if fault in ("lock", "compute") else 10
@@ -67,6 +69,7 @@ def test_the_time_lost_is_what_the_job_measured_and_is_logged_once(collecting):
     assert "rank 1" in line and f"faulty.py:{truth.line}" in line
 
 
+@pytest.mark.slow
 def test_a_leak_has_its_rate_its_line_and_its_deadline(training):
     leak = assert_found(training.record(Trial("leak", onset=5, steps=70)))["leak"]
     assert leak["pool"] == "host tensors"
@@ -74,6 +77,7 @@ def test_a_leak_has_its_rate_its_line_and_its_deadline(training):
     assert leak["seconds_until_full"] > 0
 
 
+@pytest.mark.slow
 def test_checkpoints_are_no_finding(training):
     truth = training.record(Trial("checkpoint", onset=10, steps=70))
     found = report(truth.recording)
@@ -107,6 +111,7 @@ def test_a_hang_is_logged_with_the_rank_that_never_came(rig, fault, onset):
     assert "rank 0" in line
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_before_those_that_follow(rig):
     training = faults.Training(rig, "convnet")
     finding = assert_found(training.record(Trial("kill", onset=10)), "failed")
@@ -114,6 +119,7 @@ def test_a_killed_rank_is_named_before_those_that_follow(rig):
     assert sum("FAILED" in line for line in logged(training.daemon)) == 1
 
 
+@pytest.mark.slow
 def test_a_cycle_of_mutexes_is_followed_through_their_owners(rig):
     job = rig.python("embrace.py", env={"RANK": "0"})
     job.answer()
@@ -131,7 +137,9 @@ def test_check_since_and_steps(collecting):
     assert run(SYSTRACE, "report", folder).returncode == 0
     failed = run(SYSTRACE, "report", folder, "--check")
     assert failed.returncode == 1 and "CULPRIT  rank 1" in failed.stdout
-    assert run(SYSTRACE, "report", folder, "--check", "--steps=:5").returncode == 0
+    too_few = run(SYSTRACE, "report", folder, "--check", "--steps=:5")
+    assert too_few.returncode == 1 and "NO VERDICT" in too_few.stdout
+    assert run(SYSTRACE, "report", folder, "--check", "--steps=:10").returncode == 0
 
     def steps(*flags):
         return json.loads(output_of(SYSTRACE, "report", folder, "--json", *flags))["ranks"][0][

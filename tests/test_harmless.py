@@ -7,6 +7,7 @@ import time
 import pytest
 import stand_ins
 from harness import Rig, events, report, select, wait_for
+from marks import both_kinds_of_uprobes
 
 
 def run_rough(rig, at_start=lambda job: None, midway=lambda: None):
@@ -28,7 +29,7 @@ def untraced(tmp_path_factory):
     return lines, status
 
 
-@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]])
+@both_kinds_of_uprobes
 def test_tracing_changes_nothing(rig, untraced, flags):
     daemons = []
     assert run_rough(rig, lambda job: daemons.append(rig.trace(job, *flags))) == untraced
@@ -40,6 +41,7 @@ def test_tracing_changes_nothing(rig, untraced, flags):
     assert len(select(recorded, name="forking")) == 3
 
 
+@pytest.mark.slow
 def test_killing_the_daemon_inside_a_probed_call_changes_nothing(rig, untraced):
     daemons = []
 
@@ -101,7 +103,7 @@ def load_opaque(accelerated, path):
     return job
 
 
-@pytest.mark.parametrize("flags", [[], ["--classic-uprobes"]], ids=["multi", "classic"])
+@both_kinds_of_uprobes
 @pytest.mark.parametrize("name", stand_ins.OPAQUE)
 def test_exceptions_pass_through_exports_whose_targets_are_unknown(
     rig, accelerated, opaque_folder, name, flags

@@ -9,6 +9,7 @@ import signal
 import stat
 from pathlib import Path
 
+import pytest
 from harness import DAEMON, SYSTRACE, TESTS, events, output_of, report, run, select, wait_for
 
 NOBODY = 65534
@@ -26,6 +27,7 @@ def recorders(service):
     return [int(pid) for threads in lists for pid in threads.read_text().split()]
 
 
+@pytest.mark.slow
 def test_a_real_job_is_found_and_followed_through_an_elastic_restart(rig, node):
     service = rig.discover(node)
     job = rig.torchrun("elastic.py", rig.folder / "stop", flags=["--max-restarts=1"], cgroup=node)

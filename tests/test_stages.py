@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import pytest
 from harness import SYSTRACE, assert_steps_match, events, output_of, report, select
 
 
+@pytest.mark.slow
 def test_a_plain_job_with_two_optimizers_and_accumulation(rig):
     job = rig.python("plain.py")
     job.answer()

@@ -80,6 +80,7 @@ def test_a_rank_survives_a_title_that_overwrites_the_environment(rig):
     assert ranks(daemon) == [(6, job.pid)]
 
 
+@pytest.mark.slow
 def test_spawned_ranks_are_read_from_their_frames(rig):
     job = rig.python("spawn.py", rig.folder / "finish")
     daemon = rig.trace(job)

@@ -15,6 +15,7 @@ from harness import (
     report,
     select,
 )
+from marks import slow
 
 
 def start(rig, *arguments, **options):
@@ -28,7 +29,7 @@ def reaches_the_root(sample):
     return stack and "stack_cut" not in sample["args"] and stack[-1]["function"] == "_start"
 
 
-@pytest.mark.parametrize("model", ["mixed", "nested"])
+@pytest.mark.parametrize("model", ["mixed", slow("nested")])
 def test_samples_unwind_to_the_root(rig, model):
     job = start(rig, model)
     daemon = rig.trace(job, "--sample-rate=199")
@@ -56,9 +57,9 @@ def test_samples_unwind_to_the_root(rig, model):
 @pytest.mark.parametrize(
     ("variant", "flags"),
     [
-        ("compiled", []),
+        slow("compiled", []),
         ("eager", ["--py-step=__main__@train_step"]),
-        ("compiled-step", ["--py-step=__main__@step"]),
+        slow("compiled-step", ["--py-step=__main__@step"]),
     ],
 )
 def test_steps_with_accumulation_and_two_optimizers(rig, variant, flags):
