@@ -3,6 +3,8 @@
 The arguments are ELF files. The Python that runs this gives its own objects and line tables.
 """
 
+from __future__ import annotations
+
 import argparse
 import ctypes
 import re
@@ -32,33 +34,34 @@ def function():
 """
 
 
-def save(target, name, contents):
+def save(target: str, name: str, contents: bytes) -> None:
     (FOLDER / "corpus" / target).mkdir(parents=True, exist_ok=True)
     (FOLDER / "corpus" / target / name).write_bytes(contents)
 
 
-def offset(name):
+def offset(name: str) -> int:
     layout = (FOLDER.parent / f"systrace-daemon/catalog/python/3.{MINOR}.toml").read_text()
-    return int(re.search(rf"{name} = (\d+)", layout)[1])
+    return int(re.findall(rf"{name} = (\d+)", layout)[0])
 
 
-def word(address):
+def word(address: int) -> int:
     return ctypes.c_uint64.from_address(address).value
 
 
-def snapshot():
+def snapshot() -> bytes:
     """A module's objects, with their pointers rewritten as `fuzz::python_objects` reads them."""
     module = types.ModuleType("m")
     exec(SOURCE, vars(module))
-    del module.__builtins__
-    modules, blocks, kept = {"m": module}, {}, []
+    del vars(module)["__builtins__"]
+    modules, kept = {"m": module}, []
+    blocks: dict[int, int] = {}
 
-    def visit(it):
+    def visit(it: object) -> None:
         if id(it) in blocks:
             return
         kept.append(it)
         blocks[id(it)] = 416 if isinstance(it, type) else sys.getsizeof(it)
-        inner = [type(it)]
+        inner: list[object] = [type(it)]
         if isinstance(it, type):
             blocks[word(id(it) + offset("type_name"))] = 16
             if it.__module__ == "m":
@@ -70,12 +73,12 @@ def snapshot():
         elif isinstance(it, tuple):
             inner += it
         elif isinstance(it, types.CodeType):
-            fields = ("code_name", "code_full_name", "code_file", "code_constants", "code_lines")
+            fields = ["code_name", "code_full_name", "code_file", "code_constants", "code_lines"]
             inner += [ctypes.cast(word(id(it) + offset(f)), ctypes.py_object).value for f in fields]
         elif it is module:
             inner.append(vars(it))
         else:
-            fields = ("__code__", "__closure__", "__func__", "cell_contents")
+            fields = ["__code__", "__closure__", "__func__", "cell_contents"]
             inner += [getattr(it, field) for field in fields if hasattr(it, field)]
         for each in inner:
             visit(each)

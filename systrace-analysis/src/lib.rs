@@ -1,7 +1,7 @@
 //! Which rank is slow, stuck, dead or leaking, why, and at which line.
 //!
 //! The rules decide from a [`History`]'s ledgers. Only for the evidence of what they suspect do they
-//! ask a `EventSource` for events. `docs/diagnosis.md` gives each rule and its thresholds.
+//! ask an `EventSource` for events. `docs/diagnosis.md` gives each rule and its thresholds.
 
 #![forbid(unsafe_code)]
 

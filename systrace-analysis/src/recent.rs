@@ -7,7 +7,7 @@ use systrace_recording::{
     proto::{Process, process::Part},
 };
 
-/// The first rows line the ranks up, and are their past when a fault has filled the rest.
+/// The first rows are kept to align the ranks' steps, and as a baseline when all later ones are slow.
 const FIRST_ROWS: usize = 64;
 const LATEST_ROWS: usize = 600;
 const MAX_LEVELS: usize = 256;
@@ -34,8 +34,8 @@ pub fn trim(history: &mut History) {
         _ => is_recent(process, OTHER_RETENTION_NS),
     });
     // A job may start a thread for each step. Names are only used to word a finding.
-    if history.threads.len() > MAX_THREADS {
-        history.threads.clear();
+    while history.threads.len() > MAX_THREADS {
+        history.threads.pop_last();
     }
     let is_known = |id: &u32| *id == 0 || history.processes.contains_key(id);
     history.threads.retain(|(id, _), _| is_known(id));

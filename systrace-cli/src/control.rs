@@ -31,20 +31,20 @@ impl Daemon {
     pub fn status(&self) -> Result<Status> {
         match self.ask(&Request::Status {})? {
             Reply::Status(status) => Ok(status),
-            _ => bail!("the daemon answered another question"),
+            _ => bail!("the daemon sent an unexpected reply"),
         }
     }
 
     pub fn overview(&self) -> Result<Overview> {
         match self.ask(&Request::Top {})? {
             Reply::Top(overview) => Ok(overview),
-            _ => bail!("the daemon answered another question"),
+            _ => bail!("the daemon sent an unexpected reply"),
         }
     }
 
     pub fn change(&self, request: &Request) -> Result<()> {
         let Reply::Done(sentences) = self.ask(request)? else {
-            bail!("the daemon answered another question")
+            bail!("the daemon sent an unexpected reply")
         };
         Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
     }

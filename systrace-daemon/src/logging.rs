@@ -26,5 +26,5 @@ pub fn init() {
 /// Writes a line in one piece, because a job may share the stream. Unlike `eprintln!`, this
 /// survives a closed pipe.
 pub fn log_line(line: fmt::Arguments<'_>) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{}\n", redact(&line.to_string())).as_bytes());
 }

@@ -48,10 +48,17 @@ pub struct ProcessId {
 }
 
 pub async fn send(socket: &mut OwnedWriteHalf, message: &impl Serialize) -> io::Result<()> {
-    socket.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
+    let line = serde_json::to_string(message).inspect_err(|it| {
+        log::error!("cannot send a message between the service and a recorder: {it}")
+    })?;
+    socket.write_all((line + "\n").as_bytes()).await
 }
 
 /// Returns `None` once the other side has closed the socket.
 pub async fn receive<T: DeserializeOwned>(socket: &mut BufReader<OwnedReadHalf>) -> Option<T> {
-    serde_json::from_str(&socket.lines().next_line().await.ok()??).ok()
+    serde_json::from_str(&socket.lines().next_line().await.ok()??)
+        .inspect_err(|it| {
+            log::error!("cannot read a message between the service and a recorder: {it}")
+        })
+        .ok()
 }

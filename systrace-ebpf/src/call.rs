@@ -1,11 +1,28 @@
 //! The generic call probe. One program serves every entry and return instruction in the catalog.
 
-use aya_ebpf::{EbpfContext, macros::{map, uprobe}, maps::{HashMap, LruHashMap}, programs::ProbeContext};
+use aya_ebpf::{
+    EbpfContext,
+    macros::{map, uprobe},
+    maps::{HashMap, LruHashMap},
+    programs::ProbeContext,
+};
 use aya_log_ebpf::debug;
 use bytemuck::Zeroable as _;
-use systrace_common::{activity::Activity, event::{Call, Kind}, probe::{Edge, Fetch, Report, Site, SiteKey}, process::{GC_COUNTER, UNCOUNTED}};
+use systrace_common::{
+    activity::Activity,
+    event::{Call, Kind},
+    probe::{Edge, Fetch, Report, Site, SiteKey},
+    process::{GC_COUNTER, UNCOUNTED},
+};
 
-use crate::{ring, stack::{self, Depth, INTERPRETERS, Stack}, switches::is_on, sys::{self, REGISTERS, kernel_word}, task::Thread, watch};
+use crate::{
+    ring,
+    stack::{self, Depth, INTERPRETERS, Stack},
+    switches::is_on,
+    sys::{self, REGISTERS, kernel_word},
+    task::Thread,
+    watch,
+};
 
 /// In place of a stack pointer in a key of [`IN_FLIGHT`].
 const OUTERMOST_LAYER: u64 = 0;
@@ -82,7 +99,7 @@ fn enter(site: &Site, registers: Registers, call: &mut Call, thread: Thread) {
         let _ = IN_FLIGHT.insert([tid, OUTERMOST_LAYER], call.stack_pointer, 0);
     }
     let stack = if site.report == Report::CALL {
-        Stack::Familiar
+        Stack::Known
     } else {
         let depth = if site.report == Report::CALL_AND_LINES { Depth::Lines } else { Depth::Whole };
         stack::send(&call.header, depth, site.counter)
@@ -119,11 +136,8 @@ fn collect(edge: Edge, call: &mut Call, thread: Thread) {
     let Some(interpreter) = sys::get(&INTERPRETERS, &thread.pid) else { return };
     let is_begin = edge == Edge::ENTRY;
     call.header.kind = if is_begin { Kind::GC_BEGIN } else { Kind::GC_END };
-    let stack = if is_begin {
-        stack::send(&call.header, Depth::Lines, GC_COUNTER)
-    } else {
-        Stack::Familiar
-    };
+    let stack =
+        if is_begin { stack::send(&call.header, Depth::Lines, GC_COUNTER) } else { Stack::Known };
     watch::send_collection(stack, &call.header, interpreter.collecting, thread);
 }
 

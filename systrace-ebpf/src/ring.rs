@@ -28,21 +28,21 @@ static EVENTS: RingBuf = RingBuf::with_byte_size(0, 0);
 /// Sends an event for the daemon's next round, or counts it as dropped.
 #[inline(always)]
 pub fn send<T>(event: &T, process: Process, counter: u16) {
-    send_after(Stack::Familiar, event, process, counter);
+    send_after(Stack::Known, event, process, counter);
 }
 
 /// Sends an event that the daemon should act on at once.
 #[inline(always)]
 pub fn send_now<T>(event: &T, process: Process) {
-    send_after(Stack::Novel, event, process, UNCOUNTED);
+    send_after(Stack::New, event, process, UNCOUNTED);
 }
 
 /// Sends the event that a stack belongs to.
 #[inline(always)]
 pub fn send_after<T>(stack: Stack, event: &T, process: Process, counter: u16) {
     let flags = match stack {
-        Stack::Familiar => wake_if_filling(),
-        Stack::Novel => BPF_RB_FORCE_WAKEUP.into(),
+        Stack::Known => wake_if_filling(),
+        Stack::New => BPF_RB_FORCE_WAKEUP.into(),
     };
     if EVENTS.output::<T>(event, flags).is_err() {
         process.count_drop(counter);

@@ -25,7 +25,7 @@ use crate::{
 
 /// Marks a stack that may have functions which the daemon has not seen. It is a flag in the
 /// lowest bit of a frame's address.
-const NOVEL: u64 = 1;
+const IS_NEW: u64 = 1;
 
 /// A fingerprint takes five reads, and all else of a frame one. So code that has stayed in its
 /// place is trusted to stay a little longer. Only other code that took the address within that
@@ -54,7 +54,7 @@ pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(M
 
 /// Hashes of the chains of Python functions that the daemon has been shown.
 #[map]
-static FAMILIAR: LruHashMap<u64, u8> = LruHashMap::with_max_entries(65536, 0);
+static KNOWN_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(65536, 0);
 
 /// Each task's Python thread state. This spares the search, which an idle thread's state can also break off: NUMA
 /// balancing unmaps pages until they are used.
@@ -69,8 +69,8 @@ static REGISTERS_AT: Array<u64> = Array::with_max_entries(1, 0);
 /// that may have new ones.
 #[derive(Clone, Copy)]
 pub enum Stack {
-    Familiar,
-    Novel,
+    Known,
+    New,
 }
 
 #[derive(Clone, Copy)]
@@ -141,16 +141,16 @@ impl Task {
 #[inline(always)]
 pub fn send(header: &Header, depth: Depth, counter: u16) -> Stack {
     let Header { time_ns, pid, tid, drops, .. } = *header;
-    let is_novel = takes_stacks(counter) && send_stack(time_ns, pid, tid, drops, depth as u32) != 0;
-    if is_novel { Stack::Novel } else { Stack::Familiar }
+    let is_new = takes_stacks(counter) && send_stack(time_ns, pid, tid, drops, depth as u32) != 0;
+    if is_new { Stack::New } else { Stack::Known }
 }
 
 /// Sends the Python frames of another thread of the same process, which has that `state`.
 #[inline(always)]
 pub fn send_lines_of(header: &Header, state: u64, counter: u16) -> Stack {
     let Header { time_ns, pid, tid, drops, .. } = *header;
-    let is_novel = takes_stacks(counter) && send_lines(time_ns, pid, tid, drops, state) != 0;
-    if is_novel { Stack::Novel } else { Stack::Familiar }
+    let is_new = takes_stacks(counter) && send_lines(time_ns, pid, tid, drops, state) != 0;
+    if is_new { Stack::New } else { Stack::Known }
 }
 
 #[inline(always)]
@@ -160,33 +160,33 @@ fn innermost_frame(pid: u32, state: u64) -> u64 {
     interpreter.map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, state))
 }
 
-/// Returns 1 if they are novel.
+/// Returns 1 if they are new.
 #[inline(always)]
 fn send_python(time_ns: u64, pid: u32, tid: u32, drops: u32, innermost: u64) -> u64 {
-    let (mut next, mut novelty) = (innermost, 0);
+    let (mut next, mut any_new) = (innermost, 0);
     for _ in 0..MAX_FRAMES / FRAMES_PER_PIECE {
         if next == 0 {
             break;
         }
         next = send_frames(time_ns, pid, tid, drops, next);
-        novelty |= next & NOVEL;
-        next &= !NOVEL;
+        any_new |= next & IS_NEW;
+        next &= !IS_NEW;
     }
-    novelty
+    any_new
 }
 
 verified_once! {
-    /// Returns 1 if the stack is novel.
+    /// Returns 1 if the stack is new.
     fn send_stack(time_ns: u64, pid: u32, tid: u32, drops: u32, depth: u32) -> u64 {
         let innermost = innermost_frame(pid, python_thread(pid));
-        let novelty = send_python(time_ns, pid, tid, drops, innermost);
+        let any_new = send_python(time_ns, pid, tid, drops, innermost);
         if (depth == Depth::Whole as u32 || innermost == 0) && ring::has_room_for_native_stack() {
             send_native(time_ns, pid, tid, drops);
         }
-        novelty
+        any_new
     }
 
-    /// Sends Python frames only. Returns 1 if they are novel.
+    /// Sends Python frames only. Returns 1 if they are new.
     fn send_lines(time_ns: u64, pid: u32, tid: u32, drops: u32, state: u64) -> u64 {
         send_python(time_ns, pid, tid, drops, innermost_frame(pid, state))
     }
@@ -210,7 +210,7 @@ verified_once! {
         }
     }
 
-    /// Sends a piece from frame `first` on. Returns the frame after it or zero, and [`NOVEL`].
+    /// Sends a piece from frame `first` on. Returns the frame after it or zero, and [`IS_NEW`].
     fn send_frames(time_ns: u64, pid: u32, tid: u32, drops: u32, first: u64) -> u64 {
         let Some(Interpreter { layout, .. }) = sys::get(&INTERPRETERS, &pid) else { return 0 };
         let (mut next, mut hash) = (first, u64::from(pid));
@@ -234,8 +234,8 @@ verified_once! {
         if !is_sent {
             return 0;
         }
-        let is_novel = FAMILIAR.get_ptr(hash).is_none() && FAMILIAR.insert(hash, 0, 0).is_ok();
-        next & !NOVEL | u64::from(is_novel)
+        let is_new = KNOWN_STACKS.get_ptr(hash).is_none() && KNOWN_STACKS.insert(hash, 0, 0).is_ok();
+        next & !IS_NEW | u64::from(is_new)
     }
 
     /// The fingerprint of `code`, which a frame is running at `instruction`.

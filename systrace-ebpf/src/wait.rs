@@ -137,7 +137,7 @@ fn name_waker(ctx: RawTracePointContext) {
     let stack = if is_long && waker.pid == waiter.pid {
         stack::send(&holder.header, Depth::Lines, LOCKS_COUNTER)
     } else {
-        Stack::Familiar
+        Stack::Known
     };
     ring::send_after(stack, &holder, waiter.process, UNCOUNTED);
     waker.charge(LOCKS_COUNTER, holder.header.time_ns);

@@ -75,8 +75,8 @@ fn handle(thread: Thread, header: Header, address: u64, watch: &mut Watch) -> Op
     let kind = event.header.kind;
     let stack = match kind {
         Kind::GC_BEGIN | Kind::CODE_TAKEN => send_stack(&event.header, watch),
-        Kind::CODE_FREED => Stack::Novel,
-        _ => Stack::Familiar,
+        Kind::CODE_FREED => Stack::New,
+        _ => Stack::Known,
     };
     if watch.subject == Subject::COLLECTING {
         send_collection(stack, &event.header, address, thread);

@@ -10,14 +10,16 @@ use regex::Regex;
 
 use crate::{
     Batch, Event, Frame, Language, Stack, Value,
-    proto::{Chunk, Facts},
+    proto::{Chunk, Facts, Header},
 };
 
 /// In each alternative, the groups around the secret are kept.
 static SECRET: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?x)
         # The user and password of a URL. In a path, its two slashes may have become one.
-          (?<scheme>:/{1,2}) [^/@:\x00-\x20]+ (?::[^@\x00-\x20]*)? (?<at>@)
+        # A password may hold a slash, unless only digits precede that, which are a port.
+          (?<scheme>:/{1,2})
+          (?: [^/:\x00-\x20]+ : [0-9]* [^0-9/\x00-\x20] [^\x00-\x20]* | [^/\x00-\x20]+ ) (?<at>@)
         # A whole query, since any of its parameters may be the secret. It may be percent-encoded.
         | (?<mark>\?|%3[Ff]) [A-Za-z0-9_.-]+ (?:=|%3[Dd]) [^"'\x00-\x20]*
         # A value with a telling name, wherever it stands.
@@ -38,7 +40,7 @@ pub fn redact(text: &str) -> Cow<'_, str> {
     SECRET.replace_all(text, "${scheme}${mark}${name}${token}REDACTED${at}")
 }
 
-pub(crate) fn redact_in_place<T: AsRef<str> + From<String>>(text: &mut T) {
+fn redact_in_place<T: AsRef<str> + From<String>>(text: &mut T) {
     if let Cow::Owned(redacted) = redact(text.as_ref()) {
         *text = redacted.into();
     }
@@ -63,8 +65,16 @@ impl Batch {
     }
 }
 
+impl Header {
+    pub(crate) fn redact(&mut self) {
+        let imported = self.import.iter_mut().map(|import| &mut import.file);
+        self.labels.values_mut().chain(imported).for_each(redact_in_place);
+    }
+}
+
 impl Chunk {
     pub(crate) fn redact(&mut self) {
+        self.header.iter_mut().for_each(Header::redact);
         self.strings.iter_mut().for_each(redact_in_place);
         self.facts.iter_mut().for_each(Facts::redact);
     }
@@ -137,6 +147,7 @@ mod tests {
             ),
             ("/cache/k.tar%3Fsv%3D2020%26sig%3Dabc", "/cache/k.tar%3FREDACTED"),
             ("…/20260101&X-AMZ-SIGNATURE=abc&part=3", "…/20260101&X-AMZ-SIGNATURE=REDACTED&part=3"),
+            ("ftp://me:p@ss@host/x", "ftp://REDACTED@host/x"),
             ("s3://AKIA:se/cret@bucket/key", "s3://REDACTED@bucket/key"),
             ("/tmp/https:/ghp_abc@github.com/x", "/tmp/https:/REDACTED@github.com/x"),
             (
@@ -155,6 +166,7 @@ mod tests {
             "/data/year=2024/part-0.parquet",
             "decode token=17 max_tokens=100000000",
             "hf://datasets/org/name@main",
+            "http://host:8080/models/llama@main",
             "torch.optim@Adam@step",
             "operator==(a, b) is it? 50%",
             "memcpy@GLIBC_2.14",

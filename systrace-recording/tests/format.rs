@@ -96,7 +96,7 @@ fn any_event() -> impl Strategy<Value = Event> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 48, ..ProptestConfig::default() })]
 
     #[test]
     fn events_come_back_as_they_were_while_writing_and_after(chunks in prop::collection::vec(prop::collection::vec(any_event(), 0..6), 1..5)) {

@@ -45,7 +45,7 @@ pub struct Process {
 }
 
 impl Noise {
-    /// Fitted to PyTorch on the CPUs of a shared virtual machine.
+    /// Assumed for the CPUs of a shared virtual machine, and not fitted to a recording.
     pub const SHARED_CPU: Self = Self {
         bias: 0.02,
         drift: 0.1,
@@ -54,7 +54,7 @@ impl Noise {
         tail: 3.0,
         neighbours: 0.05,
     };
-    /// Fitted to the forward passes in a public trace of a pipeline on GPUs.
+    /// Assumed for GPUs, and not fitted to a recording.
     pub const GPU: Self = Self {
         bias: 0.005,
         drift: 0.005,

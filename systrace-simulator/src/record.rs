@@ -28,8 +28,11 @@ const NEIGHBOUR_PID: u64 = 99;
 const COLLECTORS: [&str; 9] =
     ["collectives", "gc", "gil", "io", "locks", "paging", "sched", "stages", "sync"];
 
+/// A span's role and name.
+type SpanKind = (Role, &'static str);
+
 /// How each activity shows: its column, its span, and the function that samples find it in.
-const ACTIVITIES: [(Activity, Column, Option<(Role, &str)>, &str); 13] = [
+const ACTIVITIES: [(Activity, Column, Option<SpanKind>, &str); 13] = [
     (Activity::Load, Column::Data, Some((Role::Data, "next batch")), "collate"),
     (Activity::Forward, Column::Running, None, "forward"),
     (Activity::Backward, Column::Running, None, "backward"),

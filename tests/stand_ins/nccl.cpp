@@ -16,7 +16,8 @@ struct Comm {
   void* buffer;
 };
 
-static int all_reduce(void* buffer, Comm* comm, void* stream) {
+// As in RCCL, the export only jumps to a function of this name.
+static int ncclAllReduce_impl(void* buffer, Comm* comm, void* stream) {
   if (!comm) return 4;
   if (!comm->buffer) {
     auto allocate = reinterpret_cast<int (*)(void**, size_t)>(dlsym(RTLD_DEFAULT, ALLOCATOR));
@@ -30,7 +31,7 @@ static int connect(Comm** out, int ranks, unsigned long id, int rank) {
   return 0;
 }
 
-__attribute__((visibility("hidden"))) auto all_reduce_pointer = all_reduce;
+__attribute__((visibility("hidden"))) auto all_reduce_pointer = ncclAllReduce_impl;
 __attribute__((visibility("hidden"))) auto connect_pointer = connect;
 
 FORWARD(ncclAllReduce, all_reduce_pointer, (void*, void* to, size_t, int, int, Comm* comm, void* stream), (to, comm, stream))

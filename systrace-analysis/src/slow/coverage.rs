@@ -22,25 +22,28 @@ impl Gap {
     /// `None` if `column` was measured throughout.
     pub fn of(job: &JobView<'_>, table: &Table<'_>, column: Column) -> Option<Self> {
         // Without `sched`, the rule on compute goes by the unexplained time.
-        let collector = column.collector().filter(|_| column != Column::Running)?;
+        let own = column.collector().filter(|_| column != Column::Running)?;
         let needs_sched =
             matches!(column, Column::Gil | Column::Lock | Column::Io | Column::Paging);
-        let mut steps = BTreeSet::new();
+        let (mut steps, mut collector) = (BTreeSet::new(), own);
         for (index, rank) in table.ranks.iter().enumerate() {
             let step_at = |time_ns| {
                 let time_ns = job.source.shared_time(rank, time_ns);
                 table.steps.partition_point(|step| step.rows[index].end_ns() <= time_ns)
             };
-            for name in [collector].into_iter().chain(needs_sched.then_some("sched")) {
-                let mut changes =
-                    job.home(rank.id).0.changes.iter().filter(|it| it.collector == name);
-                while let Some(off) = changes.find(|it| it.mode() == Mode::Off) {
-                    let on = changes.find(|it| it.mode() != Mode::Off);
-                    steps.extend(
-                        step_at(off.time_ns)
-                            ..on.map_or(table.steps.len(), |it| step_at(it.time_ns)),
-                    );
+            let history = job.home(rank.id).0;
+            for name in [own].into_iter().chain(needs_sched.then_some("sched")) {
+                let mut off_since = history.enabled_late.contains(name).then_some(0);
+                let known = steps.len();
+                for change in history.changes.iter().filter(|it| it.collector == name) {
+                    if change.mode() == Mode::Off {
+                        off_since.get_or_insert(step_at(change.time_ns));
+                    } else if let Some(since) = off_since.take() {
+                        steps.extend(since..step_at(change.time_ns));
+                    }
                 }
+                steps.extend(off_since.into_iter().flat_map(|since| since..table.steps.len()));
+                collector = if steps.len() > known { name } else { collector };
             }
         }
         Some(Self { collector, first_step: *steps.first()?, steps, all_steps: table.steps.len() })

@@ -9,6 +9,8 @@ const OUTLIER_WINDOW: usize = 30;
 pub const MIN_STEPS: usize = 8;
 /// This many healthy steps in a row end an episode.
 const MIN_CALM_STEPS: usize = 30;
+/// How often a search goes on beside a stretch that is too short.
+const MAX_SPLITS: u32 = 2;
 const MIN_LOSS_MS: f64 = 1.0;
 /// An episode must last this share of the steps, or this long, or take this share of each step.
 const LONG_SHARE: f64 = 0.2;
@@ -64,8 +66,12 @@ pub struct Episode {
 impl Episode {
     /// The worst episode that `search` admits.
     pub fn find(all: &[Loss], search: &Search) -> Option<Self> {
-        let &Search { min_share, pattern, ref within, measured } = search;
-        let all = &all[..measured.min(all.len())];
+        let all = &all[..search.measured.min(all.len())];
+        Self::find_in(all, search, search.within.clone(), MAX_SPLITS)
+    }
+
+    fn find_in(all: &[Loss], search: &Search, within: Range<usize>, splits: u32) -> Option<Self> {
+        let &Search { min_share, pattern, .. } = search;
         let losses = all.get(within.start..within.end.min(all.len()))?;
         let clipped = clip_outliers(losses, pattern);
         let share = |losses: &[Loss]| match pattern {
@@ -88,12 +94,19 @@ impl Episode {
         let counted = if pattern == Pattern::Steady { &clipped_inside } else { inside };
         let episode = Self {
             steps: within.start + steps.start..within.start + steps.end,
-            calm_from: within.start,
+            calm_from: search.within.start,
             lost_ms: mean(counted.iter().map(|loss| loss.ms)),
             step_ms: mean_step(counted),
         };
         let matters = share(&clipped_inside) >= min_share && episode.lost_ms >= MIN_LOSS_MS;
-        (matters && episode.persists(all, share(&clipped_inside))).then_some(episode)
+        if matters && episode.persists(all, share(&clipped_inside)) {
+            return Some(episode);
+        }
+        // A blip or the warm-up must not hide a milder episode that lasts.
+        let splits = splits.checked_sub(1).filter(|_| matters)?;
+        let sides = [within.start..episode.steps.start, episode.steps.end..within.end];
+        let found = sides.into_iter().filter_map(|side| Self::find_in(all, search, side, splits));
+        found.max_by(|one, other| one.total_ms().total_cmp(&other.total_ms()))
     }
 
     pub fn share(&self) -> f64 {
@@ -260,6 +273,12 @@ mod tests {
         for pattern in [Pattern::Steady, Pattern::Bursty] {
             assert_eq!(find(pattern, |step| when(step >= 92, 50.0)), Some((92..100, 50.0)));
         }
+    }
+
+    #[test]
+    fn a_blip_hides_no_episode() {
+        let lost = |step| when((20..26).contains(&step), 450.0) + when(step >= 78, 8.0);
+        assert_eq!(find(Pattern::Steady, lost), Some((78..100, 8.0)));
     }
 
     #[test]

@@ -35,7 +35,7 @@ use super::{
 /// The least share of a step that is a finding. A job that is 1.1 times as slow loses 9%.
 const MIN_SHARE: f64 = 0.08;
 
-/// For each cause. The rest cost less than those.
+/// The most episodes that are reported for one cause.
 const MAX_EPISODES: usize = 4;
 
 pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {

@@ -64,8 +64,22 @@ pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Resu
 
     let steps = case.steps();
     let is_last = |step: &&Step<'_>| step.last_beside(step.slowest) == Some(step.slowest);
-    let late_ms =
-        mean(steps.iter().filter_map(|it| it.later_by(case.suspect_in(it)?, case.model_in(it))));
+    let lateness =
+        || steps.iter().filter_map(|it| it.later_by(case.suspect_in(it)?, case.model_in(it)));
+    let late_ms = mean(lateness());
+    let slack_ms = mean(steps.iter().map(|step| step.times(step.slowest).get(Column::DeviceWait)));
+    let has_slack = slack_ms >= MIN_SHARE * episode.step_ms;
+    // A full queue lets each host go on at the same moment, whatever it did before.
+    let is_hidden =
+        has_slack && growth_ms.is_none() && lateness().next().is_some() && late_ms < lost_ms / 3.0;
+    if case.candidate.against == Against::Peers && is_hidden {
+        return Err(format!(
+            "{}: {} ms more per step go to {}, but it is not late for the collective, as the device hides it",
+            names(&ranks),
+            ms(lost_ms),
+            found.cause.title()
+        ));
+    }
     if case.candidate.against == Against::Peers && late_ms < 0.0 {
         return Err(format!(
             "{}: more time goes to {} than on other ranks, but it is not late for the collective, and may \
@@ -82,8 +96,7 @@ pub fn allow_for_running_ahead(case: &Case<'_>, found: &mut Explanation) -> Resu
             ms(late_ms)
         ));
     }
-    let slack_ms = mean(steps.iter().map(|step| step.times(step.slowest).get(Column::DeviceWait)));
-    if growth_ms.is_none() && (case.table.hides_waits || slack_ms >= MIN_SHARE * episode.step_ms) {
+    if growth_ms.is_none() && (case.table.hides_waits || has_slack) {
         found.evidence.push(
             "that is the most that it can cost: the device may be busy meanwhile, and device \
              timing is needed to decide"

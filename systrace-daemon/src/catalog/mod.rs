@@ -10,7 +10,7 @@ mod probe;
 mod spec;
 mod symbols;
 
-use std::{collections::BTreeMap, fs, io, path::PathBuf};
+use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
@@ -28,7 +28,7 @@ use systrace_common::{
     process::{COUNTERS, UNCOUNTED},
 };
 use systrace_recording::device::ACTIVITY;
-use systrace_recording::{Inside, Printable, Role, decode_text};
+use systrace_recording::{Inside, Printable, Role};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;
@@ -148,10 +148,10 @@ impl Catalog {
         let names = collectors.iter().map(|(name, _)| name.clone()).collect();
         let mut catalog = Self { collectors: names, ..Self::default() };
         for path in files {
-            let text = fs::File::open(path).map(decode_text).and_then(io::read_to_string);
-            // TOML does not take a lone CR as the end of a line.
-            text.map_err(anyhow::Error::from)
-                .and_then(|text| catalog.add(&text.replace("\r\n", "\n").replace('\r', "\n")))
+            fs::File::open(path)
+                .and_then(crate::text::read)
+                .map_err(anyhow::Error::from)
+                .and_then(|text| catalog.add(&text))
                 .with_context(|| format!("cannot use the catalog file {}", path.display()))?;
         }
         BUILT_IN.into_iter().try_for_each(|text| catalog.add(text))?;

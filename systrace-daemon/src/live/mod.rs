@@ -25,7 +25,7 @@ use tokio::sync::watch;
 const MAX_QUEUED_EVENTS: usize = 100_000;
 /// Beyond this, it is taken to be stuck. That is several minutes' worth.
 const MAX_QUEUED_BATCHES: usize = 1024;
-/// Within these bounds, it judges as often as takes this share of a CPU.
+/// The interval is chosen so that judging takes `CPU_SHARE` of a CPU, within these bounds.
 const MIN_INTERVAL_NS: u64 = 1_000_000_000;
 const MAX_INTERVAL_NS: u64 = 2_500_000_000;
 const CPU_SHARE: f64 = 0.001;

@@ -68,7 +68,7 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
     for mut batch in queue {
         let mut timeout = Duration::ZERO;
         if batch.is_last {
-            // What follows from this batch has no later one to go into.
+            // There is no later batch, so wait for the analysis and write its results into this one.
             batch.redact();
             analysis.submit(batch.clone(), writer.unwritten());
             timeout = LAST_VERDICT_TIMEOUT;

@@ -64,7 +64,11 @@ pub fn enter() -> Result<Option<String>> {
 
     let is_root = geteuid().is_root();
     let filtered = filter_syscalls();
-    let Some(refusal) = refusal else { return Ok(None) };
+    let Some(refusal) = refusal else {
+        return Ok(filtered
+            .err()
+            .map(|it| format!("the symbol server has no seccomp filter: {it}")));
+    };
     let cause = format!(
         "the symbol server cannot become the user nobody ({refusal}). Give the daemon CAP_SETUID \
          and CAP_SETGID"

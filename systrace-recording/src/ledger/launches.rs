@@ -9,7 +9,7 @@ use crate::{
     proto::{LedgerRow, Share},
 };
 
-/// A step has only a few samples, so each row also goes by the rows this close to it.
+/// A step has few samples, so each estimate also uses the rows within this time of it.
 const REACH_NS: u64 = 2_000_000_000;
 /// A row with this many times the usual time has a checkpoint or the like, and stands for itself.
 const OUTLIER: u64 = 3;
@@ -17,10 +17,13 @@ const OUTLIER: u64 = 3;
 /// Moves the time that samples found in launches to `device_wait`. `rows` are those of one
 /// process, in order. Doing it again changes nothing.
 pub fn move_launch_waits(rows: &mut [LedgerRow]) {
-    // Without `sched`, the time on a CPU is unexplained too.
-    let has_sched = rows.iter().any(|row| ns_in(row, Column::Running) > 0);
-    let running = if has_sched { Column::Running } else { Column::Unexplained };
-    move_waits(rows, total::RUNNING_IN_LAUNCH, running);
+    // While `sched` is off, the time on a CPU is unexplained too.
+    let running = |row: &LedgerRow| {
+        if ns_in(row, Column::Running) > 0 { Column::Running } else { Column::Unexplained }
+    };
+    for alike in rows.chunk_by_mut(|one, next| running(one) == running(next)) {
+        move_waits(alike, total::RUNNING_IN_LAUNCH, running(&alike[0]));
+    }
     move_waits(rows, total::BLOCKED_IN_LAUNCH, Column::Unexplained);
 }
 

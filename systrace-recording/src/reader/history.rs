@@ -1,6 +1,9 @@
 //! What is known of one host's processes, apart from their events.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use super::{helpers::demote_helpers, line_up::line_up};
 use crate::{
@@ -34,6 +37,8 @@ pub struct History {
     pub statuses: BTreeMap<(u32, String, String), CollectorStatus>,
     /// Each time that a collector was switched, in order.
     pub changes: Vec<Change>,
+    /// The collectors that were off at the start, and were turned on later.
+    pub enabled_late: BTreeSet<String>,
     /// Rows by process id, in order, with steps lined up across ranks.
     pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
     /// Memory levels by process id and pool, in order.
@@ -209,8 +214,9 @@ impl History {
         let was_turned_on = |collector: &str| {
             self.changes.iter().any(|it| it.collector == collector && it.mode() == Mode::On)
         };
-        self.statuses.retain(|_, status| {
-            status.state() != State::Disabled || !was_turned_on(&status.collector)
-        });
+        let outdated = self
+            .statuses
+            .extract_if(.., |_, it| it.state() == State::Disabled && was_turned_on(&it.collector));
+        self.enabled_late.extend(outdated.map(|(_, status)| status.collector));
     }
 }

@@ -1,8 +1,8 @@
 //! Writing a recording.
 
+mod current_facts;
 mod folder;
 mod retention;
-mod roster;
 mod store;
 mod stream;
 
@@ -18,15 +18,14 @@ use prost::Message as _;
 pub use retention::Retention;
 
 use self::{
+    current_facts::CurrentFacts,
     folder::Folder,
-    roster::Roster,
     store::{RESERVES, Run, Store},
     stream::Stream,
 };
 use crate::{
     Event,
     proto::{Chunk, Facts, Header, Loss, loss::Cause},
-    redact::redact_in_place,
     segment::FINDING,
 };
 
@@ -65,7 +64,7 @@ pub struct Writer {
     path: PathBuf,
     header: Header,
     store: Store,
-    roster: Roster,
+    current: CurrentFacts,
     streams: HashMap<Run, Stream>,
     pending: Batch,
     /// Facts that are not in the ledger yet.
@@ -91,8 +90,7 @@ impl Writer {
         disk_cap: u64,
         owner: Option<Owner>,
     ) -> io::Result<Self> {
-        let imported = header.import.iter_mut().map(|import| &mut import.file);
-        header.labels.values_mut().chain(imported).for_each(redact_in_place);
+        header.redact();
         let parent = Folder::open_or_create(output, owner)?;
         let mut unique = name.to_owned();
         let mut attempt = 1;
@@ -106,13 +104,13 @@ impl Writer {
         let store =
             Store::new(folder, disk_cap).inspect_err(|_| drop(parent.remove_folder(&unique)))?;
         let flushed_ns = header.origin.unwrap_or_default().boottime_ns;
-        let (roster, streams, pending, backlog) = Default::default();
+        let (current, streams, pending, backlog) = Default::default();
         let path = output.join(unique);
         let mut writer = Self {
             path,
             header,
             store,
-            roster,
+            current,
             streams,
             pending,
             backlog,
@@ -251,14 +249,14 @@ impl Writer {
     }
 
     fn write_chunks(&mut self, batch: &Batch) -> io::Result<()> {
-        self.roster.learn(&batch.facts);
+        self.current.learn(&batch.facts);
         append(&mut self.backlog, batch.facts.clone());
         // The ledger goes first, so that a reader who sees an event also sees its process and step.
         let mut result = self.write_ledger(batch.time_ns, false);
 
         let mut shares: BTreeMap<u32, Share<'_>> = BTreeMap::new();
         let lead_of =
-            |event: &Event| self.roster.process(event.process).map_or(0, |process| process.lead);
+            |event: &Event| self.current.process(event.process).map_or(0, |process| process.lead);
         for event in &batch.events {
             shares.entry(lead_of(event)).or_default().events.push(event);
         }
@@ -275,12 +273,12 @@ impl Writer {
         }
 
         for &(process, tid) in &batch.ended_threads {
-            self.roster.forget_thread(process, tid);
+            self.current.forget_thread(process, tid);
         }
-        self.roster.forget_exited();
+        self.current.forget_exited();
         self.streams.retain(|&run, _| {
             let alive =
-                matches!(run, Run::Events { lead, .. } if self.roster.process(lead).is_some());
+                matches!(run, Run::Events { lead, .. } if self.current.process(lead).is_some());
             if !alive {
                 self.store.seal(run);
             }
@@ -293,8 +291,8 @@ impl Writer {
     fn write_events(&mut self, lead: u32, share: &Share<'_>, batch: &Batch) -> io::Result<()> {
         let &Batch { time_ns: now_ns, facts: ref new_facts, is_last: finished, .. } = batch;
         let run =
-            Run::Events { lead, pid: self.roster.process(lead).map_or(0, |process| process.pid) };
-        let mut facts = self.roster.under(lead, new_facts);
+            Run::Events { lead, pid: self.current.process(lead).map_or(0, |process| process.pid) };
+        let mut facts = self.current.of_lead(lead, new_facts);
         let stream = self.streams.entry(run).or_default();
         let is_quiet = share.events.is_empty() && facts.encoded_len() == 0;
         if is_quiet && stream.is_up_to_date(&share.in_flight) && !finished {
@@ -305,7 +303,7 @@ impl Writer {
         if !self.store.can_continue(run) || stream.tables_are_full() {
             *stream = Stream::default();
             chunk.header = Some(self.header.clone());
-            facts = self.roster.under(lead, &self.roster.before(new_facts));
+            facts = self.current.of_lead(lead, &self.current.followed_by(new_facts));
         }
         chunk.facts = Some(facts);
         stream.encode(&share.events, &share.in_flight, &mut chunk);
@@ -325,7 +323,7 @@ impl Writer {
         let mut chunk = Chunk { time_ns: now_ns, finished, ..Chunk::default() };
         if !self.store.can_continue(Run::Ledger) {
             chunk.header = Some(self.header.clone());
-            chunk.facts = Some(self.roster.before(&self.backlog));
+            chunk.facts = Some(self.current.followed_by(&self.backlog));
         } else if finished || self.backlog.encoded_len() > 0 {
             chunk.facts = Some(self.backlog.clone());
         } else {

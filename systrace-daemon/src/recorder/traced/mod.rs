@@ -31,6 +31,7 @@ use crate::{
 
 /// Stacks whose events have yet to come. Each CPU can be sending a few at once.
 const MAX_CAPTURES: usize = 1024;
+const CAPTURE_TIMEOUT_NS: u64 = 10_000_000;
 
 /// What all processes share.
 pub struct Shared {
@@ -141,7 +142,12 @@ impl Traced {
         let key = (header.tid, header.time_ns);
         if Capture::PIECES.contains(&header.kind) {
             if self.captures.len() >= MAX_CAPTURES {
-                self.captures.clear();
+                // These lost their events, which come within microseconds.
+                self.captures
+                    .retain(|&(_, time_ns), _| time_ns + CAPTURE_TIMEOUT_NS > header.time_ns);
+            }
+            if self.captures.len() >= MAX_CAPTURES && !self.captures.contains_key(&key) {
+                return;
             }
             return self.captures.entry(key).or_default().add(event);
         }

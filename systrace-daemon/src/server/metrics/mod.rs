@@ -79,6 +79,6 @@ async fn scrape(backend: &impl Backend) -> Result<String> {
             families::text(&overview, &status, own_cost::measure())
         }
         (Reply::Error(reason), _) | (_, Reply::Error(reason)) => bail!(reason),
-        _ => bail!("the recorder answered another question"),
+        _ => bail!("the recorder sent an unexpected reply"),
     }
 }

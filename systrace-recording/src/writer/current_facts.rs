@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::proto::{CollectorStatus, Device, Facts, Group, Process, Thread};
 
 #[derive(Default)]
-pub struct Roster {
+pub struct CurrentFacts {
     processes: BTreeMap<u32, Process>,
     threads: BTreeMap<(u32, u32), Thread>,
     statuses: BTreeMap<(u32, String, String), CollectorStatus>,
@@ -13,7 +13,7 @@ pub struct Roster {
     groups: BTreeMap<(u32, String), Group>,
 }
 
-impl Roster {
+impl CurrentFacts {
     pub fn learn(&mut self, facts: &Facts) {
         for process in &facts.processes {
             self.processes.insert(process.id, process.clone());
@@ -55,9 +55,9 @@ impl Roster {
         }
     }
 
-    /// `news`, after everything that still holds.
-    pub fn before(&self, news: &Facts) -> Facts {
-        let mut facts = news.clone();
+    /// `new_facts`, after everything that still holds.
+    pub fn followed_by(&self, new_facts: &Facts) -> Facts {
+        let mut facts = new_facts.clone();
         facts.processes.retain(|process| !self.processes.contains_key(&process.id));
         facts.processes.extend(self.processes.values().cloned());
         facts.threads.retain(|thread| !self.threads.contains_key(&(thread.process, thread.tid)));
@@ -72,7 +72,7 @@ impl Roster {
     }
 
     /// Those of `facts` that are about the processes under `lead`.
-    pub fn under(&self, lead: u32, facts: &Facts) -> Facts {
+    pub fn of_lead(&self, lead: u32, facts: &Facts) -> Facts {
         let belongs = |id| self.process(id).is_some_and(|process| process.lead == lead);
         fn select<T: Clone>(all: &[T], keep: impl Fn(&T) -> bool) -> Vec<T> {
             all.iter().filter(|fact| keep(fact)).cloned().collect()
