@@ -17,7 +17,9 @@ import harness  # noqa: E402
 import stand_ins  # noqa: E402
 
 SLOWDOWNS = [1.2, 1.3, 1.5, 2.0]
-HEALTHY_PER_ROUND = 8
+HEALTHY_PER_ROUND = 24
+# A straggler that is too slight for the ledger to show, but has many steps.
+SLIGHT: dict[str, Any] = {"slowdown": 1.04, "steps": 1000, "onset": 200}
 TOLERANCE = 0.2
 # The default, which the tests turn off.
 BUDGET = "--budget=1%"
@@ -39,6 +41,7 @@ def plan(rounds: int, seed: int) -> list[tuple[str, Any]]:
                 has_worker=chance.random() < 0.5,
                 seed=chance.randrange(1 << 30),
             )
+            trial = dataclasses.replace(trial, **SLIGHT) if fault == "slight" else trial
             trials.append((chance.choice(faults.MODELS), trial))
     return trials
 

@@ -32,6 +32,6 @@ def measure(folders: Iterator[Path]) -> None:
         seconds.append(elapsed_s)
         verdict = "found" if blamed == [[culprit]] else "NOT FOUND"
         figures = f"{verdict} in {elapsed_s:.1f} s, {kilobytes / 1e3:.0f} MB"
-        limit = "30 s, 1 GB" if ranks == SIZES[-1] else ""
+        limit = "10 s, 1 GB" if ranks == SIZES[-1] else ""
         row(f"The culprit among {ranks:,} ranks by {STEPS:,} steps", figures, limit)
     row("Ten times the ranks", f"{seconds[1] / seconds[0]:.1f} times the time", "12")

@@ -19,9 +19,11 @@ CAUSES = {
     "fsync": "io",
     "neighbour": "cpu_contention",
     "compute": "compute",
+    "slight": "compute",
     "batch": "compute",
     "moving": "compute",
     "host": "compute",
+    "device": "device",
     "kernels": "device",
     "leak": "leak",
     "sleep": "hang",
@@ -34,7 +36,7 @@ FATAL = {fault for fault, cause in CAUSES.items() if cause in ("hang", "rank_exi
 # The job has no clock for these, so their cost is the growth of its steps.
 UNTIMED = {"gil", "neighbour", "batch"}
 # `bridged` is a healthy run there.
-ON_STAND_INS = {"host", "kernels", "bridged"}
+ON_STAND_INS = {"host", "device", "kernels", "bridged"}
 CONTROL_STEPS = 20
 
 
@@ -128,8 +130,8 @@ class Training:
 
 
 def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", prepare=None, **options):
-    """Two ranks on an asynchronous runtime. The host is slow, or a `device` that the host waits
-    for, or the `kernels` of one, which only the bridge shows."""
+    """Two ranks on an asynchronous runtime. A `host` is slow or a `device` is, and with `kernels`
+    the bridge times the latter's."""
     kernel_s = 0.03
     lost_s = (trial.slowdown - 1) * kernel_s
     has_bridge = trial.fault in ("kernels", "bridged")
@@ -145,7 +147,7 @@ def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", prepare=Non
     daemon = rig.trace(jobs[0], "--pid", jobs[1].pid, *flags, **options)
     if has_bridge:
         wait_for(lambda: all(job.evaluate("call('is_observed')") for job in jobs), "the bridges")
-    delays = {"host": "host_s", "device": "device_s", "kernels": "waits=False, device_s"}
+    delays = {"host": "host_s", "device": "device_s", "kernels": "device_s"}
     for rank, job in enumerate(jobs):
         is_slow = trial.fault in delays and rank == trial.rank
         delay = f", {delays[trial.fault]}={lost_s}" if is_slow else ""
@@ -156,6 +158,6 @@ def record_on_stand_ins(rig, runtimes, trial, *flags, vendor="cuda", prepare=Non
     daemon.stop()
     for job in jobs:
         job.finish()
-    cause = (CAUSES | {"device": "device"}).get(trial.fault)
+    cause = CAUSES.get(trial.fault)
     line = line_to_blame(trial.fault, "accelerated.py")
     return Truth(daemon.output, cause, [trial.rank] if cause else [], line, 1e3 * lost_s)

@@ -26,9 +26,9 @@ CACHE = Path(os.environ.get("SYSTRACE_CACHE", ""))
 PATIENCE_S = 120
 
 
-def wait_for(condition, what):
+def wait_for(condition, what, timeout_s=PATIENCE_S):
     """Returns the first true value of `condition`."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)

@@ -272,3 +272,15 @@ def test_the_check_for_real_devices_tells_a_good_recording_from_a_poor_one(rig, 
         for daemon in (full, poor)
     ]
     assert holding == [list(check["verdicts"]([])), ["nothing is lost"]]
+
+
+def test_steps_go_on_when_they_are_captured_as_a_graph(rig, accelerated):
+    job = accelerated("cuda")
+    daemon = rig.trace(job)
+    job.evaluate("replay(12)")
+    daemon.stop()
+    recorded = events(daemon.output)
+    launches, steps = select(recorded, role="graph"), select(recorded, role="step")
+    # Only its second launch shows that the graph is a whole step.
+    assert [step["end_ns"] for step in steps] == [launch["end_ns"] for launch in launches[1:]]
+    assert len(launches) == 12

@@ -38,6 +38,7 @@ pub enum Cause {
     CpuContention,
     Compute,
     Device,
+    Imbalance,
     Leak,
     Hang,
     RankExit,
@@ -58,6 +59,7 @@ impl Cause {
             Self::CpuContention => "CPU contention",
             Self::Compute => "compute",
             Self::Device => "a slow device",
+            Self::Imbalance => "uneven work",
             Self::Leak => "memory growth",
             Self::Hang => "a hang",
             Self::RankExit => "an exit",
@@ -134,12 +136,62 @@ pub struct Finding {
     /// Unix time.
     pub since_ns: u64,
     pub leak: Option<Leak>,
-    /// The share of the step that it takes.
+    /// The mean length of the steps that it affects, and what all of those lost together.
     #[serde(skip)]
-    pub(super) share: f64,
+    pub(super) step_ms: f64,
+    #[serde(skip)]
+    pub(super) lost_ms: f64,
+    /// How much longer those steps are than the ones before, if that is known.
+    #[serde(skip)]
+    pub(super) growth_ms: Option<f64>,
+    /// It may have begun before its first step.
+    #[serde(skip)]
+    pub(super) began_unseen: bool,
+}
+
+/// The smallest slowdowns of one rank that a recording would have shown, as shares of a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sensitivity {
+    /// Waits, or code that its peers do not run.
+    pub extra_work: f64,
+    /// A CPU or a device that is slower at everything.
+    pub uniform: f64,
+}
+
+impl Sensitivity {
+    /// What holds for both.
+    pub fn worse(self, other: Self) -> Self {
+        Self {
+            extra_work: self.extra_work.max(other.extra_work),
+            uniform: self.uniform.max(other.uniform),
+        }
+    }
+}
+
+impl From<f64> for Sensitivity {
+    fn from(share: f64) -> Self {
+        Self { extra_work: share, uniform: share }
+    }
+}
+
+impl fmt::Display for Sensitivity {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [extra_work, uniform] = [self.extra_work, self.uniform].map(|it| (100.0 * it).ceil());
+        write!(out, "{extra_work}% of a step on one rank")?;
+        if uniform > extra_work {
+            write!(out, ", or {uniform}% if it is slower at everything")
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Finding {
+    /// The share of each step that it takes.
+    pub fn share(&self) -> f64 {
+        if self.step_ms > 0.0 { self.lost_ms_per_step / self.step_ms } else { 0.0 }
+    }
+
     /// The status that this finding gives its job.
     pub fn status(&self) -> Status {
         match self.cause {
@@ -154,6 +206,19 @@ impl Finding {
         let what = self.waiting_in.as_ref().map(|what| format!(", in {what}")).unwrap_or_default();
         let ranks = words::ranks(self.waiting_ranks.iter().copied());
         (!self.waiting_ranks.is_empty()).then(|| ranks + &what)
+    }
+
+    /// The headline of a slowdown.
+    pub(super) fn slow_headline(&self) -> String {
+        let clock = words::clock(self.since_ns);
+        let Some(since) = self.since_step else { return format!("SLOW since {clock} or earlier") };
+        let when = match self.until_step {
+            Some(until) => format!("in steps {since}:{until} (from {clock})"),
+            None if self.began_unseen => format!("since {clock} or earlier"),
+            None => format!("since step {since} ({clock})"),
+        };
+        let was = self.growth_ms.map(|it| format!("{} -> ", words::ms(self.step_ms - it)));
+        format!("SLOW {when}: mean step {}{} ms", was.unwrap_or_default(), words::ms(self.step_ms))
     }
 
     pub(super) fn point_at(&mut self, stack: &[Frame]) {
@@ -174,8 +239,10 @@ pub struct Verdict {
     pub findings: Vec<Finding>,
     /// What was looked for, and not found.
     pub checked: Vec<Cause>,
-    /// It had steps enough to judge its speed by.
-    pub has_steps: bool,
+    /// Enough was seen to call it healthy if nothing was found.
+    pub is_conclusive: bool,
+    /// How hard its speed was looked at, if it was.
+    pub sensitivity: Option<Sensitivity>,
     /// What could not be judged, a sentence each.
     pub unseen: Vec<String>,
     /// Its parallel groups, if it is known to have any.
@@ -187,8 +254,7 @@ pub struct Verdict {
 impl Verdict {
     /// The status of the worst finding, if there is one.
     pub fn status(&self) -> Status {
-        let is_judged = self.has_steps || self.checked.contains(&Cause::Device);
-        let otherwise = if is_judged { Status::Healthy } else { Status::Unknown };
+        let otherwise = if self.is_conclusive { Status::Healthy } else { Status::Unknown };
         self.findings.iter().map(Finding::status).max().unwrap_or(otherwise)
     }
 
@@ -237,6 +303,7 @@ impl fmt::Display for Verdict {
             line("TRY", &finding.advice)?;
         }
         self.layout.iter().try_for_each(|layout| line("GROUPS", &layout.to_string()))?;
-        self.checked_in_words().iter().try_for_each(|checked| line("CHECKED", checked))
+        self.checked_in_words().iter().try_for_each(|checked| line("CHECKED", checked))?;
+        self.sensitivity.iter().try_for_each(|it| line("DOWN TO", &it.to_string()))
     }
 }

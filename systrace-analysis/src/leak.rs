@@ -108,7 +108,7 @@ pub fn gather(job: &JobView<'_>, partial: &[&Verdict], verdict: &mut Verdict) {
 fn place_among(findings: &mut Vec<Finding>, leak: Finding) {
     let is_its_own = |finding: &Finding| {
         matches!(finding.cause, Cause::Compute | Cause::Paging | Cause::Unknown)
-            && finding.share < LEAKS_OWN_SHARE
+            && finding.share() < LEAKS_OWN_SHARE
     };
     findings.insert(findings.iter().position(is_its_own).unwrap_or(findings.len()), leak);
 }

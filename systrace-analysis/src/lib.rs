@@ -1,7 +1,7 @@
 //! Which rank is slow, stuck, dead or leaking, why, and at which line.
 //!
 //! The rules decide from a [`History`]'s ledgers. Only for the evidence of what they suspect do they
-//! ask an `EventSource` for events. `docs/diagnosis.md` gives each rule and its thresholds.
+//! ask an `EventSource` for events. `docs/diagnosis.md` gives the method and its parameters.
 
 #![forbid(unsafe_code)]
 
@@ -23,13 +23,14 @@ mod layout;
 mod leak;
 mod lines;
 mod live;
+mod past;
 mod recent;
 mod slow;
 mod source;
 
 use std::ops::Range;
 
-pub use finding::{Cause, Culprit, Finding, Leak, Shape, Status, Verdict};
+pub use finding::{Cause, Culprit, Finding, Leak, Sensitivity, Shape, Status, Verdict};
 pub use layout::{Axis, Layout, Parallelism, Source};
 pub use live::LiveDiagnosis;
 
@@ -75,7 +76,10 @@ pub fn diagnose(node: &NodeRecording, scope: &Scope) -> Vec<Verdict> {
         let mut verdict = if is_alone { of_ranks_together(job) } else { job.verdict() };
         match node.import {
             // An import shows nothing but the devices.
-            Some(_) => slow::find_in_imports(job, &mut verdict),
+            Some(_) => {
+                verdict.layout = Layout::of(job, &mut verdict.unseen);
+                slow::imports::find(job, &mut verdict);
+            }
             None => leak::find(job, node, &mut verdict),
         }
         Verdict { is_partial, ..verdict }
@@ -124,7 +128,7 @@ fn of_ranks_together(job: &JobView<'_>) -> Verdict {
         cluster::mention_silent(job, &silent, &mut verdict);
     }
     slow::find(job, &mut verdict);
-    slow::find_in_imports(job, &mut verdict);
+    slow::imports::find(job, &mut verdict);
     for finding in &mut verdict.findings {
         let chain = verdict.layout.and_then(|layout| layout.chain(finding));
         finding.evidence.extend(chain);

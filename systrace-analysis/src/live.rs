@@ -14,6 +14,7 @@ use super::{
     groups::Groups,
     job_view::JobView,
     leak, of_ranks_together,
+    past::PastFindings,
     recent::trim,
     source::{EventSource, GrowingSite},
     usage::Usage,
@@ -24,6 +25,9 @@ use crate::heap::{Grouping, Heap, Window};
 const MAX_EVIDENCE: usize = 8192;
 /// A process with more live blocks starts afresh.
 const MAX_BLOCKS: u64 = 100_000;
+/// A slowdown has just begun if this many steps are all slower than is usual in so many before them.
+const LATEST_STEPS: usize = 4;
+const EARLIER_STEPS: usize = 48;
 const SECOND: u64 = 1_000_000_000;
 /// What devices did is kept as sums over such slices of time.
 const SLICE_NS: u64 = SECOND / 2;
@@ -39,6 +43,7 @@ pub struct LiveDiagnosis {
     /// By process and slice.
     usages: BTreeMap<(u32, u64), Usage>,
     groups: Groups,
+    past: PastFindings,
 }
 
 struct LiveHeap {
@@ -68,7 +73,12 @@ impl LiveDiagnosis {
         for (&process, heaps) in &mut self.heaps {
             derived.levels.extend(heaps.levels(process, now_ns));
         }
-        derived.groups.extend(events.iter().filter_map(|event| self.groups.count(event)));
+        let mut groups = BTreeMap::new();
+        for event in events {
+            let changed = self.groups.count(event).into_iter().flatten();
+            groups.extend(changed.map(|group| ((group.process, group.name.clone()), group)));
+        }
+        derived.groups.extend(groups.into_values());
         let mut kept = batch.facts.clone();
         kept.levels.extend_from_slice(&derived.levels);
         kept.groups.extend_from_slice(&derived.groups);
@@ -110,12 +120,28 @@ impl LiveDiagnosis {
         self.heaps.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
         let mut history = self.history.clone();
         history.settle();
-        let verdicts = JobView::each_of(&history, &Scope::default(), self, |job| {
+        let mut verdicts = JobView::each_of(&history, &Scope::default(), self, |job| {
             let mut verdict = of_ranks_together(job);
             leak::find(job, &history, &mut verdict);
             verdict
         });
+        self.past.complete(&mut verdicts);
         (history, verdicts)
+    }
+
+    /// Whether some rank's latest steps are much longer than those before them.
+    pub fn has_just_slowed(&self) -> bool {
+        self.history.ledgers.values().any(|rows| {
+            let mut lengths = rows
+                .iter()
+                .rev()
+                .take(LATEST_STEPS + EARLIER_STEPS)
+                .map(|it| it.end_ns - it.start_ns);
+            let shortest_ns = lengths.by_ref().take(LATEST_STEPS).min().unwrap_or(0);
+            let mut earlier = Vec::from_iter(lengths);
+            earlier.sort_unstable();
+            earlier.get(earlier.len() / 2).is_some_and(|&usual_ns| shortest_ns / 3 > usual_ns / 2)
+        })
     }
 }
 

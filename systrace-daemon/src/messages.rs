@@ -65,7 +65,7 @@ pub enum TrackerMessage {
         target: Option<Arc<Target>>,
     },
     Execed(u32),
-    Active(u32, Activity),
+    Active(u32, Activity, Option<Membership>),
     ThreadStarted(u32),
     /// The watched code object at this address was freed.
     CodeFreed(u32, u64),
@@ -130,6 +130,13 @@ pub enum Activity {
     Communicates,
     /// It has stepped an optimizer.
     Steps,
+}
+
+/// The place of a process in a process group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Membership {
+    pub size: u32,
+    pub rank: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]

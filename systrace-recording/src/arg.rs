@@ -38,6 +38,12 @@ pub const DTYPE: &str = "dtype";
 pub const GROUP: &str = "group";
 /// How a [`GROUP`] starts that other ranks do not know by that name.
 pub const LOCAL_GROUP: &str = "local-";
+/// On a collective: the number of this process in its communicator.
+pub const GROUP_RANK: &str = "group_rank";
+/// On a collective: how many ranks its communicator has.
+pub const GROUP_SIZE: &str = "group_size";
+/// On the launch of a graph: its handle.
+pub const GRAPH: &str = "graph";
 /// On a collective: its number on its communicator.
 pub const SEQ: &str = "seq";
 /// On a collective: how often its [`SEQ`] may have missed some.

@@ -13,21 +13,26 @@ struct Trial {
     ranks: u32,
     steps: u32,
     seed: u64,
-    /// With the share of a step's compute that it takes.
-    fault: Option<(FaultKind, f64)>,
+    fault: Option<Wanted>,
+}
+
+#[derive(Deserialize)]
+struct Wanted {
+    kind: FaultKind,
+    /// As a share of a step.
+    cost: f64,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let trial: Trial = serde_json::from_str(&env::args().nth(1).ok_or("usage: simulate JSON")?)?;
     let mut job = Job::random(trial.family, trial.ranks, trial.steps, trial.seed);
-    let mut healthy = job.step_ms();
-    healthy.sort_by(f64::total_cmp);
-    job.faults.extend(trial.fault.map(|(kind, share)| job.random_fault(kind, share)));
+    let step_ms = job.usual_step_ms();
+    job.faults.extend(trial.fault.map(|it| job.random_fault(it.kind, it.cost)));
     job.record(&trial.output)?;
     let truth = json!({
         "fault": job.faults.first(),
         "cost_ms": job.faults.first().map(|_| job.cost_ms(0)),
-        "step_ms": healthy[healthy.len() / 2],
+        "step_ms": step_ms,
         "times_kernels": job.accelerator.is_some_and(|it| it.is_timed),
     });
     println!("{truth}");

@@ -28,8 +28,9 @@ pub struct Rank {
     pub host_ns: u64,
     /// What its host did in this step, back to back.
     pub activities: Vec<(Activity, Range<u64>)>,
-    /// When it launched this step's last collective, and when a collective was last seen to end.
-    pub enqueued_ns: Option<u64>,
+    /// When it launched each of this step's collectives.
+    pub enqueues_ns: Vec<u64>,
+    /// When a collective was last seen to end.
     pub synchronised_ns: Option<u64>,
     pub kernel_ns: u64,
     /// When each launch that may still be in the device's queue ends.
@@ -54,7 +55,7 @@ impl<'a> Engine<'a> {
                 step_start_ns: 0,
                 host_ns: 0,
                 activities: Vec::new(),
-                enqueued_ns: None,
+                enqueues_ns: Vec::new(),
                 synchronised_ns: None,
                 kernel_ns: 0,
                 queue: VecDeque::new(),
@@ -95,7 +96,8 @@ impl<'a> Engine<'a> {
         let Job { layout, work, accelerator, routine, faults, .. } = self.job;
         let rank = &mut self.ranks[number as usize];
         (rank.step_start_ns, rank.next, rank.kernel_ns) = (rank.host_ns, 0, 0);
-        (rank.enqueued_ns, rank.synchronised_ns) = (None, None);
+        rank.synchronised_ns = None;
+        rank.enqueues_ns.clear();
         rank.activities.clear();
         let (factor, queued) = rank.host_noise.next_step();
         rank.host_factor = factor * if step < routine.warm_up_steps { WARM_UP } else { 1.0 };
@@ -159,7 +161,7 @@ impl<'a> Engine<'a> {
                 if let Op::Kernel { part_of, .. } = op { part_of } else { Activity::Backward };
             rank.spend(part_of, rank.host_factor * accelerator.launch_ms / program.len() as f64);
             if !matches!(op, Op::Kernel { .. }) {
-                rank.enqueued_ns = Some(rank.host_ns);
+                rank.enqueues_ns.push(rank.host_ns);
             }
         }
         let ready_ns =

@@ -45,6 +45,8 @@ pub fn of_stage(job: &Job, stage: u32) -> Vec<Op> {
     let weight = if is_last && !is_first { work.last_stage } else { 1.0 };
     let forward_ms = weight * work.compute_ms / f64::from(3 * work.layers * work.microbatches);
     let collective = |axis| (layout.size(axis) > 1).then_some(Op::Collective(axis));
+    // HSDP reduces each layer's shard across the replicas, and DDP all gradients at the end.
+    let is_sharded = layout.shards > 1;
     let pass = |is_forward: bool| {
         let (receives, sends) =
             if is_forward { (!is_first, !is_last) } else { (!is_last, !is_first) };
@@ -60,6 +62,7 @@ pub fn of_stage(job: &Job, stage: u32) -> Vec<Op> {
             collective(Axis::Experts),
             collective(Axis::Tensor),
             collective(Axis::Shards).filter(|_| !is_forward),
+            collective(Axis::Replicas).filter(|_| !is_forward && is_sharded),
         ];
         let layers = (0..work.layers).flat_map(move |_| layer.into_iter().flatten());
         (receives.then_some(Op::Receive { is_forward }).into_iter())
@@ -73,5 +76,6 @@ pub fn of_stage(job: &Job, stage: u32) -> Vec<Op> {
         .chain((ahead..work.microbatches).flat_map(|_| [true, false]))
         .chain((0..ahead).map(|_| false));
     let update = Op::Kernel { part_of: Activity::Update, ms: work.optimizer_ms };
-    passes.flat_map(pass).chain(collective(Axis::Replicas)).chain([update]).collect()
+    let reduction = collective(Axis::Replicas).filter(|_| !is_sharded);
+    passes.flat_map(pass).chain(reduction).chain([update]).collect()
 }

@@ -149,14 +149,25 @@ impl<'a> Recorder<'a> {
             let calls = program.iter().filter(is_its).count() as u64 * u64::from(self.job.steps);
             let name = format!("{:x}", u64::from(layout.leader(axis, number)) << 8 | axis as u64);
             let (place, others) = (layout.place(axis, number), 0..layout.size(axis));
-            // Experts exchange their tokens as a group of sends and receives.
+            // Experts exchange their tokens as sends and receives with all ranks, their own included.
             let peers = match axis {
                 Axis::Stages => others.filter(|it| it.abs_diff(place) == 1).collect(),
-                Axis::Experts => others.filter(|&it| it != place).take(8).collect(),
+                Axis::Experts => others.take(8).collect(),
                 _ => Vec::new(),
             };
             let (collectives, transfers) = if peers.is_empty() { (calls, 0) } else { (0, calls) };
-            facts.groups.push(Group { process: id, name, collectives, transfers, peers });
+            // For each layer, FSDP gathers the parameters twice and scatters the gradients once.
+            let (all_reduces, reduce_scatters) =
+                if axis == Axis::Shards { (0, collectives / 3) } else { (collectives, 0) };
+            facts.groups.push(Group {
+                process: id,
+                name,
+                collectives,
+                transfers,
+                peers,
+                all_reduces,
+                reduce_scatters,
+            });
         }
     }
 
@@ -205,6 +216,9 @@ impl<'a> Recorder<'a> {
             (total::KERNEL_TIME, is_timed * rank.kernel_ns),
             (total::RUNNING_IN_LAUNCH, in_launch_ns),
         ];
+        let last_ns = rank.enqueues_ns.last();
+        let mean_ns =
+            rank.enqueues_ns.iter().sum::<u64>().checked_div(rank.enqueues_ns.len() as u64);
         writer.facts().rows.push(LedgerRow {
             process,
             tid,
@@ -213,7 +227,8 @@ impl<'a> Recorder<'a> {
             step: Some(step.into()),
             shares,
             synchronised_ns: rank.synchronised_ns.map(|it| START_NS + it),
-            enqueued_ns: rank.enqueued_ns.map(|it| START_NS + it),
+            enqueued_ns: last_ns.map(|it| START_NS + it),
+            mean_enqueue_lead_ns: last_ns.zip(mean_ns).map_or(0, |(last, mean)| last - mean),
             totals: totals
                 .into_iter()
                 .filter(|it| it.1 > 0)

@@ -5,6 +5,10 @@ use serde::Deserialize;
 
 use crate::{Accelerator, Fault, FaultKind, Job, Layout, Noise, Periodic, Routine, Work};
 
+/// The size of a fault is searched for until its cost is this near, or for this many rounds.
+const TOLERANCE: f64 = 0.05;
+const MAX_SECANTS: usize = 8;
+
 /// How a job is parallelised.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -99,19 +103,40 @@ impl Job {
         }
     }
 
-    /// A fault that takes `share` of a step's compute on one rank. It begins in the first half of
-    /// the job, and one in four is over before the end.
-    pub fn random_fault(&self, kind: FaultKind, share: f64) -> Fault {
+    /// A fault of one rank that costs about the share `cost` of a step. It begins in the first half
+    /// of the job, and one in four is over before the end.
+    pub fn random_fault(&self, kind: FaultKind, cost: f64) -> Fault {
         let random = &mut SmallRng::seed_from_u64(!self.seed);
         let start = random.random_range(self.steps / 5..self.steps / 2);
         let end = if random.random_bool(0.25) { start + self.steps / 3 } else { self.steps };
-        // A host's delay costs nothing until it has used up the host's lead over its device.
-        let lead_ms = self
-            .accelerator
-            .filter(|_| kind != FaultKind::Device)
-            .map(|it| self.work.compute_ms - it.launch_ms);
-        let ms =
-            share * self.work.compute_ms + lead_ms.unwrap_or(0.0) * random.random_range(0.0..1.5);
-        Fault { kind, rank: random.random_range(0..self.layout.ranks()), steps: start..end, ms }
+        let rank = random.random_range(0..self.layout.ranks());
+        let fault = |ms| Fault { kind, rank, steps: start..end, ms };
+
+        // Queues, slack and the noise of other ranks hide some of a fault, so its size is searched for.
+        let (step_ms, healthy_ms) = (self.usual_step_ms(), self.step_ms().iter().sum::<f64>());
+        let shortfall_ms = |ms: f64| {
+            let faulty = Self { faults: vec![fault(ms)], ..self.clone() };
+            cost * step_ms
+                - (faulty.step_ms().iter().sum::<f64>() - healthy_ms) / f64::from(end - start)
+        };
+        // The cost is convex in the size, so secants from above close in on it.
+        let mut tries = [3.0, 2.0].map(|it| it * step_ms).map(|ms| (ms, shortfall_ms(ms)));
+        for _ in 0..MAX_SECANTS {
+            let [(old_ms, old), (ms, shortfall)] = tries;
+            if shortfall.abs() < TOLERANCE * cost * step_ms || shortfall == old {
+                break;
+            }
+            let next_ms =
+                (ms - shortfall * (ms - old_ms) / (shortfall - old)).max(cost * step_ms / 2.0);
+            tries = [tries[1], (next_ms, shortfall_ms(next_ms))];
+        }
+        fault(tries[1].0)
+    }
+
+    /// The median length of its steps, in milliseconds.
+    pub fn usual_step_ms(&self) -> f64 {
+        let mut lengths = self.step_ms();
+        lengths.sort_by(f64::total_cmp);
+        lengths[lengths.len() / 2]
     }
 }

@@ -28,6 +28,7 @@ FORWARD(cudaFreeAsync, cuMemFreeAsync, (void* address, void* stream), (address, 
 FORWARD(cudaMallocManaged, cuMemAllocManaged, (void** out, size_t size, int flags), (out, size, flags))
 
 EXPORT int cudaStreamSynchronize(void* stream) { return noted(cuStreamSynchronize(stream)); }
+EXPORT int cudaGraphLaunch(void*, void* stream) { return device::launch(stream), noted(0); }
 EXPORT int cudaEventRecord(void*, void* stream) { return device::launch(stream), noted(0); }
 EXPORT int cudaMemcpyAsync(void* to, void* from, size_t size, int, void* stream) { return noted(cuMemcpyAsync(to, from, size, stream)); }
 EXPORT int cudaMemcpy(void* to, void* from, size_t size, int) {

@@ -307,17 +307,27 @@ def fork_and_exit():
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0, waits=True):
-    """From step `onset`, the host or the device takes longer. It `waits` for a slow device."""
+def run_ahead(comm, steps, onset, kernel_s, host_s=0, device_s=0):
+    """From step `onset`, the host or the device takes longer. Each step ends with a wait."""
     device = library("libdevice.so")
     for step in range(steps):
         prepare(host_s * (step >= onset))
-        device.occupy_stream(STREAM, c_long(int(1e6 * (kernel_s + device_s * (step >= onset)))))
-        if device_s and waits:
-            vendor.synchronize()
+        kernel_us = 1e6 * (kernel_s + device_s * (step >= onset))
+        device.occupy_stream(STREAM, c_long(int(0.85 * kernel_us)))
         all_reduce(comm, 1000, vendor.float32)
+        # The optimizer's update.
+        device.occupy_stream(STREAM, c_long(int(0.15 * kernel_us)))
         vendor.synchronize()
         end_step()
+
+
+def replay(steps):
+    """A step is captured as one graph, after an eager one that stands for the warm-up."""
+    end_step()
+    for _ in range(steps):
+        call("occupy_stream", STREAM, 2000)
+        vendor.call("GraphLaunch", c_void_p(0x6A), STREAM)
+        vendor.synchronize()
 
 
 def fill_the_queue(comm, steps, onset, host_s=0, kernel_us=3000):

@@ -119,9 +119,9 @@ class Fault:
     def compute(self):
         matrix, until = torch.eye(192), time.thread_time() + self.s
         while time.thread_time() < until:
-            matrix = matrix @ matrix  # blame: compute, moving
+            matrix = matrix @ matrix  # blame: compute, moving, slight
 
-    moving = compute
+    moving = slight = compute
 
     def batch(self):
         pass

@@ -18,7 +18,7 @@ use self::{
     cluster::ClusterReport,
     run::{MAX_DETAILED, judge},
 };
-use crate::{Cause, Finding, Scope, Status, Verdict};
+use crate::{Cause, Finding, Scope, Sensitivity, Status, Verdict};
 
 pub use self::{
     amounts::{File, mean_ms},
@@ -32,6 +32,8 @@ pub struct Report {
     pub ranks: Vec<RankReport>,
     pub findings: Vec<FindingReport>,
     pub checked: Vec<Cause>,
+    pub sensitivity: Option<f64>,
+    pub uniform_sensitivity: Option<f64>,
     pub unseen: Vec<String>,
     pub lost_events: u64,
     #[serde(rename = "jobs")]
@@ -95,12 +97,15 @@ impl Report {
         let verdicts = || jobs.iter().map(|job| &job.verdict);
         let mut checked = verdicts().next().map(|it| it.checked.clone()).unwrap_or_default();
         checked.retain(|cause| verdicts().all(|it| it.checked.contains(cause)));
+        let sensitivity = verdicts().filter_map(|it| it.sensitivity).reduce(Sensitivity::worse);
         let cluster =
             |it: &Job| Some(ClusterReport::of(&recording.clusters[it.cluster?], &it.verdict));
         Self {
             status: verdicts().next().map_or(Status::Unknown, Verdict::status),
             findings: findings.collect(),
             checked,
+            sensitivity: sensitivity.map(|it| it.extra_work),
+            uniform_sensitivity: sensitivity.map(|it| it.uniform),
             unseen: unseen::list(recording, &gaps, &jobs, &ranks),
             lost_events: lost_events(&recording.nodes),
             nodes: recording.nodes.iter().map(NodeReport::of).collect(),

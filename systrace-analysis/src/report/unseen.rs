@@ -7,7 +7,7 @@ use systrace_recording::{
     Column, NodeRecording, Recording,
     ledger::total,
     proto::{
-        Change, CollectorStatus, Loss, Process,
+        Change, CollectorStatus, LedgerRow, Loss, Process,
         change::{Author, Mode},
         collector_status::State,
         loss::Cause,
@@ -235,7 +235,7 @@ fn blind_spots(node: &NodeRecording) -> Vec<String> {
                 note(format!("the number is a guess, from {}", rank.source))
             }
             Some(_) => {}
-            None => note("no launcher's variable gives a rank number".into()),
+            None => note("no launcher's variable or process group gives a rank number".into()),
         }
     }
     let sentence = |(sentence, processes): (String, Vec<&Process>)| {
@@ -263,7 +263,10 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
     }
     let mut add = |holds: bool, sentence: &str| sentences.extend(holds.then(|| sentence.into()));
     let rows = || node.ledgers.values().flatten();
-    let is_uncoupled = node.ranks().len() > 1 && rows().all(|row| row.synchronised_ns.is_none());
+    let is_coupled = |row: &LedgerRow| {
+        row.synchronised_ns.is_some() || row.shares.iter().any(|it| it.column() == Column::PeerWait)
+    };
+    let is_uncoupled = node.ranks().len() > 1 && !rows().any(is_coupled);
     add(is_uncoupled, "no collective was seen to end, so nothing tells which rank waits for which");
     add(
         rows().any(|row| row.enqueued_ns.is_some()),

@@ -80,7 +80,7 @@ impl Job {
         [
             (Column::Gc, (self.fault)(self, rank, step)),
             (Column::Data, 12 * MS * u64::from(loads)),
-            (Column::Running, 60 * MS + 25 * MS * u64::from(has_loss) + noise_ns),
+            (Column::Running, 200 * MS + 25 * MS * u64::from(has_loss) + noise_ns),
         ]
     }
 

@@ -25,7 +25,10 @@ fn verdicts(script: &str, scope: &Scope) -> (Vec<Verdict>, Vec<Verdict>) {
 fn text(verdicts: &[Verdict]) -> String {
     let one = |verdict: &Verdict| {
         let lines = verdict.to_string();
-        let lines = lines.lines().filter(|line| !line.starts_with("CHECKED")).map(String::from);
+        let lines = lines
+            .lines()
+            .filter(|line| !line.starts_with("CHECKED") && !line.starts_with("DOWN TO"))
+            .map(String::from);
         let unseen = verdict.unseen.iter().map(|sentence| format!("UNSEEN   {sentence}"));
         lines.chain(unseen).map(|line| line + "\n").collect::<String>()
     };

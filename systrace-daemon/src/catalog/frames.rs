@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroUsize, sync::Arc};
 
+use itertools::Itertools as _;
 use lru::LruCache;
 use serde::Deserialize;
 use systrace_recording::{Frame, Inside, Language};
@@ -21,6 +22,8 @@ pub struct FramePattern {
     function: Option<Pattern>,
     file: Option<Pattern>,
     module: Option<Pattern>,
+    /// The module of the frame that called it.
+    caller_module: Option<Pattern>,
 }
 
 #[derive(Debug, Default)]
@@ -30,8 +33,8 @@ pub struct FramePatterns {
     pub inside: Vec<(Inside, FramePattern)>,
 }
 
-/// The matches of recent frames, most of which recur in every sample.
-pub struct MatchCache(LruCache<Frame, Vec<Inside>>);
+/// The patterns that recent frames match. Most frames recur in every sample.
+pub struct MatchCache(LruCache<Frame, Vec<usize>>);
 
 impl Default for MatchCache {
     fn default() -> Self {
@@ -47,11 +50,14 @@ impl FramePatterns {
 
     pub fn inside(&self, stack: &[Frame], cache: &mut MatchCache) -> Option<Inside> {
         let mut found = Vec::new();
-        for frame in innermost(stack, INSIDE_PYTHON_FRAMES) {
-            let matching = self.inside.iter().filter(|(_, pattern)| pattern.matches(frame));
-            found.extend_from_slice(
-                cache.0.get_or_insert_ref(frame, || matching.map(|it| it.0).collect()),
-            );
+        let mut frames = innermost(stack, INSIDE_PYTHON_FRAMES).peekable();
+        while let Some(frame) = frames.next() {
+            let matching = || self.inside.iter().positions(|(_, it)| it.matches(frame)).collect();
+            let caller_module = frames.peek().and_then(|caller| caller.module.as_ref());
+            let matches = cache.0.get_or_insert_ref(frame, matching).iter();
+            let matches = matches.map(|&position| &self.inside[position]);
+            let called = matches.filter(|(_, it)| fits(&it.caller_module, caller_module));
+            found.extend(called.map(|&(inside, _)| inside));
         }
         found.sort();
         found.dedup();
@@ -67,12 +73,30 @@ fn innermost(stack: &[Frame], python_frames: usize) -> impl Iterator<Item = &Fra
 
 impl FramePattern {
     fn matches(&self, frame: &Frame) -> bool {
-        let fits = |pattern: &Option<Pattern>, text: &Option<Arc<str>>| {
-            let text = text.as_deref().map(str::as_bytes);
-            pattern.as_ref().is_none_or(|pattern| text.is_some_and(|text| pattern.matches(text)))
-        };
-        fits(&self.function, &frame.function)
-            && fits(&self.file, &frame.file)
-            && fits(&self.module, &frame.module)
+        fits(&self.function, frame.function.as_ref())
+            && fits(&self.file, frame.file.as_ref())
+            && fits(&self.module, frame.module.as_ref())
+    }
+}
+
+fn fits(pattern: &Option<Pattern>, text: Option<&Arc<str>>) -> bool {
+    pattern.as_ref().is_none_or(|pattern| text.is_some_and(|text| pattern.matches(text.as_bytes())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::Catalog;
+
+    #[test]
+    fn a_read_of_an_eventfd_is_a_launch_only_if_torch_npu_makes_it() {
+        let patterns = Catalog::load(Vec::new(), &[]).unwrap().frame_patterns;
+        let cache = &mut MatchCache::default();
+        let found = ["/opt/torch_npu/lib/libtorch_npu.so", "/usr/lib/libuv.so.1"].map(|caller| {
+            let read = Frame { function: Some("eventfd_read".into()), ..Frame::default() };
+            let caller = Frame { module: Some(caller.into()), ..Frame::default() };
+            patterns.inside(&[read, caller], cache)
+        });
+        assert_eq!(found, [Some(Inside::Launch), None]);
     }
 }

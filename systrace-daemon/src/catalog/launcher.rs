@@ -13,6 +13,8 @@ pub type Environment = BTreeMap<String, String>;
 #[serde(deny_unknown_fields)]
 pub struct Launcher {
     rank: String,
+    /// The variable that numbers the nodes, if `rank` only numbers the ranks within a node.
+    node: Option<String>,
     #[serde(default)]
     local: Vec<String>,
     #[serde(default)]
@@ -39,9 +41,9 @@ impl Launchers {
         launchers: Vec<Launcher>,
         not_a_rank: BTreeMap<String, String>,
     ) {
-        for Launcher { rank, local, world_size, job, restarts, .. } in &launchers {
+        for Launcher { rank, node, local, world_size, job, restarts, .. } in &launchers {
             let lists = [local, world_size, job, restarts];
-            self.variables.extend(lists.into_iter().flatten().chain([rank]).cloned());
+            self.variables.extend(lists.into_iter().flatten().chain([rank]).chain(node).cloned());
         }
         self.variables.extend(not_a_rank.keys().cloned());
         self.launchers.extend(launchers);
@@ -69,6 +71,7 @@ impl Launchers {
         }
         let number = |name: &String| environment.get(name)?.parse().ok();
         let claim = |launcher: &Launcher| {
+            launcher.node.iter().all(|name| number(name).is_some()).then_some(())?;
             let job: Vec<_> =
                 launcher.job.iter().filter_map(|name| environment.get(name)).cloned().collect();
             Some(Rank {
@@ -82,6 +85,13 @@ impl Launchers {
             })
         };
         self.launchers.iter().filter_map(claim).collect()
+    }
+
+    /// The variable that numbers ranks only within their node, and the number of this node.
+    pub fn node(&self, environment: &Environment) -> Option<(String, u32)> {
+        self.launchers.iter().find_map(|launcher| {
+            Some((launcher.rank.clone(), environment.get(launcher.node.as_ref()?)?.parse().ok()?))
+        })
     }
 }
 
@@ -108,6 +118,8 @@ mod tests {
             ("MS_ROLE=MS_SCHED MS_NODE_ID=0 RANK_ID=0", None),
             ("VC_TASK_INDEX=5", Some((5, None, None, true))),
             ("RANK=5\r", Some((5, None, None, false))),
+            ("LOCAL_RANK=1 NODE_RANK=0 WORLD_SIZE=2", Some((1, Some(1), Some(2), false))),
+            ("LOCAL_RANK=1", None),
             ("RANK=-1 LOCAL_RANK=-1", None),
             ("RANK= SLURM_PROCID=5", Some((5, None, None, false))),
         ] {

@@ -11,6 +11,8 @@ use crate::logging::log_line;
 
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
+/// A slowdown that takes this share of each step is beyond doubt, and is logged at once.
+const SEVERE_SHARE: f64 = 1.0 / 3.0;
 /// A leak must hold longer, since growing memory is mostly a cache that fills.
 const LEAK_CONFIRMATION_NS: u64 = 10_000_000_000;
 /// An exit is logged after this long, so that ranks which die together are seen together.
@@ -55,6 +57,10 @@ impl Analysis for Diagnosis {
         self.rules.ingest(batch)
     }
 
+    fn is_urgent(&self) -> bool {
+        self.rules.has_just_slowed()
+    }
+
     fn judge(&mut self, now_ns: u64, is_last: bool) -> (Overview, bool) {
         let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
         let (history, verdicts) = self.rules.judge();
@@ -88,6 +94,7 @@ impl Known {
             Cause::Hang => 0,
             Cause::RankExit => EXIT_CONFIRMATION_NS,
             Cause::Leak => LEAK_CONFIRMATION_NS,
+            _ if finding.share() >= SEVERE_SHARE => 0,
             _ => CONFIRMATION_NS,
         };
         let mut pids = finding.culprits.iter().map(|culprit| culprit.pid);

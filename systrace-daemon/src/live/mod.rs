@@ -28,6 +28,8 @@ const MAX_QUEUED_BATCHES: usize = 1024;
 /// The interval is chosen so that judging takes `CPU_SHARE` of a CPU, within these bounds.
 const MIN_INTERVAL_NS: u64 = 1_000_000_000;
 const MAX_INTERVAL_NS: u64 = 2_500_000_000;
+/// The interval while steps have just become much longer.
+const URGENT_INTERVAL_NS: u64 = 400_000_000;
 const CPU_SHARE: f64 = 0.001;
 const RETRY_AFTER_PANIC_NS: u64 = 60_000_000_000;
 
@@ -35,6 +37,11 @@ pub trait Analysis: Send + 'static {
     /// Takes in a batch, and returns the facts that follow from it. Unless `is_whole`, its events
     /// have been dropped.
     fn see(&mut self, batch: &Batch, is_whole: bool) -> Facts;
+
+    /// Whether a new finding is likely, so that the next verdict should not wait.
+    fn is_urgent(&self) -> bool {
+        false
+    }
 
     /// Returns the verdicts so far, and whether they have a new finding.
     fn judge(&mut self, now_ns: u64, is_last: bool) -> (Overview, bool);
@@ -115,7 +122,7 @@ impl LiveAnalysis {
 
 impl<A: Analysis> Worker<A> {
     fn run(mut self, queue: &Receiver<Input>) {
-        let mut due_ns = 0;
+        let (mut judged_ns, mut interval_ns) = (0, 0);
         while let Ok(first) = queue.recv() {
             // Catching up comes first, so that a slow judgement is not repeated on stale data.
             let mut latest = self.see(first);
@@ -123,8 +130,10 @@ impl<A: Analysis> Worker<A> {
                 latest = self.see(next);
             }
             let Batch { time_ns, is_last, .. } = latest.batch;
+            let is_urgent = interval_ns <= MAX_INTERVAL_NS && self.analysis.is_urgent();
+            let due_ns = judged_ns + if is_urgent { URGENT_INTERVAL_NS } else { interval_ns };
             if is_last || time_ns >= due_ns {
-                due_ns = time_ns + self.judge(&latest);
+                (judged_ns, interval_ns) = (time_ns, self.judge(&latest));
             }
             if is_last {
                 return;

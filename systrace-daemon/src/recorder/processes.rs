@@ -139,7 +139,7 @@ impl Processes {
             return;
         };
 
-        let activity = traced.activity;
+        let known = (traced.activity, traced.membership);
         traced.handle(event, &mut self.shared);
         let id = traced.process.id;
         let message = match kind {
@@ -158,7 +158,9 @@ impl Processes {
                 traced.exit(time_ns, End::Exited, &mut self.shared);
                 TrackerMessage::Exited(id)
             }
-            _ if traced.activity != activity => TrackerMessage::Active(id, traced.activity),
+            _ if (traced.activity, traced.membership) != known => {
+                TrackerMessage::Active(id, traced.activity, traced.membership)
+            }
             _ => return,
         };
         let _ = self.tracker.send(message);

@@ -159,8 +159,9 @@ impl Tracker {
                 let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
-            TrackerMessage::Active(id, activity) => {
+            TrackerMessage::Active(id, activity, membership) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
+                process.evidence.membership = membership;
                 (process.evidence.activity, process.due) = (activity, Instant::now());
                 self.tree.update(id, process.evidence.clone());
             }
@@ -278,7 +279,8 @@ impl Tracker {
         process.needs_probing |= process.probed.jump_targets.have_changed(&process.target);
         let launchers = &self.catalog.launchers;
         if let Some(environment) = process.environment.poll(&process.target, launchers) {
-            evidence.claims = launchers.claims(&environment);
+            (evidence.claims, evidence.node) =
+                (launchers.claims(&environment), launchers.node(&environment));
         }
         if let Some(title) = process.target.title() {
             evidence.is_spawned |= title.is_spawned;

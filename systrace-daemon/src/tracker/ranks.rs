@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_recording::proto::{Rank, process::Part};
 
-use crate::messages::{Activity, Identity};
+use crate::messages::{Activity, Identity, Membership};
 
 const START_ORDER: &str = "start order";
+const PROCESS_GROUP: &str = "process group";
 /// Bounds a process that keeps changing its variables.
 const MAX_PAST_CLAIMS: usize = 1024;
 
@@ -18,6 +19,10 @@ const MAX_PAST_CLAIMS: usize = 1024;
 pub struct RankEvidence {
     /// The ranks that its variables give it, the likeliest first.
     pub claims: Vec<Rank>,
+    /// The source of a claim that counts only within a node, and the number of its node.
+    pub node: Option<(String, u32)>,
+    /// Its place in the largest process group that it has used.
+    pub membership: Option<Membership>,
     /// It has loaded a library that the catalog knows.
     pub has_framework: bool,
     pub activity: Activity,
@@ -142,7 +147,12 @@ impl ProcessTree {
                 }
             };
             let identity = if is_rank {
-                let rank = self.number(id, &claims).filter(|_| !repeats_above);
+                let named = self.number(id, &claims).filter(|_| !repeats_above);
+                let rank = match named.map(|rank| self.across_nodes(id, rank)) {
+                    Some(rank) if claim.rank == Some(&rank) && !rank.guessed => Some(rank),
+                    Some(rank) if rank.world_size.is_some() => Some(rank),
+                    other => self.by_process_group(id, other.as_ref()).or(other),
+                };
                 Identity { part: Part::Rank, lead: id, rank }
             } else if let Some(above) = rank_above {
                 Identity { part: Part::Worker, ..above.clone() }
@@ -188,11 +198,9 @@ impl ProcessTree {
         let passed = self.spawn_index(id);
         let is_alike = |&(other_id, other): &(&u32, &Node)| {
             let RankEvidence { is_forked, is_spawned, is_named_worker, .. } = other.evidence;
-            let overlaps = other.outlived_from.is_none_or(|from| id < from)
-                && node.outlived_from.is_none_or(|from| *other_id < from);
             other.parent == node.parent
                 && claims[other_id].rank == claim
-                && overlaps
+                && self.overlap(id, *other_id)
                 && !is_named_worker
                 && self.spawn_index(*other_id).is_some() == passed.is_some()
                 && (is_spawned || passed.is_some() || (is_forked && other.evidence.trains()))
@@ -218,6 +226,43 @@ impl ProcessTree {
             job: claim.map_or_else(unnamed_job, |claim| claim.job.clone()),
             restarts: 0,
         })
+    }
+
+    /// Counts the ranks of the earlier nodes too, if its launcher does not. Such a launcher starts
+    /// equally many on each node.
+    fn across_nodes(&self, id: u32, rank: Rank) -> Rank {
+        let node = self.nodes[&id].evidence.node.as_ref().filter(|it| it.0 == rank.source);
+        let Some((_, node)) = node else { return rank };
+        let all = self.nodes.values().flat_map(|it| &it.evidence.claims);
+        let here = all.filter(|it| (&it.source, &it.job) == (&rank.source, &rank.job));
+        let count = here.map(|it| it.number.saturating_add(1)).max().unwrap_or(1);
+        Rank { number: node.saturating_mul(count).saturating_add(rank.number), ..rank }
+    }
+
+    /// Its number in its largest group. That is not the whole job if another process has it too.
+    fn by_process_group(&self, id: u32, known: Option<&Rank>) -> Option<Rank> {
+        let membership = self.nodes[&id].evidence.membership?;
+        let is_rival = |(&other, node): (&u32, &Node)| {
+            let RankEvidence { membership: its, activity, .. } = node.evidence;
+            (other != id && its == Some(membership) && activity == Activity::Steps)
+                && self.overlap(id, other)
+        };
+        (!self.nodes.iter().any(is_rival)).then(|| Rank {
+            number: membership.rank,
+            source: PROCESS_GROUP.into(),
+            world_size: Some(membership.size),
+            guessed: false,
+            ..known
+                .cloned()
+                .unwrap_or_else(|| Rank { job: PROCESS_GROUP.into(), ..Rank::default() })
+        })
+    }
+
+    /// Whether two processes were ever alive at the same time.
+    fn overlap(&self, one: u32, other: u32) -> bool {
+        let outlives =
+            |id: u32, started: u32| self.nodes[&id].outlived_from.is_none_or(|from| started < from);
+        outlives(one, other) && outlives(other, one)
     }
 
     /// A forked child has its parent's frames, and so its number too.
@@ -252,6 +297,11 @@ mod tests {
             tree.add(id, words[0].parse().ok());
             let evidence = RankEvidence {
                 claims: launchers.claims(&launchers.select(&words)),
+                node: launchers.node(&launchers.select(&words)),
+                membership: words.iter().find_map(|word| {
+                    let (rank, size) = word.split_once("/")?;
+                    Some(Membership { size: size.parse().ok()?, rank: rank.parse().ok()? })
+                }),
                 has_framework: has("torch") || has("trains") || has("spawned"),
                 activity: if has("trains") {
                     Activity::Steps
@@ -345,6 +395,19 @@ mod tests {
             ("hung, with a helper", &["- RANK=1 torch", "1 RANK=1 MASTER_PORT=9"], "R1 w1"),
             ("a manager", &["- torch", "1 spawned", "1 spawned RANK=0"], "- - R0"),
             ("a rank that starts the others", &["- RANK=0 trains", "1 RANK=0 trains"], "R0 R"),
+            (
+                "Lightning, on its second node",
+                &["- NODE_RANK=1 LOCAL_RANK=0 trains", "1 NODE_RANK=1 LOCAL_RANK=1 trains"],
+                "R2 R3",
+            ),
+            ("process groups alone", &["- trains 0/2", "1 trains 1/2"], "R0 R1"),
+            (
+                "mp.spawn on a second node",
+                &["- torch", "1 spawned i=0 trains 2/4", "1 spawned i=1 trains 3/4"],
+                "- R2 R3",
+            ),
+            ("only a part's group", &["-", "1 trains 0/2", "1 trains 0/2"], "- R R"),
+            ("a variable and a part's group", &["- RANK=5 trains 1/2"], "R5"),
             ("two jobs from a shell", &["-", "1 trains", "1 trains"], "- R R"),
         ];
         for (launch, processes, expected) in cases {

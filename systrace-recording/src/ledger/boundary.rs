@@ -4,6 +4,9 @@
 //! does a forward or backward pass, except in a job that has just been loading data: that may be
 //! the second half of an iteration, as in a GAN.
 //!
+//! An optimizer's step is not seen if it is compiled, or if a loss scaler skips it. The reset of the
+//! gradients then takes its place.
+//!
 //! A job that has a step function needs none of that: each of its calls ends a step.
 
 use std::mem;
@@ -53,6 +56,9 @@ pub struct Boundaries {
     optimizers: Option<usize>,
     /// Optimizer steps in the last whole iteration.
     usual_optimizers: Option<usize>,
+    /// What has been seen since the last reset of the gradients.
+    has_backward: bool,
+    has_update: bool,
 }
 
 impl Boundaries {
@@ -80,8 +86,19 @@ impl Boundaries {
     /// `end` is `None` if the span did not run to its end.
     pub fn ended(&mut self, role: Role, end: Option<Boundary>) {
         match role {
-            Role::Backward => self.open_backwards = self.open_backwards.saturating_sub(1),
+            Role::Backward => {
+                self.open_backwards = self.open_backwards.saturating_sub(1);
+                self.has_backward = true;
+            }
+            Role::GradientReset if self.open_optimizers == 0 && !self.goes_by_calls => {
+                let has_update = mem::take(&mut self.has_update);
+                let lacks_update = mem::take(&mut self.has_backward) && !has_update;
+                if let Some(end) = end.filter(|_| lacks_update) {
+                    self.optimizer_ended(end);
+                }
+            }
             Role::Optimizer => {
+                self.has_update = true;
                 self.open_optimizers = self.open_optimizers.saturating_sub(1);
                 if let (0, Some(end), false) = (self.open_optimizers, end, self.goes_by_calls) {
                     self.optimizer_ended(end);
@@ -99,6 +116,13 @@ impl Boundaries {
     pub fn call_ended(&mut self, end: Boundary) {
         self.go_by_calls();
         self.decided.push(end);
+    }
+
+    pub fn graph_ended(&mut self, end: Boundary) {
+        if !self.goes_by_calls {
+            self.settle();
+            self.decided.push(end);
+        }
     }
 
     /// Decides what has waited long enough.
@@ -196,7 +220,8 @@ impl Boundaries {
 mod tests {
     use super::*;
 
-    /// Plays `d`ata, `f`orward, `b`ackward and `o`ptimizer spans, an optimizer that encloses others
+    /// Plays `d`ata, `f`orward, `b`ackward, `o`ptimizer and `z`ero_grad spans,
+    /// an optimizer that encloses others
     /// as `(…)`, and a long pause as `_`. Returns the script with `|` at each boundary.
     fn mark(script: &str, to_the_end: bool) -> String {
         let mut boundaries = Boundaries::default();
@@ -206,6 +231,7 @@ mod tests {
                 'd' => Role::Data,
                 'f' => Role::Forward,
                 'b' => Role::Backward,
+                'z' => Role::GradientReset,
                 '_' => {
                     boundaries.tick(2 * QUIET_NS);
                     continue;
@@ -246,6 +272,10 @@ mod tests {
             ("one batch for ever", "dbo|bo|bo|bo|bo|bo|"),
             ("evaluation in between", "dfbo|dfdfdfbo|"),
             ("no autograd", "o|o|o|o|o|o|o|o|o|o|"),
+            ("compiled optimizer", "dfbz|dfbz|dfbz|"),
+            ("compiled optimizer, no loader", "zbz|bz|bz|bz|"),
+            ("skipped update", "dzbo|zdzbz|dzbo|z"),
+            ("gradient penalty", "zbo|bzbo|bzbo|bzbo|"),
             ("slow GAN", "dbo_bo|_dbo_bo|_dbo_bo|_"),
         ] {
             assert_eq!(mark(&expected.replace('|', ""), true), expected, "{loop_shape}");

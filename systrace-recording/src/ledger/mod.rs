@@ -2,6 +2,7 @@
 
 mod boundary;
 mod columns;
+mod graphs;
 mod late;
 mod launches;
 mod owner;
@@ -16,6 +17,7 @@ pub use summary::StepSummary;
 
 use self::{
     boundary::{Boundaries, Boundary},
+    graphs::Graphs,
     late::Late,
     owner::{Claim, Interval, owners},
 };
@@ -51,6 +53,7 @@ pub struct InFlight {
 #[derive(Debug, Default)]
 pub struct Ledger {
     boundaries: Boundaries,
+    graphs: Graphs,
     /// Threads that run backward for the one that steps.
     helpers: BTreeSet<u32>,
     /// Threads that may prove to be the one that steps. Others' intervals are not kept.
@@ -58,6 +61,8 @@ pub struct Ledger {
     intervals: Vec<Interval>,
     collective_ends: Vec<u64>,
     enqueues: Vec<u64>,
+    /// How many collectives the row has enqueued, and the sum of their times.
+    row_enqueues: (u128, u128),
     /// Additions to totals, as time, name and amount.
     amounts: Vec<(u64, &'static str, u64)>,
     late: Late,
@@ -81,6 +86,7 @@ impl Ledger {
 
     /// Notes that `tid` runs backward on behalf of other threads.
     pub fn add_helper(&mut self, tid: u32) {
+        self.graphs.note_training();
         self.helpers.insert(tid);
         self.candidates.insert(tid);
     }
@@ -95,18 +101,25 @@ impl Ledger {
     pub fn began(&mut self, role: Role, tid: u32) {
         self.candidates.insert(tid);
         self.boundaries.began(role, tid);
+        self.graphs.began(role);
     }
 
     /// Notes that a span ended, in whatever way.
     pub fn ended(&mut self, span: &Event) {
         let Kind::Span { role, end_ns, end } = span.kind else { return };
         let seen_end_ns = end_ns.filter(|_| matches!(end, End::Returned | End::Unwound));
-        self.boundaries.ended(role, seen_end_ns.map(|time_ns| Boundary { time_ns, tid: span.tid }));
+        let boundary = seen_end_ns.map(|time_ns| Boundary { time_ns, tid: span.tid });
+        self.boundaries.ended(role, boundary);
         match role {
+            Role::Graph if self.graphs.ends_a_step(span.number(arg::GRAPH).unwrap_or(0)) => {
+                boundary.into_iter().for_each(|end| self.boundaries.graph_ended(end));
+            }
             Role::Collective if span.arg(arg::CALL).is_some() => {
                 self.has_enqueued = true;
                 self.enqueues.push(span.origin_ns());
             }
+            // A send or receive returns at once, so its end is not the same moment on other ranks.
+            Role::Collective if span.arg(arg::PEER).is_some() => {}
             Role::Collective => self.collective_ends.extend(seen_end_ns),
             Role::DeviceWait if mem::take(&mut self.has_enqueued) => {
                 self.collective_ends.extend(seen_end_ns)
@@ -254,8 +267,10 @@ impl Ledger {
         }
         let ended = self.collective_ends.extract_if(.., |end_ns| *end_ns <= time_ns).max();
         self.row.synchronised_ns = self.row.synchronised_ns.max(ended);
-        let enqueued = self.enqueues.extract_if(.., |at_ns| *at_ns <= time_ns).max();
-        self.row.enqueued_ns = self.row.enqueued_ns.max(enqueued);
+        for at_ns in self.enqueues.extract_if(.., |at_ns| *at_ns <= time_ns) {
+            self.row.enqueued_ns = self.row.enqueued_ns.max(Some(at_ns));
+            self.row_enqueues = (self.row_enqueues.0 + 1, self.row_enqueues.1 + u128::from(at_ns));
+        }
         for (_, name, amount) in self.amounts.extract_if(.., |(at_ns, ..)| *at_ns < time_ns) {
             match self.row.totals.get_mut(name) {
                 Some(total) => *total = total.saturating_add(amount),
@@ -295,7 +310,10 @@ impl Ledger {
         let shares = mem::take(&mut self.shares);
         let share = |column: Column| Share { column: column.into(), ns: shares[column as usize] };
         let shares = COLUMNS.into_iter().map(share).filter(|share| share.ns > 0).collect();
-        LedgerRow { partial, shares, ..mem::replace(&mut self.row, next) }
+        let (count, sum_ns) = mem::take(&mut self.row_enqueues);
+        let mean_enqueue_lead_ns =
+            self.row.enqueued_ns.unwrap_or(0) - sum_ns.checked_div(count).unwrap_or(0) as u64;
+        LedgerRow { partial, shares, mean_enqueue_lead_ns, ..mem::replace(&mut self.row, next) }
     }
 }
 

@@ -6,16 +6,17 @@ use crate::{Column, proto::LedgerRow};
 const WHOLE: f32 = u16::MAX as f32;
 const NO_STEP: u32 = u32::MAX;
 
-/// What lining up and diagnosis need of a [`LedgerRow`]. Its times are true to a ten-millionth of
-/// its length, and its columns to a sixty-thousandth.
+/// What lining up and diagnosis need of a [`LedgerRow`]. Its ends are true to a ten-millionth of
+/// its length, and its columns and enqueues to a sixty-thousandth.
 #[derive(Clone, Copy, Debug)]
 pub struct StepSummary {
     /// When the row began.
     pub start_ns: u64,
     length_ns: f32,
-    /// This and `enqueued_ns` count from `start_ns`. NaN stands for none.
+    /// It counts from `start_ns`. NaN stands for none.
     synchronised_ns: f32,
-    enqueued_ns: f32,
+    /// The last and the mean moment of enqueueing a collective, as parts of the row. 0 is none.
+    enqueued: [u16; 2],
     kernel_ns: f32,
     kernels: f32,
     step: u32,
@@ -32,16 +33,19 @@ impl StepSummary {
         let after_start = |time_ns: u64| time_ns.wrapping_sub(row.start_ns).cast_signed() as f32;
         let length_ns = after_start(row.end_ns);
         let mut shares = [0; COLUMNS.len()];
+        let part = |ns: f32| ((WHOLE * ns / length_ns + 0.5) as u16).max(1);
         for share in row.shares.iter().filter(|share| share.ns > 0) {
-            let part = (WHOLE * share.ns as f32 / length_ns + 0.5) as u16;
-            shares[share.column() as usize] = part.max(1);
+            shares[share.column() as usize] = part(share.ns as f32);
         }
+        let enqueued = |lead_ns: u64| {
+            row.enqueued_ns.map_or(0, |it| part(after_start(it.saturating_sub(lead_ns))))
+        };
         let total = |name| row.totals.get(name).map_or(0.0, |&amount| amount as f32);
         Self {
             start_ns: row.start_ns,
             length_ns,
             synchronised_ns: row.synchronised_ns.map_or(f32::NAN, after_start),
-            enqueued_ns: row.enqueued_ns.map_or(f32::NAN, after_start),
+            enqueued: [0, row.mean_enqueue_lead_ns].map(enqueued),
             kernel_ns: total(total::KERNEL_TIME),
             kernels: total(total::KERNELS),
             step: row.step.and_then(|step| step.try_into().ok()).unwrap_or(NO_STEP),
@@ -88,7 +92,12 @@ impl StepSummary {
 
     /// When its last collective was put on a device's queue.
     pub fn enqueued_ns(&self) -> Option<u64> {
-        self.at(self.enqueued_ns)
+        self.at_part(self.enqueued[0])
+    }
+
+    /// When its collectives were put on a device's queue, on average.
+    pub fn mean_enqueued_ns(&self) -> Option<u64> {
+        self.at_part(self.enqueued[1])
     }
 
     /// The moment in it that is most nearly the same on all ranks.
@@ -99,6 +108,10 @@ impl StepSummary {
     /// The milliseconds and the number of its kernels, if they were timed.
     pub fn kernels(&self) -> Option<(f64, f64)> {
         (self.kernel_ns > 0.0).then(|| (f64::from(self.kernel_ns) / 1e6, self.kernels.into()))
+    }
+
+    fn at_part(&self, part: u16) -> Option<u64> {
+        self.at(self.length_ns * f32::from(part) / WHOLE).filter(|_| part > 0)
     }
 
     fn at(&self, ns: f32) -> Option<u64> {

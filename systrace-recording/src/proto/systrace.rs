@@ -101,7 +101,7 @@ pub struct Facts {
     #[prost(message, repeated, tag = "13")]
     pub groups: ::prost::alloc::vec::Vec<Group>,
 }
-/// A communicator that a process has used. It is written again as a count doubles.
+/// A communicator that a process has used. All of a process's are written again as a count doubles.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Group {
     #[prost(uint32, tag = "1")]
@@ -116,6 +116,11 @@ pub struct Group {
     pub transfers: u64,
     #[prost(uint32, repeated, tag = "5")]
     pub peers: ::prost::alloc::vec::Vec<u32>,
+    /// These are among the collectives.
+    #[prost(uint64, tag = "6")]
+    pub all_reduces: u64,
+    #[prost(uint64, tag = "7")]
+    pub reduce_scatters: u64,
 }
 /// An accelerator that a process uses.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -402,7 +407,7 @@ pub struct Rank {
     /// Inferred, not stated by a launcher.
     #[prost(bool, tag = "2")]
     pub guessed: bool,
-    /// The environment variable that named it, or "start order".
+    /// The environment variable that named it, "process group" or "start order".
     #[prost(string, tag = "3")]
     pub source: ::prost::alloc::string::String,
     #[prost(uint32, optional, tag = "4")]
@@ -639,6 +644,9 @@ pub struct LedgerRow {
     /// When the host asked for the row's last collective, if that only put it on a device's queue.
     #[prost(uint64, optional, tag = "11")]
     pub enqueued_ns: ::core::option::Option<u64>,
+    /// How long before that it asked for the row's collectives, on average.
+    #[prost(uint64, tag = "12")]
+    pub mean_enqueue_lead_ns: u64,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Share {
@@ -861,6 +869,10 @@ pub enum Role {
     /// These two ran on a device, and belong to no thread. So did a collective that belongs to none.
     Kernel = 18,
     Copy = 19,
+    /// Gradients are cleared, or the loss scale is updated. It ends a step whose update was not seen.
+    GradientReset = 20,
+    /// The launch of a captured graph, which may hold a whole step.
+    Graph = 21,
 }
 impl Role {
     /// String value of the enum field names used in the ProtoBuf definition.
@@ -889,6 +901,8 @@ impl Role {
             Self::Api => "ROLE_API",
             Self::Kernel => "ROLE_KERNEL",
             Self::Copy => "ROLE_COPY",
+            Self::GradientReset => "ROLE_GRADIENT_RESET",
+            Self::Graph => "ROLE_GRAPH",
         }
     }
     /// Creates an enum from field names used in the ProtoBuf definition.
@@ -914,6 +928,8 @@ impl Role {
             "ROLE_API" => Some(Self::Api),
             "ROLE_KERNEL" => Some(Self::Kernel),
             "ROLE_COPY" => Some(Self::Copy),
+            "ROLE_GRADIENT_RESET" => Some(Self::GradientReset),
+            "ROLE_GRAPH" => Some(Self::Graph),
             _ => None,
         }
     }

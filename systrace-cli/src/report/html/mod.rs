@@ -78,6 +78,7 @@ fn job(report: &Report, recording: &Recording, job: &Job) -> Markup {
             @for finding in &verdict.findings { (card(finding)) }
             @if let Some(layout) = verdict.layout { p.about { "Parallel groups: " (layout) } }
             @if let Some(checked) = verdict.checked_in_words() { p.about { "Checked, and not found: " (checked) } }
+            @if let Some(sensitivity) = verdict.sensitivity { p.about { "Looked for slowdowns down to " (sensitivity) } }
         }
         (heat_map::draw(recording, &report.scope, job, ranks))
         (bars::draw(job, &detailed))

@@ -24,7 +24,7 @@ use crate::{
         Collectors, Context, OpenSpans, Output, SCHED, STAGES, Setup, StackSource, Update,
     },
     kernel::KernelEvent,
-    messages::{Activity, Functions},
+    messages::{Activity, Functions, Membership},
     stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
     target::{Image, Target, ThreadState},
 };
@@ -85,6 +85,8 @@ pub struct Traced {
     /// As last written.
     pub process: Process,
     pub activity: Activity,
+    /// Its place in the largest group that it has communicated in.
+    pub membership: Option<Membership>,
     /// `/proc` shows that it has exited, whether or not an event says so.
     pub is_gone: bool,
     pub target: Option<Arc<Target>>,
@@ -108,6 +110,7 @@ impl Traced {
     pub fn new(process: Process, target: Option<Arc<Target>>, since_ns: u64, setup: Setup) -> Self {
         Self {
             activity: Activity::None,
+            membership: None,
             is_gone: false,
             target,
             captures: HashMap::default(),

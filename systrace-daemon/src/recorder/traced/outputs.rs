@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use systrace_recording::{
-    Printable, Role, SEQUENCE_NUMBERS,
+    Event, Printable, Role, SEQUENCE_NUMBERS, arg,
     proto::{Loss, Thread, collector_status::State, process::Part},
 };
 
@@ -11,7 +11,7 @@ use super::{Shared, Traced};
 use crate::{
     catalog::Pattern,
     collectors::{ACTIVITY, COLLECTIVES, Output},
-    messages::{Activity, status},
+    messages::{Activity, Membership, status},
 };
 
 const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operation and size, as \
@@ -23,10 +23,15 @@ const RESUMED: &str = "the bridge did not record for a while";
 impl Traced {
     pub(super) fn record_outputs(&mut self, shared: &mut Shared) {
         for output in self.outputs.drain(..) {
+            if let Output::Event(event) | Output::Stacked(event, _) = &output {
+                let is_larger =
+                    |new: &Membership| Some(new.size) > self.membership.map(|it| it.size);
+                self.membership = membership(event).filter(is_larger).or(self.membership);
+            }
             match output {
                 Output::Began { role, tid, .. } => {
                     self.activity = self.activity.max(match role {
-                        Role::Optimizer => Activity::Steps,
+                        Role::Optimizer | Role::GradientReset => Activity::Steps,
                         Role::Collective => Activity::Communicates,
                         _ => Activity::None,
                     });
@@ -113,4 +118,12 @@ impl Traced {
             }
         }
     }
+}
+
+/// `None` unless the event is a collective that gives a possible rank and size.
+fn membership(event: &Event) -> Option<Membership> {
+    (event.role() == Some(Role::Collective)).then_some(())?;
+    let number = |name| u32::try_from(event.number(name)?).ok();
+    let (size, rank) = (number(arg::GROUP_SIZE)?, number(arg::GROUP_RANK)?);
+    (rank < size && size > 1).then_some(Membership { size, rank })
 }

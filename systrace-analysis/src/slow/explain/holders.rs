@@ -2,11 +2,10 @@
 
 use systrace_recording::{Role, Stack};
 
-use super::{Case, Explanation, count, gc};
+use super::{Case, Explanation, case::stack_of, count, gc};
 use crate::{
     Cause,
     lines::{Tally, heaviest, line, place},
-    slow::case::stack_of,
 };
 
 pub fn gil(case: &Case<'_>) -> Option<Explanation> {

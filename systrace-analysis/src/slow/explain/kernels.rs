@@ -4,20 +4,19 @@ use std::{cmp::Reverse, sync::Arc};
 
 use systrace_recording::{Role, device::Gauge, words::ms};
 
-use super::episode::median;
-use crate::usage::{Total, Usage};
+use crate::{
+    slow::statistics::median,
+    usage::{Total, Usage},
+};
 
 /// A kernel is compared only with peers that ran it about as often, as others may be different
 /// stages of a pipeline, and run it on other shapes.
 const ALIKE_COUNTS: f64 = 0.8;
 /// The kernels that can be compared must make up this much of a rank's kernel time.
 const COVERAGE: f64 = 0.6;
-/// Healthy devices differ by some percent.
-const SLOWER: f64 = 1.08;
+/// A clock is low if its peers' are this many times as high.
+const FASTER_CLOCK: f64 = 1.08;
 const MAX_NAME_CHARS: usize = 60;
-
-pub const ADVICE: &str =
-    "check that device's cooling, power limit and errors, or take it out of the job";
 
 pub struct Slowness {
     pub ratio: f64,
@@ -26,14 +25,8 @@ pub struct Slowness {
     worst: (Arc<str>, f64, f64),
 }
 
-pub enum Comparison {
-    /// Too few of their kernels are the same.
-    Unlike,
-    Alike,
-    Slower(Slowness),
-}
-
-pub fn compare(own: &Usage, peers: &[&Usage]) -> Comparison {
+/// How the kernels that `own` shares with its `peers` compare. `None` if too few are the same.
+pub fn compare(own: &Usage, peers: &[&Usage]) -> Option<Slowness> {
     let mean_ns = |total: &Total| total.ns as f64 / total.count as f64;
     let (mut own_ns, mut usual_ns, mut worst) = (0.0, 0.0, None);
     for (key, total) in own.work.iter().filter(|((role, _), _)| *role == Role::Kernel) {
@@ -42,8 +35,10 @@ pub fn compare(own: &Usage, peers: &[&Usage]) -> Comparison {
             fewer as f64 >= ALIKE_COUNTS * more as f64
         };
         let theirs = peers.iter().filter_map(|peer| peer.work.get(key)).filter(is_alike);
-        // Of two in the middle it takes the faster, or two slow ranks would excuse each other.
-        let Some(usual) = median(theirs.map(|it| -mean_ns(it))).map(|it| -it) else { continue };
+        let usual = median(theirs.map(mean_ns));
+        if usual == 0.0 {
+            continue;
+        }
         let expected_ns = usual * total.count as f64;
         (own_ns, usual_ns) = (own_ns + total.ns as f64, usual_ns + expected_ns);
         let rank = ((total.ns as f64 - expected_ns) as i64, Reverse(&key.1));
@@ -51,42 +46,42 @@ pub fn compare(own: &Usage, peers: &[&Usage]) -> Comparison {
             worst = Some((rank, (key.1.clone(), mean_ns(total), usual)));
         }
     }
-    match worst {
-        Some((_, worst)) if own_ns >= COVERAGE * own.total(Role::Kernel).ns as f64 => {
-            let slowness =
-                Slowness { ratio: own_ns / usual_ns, extra_ns: own_ns - usual_ns, worst };
-            let is_slower = usual_ns > 0.0 && slowness.ratio >= SLOWER;
-            if is_slower { Comparison::Slower(slowness) } else { Comparison::Alike }
-        }
-        _ => Comparison::Unlike,
-    }
+    let (_, worst) = worst.filter(|_| own_ns >= COVERAGE * own.total(Role::Kernel).ns as f64)?;
+    Some(Slowness { ratio: own_ns / usual_ns, extra_ns: own_ns - usual_ns, worst })
 }
 
 impl Slowness {
-    pub fn evidence(&self, own: &Usage, peers: &[&Usage]) -> Vec<String> {
+    pub fn describe(&self) -> String {
         let (name, own_ns, usual_ns) = &self.worst;
         let name = match name.char_indices().nth(MAX_NAME_CHARS) {
             Some((end, _)) => format!("{}…", &name[..end]),
             None => name.to_string(),
         };
-        let mut evidence = vec![format!(
+        format!(
             "the same kernels take {:.2} times as long as on its peers: {name} takes {} µs against {}",
             self.ratio,
             ms(own_ns / 1e3),
             ms(usual_ns / 1e3)
-        )];
-        let device_faults = device_faults(own, peers);
-        if device_faults.is_empty() {
-            let telemetry = if own.gauges.is_empty() {
-                "there is no telemetry"
-            } else {
-                "it was not throttled"
-            };
-            evidence.push(format!("{telemetry}, and larger inputs would look the same"));
-        }
-        evidence.extend(device_faults);
-        evidence
+        )
     }
+}
+
+/// What telemetry says of a device that seems slow, and what to do. Only a fault that it shows is
+/// a reason to take the device out.
+pub fn evidence_and_advice(own: &Usage, peers: &[&Usage]) -> (Vec<String>, String) {
+    let faults = device_faults(own, peers);
+    if !faults.is_empty() {
+        return (
+            faults,
+            "check that device's cooling, power limit and errors, or take it out of the job".into(),
+        );
+    }
+    let telemetry =
+        if own.gauges.is_empty() { "there is no telemetry" } else { "it was not throttled" };
+    (
+        vec![format!("{telemetry}, and larger inputs would look the same")],
+        "see whether that rank gets larger inputs. If not, compare its device's clocks and temperature with the others'".into(),
+    )
 }
 
 /// A sentence for each fault that telemetry shows in a device.
@@ -106,9 +101,8 @@ pub fn device_faults(own: &Usage, peers: &[&Usage]) -> Vec<String> {
             heat.unwrap_or_default()
         ));
     }
-    if let Some((clock, usual)) =
-        read(own, Gauge::Clock).map(|it| it.mean()).zip(usual(Gauge::Clock))
-        && clock * SLOWER <= usual
+    if let (Some(clock), usual) = (read(own, Gauge::Clock).map(|it| it.mean()), usual(Gauge::Clock))
+        && clock * FASTER_CLOCK < usual
     {
         sentences
             .push(format!("device {device} ran at {clock:.0} MHz, and its peers' at {usual:.0}"));

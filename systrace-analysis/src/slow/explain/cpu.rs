@@ -2,12 +2,12 @@
 
 use systrace_recording::{Role, proto::process::Part};
 
-use super::{Case, Explanation};
+use super::{Case, Explanation, case::stack_of};
 use crate::{
     Cause, Shape,
     evidence::Evidence,
     lines::{Tally, place},
-    slow::{candidate::Against, case::stack_of},
+    slow::detect::Against,
 };
 
 /// Ranks that share CPUs take turns at being late, and the scheduler can be unfair for a while.
@@ -28,7 +28,7 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     let competitors =
         case.spans(Role::RunQueue).filter_map(|(it, ns)| Some((competitor(case, it)?, ns)));
     let competitors = competitors.collect::<Tally<_>>().ranked();
-    let (against, shape) = (case.candidate.against, case.candidate.shape);
+    let (against, shape) = (case.episode.against, case.shape);
     // Many other processes can each take a little.
     let is_outside = |(competitor, _): &&(Competitor<'_>, f64)| *competitor != Competitor::Ranks;
     let outside: f64 = competitors.iter().filter(is_outside).map(|(_, share)| share).sum();
@@ -50,8 +50,7 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
         ),
         _ => {
             let is_lopsided = against == Against::Peers && shape != Shape::Moving;
-            (is_lopsided && case.candidate.episode.share() >= MIN_OWN_THREADS_SHARE)
-                .then_some(())?;
+            (is_lopsided && case.share() >= MIN_OWN_THREADS_SHARE).then_some(())?;
             let evidence = "the job's own threads had the CPU for most of that time";
             (evidence.into(), "check how the ranks are pinned, and OMP_NUM_THREADS".into())
         }

@@ -2,12 +2,12 @@
 
 use systrace_recording::Role;
 
-use super::{Case, Explanation, count};
+use super::{Case, Explanation, case::stack_of, count};
 use crate::{
     Cause,
     evidence::Evidence,
     lines::{Tally, line, place, waits_on_queue},
-    slow::{case::stack_of, episode::median},
+    slow::statistics::median,
 };
 
 /// A file is named if calls on files take this share of the time.
@@ -60,12 +60,12 @@ fn is_of_evaluations(case: &Case<'_>) -> bool {
     for examined in &case.slow {
         let mut its = vec![(0.0, 0); examined.times.len()];
         for (batch, ns) in examined.own().filter(|(event, _)| event.is(Role::Data)) {
-            let step = examined.times.partition_point(|times| times.end <= batch.times.start);
-            its.get_mut(step).into_iter().for_each(|it| *it = (it.0 + 1.0, it.1 + ns));
+            let (batches, total_ns) = &mut its[examined.position_of(batch)];
+            (*batches, *total_ns) = (*batches + 1.0, *total_ns + ns);
         }
         steps.extend(its);
     }
-    let usual = median(steps.iter().map(|(batches, _)| *batches)).unwrap_or(0.0);
+    let usual = median(steps.iter().map(|(batches, _)| *batches));
     let time: Tally<_> =
         steps.iter().map(|&(batches, ns)| (batches > 2.0 * usual + 2.0, ns)).collect();
     time.top() == Some(true)

@@ -2,12 +2,11 @@
 
 use systrace_recording::Role;
 
-use super::{Case, Explanation, count};
+use super::{Case, Explanation, case::stack_of, count};
 use crate::{
     Cause,
     evidence::Evidence,
     lines::{Tally, line, place},
-    slow::case::stack_of,
 };
 
 const OLDEST: u8 = 2;

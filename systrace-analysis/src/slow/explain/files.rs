@@ -2,11 +2,11 @@
 
 use systrace_recording::{Column, Frame, Role, words::ms};
 
-use super::{Case, Explanation, count, profile::Comparison};
+use super::{Case, Explanation, case::stack_of, count, profile::Comparison};
 use crate::{
     Cause,
     lines::{Tally, line, own_line, place},
-    slow::{case::stack_of, episode::mean},
+    slow::model::Metric,
 };
 
 pub fn io(case: &Case<'_>) -> Option<Explanation> {
@@ -17,7 +17,7 @@ pub fn io(case: &Case<'_>) -> Option<Explanation> {
             "that includes {} ms of CPU time in and around the calls",
             ms(running_ms)
         ));
-        found.lost_ms = Some(case.candidate.episode.lost_ms + running_ms);
+        found.excess_ms = Some(case.episode.excess_ms + running_ms);
     }
     let line = line(found.stack.as_deref());
     let advice = if call.contains("sync") {
@@ -33,11 +33,8 @@ pub fn io(case: &Case<'_>) -> Option<Explanation> {
 fn running_ms(case: &Case<'_>, found: &Explanation) -> f64 {
     let steps = case.slow.iter().map(|examined| examined.times.len()).sum::<usize>().max(1);
     let spans_ms = case.spans(Role::Io).map(|(_, ns)| ns as f64 / 1e6).sum::<f64>() / steps as f64;
-    let blocked =
-        case.steps().iter().filter_map(|it| Some(it.times(case.suspect_in(it)?).get(Column::Io)));
-    let blocked_ms = mean(blocked).max(f64::EPSILON);
-    let in_calls_ms =
-        case.candidate.episode.lost_ms * (spans_ms / blocked_ms - 1.0).clamp(0.0, 1.0);
+    let blocked_ms = case.mean(Metric::Column(Column::Io), &case.slow).max(f64::EPSILON);
+    let in_calls_ms = case.episode.excess_ms * (spans_ms / blocked_ms - 1.0).clamp(0.0, 1.0);
 
     let caller = found.stack.as_deref().and_then(own_line);
     let is_callers = |frame: &Frame| {

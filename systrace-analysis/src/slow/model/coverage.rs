@@ -4,18 +4,17 @@ use std::{collections::BTreeSet, ops::Range};
 
 use systrace_recording::{Column, proto::change::Mode};
 
-use super::{case::Explanation, table::Table};
+use super::Table;
 use crate::{Cause, job_view::JobView};
 
 /// A collector is turned off in the middle of a step, which may then look healthy or not.
 const SLACK_STEPS: usize = 2;
 
 pub struct Gap {
-    collector: &'static str,
+    pub collector: &'static str,
     /// The indexes of the steps that it was off in, on any node.
     steps: BTreeSet<usize>,
-    pub first_step: usize,
-    all_steps: usize,
+    judged: Range<usize>,
 }
 
 impl Gap {
@@ -29,11 +28,13 @@ impl Gap {
         for (index, rank) in table.ranks.iter().enumerate() {
             let step_at = |time_ns| {
                 let time_ns = job.source.shared_time(rank, time_ns);
-                table.steps.partition_point(|step| step.rows[index].end_ns() <= time_ns)
+                let rows = &table.rows[index][table.judged.clone()];
+                table.judged.start + rows.partition_point(|row| row.end_ns() <= time_ns)
             };
             let history = job.home(rank.id).0;
             for name in [own].into_iter().chain(needs_sched.then_some("sched")) {
-                let mut off_since = history.enabled_late.contains(name).then_some(0);
+                let mut off_since =
+                    history.enabled_late.contains(name).then_some(table.judged.start);
                 let known = steps.len();
                 for change in history.changes.iter().filter(|it| it.collector == name) {
                     if change.mode() == Mode::Off {
@@ -42,15 +43,15 @@ impl Gap {
                         steps.extend(since..step_at(change.time_ns));
                     }
                 }
-                steps.extend(off_since.into_iter().flat_map(|since| since..table.steps.len()));
+                steps.extend(off_since.into_iter().flat_map(|since| since..table.judged.end));
                 collector = if steps.len() > known { name } else { collector };
             }
         }
-        Some(Self { collector, first_step: *steps.first()?, steps, all_steps: table.steps.len() })
+        (!steps.is_empty()).then(|| Self { collector, steps, judged: table.judged.clone() })
     }
 
     pub fn describe(&self, cause: Cause) -> String {
-        let Self { collector, steps, all_steps, .. } = self;
+        let (Self { collector, steps, .. }, all_steps) = (self, self.judged.len());
         format!(
             "{} could not be checked in {} of {all_steps} steps. Keep it measured with --enable {collector}",
             cause.title(),
@@ -58,14 +59,18 @@ impl Gap {
         )
     }
 
-    /// Keeps a finding that ends where the measuring does from reading as over.
-    pub fn qualify(&self, steps: &Range<usize>, explanation: &mut Explanation) {
-        let end = steps.end.saturating_sub(1)..steps.end + SLACK_STEPS;
-        if self.steps.range(end.clone()).next().is_some() {
-            explanation
-                .evidence
-                .push(format!("`{}` was then turned off, so it may have gone on", self.collector));
-            explanation.is_cut_off = (end.end..self.all_steps).all(|it| self.steps.contains(&it));
-        }
+    pub fn contains(&self, step: usize) -> bool {
+        self.steps.contains(&step)
+    }
+
+    /// Whether the measuring stopped where `steps` end, so that a fault may have gone on.
+    pub fn follows(&self, steps: &Range<usize>) -> bool {
+        self.steps.range(steps.end.saturating_sub(1)..steps.end + SLACK_STEPS).next().is_some()
+    }
+
+    /// Whether nothing was measured after `steps`.
+    pub fn has_all_after(&self, steps: &Range<usize>) -> bool {
+        self.follows(steps)
+            && (steps.end + SLACK_STEPS..self.judged.end).all(|it| self.contains(it))
     }
 }

@@ -2,27 +2,21 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use systrace_recording::{Column, Frame, Inside, Stack, ledger::has_column, words::ms};
+use systrace_recording::{Column, Frame, Stack, words::ms};
 
 use super::{Case, Explanation};
 use crate::{
-    evidence::{Evidence, EvidenceKind},
-    lines::{Tally, heaviest, own_line},
-    slow::{candidate::Against, case::RankSteps, episode::clipped_mean},
+    lines::{Tally, heaviest},
+    slow::{
+        detect::Against,
+        model::Metric,
+        samples::{CODES, Code, MIN_RATIO, RankSteps},
+    },
 };
 
-/// Code has changed if it takes this many times as long as the rest of the code suggests.
-const STANDING_OUT: f64 = 2.5;
-/// And if that is this many standard deviations of the count of its samples.
-const SIGNIFICANCE: f64 = 2.5;
+/// Code stands out only by this many standard deviations of the count of its samples.
+const SIGNIFICANCE: f64 = 3.0;
 const LISTED: usize = 3;
-
-/// What a stack counts for.
-type Code = fn(&[Frame]) -> Option<Frame>;
-
-const LINE: Code = |stack| own_line(stack).cloned();
-/// This finds what is slower inside a library, under a line that does much else.
-const FUNCTION: Code = |stack| stack.first().map(|frame| Frame { line: None, ..frame.clone() });
 
 /// The samples of stepping threads in one column of the ledger.
 struct Profile<'a> {
@@ -49,25 +43,22 @@ pub struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn of(case: &'a Case<'_>, usual: &'a [RankSteps<'_>], column: Column) -> Self {
-        let slow =
-            case.steps().iter().filter_map(|it| Some(it.times(case.suspect_in(it)?).get(column)));
-        let usual_ms = match case.table.before(&case.candidate.episode) {
-            Some(before) if case.candidate.against != Against::Peers => {
-                clipped_mean(before.iter().map(|step| step.times(step.slowest).get(column)))
-            }
-            _ => {
-                clipped_mean(case.steps().iter().map(|it| it.times(case.model_in(it)).get(column)))
-            }
-        };
+    pub fn of(case: &'a Case<'a>, usual: &'a [RankSteps<'a>], column: Column) -> Self {
         let is_blocked = case.has_sched().then_some(column != Column::Running);
-        let slow = Profile::of(&case.slow, is_blocked, clipped_mean(slow));
-        let usual = Profile::of(usual, is_blocked, usual_ms);
-        let [by_line, by_function] = [LINE, FUNCTION].map(|code| slow.differences(&usual, code));
+        let [slow, usual] = [&*case.slow, usual].map(|examined| {
+            Profile::of(examined, is_blocked, case.mean(Metric::Column(column), examined))
+        });
+        let [by_line, by_function] = CODES.map(|code| slow.differences(&usual, code));
         if standing_out_ms(&by_function) > 1.5 * standing_out_ms(&by_line) {
-            return Self { slow, code: FUNCTION, differences: by_function };
+            return Self { slow, code: CODES[1], differences: by_function };
         }
-        Self { slow, code: LINE, differences: by_line }
+        Self { slow, code: CODES[0], differences: by_line }
+    }
+
+    /// The standard error of [`Self::standing_out_ms`], which comes of counting samples.
+    pub fn error_ms(&self) -> f64 {
+        let samples = self.slow.samples.iter().map(|it| it.2).sum::<u64>().max(1);
+        (self.standing_out_ms() * self.slow.ms_per_step / samples as f64).sqrt()
     }
 
     pub fn standing_out_ms(&self) -> f64 {
@@ -76,14 +67,16 @@ impl<'a> Comparison<'a> {
 
     /// With the code that differs as evidence.
     pub fn explain(&self, case: &Case<'_>) -> Explanation {
-        let others =
-            if case.candidate.against == Against::Peers { "on a fast rank" } else { "before" };
+        let others = if matches!(case.episode.against, Against::Past(_)) {
+            "before"
+        } else {
+            "on its peers"
+        };
         let is_notable = |(index, it): &(usize, &Difference)| {
             let is_beside_the_point =
                 self.differences[0].standing_out_ms > 0.0 && it.standing_out_ms == 0.0;
             *index == 0
-                || !is_beside_the_point
-                    && it.slow_ms - it.usual_ms >= case.candidate.episode.lost_ms / 8.0
+                || !is_beside_the_point && it.slow_ms - it.usual_ms >= case.episode.excess_ms / 8.0
         };
         let notable = self.differences.iter().take(LISTED).enumerate().filter(is_notable);
         let mut evidence: Vec<_> = notable
@@ -108,7 +101,7 @@ impl<'a> Comparison<'a> {
             case.slow.iter().any(|examined| examined.rank.id == process)
                 && by_rank.share(process) < most / 6.0
         };
-        Some(case.candidate.culprits.iter().copied().filter(|index| !is_cleared(index)).collect())
+        Some(case.culprits.iter().copied().filter(|index| !is_cleared(index)).collect())
     }
 
     fn worst(&self) -> impl Iterator<Item = (u32, &'a Stack, u64)> {
@@ -122,25 +115,11 @@ fn standing_out_ms(differences: &[Difference]) -> f64 {
 }
 
 impl<'a> Profile<'a> {
-    /// Leaves out the samples that fall in spans which another column owns, and those of rare
-    /// stalls: a checkpoint's would pass for the cause of whatever small loss the other steps have.
-    fn of(examine: &'a [RankSteps<'_>], is_blocked: Option<bool>, ms_per_step: f64) -> Self {
-        let mut samples = Vec::new();
-        for examined in examine {
-            let (owned, stalls) = (examined.times_of(has_column), examined.rare_stalls());
-            let sample = |(event, ns): (&'a Evidence, u64)| match event.kind {
-                EvidenceKind::Sample { is_blocked: it, period_ns, .. }
-                    if is_blocked.is_none_or(|wanted| it == wanted)
-                        && event.inside() != Some(Inside::Launch) =>
-                {
-                    let left_out_ns = event.ns_in(&owned).saturating_add(event.ns_in(&stalls));
-                    let count = ns.saturating_sub(left_out_ns).checked_div(period_ns)?;
-                    Some((event.process, event.stack.as_ref()?, count)).filter(|_| count > 0)
-                }
-                _ => None,
-            };
-            samples.extend(examined.own().filter_map(sample));
-        }
+    fn of(examined: &'a [RankSteps<'_>], is_blocked: Option<bool>, ms_per_step: f64) -> Self {
+        let of_rank = |it: &'a RankSteps<'_>| {
+            it.samples(is_blocked).map(|(_, stack, count)| (it.rank.id, stack, count))
+        };
+        let mut samples = Vec::from_iter(examined.iter().flat_map(of_rank));
         // Stacks are shared, and adding them up by address spares hashing all their text.
         samples.sort_by_key(|&(process, stack, _)| (process, stack.as_ptr()));
         samples.dedup_by(|later, earlier| {
@@ -175,15 +154,14 @@ impl<'a> Profile<'a> {
         // How many samples of the usual profile one of the slow profile is worth.
         let weight = if usual_tally.total() > 0 { typical * slow_count / usual_count } else { 0.0 };
         // If its samples are gone, any code would look new.
-        let is_known =
-            usual_tally.total() > 0 || usual.ms_per_step < self.ms_per_step / STANDING_OUT;
+        let is_known = usual_tally.total() > 0 || usual.ms_per_step < self.ms_per_step / MIN_RATIO;
 
         let difference = |(code, share): (Option<Frame>, f64)| {
             let usual_share = usual_tally.share(&code);
             let (count, expected) = (share * slow_count, typical * usual_share * slow_count);
             let deviation = (count.midpoint(expected) * (1.0 + weight)).sqrt();
             let stands_out = is_known
-                && count >= STANDING_OUT * expected
+                && count >= MIN_RATIO * expected
                 && count - expected >= SIGNIFICANCE * deviation;
             let excess_ms = (count - expected) / slow_count * self.ms_per_step;
             Difference {

@@ -1,0 +1,158 @@
+//! What each step of an episode would gain if the culprits were like their peers.
+
+use systrace_recording::{Column, words::ms};
+
+use super::Excess;
+use crate::slow::{
+    detect::{Against, Episode, job::noise_in},
+    limits::MIN_COST,
+    model::{Metric, Moment, Residuals, Table},
+    statistics::{mean, pace},
+};
+
+/// How many standard errors the growth of steps must reach, once an episode is known.
+const GROWTH_SIGNIFICANCE: f64 = 2.0;
+/// A host that waits for its device for this share of a step has time to spare.
+const MIN_SLACK: f64 = 0.08;
+
+pub struct Cost {
+    pub ms: f64,
+    /// What shows it, or limits what is known of it.
+    pub evidence: Vec<String>,
+}
+
+/// Why an episode costs nothing, as far as can be seen.
+#[derive(Clone, Copy)]
+pub enum Hidden {
+    BehindOthers,
+    BehindDevice,
+    StepsAreNoLonger,
+    /// The rank is no later than its peers, so what it has more of may be waiting.
+    NotLate,
+    /// Something larger began at the same time.
+    BehindLarger,
+}
+
+/// How much longer the steps of `episode` are than those of its baseline, less what is `explained`
+/// of each step, and the standard error of that.
+pub fn growth(table: &Table<'_>, episode: &Episode, explained: &[f64]) -> Option<(f64, f64)> {
+    let Episode { steps, baseline, .. } = episode;
+    (!baseline.is_empty()).then_some(())?;
+    let left = Vec::from_iter(table.lengths.iter().zip(explained).map(|(ms, known)| ms - known));
+    let before = Vec::from_iter(baseline.iter().map(|&step| left[step]));
+    let noise = noise_in(table, Metric::Waiting, &left, baseline);
+    Some((
+        pace(&left[steps.clone()]) - pace(&before),
+        noise.error_between(steps.len(), baseline.len()),
+    ))
+}
+
+/// `explained` is what earlier findings account for in each step.
+pub fn of(excess: &Excess<'_>, culprits: &[usize], explained: &[f64]) -> Result<Cost, Hidden> {
+    let &Excess { table, episode, .. } = excess;
+    let least_ms = MIN_COST * table.step_ms(episode.steps.clone());
+    let growth = growth(table, episode, explained);
+    // Otherwise the time has only moved from another column.
+    let has_grown = growth.is_some_and(|(ms, _)| ms >= episode.excess_ms / 2.0);
+    if matches!(episode.against, Against::Past(_)) && !table.runs_ahead && !has_grown {
+        return Err(Hidden::StepsAreNoLonger);
+    }
+    let measured_ms = growth
+        .map(|(ms, error_ms)| (ms >= least_ms.max(GROWTH_SIGNIFICANCE * error_ms)).then_some(ms));
+    let (ms, evidence) = match (episode.metric, measured_ms) {
+        (Metric::Kernels, Some(Some(growth_ms))) => (growth_ms, Vec::new()),
+        (Metric::Column(_), _) if table.runs_ahead => {
+            behind_a_queue(table, episode, culprits, measured_ms)?
+        }
+        (Metric::Kernels, _)
+            if growth
+                .is_some_and(|(ms, error_ms)| ms + GROWTH_SIGNIFICANCE * error_ms < least_ms) =>
+        {
+            return Err(Hidden::StepsAreNoLonger);
+        }
+        _ => match (replay(excess), measured_ms) {
+            (gain_ms, _) if gain_ms >= least_ms => {
+                (gain_ms + waits_added(table, episode).max(0.0), Vec::new())
+            }
+            // A pipeline waits for a light stage too, while it fills and drains.
+            (_, Some(Some(growth_ms))) if table.has_stages() => (growth_ms, Vec::new()),
+            _ => return Err(Hidden::BehindOthers),
+        },
+    };
+    Ok(Cost { ms: ms.min(episode.excess_ms), evidence })
+}
+
+/// What steps would gain without the excess, if each lasts as long as its busiest rank needs.
+fn replay(excess: &Excess<'_>) -> f64 {
+    let longest = |cured: f64| {
+        let work = |rank, step| excess.work(rank, step) - cured * excess.at(rank, step);
+        let longest = excess.table.greatest(excess.episode.steps.clone(), work);
+        mean(longest.iter().map(|it| it.0).filter(|&ms| ms > f64::MIN))
+    };
+    longest(0.0) - longest(1.0)
+}
+
+/// How much longer than before even the busiest rank waits. Where ranks meet several times in a
+/// step, a culprit holds up one meeting although another rank is slower before the next.
+fn waits_added(table: &Table<'_>, episode: &Episode) -> f64 {
+    if episode.baseline.is_empty() || table.runs_ahead {
+        return 0.0;
+    }
+    let waits = table.waits();
+    mean(episode.steps.clone().map(|it| waits[it]))
+        - mean(episode.baseline.iter().map(|&it| waits[it]))
+}
+
+/// A host's delay costs nothing while its device has work. `growth_ms` is `None` if there is no
+/// baseline, and holds `None` if steps did not grow.
+fn behind_a_queue(
+    table: &Table<'_>,
+    episode: &Episode,
+    culprits: &[usize],
+    growth_ms: Option<Option<f64>>,
+) -> Result<(f64, Vec<String>), Hidden> {
+    let (steps, rank) = (|| episode.steps.clone(), culprits[0]);
+    let has_peers = episode.against == Against::Peers && !episode.ranks.is_empty();
+    let [last_ms, mean_ms] = [Moment::LastEnqueue, Moment::MeanEnqueue].map(|moment| {
+        let lateness = Residuals::of(table, Metric::Moment(moment)).measured(rank, steps());
+        (has_peers && !lateness.is_empty()).then(|| mean(lateness))
+    });
+    let late_ms = last_ms.zip(mean_ms).map(|(last, mean)| last.max(mean));
+    let is_late = |share: f64| late_ms.is_none_or(|ms| ms >= share * episode.excess_ms);
+    let mut evidence = Vec::from_iter(late_ms.map(|late_ms| {
+        format!("it asks for its collectives {} ms later than its peers", ms(late_ms))
+    }));
+    match growth_ms {
+        Some(None) => Err(Hidden::BehindDevice),
+        Some(Some(growth_ms)) if growth_ms > 2.0 * episode.excess_ms => Err(Hidden::BehindLarger),
+        _ if !is_late(0.0) => Err(Hidden::NotLate),
+        Some(Some(growth_ms)) => Ok((growth_ms, evidence)),
+        None => {
+            let slack_ms = table.mean(Metric::Column(Column::DeviceWait), rank, steps());
+            let has_slack = slack_ms >= MIN_SLACK * table.step_ms(steps());
+            // A full queue lets each host go on at the same moment, whatever it did before.
+            let has_caught_up = last_ms.is_none_or(|ms| ms < episode.excess_ms / 3.0);
+            let can_hide = !table.synchronises(rank, steps())
+                && table.row(rank, episode.steps.start).enqueued_ns().is_some();
+            if has_slack && (can_hide && has_caught_up || !is_late(0.05)) {
+                return Err(Hidden::BehindDevice);
+            }
+            evidence.push(
+                "that is the most that it can cost: the device may be busy meanwhile, and device timing is needed to decide".into(),
+            );
+            Ok((episode.excess_ms, evidence))
+        }
+    }
+}
+
+impl Hidden {
+    /// How a sentence about the excess goes on. `None` if something else is reported in its place.
+    pub fn describe(self) -> Option<&'static str> {
+        Some(match self {
+            Self::BehindOthers => "others have more to do, so that may cost nothing",
+            Self::BehindDevice => "its device has work meanwhile, so that may cost nothing",
+            Self::NotLate => "it is not late for its collectives, and may be waiting in a launch",
+            Self::StepsAreNoLonger | Self::BehindLarger => return None,
+        })
+    }
+}

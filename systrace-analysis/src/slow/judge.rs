@@ -1,0 +1,369 @@
+//! Taking one table through the stages. The most specific explanation of a loss comes first, and
+//! each later one may only account for what is left.
+
+use systrace_recording::Column;
+
+use super::{
+    attribute::{
+        Excess,
+        cost::{self, Cost},
+        devices,
+        stages::HeavyStage,
+    },
+    detect::{self, Against, Episode, code, ranks},
+    explain::{self, Case, Explanation, RULES, Rule, device},
+    limits::{
+        CPU_SPREAD, DEVICE_SPREAD, MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_PAST_COST,
+        MIN_PAST_COST_MS, MIN_SHARED_COST, MIN_STEPS, significance,
+    },
+    model::{Gap, Metric, PeerGroups, Table},
+    sensitivity,
+    statistics::{mean, median},
+    wording,
+};
+use crate::{Cause, Finding, Shape, Verdict, job_view::JobView};
+
+const RUNNING: Metric = Metric::Column(Column::Running);
+/// A rank that runs this many standard errors longer than its peers is checked for larger batches.
+const SUSPICIOUS: f64 = 2.0;
+
+/// A rule that applies to a table, with what it searches.
+struct Check<'a> {
+    rule: &'static Rule,
+    search: ranks::Search<'a>,
+    gap: Option<Gap>,
+}
+
+pub struct Judge<'a> {
+    job: &'a JobView<'a>,
+    table: &'a Table<'a>,
+    /// Each finding so far, with its episode and its culprits.
+    found: Vec<(Finding, Episode, Vec<usize>)>,
+    /// The milliseconds of each step that those account for.
+    explained: Vec<f64>,
+    /// What is no finding but must not look overlooked, with the cause that each is about.
+    remarks: Vec<(Cause, String)>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(job: &'a JobView<'a>, table: &'a Table<'a>) -> Self {
+        let explained = vec![0.0; table.judged.end];
+        Self { job, table, found: Vec::new(), explained, remarks: Vec::new() }
+    }
+
+    /// Returns the findings, and tells `verdict` the rest.
+    pub fn run(mut self, verdict: &mut Verdict) -> Vec<Finding> {
+        let table = self.table;
+        let checks = Vec::from_iter(RULES.iter().filter_map(|rule| self.check(rule)));
+        let of = |metric| checks.iter().find(|it| it.rule.metric == metric);
+        let running =
+            of(RUNNING).map(|it| (it, code::Search::new(self.job, table, &it.search.suspects())));
+
+        self.consider_largest_first(checks.iter().map(|it| (it, it.search.episodes())).collect());
+        if let Some((check, code)) = &running {
+            let likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
+            let likeliest = likeliest.into_iter().map(|it| Episode { is_significant: false, ..it });
+            code.against_peers()
+                .into_iter()
+                .chain(likeliest)
+                .for_each(|it| self.consider(check, it));
+        }
+        self.consider_largest_first(
+            checks.iter().map(|it| (it, self.shared_episodes(it))).collect(),
+        );
+        if let Some((check, code)) = &running {
+            code.against_past().into_iter().for_each(|it| self.consider(check, it));
+        }
+        if !table.is_by_seconds {
+            self.find_longer_waits();
+            self.find_late_device();
+            self.find_heavy_stage();
+            let searches = running.as_ref().map(|(check, code)| (&check.search, code));
+            let found = sensitivity::of(table, searches, of(Metric::Kernels).map(|it| &it.search));
+            verdict.sensitivity =
+                Some(verdict.sensitivity.map_or(found, |known| known.worse(found)));
+            verdict.is_conclusive = true;
+        }
+
+        for Check { rule, gap, .. } in &checks {
+            let is_found = self.found.iter().any(|it| it.1.metric == rule.metric);
+            match gap {
+                Some(gap) if !is_found => verdict.unseen.push(gap.describe(rule.cause)),
+                Some(_) => {}
+                None => verdict.checked.push(rule.cause),
+            }
+        }
+        if let Some((check, _)) = running.filter(|_| self.found.is_empty() && !table.runs_ahead) {
+            let rank = check.search.suspects()[0];
+            let excess_ms = check.search.residuals.mean(rank, table.judged.clone());
+            let is_notable = excess_ms >= CPU_SPREAD * table.usual_step_ms();
+            self.remarks.extend(
+                is_notable.then(|| (Cause::Compute, wording::within_noise(table, rank, excess_ms))),
+            );
+        }
+        let is_open = |it: &&super::model::LongSteps| {
+            self.found
+                .iter()
+                .all(|(_, episode, _)| Some(episode.metric) != it.column.map(Metric::Column))
+                || it.period.is_some()
+        };
+        verdict.unseen.extend(self.remarks.drain(..).map(|it| it.1));
+        verdict.unseen.extend(
+            table.long_steps.iter().filter(is_open).map(|it| wording::long_steps(table, it)),
+        );
+        self.found.into_iter().map(|it| it.0).collect()
+    }
+
+    /// `None` if what `rule` is about was not measured.
+    fn check(&self, rule: &'static Rule) -> Option<Check<'a>> {
+        let Self { job, table, .. } = *self;
+        let (is_measured, gap) = match rule.metric {
+            // These are faults even in a process that is not known to be training.
+            Metric::Column(column)
+                if table.is_by_seconds && !matches!(column, Column::Gc | Column::Gil) =>
+            {
+                (false, None)
+            }
+            Metric::Column(Column::Unexplained) if table.hides_waits => (false, None),
+            Metric::Column(Column::Running) => (true, None),
+            Metric::Column(column) => {
+                (table.ranks.iter().any(|it| job.measures(it, column)), Gap::of(job, table, column))
+            }
+            _ => (table.is_timed && !table.is_by_seconds, None),
+        };
+        is_measured.then(|| Check { rule, search: ranks::Search::new(table, rule.metric), gap })
+    }
+
+    /// The episodes that all ranks have, or one rank after another.
+    fn shared_episodes(&self, Check { rule, search, gap }: &Check<'_>) -> Vec<Episode> {
+        let (table, metric, steps) = (self.table, rule.metric, 0..self.table.judged.end);
+        let is_blamed = |rank: usize, step: usize| {
+            let its = self
+                .found
+                .iter()
+                .filter(|(_, it, _)| it.metric == metric && it.steps.contains(&step));
+            its.into_iter().any(|(.., culprits)| culprits.binary_search(&rank).is_ok())
+        };
+        let residual = |rank, step| {
+            if is_blamed(rank, step) { 0.0 } else { search.residuals.at(rank, step).max(0.0) }
+        };
+        let own = |(step, &rank): (usize, &usize)| match is_blamed(rank, step) {
+            true => search.residuals.usual(rank, step),
+            false => table.value(metric, rank, step),
+        };
+        let series = Vec::from_iter(table.slowest.iter().enumerate().map(own));
+        let mut episodes = match metric {
+            Metric::Column(_) => detect::job::changes(table, metric, &series, |step| {
+                gap.as_ref().is_none_or(|it| !it.contains(step))
+            }),
+            // Kernels that grow on all ranks are found by the longer waits.
+            _ => Vec::new(),
+        };
+        let Some(share) = rule.outright_share else { return episodes };
+        let outright =
+            |against, series: &[f64]| detect::job::outright(table, metric, against, series, share);
+        episodes.extend(match metric {
+            RUNNING => {
+                let above = Vec::from_iter(steps.map(|step| residual(table.slowest[step], step)));
+                outright(Against::Peers, &above)
+                    .into_iter()
+                    .map(|it| Episode { is_significant: false, ..it })
+                    .collect()
+            }
+            Metric::Column(_) => outright(Against::Nothing, &series),
+            _ => outright(
+                Against::Peers,
+                &Vec::from_iter(table.greatest(steps, residual).iter().map(|it| it.0)),
+            ),
+        });
+        episodes
+    }
+
+    fn consider_largest_first(&mut self, all: Vec<(&Check<'_>, Vec<Episode>)>) {
+        let mut all = Vec::from_iter(
+            all.into_iter().flat_map(|(check, its)| its.into_iter().map(move |it| (check, it))),
+        );
+        // A change says more than a level does, unless it is a small part of that.
+        let size = |it: &Episode| match it.against {
+            _ if !it.is_significant => 0.0,
+            Against::Nothing => it.excess_ms / 2.0,
+            _ => it.excess_ms,
+        };
+        all.sort_by(|one, other| size(&other.1).total_cmp(&size(&one.1)));
+        all.into_iter().for_each(|(check, episode)| self.consider(check, episode));
+    }
+
+    /// Makes a finding of `episode`, if it is new, costs enough and has a cause.
+    fn consider(&mut self, Check { rule, gap, .. }: &Check<'_>, episode: Episode) {
+        let is_known = |(_, known, culprits): &(Finding, Episode, Vec<usize>)| {
+            let has_its_ranks =
+                episode.ranks.iter().all(|rank| culprits.binary_search(rank).is_ok());
+            let touches = known.steps.start < episode.steps.end && episode.steps.start < known.steps.end;
+            let is_repeated = match (episode.ranks.is_empty(), episode.is_significant) {
+                // The ledger was searched without what single ranks are blamed for, but not the samples.
+                (true, true) => known.ranks.is_empty() && known.overlaps(&episode.steps),
+                (true, false) => touches,
+                (false, _) => has_its_ranks && known.overlaps(&episode.steps),
+            };
+            known.metric == episode.metric && is_repeated
+        };
+        if self.found.iter().any(is_known) {
+            return;
+        }
+        let excess = Excess::of(self.table, &episode);
+        let (culprits, shape) = excess.culprits();
+        let cost = cost::of(&excess, &culprits, &self.explained);
+        let case = || Case::new(self.job, self.table, &episode, &culprits, shape);
+        let Cost { ms, evidence } = match cost {
+            Ok(cost) => cost,
+            Err(hidden) => {
+                let is_notable = episode.is_significant
+                    && episode.excess_ms
+                        >= MIN_SHARED_COST * self.table.step_ms(episode.steps.clone());
+                let is_new = self.remarks.iter().all(|it| it.0 != rule.cause);
+                let why = hidden.describe().filter(|_| is_notable && is_new);
+                let remark = why.map(|why| (why, case())).and_then(|(why, case)| {
+                    Some(wording::hidden(&case, (rule.explain)(&case)?.cause, why))
+                });
+                return self.remarks.extend(remark.map(|it| (rule.cause, it)));
+            }
+        };
+        let case = case();
+        let Some(mut explanation) = (rule.explain)(&case) else { return };
+        explanation.evidence.extend(evidence);
+        let cost_ms = match explanation.excess_ms {
+            // The growth of steps that a device paces is more exact than any part of them.
+            Some(_) if self.table.runs_ahead && ms < episode.excess_ms => ms,
+            Some(excess_ms) if excess_ms > episode.excess_ms => ms + excess_ms - episode.excess_ms,
+            Some(excess_ms) => ms.min(excess_ms),
+            None => ms,
+        };
+        self.accept(&case, explanation, cost_ms, gap.as_ref());
+    }
+
+    /// Makes a finding of `case`, if it costs enough.
+    fn accept(
+        &mut self,
+        case: &Case<'_>,
+        explanation: Explanation,
+        cost_ms: f64,
+        gap: Option<&Gap>,
+    ) {
+        let (table, episode) = (self.table, case.episode);
+        let (step_ms, total_ms) =
+            (table.step_ms(episode.steps.clone()), cost_ms * episode.steps.len() as f64);
+        let least = if episode.ranks.is_empty() { MIN_SHARED_COST } else { MIN_COST };
+        let is_over = episode.steps.end < table.judged.end
+            && !gap.is_some_and(|it| it.follows(&episode.steps));
+        let run_ms = table.step_ms(table.judged.clone()) * table.judged.len() as f64;
+        let matters = cost_ms >= MIN_COST_MS.max(least * step_ms)
+            && total_ms >= MIN_LOST_STEPS * (step_ms - cost_ms)
+            && (!is_over || total_ms >= MIN_PAST_COST_MS.min(MIN_PAST_COST * run_ms));
+        if !matters {
+            return;
+        }
+        let culprits = explanation.culprits.clone().unwrap_or_else(|| case.culprits.to_vec());
+        let growth_ms = cost::growth(table, episode, &vec![0.0; table.judged.end]).map(|it| it.0);
+        let finding = wording::finding(case, explanation, cost_ms, growth_ms, gap);
+        // The rule for files counts the CPU time of the function that calls on them.
+        let function = |it: &Finding| {
+            it.stack.first().map(|frame| (frame.file.clone(), frame.function.clone()))
+        };
+        let has_counted = |(known, its, _): &(Finding, Episode, _)| {
+            (known.cause, finding.cause) == (Cause::Io, Cause::Compute)
+                && its.overlaps(&episode.steps)
+                && (&known.ranks, function(known)) == (&finding.ranks, function(&finding))
+        };
+        if !self.found.iter().any(has_counted) {
+            self.explained[episode.steps.clone()].iter_mut().for_each(|ms| *ms += cost_ms);
+            self.remarks.retain(|it| it.0 != finding.cause);
+            self.found.push((finding, episode.clone(), culprits));
+        }
+    }
+
+    /// Steps that have grown by more than the findings so far explain.
+    fn find_longer_waits(&mut self) {
+        let table = self.table;
+        let series = table.waits();
+        for mut episode in detect::job::changes(table, Metric::Waiting, &series, |_| true) {
+            let explained_ms = mean(self.explained[episode.steps.clone()].iter().copied());
+            let Some((growth_ms, _)) = cost::growth(table, &episode, &self.explained) else {
+                continue;
+            };
+            if episode.excess_ms <= 2.0 * explained_ms || growth_ms < episode.excess_ms / 3.0 {
+                continue;
+            }
+            episode.excess_ms = if table.runs_ahead { growth_ms } else { episode.excess_ms };
+            let mut late_ms = None;
+            if table.is_timed {
+                episode.ranks = devices::with_longer_kernels(table, &episode);
+            } else if let Some((rank, ms)) =
+                table.runs_ahead.then(|| devices::fallen_behind(table, &episode)).flatten()
+            {
+                (episode.ranks, late_ms) = (vec![rank], Some(ms));
+            }
+            let shape = match episode.ranks.len() {
+                0 => Shape::Everyone,
+                1 => Shape::Fixed,
+                _ => Shape::Group,
+            };
+            let case = Case::new(self.job, table, &episode, &episode.ranks, shape);
+            let explanation = match late_ms {
+                Some(late_ms) => Some(device::late(&case, late_ms)),
+                None if episode.ranks.is_empty() => Some(device::longer_waits(&case)),
+                None => device::longer_kernels(&case),
+            };
+            explanation.into_iter().for_each(|it| self.accept(&case, it, episode.excess_ms, None));
+        }
+    }
+
+    /// A device that was slow before the recording began.
+    fn find_late_device(&mut self) {
+        let table = self.table;
+        let is_open = table.runs_ahead && !table.is_timed && self.found.is_empty();
+        let late = is_open.then(|| devices::always_late(table, table.judged.clone()));
+        let Some((rank, late_ms)) = late.flatten() else { return };
+        let episode = Episode::throughout(table, Metric::Waiting, vec![rank], late_ms);
+        let case = Case::new(self.job, table, &episode, &episode.ranks, Shape::Fixed);
+        self.accept(&case, device::late(&case, late_ms), late_ms, None);
+    }
+
+    fn find_heavy_stage(&mut self) {
+        let table = self.table;
+        let calm = Vec::from_iter(table.judged.clone().filter(|&step| self.explained[step] == 0.0));
+        if !table.has_stages() || calm.len() < MIN_STEPS {
+            return;
+        }
+        let (metric, spread) = match (table.is_timed, table.runs_ahead) {
+            (true, _) => (Metric::Kernels, DEVICE_SPREAD),
+            (_, false) => (Metric::Busy, CPU_SPREAD),
+            _ => {
+                return self.remarks.push((
+                    Cause::Imbalance,
+                    "whether the stages have even work is not known without device timing".into(),
+                ));
+            }
+        };
+        let stages = PeerGroups::stages(&table.ranks, table.layout).groups;
+        let work = |stage: &Vec<usize>| {
+            median(stage.iter().map(|&rank| table.mean(metric, rank, calm.iter().copied())))
+        };
+        let step_ms = mean(calm.iter().map(|&step| table.lengths[step]));
+        let min_excess =
+            spread * significance(stages.len(), MIN_STEPS) / (stages[0].len() as f64).sqrt();
+        let Some(heavy) =
+            HeavyStage::find(&Vec::from_iter(stages.iter().map(work)), step_ms, min_excess)
+        else {
+            return;
+        };
+        let episode =
+            Episode::throughout(table, metric, stages[heavy.stage].clone(), heavy.cost_ms);
+        let (name, is_one_rank) =
+            (format!("stage {} of {}", heavy.stage + 1, stages.len()), episode.ranks.len() == 1);
+        let case = Case::new(self.job, table, &episode, &episode.ranks, Shape::Group);
+        let mut explanation =
+            device::heavy_stage(&name, heavy.work_ms, heavy.usual_ms, is_one_rank);
+        explain::heavy_stage(&case, &mut explanation);
+        self.accept(&case, explanation, heavy.cost_ms, None);
+    }
+}

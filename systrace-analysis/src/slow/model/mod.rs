@@ -1,0 +1,223 @@
+//! A job's steps side by side, without those that every healthy job has out of the ordinary.
+
+mod coverage;
+mod metric;
+mod peers;
+mod routine;
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use systrace_recording::{Column, ledger::StepSummary, proto::Process};
+
+pub use self::{
+    coverage::Gap,
+    metric::{Metric, Moment},
+    peers::{PeerGroups, Residuals},
+    routine::{LongSteps, is_periodic},
+};
+use super::statistics::{mean, median};
+use crate::{Layout, job_view::JobView};
+
+/// Ranks that wait for less of their time than this do their waiting somewhere unseen.
+const LEAST_WAITING: f64 = 0.01;
+/// Ranks whose steps differ by more than this do not wait for each other.
+const LOCKSTEP: f64 = 0.05;
+/// A step is judged if this share of the ranks have it. Of thousands, some always lack it.
+const QUORUM: f64 = 0.75;
+
+/// Ranks and steps are known by their indexes here, and not by their numbers.
+pub struct Table<'a> {
+    pub ranks: Vec<&'a Process>,
+    /// By rank and step.
+    rows: Vec<Vec<&'a StepSummary>>,
+    /// The steps to judge. Any before them are those that the user has named to compare with.
+    pub judged: Range<usize>,
+    /// Each step's milliseconds, as the mean of the ranks'.
+    pub lengths: Vec<f64>,
+    /// In each step, the rank that was busy for longest.
+    pub slowest: Vec<usize>,
+    pub long_steps: Vec<LongSteps>,
+    pub layout: Option<Layout>,
+    pub peers: PeerGroups,
+    /// All ranks as one group.
+    everyone: PeerGroups,
+    /// Nothing shows the ranks waiting, so they may do that in `unexplained`.
+    pub hides_waits: bool,
+    /// Its hosts only put work on their devices' queues.
+    pub runs_ahead: bool,
+    /// The bridge has timed the kernels of all ranks, in most steps.
+    pub is_timed: bool,
+    /// The job has no steps, and these are seconds.
+    pub is_by_seconds: bool,
+}
+
+impl<'a> Table<'a> {
+    /// One table for all the ranks, or one for each if they are not in lockstep.
+    pub fn all(job: &JobView<'a>, layout: Option<Layout>) -> Vec<Self> {
+        let count = |rank: &&'a Process| (*rank, job.steps_of(rank).count());
+        let counts = Vec::from_iter(job.ranks.iter().map(count));
+        let most = counts.iter().map(|(_, count)| *count).max().unwrap_or(0);
+        // A rank with few steps would leave the others none to be compared in.
+        let those = |has_many| {
+            counts.iter().filter(move |it| (2 * it.1 >= most) == has_many).map(|it| it.0)
+        };
+        let alone = |rank| Self::of(job, vec![rank], None);
+        let is_in_lockstep = || {
+            let means =
+                those(true).map(|rank| mean(job.steps_of(rank).map(StepSummary::length_ms)));
+            let (least, longest) =
+                means.fold((f64::MAX, 0.0_f64), |(least, most), ms| (least.min(ms), most.max(ms)));
+            longest <= least * (1.0 + LOCKSTEP)
+        };
+        let mut rows = job.ranks.iter().flat_map(|rank| job.rows_of(rank));
+        let is_coupled = rows.any(|row| row.synchronised_ns().or(row.enqueued_ns()).is_some());
+        if most > 0 && (is_coupled || is_in_lockstep()) {
+            let together = Self::of(job, those(true).collect(), layout);
+            return [together].into_iter().chain(those(false).map(alone)).collect();
+        }
+        job.ranks.iter().copied().map(alone).collect()
+    }
+
+    fn of(job: &JobView<'a>, ranks: Vec<&'a Process>, layout: Option<Layout>) -> Self {
+        let peers = PeerGroups::of(&ranks, layout);
+        let first = job.rows_of(ranks[0]);
+        let is_by_seconds = first.iter().all(|row| row.step().is_none());
+        let (rows, baseline) = if is_by_seconds {
+            let seconds = first.iter().filter(|row| !row.partial && job.is_row_in_scope(row));
+            (vec![seconds.collect()], 0)
+        } else {
+            side_by_side(job, &ranks, &peers)
+        };
+        let all = || rows.iter().flatten();
+        let [waiting_ms, device_ms, all_ms] =
+            all().fold([0.0; 3], |[waiting, device, all], row| {
+                let on_device = row.ms(Column::DeviceWait);
+                [
+                    waiting + row.ms(Column::PeerWait) + on_device,
+                    device + on_device,
+                    all + row.length_ms(),
+                ]
+            });
+        let has_kernels = |rows: &Vec<&StepSummary>| {
+            2 * rows.iter().filter(|row| row.kernels().is_some()).count() > rows.len()
+        };
+        let mut table = Self {
+            everyone: PeerGroups::of(&ranks, None),
+            hides_waits: ranks.len() > 1 && waiting_ms < LEAST_WAITING * all_ms,
+            runs_ahead: device_ms > LEAST_WAITING * all_ms
+                || all().any(|it| it.enqueued_ns().is_some()),
+            is_timed: rows.iter().all(has_kernels),
+            judged: baseline..rows[0].len(),
+            lengths: Vec::new(),
+            slowest: Vec::new(),
+            long_steps: Vec::new(),
+            ranks,
+            rows,
+            layout,
+            peers,
+            is_by_seconds,
+        };
+        routine::set_aside(&mut table);
+        table.slowest = table
+            .greatest(0..table.judged.end, |rank, step| table.busy(rank, step))
+            .into_iter()
+            .map(|it| it.1)
+            .collect();
+        table
+    }
+
+    pub fn row(&self, rank: usize, step: usize) -> &'a StepSummary {
+        self.rows[rank][step]
+    }
+
+    pub fn processes(&self, ranks: &[usize]) -> Vec<&'a Process> {
+        ranks.iter().map(|&rank| self.ranks[rank]).collect()
+    }
+
+    /// In each of `steps`, the greatest `value` of a rank and step, and the rank that has it.
+    pub fn greatest(
+        &self,
+        steps: Range<usize>,
+        value: impl Fn(usize, usize) -> f64,
+    ) -> Vec<(f64, usize)> {
+        let mut greatest = vec![(f64::MIN, 0); steps.len()];
+        for rank in 0..self.ranks.len() {
+            for (step, known) in steps.clone().zip(&mut greatest) {
+                let value = value(rank, step);
+                if value > known.0 {
+                    *known = (value, rank);
+                }
+            }
+        }
+        greatest
+    }
+
+    pub fn step_ms(&self, steps: Range<usize>) -> f64 {
+        mean(self.lengths[steps].iter().copied())
+    }
+
+    pub fn usual_step_ms(&self) -> f64 {
+        median(self.lengths[self.judged.clone()].iter().copied())
+    }
+
+    /// What no rank's own work explains of each step. Behind a queue, that is all of it.
+    pub fn waits(&self) -> Vec<f64> {
+        let own_ms =
+            |step: usize| if self.runs_ahead { 0.0 } else { self.busy(self.slowest[step], step) };
+        (0..self.judged.end).map(|step| self.lengths[step] - own_ms(step)).collect()
+    }
+
+    pub fn has_stages(&self) -> bool {
+        self.layout.is_some_and(|layout| layout.pipeline.size > 1)
+    }
+
+    /// Whether the hosts wait for their devices to finish in most of `steps`.
+    pub fn synchronises(&self, rank: usize, steps: Range<usize>) -> bool {
+        let rows = &self.rows[rank][steps];
+        2 * rows.iter().filter(|row| row.synchronised_ns().is_some()).count() > rows.len()
+    }
+}
+
+/// Returns each rank's rows, and how many of them are the user's baseline. A rank that lacks a step
+/// is taken to have been like a usual one of its peers.
+fn side_by_side<'a>(
+    job: &JobView<'a>,
+    ranks: &[&'a Process],
+    peers: &PeerGroups,
+) -> (Vec<Vec<&'a StepSummary>>, usize) {
+    let whole = |rank: usize| job.rows_of(ranks[rank]).iter().filter(|row| row.is_whole_step());
+    let mut counts: HashMap<_, (usize, &StepSummary)> = HashMap::default();
+    for row in (0..ranks.len()).flat_map(whole) {
+        counts.entry(row.step()).or_insert((0, row)).0 += 1;
+    }
+    let has_quorum = |(count, row)| (count as f64 >= QUORUM * ranks.len() as f64).then_some(row);
+    let mut common = Vec::from_iter(counts.into_values().filter_map(has_quorum));
+    common.sort_by_key(|row| row.step());
+    let is_baseline = |row: &&&StepSummary| {
+        job.scope.baseline.as_ref().zip(row.step()).is_some_and(|(it, step)| it.contains(&step))
+    };
+    let baseline = Vec::from_iter(common.iter().filter(is_baseline));
+    let judged = Vec::from_iter(common.iter().filter(|row| job.is_row_in_scope(row)));
+
+    let mut rows = vec![Vec::new(); ranks.len()];
+    let mut missing = Vec::new();
+    for (rank, its) in rows.iter_mut().enumerate() {
+        let mut own = Vec::from_iter(whole(rank));
+        own.sort_by_key(|row| row.step());
+        its.reserve_exact(baseline.len() + judged.len());
+        for (step, &&any) in baseline.iter().chain(&judged).enumerate() {
+            let position = own.binary_search_by_key(&any.step(), |row| row.step());
+            missing.extend(position.is_err().then_some((rank, step)));
+            its.push(position.map_or(any, |it| own[it]));
+        }
+    }
+    for &(rank, step) in &missing {
+        let is_present = |&peer: &usize| missing.binary_search(&(peer, step)).is_err();
+        let present = peers.sample_beside(rank).filter(is_present);
+        let mut present = Vec::from_iter(present.map(|peer| rows[peer][step]));
+        present.sort_by(|one, other| metric::waiting(other).total_cmp(&metric::waiting(one)));
+        rows[rank][step] = present.get(present.len() / 3).copied().unwrap_or(rows[rank][step]);
+    }
+    (rows, baseline.len())
+}

@@ -1,0 +1,211 @@
+//! The odd steps of a healthy job: warm-up, evaluations, checkpoints, and draining a device's queue.
+
+use std::ops::Range;
+
+use itertools::Itertools as _;
+use systrace_recording::{Column, ledger::COLUMNS};
+
+use super::{Metric, Table};
+use crate::slow::{
+    limits::{MIN_RECURRENCES, MIN_STEPS},
+    statistics::{mean, median},
+};
+
+/// The first steps are left out while they take this many times as long as those after them.
+const WARM_UP: f64 = 1.3;
+/// A long step takes this many times as long as is usual, and a short one this share.
+const LONG: f64 = 2.0;
+const SHORT: f64 = 0.98;
+/// What is usual for a step is the median of those within this many of it.
+const NEIGHBOURS: usize = 15;
+/// Hosts that run ahead meet one stall in different steps, but within this many.
+const MAX_STEPS_PER_STALL: usize = 3;
+/// Work that comes back more often than this is part of the steps.
+const MIN_PERIOD: f64 = 10.0;
+/// Work is periodic if this share of its intervals are this near a multiple of the period.
+const REGULAR_SHARE: f64 = 0.7;
+const PERIOD_TOLERANCE: f64 = 0.15;
+
+/// The long steps that have one cause.
+pub struct LongSteps {
+    /// The column that grew. `None` if the ranks only waited.
+    pub column: Option<Column>,
+    /// The rank in which it grew, if only one.
+    pub rank: Option<usize>,
+    /// Each one's number, and the milliseconds that it took beyond the usual.
+    pub steps: Vec<(u64, f64)>,
+    pub period: Option<u64>,
+}
+
+/// The period of something that happens at these `steps`, if it is rare and regular.
+pub fn is_periodic(steps: impl Iterator<Item = u64>) -> Option<u64> {
+    let intervals =
+        Vec::from_iter(steps.tuple_windows().map(|(it, next)| it.abs_diff(next) as f64));
+    let period = median(intervals.iter().copied());
+    let is_regular = |interval: &&f64| {
+        let periods = *interval / period;
+        periods > 0.5 && (periods - periods.round()).abs() <= PERIOD_TOLERANCE
+    };
+    let regular = intervals.iter().filter(is_regular).count();
+    (period >= MIN_PERIOD
+        && regular > 1
+        && regular as f64 >= REGULAR_SHARE * intervals.len() as f64)
+        .then_some(period as u64)
+}
+
+/// Takes the odd steps out of `table`, and gives it the lengths of the rest.
+pub fn set_aside(table: &mut Table<'_>) {
+    let all = 0..table.judged.end;
+    let mut lengths = vec![0.0; all.end];
+    for rows in &table.rows {
+        let share = |(sum, row): (&mut f64, &&super::StepSummary)| {
+            *sum += row.length_ms() / table.ranks.len() as f64
+        };
+        lengths.iter_mut().zip(rows).for_each(share);
+    }
+    let mut is_kept = vec![true; all.end];
+    let first = table.judged.start + warm_up(&lengths[table.judged.clone()], table.runs_ahead);
+    is_kept[table.judged.start..first].fill(false);
+
+    let longest = table.greatest(all, |rank, step| table.row(rank, step).length_ms());
+    let mut stalls = stalls(&lengths, &Vec::from_iter(longest.iter().map(|it| it.0)));
+    stalls.retain(|(steps, _)| is_kept[steps.start]);
+    if table.runs_ahead {
+        even_out_drains(&mut lengths);
+        // The other hosts meet a stall only when their queues are full.
+        stalls.iter_mut().for_each(|(steps, _)| steps.start = steps.start.saturating_sub(MAX_STEPS_PER_STALL - 1));
+    }
+    let by_cause = stalls.into_iter().into_group_map_by(|(steps, ms)| cause(table, steps, *ms));
+    for ((column, rank), stalls) in by_cause.into_iter().sorted_by_key(|it| it.0) {
+        let number = |(steps, ms): &(Range<usize>, f64)| {
+            let longest = steps.clone().max_by(|&one, &other| longest[one].0.total_cmp(&longest[other].0))?;
+            Some((table.row(0, longest).step()?, *ms))
+        };
+        let steps = Vec::from_iter(stalls.iter().filter_map(number));
+        // These are never the work of an evaluation or a checkpoint.
+        let is_a_pause =
+            matches!(column, Some(Column::Gc | Column::Gil | Column::Lock | Column::Data));
+        let period = is_periodic(steps.iter().map(|it| it.0)).filter(|_| !is_a_pause);
+        if period.is_some() || stalls.len() < MIN_RECURRENCES {
+            stalls.into_iter().for_each(|(steps, _)| is_kept[steps].fill(false));
+        }
+        table.long_steps.extend((!steps.is_empty()).then_some(LongSteps {
+            column,
+            rank,
+            steps,
+            period,
+        }));
+    }
+
+    let kept = |end| is_kept[..end].iter().filter(|&&it| it).count();
+    table.judged = kept(table.judged.start)..kept(table.judged.end);
+    table.rows.iter_mut().for_each(|rows| retain(rows, &is_kept));
+    retain(&mut lengths, &is_kept);
+    table.lengths = lengths;
+}
+
+fn retain<T>(all: &mut Vec<T>, is_kept: &[bool]) {
+    let mut is_kept = is_kept.iter();
+    all.retain(|_| is_kept.next() == Some(&true));
+}
+
+/// How many of the first steps are slow, or are short because a queue is filling.
+fn warm_up(lengths: &[f64], runs_ahead: bool) -> usize {
+    let quarter = lengths.len() / 4;
+    let usual = median(lengths[quarter..2 * quarter].iter().copied());
+    let is_slow = |&ms: &f64| ms > WARM_UP * usual;
+    // A queue can hide a slow step or two.
+    let next_slow = |&end: &usize| Some(end + 1 + lengths[end..quarter].iter().take(MAX_STEPS_PER_STALL).position(is_slow)?);
+    let slow = std::iter::successors(Some(0), next_slow).last().unwrap_or(0);
+    let usual = usual_around(lengths, slow);
+    let filling = lengths[slow..quarter].iter().take(MIN_STEPS / 2);
+    slow + filling.take_while(|&&ms| runs_ahead && ms < SHORT * usual).count()
+}
+
+fn usual_around(lengths: &[f64], step: usize) -> f64 {
+    let around = step.saturating_sub(NEIGHBOURS)..lengths.len().min(step + NEIGHBOURS + 1);
+    median(lengths[around].iter().copied())
+}
+
+/// How many steps from `start` on are short, as they are while a host fills its queue again.
+fn refill(lengths: &[f64], start: usize, usual: f64) -> usize {
+    lengths[start..].iter().take(MIN_STEPS).take_while(|&&ms| ms < SHORT * usual).count()
+}
+
+/// Each long step amid usual ones, with the short ones after it, and the time that they lost.
+/// `longest` has the longest of the ranks' lengths of each step.
+fn stalls(lengths: &[f64], longest: &[f64]) -> Vec<(Range<usize>, f64)> {
+    let (mut stalls, mut start) = (Vec::new(), 0);
+    while start < lengths.len() {
+        let usual = usual_around(lengths, start);
+        let long = longest[start..].iter().take_while(|&&ms| ms > LONG * usual).count();
+        if (1..=MAX_STEPS_PER_STALL).contains(&long) {
+            let steps = start..start + long + refill(lengths, start + long, usual);
+            let lost_ms: f64 = lengths[steps.clone()].iter().map(|ms| ms - usual).sum();
+            let beside = [start.wrapping_sub(1), steps.end].map(|step| lengths.get(step));
+            // Amid steps that are nearly as long, it is part of an episode.
+            let stands_out = beside.iter().flatten().all(|&&ms| lost_ms >= LONG * (ms - usual));
+            let is_stall = stands_out && lost_ms >= (LONG - 1.0) * usual;
+            stalls.extend(is_stall.then_some((steps, lost_ms)));
+        }
+        start += long.max(1);
+    }
+    stalls
+}
+
+/// The column that took up a stall, and the rank that it did so in, if only one.
+fn cause(table: &Table<'_>, steps: &Range<usize>, lost_ms: f64) -> (Option<Column>, Option<usize>) {
+    let around = steps.start.saturating_sub(MIN_STEPS)..table.judged.end.min(steps.end + MIN_STEPS);
+    let growth = |metric, rank| {
+        let usual_ms = median(around.clone().map(|step| table.value(metric, rank, step)));
+        steps.clone().map(|step| table.value(metric, rank, step) - usual_ms).sum::<f64>()
+    };
+    let held_up =
+        (0..table.ranks.len()).filter(|&rank| growth(Metric::Busy, rank) >= lost_ms / 2.0);
+    let ranks = Vec::from_iter(held_up.take(2));
+    let column = ranks.first().and_then(|&rank| {
+        let own =
+            COLUMNS.into_iter().filter(|it| !matches!(it, Column::PeerWait | Column::DeviceWait));
+        own.max_by(|&one, &other| {
+            growth(Metric::Column(one), rank).total_cmp(&growth(Metric::Column(other), rank))
+        })
+    });
+    (column, ranks.into_iter().exactly_one().ok().filter(|_| table.ranks.len() > 1))
+}
+
+/// A wait for the device makes one step long and the next ones short, while the device's own pace
+/// stays the same. This gives all of them their mean.
+fn even_out_drains(lengths: &mut [f64]) {
+    let mut start = 0;
+    while start < lengths.len() {
+        let usual = usual_around(lengths, start);
+        let short = if lengths[start] > usual { refill(lengths, start + 1, usual) } else { 0 };
+        let steps = &mut lengths[start..=start + short];
+        steps.fill(mean(steps.iter().copied()));
+        start += short + 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_rare_and_regular_is_periodic() {
+        let period = |steps: &[u64]| is_periodic(steps.iter().copied());
+        assert_eq!(period(&[50, 100, 150, 250, 300]), Some(50));
+        assert_eq!(period(&[4, 8, 12, 16, 20]), None);
+        assert_eq!(period(&[11, 37, 48, 90, 104, 166]), None);
+        assert_eq!(period(&[50, 100]), None);
+    }
+
+    #[test]
+    fn a_drained_queue_is_no_stall_but_a_checkpoint_is() {
+        let mut lengths = vec![10.0; 60];
+        lengths[10..13].copy_from_slice(&[25.0, 2.0, 3.0]);
+        lengths[40..42].copy_from_slice(&[98.0, 2.0]);
+        assert_eq!(stalls(&lengths, &lengths), [(40..42, 80.0)]);
+        even_out_drains(&mut lengths);
+        assert_eq!(lengths[..40], [10.0; 40]);
+    }
+}

@@ -1,0 +1,42 @@
+//! How small a slowdown of one rank a recording would have shown.
+
+use super::{
+    detect::{code, job::noise_in, ranks},
+    limits::{MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_SHARED_COST, significance},
+    model::{Metric, Table},
+};
+use crate::Sensitivity;
+
+/// What is just at a limit is found half the time. This many times as much is nearly always found.
+const MARGIN: f64 = 1.5;
+/// Among many ranks, one must be about this share of significant to have its samples searched.
+const SUSPECTED: f64 = 0.5;
+
+/// Takes the searches of the hosts' running time and code, and that of the kernels if they are timed.
+pub fn of(
+    table: &Table<'_>,
+    running: Option<(&ranks::Search<'_>, &code::Search<'_>)>,
+    kernels: Option<&ranks::Search<'_>>,
+) -> Sensitivity {
+    let (step_ms, steps) = (table.usual_step_ms(), table.judged.len());
+    let floor_ms = MIN_COST_MS.max(step_ms * MIN_COST.max(MIN_LOST_STEPS / steps as f64));
+    let share = |ms: f64| MARGIN * ms.max(floor_ms) / step_ms;
+    if table.runs_ahead {
+        // A host's delay counts only as far as steps grow, which shows best from halfway on.
+        let noise =
+            noise_in(table, Metric::Waiting, &table.waits(), &Vec::from_iter(table.judged.clone()));
+        let growth_ms = significance(1, steps) * noise.error_between(steps / 2, steps / 2);
+        let device_ms = kernels.map_or(MIN_SHARED_COST * step_ms, ranks::Search::least_visible_ms);
+        return Sensitivity {
+            extra_work: share(growth_ms),
+            uniform: share(growth_ms.max(device_ms)),
+        };
+    }
+    let Some((running, code)) = running else { return Sensitivity::from(1.0) };
+    let uniform_ms = running.least_visible_ms();
+    let suspected_ms =
+        if table.ranks.len() > code::MAX_SUSPECTS { SUSPECTED * uniform_ms } else { 0.0 };
+    let code_ms =
+        code.least_visible_ms().map_or(uniform_ms, |ms| ms.max(suspected_ms).min(uniform_ms));
+    Sensitivity { extra_work: share(code_ms), uniform: share(uniform_ms) }
+}

@@ -1,0 +1,37 @@
+//! Averages. Each is 0 for no values.
+
+/// The median absolute deviation of a normal distribution, times this, is its standard deviation.
+const MAD_TO_DEVIATION: f64 = 1.4826;
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let add = |(sum, count), value| (sum + value, count + 1.0);
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), add);
+    if count > 0.0 { sum / count } else { 0.0 }
+}
+
+/// Of two in the middle it takes the lower, so that two slow ranks of four do not excuse each other.
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    let Some(last) = values.len().checked_sub(1) else { return 0.0 };
+    *values.select_nth_unstable_by(last / 2, f64::total_cmp).1
+}
+
+/// A standard deviation that a few outliers do not change.
+pub fn spread(values: &[f64]) -> f64 {
+    let middle = median(values.iter().copied());
+    MAD_TO_DEVIATION * median(values.iter().map(|value| (value - middle).abs()))
+}
+
+/// The slope of a line fitted to the running sum of `values`. Unlike the mean of step lengths, it
+/// hardly depends on how far a host had run ahead at the first step and at the last.
+pub fn pace(values: &[f64]) -> f64 {
+    let weight = |index: usize| ((index + 1) * (values.len() - index)) as f64;
+    let weighted = values.iter().enumerate().map(|(index, value)| weight(index) * value);
+    weighted.sum::<f64>() / (0..values.len()).map(weight).sum::<f64>().max(1.0)
+}
+
+/// At most `count` of `all`, evenly spaced.
+pub fn sample<T: Copy>(all: &[T], count: usize) -> impl Iterator<Item = T> + Clone {
+    let count = count.min(all.len());
+    (0..count).map(move |index| all[index * all.len() / count])
+}
