@@ -198,7 +198,8 @@ impl<'a> Judge<'a> {
         let is_known = |(_, known, culprits): &(Finding, Episode, Vec<usize>)| {
             let has_its_ranks =
                 episode.ranks.iter().all(|rank| culprits.binary_search(rank).is_ok());
-            let touches = known.steps.start < episode.steps.end && episode.steps.start < known.steps.end;
+            let touches =
+                known.steps.start < episode.steps.end && episode.steps.start < known.steps.end;
             let is_repeated = match (episode.ranks.is_empty(), episode.is_significant) {
                 // The ledger was searched without what single ranks are blamed for, but not the samples.
                 (true, true) => known.ranks.is_empty() && known.overlaps(&episode.steps),

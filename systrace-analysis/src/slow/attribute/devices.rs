@@ -44,7 +44,9 @@ pub fn fallen_behind(table: &Table<'_>, episode: &Episode) -> Option<(usize, f64
         (lead_ms >= limit_ms).then_some((rank, changes[rank], lead_ms / limit_ms))
     };
     // A host that waits in each step launches at its own pace, which says nothing of its device.
-    let only_waits_count = table.has_stages() || table.synchronises(0, episode.steps.clone()) && !waits_before_collectives(table, episode);
+    let only_waits_count = table.has_stages()
+        || table.synchronises(0, episode.steps.clone())
+            && !waits_before_collectives(table, episode);
     let found = all[..if only_waits_count { 1 } else { all.len() }].iter().filter_map(stands_out);
     let (rank, late_ms, _) = found.max_by(|one, other| one.2.total_cmp(&other.2))?;
     let busier_ms = table.mean(Metric::Busy, rank, episode.steps.clone())

@@ -70,24 +70,25 @@ pub fn set_aside(table: &mut Table<'_>) {
     let longest = table.greatest(all, |rank, step| table.row(rank, step).length_ms());
     let mut stalls = stalls(&lengths, &Vec::from_iter(longest.iter().map(|it| it.0)));
     stalls.retain(|(steps, _)| is_kept[steps.start]);
-    if table.runs_ahead {
-        even_out_drains(&mut lengths);
-        // The other hosts meet a stall only when their queues are full.
-        stalls.iter_mut().for_each(|(steps, _)| steps.start = steps.start.saturating_sub(MAX_STEPS_PER_STALL - 1));
-    }
-    let by_cause = stalls.into_iter().into_group_map_by(|(steps, ms)| cause(table, steps, *ms));
+    // Where hosts run ahead, the others meet one rank's stall only when their queues are full.
+    let lead = if table.runs_ahead { MAX_STEPS_PER_STALL - 1 } else { 0 };
+    let with_lead = |steps: &Range<usize>| steps.start.saturating_sub(lead)..steps.end;
+    let by_cause =
+        stalls.into_iter().into_group_map_by(|(steps, ms)| cause(table, &with_lead(steps), *ms));
     for ((column, rank), stalls) in by_cause.into_iter().sorted_by_key(|it| it.0) {
-        let number = |(steps, ms): &(Range<usize>, f64)| {
-            let longest = steps.clone().max_by(|&one, &other| longest[one].0.total_cmp(&longest[other].0))?;
-            Some((table.row(0, longest).step()?, *ms))
-        };
+        let number =
+            |(steps, ms): &(Range<usize>, f64)| Some((table.row(0, steps.start).step()?, *ms));
         let steps = Vec::from_iter(stalls.iter().filter_map(number));
         // These are never the work of an evaluation or a checkpoint.
         let is_a_pause =
             matches!(column, Some(Column::Gc | Column::Gil | Column::Lock | Column::Data));
         let period = is_periodic(steps.iter().map(|it| it.0)).filter(|_| !is_a_pause);
         if period.is_some() || stalls.len() < MIN_RECURRENCES {
-            stalls.into_iter().for_each(|(steps, _)| is_kept[steps].fill(false));
+            for (steps, _) in &stalls {
+                is_kept[with_lead(steps)].fill(false);
+                let usual_ms = usual_around(&lengths, steps.start);
+                lengths[steps.clone()].fill(usual_ms);
+            }
         }
         table.long_steps.extend((!steps.is_empty()).then_some(LongSteps {
             column,
@@ -100,6 +101,9 @@ pub fn set_aside(table: &mut Table<'_>) {
     let kept = |end| is_kept[..end].iter().filter(|&&it| it).count();
     table.judged = kept(table.judged.start)..kept(table.judged.end);
     table.rows.iter_mut().for_each(|rows| retain(rows, &is_kept));
+    if table.runs_ahead {
+        even_out_drains(&mut lengths);
+    }
     retain(&mut lengths, &is_kept);
     table.lengths = lengths;
 }
@@ -115,7 +119,9 @@ fn warm_up(lengths: &[f64], runs_ahead: bool) -> usize {
     let usual = median(lengths[quarter..2 * quarter].iter().copied());
     let is_slow = |&ms: &f64| ms > WARM_UP * usual;
     // A queue can hide a slow step or two.
-    let next_slow = |&end: &usize| Some(end + 1 + lengths[end..quarter].iter().take(MAX_STEPS_PER_STALL).position(is_slow)?);
+    let next_slow = |&end: &usize| {
+        Some(end + 1 + lengths[end..quarter].iter().take(MAX_STEPS_PER_STALL).position(is_slow)?)
+    };
     let slow = std::iter::successors(Some(0), next_slow).last().unwrap_or(0);
     let usual = usual_around(lengths, slow);
     let filling = lengths[slow..quarter].iter().take(MIN_STEPS / 2);
