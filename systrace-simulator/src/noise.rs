@@ -45,21 +45,22 @@ pub struct Process {
 }
 
 impl Noise {
-    /// Assumed for the CPUs of a shared virtual machine, and not fitted to a recording.
+    /// Fitted to healthy two-rank jobs on a shared virtual machine. The neighbours are assumed.
     pub const SHARED_CPU: Self = Self {
-        bias: 0.02,
+        bias: 0.03,
         drift: 0.1,
         persistence: 0.95,
-        jitter: 0.03,
+        jitter: 0.04,
         tail: 3.0,
         neighbours: 0.05,
     };
-    /// Assumed for GPUs, and not fitted to a recording.
+    /// Fitted to the backward passes of eight GPUs in a trace of ByteDance's StragglerAnalysis. Its
+    /// steps are not consecutive, so the persistence is assumed.
     pub const GPU: Self = Self {
         bias: 0.005,
-        drift: 0.005,
+        drift: 0.01,
         persistence: 0.9,
-        jitter: 0.005,
+        jitter: 0.007,
         tail: 5.0,
         neighbours: 0.0,
     };

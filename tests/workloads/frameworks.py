@@ -4,6 +4,7 @@ After a few steps each rank waits for a file `go`. From step ONSET after that, r
 work, except in the pipeline, whose last stage is always heavy. Each rank writes when its steps ended.
 """
 
+import importlib
 import json
 import os
 import sys
@@ -56,7 +57,8 @@ def train(model, update=None, scaler=None):
     for number in range(ALL_STEPS):
         loss = model(batch).square().mean()
         if scaler:
-            scaler.scale(loss * (float("inf") if number % 5 == 0 else 1)).backward()
+            overflow = float("inf") if number % 5 == 0 else 0
+            scaler.scale(loss + overflow * next(model.parameters()).sum()).backward()
             scaler.step(optimizer)
             scaler.update()
             model.zero_grad()
@@ -112,10 +114,9 @@ def lightning():
 def deepspeed():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
-    import deepspeed.comm.torch
 
     # Otherwise it compiles an all-reduce of its own as it starts.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     deepspeed.init_distributed("gloo")
     model = layers()
     config = {

@@ -79,7 +79,9 @@ impl<'a> Judge<'a> {
             self.find_late_device();
             self.find_heavy_stage();
             let searches = running.as_ref().map(|(check, code)| (&check.search, code));
-            let found = sensitivity::of(table, searches, of(Metric::Kernels).map(|it| &it.search));
+            let calm = self.calm_steps().unwrap_or_else(|| table.judged.clone().collect());
+            let found =
+                sensitivity::of(table, &calm, searches, of(Metric::Kernels).map(|it| &it.search));
             verdict.sensitivity =
                 Some(verdict.sensitivity.map_or(found, |known| known.worse(found)));
             verdict.is_conclusive = true;
@@ -221,7 +223,11 @@ impl<'a> Judge<'a> {
                 let is_notable = episode.is_significant
                     && episode.excess_ms
                         >= MIN_SHARED_COST * self.table.step_ms(episode.steps.clone());
-                let is_new = self.remarks.iter().all(|it| it.0 != rule.cause);
+                let is_new = self.remarks.iter().all(|it| it.0 != rule.cause)
+                    && self
+                        .found
+                        .iter()
+                        .all(|it| it.1.metric != episode.metric || it.2 != culprits);
                 let why = hidden.describe().filter(|_| is_notable && is_new);
                 let remark = why.map(|why| (why, case())).and_then(|(why, case)| {
                     Some(wording::hidden(&case, (rule.explain)(&case)?.cause, why))
@@ -329,12 +335,15 @@ impl<'a> Judge<'a> {
         self.accept(&case, device::late(&case, late_ms), late_ms, None);
     }
 
+    /// The steps that are in no finding, if there are enough to judge by.
+    fn calm_steps(&self) -> Option<Vec<usize>> {
+        let calm = self.table.judged.clone().filter(|&step| self.explained[step] == 0.0);
+        Some(Vec::from_iter(calm)).filter(|calm| calm.len() >= MIN_STEPS)
+    }
+
     fn find_heavy_stage(&mut self) {
         let table = self.table;
-        let calm = Vec::from_iter(table.judged.clone().filter(|&step| self.explained[step] == 0.0));
-        if !table.has_stages() || calm.len() < MIN_STEPS {
-            return;
-        }
+        let Some(calm) = self.calm_steps().filter(|_| table.has_stages()) else { return };
         let (metric, spread) = match (table.is_timed, table.runs_ahead) {
             (true, _) => (Metric::Kernels, DEVICE_SPREAD),
             (_, false) => (Metric::Busy, CPU_SPREAD),

@@ -12,9 +12,11 @@ const MARGIN: f64 = 1.5;
 /// Among many ranks, one must be about this share of significant to have its samples searched.
 const SUSPECTED: f64 = 0.5;
 
-/// Takes the searches of the hosts' running time and code, and that of the kernels if they are timed.
+/// Takes the steps that have no finding, the searches of the hosts' running time and code, and
+/// that of the kernels if they are timed.
 pub fn of(
     table: &Table<'_>,
+    calm: &[usize],
     running: Option<(&ranks::Search<'_>, &code::Search<'_>)>,
     kernels: Option<&ranks::Search<'_>>,
 ) -> Sensitivity {
@@ -23,8 +25,7 @@ pub fn of(
     let share = |ms: f64| MARGIN * ms.max(floor_ms) / step_ms;
     if table.runs_ahead {
         // A host's delay counts only as far as steps grow, which shows best from halfway on.
-        let noise =
-            noise_in(table, Metric::Waiting, &table.waits(), &Vec::from_iter(table.judged.clone()));
+        let noise = noise_in(table, Metric::Waiting, &table.waits(), calm);
         let growth_ms = significance(1, steps) * noise.error_between(steps / 2, steps / 2);
         let device_ms = kernels.map_or(MIN_SHARED_COST * step_ms, ranks::Search::least_visible_ms);
         return Sensitivity {
