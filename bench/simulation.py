@@ -99,7 +99,9 @@ def measure(seed: int, folders: Iterator[Path]) -> None:
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for ranks in RUNS:
         with ThreadPoolExecutor(2) as pool:
-            faulty, slight, healthy = (list(pool.map(run, it)) for it in trials(ranks, seed, folders))
+            faulty, slight, healthy = (
+                list(pool.map(run, it)) for it in trials(ranks, seed, folders)
+            )
         costly = [it for it in faulty if it.cost >= LEAST_COST]
         cells = [
             [it.is_found for it in costly if not it.is_blind],

@@ -50,7 +50,8 @@ def check_steps(recorded, ends_ns, stages):
             for step, start, end in zip(steps, before_ns, before_ns[1:], strict=False)
         )
         counts = collections.Counter(
-            span["role"] for span in select(recorded, rank=rank, step=steps[-2]["step"], kind="span")
+            span["role"]
+            for span in select(recorded, rank=rank, step=steps[-2]["step"], kind="span")
         )
         assert {role: counts[role] for role in stages} == stages
         assert counts["collective"] > 0 and counts["peer_wait"] > 0

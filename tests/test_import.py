@@ -49,6 +49,19 @@ def test_the_traces_of_ranks_are_held_against_each_other(tmp_path, slowdown):
     ]
     assert verdict == [("device", [2], 0.2)] * (slowdown == 1.5)
     assert ("device" in found["checked"]) == (slowdown != 1.5)
+    # Its devices are idle for half the time, which is not healthy.
+    assert found["status"] == ("degraded" if slowdown == 1.5 else "unknown")
+    assert ("idle for 54%" in " ".join(found["unseen"])) == (slowdown != 1.5)
+    assert not any("take it out" in it["advice"] for it in found["findings"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--parallel=pp=2"]])
+def test_a_heavy_stage_in_traces_is_no_slow_device(tmp_path, flags):
+    for rank in range(4):
+        trace = traces.kineto(rank, 1 + rank // 2, base_ns=BASE_NS + rank, collective="SendRecv")
+        output_of(SYSTRACE, "import", save(tmp_path / "trace.json", trace), "-o", tmp_path / "out")
+    found = json.loads(output_of(SYSTRACE, "report", tmp_path / "out", "--json", *flags))
+    assert [(it["cause"], it["ranks"]) for it in found["findings"]] == [("imbalance", [2, 3])]
 
 
 def test_times_from_the_boot_join_the_recording_and_its_steps(rig, accelerated):

@@ -9,7 +9,7 @@ def span(category, name, start_us, length_us, pid=40, tid=41, **args):
     return {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, **times, "args": args}
 
 
-def kineto(rank=0, slowdown=1, steps=3, base_ns=BASE_NS):
+def kineto(rank=0, slowdown=1, steps=3, base_ns=BASE_NS, collective="AllReduce"):
     """Each step of 1 ms has a kernel, a copy and a collective, listed before their launches."""
     work, host = [], []
     for step in range(steps):
@@ -24,7 +24,7 @@ def kineto(rank=0, slowdown=1, steps=3, base_ns=BASE_NS):
             ),
             span(
                 "kernel",
-                "ncclDevKernel_AllReduce(x)",
+                f"ncclDevKernel_{collective}(x)",
                 at + 900,
                 50,
                 correlation=3 * step + 3,

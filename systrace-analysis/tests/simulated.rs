@@ -26,8 +26,8 @@ fn blamed(job: &Job) -> Vec<(Cause, Vec<u32>)> {
 }
 
 #[test]
-fn healthy_jobs_on_accelerators_have_no_finding() {
-    for (seed, family) in (0..).zip(Family::ALL).skip(1) {
+fn healthy_jobs_have_no_finding() {
+    for (seed, family) in (0..).zip(Family::ALL) {
         assert_eq!(blamed(&Job::random(family, 8, 150, seed)), [], "{family:?}");
     }
 }
@@ -70,4 +70,76 @@ fn each_episode_is_reported_with_its_own_cost_among_many_checkpoints() {
         );
         assert!((finding.lost_ms_per_step / job.cost_ms(index) - 1.0).abs() < 0.25, "{finding:#?}");
     }
+}
+
+#[test]
+fn each_kind_of_fault_is_found_with_its_cost_in_each_family() {
+    for (seed, family) in (0..).zip(Family::ALL) {
+        let kind = FaultKind::ALL[seed as usize % FaultKind::ALL.len()];
+        let mut job = Job::random(family, 8, 200, seed);
+        job.accelerator.iter_mut().for_each(|it| it.is_timed = true);
+        let fault = job.random_fault(kind, 0.25);
+        job.faults.push(fault.clone());
+        let [finding] = &verdict(&job).findings[..] else {
+            panic!("{family:?}: {}", verdict(&job))
+        };
+        assert_eq!(
+            (format!("{:?}", finding.cause), &*finding.ranks),
+            (format!("{kind:?}"), &[fault.rank][..])
+        );
+        assert!((finding.lost_ms_per_step / job.cost_ms(0) - 1.0).abs() < 0.2, "{finding:#?}");
+    }
+}
+
+#[test]
+fn a_slow_device_is_singled_out_without_its_kernels_times() {
+    for family in [Family::Ddp, Family::Fsdp, Family::Hsdp, Family::Tensor, Family::Experts] {
+        let mut job = Job { routine: Default::default(), ..Job::random(family, 8, 200, 3) };
+        job.accelerator.iter_mut().for_each(|it| it.is_timed = false);
+        job.faults.push(job.random_fault(FaultKind::Device, 0.2));
+        assert_eq!(blamed(&job), [(Cause::Device, vec![job.faults[0].rank])], "{family:?}");
+        assert!(!verdict(&job).findings[0].advice.contains("take it out"));
+    }
+}
+
+#[test]
+fn a_slowdown_as_large_as_the_sensitivity_is_found_on_cpus_that_drift_by_more() {
+    let mut job = Job { routine: Default::default(), ..Job::random(Family::Gloo, 2, 600, 5) };
+    let healthy = verdict(&job);
+    let sensitivity = healthy.sensitivity.unwrap().extra_work;
+    assert!(healthy.findings.is_empty() && sensitivity < 0.04, "{healthy}");
+    let ms = sensitivity * job.usual_step_ms();
+    job.faults.push(Fault { kind: FaultKind::Compute, rank: 1, steps: 0..600, ms });
+    assert_eq!(blamed(&job), [(Cause::Compute, vec![1])]);
+}
+
+#[test]
+fn a_heavy_last_stage_is_uneven_work_and_no_slow_device() {
+    let mut job = Job::random(Family::Pipeline, 8, 60, 2);
+    job.accelerator.iter_mut().for_each(|it| it.is_timed = true);
+    (job.routine, job.work.last_stage) = (Default::default(), 1.6);
+    assert_eq!(blamed(&job), [(Cause::Imbalance, vec![6, 7])]);
+    let mut even = job.clone();
+    (even.work.compute_ms, even.work.last_stage) = (job.work.compute_ms * 4.6 / 4.0, 1.0);
+    let gain_ms = job.usual_step_ms() - even.usual_step_ms();
+    assert!((verdict(&job).findings[0].lost_ms_per_step / gain_ms - 1.0).abs() < 0.2, "{gain_ms}");
+}
+
+#[test]
+fn experts_are_no_pipeline_and_sharding_is_no_tensor_parallelism() {
+    let sizes = |family| {
+        let layout = verdict(&Job::random(family, 8, 20, 1)).layout;
+        layout.map(|it| (it.tensor.size, it.pipeline.size))
+    };
+    let families = [Family::Experts, Family::Hsdp, Family::Tensor, Family::Pipeline];
+    assert_eq!(families.map(sizes), [None, None, Some((4, 1)), Some((1, 4))]);
+}
+
+#[test]
+fn checkpoints_are_named_as_periodic_work() {
+    let mut job = running_ahead(1);
+    job.routine.checkpoint = Some(Periodic { every: 30, ms: 10.0 * job.work.compute_ms });
+    let verdict = verdict(&job);
+    let is_it = |it: &String| it.contains("every 30 steps") && it.ends_with("file I/O on rank 0");
+    assert!(verdict.findings.is_empty() && verdict.unseen.iter().any(is_it), "{verdict:#?}");
 }

@@ -1,7 +1,7 @@
 """Trains on two CPU ranks with the framework named first, in the folder named second.
 
 After a few steps each rank waits for a file `go`. From step ONSET after that, rank 1 does extra
-work, except in the pipeline, whose last stage is always heavy. Each rank writes when its steps ended.
+work, except in the pipeline, whose last stage is always heavy. Each writes when its steps ended.
 """
 
 import importlib

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use systrace_recording::{Role, proto::Process, words::ms};
+use systrace_recording::{Role, ledger::StepSummary, proto::Process, words::ms};
 
 use super::{
     attribute::stages::HeavyStage,
@@ -104,9 +104,8 @@ impl<'a> Trace<'a> {
 
     /// The mean of the steps that it touches.
     fn step_ms(&self, job: &JobView<'_>) -> Option<f64> {
-        let touches = |row: &&systrace_recording::ledger::StepSummary| {
-            row.start_ns < self.times.end && row.end_ns() > self.times.start
-        };
+        let touches =
+            |row: &&StepSummary| row.start_ns < self.times.end && row.end_ns() > self.times.start;
         Some(mean(job.steps_of(self.rank).filter(touches).map(|row| row.length_ms())))
             .filter(|&ms| ms > 0.0)
     }

@@ -16,7 +16,7 @@ use super::{
         CPU_SPREAD, DEVICE_SPREAD, MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_PAST_COST,
         MIN_PAST_COST_MS, MIN_SHARED_COST, MIN_STEPS, significance,
     },
-    model::{Gap, Metric, PeerGroups, Table},
+    model::{Gap, LongSteps, Metric, PeerGroups, Table},
     sensitivity,
     statistics::{mean, median},
     wording,
@@ -103,7 +103,7 @@ impl<'a> Judge<'a> {
                 is_notable.then(|| (Cause::Compute, wording::within_noise(table, rank, excess_ms))),
             );
         }
-        let is_open = |it: &&super::model::LongSteps| {
+        let is_open = |it: &&LongSteps| {
             self.found
                 .iter()
                 .all(|(_, episode, _)| Some(episode.metric) != it.column.map(Metric::Column))
@@ -270,7 +270,9 @@ impl<'a> Judge<'a> {
             return;
         }
         let culprits = explanation.culprits.clone().unwrap_or_else(|| case.culprits.to_vec());
-        let growth_ms = cost::growth(table, episode, &vec![0.0; table.judged.end]).map(|it| it.0);
+        let mut elsewhere = self.explained.clone();
+        elsewhere[episode.steps.clone()].fill(0.0);
+        let growth_ms = cost::growth(table, episode, &elsewhere).map(|it| it.0);
         let finding = wording::finding(case, explanation, cost_ms, growth_ms, gap);
         // The rule for files counts the CPU time of the function that calls on them.
         let function = |it: &Finding| {

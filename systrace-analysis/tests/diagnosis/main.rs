@@ -1,5 +1,5 @@
-//! Golden tests of the rules. Each file in `cases/` has a made-up job, a line of dashes, and its
-//! verdict. `BLESS=1 cargo test --test diagnosis` rewrites the verdicts.
+//! Golden tests of the evidence and the wording. Each file in `cases/` has a made-up job, a line of
+//! dashes, and its verdict. `BLESS=1 cargo test --test diagnosis` rewrites the verdicts.
 
 #![cfg(test)]
 
@@ -7,7 +7,7 @@ mod script;
 
 use std::{env, fs, path::Path};
 
-use systrace_analysis::{Scope, Verdict, diagnose};
+use systrace_analysis::{Finding, Scope, Verdict, diagnose};
 use systrace_recording::Recording;
 
 use crate::script::Script;
@@ -78,4 +78,27 @@ fn the_daemon_still_knows_a_jobs_past_when_a_fault_has_filled_its_memory() {
     let (_, live) = verdicts(script, &Scope::default());
     assert_eq!(live[0].findings.len(), 1, "{}", text(&live));
     assert_eq!(live[0].findings[0].stack[0].line, Some(7));
+}
+
+#[test]
+fn the_daemon_agrees_with_the_report_on_episodes_whose_steps_it_has_dropped() {
+    let script = "job ranks=2 steps=1600 watched\nrunning 40\nio 30 rank=1 from=100 until=200 at=log:70\n\
+                  gc 20 rank=0 from=700 at=collate:60";
+    let (recorded, live) = verdicts(script, &Scope::default());
+    let brief = |verdicts: &[Verdict]| {
+        let one = |it: &Finding| (it.headline.clone(), it.summary.clone(), it.stack.clone());
+        Vec::from_iter(verdicts[0].findings.iter().map(one))
+    };
+    assert_eq!(brief(&recorded).len(), 2);
+    assert_eq!(brief(&live), brief(&recorded));
+}
+
+#[test]
+fn steps_that_double_are_a_live_finding_within_eight() {
+    for fault in ["gc 45 rank=1", "running 45 rank=1 at=audit:5", "data 45", "network 48"] {
+        let script = format!("job ranks=2 steps=208\n{fault} from=200\nrunning 40");
+        let (_, live) = verdicts(&script, &Scope::default());
+        let since = Vec::from_iter(live[0].findings.iter().map(|it| it.since_step));
+        assert_eq!(since, [Some(200)], "{fault}");
+    }
 }

@@ -1,6 +1,7 @@
 //! Recording a made-up job. A line of its script is a verb, a number, and words like `rank=1`.
 //!
-//! `job` has `ranks`, `steps`, and optionally `world`, `device`, `no_sched`, and `io_off`, the step
+//! `job` has `ranks`, `steps`, and optionally `world`, `device`, `no_sched`, `watched` to have
+//! the daemon judge it as it runs, and `io_off`, the step
 //! after which that collector is off. Then comes what each step does
 //! before its collective, in milliseconds: `running`, `sleep`, or a span's role. `network` is the
 //! collective's own time, `slow_cpu` a factor, and `grow` kilobytes. After the last step, `stuck`
@@ -172,6 +173,7 @@ impl<'a> Script<'a> {
         let mut writer = Writer::create(folder, "job", header, 1 << 30, None).unwrap();
         let mut players: Vec<_> =
             (0..ranks as u32).map(|number| self.cast(number, &mut writer)).collect();
+        let mut flushes = 0;
         let mut flush = |players: &mut [Player], writer: &mut Writer| {
             let now_ns = players.iter().map(|player| player.now_ns).max().unwrap();
             for Player { process, ledger, bytes, events, .. } in players {
@@ -194,6 +196,10 @@ impl<'a> Script<'a> {
             writer.facts().levels.extend(derived.levels);
             writer.facts().groups.extend(derived.groups);
             writer.flush(now_ns, Vec::new()).unwrap();
+            flushes += 1;
+            if job.words.contains_key("watched") && flushes % 8 == 0 {
+                watch.judge();
+            }
             now_ns
         };
 

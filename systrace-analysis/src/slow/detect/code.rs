@@ -26,17 +26,20 @@ const MAX_PEERS: usize = 3;
 pub const MIN_BURST_MS: f64 = 30.0;
 /// Code with fewer samples cannot be significant.
 const MIN_SAMPLES: f64 = 10.0;
+/// How many standard errors it takes to say that an episode began or ended.
+const EDGE_SIGNIFICANCE: f64 = 4.0;
 const METRIC: Metric = Metric::Column(Column::Running);
 
 /// By step of the table, how many samples there are.
 type Counts = Vec<f64>;
+/// The index of a way to tell code apart, and the code.
+type Key = (usize, Option<Frame>);
 
 /// The samples of some ranks while they ran.
 #[derive(Default)]
 struct Profile {
     all: Counts,
-    /// By the index of a way to tell code apart, and the code.
-    by_code: HashMap<(usize, Option<Frame>), Counts>,
+    by_code: HashMap<Key, Counts>,
 }
 
 pub struct Search<'a> {
@@ -77,7 +80,7 @@ impl<'a> Search<'a> {
         let mut found = Vec::new();
         for (rank, peers) in self.suspects.iter().filter(|(_, peers)| !peers.is_empty()) {
             let (own, theirs) = (&self.profiles[rank], self.pooled(peers.iter()));
-            for (code, counts) in &own.by_code {
+            for code in own.by_code.keys() {
                 let reference = |steps: &Range<usize>| theirs.count(code, steps.clone());
                 let (usual, whole) = (reference(&self.steps), own.count(code, self.steps.clone()));
                 if whole.0 < MIN_SAMPLES
@@ -86,7 +89,14 @@ impl<'a> Search<'a> {
                 {
                     continue;
                 }
-                for steps in self.stretches(*rank, own, counts, share(usual)) {
+                for steps in self.stretches(*rank, own, code, share(usual)) {
+                    let before = self.steps.start..steps.start;
+                    let start = if own.differs(code, &steps, before) {
+                        steps.start
+                    } else {
+                        self.steps.start
+                    };
+                    let steps = start..steps.end;
                     let excess = self.excess(own.count(code, steps.clone()), reference(&steps));
                     let episode = self.episode(*rank, Against::Peers, steps, excess);
                     found.extend(episode.map(|it| Episode { ranks: vec![*rank], ..it }));
@@ -102,13 +112,13 @@ impl<'a> Search<'a> {
         let first = self.steps.start
             ..self.steps.start + (self.steps.len() / 8).max(MIN_STEPS).min(self.steps.len());
         let mut found = Vec::new();
-        for (code, counts) in &all.by_code {
+        for code in all.by_code.keys() {
             let (at_first, whole) =
                 (all.count(code, first.clone()), all.count(code, self.steps.clone()));
             if whole.0 < MIN_SAMPLES || share(whole) <= share(at_first) {
                 continue;
             }
-            for steps in self.stretches(rank, &all, counts, share(at_first)) {
+            for steps in self.stretches(rank, &all, code, share(at_first)) {
                 let before = self.steps.start..steps.start;
                 let excess =
                     self.excess(all.count(code, steps.clone()), all.count(code, before.clone()));
@@ -153,36 +163,35 @@ impl<'a> Search<'a> {
         pooled
     }
 
-    /// Where `counts` are more than the `usual` share of a profile's.
+    /// Where some code has more than the `usual` share of a profile. One ends only where enough later
+    /// samples show that.
     fn stretches(
         &self,
         rank: usize,
         profile: &Profile,
-        counts: &Counts,
+        code: &Key,
         usual: f64,
-    ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let steps = self.steps.clone();
-        let running_ms = self.table.mean(METRIC, rank, steps.clone()) * steps.len() as f64;
-        let sample_ms = running_ms / profile.all[steps.clone()].iter().sum::<f64>();
-        let excess_ms = steps.map(|step| (counts[step] - usual * profile.all[step]) * sample_ms);
-        stretches(self.table, METRIC, &Vec::from_iter(excess_ms), &self.steps)
+    ) -> Vec<Range<usize>> {
+        let (all, counts) = (self.steps.clone(), &profile.by_code[code]);
+        let running_ms = self.table.mean(METRIC, rank, all.clone()) * all.len() as f64;
+        let sample_ms = running_ms / profile.all[all.clone()].iter().sum::<f64>();
+        let excess_ms =
+            all.clone().map(|step| (counts[step] - usual * profile.all[step]) * sample_ms);
+        let to_its_end = |(steps, _): (Range<usize>, f64)| {
+            let is_over = profile.differs(code, &steps, steps.end..all.end);
+            steps.start..if is_over { steps.end } else { all.end }
+        };
+        stretches(self.table, METRIC, &Vec::from_iter(excess_ms), &all)
             .into_iter()
-            .map(|it| it.0)
+            .map(to_its_end)
+            .collect()
     }
 
     /// By how much the share of some code is larger `inside` than `outside`, if significantly so.
     /// Each has the count of the code's samples and of all.
     fn excess(&self, inside: (f64, f64), outside: (f64, f64)) -> Option<f64> {
-        let pooled = share((inside.0 + outside.0, inside.1 + outside.1));
-        // The G-test, which holds for small counts too.
-        let term = |count: f64, expected: f64| {
-            if count > 0.0 { count * (count / expected).ln() } else { 0.0 }
-        };
-        let terms = |(count, all): (f64, f64)| {
-            term(count, pooled * all) + term(all - count, (1.0 - pooled) * all)
-        };
         let odds = |it| share(it) / (1.0 - share(it)).max(f64::EPSILON);
-        let is_significant = 2.0 * (terms(inside) + terms(outside)) >= self.limit().powi(2);
+        let is_significant = standard_errors(inside, outside) >= self.limit();
         (is_significant && odds(inside) >= MIN_RATIO * odds(outside))
             .then(|| (share(inside) - share(outside)) / (1.0 - share(outside)))
     }
@@ -229,11 +238,28 @@ impl Profile {
         profile
     }
 
+    /// Whether `code` is clearly rarer `outside` an episode than `inside`.
+    fn differs(&self, code: &Key, inside: &Range<usize>, outside: Range<usize>) -> bool {
+        standard_errors(self.count(code, inside.clone()), self.count(code, outside))
+            >= EDGE_SIGNIFICANCE
+    }
+
     /// The number of samples in `steps` that are of `code`, and of all.
-    fn count(&self, code: &(usize, Option<Frame>), steps: Range<usize>) -> (f64, f64) {
+    fn count(&self, code: &Key, steps: Range<usize>) -> (f64, f64) {
         let sum = |counts: &Counts| counts[steps.clone()].iter().sum();
         (self.by_code.get(code).map_or(0.0, sum), sum(&self.all))
     }
+}
+
+/// How far apart two shares are, by the G-test, which holds for small counts too.
+fn standard_errors(one: (f64, f64), other: (f64, f64)) -> f64 {
+    let pooled = share((one.0 + other.0, one.1 + other.1));
+    let term =
+        |count: f64, expected: f64| if count > 0.0 { count * (count / expected).ln() } else { 0.0 };
+    let terms = |(count, all): (f64, f64)| {
+        term(count, pooled * all) + term(all - count, (1.0 - pooled) * all)
+    };
+    (2.0 * (terms(one) + terms(other))).max(0.0).sqrt()
 }
 
 fn share((count, all): (f64, f64)) -> f64 {

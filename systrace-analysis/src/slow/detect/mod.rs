@@ -8,12 +8,10 @@ pub mod ranks;
 
 use std::ops::Range;
 
-use systrace_recording::Column;
-
 pub use self::noise::Noise;
 use super::{
     limits::{MIN_LOST_STEPS, MIN_RECURRENCES, MIN_STEPS},
-    model::{Metric, Table, is_periodic},
+    model::{Metric, Table, period_of},
     statistics::mean,
 };
 
@@ -91,16 +89,13 @@ fn stretches(
     series: &[f64],
     within: &Range<usize>,
 ) -> Vec<(Range<usize>, f64)> {
-    // These pauses are faults however regular they are.
-    let may_be_periodic =
-        matches!(metric, Metric::Column(Column::Gc | Column::Gil | Column::Lock | Column::Data));
     let judge = |steps: Range<usize>| {
         let inside = episodes::clipped(&series[steps.clone()]);
         let steps = within.start + steps.start..within.start + steps.end;
         let (bursts, size_ms) = episodes::bursts(&inside);
         let numbers = bursts.filter_map(|burst| table.row(0, steps.start + burst).step());
         let is_routine =
-            !may_be_periodic && size_ms >= code::MIN_BURST_MS && is_periodic(numbers).is_some();
+            !metric.is_a_pause() && size_ms >= code::MIN_BURST_MS && period_of(numbers).is_some();
         // Unequal bursts count as fewer than they are.
         let recurs = episodes::recurrences(&inside) > MIN_RECURRENCES as f64 - 0.5;
         (recurs && !is_routine).then(|| (steps, mean(inside.iter().copied())))

@@ -82,6 +82,7 @@ impl<'a> Search<'a> {
         let mut search = Self { table, residuals, noise, centre_ms, scores: Vec::new() };
         let min_ms = min_total_ms(table);
         let score = |&rank: &usize| {
+            (!table.lacks(metric)).then_some(())?;
             let series = search.residuals.series(rank, steps.clone());
             (series.iter().map(|ms| ms.max(0.0)).sum::<f64>() >= min_ms).then_some(())?;
             let score = |sum, steps| search.standard_errors(sum / steps as f64, steps);

@@ -29,6 +29,13 @@ pub enum Moment {
     End,
 }
 
+impl Metric {
+    /// Whether it is a fault however regularly it comes, as it is never the work of a checkpoint.
+    pub fn is_a_pause(self) -> bool {
+        matches!(self, Self::Column(Column::Gc | Column::Gil | Column::Lock | Column::Data))
+    }
+}
+
 impl Table<'_> {
     /// NaN if it was not measured.
     pub fn value(&self, metric: Metric, rank: usize, step: usize) -> f64 {
@@ -55,6 +62,11 @@ impl Table<'_> {
     pub fn mean(&self, metric: Metric, rank: usize, steps: impl IntoIterator<Item = usize>) -> f64 {
         let values = steps.into_iter().map(|step| self.value(metric, rank, step));
         super::mean(values.filter(|value| !value.is_nan()))
+    }
+
+    /// Whether no rank has any of it, which is true of most columns.
+    pub fn lacks(&self, metric: Metric) -> bool {
+        matches!(metric, Metric::Column(it) if it != Column::Running && self.totals_ms[it as usize] == 0.0)
     }
 
     pub fn busy(&self, rank: usize, step: usize) -> f64 {

@@ -8,13 +8,17 @@ mod routine;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use systrace_recording::{Column, ledger::StepSummary, proto::Process};
+use systrace_recording::{
+    Column,
+    ledger::{COLUMNS, StepSummary},
+    proto::Process,
+};
 
 pub use self::{
     coverage::Gap,
     metric::{Metric, Moment},
     peers::{PeerGroups, Residuals},
-    routine::{LongSteps, is_periodic},
+    routine::{LongSteps, period_of},
 };
 use super::statistics::{mean, median};
 use crate::{Layout, job_view::JobView};
@@ -40,6 +44,8 @@ pub struct Table<'a> {
     pub long_steps: Vec<LongSteps>,
     pub layout: Option<Layout>,
     pub peers: PeerGroups,
+    /// By column, its time on all ranks.
+    totals_ms: [f64; COLUMNS.len()],
     /// All ranks as one group.
     everyone: PeerGroups,
     /// Nothing shows the ranks waiting, so they may do that in `unexplained`.
@@ -90,15 +96,13 @@ impl<'a> Table<'a> {
             side_by_side(job, &ranks, &peers)
         };
         let all = || rows.iter().flatten();
-        let [waiting_ms, device_ms, all_ms] =
-            all().fold([0.0; 3], |[waiting, device, all], row| {
-                let on_device = row.ms(Column::DeviceWait);
-                [
-                    waiting + row.ms(Column::PeerWait) + on_device,
-                    device + on_device,
-                    all + row.length_ms(),
-                ]
-            });
+        let mut totals_ms = [0.0; COLUMNS.len()];
+        all().for_each(|row| {
+            COLUMNS.into_iter().for_each(|it| totals_ms[it as usize] += row.ms(it))
+        });
+        let (device_ms, all_ms) =
+            (totals_ms[Column::DeviceWait as usize], totals_ms.iter().sum::<f64>());
+        let waiting_ms = device_ms + totals_ms[Column::PeerWait as usize];
         let has_kernels = |rows: &Vec<&StepSummary>| {
             2 * rows.iter().filter(|row| row.kernels().is_some()).count() > rows.len()
         };
@@ -112,6 +116,7 @@ impl<'a> Table<'a> {
             lengths: Vec::new(),
             slowest: Vec::new(),
             long_steps: Vec::new(),
+            totals_ms,
             ranks,
             rows,
             layout,

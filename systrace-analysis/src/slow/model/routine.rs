@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use itertools::Itertools as _;
-use systrace_recording::{Column, ledger::COLUMNS};
+use systrace_recording::{
+    Column,
+    ledger::{COLUMNS, StepSummary},
+};
 
 use super::{Metric, Table};
 use crate::slow::{
@@ -38,7 +41,7 @@ pub struct LongSteps {
 }
 
 /// The period of something that happens at these `steps`, if it is rare and regular.
-pub fn is_periodic(steps: impl Iterator<Item = u64>) -> Option<u64> {
+pub fn period_of(steps: impl Iterator<Item = u64>) -> Option<u64> {
     let intervals =
         Vec::from_iter(steps.tuple_windows().map(|(it, next)| it.abs_diff(next) as f64));
     let period = median(intervals.iter().copied());
@@ -58,7 +61,7 @@ pub fn set_aside(table: &mut Table<'_>) {
     let all = 0..table.judged.end;
     let mut lengths = vec![0.0; all.end];
     for rows in &table.rows {
-        let share = |(sum, row): (&mut f64, &&super::StepSummary)| {
+        let share = |(sum, row): (&mut f64, &&StepSummary)| {
             *sum += row.length_ms() / table.ranks.len() as f64
         };
         lengths.iter_mut().zip(rows).for_each(share);
@@ -79,10 +82,8 @@ pub fn set_aside(table: &mut Table<'_>) {
         let number =
             |(steps, ms): &(Range<usize>, f64)| Some((table.row(0, steps.start).step()?, *ms));
         let steps = Vec::from_iter(stalls.iter().filter_map(number));
-        // These are never the work of an evaluation or a checkpoint.
-        let is_a_pause =
-            matches!(column, Some(Column::Gc | Column::Gil | Column::Lock | Column::Data));
-        let period = is_periodic(steps.iter().map(|it| it.0)).filter(|_| !is_a_pause);
+        let is_a_pause = column.is_some_and(|it| Metric::Column(it).is_a_pause());
+        let period = period_of(steps.iter().map(|it| it.0)).filter(|_| !is_a_pause);
         if period.is_some() || stalls.len() < MIN_RECURRENCES {
             for (steps, _) in &stalls {
                 is_kept[with_lead(steps)].fill(false);
@@ -197,8 +198,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_is_rare_and_regular_is_periodic() {
-        let period = |steps: &[u64]| is_periodic(steps.iter().copied());
+    fn only_what_is_rare_and_regular_period_of() {
+        let period = |steps: &[u64]| period_of(steps.iter().copied());
         assert_eq!(period(&[50, 100, 150, 250, 300]), Some(50));
         assert_eq!(period(&[4, 8, 12, 16, 20]), None);
         assert_eq!(period(&[11, 37, 48, 90, 104, 166]), None);
