@@ -5,7 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap, ops::Range};
 use systrace_recording::{
     Batch, Event, History, Kind,
     ledger::total,
-    proto::{Chunk, Facts, Header, Level, Process},
+    proto::{Chunk, Facts, Header, LedgerRow, Level, Process},
 };
 
 use super::{
@@ -131,7 +131,10 @@ impl LiveDiagnosis {
 
     /// Whether some rank's latest steps are much longer than those before them.
     pub fn has_just_slowed(&self) -> bool {
-        self.history.ledgers.values().any(|rows| {
+        let has_just_stepped = |rows: &&Vec<LedgerRow>| {
+            rows.last().is_some_and(|it| it.end_ns.saturating_add(SECOND) >= self.history.end_ns)
+        };
+        self.history.ledgers.values().filter(has_just_stepped).any(|rows| {
             let mut lengths = rows
                 .iter()
                 .rev()

@@ -7,9 +7,13 @@ use crate::{Finding, Verdict, slow};
 /// Only this many of a job's episodes are remembered: those that cost most.
 const MAX_EPISODES: usize = 20;
 
-/// The slowdowns of each job's last verdict, by the id of its first process.
+/// An episode is final once this many verdicts in a row have had it as over.
+const CONFIRMATIONS: u32 = 3;
+
+/// The slowdowns of each job's last verdict, by the id of its first process. With each is the number
+/// of verdicts in which it has been over.
 #[derive(Default)]
-pub struct PastFindings(BTreeMap<u32, Vec<Finding>>);
+pub struct PastFindings(BTreeMap<u32, Vec<(Finding, u32)>>);
 
 impl PastFindings {
     /// Gives `verdicts` the episodes that are over, and the true beginning of those that go on.
@@ -18,24 +22,27 @@ impl PastFindings {
         for verdict in verdicts {
             let Some(&job) = verdict.processes.first() else { continue };
             let (count, findings) = (verdict.findings.len(), &mut verdict.findings);
-            for old in known.remove(&job).unwrap_or_default() {
-                match findings.iter_mut().find(|new| is_same(&old, new)) {
-                    // It was found while all its steps and events were there.
-                    Some(new) if old.until_step.is_some() && new.until_step == old.until_step => {
-                        *new = old
-                    }
-                    Some(new) => keep_beginning(&old, new),
-                    None if old.until_step.is_some() => findings.push(old),
-                    None => {}
+            let earlier = known.remove(&job).unwrap_or_default();
+            for (old, confirmations) in &earlier {
+                let is_final = *confirmations >= CONFIRMATIONS;
+                match findings.iter_mut().find(|new| is_same(old, new)) {
+                    // The old one was found while all its steps and events were there.
+                    Some(new) if is_final && new.until_step.is_some() => *new = old.clone(),
+                    Some(new) => keep_beginning(old, new),
+                    None => findings.extend(is_final.then(|| old.clone())),
                 }
             }
             if findings.len() > count {
                 slow::sort(findings);
                 verdict.checked.retain(|&cause| findings.iter().all(|it| it.cause != cause));
             }
+            let remember = |new: &Finding| {
+                let before = earlier.iter().find(|(old, _)| is_same(old, new)).map_or(0, |it| it.1);
+                (new.clone(), new.until_step.map_or(0, |_| before.saturating_add(1)))
+            };
             let episodes =
                 findings.iter().filter(|it| it.shape.is_some() && it.since_step.is_some());
-            self.0.insert(job, episodes.take(MAX_EPISODES).cloned().collect());
+            self.0.insert(job, episodes.take(MAX_EPISODES).map(remember).collect());
         }
     }
 }

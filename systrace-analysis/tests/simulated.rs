@@ -143,3 +143,29 @@ fn checkpoints_are_named_as_periodic_work() {
     let is_it = |it: &String| it.contains("every 30 steps") && it.ends_with("file I/O on rank 0");
     assert!(verdict.findings.is_empty() && verdict.unseen.iter().any(is_it), "{verdict:#?}");
 }
+
+#[test]
+fn long_pauses_that_move_from_rank_to_rank_are_a_finding() {
+    let mut job = Job { routine: Default::default(), ..Job::random(Family::Gloo, 8, 200, 1) };
+    let ms = job.work.compute_ms;
+    let pause =
+        |step: u32| Fault { kind: FaultKind::Gc, rank: step / 7 % 8, steps: step..step + 1, ms };
+    job.faults = (3..200).step_by(7).map(pause).collect();
+    assert_eq!(blamed(&job), [(Cause::Gc, (0..8).collect())]);
+}
+
+#[test]
+fn a_rank_that_is_always_slow_is_not_lost_in_another_ranks_short_episode() {
+    let mut job = Job { routine: Default::default(), ..Job::random(Family::Gloo, 4, 200, 1) };
+    job.faults = [(1, 0..200, 0.6), (2, 80..120, 4.0)]
+        .map(|(rank, steps, share)| Fault {
+            kind: FaultKind::Io,
+            rank,
+            steps,
+            ms: share * job.work.compute_ms,
+        })
+        .into();
+    let findings = verdict(&job).findings;
+    let found = Vec::from_iter(findings.iter().map(|it| (it.ranks.clone(), it.until_step)));
+    assert_eq!(found, [(vec![2], Some(120)), (vec![1], None)]);
+}

@@ -59,7 +59,10 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
         (None, Some((slow, ..))) => traces.likely_stages(slow),
         _ => Vec::new(),
     };
-    let heavy = traces.heavy_stage(&stages);
+    let mut heavy = traces.heavy_stage(&stages);
+    if let Some((.., explanation)) = heavy.as_mut().filter(|_| verdict.layout.is_none()) {
+        explanation.evidence.push("they are taken for a stage because they send and receive. Give --parallel to tell that from a slow node".into());
+    }
     let slow = slow.filter(|_| heavy.is_none() || verdict.layout.is_some());
 
     if slow.is_some() {
@@ -147,7 +150,7 @@ impl<'a> Traces<'a> {
             let names = it.usage.work.keys().filter(|(role, _)| *role == Role::Collective);
             names
                 .map(|(_, name)| name.to_lowercase())
-                .any(|it| it.contains("send") || it.contains("rec"))
+                .any(|it| it.contains("send") || it.contains("recv") || it.contains("receive"))
         };
         let (least, most) = slow
             .iter()

@@ -1,7 +1,7 @@
 //! Taking one table through the stages. The most specific explanation of a loss comes first, and
 //! each later one may only account for what is left.
 
-use systrace_recording::Column;
+use systrace_recording::{Column, ledger::StepSummary};
 
 use super::{
     attribute::{
@@ -23,7 +23,6 @@ use super::{
 };
 use crate::{Cause, Finding, Shape, Verdict, job_view::JobView};
 
-const RUNNING: Metric = Metric::Column(Column::Running);
 /// A rank that runs this many standard errors longer than its peers is checked for larger batches.
 const SUSPICIOUS: f64 = 2.0;
 
@@ -56,8 +55,8 @@ impl<'a> Judge<'a> {
         let table = self.table;
         let checks = Vec::from_iter(RULES.iter().filter_map(|rule| self.check(rule)));
         let of = |metric| checks.iter().find(|it| it.rule.metric == metric);
-        let running =
-            of(RUNNING).map(|it| (it, code::Search::new(self.job, table, &it.search.suspects())));
+        let running = of(Metric::RUNNING)
+            .map(|it| (it, code::Search::new(self.job, table, &it.search.suspects())));
 
         self.consider_largest_first(checks.iter().map(|it| (it, it.search.episodes())).collect());
         if let Some((check, code)) = &running {
@@ -92,7 +91,9 @@ impl<'a> Judge<'a> {
             match gap {
                 Some(gap) if !is_found => verdict.unseen.push(gap.describe(rule.cause)),
                 Some(_) => {}
-                None => verdict.checked.push(rule.cause),
+                None => verdict
+                    .checked
+                    .extend(self.measures_everywhere(rule.metric).then_some(rule.cause)),
             }
         }
         if let Some((check, _)) = running.filter(|_| self.found.is_empty() && !table.runs_ahead) {
@@ -103,7 +104,7 @@ impl<'a> Judge<'a> {
                 is_notable.then(|| (Cause::Compute, wording::within_noise(table, rank, excess_ms))),
             );
         }
-        let is_open = |it: &&LongSteps| {
+        let is_unreported = |it: &&LongSteps| {
             self.found
                 .iter()
                 .all(|(_, episode, _)| Some(episode.metric) != it.column.map(Metric::Column))
@@ -111,7 +112,7 @@ impl<'a> Judge<'a> {
         };
         verdict.unseen.extend(self.remarks.drain(..).map(|it| it.1));
         verdict.unseen.extend(
-            table.long_steps.iter().filter(is_open).map(|it| wording::long_steps(table, it)),
+            table.long_steps.iter().filter(is_unreported).map(|it| wording::long_steps(table, it)),
         );
         self.found.into_iter().map(|it| it.0).collect()
     }
@@ -134,6 +135,15 @@ impl<'a> Judge<'a> {
             _ => (table.is_timed && !table.is_by_seconds, None),
         };
         is_measured.then(|| Check { rule, search: ranks::Search::new(table, rule.metric), gap })
+    }
+
+    fn measures_everywhere(&self, metric: Metric) -> bool {
+        match metric {
+            Metric::Column(column) if column != Column::Running => {
+                self.table.ranks.iter().all(|it| self.job.measures(it, column))
+            }
+            _ => true,
+        }
     }
 
     /// The episodes that all ranks have, or one rank after another.
@@ -165,7 +175,7 @@ impl<'a> Judge<'a> {
         let outright =
             |against, series: &[f64]| detect::job::outright(table, metric, against, series, share);
         episodes.extend(match metric {
-            RUNNING => {
+            Metric::RUNNING => {
                 let above = Vec::from_iter(steps.map(|step| residual(table.slowest[step], step)));
                 outright(Against::Peers, &above)
                     .into_iter()
@@ -185,7 +195,7 @@ impl<'a> Judge<'a> {
         let mut all = Vec::from_iter(
             all.into_iter().flat_map(|(check, its)| its.into_iter().map(move |it| (check, it))),
         );
-        // A change says more than a level does, unless it is a small part of that.
+        // An outright level counts at half its size, so that a change with a known start comes first.
         let size = |it: &Episode| match it.against {
             _ if !it.is_significant => 0.0,
             Against::Nothing => it.excess_ms / 2.0,
@@ -210,8 +220,18 @@ impl<'a> Judge<'a> {
             };
             known.metric == episode.metric && is_repeated
         };
-        if self.found.iter().any(is_known) {
+        // A rule can find as much again in the events as the ledger shows.
+        let may_matter = self.matters(&episode, 2.0 * episode.excess_ms, gap.as_ref());
+        if !may_matter || self.found.iter().any(is_known) {
             return;
+        }
+        if let Some(period) = episode.period {
+            let is_new = episode.is_significant && self.remarks.iter().all(|it| it.0 != rule.cause);
+            let lost_ms = episode.excess_ms * period as f64;
+            let sentence = || {
+                wording::periodic(self.table, period, lost_ms, rule.cause.title(), &episode.ranks)
+            };
+            return self.remarks.extend(is_new.then(|| (rule.cause, sentence())));
         }
         let excess = Excess::of(self.table, &episode);
         let (culprits, shape) = excess.culprits();
@@ -248,32 +268,55 @@ impl<'a> Judge<'a> {
         self.accept(&case, explanation, cost_ms, gap.as_ref());
     }
 
+    /// Whether `episode` is a finding if each of its steps costs `cost_ms`.
+    fn matters(&self, episode: &Episode, cost_ms: f64, gap: Option<&Gap>) -> bool {
+        let table = self.table;
+        let (step_ms, total_ms) =
+            (table.step_ms(episode.steps.clone()), cost_ms * episode.steps.len() as f64);
+        let least = if episode.ranks.is_empty() { MIN_SHARED_COST } else { MIN_COST };
+        let run_ms = table.step_ms(table.judged.clone()) * table.judged.len() as f64;
+        cost_ms >= MIN_COST_MS.max(least * step_ms)
+            && total_ms >= MIN_LOST_STEPS * (step_ms - cost_ms)
+            && (!self.is_over(episode, gap)
+                || total_ms >= MIN_PAST_COST_MS.min(MIN_PAST_COST * run_ms))
+    }
+
+    /// Whether steps were measured after `episode` that show it to have ended.
+    fn is_over(&self, episode: &Episode, gap: Option<&Gap>) -> bool {
+        let (table, steps) = (self.table, &episode.steps);
+        let is_still_recorded = |&rank: &usize| {
+            let last = self.job.steps_of(table.ranks[rank]).last().and_then(StepSummary::step);
+            last > table.row(0, steps.end).step()
+        };
+        steps.end < table.judged.end
+            && !gap.is_some_and(|gap| gap.has_all_after(steps))
+            && episode.ranks.first().is_none_or(is_still_recorded)
+    }
+
     /// Makes a finding of `case`, if it costs enough.
     fn accept(
         &mut self,
         case: &Case<'_>,
-        explanation: Explanation,
+        mut explanation: Explanation,
         cost_ms: f64,
         gap: Option<&Gap>,
     ) {
         let (table, episode) = (self.table, case.episode);
-        let (step_ms, total_ms) =
-            (table.step_ms(episode.steps.clone()), cost_ms * episode.steps.len() as f64);
-        let least = if episode.ranks.is_empty() { MIN_SHARED_COST } else { MIN_COST };
-        let is_over = episode.steps.end < table.judged.end
-            && !gap.is_some_and(|it| it.follows(&episode.steps));
-        let run_ms = table.step_ms(table.judged.clone()) * table.judged.len() as f64;
-        let matters = cost_ms >= MIN_COST_MS.max(least * step_ms)
-            && total_ms >= MIN_LOST_STEPS * (step_ms - cost_ms)
-            && (!is_over || total_ms >= MIN_PAST_COST_MS.min(MIN_PAST_COST * run_ms));
-        if !matters {
+        if !self.matters(episode, cost_ms, gap) {
             return;
         }
+        let ends_unmeasured = gap.filter(|gap| gap.follows(&episode.steps));
+        explanation.evidence.extend(
+            ends_unmeasured.map(|it| {
+                format!("`{}` was then turned off, so it may have gone on", it.collector)
+            }),
+        );
         let culprits = explanation.culprits.clone().unwrap_or_else(|| case.culprits.to_vec());
         let mut elsewhere = self.explained.clone();
         elsewhere[episode.steps.clone()].fill(0.0);
         let growth_ms = cost::growth(table, episode, &elsewhere).map(|it| it.0);
-        let finding = wording::finding(case, explanation, cost_ms, growth_ms, gap);
+        let finding =
+            wording::finding(case, explanation, cost_ms, growth_ms, self.is_over(episode, gap));
         // The rule for files counts the CPU time of the function that calls on them.
         let function = |it: &Finding| {
             it.stack.first().map(|frame| (frame.file.clone(), frame.function.clone()))
@@ -295,6 +338,9 @@ impl<'a> Judge<'a> {
         let table = self.table;
         let series = table.waits();
         for mut episode in detect::job::changes(table, Metric::Waiting, &series, |_| true) {
+            if episode.period.is_some() {
+                continue;
+            }
             let explained_ms = mean(self.explained[episode.steps.clone()].iter().copied());
             let Some((growth_ms, _)) = cost::growth(table, &episode, &self.explained) else {
                 continue;
@@ -306,8 +352,10 @@ impl<'a> Judge<'a> {
             let mut late_ms = None;
             if table.is_timed {
                 episode.ranks = devices::with_longer_kernels(table, &episode);
-            } else if let Some((rank, ms)) =
-                table.runs_ahead.then(|| devices::fallen_behind(table, &episode)).flatten()
+            } else if let Some((rank, ms)) = table
+                .runs_ahead
+                .then(|| devices::fallen_behind(table, &episode, self.job.absent() == 0))
+                .flatten()
             {
                 (episode.ranks, late_ms) = (vec![rank], Some(ms));
             }
@@ -329,8 +377,8 @@ impl<'a> Judge<'a> {
     /// A device that was slow before the recording began.
     fn find_late_device(&mut self) {
         let table = self.table;
-        let is_open = table.runs_ahead && !table.is_timed && self.found.is_empty();
-        let late = is_open.then(|| devices::always_late(table, table.judged.clone()));
+        let should_search = table.runs_ahead && !table.is_timed && self.found.is_empty();
+        let late = should_search.then(|| devices::always_late(table, table.judged.clone()));
         let Some((rank, late_ms)) = late.flatten() else { return };
         let episode = Episode::throughout(table, Metric::Waiting, vec![rank], late_ms);
         let case = Case::new(self.job, table, &episode, &episode.ranks, Shape::Fixed);

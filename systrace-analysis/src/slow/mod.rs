@@ -14,6 +14,8 @@ mod sensitivity;
 mod statistics;
 mod wording;
 
+use std::collections::BTreeMap;
+
 use self::{judge::Judge, limits::MIN_STEPS, model::Table};
 use crate::{
     Cause, Finding, Verdict,
@@ -24,18 +26,26 @@ use crate::{
 const MAX_FINDINGS: usize = 20;
 
 pub fn find(job: &JobView<'_>, verdict: &mut Verdict) {
-    let mut findings = Vec::new();
+    let (mut findings, mut unjudged) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for table in Table::all(job, verdict.layout) {
         if table.judged.len() >= MIN_STEPS {
+            let lacks_baseline = job.scope.baseline.is_some() && table.judged.start < MIN_STEPS;
+            verdict.unseen.extend(lacks_baseline.then(|| {
+                format!(
+                    "the steps to compare with are not used, as it takes {MIN_STEPS} whole ones"
+                )
+            }));
             findings.extend(Judge::new(job, &table).run(verdict));
         } else if !table.is_by_seconds {
-            verdict.unseen.push(format!(
-                "{}: {} whole steps are too few to judge speed by, as it takes {MIN_STEPS}. Record for longer, or widen --steps and --since",
-                names(&table.ranks),
-                table.judged.len()
-            ));
+            unjudged.entry(table.judged.len()).or_default().extend(table.ranks);
         }
     }
+    verdict.unseen.extend(unjudged.iter().map(|(count, ranks)| {
+        format!(
+            "{}: {count} whole steps are too few to judge speed by, as it takes {MIN_STEPS}. Record for longer, or widen --steps and --since",
+            names(ranks)
+        )
+    }));
     if job.last_steps().next().is_none() && verdict.findings.is_empty() {
         verdict.unseen.push("no step was seen. If the job has steps and no PyTorch optimizer, give the daemon --py-step".into());
     }

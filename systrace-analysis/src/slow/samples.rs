@@ -41,20 +41,23 @@ pub struct RankSteps<'a> {
 }
 
 impl<'a> RankSteps<'a> {
+    /// Those of a rank's `steps` that are read.
+    pub fn latest(table: &Table<'_>, index: usize, mut steps: Vec<usize>) -> Vec<usize> {
+        let end_ns = |step: &usize| table.row(index, *step).end_ns();
+        let oldest_ns = steps.last().map_or(0, end_ns).saturating_sub(MAX_EXAMINED_NS);
+        let old = steps.partition_point(|step| end_ns(step) < oldest_ns);
+        steps.split_off(old.min(steps.len().saturating_sub(MIN_EXAMINED_STEPS)))
+    }
+
     /// `None` if there are no `steps`.
     pub fn read(
         job: &JobView<'a>,
         table: &Table<'a>,
         index: usize,
-        mut steps: Vec<usize>,
+        steps: Vec<usize>,
     ) -> Option<Self> {
+        let steps = Self::latest(table, index, steps);
         let end_ns = table.row(index, *steps.last()?).end_ns();
-        let is_old = |&step: &usize| {
-            table.row(index, step).end_ns().saturating_add(MAX_EXAMINED_NS) < end_ns
-        };
-        steps.drain(
-            ..steps.partition_point(is_old).min(steps.len().saturating_sub(MIN_EXAMINED_STEPS)),
-        );
         let rows = steps.iter().map(|&step| table.row(index, step));
         let times = Vec::from_iter(rows.map(|row| row.start_ns..row.end_ns()));
         let rank = table.ranks[index];

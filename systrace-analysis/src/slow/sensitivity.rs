@@ -1,8 +1,10 @@
 //! How small a slowdown of one rank a recording would have shown.
 
+use std::f64::consts::SQRT_2;
+
 use super::{
     detect::{code, job::noise_in, ranks},
-    limits::{MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_SHARED_COST, significance},
+    limits::{CPU_SPREAD, MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_SHARED_COST, significance},
     model::{Metric, Table},
 };
 use crate::Sensitivity;
@@ -34,7 +36,17 @@ pub fn of(
         };
     }
     let Some((running, code)) = running else { return Sensitivity::from(1.0) };
-    let uniform_ms = running.least_visible_ms();
+    // A rank that has no peers can be compared only with its own past.
+    let (has_peers, uniform_ms) =
+        (table.peers.groups.len() < table.ranks.len(), running.least_visible_ms());
+    if !has_peers {
+        let code_ms = code
+            .least_visible_ms()
+            .map_or(uniform_ms, |ms| 2.0 * ms)
+            .max(MIN_SHARED_COST * step_ms);
+        let past_ms = SQRT_2 * significance(1, steps) * CPU_SPREAD * step_ms;
+        return Sensitivity { extra_work: share(code_ms.min(past_ms)), uniform: share(past_ms) };
+    }
     let suspected_ms =
         if table.ranks.len() > code::MAX_SUSPECTS { SUSPECTED * uniform_ms } else { 0.0 };
     let code_ms =

@@ -2,6 +2,7 @@
 
 /// The median absolute deviation of a normal distribution, times this, is its standard deviation.
 const MAD_TO_DEVIATION: f64 = 1.4826;
+const TAPERED_VALUES: usize = 8;
 
 pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let add = |(sum, count), value| (sum + value, count + 1.0);
@@ -22,10 +23,10 @@ pub fn spread(values: &[f64]) -> f64 {
     MAD_TO_DEVIATION * median(values.iter().map(|value| (value - middle).abs()))
 }
 
-/// The slope of a line fitted to the running sum of `values`. Unlike the mean of step lengths, it
-/// hardly depends on how far a host had run ahead at the first step and at the last.
-pub fn pace(values: &[f64]) -> f64 {
-    let weight = |index: usize| ((index + 1) * (values.len() - index)) as f64;
+/// A mean in which the first and last values count for less. So it hardly depends on where exactly an
+/// episode is cut, or on how far a host had run ahead there.
+pub fn tapered_mean(values: &[f64]) -> f64 {
+    let weight = |index: usize| (index + 1).min(values.len() - index).min(TAPERED_VALUES) as f64;
     let weighted = values.iter().enumerate().map(|(index, value)| weight(index) * value);
     weighted.sum::<f64>() / (0..values.len()).map(weight).sum::<f64>().max(1.0)
 }

@@ -6,7 +6,7 @@ use super::{
     attribute::waiting_ranks,
     explain::{Case, Explanation, RULES},
     limits::MIN_STEPS,
-    model::{Gap, LongSteps, Metric, Table},
+    model::{LongSteps, Metric, Table},
     statistics::{mean, median},
 };
 use crate::{
@@ -21,10 +21,10 @@ pub fn finding(
     explanation: Explanation,
     cost_ms: f64,
     growth_ms: Option<f64>,
-    gap: Option<&Gap>,
+    is_over: bool,
 ) -> Finding {
     let Case { job, table, episode, .. } = case;
-    let Explanation { cause, mut evidence, advice, stack, culprits, .. } = explanation;
+    let Explanation { cause, evidence, advice, stack, culprits, .. } = explanation;
     let culprits = culprits.as_deref().unwrap_or(case.culprits);
     let shape = if culprits.len() == 1 { Shape::Fixed } else { case.shape };
     let unit = if table.is_by_seconds { "second" } else { "step" };
@@ -43,11 +43,6 @@ pub fn finding(
     finding.point_at(stack.as_deref().unwrap_or_default());
 
     let steps = &episode.steps;
-    let gap = gap.filter(|gap| gap.follows(steps));
-    evidence.extend(
-        gap.map(|it| format!("`{}` was then turned off, so it may have gone on", it.collector)),
-    );
-    let is_over = steps.end < table.judged.end && !gap.is_some_and(|gap| gap.has_all_after(steps));
     let first = table.row(0, steps.start);
     let (since_step, until_step) =
         (first.step(), is_over.then(|| table.row(0, steps.end).step()).flatten());
@@ -108,13 +103,10 @@ pub fn long_steps(table: &Table<'_>, long: &LongSteps) -> String {
     let LongSteps { column, rank, steps, period } = long;
     let rule = RULES.iter().find(|rule| Some(rule.metric) == column.map(Metric::Column));
     let what = rule.map_or("waiting", |rule| rule.cause.title());
-    let place = rank.map(|rank| format!(" on {}", names(&[table.ranks[rank]]))).unwrap_or_default();
+    let place = on(table, rank.as_slice());
     let lost = || steps.iter().map(|it| it.1);
     match (period, &steps[..]) {
-        (Some(period), _) => format!(
-            "periodic work, such as a checkpoint or an evaluation, is not judged: every {period} steps, {} ms of {what}{place}",
-            ms(median(lost()))
-        ),
+        (Some(period), _) => periodic(table, *period, median(lost()), what, rank.as_slice()),
         (_, [(step, lost_ms)]) => format!(
             "one long step is no finding: step {step} lost {} ms to {what}{place}",
             ms(*lost_ms)
@@ -126,4 +118,23 @@ pub fn long_steps(table: &Table<'_>, long: &LongSteps) -> String {
             ms(mean(lost()))
         ),
     }
+}
+
+/// For work that takes `lost_ms` once in each `period`, on `ranks` if not on all.
+pub fn periodic(
+    table: &Table<'_>,
+    period: u64,
+    lost_ms: f64,
+    what: &str,
+    ranks: &[usize],
+) -> String {
+    format!(
+        "periodic work, such as a checkpoint or an evaluation, is not judged: every {period} steps, {} ms of {what}{}",
+        ms(lost_ms),
+        on(table, ranks)
+    )
+}
+
+fn on(table: &Table<'_>, ranks: &[usize]) -> String {
+    if ranks.is_empty() { String::new() } else { format!(" on {}", names(&table.processes(ranks))) }
 }

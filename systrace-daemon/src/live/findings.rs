@@ -36,6 +36,8 @@ pub struct Diagnosis {
     recording: String,
     judged_ns: u64,
     known: BTreeMap<Key, Known>,
+    /// The episodes that are over and have been logged, with the time at which each began.
+    finished: BTreeSet<(Key, u64)>,
     lost_events: u64,
 }
 
@@ -43,7 +45,8 @@ impl Diagnosis {
     pub fn new(writer: &Writer) -> Self {
         let rules = LiveDiagnosis::new(writer.header().clone());
         let recording = writer.path().file_name().unwrap_or_default().to_string_lossy().into();
-        Self { rules, recording, judged_ns: 0, lost_events: 0, known: BTreeMap::new() }
+        let (known, finished) = Default::default();
+        Self { rules, recording, judged_ns: 0, lost_events: 0, known, finished }
     }
 }
 
@@ -69,10 +72,17 @@ impl Analysis for Diagnosis {
             Some(_) => now_ns < known.last_ns + FORGET_AFTER_NS,
             None => known.last_ns == before_ns,
         });
+        let finished = std::mem::take(&mut self.finished);
         for verdict in &verdicts {
             for finding in &verdict.findings {
+                // One that is over stays in the verdict, and must not keep the next from being logged.
+                let key = (verdict.processes[0], finding.cause);
+                if finding.until_step.is_some() && finished.contains(&(key, finding.since_ns)) {
+                    self.finished.insert((key, finding.since_ns));
+                    continue;
+                }
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
-                let known = self.known.entry((verdict.processes[0], finding.cause)).or_insert(new);
+                let known = self.known.entry(key).or_insert(new);
                 if known.is_due_to_log(finding, now_ns, is_last) {
                     has_new_finding = true;
                     log_line(format_args!(
@@ -80,6 +90,8 @@ impl Analysis for Diagnosis {
                         Printable(&line(&history, verdict, finding))
                     ));
                 }
+                let is_done = finding.until_step.is_some() && known.logged.is_some();
+                self.finished.extend(is_done.then_some((key, finding.since_ns)));
             }
         }
         let jobs = verdicts.iter().map(|it| overview::of(&history, it, &self.recording)).collect();

@@ -130,7 +130,8 @@ impl<A: Analysis> Worker<A> {
                 latest = self.see(next);
             }
             let Batch { time_ns, is_last, .. } = latest.batch;
-            let is_urgent = interval_ns <= MAX_INTERVAL_NS && self.analysis.is_urgent();
+            let has_panicked = interval_ns == RETRY_AFTER_PANIC_NS;
+            let is_urgent = !has_panicked && self.analysis.is_urgent();
             let due_ns = judged_ns + if is_urgent { URGENT_INTERVAL_NS } else { interval_ns };
             if is_last || time_ns >= due_ns {
                 (judged_ns, interval_ns) = (time_ns, self.judge(&latest));

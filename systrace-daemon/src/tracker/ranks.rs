@@ -233,6 +233,11 @@ impl ProcessTree {
     fn across_nodes(&self, id: u32, rank: Rank) -> Rank {
         let node = self.nodes[&id].evidence.node.as_ref().filter(|it| it.0 == rank.source);
         let Some((_, node)) = node else { return rank };
+        if let Some(whole) =
+            self.nodes[&id].evidence.membership.filter(|it| Some(it.size) == rank.world_size)
+        {
+            return Rank { number: whole.rank, ..rank };
+        }
         let all = self.nodes.values().flat_map(|it| &it.evidence.claims);
         let here = all.filter(|it| (&it.source, &it.job) == (&rank.source, &rank.job));
         let count = here.map(|it| it.number.saturating_add(1)).max().unwrap_or(1);
@@ -252,9 +257,10 @@ impl ProcessTree {
             source: PROCESS_GROUP.into(),
             world_size: Some(membership.size),
             guessed: false,
-            ..known
-                .cloned()
-                .unwrap_or_else(|| Rank { job: PROCESS_GROUP.into(), ..Rank::default() })
+            ..known.cloned().unwrap_or_else(|| Rank {
+                job: format!("{PROCESS_GROUP} of {}", membership.size),
+                ..Rank::default()
+            })
         })
     }
 

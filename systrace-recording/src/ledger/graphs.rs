@@ -4,6 +4,8 @@ use crate::Role;
 
 /// A job that has gone from graphs back to an optimizer this often has only its passes in graphs.
 const MAX_RETURNS_TO_OPTIMIZER: u32 = 3;
+/// That is forgotten after this many steps in a row that were graphs.
+const STEPS_TO_FORGET: u32 = 32;
 /// After this many launches of other graphs, the one that ended steps is taken to be replaced.
 const MAX_LAUNCHES_PER_STEP: usize = 64;
 
@@ -12,6 +14,7 @@ pub struct Graphs {
     /// A server for inference launches graphs too, and is not hung when it stops.
     is_training: bool,
     returns_to_optimizer: u32,
+    steps_since_optimizer: u32,
     /// The graphs that were launched since the last step or optimizer.
     launched: Vec<u64>,
     /// The first graph that was launched twice with no optimizer in between.
@@ -29,7 +32,7 @@ impl Graphs {
             self.returns_to_optimizer =
                 self.returns_to_optimizer.saturating_add(has_launched.into());
             self.launched.clear();
-            self.is_training = true;
+            (self.is_training, self.steps_since_optimizer) = (true, 0);
         }
     }
 
@@ -47,6 +50,10 @@ impl Graphs {
         }
         let is_step_graph = self.step_graph == Some(graph);
         if is_step_graph {
+            self.steps_since_optimizer = self.steps_since_optimizer.saturating_add(1);
+            if self.steps_since_optimizer == STEPS_TO_FORGET {
+                self.returns_to_optimizer = 0;
+            }
             self.launched.clear();
         } else {
             self.launched.push(graph);
@@ -66,6 +73,7 @@ mod tests {
             ("passes and update apart", "oABA|BA|BA|B"),
             ("captured again", "oAA|A|oBB|B|"),
             ("only the passes captured, with an evaluation", "oAoAoAoAoBBBBAo"),
+            ("an eager step in each epoch", &format!("oA{}", "A|".repeat(40)).repeat(5)),
             ("inference", "AAAAAA"),
         ] {
             let (mut graphs, mut marked) = (Graphs::default(), String::new());

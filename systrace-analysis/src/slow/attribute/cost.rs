@@ -7,7 +7,7 @@ use crate::slow::{
     detect::{Against, Episode, job::noise_in},
     limits::MIN_COST,
     model::{Metric, Moment, Residuals, Table},
-    statistics::{mean, pace},
+    statistics::{mean, tapered_mean},
 };
 
 /// How many standard errors the growth of steps must reach, once an episode is known.
@@ -19,6 +19,14 @@ pub struct Cost {
     pub ms: f64,
     /// What shows it, or limits what is known of it.
     pub evidence: Vec<String>,
+}
+
+/// How much longer the steps of an episode are than before.
+#[derive(Clone, Copy)]
+enum Growth {
+    NoBaseline,
+    NotSignificant,
+    By(f64),
 }
 
 /// Why an episode costs nothing, as far as can be seen.
@@ -42,7 +50,7 @@ pub fn growth(table: &Table<'_>, episode: &Episode, explained: &[f64]) -> Option
     let before = Vec::from_iter(baseline.iter().map(|&step| left[step]));
     let noise = noise_in(table, Metric::Waiting, &left, baseline);
     Some((
-        pace(&left[steps.clone()]) - pace(&before),
+        tapered_mean(&left[steps.clone()]) - tapered_mean(&before),
         noise.error_between(steps.len(), baseline.len()),
     ))
 }
@@ -57,25 +65,27 @@ pub fn of(excess: &Excess<'_>, culprits: &[usize], explained: &[f64]) -> Result<
     if matches!(episode.against, Against::Past(_)) && !table.runs_ahead && !has_grown {
         return Err(Hidden::StepsAreNoLonger);
     }
-    let measured_ms = growth
-        .map(|(ms, error_ms)| (ms >= least_ms.max(GROWTH_SIGNIFICANCE * error_ms)).then_some(ms));
-    let (ms, evidence) = match (episode.metric, measured_ms) {
-        (Metric::Kernels, Some(Some(growth_ms))) => (growth_ms, Vec::new()),
+    let measured = match growth {
+        None => Growth::NoBaseline,
+        Some((ms, error_ms)) if ms >= least_ms.max(GROWTH_SIGNIFICANCE * error_ms) => {
+            Growth::By(ms)
+        }
+        Some(_) => Growth::NotSignificant,
+    };
+    let is_flat =
+        growth.is_some_and(|(ms, error_ms)| ms + GROWTH_SIGNIFICANCE * error_ms < least_ms);
+    let (ms, evidence) = match (episode.metric, measured) {
+        (Metric::Kernels, Growth::By(growth_ms)) => (growth_ms, Vec::new()),
+        (Metric::Kernels, _) if is_flat => return Err(Hidden::StepsAreNoLonger),
         (Metric::Column(_), _) if table.runs_ahead => {
-            behind_a_queue(table, episode, culprits, measured_ms)?
+            behind_a_queue(table, episode, culprits, measured)?
         }
-        (Metric::Kernels, _)
-            if growth
-                .is_some_and(|(ms, error_ms)| ms + GROWTH_SIGNIFICANCE * error_ms < least_ms) =>
-        {
-            return Err(Hidden::StepsAreNoLonger);
-        }
-        _ => match (replay(excess), measured_ms) {
+        _ => match (replay(excess), measured) {
             (gain_ms, _) if gain_ms >= least_ms => {
                 (gain_ms + waits_added(table, episode).max(0.0), Vec::new())
             }
             // A pipeline waits for a light stage too, while it fills and drains.
-            (_, Some(Some(growth_ms))) if table.has_stages() => (growth_ms, Vec::new()),
+            (_, Growth::By(growth_ms)) if table.has_stages() => (growth_ms, Vec::new()),
             _ => return Err(Hidden::BehindOthers),
         },
     };
@@ -103,13 +113,12 @@ fn waits_added(table: &Table<'_>, episode: &Episode) -> f64 {
         - mean(episode.baseline.iter().map(|&it| waits[it]))
 }
 
-/// A host's delay costs nothing while its device has work. `growth_ms` is `None` if there is no
-/// baseline, and holds `None` if steps did not grow.
+/// A host's delay costs nothing while its device has work.
 fn behind_a_queue(
     table: &Table<'_>,
     episode: &Episode,
     culprits: &[usize],
-    growth_ms: Option<Option<f64>>,
+    growth: Growth,
 ) -> Result<(f64, Vec<String>), Hidden> {
     let (steps, rank) = (|| episode.steps.clone(), culprits[0]);
     let has_peers = episode.against == Against::Peers && !episode.ranks.is_empty();
@@ -122,12 +131,12 @@ fn behind_a_queue(
     let mut evidence = Vec::from_iter(late_ms.map(|late_ms| {
         format!("it asks for its collectives {} ms later than its peers", ms(late_ms))
     }));
-    match growth_ms {
-        Some(None) => Err(Hidden::BehindDevice),
-        Some(Some(growth_ms)) if growth_ms > 2.0 * episode.excess_ms => Err(Hidden::BehindLarger),
+    match growth {
+        Growth::NotSignificant => Err(Hidden::BehindDevice),
+        Growth::By(growth_ms) if growth_ms > 2.0 * episode.excess_ms => Err(Hidden::BehindLarger),
         _ if !is_late(0.0) => Err(Hidden::NotLate),
-        Some(Some(growth_ms)) => Ok((growth_ms, evidence)),
-        None => {
+        Growth::By(growth_ms) => Ok((growth_ms, evidence)),
+        Growth::NoBaseline => {
             let slack_ms = table.mean(Metric::Column(Column::DeviceWait), rank, steps());
             let has_slack = slack_ms >= MIN_SLACK * table.step_ms(steps());
             // A full queue lets each host go on at the same moment, whatever it did before.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use itertools::Itertools as _;
 use systrace_recording::Column;
 
 use crate::slow::{
@@ -14,6 +15,8 @@ use crate::slow::{
 const SAMPLED_RANKS: usize = 32;
 /// With fewer ranks, their spread says nothing of the noise.
 const MIN_RANKS: usize = 6;
+/// A rank must fall behind by this share of the growth of steps.
+const MIN_LEAD: f64 = 0.0025;
 /// Moments that are closer than this, in milliseconds, are not told apart.
 const RESOLUTION_MS: f64 = 0.005;
 
@@ -33,14 +36,24 @@ pub fn with_longer_kernels(table: &Table<'_>, episode: &Episode) -> Vec<usize> {
 /// A host goes on when its device has made room in the queue, or has finished. A slow device gets to
 /// that later than those that wait for it in the next collective. In a pipeline all later stages
 /// fall behind too, so only the end of its work counts there, after the replicas have met.
-pub fn fallen_behind(table: &Table<'_>, episode: &Episode) -> Option<(usize, f64)> {
+pub fn fallen_behind(
+    table: &Table<'_>,
+    episode: &Episode,
+    has_all_ranks: bool,
+) -> Option<(usize, f64)> {
+    // A rank can be a little late because it waits for one that is not recorded.
+    let least_ms = episode.excess_ms * if has_all_ranks { MIN_LEAD } else { 0.5 };
     let all = [Moment::Synchronised, Moment::LastEnqueue, Moment::MeanEnqueue, Moment::End];
     let stands_out = |&moment: &Moment| {
         let (changes, limit_ms) = changes(table, episode, Metric::Moment(moment))?;
-        let rank =
-            (0..changes.len()).max_by(|&one, &other| changes[one].total_cmp(&changes[other]))?;
-        let others = (0..changes.len()).filter(|&other| other != rank);
-        let lead_ms = changes[rank] - others.map(|other| changes[other]).fold(0.0, f64::max);
+        let mut latest = (0..changes.len())
+            .k_largest_by(3, |&one, &other| changes[one].total_cmp(&changes[other]));
+        let rank = latest.next()?;
+        let [second, third] =
+            [(); 2].map(|()| latest.next().map_or(0.0, |it| changes[it].max(0.0)));
+        // A slow network can delay each rank of a ring a little more than the one before.
+        let limit_ms = limit_ms.max(2.0 * (second - third)).max(least_ms);
+        let lead_ms = changes[rank] - second;
         (lead_ms >= limit_ms).then_some((rank, changes[rank], lead_ms / limit_ms))
     };
     // A host that waits in each step launches at its own pace, which says nothing of its device.

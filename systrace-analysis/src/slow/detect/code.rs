@@ -6,9 +6,9 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use foldhash::HashMap;
-use systrace_recording::{Column, Frame};
+use systrace_recording::Frame;
 
-use super::{Against, Episode, baseline, stretches};
+use super::{Against, Episode, Stretch, baseline, stretches};
 use crate::{
     job_view::JobView,
     slow::{
@@ -28,9 +28,8 @@ pub const MIN_BURST_MS: f64 = 30.0;
 const MIN_SAMPLES: f64 = 10.0;
 /// How many standard errors it takes to say that an episode began or ended.
 const EDGE_SIGNIFICANCE: f64 = 4.0;
-const METRIC: Metric = Metric::Column(Column::Running);
 
-/// By step of the table, how many samples there are.
+/// How many samples each step has, from the first that is read.
 type Counts = Vec<f64>;
 /// The index of a way to tell code apart, and the code.
 type Key = (usize, Option<Frame>);
@@ -38,6 +37,7 @@ type Key = (usize, Option<Frame>);
 /// The samples of some ranks while they ran.
 #[derive(Default)]
 struct Profile {
+    first_step: usize,
     all: Counts,
     by_code: HashMap<Key, Counts>,
 }
@@ -66,11 +66,15 @@ impl<'a> Search<'a> {
             (rank, peers.collect())
         };
         let suspects: Vec<(usize, Vec<usize>)> = suspects.iter().map(peers_of).collect();
+        let first_read =
+            RankSteps::latest(table, 0, table.judged.clone().collect()).first().copied();
+        let read = first_read.unwrap_or(table.judged.end)..table.judged.end;
         let mut profiles = BTreeMap::new();
         for &rank in suspects.iter().flat_map(|(rank, peers)| peers.iter().chain([rank])) {
-            profiles.entry(rank).or_insert_with(|| Profile::of(job, table, rank));
+            profiles.entry(rank).or_insert_with(|| Profile::of(job, table, rank, read.clone()));
         }
-        let first = |it: &Profile| it.all.iter().position(|&count| count > 0.0);
+        let first =
+            |it: &Profile| Some(it.first_step + it.all.iter().position(|&count| count > 0.0)?);
         let start = profiles.values().filter_map(first).max().unwrap_or(table.judged.end);
         Self { table, suspects, profiles, steps: start..table.judged.end }
     }
@@ -122,8 +126,9 @@ impl<'a> Search<'a> {
                 let before = self.steps.start..steps.start;
                 let excess =
                     self.excess(all.count(code, steps.clone()), all.count(code, before.clone()));
-                let slowest =
-                    before.clone().map(|it| self.table.value(METRIC, self.table.slowest[it], it));
+                let slowest = before
+                    .clone()
+                    .map(|it| self.table.value(Metric::RUNNING, self.table.slowest[it], it));
                 let against = Against::Past(super::mean(slowest));
                 found.extend(
                     self.episode(rank, against, steps, excess)
@@ -137,11 +142,12 @@ impl<'a> Search<'a> {
     /// The least milliseconds of new code in each step that would be significant on one rank.
     pub fn least_visible_ms(&self) -> Option<f64> {
         let (rank, peers) = self.suspects.first()?;
-        let count = |rank| self.profiles[rank].all[self.steps.clone()].iter().sum::<f64>();
+        let count = |rank| self.profiles[rank].sum(&self.profiles[rank].all, &self.steps);
         let (own, theirs) = (count(rank), peers.iter().map(count).sum::<f64>());
         let theirs = if peers.is_empty() { own } else { theirs };
         let needed = self.limit().powi(2) / (2.0 * (1.0 + theirs / own).ln());
-        (own > needed).then(|| needed / own * self.table.mean(METRIC, *rank, self.steps.clone()))
+        (own > needed)
+            .then(|| needed / own * self.table.mean(Metric::RUNNING, *rank, self.steps.clone()))
     }
 
     fn limit(&self) -> f64 {
@@ -155,6 +161,7 @@ impl<'a> Search<'a> {
         };
         let mut pooled = Profile::default();
         for profile in ranks.map(|rank| &self.profiles[rank]) {
+            pooled.first_step = profile.first_step;
             add(&mut pooled.all, &profile.all);
             for (code, counts) in &profile.by_code {
                 add(pooled.by_code.entry(code.clone()).or_default(), counts);
@@ -173,16 +180,19 @@ impl<'a> Search<'a> {
         usual: f64,
     ) -> Vec<Range<usize>> {
         let (all, counts) = (self.steps.clone(), &profile.by_code[code]);
-        let running_ms = self.table.mean(METRIC, rank, all.clone()) * all.len() as f64;
-        let sample_ms = running_ms / profile.all[all.clone()].iter().sum::<f64>();
-        let excess_ms =
-            all.clone().map(|step| (counts[step] - usual * profile.all[step]) * sample_ms);
-        let to_its_end = |(steps, _): (Range<usize>, f64)| {
+        let running_ms = self.table.mean(Metric::RUNNING, rank, all.clone()) * all.len() as f64;
+        let sample_ms = running_ms / profile.sum(&profile.all, &all);
+        let excess_ms = all
+            .clone()
+            .map(|step| step - profile.first_step)
+            .map(|it| (counts[it] - usual * profile.all[it]) * sample_ms);
+        let to_its_end = |Stretch { steps, .. }| {
             let is_over = profile.differs(code, &steps, steps.end..all.end);
             steps.start..if is_over { steps.end } else { all.end }
         };
-        stretches(self.table, METRIC, &Vec::from_iter(excess_ms), &all)
+        stretches(self.table, Metric::RUNNING, &Vec::from_iter(excess_ms), &all)
             .into_iter()
+            .filter(|it| it.period.is_none())
             .map(to_its_end)
             .collect()
     }
@@ -204,28 +214,28 @@ impl<'a> Search<'a> {
         excess: Option<f64>,
     ) -> Option<Episode> {
         let table = self.table;
-        let excess_ms = excess? * table.mean(METRIC, rank, steps.clone());
+        let excess_ms = excess? * table.mean(Metric::RUNNING, rank, steps.clone());
         let began_unseen = steps.start == self.steps.start;
         (excess_ms >= MIN_COST * table.step_ms(steps.clone())).then(|| Episode {
             baseline: baseline(table, &steps, |step| self.steps.contains(&step)),
             is_significant: false,
             began_unseen,
-            ..Episode::new(table, METRIC, against, steps, excess_ms)
+            ..Episode::new(table, Metric::RUNNING, against, steps, excess_ms)
         })
     }
 }
 
 impl Profile {
-    fn of(job: &JobView<'_>, table: &Table<'_>, rank: usize) -> Self {
-        let empty = || vec![0.0; table.judged.end];
-        let mut profile = Self { all: empty(), ..Self::default() };
-        let Some(examined) = RankSteps::read(job, table, rank, table.judged.clone().collect())
-        else {
+    fn of(job: &JobView<'_>, table: &Table<'_>, rank: usize, steps: Range<usize>) -> Self {
+        let empty = || vec![0.0; steps.len()];
+        let mut profile = Self { first_step: steps.start, all: empty(), ..Self::default() };
+        let Some(examined) = RankSteps::read(job, table, rank, steps.clone().collect()) else {
             return profile;
         };
         // Stacks are shared, and going by their addresses spares hashing all their text.
         let mut by_stack = HashMap::default();
         for (step, stack, count) in examined.samples(Some(false)) {
+            let step = step - steps.start;
             profile.all[step] += count as f64;
             by_stack.entry(stack.as_ptr()).or_insert((stack, Vec::new())).1.push((step, count));
         }
@@ -246,8 +256,11 @@ impl Profile {
 
     /// The number of samples in `steps` that are of `code`, and of all.
     fn count(&self, code: &Key, steps: Range<usize>) -> (f64, f64) {
-        let sum = |counts: &Counts| counts[steps.clone()].iter().sum();
-        (self.by_code.get(code).map_or(0.0, sum), sum(&self.all))
+        (self.by_code.get(code).map_or(0.0, |it| self.sum(it, &steps)), self.sum(&self.all, &steps))
+    }
+
+    fn sum(&self, counts: &Counts, steps: &Range<usize>) -> f64 {
+        counts[steps.start - self.first_step..steps.end - self.first_step].iter().sum()
     }
 }
 
@@ -267,9 +280,8 @@ fn share((count, all): (f64, f64)) -> f64 {
 }
 
 fn largest_first(mut episodes: Vec<Episode>) -> Vec<Episode> {
-    let total = |it: &Episode| it.excess_ms * it.steps.len() as f64;
     episodes.sort_by(|one, other| {
-        total(other).total_cmp(&total(one)).then(one.steps.start.cmp(&other.steps.start))
+        other.total_ms().total_cmp(&one.total_ms()).then(one.steps.start.cmp(&other.steps.start))
     });
     episodes
 }

@@ -93,12 +93,13 @@ fn strongest(series: &[f64], min_sum: f64) -> Option<Range<usize>> {
     // The edges are sharpest halfway between health and the fault.
     for _ in 0..2 {
         let half = level(&steps).max(0.0) / 2.0;
-        steps = heaviest(series.iter().map(|value| value - half))?;
+        steps = max_sum_range(series.iter().map(|value| value - half))?;
     }
     // Two episodes that are further apart than that stay apart.
     loop {
         let (inside, level) = (&series[steps.clone()], level(&steps));
-        let calm = heaviest(inside.iter().map(|value| level / 4.0 - value)).unwrap_or_default();
+        let calm =
+            max_sum_range(inside.iter().map(|value| level / 4.0 - value)).unwrap_or_default();
         if (calm.len() as f64) < calm_steps(inside) {
             break;
         }
@@ -119,7 +120,7 @@ fn widened(series: &[f64], steps: Range<usize>) -> Range<usize> {
 }
 
 /// The range with the largest sum, if that is above zero.
-fn heaviest(scores: impl Iterator<Item = f64>) -> Option<Range<usize>> {
+fn max_sum_range(scores: impl Iterator<Item = f64>) -> Option<Range<usize>> {
     let (mut best, mut best_sum, mut start, mut sum) = (None, 0.0, 0, 0.0);
     for (index, score) in scores.enumerate() {
         if sum <= 0.0 {

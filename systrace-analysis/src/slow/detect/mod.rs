@@ -41,6 +41,15 @@ pub struct Episode {
     pub is_significant: bool,
     /// It may have begun before its first step.
     pub began_unseen: bool,
+    /// If it is periodic work and no fault, the steps from one time to the next.
+    pub period: Option<u64>,
+}
+
+/// Some steps in which a series is above zero.
+struct Stretch {
+    steps: Range<usize>,
+    mean_ms: f64,
+    period: Option<u64>,
 }
 
 impl Episode {
@@ -53,7 +62,7 @@ impl Episode {
         excess_ms: f64,
     ) -> Self {
         let began_unseen = steps.start == table.judged.start;
-        let (ranks, baseline) = Default::default();
+        let (ranks, baseline, period) = Default::default();
         Self {
             metric,
             against,
@@ -63,6 +72,7 @@ impl Episode {
             baseline,
             is_significant: true,
             began_unseen,
+            period,
         }
     }
 
@@ -76,29 +86,34 @@ impl Episode {
         Self { ranks, ..Self::new(table, metric, Against::Peers, table.judged.clone(), excess_ms) }
     }
 
+    pub fn total_ms(&self) -> f64 {
+        self.excess_ms * self.steps.len() as f64
+    }
+
+    /// Whether most of the shorter one is in the other.
     pub fn overlaps(&self, steps: &Range<usize>) -> bool {
         let shared = self.steps.start.max(steps.start)..self.steps.end.min(steps.end);
         2 * shared.len() >= self.steps.len().min(steps.len())
     }
 }
 
-/// The stretches of `series`, which covers `within`, that could matter, with their means.
+/// The stretches of `series`, which covers `within`, that could matter.
 fn stretches(
     table: &Table<'_>,
     metric: Metric,
     series: &[f64],
     within: &Range<usize>,
-) -> Vec<(Range<usize>, f64)> {
+) -> Vec<Stretch> {
     let judge = |steps: Range<usize>| {
         let inside = episodes::clipped(&series[steps.clone()]);
         let steps = within.start + steps.start..within.start + steps.end;
         let (bursts, size_ms) = episodes::bursts(&inside);
         let numbers = bursts.filter_map(|burst| table.row(0, steps.start + burst).step());
-        let is_routine =
-            !metric.is_a_pause() && size_ms >= code::MIN_BURST_MS && period_of(numbers).is_some();
+        let period = period_of(numbers)
+            .filter(|_| !metric.is_never_routine() && size_ms >= code::MIN_BURST_MS);
         // Unequal bursts count as fewer than they are.
         let recurs = episodes::recurrences(&inside) > MIN_RECURRENCES as f64 - 0.5;
-        (recurs && !is_routine).then(|| (steps, mean(inside.iter().copied())))
+        recurs.then(|| Stretch { steps, mean_ms: mean(inside.iter().copied()), period })
     };
     episodes::find(series, min_total_ms(table)).into_iter().filter_map(judge).collect()
 }
@@ -124,6 +139,6 @@ fn baseline(
 }
 
 /// Whether `step` is in none of `stretches` that is at least half as high as `level_ms`.
-fn is_outside(stretches: &[(Range<usize>, f64)], level_ms: f64, step: usize) -> bool {
-    stretches.iter().all(|(steps, ms)| *ms < level_ms / 2.0 || !steps.contains(&step))
+fn is_outside(stretches: &[Stretch], level_ms: f64, step: usize) -> bool {
+    stretches.iter().all(|it| it.mean_ms < level_ms / 2.0 || !it.steps.contains(&step))
 }

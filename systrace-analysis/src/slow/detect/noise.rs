@@ -13,7 +13,7 @@ pub struct Noise {
     /// same for all if steps are independent, and grows if they drift.
     variances: Vec<f64>,
     /// The standard deviation of what no number of steps averages out.
-    pub lasting: f64,
+    pub floor_ms: f64,
 }
 
 impl Noise {
@@ -27,14 +27,14 @@ impl Noise {
             let difference = |it| sums[it + 2 * length] - 2.0 * sums[it + length] + sums[it];
             mean(starts.map(|start| difference(start).powi(2))) / (2 * length) as f64
         };
-        Self { variances: lengths.map(variance).collect(), lasting: 0.0 }
+        Self { variances: lengths.map(variance).collect(), floor_ms: 0.0 }
     }
 
     /// The noise of a usual one of `all`, which a faulty few do not change.
     pub fn typical(all: &[Self]) -> Self {
         let scales = all.iter().map(|it| it.variances.len()).min().unwrap_or(0);
         let variance = |scale| median(all.iter().map(|it| it.variances[scale]));
-        Self { variances: (0..scales).map(variance).collect(), lasting: 0.0 }
+        Self { variances: (0..scales).map(variance).collect(), floor_ms: 0.0 }
     }
 
     /// The noise of the difference between two series that each have this one.
@@ -52,7 +52,7 @@ impl Noise {
     pub fn error(&self, steps: usize) -> f64 {
         let steps = steps.max(1);
         let within = self.variances.iter().take(steps.ilog2() as usize + 1);
-        (within.fold(0.0, |most, &it| it.max(most)) / steps as f64).sqrt().hypot(self.lasting)
+        (within.fold(0.0, |most, &it| it.max(most)) / steps as f64).sqrt().hypot(self.floor_ms)
     }
 
     /// The standard error of the difference between the means of two stretches.

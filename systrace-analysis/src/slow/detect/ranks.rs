@@ -2,7 +2,9 @@
 
 use systrace_recording::Column;
 
-use super::{Against, Episode, Noise, baseline, episodes, is_outside, min_total_ms, stretches};
+use super::{
+    Against, Episode, Noise, Stretch, baseline, episodes, is_outside, min_total_ms, stretches,
+};
 use crate::slow::{
     limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, significance},
     model::{Metric, Residuals, Table},
@@ -15,7 +17,8 @@ const SAMPLED_RANKS: usize = 128;
 const MIN_GROUP: usize = 4;
 /// The assumed spread of healthy ranks weighs as much as this many ranks of the recording.
 const ASSUMED_RANKS: f64 = 8.0;
-/// The standard deviation of how long healthy ranks wait for a CPU, as a share of a step.
+/// The standard deviation of how long healthy ranks that compute on CPUs wait for one, as a share of
+/// a step.
 const RUN_QUEUE_SPREAD: f64 = 0.015;
 /// The default time between samples, which is how coarse the estimate of waits in launches is.
 const SAMPLE_PERIOD_MS: f64 = 1000.0 / 49.0;
@@ -37,7 +40,7 @@ pub struct Search<'a> {
 pub fn assumed_spread(table: &Table<'_>, metric: Metric, usual_ms: f64) -> f64 {
     match metric {
         Metric::Kernels => DEVICE_SPREAD * usual_ms,
-        Metric::Column(Column::RunQueue) => {
+        Metric::Column(Column::RunQueue) if !table.runs_ahead => {
             (CPU_SPREAD * usual_ms).hypot(RUN_QUEUE_SPREAD * table.usual_step_ms())
         }
         _ => CPU_SPREAD * usual_ms,
@@ -75,7 +78,7 @@ impl<'a> Search<'a> {
         let levels = Vec::from_iter(levels);
         let seen = levels.len().saturating_sub(2) as f64;
         let assumed = ASSUMED_RANKS * assumed_spread(table, metric, usual_ms).powi(2);
-        noise.lasting =
+        noise.floor_ms =
             ((assumed + seen * spread(&levels).powi(2)) / (ASSUMED_RANKS + seen)).sqrt();
 
         let centre_ms = median(levels).max(0.0);
@@ -98,12 +101,15 @@ impl<'a> Search<'a> {
         // An episode can be twice as clear as the best of the windows.
         let suspects = (0..self.scores.len()).filter(|&rank| self.scores[rank] >= limit / 2.0);
         let mut all = Vec::from_iter(suspects.flat_map(|rank| self.episodes_of(rank, limit)));
-        let total = |it: &Episode| it.excess_ms * it.steps.len() as f64;
-        all.sort_by(|one, other| total(other).total_cmp(&total(one)));
+        all.sort_by(|one, other| other.total_ms().total_cmp(&one.total_ms()));
         let mut shared: Vec<Episode> = Vec::new();
         for episode in all {
             let is_like = |it: &&mut Episode| {
-                it.overlaps(&episode.steps) && total(&episode) >= MIN_PART * total(it)
+                let lengths = [it.steps.len(), episode.steps.len()];
+                it.overlaps(&episode.steps)
+                    && 2 * lengths[0].min(lengths[1]) >= lengths[0].max(lengths[1])
+                    && episode.total_ms() >= MIN_PART * it.total_ms()
+                    && episode.period == it.period
             };
             match shared.iter_mut().find(is_like) {
                 Some(known) => known.ranks.extend(episode.ranks),
@@ -128,13 +134,14 @@ impl<'a> Search<'a> {
         let mut series = self.residuals.series(rank, table.judged.clone());
         series.iter_mut().for_each(|ms| *ms -= self.centre_ms);
         let mut found = stretches(table, metric, &series, &table.judged);
-        found.retain(|(steps, ms)| {
+        found.retain(|Stretch { steps, mean_ms: ms, .. }| {
             *ms >= MIN_COST * table.step_ms(steps.clone())
                 && self.standard_errors(ms + self.centre_ms, steps.len()) >= limit
         });
-        let episode = |(steps, ms): &(std::ops::Range<usize>, f64)| Episode {
+        let episode = |Stretch { steps, mean_ms: ms, period }: &Stretch| Episode {
             ranks: vec![rank],
             baseline: baseline(table, steps, |step| is_outside(&found, *ms, step)),
+            period: *period,
             ..Episode::new(table, metric, Against::Peers, steps.clone(), *ms)
         };
         found.iter().map(episode).collect()

@@ -19,7 +19,6 @@ use crate::{
     },
 };
 
-const RUNNING: Metric = Metric::Column(Column::Running);
 /// How healthy ranks differ in their work, by the yardstick of their optimizer's step.
 const WORK_SPREAD: f64 = 0.6 * CPU_SPREAD;
 
@@ -45,7 +44,8 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
     let (usual, episode) = (case.usual(), case.episode);
     let comparison = Comparison::of(case, &usual, Column::Running);
     let mut found = Explanation { cause: Cause::Compute, ..comparison.explain(case) };
-    let [slow_ms, usual_ms] = [&case.slow, &usual].map(|examined| case.mean(RUNNING, examined));
+    let [slow_ms, usual_ms] =
+        [&case.slow, &usual].map(|examined| case.mean(Metric::RUNNING, examined));
     let sampled_ms = comparison.standing_out_ms();
     if sampled_ms >= episode.excess_ms / 2.0 {
         let line = line(found.stack.as_deref());
@@ -62,7 +62,7 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
         return Some(found);
     }
 
-    let slowdown = slow_ms / usual_ms;
+    let slowdown = Some(slow_ms / usual_ms).filter(|it| it.is_finite())?;
     let optimizers = optimizer_ms(&case.slow).zip(optimizer_ms(&usual));
     let work = optimizers.map(|(slow, usual)| slowdown.min(slowdown * usual / slow));
     let is_moving = case.shape == Shape::Moving;

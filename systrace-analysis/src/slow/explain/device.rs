@@ -96,7 +96,8 @@ pub fn late(case: &Case<'_>, late_ms: f64) -> Explanation {
             "its device gets through its work {} ms after the others, which then wait for it in a collective",
             ms(late_ms)
         ),
-        "device timing is needed to tell slower kernels from more of them".into(),
+        "device timing is needed to tell slower kernels from more of them, or from a slow link"
+            .into(),
     ];
     evidence.extend(faults);
     Explanation { cause: Cause::Device, evidence, advice, ..Explanation::default() }
@@ -173,7 +174,7 @@ pub fn heavy_stage(stage: &str, work_ms: f64, usual_ms: f64, is_one_rank: bool) 
         true => {
             "it has no replica to be compared with, so slow hardware would look the same".into()
         }
-        false => "all its ranks are alike in that, so no device is at fault".into(),
+        false => "all its ranks are alike in that, so no one device is at fault".into(),
     });
     let advice = "move layers from that stage to the others".into();
     Explanation { cause: Cause::Imbalance, evidence, advice, ..Explanation::default() }

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, ops::Range};
 
-use systrace_recording::{Column, proto::change::Mode};
+use itertools::Itertools as _;
+use systrace_recording::{
+    Column,
+    proto::{Process, change::Mode},
+};
 
 use super::Table;
 use crate::{Cause, job_view::JobView};
@@ -25,7 +29,9 @@ impl Gap {
         let needs_sched =
             matches!(column, Column::Gil | Column::Lock | Column::Io | Column::Paging);
         let (mut steps, mut collector) = (BTreeSet::new(), own);
-        for (index, rank) in table.ranks.iter().enumerate() {
+        // Collectors are switched for all ranks of a node at once.
+        let node = |(_, rank): &(usize, &&Process)| std::ptr::from_ref(job.home(rank.id).0);
+        for (index, rank) in table.ranks.iter().enumerate().unique_by(node) {
             let step_at = |time_ns| {
                 let time_ns = job.source.shared_time(rank, time_ns);
                 let rows = &table.rows[index][table.judged.clone()];

@@ -30,8 +30,10 @@ pub enum Moment {
 }
 
 impl Metric {
+    pub const RUNNING: Self = Self::Column(Column::Running);
+
     /// Whether it is a fault however regularly it comes, as it is never the work of a checkpoint.
-    pub fn is_a_pause(self) -> bool {
+    pub fn is_never_routine(self) -> bool {
         matches!(self, Self::Column(Column::Gc | Column::Gil | Column::Lock | Column::Data))
     }
 }

@@ -185,7 +185,7 @@ impl<'a> Table<'a> {
 }
 
 /// Returns each rank's rows, and how many of them are the user's baseline. A rank that lacks a step
-/// is taken to have been like a usual one of its peers.
+/// is taken to have been like a usual one of its peers. If it has none, the step is left out.
 fn side_by_side<'a>(
     job: &JobView<'a>,
     ranks: &[&'a Process],
@@ -217,12 +217,18 @@ fn side_by_side<'a>(
             its.push(position.map_or(any, |it| own[it]));
         }
     }
+    let mut is_kept = vec![true; rows[0].len()];
     for &(rank, step) in &missing {
         let is_present = |&peer: &usize| missing.binary_search(&(peer, step)).is_err();
         let present = peers.sample_beside(rank).filter(is_present);
         let mut present = Vec::from_iter(present.map(|peer| rows[peer][step]));
+        // One that waited more than most peers is no culprit, and is not the luckiest either.
         present.sort_by(|one, other| metric::waiting(other).total_cmp(&metric::waiting(one)));
-        rows[rank][step] = present.get(present.len() / 3).copied().unwrap_or(rows[rank][step]);
+        match present.get(present.len() / 3) {
+            Some(row) => rows[rank][step] = row,
+            None => is_kept[step] = false,
+        }
     }
-    (rows, baseline.len())
+    rows.iter_mut().for_each(|its| routine::retain(its, &is_kept));
+    (rows, is_kept[..baseline.len()].iter().filter(|&&it| it).count())
 }

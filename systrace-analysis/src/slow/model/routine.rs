@@ -29,6 +29,9 @@ const MIN_PERIOD: f64 = 10.0;
 const REGULAR_SHARE: f64 = 0.7;
 const PERIOD_TOLERANCE: f64 = 0.15;
 
+/// Some steps, and the milliseconds that they lost.
+type Stall = (Range<usize>, f64);
+
 /// The long steps that have one cause.
 pub struct LongSteps {
     /// The column that grew. `None` if the ranks only waited.
@@ -76,28 +79,34 @@ pub fn set_aside(table: &mut Table<'_>) {
     // Where hosts run ahead, the others meet one rank's stall only when their queues are full.
     let lead = if table.runs_ahead { MAX_STEPS_PER_STALL - 1 } else { 0 };
     let with_lead = |steps: &Range<usize>| steps.start.saturating_sub(lead)..steps.end;
-    let by_cause =
+    let by_place =
         stalls.into_iter().into_group_map_by(|(steps, ms)| cause(table, &with_lead(steps), *ms));
-    for ((column, rank), stalls) in by_cause.into_iter().sorted_by_key(|it| it.0) {
-        let number =
-            |(steps, ms): &(Range<usize>, f64)| Some((table.row(0, steps.start).step()?, *ms));
-        let steps = Vec::from_iter(stalls.iter().filter_map(number));
-        let is_a_pause = column.is_some_and(|it| Metric::Column(it).is_a_pause());
-        let period = period_of(steps.iter().map(|it| it.0)).filter(|_| !is_a_pause);
-        if period.is_some() || stalls.len() < MIN_RECURRENCES {
-            for (steps, _) in &stalls {
-                is_kept[with_lead(steps)].fill(false);
-                let usual_ms = usual_around(&lengths, steps.start);
-                lengths[steps.clone()].fill(usual_ms);
-            }
+    let numbered = |stalls: &[Stall]| {
+        let number = |(steps, ms): &Stall| Some((table.row(0, steps.start).step()?, *ms));
+        Vec::from_iter(stalls.iter().filter_map(number).sorted_by_key(|it| it.0))
+    };
+    let period = |column: Option<Column>, stalls: &[Stall]| {
+        let is_never_routine = column.is_some_and(|it| Metric::Column(it).is_never_routine());
+        period_of(numbered(stalls).iter().map(|it| it.0)).filter(|_| !is_never_routine)
+    };
+    // Stalls that are not periodic on one rank count together, since they may move between ranks.
+    let by_cause = by_place.into_iter().into_group_map_by(|((column, rank), stalls)| {
+        (*column, period(*column, stalls).map(|_| *rank))
+    });
+    let mut long_steps = Vec::new();
+    for ((column, _), places) in by_cause.into_iter().sorted_by_key(|it| it.0) {
+        let rank = places.iter().map(|((_, rank), _)| *rank).exactly_one().ok().flatten();
+        let stalls = Vec::from_iter(places.into_iter().flat_map(|it| it.1));
+        let (steps, period) = (numbered(&stalls), period(column, &stalls));
+        let is_routine = period.is_some() || stalls.len() < MIN_RECURRENCES;
+        for (steps, _) in stalls.iter().filter(|_| is_routine) {
+            is_kept[with_lead(steps)].fill(false);
+            let usual_ms = usual_around(&lengths, steps.start);
+            lengths[steps.clone()].fill(usual_ms);
         }
-        table.long_steps.extend((!steps.is_empty()).then_some(LongSteps {
-            column,
-            rank,
-            steps,
-            period,
-        }));
+        long_steps.extend((!steps.is_empty()).then_some(LongSteps { column, rank, steps, period }));
     }
+    table.long_steps = long_steps;
 
     let kept = |end| is_kept[..end].iter().filter(|&&it| it).count();
     table.judged = kept(table.judged.start)..kept(table.judged.end);
@@ -109,7 +118,7 @@ pub fn set_aside(table: &mut Table<'_>) {
     table.lengths = lengths;
 }
 
-fn retain<T>(all: &mut Vec<T>, is_kept: &[bool]) {
+pub fn retain<T>(all: &mut Vec<T>, is_kept: &[bool]) {
     let mut is_kept = is_kept.iter();
     all.retain(|_| is_kept.next() == Some(&true));
 }
@@ -141,7 +150,7 @@ fn refill(lengths: &[f64], start: usize, usual: f64) -> usize {
 
 /// Each long step amid usual ones, with the short ones after it, and the time that they lost.
 /// `longest` has the longest of the ranks' lengths of each step.
-fn stalls(lengths: &[f64], longest: &[f64]) -> Vec<(Range<usize>, f64)> {
+fn stalls(lengths: &[f64], longest: &[f64]) -> Vec<Stall> {
     let (mut stalls, mut start) = (Vec::new(), 0);
     while start < lengths.len() {
         let usual = usual_around(lengths, start);
@@ -198,7 +207,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_what_is_rare_and_regular_period_of() {
+    fn only_what_is_rare_and_regular_has_a_period() {
         let period = |steps: &[u64]| period_of(steps.iter().copied());
         assert_eq!(period(&[50, 100, 150, 250, 300]), Some(50));
         assert_eq!(period(&[4, 8, 12, 16, 20]), None);
