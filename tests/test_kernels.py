@@ -62,7 +62,7 @@ def check_scenario(folder):
     assert [[span[fact] for fact in facts] for span in reductions] == expected
     (buffer,) = select(recorded, kind="alloc", name="cuMemAlloc_v2")
     names = [name and name.partition("(")[0] for name in functions(buffer["stack"])]
-    assert is_in_order(["all_reduce", "reduce_twice", "main"], names) and not buffer["args"]
+    assert is_in_order(["ncclAllReduce_impl", "reduce_twice", "main"], names) and not buffer["args"]
 
     assert select(recorded, role="off_cpu", step=2) and select(recorded, role="run_queue")
     assert report(folder / "out")["lost_events"] == 0

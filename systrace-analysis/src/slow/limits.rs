@@ -18,8 +18,10 @@ pub const MIN_PAST_COST_MS: f64 = 5000.0;
 
 /// The fewest steps to judge, or to compare with.
 pub const MIN_STEPS: usize = 8;
-/// A loss must come this often. Fewer are single stalls.
-pub const MIN_RECURRENCES: usize = 6;
+/// A loss must come this often, or half as often in quick succession. Fewer are single stalls.
+const MIN_RECURRENCES: f64 = 6.0;
+/// Work that comes back within fewer steps than this is part of the steps, and is not periodic.
+pub const MIN_PERIOD: f64 = 10.0;
 
 /// The standard deviation of the speeds of healthy CPUs and devices. It counts where a recording has
 /// too few ranks, or too little time, to show it.
@@ -30,4 +32,10 @@ pub const DEVICE_SPREAD: f64 = 0.012;
 pub fn significance(ranks: usize, steps: usize) -> f64 {
     let windows = (2 * steps / MIN_STEPS).max(1);
     (2.0 * (METRICS * (ranks * windows) as f64 / FALSE_ALARM_RATE).ln()).sqrt()
+}
+
+/// Whether a loss that comes `count` times over so many `steps` is more than single stalls.
+pub fn recurs(count: f64, steps: usize) -> bool {
+    let is_dense = steps >= MIN_STEPS && (steps as f64) < MIN_PERIOD * count / 2.0;
+    count.round() >= if is_dense { MIN_RECURRENCES / 2.0 } else { MIN_RECURRENCES }
 }

@@ -13,6 +13,9 @@ use crate::{
 const REACH_NS: u64 = 2_000_000_000;
 /// A row with this many times the usual time has a checkpoint or the like, and stands for itself.
 const OUTLIER: u64 = 3;
+/// Rows on the other side of a change of this share are not used, if both sides have this many.
+const CHANGE: f64 = 0.08;
+const MIN_ROWS_PER_SIDE: f64 = 4.0;
 
 /// Moves the time that samples found in launches to `device_wait`. `rows` are those of one
 /// process, in order. Doing it again changes nothing.
@@ -48,7 +51,10 @@ fn move_waits(rows: &mut [LedgerRow], name: &str, from: Column) {
         let start_ns = rows[index].start_ns;
         let first = rows.partition_point(|row| row.start_ns.saturating_add(REACH_NS) < start_ns);
         let end = rows.partition_point(|row| row.start_ns <= start_ns.saturating_add(REACH_NS));
-        let [count, held, sampled] = std::array::from_fn(|it| sums[end][it] - sums[first][it]);
+        let window =
+            |from: usize, to: usize| std::array::from_fn(|it| sums[to][it] - sums[from][it]);
+        let sides = [window(first, index + 1), window(index, end)];
+        let [count, held, sampled] = own_side(sides, held_ns as f64).unwrap_or(window(first, end));
         // The host's own work is much the same in each step, and its waits take up the rest.
         let beyond_work = held_ns as f64 - (held - sampled).max(0.0) / count;
         let wait_ns = if is_usual(index) {
@@ -67,6 +73,14 @@ fn move_waits(rows: &mut [LedgerRow], name: &str, from: Column) {
         let total = row.totals.entry(total::LAUNCH_WAIT.into()).or_default();
         *total = total.saturating_add(wait_ns);
     }
+}
+
+/// If steps changed their length near a row that has `held_ns`, the sums of the side that it is like.
+fn own_side(sides: [[f64; 3]; 2], held_ns: f64) -> Option<[f64; 3]> {
+    let [before, after] = sides.map(|[count, held, _]| held / count);
+    let has_changed = sides.iter().all(|[count, ..]| *count >= MIN_ROWS_PER_SIDE)
+        && (before - after).abs() > CHANGE * before.min(after);
+    has_changed.then(|| sides[usize::from((after - held_ns).abs() < (before - held_ns).abs())])
 }
 
 fn ns_in(row: &LedgerRow, column: Column) -> u64 {
@@ -117,6 +131,12 @@ mod tests {
     fn a_wait_that_grows_is_not_taken_for_work() {
         let waits = waits_ms((0..200).map(|step| if step < 100 { (50, 2) } else { (90, 4) }));
         assert_eq!(waits, [[40; 100], [80; 100]].concat());
+    }
+
+    #[test]
+    fn work_that_begins_is_not_spread_over_the_steps_before_it() {
+        let waits = waits_ms((0..150).map(|step| if step < 100 { (50, 2) } else { (130, 0) }));
+        assert!(waits[..100].iter().all(|&ms| ms >= 36) && waits[100..] == [0; 50], "{waits:?}");
     }
 
     #[test]

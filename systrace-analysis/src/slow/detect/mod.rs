@@ -10,7 +10,7 @@ use std::ops::Range;
 
 pub use self::noise::Noise;
 use super::{
-    limits::{MIN_LOST_STEPS, MIN_RECURRENCES, MIN_STEPS},
+    limits::{MIN_LOST_STEPS, MIN_STEPS, recurs},
     model::{Metric, Table, period_of},
     statistics::mean,
 };
@@ -111,9 +111,11 @@ fn stretches(
         let numbers = bursts.filter_map(|burst| table.row(0, steps.start + burst).step());
         let period = period_of(numbers)
             .filter(|_| !metric.is_never_routine() && size_ms >= code::MIN_BURST_MS);
-        // Unequal bursts count as fewer than they are.
-        let recurs = episodes::recurrences(&inside) > MIN_RECURRENCES as f64 - 0.5;
-        recurs.then(|| Stretch { steps, mean_ms: mean(inside.iter().copied()), period })
+        recurs(episodes::recurrences(&inside), steps.len()).then(|| Stretch {
+            steps,
+            mean_ms: mean(inside.iter().copied()),
+            period,
+        })
     };
     episodes::find(series, min_total_ms(table)).into_iter().filter_map(judge).collect()
 }

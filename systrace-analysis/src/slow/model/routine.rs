@@ -10,7 +10,7 @@ use systrace_recording::{
 
 use super::{Metric, Table};
 use crate::slow::{
-    limits::{MIN_RECURRENCES, MIN_STEPS},
+    limits::{MIN_PERIOD, MIN_STEPS, recurs},
     statistics::{mean, median},
 };
 
@@ -23,8 +23,6 @@ const SHORT: f64 = 0.98;
 const NEIGHBOURS: usize = 15;
 /// Hosts that run ahead meet one stall in different steps, but within this many.
 const MAX_STEPS_PER_STALL: usize = 3;
-/// Work that comes back more often than this is part of the steps.
-const MIN_PERIOD: f64 = 10.0;
 /// Work is periodic if this share of its intervals are this near a multiple of the period.
 const REGULAR_SHARE: f64 = 0.7;
 const PERIOD_TOLERANCE: f64 = 0.15;
@@ -98,7 +96,8 @@ pub fn set_aside(table: &mut Table<'_>) {
         let rank = places.iter().map(|((_, rank), _)| *rank).exactly_one().ok().flatten();
         let stalls = Vec::from_iter(places.into_iter().flat_map(|it| it.1));
         let (steps, period) = (numbered(&stalls), period(column, &stalls));
-        let is_routine = period.is_some() || stalls.len() < MIN_RECURRENCES;
+        let span = steps.first().zip(steps.last()).map_or(0, |(first, last)| last.0 - first.0);
+        let is_routine = period.is_some() || !recurs(stalls.len() as f64, span as usize);
         for (steps, _) in stalls.iter().filter(|_| is_routine) {
             is_kept[with_lead(steps)].fill(false);
             let usual_ms = usual_around(&lengths, steps.start);
