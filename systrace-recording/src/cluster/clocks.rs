@@ -11,6 +11,8 @@ use crate::ledger::StepSummary;
 pub const MAX_SKEW_NS: u64 = 900_000_000_000;
 /// The number of steps that are compared for each possible pairing.
 const COMPARED: usize = 64;
+/// The best pairing must also hold for this many steps, if there are as many.
+const CONFIRMED: usize = 1024;
 /// How many standard deviations from chance a likeness must be. That takes about 16 steps.
 const CERTAIN: f64 = 5.0;
 /// Periodic steps pair in several ways. Among pairings within this factor, the clocks decide.
@@ -136,10 +138,17 @@ fn pair_by_variations(reference: &[StepSummary], own: &[StepSummary]) -> Option<
             (&theirs[their_start + skipped..][..count], &ours[our_start + skipped..][..count]);
         Some((mismatch(theirs, ours)?, skew_ns, middle))
     };
+    // A fault that comes every few steps makes a short run alike in many pairings.
+    let holds_widely = |&(.., (their_middle, our_middle)): &(f64, u64, (usize, usize))| {
+        let before = their_middle.min(our_middle).min(CONFIRMED / 2);
+        let (theirs, ours) = (&theirs[their_middle - before..], &ours[our_middle - before..]);
+        let count = theirs.len().min(ours.len()).min(CONFIRMED);
+        mismatch(&theirs[..count], &ours[..count]).is_some()
+    };
     let likely = Vec::from_iter(starts.filter_map(likeness));
     let least = likely.iter().map(|(mismatch, ..)| *mismatch).min_by(f64::total_cmp)?;
     let best = likely.into_iter().filter(|(mismatch, ..)| *mismatch <= AS_GOOD * least);
-    best.min_by_key(|(_, skew_ns, _)| *skew_ns).map(|(.., middle)| middle)
+    best.min_by_key(|(_, skew_ns, _)| *skew_ns).filter(holds_widely).map(|(.., middle)| middle)
 }
 
 /// How unlike two runs of intervals are. `None` unless ours are nearer to their partners than to

@@ -59,20 +59,18 @@ pub fn period_of(steps: impl Iterator<Item = u64>) -> Option<u64> {
 
 /// Takes the odd steps out of `table`, and gives it the lengths of the rest.
 pub fn set_aside(table: &mut Table<'_>) {
-    let all = 0..table.judged.end;
-    let mut lengths = vec![0.0; all.end];
+    let mut lengths = vec![0.0; table.judged.end];
     for rows in &table.rows {
         let share = |(sum, row): (&mut f64, &&StepSummary)| {
             *sum += row.length_ms() / table.ranks.len() as f64
         };
         lengths.iter_mut().zip(rows).for_each(share);
     }
-    let mut is_kept = vec![true; all.end];
+    let mut is_kept = vec![true; table.judged.end];
     let first = table.judged.start + warm_up(&lengths[table.judged.clone()], table.runs_ahead);
     is_kept[table.judged.start..first].fill(false);
 
-    let longest = table.greatest(all, |rank, step| table.row(rank, step).length_ms());
-    let mut stalls = stalls(&lengths, &Vec::from_iter(longest.iter().map(|it| it.0)));
+    let mut stalls = stalls(&lengths);
     stalls.retain(|(steps, _)| is_kept[steps.start]);
     // Where hosts run ahead, the others meet one rank's stall only when their queues are full.
     let lead = if table.runs_ahead { MAX_STEPS_PER_STALL - 1 } else { 0 };
@@ -148,12 +146,11 @@ fn refill(lengths: &[f64], start: usize, usual: f64) -> usize {
 }
 
 /// Each long step amid usual ones, with the short ones after it, and the time that they lost.
-/// `longest` has the longest of the ranks' lengths of each step.
-fn stalls(lengths: &[f64], longest: &[f64]) -> Vec<Stall> {
+fn stalls(lengths: &[f64]) -> Vec<Stall> {
     let (mut stalls, mut start) = (Vec::new(), 0);
     while start < lengths.len() {
         let usual = usual_around(lengths, start);
-        let long = longest[start..].iter().take_while(|&&ms| ms > LONG * usual).count();
+        let long = lengths[start..].iter().take_while(|&&ms| ms > LONG * usual).count();
         if (1..=MAX_STEPS_PER_STALL).contains(&long) {
             let steps = start..start + long + refill(lengths, start + long, usual);
             let lost_ms: f64 = lengths[steps.clone()].iter().map(|ms| ms - usual).sum();
@@ -219,7 +216,7 @@ mod tests {
         let mut lengths = vec![10.0; 60];
         lengths[10..13].copy_from_slice(&[25.0, 2.0, 3.0]);
         lengths[40..42].copy_from_slice(&[98.0, 2.0]);
-        assert_eq!(stalls(&lengths, &lengths), [(40..42, 80.0)]);
+        assert_eq!(stalls(&lengths), [(40..42, 80.0)]);
         even_out_drains(&mut lengths);
         assert_eq!(lengths[..40], [10.0; 40]);
     }
