@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import random
 import shutil
@@ -17,7 +18,7 @@ import harness  # noqa: E402
 import stand_ins  # noqa: E402
 
 SLOWDOWNS = [1.2, 1.3, 1.5, 2.0]
-HEALTHY_PER_ROUND = 24
+HEALTHY_RUNS = 100
 # A straggler that is too slight for the ledger to show, but has many steps.
 SLIGHT: dict[str, Any] = {"slowdown": 1.04, "steps": 1000, "onset": 200}
 TOLERANCE = 0.2
@@ -29,8 +30,10 @@ Run = dict[str, Any]
 def plan(rounds: int, seed: int) -> list[tuple[str, Any]]:
     """Each round has every fault once. A quarter of them begin before the attach."""
     chance, trials = random.Random(seed), []
-    healthy = [None, "checkpoint"] * (HEALTHY_PER_ROUND // 2) + ["bridged"]
+    kinds = itertools.cycle([None, "checkpoint"] * 12 + ["bridged"])
+    all_healthy = list(itertools.islice(kinds, HEALTHY_RUNS))
     for number in range(rounds):
+        healthy = all_healthy[number::rounds]
         for index, fault in enumerate([*faults.CAUSES, *healthy]):
             is_early = chance.random() < 0.25 and faults.CAUSES.get(fault) != "rank_exit"
             trial = faults.Trial(
@@ -84,7 +87,8 @@ def judge(run: Run) -> dict[str, bool]:
         checks["line"] = [frame["line"] for frame in first["stack"][:1]] == [run["line"]]
     if run["lost_ms"]:
         error_ms = (first.get("lost_ms_per_step") or 0) - run["lost_ms"]
-        checks["time"] = abs(error_ms) <= TOLERANCE * run["lost_ms"]
+        name = "growth" if run["fault"] in faults.UNTIMED else "time"
+        checks[name] = abs(error_ms) <= TOLERANCE * run["lost_ms"]
     return checks
 
 
@@ -105,12 +109,13 @@ def measure(rounds: int, seed: int, kept: Path) -> None:
         if missed := [name for name, is_met in checks.items() if not is_met]:
             print(f"missed {', '.join(missed)}: {json.dumps(run)}", file=sys.stderr)
 
-    print("\n| Fault | Rank and cause | No waiting rank blamed | Line | Time within 20% |")
-    print("|---|---|---|---|---|")
+    titles = ["Fault", "Rank and cause", "No waiting rank blamed", "Line"]
+    titles += ["Within 20% of the job's clock", "Within 20% of the steps' growth"]
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     for name in [*faults.CAUSES, "All faults", "No finding when healthy"]:
         outcomes = [
             [checks[check] for checks in results[name] if check in checks]
-            for check in ("right", "fair", "line", "time")
+            for check in ("right", "fair", "line", "time", "growth")
         ]
         cells = [f"{sum(each)}/{len(each)}" if each else "" for each in outcomes]
         print(f"| {name} | {' | '.join(cells)} |")

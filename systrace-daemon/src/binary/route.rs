@@ -48,7 +48,7 @@ impl Route {
 
 pub fn forward(address: u64, read: Read<'_>) -> Option<Forward> {
     if cfg!(target_arch = "aarch64") {
-        aarch64(address, read)
+        aarch64(address, read, false)
     } else {
         x86_64(address, read, false)
     }
@@ -109,8 +109,8 @@ fn operand(
     }
 }
 
-/// Follows only the few instructions that a PLT entry or a plain table jump has.
-fn aarch64(address: u64, read: Read<'_>) -> Option<Forward> {
+/// Follows only the few instructions that a PLT entry, a table jump or a table's getter has.
+fn aarch64(address: u64, read: Read<'_>, is_getter: bool) -> Option<Forward> {
     let code = read(address, CODE_BYTES)?;
     let mut registers: HashMap<u32, Route> = HashMap::new();
     let mut is_certain = true;
@@ -122,8 +122,24 @@ fn aarch64(address: u64, read: Read<'_>) -> Option<Forward> {
             // `nop`, `bti` and other hints
             _ if word & 0xffff_f01f == 0xd503_201f => continue,
             // `br`
-            _ if word & 0xffff_fc1f == 0xd61f_0000 => {
+            _ if word & 0xffff_fc1f == 0xd61f_0000 && !is_getter => {
                 return Some(Forward { jump: at, route: source(5)?, is_certain });
+            }
+            // `ret`, `retaa` and `retab`
+            0xd65f_03c0 | 0xd65f_0bff | 0xd65f_0fff if is_getter => {
+                return Some(Forward { jump: at, route: registers.remove(&0)?, is_certain });
+            }
+            // `bl`
+            _ if word >> 26 == 0b10_0101 && !is_getter => {
+                let getter = at.wrapping_add_signed(((word << 6).cast_signed() >> 4).into());
+                registers =
+                    aarch64(getter, read, true).map(|got| (0, got.route)).into_iter().collect();
+                continue;
+            }
+            // `ldp` and `stp`, which have a second register
+            _ if word & 0x3a00_0000 == 0x2800_0000 => {
+                registers.remove(&field(10, 5));
+                None
             }
             // `adrp`
             _ if word & 0x9f00_0000 == 0x9000_0000 => {
@@ -181,7 +197,24 @@ mod tests {
         let code = [0xd503_245f_u32, 0xf0ff_fff0, 0xf940_0e11, 0x9100_6210, 0xd61f_0220];
         let read = |_, _| Some(code.map(u32::to_le_bytes).concat());
         let route = Route { start: 0x4000, offsets: vec![24] };
-        assert_eq!(aarch64(0x5100, &read), Some(Forward { jump: 0x5110, route, is_certain: true }));
+        assert_eq!(
+            aarch64(0x5100, &read, false),
+            Some(Forward { jump: 0x5110, route, is_certain: true })
+        );
+    }
+
+    #[test]
+    fn follows_a_table_that_a_getter_returns_on_aarch64() {
+        // stp x19, x30, [sp, #-16]!; bl +20; ldr x2, [x0, #16]; ldp x19, x30, [sp], #16;
+        // mov x16, x2; br x16
+        let export =
+            [0xa9bf_7bf3_u32, 0x9400_0005, 0xf940_0802, 0xa8c1_7bf3, 0xaa02_03f0, 0xd61f_0200];
+        // adrp x0, this page; add x0, x0, #64; ret
+        let code = [&export[..], &[0x9000_0000, 0x9101_0000, 0xd65f_03c0]].concat();
+        let code = Vec::from_iter(code.into_iter().flat_map(u32::to_le_bytes));
+        let read = |address, _| code.get(address as usize..).map(<[u8]>::to_vec);
+        let route = Route { start: 64, offsets: vec![16] };
+        assert_eq!(aarch64(0, &read, false), Some(Forward { jump: 20, route, is_certain: true }));
     }
 
     #[test]
@@ -193,7 +226,7 @@ mod tests {
         let read = |_, _| Some(code.map(u32::to_le_bytes).concat());
         let route = Route { start: 0x5000, offsets: vec![8] };
         assert_eq!(
-            aarch64(0x5100, &read),
+            aarch64(0x5100, &read, false),
             Some(Forward { jump: 0x5114, route, is_certain: false })
         );
     }
