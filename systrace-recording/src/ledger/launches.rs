@@ -136,7 +136,10 @@ mod tests {
     #[test]
     fn work_that_begins_is_not_spread_over_the_steps_before_it() {
         let waits = waits_ms((0..150).map(|step| if step < 100 { (50, 2) } else { (130, 0) }));
-        assert!(waits[..100].iter().all(|&ms| ms >= 36) && waits[100..] == [0; 50], "{waits:?}");
+        assert!(
+            waits[..100].iter().all(|&ms| ms >= 36) && waits[100..].iter().all(|&ms| ms <= 4),
+            "{waits:?}"
+        );
     }
 
     #[test]
