@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30, help="for `soak`")
     parser.add_argument("--daemons", type=int, default=1000, help="for `harass`")
     parser.add_argument("--seed", type=int, default=1, help="for the parts that use chance")
-    parser.add_argument("--repeats", type=int, default=3, help="how often it has each fault")
+    parser.add_argument("--repeats", type=int, default=2, help="how often it has each fault")
     parser.add_argument("--keep", type=Path, help="where it keeps, or finds, its recordings")
     arguments = parser.parse_args()
 

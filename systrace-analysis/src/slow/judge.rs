@@ -60,7 +60,9 @@ impl<'a> Judge<'a> {
 
         self.consider_largest_first(checks.iter().map(|it| (it, it.search.episodes())).collect());
         if let Some((check, code)) = &running {
-            let likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
+            let mut likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
+            // A larger batch gives a device more to do, and not its host.
+            likeliest.retain(|_| !table.runs_ahead);
             let likeliest = likeliest.into_iter().map(|it| Episode { is_significant: false, ..it });
             code.against_peers()
                 .into_iter()
@@ -342,6 +344,9 @@ impl<'a> Judge<'a> {
                 continue;
             }
             let explained_ms = mean(self.explained[episode.steps.clone()].iter().copied());
+            // A known delay that a queue partly hides can cost more in some steps than in others.
+            let known = self.found.iter().filter(|it| it.1.overlaps(&episode.steps));
+            let explained_ms = known.map(|it| it.1.excess_ms / 2.0).fold(explained_ms, f64::max);
             let Some((growth_ms, _)) = cost::growth(table, &episode, &self.explained) else {
                 continue;
             };

@@ -121,6 +121,8 @@ fn changes(table: &Table<'_>, episode: &Episode, metric: Metric) -> Option<(Vec<
     let across_ranks = (ranks.len() >= MIN_RANKS).then(|| spread(&changes));
     // With few steps the errors over time are not known, and with few ranks those across them.
     let error_ms = match (over_time.is_empty(), across_ranks) {
+        // Kernels, unlike moments, do not shift with those of the ranks that they wait for.
+        (false, Some(spread_ms)) if metric == Metric::Kernels => mean(over_time).max(spread_ms),
         (false, _) => mean(over_time),
         (true, spread_ms) => 2.0 * spread_ms?,
     };
