@@ -169,7 +169,8 @@ def test_stacks_are_whole_below_nested_probed_calls(rig, accelerated, vendor):
 
     recorded = events(daemon.output)
     (buffer,) = select(recorded, kind="alloc", size=3 * MIB)
-    for event, inner in [(buffer, "ncclAllReduce_impl"), (sample, "device::synchronize")]:
+    reduce = "all_reduce" if vendor == "ascend" else "ncclAllReduce_impl"
+    for event, inner in [(buffer, reduce), (sample, "device::synchronize")]:
         assert not [name for name in event["args"] if name.startswith("stack_")]
         names = [name and name.partition("(")[0] for name in functions(event["stack"])]
         assert is_in_order([inner, "ffi_call", "<module>", "Py_RunMain", "_start"], names)
