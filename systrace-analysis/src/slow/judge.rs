@@ -60,20 +60,18 @@ impl<'a> Judge<'a> {
 
         self.consider_largest_first(checks.iter().map(|it| (it, it.search.episodes())).collect());
         if let Some((check, code)) = &running {
-            let mut likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
-            // A larger batch gives a device more to do, and not its host.
-            likeliest.retain(|_| !table.runs_ahead);
-            let likeliest = likeliest.into_iter().map(|it| Episode { is_significant: false, ..it });
-            code.against_peers()
-                .into_iter()
-                .chain(likeliest)
-                .for_each(|it| self.consider(check, it));
+            code.against_peers().into_iter().for_each(|it| self.consider(check, it));
         }
         self.consider_largest_first(
             checks.iter().map(|it| (it, self.shared_episodes(it))).collect(),
         );
         if let Some((check, code)) = &running {
             code.against_past().into_iter().for_each(|it| self.consider(check, it));
+            let likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
+            // A larger batch gives a device more to do, and not its host.
+            for episode in likeliest.into_iter().filter(|_| !table.runs_ahead) {
+                self.consider(check, Episode { is_significant: false, ..episode });
+            }
         }
         if !table.is_by_seconds {
             self.find_longer_waits();

@@ -21,6 +21,9 @@ use crate::{
 
 /// How healthy ranks differ in their work, by the yardstick of their optimizer's step.
 const WORK_SPREAD: f64 = 0.6 * CPU_SPREAD;
+/// A healthy CPU can be nearly this many times as slow for up to this long, as when its core is shared.
+const MAX_HEALTHY_SLOWDOWN: f64 = 1.9;
+const MAX_HEALTHY_DIP_MS: f64 = 3000.0;
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     let mut found = running(case)?;
@@ -63,6 +66,8 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
     }
 
     let slowdown = Some(slow_ms / usual_ms).filter(|it| it.is_finite())?;
+    let lasted_ms = case.table.step_ms(episode.steps.clone()) * episode.steps.len() as f64;
+    (lasted_ms >= MAX_HEALTHY_DIP_MS || slowdown >= MAX_HEALTHY_SLOWDOWN).then_some(())?;
     let optimizers = optimizer_ms(&case.slow).zip(optimizer_ms(&usual));
     let work = optimizers.map(|(slow, usual)| slowdown.min(slowdown * usual / slow));
     let is_moving = case.shape == Shape::Moving;
