@@ -8,6 +8,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,27 @@ def judge(run: Run) -> dict[str, bool]:
         name = "growth" if run["fault"] in faults.UNTIMED else "time"
         checks[name] = abs(error_ms) <= TOLERANCE * run["lost_ms"]
     return checks
+
+
+def latency(folder: Path) -> None:
+    """How soon the daemon logs that steps have doubled."""
+    folder.mkdir()
+    rig = harness.Rig(folder)
+    try:
+        training = faults.Training(rig, faults.MODELS[0], BUDGET)
+        for fault in ("compute", "gc", "data", "fsync", "lock"):
+            training.control(faults.Trial(None))
+            daemon = rig.trace(training.job, BUDGET)
+            training.begin(faults.Trial(fault, onset=100, steps=200, slowdown=2.0))
+            harness.wait_for((folder / "begun").exists, "the fault")
+            began = time.monotonic() - 2 * training.step_s
+            harness.wait_for(lambda it=daemon: "finding:" in it.messages(), "a finding")
+            seconds = time.monotonic() - began
+            print(f"| Steps that double, to a live finding: {fault} | {seconds:.1f} s | 3 s |")
+            training.job.answer()
+            daemon.stop()
+    finally:
+        rig.close()
 
 
 def measure(rounds: int, seed: int, kept: Path) -> None:

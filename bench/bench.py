@@ -38,6 +38,7 @@ def main() -> None:
         "accuracy": lambda: accuracy.measure(
             arguments.repeats, arguments.seed, arguments.keep or next(folders)
         ),
+        "latency": lambda: accuracy.latency(next(folders)),
         "simulation": lambda: simulation.measure(arguments.seed, folders),
         "soak": lambda: sturdiness.soak(next(folders), arguments.minutes),
         "harass": lambda: sturdiness.harass(next(folders), arguments.daemons, arguments.seed),

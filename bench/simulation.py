@@ -17,7 +17,7 @@ from rig import BINARIES
 FAMILIES = ["gloo", "ddp", "fsdp", "hsdp", "tensor", "pipeline", "experts"]
 FAULTS = ["gc", "data", "io", "compute", "cpu_contention", "device"]
 # By the number of ranks: how many runs have a fault, a slight fault, and none.
-RUNS = {8: (410, 123, 1050), 64: (164, 41, 210), 1024: (21, 3, 14)}
+RUNS = {8: (410, 123, 1050), 64: (164, 41, 210), 1024: (41, 7, 21)}
 STEPS, SLIGHT_STEPS = 300, 1000
 # A fault that costs a smaller share of a step need not be found.
 LEAST_COST, LEAST_SLIGHT_COST = 0.05, 0.02

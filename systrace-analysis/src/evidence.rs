@@ -59,6 +59,10 @@ impl Evidence {
         if let EvidenceKind::Sample { inside, .. } = self.kind { inside } else { None }
     }
 
+    pub fn period_ns(&self) -> Option<u64> {
+        if let EvidenceKind::Sample { period_ns, .. } = self.kind { Some(period_ns) } else { None }
+    }
+
     pub fn is_open(&self) -> bool {
         matches!(self.kind, EvidenceKind::Span(_, End::Open))
     }
@@ -67,8 +71,7 @@ impl Evidence {
     /// where it was taken, or a short span would get the samples from before it.
     pub fn ns_in(&self, times: &[Range<u64>]) -> u64 {
         let Range { start, end } = self.times;
-        let grain_ns =
-            if let EvidenceKind::Sample { period_ns, .. } = self.kind { period_ns } else { 1 };
+        let grain_ns = self.period_ns().unwrap_or(1);
         let grains_before = |time_ns: u64| (time_ns.clamp(start, end) - start).div_ceil(grain_ns);
         let later = &times[times.partition_point(|range| range.end <= start)..];
         let touched = later.iter().take_while(|range| range.start < end);

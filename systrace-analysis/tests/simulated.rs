@@ -169,3 +169,14 @@ fn a_rank_that_is_always_slow_is_not_lost_in_another_ranks_short_episode() {
     let found = Vec::from_iter(findings.iter().map(|it| (it.ranks.clone(), it.until_step)));
     assert_eq!(found, [(vec![2], Some(120)), (vec![1], None)]);
 }
+
+#[test]
+fn a_hidden_delay_is_not_blamed_for_a_longer_slowdown_that_it_lies_in() {
+    let mut job = running_ahead(1);
+    let ms = job.work.compute_ms;
+    job.faults = vec![
+        Fault { kind: FaultKind::Device, rank: 0, steps: 50..150, ms: 0.4 * ms },
+        Fault { kind: FaultKind::Io, rank: 2, steps: 80..110, ms: 0.3 * ms },
+    ];
+    assert_eq!(blamed(&job), [(Cause::Device, vec![0])]);
+}

@@ -27,6 +27,11 @@ pub const MIN_PERIOD: f64 = 10.0;
 /// too few ranks, or too little time, to show it.
 pub const CPU_SPREAD: f64 = 0.1;
 pub const DEVICE_SPREAD: f64 = 0.012;
+/// The same of how long ranks that compute on CPUs wait for one, as a share of a step.
+pub const RUN_QUEUE_SPREAD: f64 = 0.015;
+/// A healthy CPU can be nearly this many times as slow for up to this long, as when its core is shared.
+pub const MAX_HEALTHY_SLOWDOWN: f64 = 1.9;
+pub const MAX_HEALTHY_DIP_MS: f64 = 3000.0;
 
 /// How many standard errors a difference must reach, if `ranks` are searched over `steps`.
 pub fn significance(ranks: usize, steps: usize) -> f64 {

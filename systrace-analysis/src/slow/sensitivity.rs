@@ -22,7 +22,7 @@ pub fn of(
     running: Option<(&ranks::Search<'_>, &code::Search<'_>)>,
     kernels: Option<&ranks::Search<'_>>,
 ) -> Sensitivity {
-    let (step_ms, steps) = (table.usual_step_ms(), table.judged.len());
+    let (step_ms, steps) = (table.usual_step_ms, table.judged.len());
     let floor_ms = MIN_COST_MS.max(step_ms * MIN_COST.max(MIN_LOST_STEPS / steps as f64));
     let share = |ms: f64| MARGIN * ms.max(floor_ms) / step_ms;
     if table.runs_ahead {

@@ -79,8 +79,12 @@ impl Fit {
 
     /// Both arguments hold only whole steps, in order.
     pub fn of(reference: &[StepSummary], own: &[StepSummary]) -> Option<Self> {
-        let alike = pair_by_variations(reference, own);
-        let (theirs, ours) = alike.or_else(|| pair_by_clocks(reference, own))?;
+        let by_clocks = pair_by_clocks(reference, own);
+        let wander = |pair| wander_ns(reference, own, pair);
+        // Among thousands of pairings, a fault that comes every few steps can make a wrong one alike.
+        let alike = pair_by_variations(reference, own)
+            .filter(|&pair| by_clocks.is_none_or(|other| wander(pair) <= AS_GOOD * wander(other)));
+        let (theirs, ours) = alike.or(by_clocks)?;
         let shift = reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed();
         let is_coupled =
             [&reference[theirs], &own[ours]].iter().all(|it| it.synchronised_ns().is_some());
@@ -119,6 +123,20 @@ impl Fit {
 
 fn between(earlier: &StepSummary, later: &StepSummary) -> i64 {
     later.anchor_ns().wrapping_sub(earlier.anchor_ns()).cast_signed()
+}
+
+/// How far the gap between paired steps strays from its median, on average. With the right pairing,
+/// a long step moves both sides alike.
+fn wander_ns(
+    reference: &[StepSummary],
+    own: &[StepSummary],
+    (theirs, ours): (usize, usize),
+) -> f64 {
+    let before = theirs.min(ours).min(CONFIRMED / 2);
+    let pairs = own[ours - before..].iter().zip(&reference[theirs - before..]).take(CONFIRMED);
+    let gaps = Vec::from_iter(pairs.map(|(row, partner)| between(row, partner)));
+    let usual_ns = median(gaps.iter().copied()).unwrap_or(0);
+    gaps.iter().map(|ns| ns.abs_diff(usual_ns) as f64).sum::<f64>() / gaps.len() as f64
 }
 
 /// The positions of one step in both.

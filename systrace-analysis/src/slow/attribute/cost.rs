@@ -1,12 +1,17 @@
 //! What each step of an episode would gain if the culprits were like their peers.
 
-use systrace_recording::{Column, words::ms};
+use std::ops::Range;
+
+use systrace_recording::{Column, Role, words::ms};
 
 use super::Excess;
+use crate::lines::own_line;
 use crate::slow::{
     detect::{Against, Episode, job::noise_in},
-    limits::MIN_COST,
+    explain::{Case, Explanation},
+    limits::{MIN_COST, MIN_STEPS},
     model::{Metric, Moment, Residuals, Table},
+    samples::RankSteps,
     statistics::{mean, tapered_mean},
 };
 
@@ -14,6 +19,7 @@ use crate::slow::{
 const GROWTH_SIGNIFICANCE: f64 = 2.0;
 /// A host that waits for its device for this share of a step has time to spare.
 const MIN_SLACK: f64 = 0.08;
+const EXAMINED_PEERS: usize = 3;
 
 pub struct Cost {
     pub ms: f64,
@@ -55,6 +61,45 @@ pub fn growth(table: &Table<'_>, episode: &Episode, explained: &[f64]) -> Option
     ))
 }
 
+/// Whether the steps just before and just after `episode` are shorter by at least half of
+/// `growth_ms`. Otherwise the growth is that of a longer slowdown which it happens to lie in.
+fn stands_out_nearby(
+    table: &Table<'_>,
+    episode: &Episode,
+    explained: &[f64],
+    growth_ms: f64,
+) -> bool {
+    let Range { start, end } = episode.steps;
+    let left = |steps: Range<usize>| {
+        tapered_mean(&Vec::from_iter(steps.map(|step| table.lengths[step] - explained[step])))
+    };
+    let reach = (end - start).max(2 * MIN_STEPS);
+    let before = start.saturating_sub(reach).max(table.judged.start)..start;
+    let after = end..(end + reach).min(table.judged.end);
+    let mut sides = [before, after].into_iter().filter(|steps| steps.len() >= MIN_STEPS);
+    sides.all(|steps| left(start..end) - left(steps) >= growth_ms / 2.0)
+}
+
+/// The share of the culprits' time at the line to blame during which their peers all waited. No
+/// slack hides that part. It counts where ranks meet several times in a step, which a replay misses.
+pub fn share_in_peers_waits(case: &Case<'_>, explanation: &Explanation) -> f64 {
+    let line = explanation.stack.as_deref().and_then(own_line);
+    let (mut held_up_ns, mut all_ns) = (0, 0);
+    for culprit in case.slow.iter().filter(|_| line.is_some() && !case.table.runs_ahead) {
+        let read = |peer| RankSteps::read(case.job, case.table, peer, culprit.steps.clone());
+        let peers = case.table.peers.sample_beside(culprit.index).take(EXAMINED_PEERS);
+        let waits = peers.filter_map(read).map(|peer| peer.times_of(|role| role == Role::PeerWait));
+        let waits = Vec::from_iter(waits);
+        for (sample, ns) in culprit.own().filter(|(it, _)| it.is_sample()) {
+            if sample.stack.as_deref().and_then(own_line) == line {
+                held_up_ns += waits.iter().map(|it| sample.ns_in(it)).min().unwrap_or(0).min(ns);
+                all_ns += ns;
+            }
+        }
+    }
+    held_up_ns as f64 / all_ns.max(1) as f64
+}
+
 /// `explained` is what earlier findings account for in each step.
 pub fn of(excess: &Excess<'_>, culprits: &[usize], explained: &[f64]) -> Result<Cost, Hidden> {
     let &Excess { table, episode, .. } = excess;
@@ -67,7 +112,10 @@ pub fn of(excess: &Excess<'_>, culprits: &[usize], explained: &[f64]) -> Result<
     }
     let measured = match growth {
         None => Growth::NoBaseline,
-        Some((ms, error_ms)) if ms >= least_ms.max(GROWTH_SIGNIFICANCE * error_ms) => {
+        Some((ms, error_ms))
+            if ms >= least_ms.max(GROWTH_SIGNIFICANCE * error_ms)
+                && stands_out_nearby(table, episode, explained, ms) =>
+        {
             Growth::By(ms)
         }
         Some(_) => Growth::NotSignificant,
@@ -123,8 +171,8 @@ fn behind_a_queue(
     let (steps, rank) = (|| episode.steps.clone(), culprits[0]);
     let has_peers = episode.against == Against::Peers && !episode.ranks.is_empty();
     let [last_ms, mean_ms] = [Moment::LastEnqueue, Moment::MeanEnqueue].map(|moment| {
-        let lateness = Residuals::of(table, Metric::Moment(moment)).measured(rank, steps());
-        (has_peers && !lateness.is_empty()).then(|| mean(lateness))
+        let residuals = has_peers.then(|| Residuals::of(table, Metric::Moment(moment)))?;
+        Some(residuals.measured(rank, steps())).filter(|it| !it.is_empty()).map(mean)
     });
     let late_ms = last_ms.zip(mean_ms).map(|(last, mean)| last.max(mean));
     let is_late = |share: f64| late_ms.is_none_or(|ms| ms >= share * episode.excess_ms);

@@ -18,30 +18,25 @@ const TOGETHER: f64 = 0.7;
 
 /// What each rank has too much of, in the steps of one episode.
 pub struct Excess<'a> {
-    table: &'a Table<'a>,
-    episode: &'a Episode,
-    residuals: Option<Residuals<'a>>,
+    pub table: &'a Table<'a>,
+    pub episode: &'a Episode,
+    /// Those of the episode's metric.
+    pub residuals: &'a Residuals<'a>,
 }
 
-impl<'a> Excess<'a> {
-    pub fn of(table: &'a Table<'a>, episode: &'a Episode) -> Self {
-        let residuals =
-            (episode.against == Against::Peers).then(|| Residuals::of(table, episode.metric));
-        Self { table, episode, residuals }
-    }
-
+impl Excess<'_> {
     pub fn at(&self, rank: usize, step: usize) -> f64 {
         let Episode { ranks, metric, against, .. } = self.episode;
         if !ranks.is_empty() && ranks.binary_search(&rank).is_err() {
             return 0.0;
         }
         let value = self.table.value(*metric, rank, step);
-        let excess = match (against, &self.residuals) {
+        let excess = match against {
             // Where ranks take turns, being like the peers means being no slower than they are.
-            (_, Some(residuals)) if ranks.is_empty() => residuals.at(rank, step).max(0.0),
-            (_, Some(residuals)) => residuals.at(rank, step),
-            (Against::Past(usual_ms), _) => value - usual_ms,
-            _ => value,
+            Against::Peers if ranks.is_empty() => self.residuals.at(rank, step).max(0.0),
+            Against::Peers => self.residuals.at(rank, step),
+            Against::Past(usual_ms) => value - usual_ms,
+            Against::Nothing => value,
         };
         if excess.is_nan() { 0.0 } else { excess }
     }

@@ -122,7 +122,7 @@ fn stretches(
 
 /// A stretch that sums to less cannot be a finding. It leaves room for the steps to have grown.
 fn min_total_ms(table: &Table<'_>) -> f64 {
-    MIN_LOST_STEPS * table.usual_step_ms() / 4.0
+    MIN_LOST_STEPS * table.usual_step_ms / 4.0
 }
 
 /// The user's baseline, or else the `is_healthy` steps before `steps`, or else those after them.

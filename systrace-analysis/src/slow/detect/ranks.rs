@@ -1,12 +1,13 @@
 //! Ranks that have more of a metric than their peers have in the same steps.
 
+use itertools::Itertools as _;
 use systrace_recording::Column;
 
 use super::{
     Against, Episode, Noise, Stretch, baseline, episodes, is_outside, min_total_ms, stretches,
 };
 use crate::slow::{
-    limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, significance},
+    limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, RUN_QUEUE_SPREAD, significance},
     model::{Metric, Residuals, Table},
     statistics::{mean, median, sample, spread},
 };
@@ -17,11 +18,6 @@ const SAMPLED_RANKS: usize = 128;
 const MIN_GROUP: usize = 4;
 /// The assumed spread of healthy ranks weighs as much as this many ranks of the recording.
 const ASSUMED_RANKS: f64 = 8.0;
-/// The standard deviation of how long healthy ranks that compute on CPUs wait for one, as a share of
-/// a step.
-const RUN_QUEUE_SPREAD: f64 = 0.015;
-/// The default time between samples, which is how coarse the estimate of waits in launches is.
-const SAMPLE_PERIOD_MS: f64 = 1000.0 / 49.0;
 /// A rank is part of another's episode if it has this share of that one's excess.
 const MIN_PART: f64 = 0.2;
 
@@ -33,7 +29,9 @@ pub struct Search<'a> {
     /// The mean residual of a usual rank.
     centre_ms: f64,
     /// For each rank, the most standard errors that it is above its peers in any window.
-    pub scores: Vec<f64>,
+    scores: Vec<f64>,
+    /// All ranks, those that are furthest above their peers first.
+    pub suspects: Vec<usize>,
 }
 
 /// The standard deviation that healthy ranks are assumed to have in a metric that is `usual_ms`.
@@ -41,7 +39,7 @@ pub fn assumed_spread(table: &Table<'_>, metric: Metric, usual_ms: f64) -> f64 {
     match metric {
         Metric::Kernels => DEVICE_SPREAD * usual_ms,
         Metric::Column(Column::RunQueue) if !table.runs_ahead => {
-            (CPU_SPREAD * usual_ms).hypot(RUN_QUEUE_SPREAD * table.usual_step_ms())
+            (CPU_SPREAD * usual_ms).hypot(RUN_QUEUE_SPREAD * table.usual_step_ms)
         }
         _ => CPU_SPREAD * usual_ms,
     }
@@ -50,8 +48,8 @@ pub fn assumed_spread(table: &Table<'_>, metric: Metric, usual_ms: f64) -> f64 {
 /// The variance that one step of a metric has just because it is estimated from samples.
 pub fn sampling_variance(table: &Table<'_>, metric: Metric, usual_ms: f64) -> f64 {
     let is_estimated = matches!(metric, Metric::Column(Column::Running | Column::Unexplained));
-    if table.runs_ahead && is_estimated {
-        SAMPLE_PERIOD_MS * usual_ms.min(SAMPLE_PERIOD_MS) / 2.0
+    if is_estimated {
+        table.sample_period_ms * usual_ms.min(table.sample_period_ms) / 2.0
     } else {
         0.0
     }
@@ -82,7 +80,8 @@ impl<'a> Search<'a> {
             ((assumed + seen * spread(&levels).powi(2)) / (ASSUMED_RANKS + seen)).sqrt();
 
         let centre_ms = median(levels).max(0.0);
-        let mut search = Self { table, residuals, noise, centre_ms, scores: Vec::new() };
+        let (scores, suspects) = Default::default();
+        let mut search = Self { table, residuals, noise, centre_ms, scores, suspects };
         let min_ms = min_total_ms(table);
         let score = |&rank: &usize| {
             (!table.lacks(metric)).then_some(())?;
@@ -92,6 +91,9 @@ impl<'a> Search<'a> {
             Some(episodes::best_window(&series, score)?.0)
         };
         search.scores = all.iter().map(|rank| score(rank).unwrap_or(0.0)).collect();
+        let by_score =
+            |&one: &usize, &other: &usize| search.scores[other].total_cmp(&search.scores[one]);
+        search.suspects = all.into_iter().sorted_by(by_score).collect();
         search
     }
 
@@ -145,13 +147,6 @@ impl<'a> Search<'a> {
             ..Episode::new(table, metric, Against::Peers, steps.clone(), *ms)
         };
         found.iter().map(episode).collect()
-    }
-
-    /// The ranks that are furthest above their peers, the furthest first.
-    pub fn suspects(&self) -> Vec<usize> {
-        let mut ranks = Vec::from_iter(0..self.scores.len());
-        ranks.sort_by(|&one, &other| self.scores[other].total_cmp(&self.scores[one]));
-        ranks
     }
 
     /// The least excess that would be significant if it lasted throughout.

@@ -12,7 +12,7 @@ use crate::{
     lines::{Tally, line, place},
     slow::{
         detect::Against,
-        limits::{CPU_SPREAD, MIN_STEPS, significance},
+        limits::{CPU_SPREAD, MAX_HEALTHY_DIP_MS, MAX_HEALTHY_SLOWDOWN, MIN_STEPS, significance},
         model::Metric,
         samples::RankSteps,
         statistics::median,
@@ -21,9 +21,6 @@ use crate::{
 
 /// How healthy ranks differ in their work, by the yardstick of their optimizer's step.
 const WORK_SPREAD: f64 = 0.6 * CPU_SPREAD;
-/// A healthy CPU can be nearly this many times as slow for up to this long, as when its core is shared.
-const MAX_HEALTHY_SLOWDOWN: f64 = 1.9;
-const MAX_HEALTHY_DIP_MS: f64 = 3000.0;
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     let mut found = running(case)?;

@@ -21,7 +21,7 @@ pub use self::{
     routine::{LongSteps, period_of},
 };
 use super::statistics::{mean, median};
-use crate::{Layout, job_view::JobView};
+use crate::{Layout, evidence::Evidence, job_view::JobView};
 
 /// Ranks that wait for less of their time than this do their waiting somewhere unseen.
 const LEAST_WAITING: f64 = 0.01;
@@ -29,6 +29,8 @@ const LEAST_WAITING: f64 = 0.01;
 const LOCKSTEP: f64 = 0.05;
 /// A step is judged if this share of the ranks have it. Of thousands, some always lack it.
 const QUORUM: f64 = 0.75;
+/// A rank has a sample in this much time, if it has any.
+const SAMPLED_NS: u64 = 2_000_000_000;
 
 /// Ranks and steps are known by their indexes here, and not by their numbers.
 pub struct Table<'a> {
@@ -39,6 +41,10 @@ pub struct Table<'a> {
     pub judged: Range<usize>,
     /// Each step's milliseconds, as the mean of the ranks'.
     pub lengths: Vec<f64>,
+    /// The median of those that are judged.
+    pub usual_step_ms: f64,
+    /// The time between samples, if the waits in launches are estimated from those, or else 0.
+    pub sample_period_ms: f64,
     /// In each step, the rank that was busy for longest.
     pub slowest: Vec<usize>,
     pub long_steps: Vec<LongSteps>,
@@ -114,6 +120,8 @@ impl<'a> Table<'a> {
             is_timed: rows.iter().all(has_kernels),
             judged: baseline..rows[0].len(),
             lengths: Vec::new(),
+            usual_step_ms: 0.0,
+            sample_period_ms: 0.0,
             slowest: Vec::new(),
             long_steps: Vec::new(),
             totals_ms,
@@ -124,6 +132,13 @@ impl<'a> Table<'a> {
             is_by_seconds,
         };
         routine::set_aside(&mut table);
+        table.usual_step_ms = median(table.lengths[table.judged.clone()].iter().copied());
+        if let Some(last) = table.rows[0].last().filter(|_| table.runs_ahead) {
+            let times = last.start_ns.saturating_sub(SAMPLED_NS)..last.end_ns();
+            let period_ns =
+                job.evidence(table.ranks[0], times).iter().find_map(Evidence::period_ns);
+            table.sample_period_ms = period_ns.unwrap_or(0) as f64 / 1e6;
+        }
         table.slowest = table
             .greatest(0..table.judged.end, |rank, step| table.busy(rank, step))
             .into_iter()
@@ -160,10 +175,6 @@ impl<'a> Table<'a> {
 
     pub fn step_ms(&self, steps: Range<usize>) -> f64 {
         mean(self.lengths[steps].iter().copied())
-    }
-
-    pub fn usual_step_ms(&self) -> f64 {
-        median(self.lengths[self.judged.clone()].iter().copied())
     }
 
     /// What no rank's own work explains of each step. Behind a queue, that is all of it.

@@ -1,27 +1,25 @@
 //! Taking one table through the stages. The most specific explanation of a loss comes first, and
 //! each later one may only account for what is left.
 
+mod waits;
+
 use systrace_recording::{Column, ledger::StepSummary};
 
 use super::{
     attribute::{
         Excess,
         cost::{self, Cost},
-        devices,
-        stages::HeavyStage,
     },
     detect::{self, Against, Episode, code, ranks},
-    explain::{self, Case, Explanation, RULES, Rule, device},
+    explain::{Case, Explanation, RULES, Rule},
     limits::{
-        CPU_SPREAD, DEVICE_SPREAD, MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_PAST_COST,
-        MIN_PAST_COST_MS, MIN_SHARED_COST, MIN_STEPS, significance,
+        CPU_SPREAD, MIN_COST, MIN_COST_MS, MIN_LOST_STEPS, MIN_PAST_COST, MIN_PAST_COST_MS,
+        MIN_SHARED_COST,
     },
-    model::{Gap, LongSteps, Metric, PeerGroups, Table},
-    sensitivity,
-    statistics::{mean, median},
-    wording,
+    model::{Gap, LongSteps, Metric, Table},
+    sensitivity, wording,
 };
-use crate::{Cause, Finding, Shape, Verdict, job_view::JobView};
+use crate::{Cause, Finding, Verdict, job_view::JobView};
 
 /// A rank that runs this many standard errors longer than its peers is checked for larger batches.
 const SUSPICIOUS: f64 = 2.0;
@@ -33,11 +31,17 @@ struct Check<'a> {
     gap: Option<Gap>,
 }
 
+/// A finding, with what it was made of.
+struct Found {
+    finding: Finding,
+    episode: Episode,
+    culprits: Vec<usize>,
+}
+
 pub struct Judge<'a> {
     job: &'a JobView<'a>,
     table: &'a Table<'a>,
-    /// Each finding so far, with its episode and its culprits.
-    found: Vec<(Finding, Episode, Vec<usize>)>,
+    found: Vec<Found>,
     /// The milliseconds of each step that those account for.
     explained: Vec<f64>,
     /// What is no finding but must not look overlooked, with the cause that each is about.
@@ -56,7 +60,7 @@ impl<'a> Judge<'a> {
         let checks = Vec::from_iter(RULES.iter().filter_map(|rule| self.check(rule)));
         let of = |metric| checks.iter().find(|it| it.rule.metric == metric);
         let running = of(Metric::RUNNING)
-            .map(|it| (it, code::Search::new(self.job, table, &it.search.suspects())));
+            .map(|it| (it, code::Search::new(self.job, table, &it.search.suspects)));
 
         self.consider_largest_first(checks.iter().map(|it| (it, it.search.episodes())).collect());
         if let Some((check, code)) = &running {
@@ -67,7 +71,7 @@ impl<'a> Judge<'a> {
         );
         if let Some((check, code)) = &running {
             code.against_past().into_iter().for_each(|it| self.consider(check, it));
-            let likeliest = check.search.episodes_of(check.search.suspects()[0], SUSPICIOUS);
+            let likeliest = check.search.episodes_of(check.search.suspects[0], SUSPICIOUS);
             // A larger batch gives a device more to do, and not its host.
             for episode in likeliest.into_iter().filter(|_| !table.runs_ahead) {
                 self.consider(check, Episode { is_significant: false, ..episode });
@@ -87,7 +91,7 @@ impl<'a> Judge<'a> {
         }
 
         for Check { rule, gap, .. } in &checks {
-            let is_found = self.found.iter().any(|it| it.1.metric == rule.metric);
+            let is_found = self.found.iter().any(|it| it.episode.metric == rule.metric);
             match gap {
                 Some(gap) if !is_found => verdict.unseen.push(gap.describe(rule.cause)),
                 Some(_) => {}
@@ -97,9 +101,9 @@ impl<'a> Judge<'a> {
             }
         }
         if let Some((check, _)) = running.filter(|_| self.found.is_empty() && !table.runs_ahead) {
-            let rank = check.search.suspects()[0];
+            let rank = check.search.suspects[0];
             let excess_ms = check.search.residuals.mean(rank, table.judged.clone());
-            let is_notable = excess_ms >= CPU_SPREAD * table.usual_step_ms();
+            let is_notable = excess_ms >= CPU_SPREAD * table.usual_step_ms;
             self.remarks.extend(
                 is_notable.then(|| (Cause::Compute, wording::within_noise(table, rank, excess_ms))),
             );
@@ -107,14 +111,14 @@ impl<'a> Judge<'a> {
         let is_unreported = |it: &&LongSteps| {
             self.found
                 .iter()
-                .all(|(_, episode, _)| Some(episode.metric) != it.column.map(Metric::Column))
+                .all(|known| Some(known.episode.metric) != it.column.map(Metric::Column))
                 || it.period.is_some()
         };
         verdict.unseen.extend(self.remarks.drain(..).map(|it| it.1));
         verdict.unseen.extend(
             table.long_steps.iter().filter(is_unreported).map(|it| wording::long_steps(table, it)),
         );
-        self.found.into_iter().map(|it| it.0).collect()
+        self.found.into_iter().map(|it| it.finding).collect()
     }
 
     /// `None` if what `rule` is about was not measured.
@@ -150,11 +154,11 @@ impl<'a> Judge<'a> {
     fn shared_episodes(&self, Check { rule, search, gap }: &Check<'_>) -> Vec<Episode> {
         let (table, metric, steps) = (self.table, rule.metric, 0..self.table.judged.end);
         let is_blamed = |rank: usize, step: usize| {
-            let its = self
-                .found
-                .iter()
-                .filter(|(_, it, _)| it.metric == metric && it.steps.contains(&step));
-            its.into_iter().any(|(.., culprits)| culprits.binary_search(&rank).is_ok())
+            self.found.iter().any(|Found { episode, culprits, .. }| {
+                episode.metric == metric
+                    && episode.steps.contains(&step)
+                    && culprits.binary_search(&rank).is_ok()
+            })
         };
         let residual = |rank, step| {
             if is_blamed(rank, step) { 0.0 } else { search.residuals.at(rank, step).max(0.0) }
@@ -206,8 +210,8 @@ impl<'a> Judge<'a> {
     }
 
     /// Makes a finding of `episode`, if it is new, costs enough and has a cause.
-    fn consider(&mut self, Check { rule, gap, .. }: &Check<'_>, episode: Episode) {
-        let is_known = |(_, known, culprits): &(Finding, Episode, Vec<usize>)| {
+    fn consider(&mut self, Check { rule, gap, search }: &Check<'_>, episode: Episode) {
+        let is_known = |Found { episode: known, culprits, .. }: &Found| {
             let has_its_ranks =
                 episode.ranks.iter().all(|rank| culprits.binary_search(rank).is_ok());
             let touches =
@@ -233,7 +237,7 @@ impl<'a> Judge<'a> {
             };
             return self.remarks.extend(is_new.then(|| (rule.cause, sentence())));
         }
-        let excess = Excess::of(self.table, &episode);
+        let excess = Excess { table: self.table, episode: &episode, residuals: &search.residuals };
         let (culprits, shape) = excess.culprits();
         let cost = cost::of(&excess, &culprits, &self.explained);
         let case = || Case::new(self.job, self.table, &episode, &culprits, shape);
@@ -247,7 +251,7 @@ impl<'a> Judge<'a> {
                     && self
                         .found
                         .iter()
-                        .all(|it| it.1.metric != episode.metric || it.2 != culprits);
+                        .all(|it| it.episode.metric != episode.metric || it.culprits != culprits);
                 let why = hidden.describe().filter(|_| is_notable && is_new);
                 let remark = why.map(|why| (why, case())).and_then(|(why, case)| {
                     Some(wording::hidden(&case, (rule.explain)(&case)?.cause, why))
@@ -265,6 +269,9 @@ impl<'a> Judge<'a> {
             Some(excess_ms) => ms.min(excess_ms),
             None => ms,
         };
+        let excess_ms = explanation.excess_ms.unwrap_or(episode.excess_ms);
+        let held_up = cost::share_in_peers_waits(&case, &explanation);
+        let cost_ms = cost_ms.max(held_up * excess_ms);
         self.accept(&case, explanation, cost_ms, gap.as_ref());
     }
 
@@ -321,7 +328,7 @@ impl<'a> Judge<'a> {
         let function = |it: &Finding| {
             it.stack.first().map(|frame| (frame.file.clone(), frame.function.clone()))
         };
-        let has_counted = |(known, its, _): &(Finding, Episode, _)| {
+        let has_counted = |Found { finding: known, episode: its, .. }: &Found| {
             (known.cause, finding.cause) == (Cause::Io, Cause::Compute)
                 && its.overlaps(&episode.steps)
                 && (&known.ranks, function(known)) == (&finding.ranks, function(&finding))
@@ -329,104 +336,7 @@ impl<'a> Judge<'a> {
         if !self.found.iter().any(has_counted) {
             self.explained[episode.steps.clone()].iter_mut().for_each(|ms| *ms += cost_ms);
             self.remarks.retain(|it| it.0 != finding.cause);
-            self.found.push((finding, episode.clone(), culprits));
+            self.found.push(Found { finding, episode: episode.clone(), culprits });
         }
-    }
-
-    /// Steps that have grown by more than the findings so far explain.
-    fn find_longer_waits(&mut self) {
-        let table = self.table;
-        let series = table.waits();
-        for mut episode in detect::job::changes(table, Metric::Waiting, &series, |_| true) {
-            if episode.period.is_some() {
-                continue;
-            }
-            let explained_ms = mean(self.explained[episode.steps.clone()].iter().copied());
-            // A known delay that a queue partly hides can cost more in some steps than in others.
-            let known = self.found.iter().filter(|it| it.1.overlaps(&episode.steps));
-            let explained_ms = known.map(|it| it.1.excess_ms / 2.0).fold(explained_ms, f64::max);
-            let Some((growth_ms, _)) = cost::growth(table, &episode, &self.explained) else {
-                continue;
-            };
-            if episode.excess_ms <= 2.0 * explained_ms || growth_ms < episode.excess_ms / 3.0 {
-                continue;
-            }
-            episode.excess_ms = if table.runs_ahead { growth_ms } else { episode.excess_ms };
-            let mut late_ms = None;
-            if table.is_timed {
-                episode.ranks = devices::with_longer_kernels(table, &episode);
-            } else if let Some((rank, ms)) = table
-                .runs_ahead
-                .then(|| devices::fallen_behind(table, &episode, self.job.absent() == 0))
-                .flatten()
-            {
-                (episode.ranks, late_ms) = (vec![rank], Some(ms));
-            }
-            let shape = match episode.ranks.len() {
-                0 => Shape::Everyone,
-                1 => Shape::Fixed,
-                _ => Shape::Group,
-            };
-            let case = Case::new(self.job, table, &episode, &episode.ranks, shape);
-            let explanation = match late_ms {
-                Some(late_ms) => Some(device::late(&case, late_ms)),
-                None if episode.ranks.is_empty() => Some(device::longer_waits(&case)),
-                None => device::longer_kernels(&case),
-            };
-            explanation.into_iter().for_each(|it| self.accept(&case, it, episode.excess_ms, None));
-        }
-    }
-
-    /// A device that was slow before the recording began.
-    fn find_late_device(&mut self) {
-        let table = self.table;
-        let should_search = table.runs_ahead && !table.is_timed && self.found.is_empty();
-        let late = should_search.then(|| devices::always_late(table, table.judged.clone()));
-        let Some((rank, late_ms)) = late.flatten() else { return };
-        let episode = Episode::throughout(table, Metric::Waiting, vec![rank], late_ms);
-        let case = Case::new(self.job, table, &episode, &episode.ranks, Shape::Fixed);
-        self.accept(&case, device::late(&case, late_ms), late_ms, None);
-    }
-
-    /// The steps that are in no finding, if there are enough to judge by.
-    fn calm_steps(&self) -> Option<Vec<usize>> {
-        let calm = self.table.judged.clone().filter(|&step| self.explained[step] == 0.0);
-        Some(Vec::from_iter(calm)).filter(|calm| calm.len() >= MIN_STEPS)
-    }
-
-    fn find_heavy_stage(&mut self) {
-        let table = self.table;
-        let Some(calm) = self.calm_steps().filter(|_| table.has_stages()) else { return };
-        let (metric, spread) = match (table.is_timed, table.runs_ahead) {
-            (true, _) => (Metric::Kernels, DEVICE_SPREAD),
-            (_, false) => (Metric::Busy, CPU_SPREAD),
-            _ => {
-                return self.remarks.push((
-                    Cause::Imbalance,
-                    "whether the stages have even work is not known without device timing".into(),
-                ));
-            }
-        };
-        let stages = PeerGroups::stages(&table.ranks, table.layout).groups;
-        let work = |stage: &Vec<usize>| {
-            median(stage.iter().map(|&rank| table.mean(metric, rank, calm.iter().copied())))
-        };
-        let step_ms = mean(calm.iter().map(|&step| table.lengths[step]));
-        let min_excess =
-            spread * significance(stages.len(), MIN_STEPS) / (stages[0].len() as f64).sqrt();
-        let Some(heavy) =
-            HeavyStage::find(&Vec::from_iter(stages.iter().map(work)), step_ms, min_excess)
-        else {
-            return;
-        };
-        let episode =
-            Episode::throughout(table, metric, stages[heavy.stage].clone(), heavy.cost_ms);
-        let (name, is_one_rank) =
-            (format!("stage {} of {}", heavy.stage + 1, stages.len()), episode.ranks.len() == 1);
-        let case = Case::new(self.job, table, &episode, &episode.ranks, Shape::Group);
-        let mut explanation =
-            device::heavy_stage(&name, heavy.work_ms, heavy.usual_ms, is_one_rank);
-        explain::heavy_stage(&case, &mut explanation);
-        self.accept(&case, explanation, heavy.cost_ms, None);
     }
 }
