@@ -219,6 +219,21 @@ static void objects(void) {
 #endif
 }
 
+static void exceptions(void) {
+  OFFSET(thread_handled, PyThreadState, exc_info);
+  OFFSET(handled_value, _PyErr_StackItem, exc_value);
+  OFFSET(exception_args, PyBaseExceptionObject, args);
+  OFFSET(exception_traceback, PyBaseExceptionObject, traceback);
+  OFFSET(traceback_next, PyTracebackObject, tb_next);
+  OFFSET(traceback_frame, PyTracebackObject, tb_frame);
+  OFFSET(traceback_position, PyTracebackObject, tb_lasti);
+#if MINOR <= 10
+  ABSENT(frame_object_frame);
+#else
+  OFFSET(frame_object_frame, PyFrameObject, f_frame);
+#endif
+}
+
 #if MINOR >= 13
 static void published(void) {
   puts("\n# Where _PyRuntime holds the running build's own value, which wins.\n[published]");
@@ -250,6 +265,7 @@ int main(void) {
   frame();
   code();
   objects();
+  exceptions();
 #if MINOR >= 13
   published();
 #endif

@@ -30,6 +30,16 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.script }} leaks, and runs out of memory in {{ $value | humanizeDuration }}"
+      # The rule above has the memory that leaks, and this one all else.
+      - alert: TrainingWillRunOut
+        expr: >-
+          systrace_warning_seconds_left < 12 * 3600 unless
+          (systrace_warning_seconds_left{resource="memory"} and ignoring (resource, rank) systrace_leak_seconds_until_full)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.script }} runs out of {{ $labels.resource }} in {{ $value | humanizeDuration }}. Used up by: rank {{ or $labels.rank "not known" }}'
       - alert: SystraceLosesEvents
         expr: rate(systrace_lost_events_total[5m]) > 0
         for: 10m

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, ops::Range};
 
 use systrace_recording::{
-    History, Kind, NodeRecording,
+    Event, History, Kind, NodeRecording,
     cluster::{Basis, Cluster},
     proto::Process,
     words,
@@ -119,6 +119,21 @@ impl EventSource for ClusterSource<'_> {
                 break;
             }
         }
+        Cow::Owned(events)
+    }
+
+    fn launcher_evidence(
+        &self,
+        rank: &Process,
+        lead: &Process,
+        times: Range<u64>,
+    ) -> Cow<'_, EvidenceSet> {
+        let ((node, _), mut events) = (self.original(rank.id), EvidenceSet::default());
+        each_overlapping_event(node, lead, node.own_times(times), |event| {
+            if let Kind::Instant { .. } = event.kind {
+                events.add(&Event { start_ns: node.unix_ns(event.start_ns), ..event });
+            }
+        });
         Cow::Owned(events)
     }
 

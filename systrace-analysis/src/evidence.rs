@@ -1,14 +1,25 @@
 //! The events of a rank and its workers, cut down to what the rules go by.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+};
 
+use derive_more::Deref;
 use foldhash::HashSet;
-use systrace_recording::{End, Event, Frame, Inside, Kind, Language, Role, Stack, Value, arg};
+use systrace_recording::{
+    End, Event, Frame, Inside, Kind, Language, Role, Stack, Value, arg,
+    flight_recorder::{self, Entry, FLIGHT_RECORDER},
+    incident,
+};
 
 /// Shorter waits are many, and add up to little.
 const SHORTEST_WAIT_NS: u64 = 200_000;
 /// This many frames are kept of a stack that has no Python frames.
 const NATIVE_FRAMES: usize = 12;
+/// The most that is kept of incidents, of long waits, and of the events of a snapshot.
+const MAX_NOTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EvidenceKind {
@@ -33,12 +44,41 @@ pub struct Evidence {
     pub is_throttled: bool,
     /// The file, the neighbour's name, or the native function that a sample is blocked in.
     pub detail: Option<Arc<str>>,
+    pub collective: Option<Box<Collective>>,
+}
+
+/// The arguments of a collective, as far as they are known.
+#[derive(Clone, Debug)]
+pub struct Collective {
+    pub group: Option<Arc<str>>,
+    pub group_size: Option<u64>,
+    /// Its number, if that and the group's name are the same on all ranks.
+    pub seq: Option<u64>,
+    pub count: Option<u64>,
+    pub dtype: Option<Arc<str>>,
+    pub is_transfer: bool,
+}
+
+/// A rare instant, which is kept whole: a signal, an exception, a long wait or a failed allocation.
+#[derive(Clone, Debug, Deref)]
+pub struct Note {
+    #[deref]
+    event: Event,
+    /// Its Python frames, or else its innermost native ones.
+    pub lines: Option<Stack>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct EvidenceSet {
     ended: VecDeque<Evidence>,
+    /// Those that have ended. The many samples of a long hang must not push them out.
+    collectives: VecDeque<Evidence>,
     in_flight: Vec<Evidence>,
+    notes: VecDeque<Note>,
+    /// The latest of each thread.
+    long_waits: BTreeMap<u32, Note>,
+    /// The latest of the Flight Recorder of each process.
+    snapshots: BTreeMap<u32, Vec<Event>>,
     stacks: HashSet<Stack>,
 }
 
@@ -63,6 +103,11 @@ impl Evidence {
         if let EvidenceKind::Sample { period_ns, .. } = self.kind { Some(period_ns) } else { None }
     }
 
+    /// Whether it is a file call that only asks whether a file is there.
+    pub fn is_poll(&self) -> bool {
+        self.is(Role::Io) && (self.name.contains("stat") || self.name.contains("access"))
+    }
+
     pub fn is_open(&self) -> bool {
         matches!(self.kind, EvidenceKind::Span(_, End::Open))
     }
@@ -81,29 +126,113 @@ impl Evidence {
     }
 }
 
+impl Note {
+    pub fn signal(&self) -> Option<u32> {
+        self.number(incident::NUMBER)?.try_into().ok()
+    }
+
+    /// The name of its Python exception, without its module.
+    pub fn exception(&self) -> Option<&str> {
+        self.text(incident::TYPE).filter(|_| self.signal().is_none())?.rsplit('.').next()
+    }
+
+    /// Such as `bash (pid 7)`: a signal's sender, a debugger, or the other end of a pipe.
+    pub fn other_process(&self) -> Option<String> {
+        let name = self.text(incident::OTHER_NAME).map_or("a process", |it| it);
+        Some(match self.number(incident::OTHER_PID)? {
+            0 => format!("{name}, from outside the container"),
+            pid => format!("{name} (pid {pid})"),
+        })
+    }
+}
+
+impl Collective {
+    fn of(event: &Event) -> Self {
+        let own =
+            || Some(format!("{}{}", arg::LOCAL_GROUP, event.number(arg::COMMUNICATOR)?).into());
+        Self {
+            group: event.text(arg::GROUP).cloned().or_else(own),
+            group_size: event.number(arg::GROUP_SIZE),
+            seq: event.number(arg::SEQ).filter(|_| !event.estimated),
+            count: event.number(arg::COUNT),
+            dtype: event.text(arg::DTYPE).cloned(),
+            is_transfer: event.arg(arg::PEER).is_some(),
+        }
+    }
+}
+
 impl EvidenceSet {
     pub fn iter(&self) -> impl Iterator<Item = &Evidence> + Clone {
-        self.ended.iter().chain(&self.in_flight)
+        self.ended.iter().chain(&self.collectives).chain(&self.in_flight)
     }
 
     /// The item at a position of [`Self::iter`].
     pub fn get(&self, position: usize) -> Option<&Evidence> {
-        self.ended.get(position).or_else(|| self.in_flight.get(position - self.ended.len()))
+        self.iter().nth(position)
+    }
+
+    /// The signals, exceptions and failed allocations of a process.
+    pub fn notes(&self, process: u32) -> impl DoubleEndedIterator<Item = &Note> + Clone {
+        self.notes.iter().filter(move |note| note.process == process)
+    }
+
+    pub fn long_wait(&self, tid: u32) -> Option<&Note> {
+        self.long_waits.get(&tid)
+    }
+
+    /// The time and the entries of a process's last snapshot.
+    pub fn snapshot(&self, process: u32) -> Option<(u64, Vec<Entry>)> {
+        Entry::last_snapshot(self.snapshots.get(&process)?.iter())
     }
 
     pub fn add(&mut self, event: &Event) {
-        let Some(evidence) = self.cut_down(event) else { return };
-        if evidence.is_open() {
-            self.in_flight.push(evidence)
-        } else {
-            self.ended.push_back(evidence)
+        if let Kind::Instant { size } = event.kind {
+            return self.add_instant(event, size.is_some());
         }
+        match self.cut_down(event) {
+            Some(evidence) if evidence.is_open() => self.in_flight.push(evidence),
+            Some(evidence) if evidence.is(Role::Collective) => self.collectives.push_back(evidence),
+            evidence => self.ended.extend(evidence),
+        }
+    }
+
+    fn add_instant(&mut self, event: &Event, is_allocation: bool) {
+        let mut note = || Note {
+            lines: self.intern(event.stack.as_deref().unwrap_or_default()),
+            event: event.clone(),
+        };
+        match &*event.name {
+            incident::LONG_WAIT => {
+                let note = note();
+                self.long_waits.insert(event.tid, note);
+            }
+            name if is_allocation || incident::FAILURES.contains(&name) => {
+                let note = note();
+                self.notes.push_back(note);
+            }
+            FLIGHT_RECORDER => drop(self.snapshots.insert(event.process, vec![event.clone()])),
+            _ if flight_recorder::is_in_snapshot(event) => {
+                let events =
+                    self.snapshots.get_mut(&event.process).filter(|it| it.len() < MAX_NOTES);
+                events.into_iter().for_each(|events| events.push(event.clone()));
+            }
+            _ => {}
+        }
+        self.notes.drain(..self.notes.len().saturating_sub(MAX_NOTES));
     }
 
     /// Forgets what is in flight, and all but the last `count` of the rest.
     pub fn forget(&mut self, count: usize) {
         self.in_flight.clear();
         self.ended.drain(..self.ended.len().saturating_sub(count));
+        self.collectives.drain(..self.collectives.len().saturating_sub(count / 2));
+        self.notes.drain(..self.notes.len().saturating_sub(count / 32));
+        while self.long_waits.len() > MAX_NOTES {
+            self.long_waits.pop_last();
+        }
+        while self.snapshots.len() > count / 512 {
+            self.snapshots.pop_last();
+        }
         if self.stacks.len() > count / 8 {
             self.stacks.retain(|stack| Arc::strong_count(stack) > 1);
         }
@@ -139,6 +268,8 @@ impl EvidenceSet {
             generation: event.number(arg::GENERATION).map(|generation| generation as u8),
             is_throttled: event.arg(arg::THROTTLED).is_some(),
             detail: detail.cloned(),
+            collective: (event.role() == Some(Role::Collective))
+                .then(|| Collective::of(event).into()),
         })
     }
 

@@ -1,11 +1,11 @@
 //! What a diagnosis says.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use serde::Serialize;
-use systrace_recording::{Frame, Printable, Stack, words};
+use systrace_recording::{Frame, Printable, Stack, proto::Resource, words};
 
-use super::Layout;
+use super::{FailureKind, Layout};
 
 /// How a job is doing. The later ones are worse.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -16,9 +16,11 @@ pub enum Status {
     Healthy,
     /// Nothing was found, but too little was seen to call it healthy.
     Unknown,
+    /// A signal from outside has ended it.
+    Stopped,
     /// It is slow, or leaks.
     Degraded,
-    /// It has stopped.
+    /// It makes no more steps.
     Hung,
     /// A rank has died.
     Failed,
@@ -39,6 +41,7 @@ pub enum Cause {
     Compute,
     Device,
     Imbalance,
+    Exhaustion,
     Leak,
     Hang,
     RankExit,
@@ -60,6 +63,7 @@ impl Cause {
             Self::Compute => "compute",
             Self::Device => "a slow device",
             Self::Imbalance => "uneven work",
+            Self::Exhaustion => "running out of a resource",
             Self::Leak => "memory growth",
             Self::Hang => "a hang",
             Self::RankExit => "an exit",
@@ -107,6 +111,8 @@ pub struct Leak {
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Finding {
     pub cause: Cause,
+    /// What kind of hang or death it is.
+    pub kind: Option<FailureKind>,
     /// The culprits' numbers. Empty if they are not known, or not in the recording.
     pub ranks: Vec<u32>,
     /// The culprits' processes, including those that have no number.
@@ -147,6 +153,33 @@ pub struct Finding {
     /// It may have begun before its first step.
     #[serde(skip)]
     pub(super) began_unseen: bool,
+}
+
+/// Something that will end the job if it goes on.
+#[derive(Clone, Debug, Serialize)]
+pub struct Warning {
+    /// Who uses it up, and what to do.
+    #[serde(flatten)]
+    pub finding: Finding,
+    /// What runs out.
+    pub resource: Resource,
+    /// Bytes or a count, at the end of the recording.
+    pub used: u64,
+    /// How much there is.
+    pub limit: u64,
+    /// At the recent rate, from the end of the recording.
+    pub seconds_left: f64,
+}
+
+/// A window that would tell more of a finding.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Investigation {
+    /// The window's name.
+    pub collector: &'static str,
+    /// The process that it is about.
+    pub pid: u32,
+    /// How long it needs.
+    pub duration: Duration,
 }
 
 /// The smallest slowdowns of one rank that a recording would have shown, as shares of a step.
@@ -196,6 +229,7 @@ impl Finding {
     pub fn status(&self) -> Status {
         match self.cause {
             Cause::Hang => Status::Hung,
+            Cause::RankExit if self.kind == Some(FailureKind::JobStopped) => Status::Stopped,
             Cause::RankExit => Status::Failed,
             _ => Status::Degraded,
         }
@@ -237,6 +271,10 @@ pub struct Verdict {
     pub world_size: Option<u32>,
     /// What is wrong, the worst first.
     pub findings: Vec<Finding>,
+    /// What will end the job, the nearest first.
+    pub warnings: Vec<Warning>,
+    /// The windows that a running daemon should open.
+    pub investigations: Vec<Investigation>,
     /// What was looked for, and not found.
     pub checked: Vec<Cause>,
     /// Enough was seen to call it healthy if nothing was found.
@@ -293,8 +331,11 @@ impl fmt::Display for Verdict {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", Printable(&self.heading()))?;
         let mut line = |label: &str, text: &str| writeln!(out, "{label:9}{}", Printable(text));
-        for (index, finding) in self.findings.iter().enumerate() {
-            if index > 0 {
+        let warnings = self.warnings.iter().map(|warning| &warning.finding);
+        for (index, finding) in self.findings.iter().chain(warnings).enumerate() {
+            if index >= self.findings.len() {
+                line("WARNING", &finding.headline)?;
+            } else if index > 0 {
                 line("ALSO", &finding.headline)?;
             }
             line("CULPRIT", &finding.summary)?;

@@ -2,8 +2,13 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use itertools::Itertools as _;
 use systrace_recording::{
-    History, cluster::StepSummaries, ledger::StepSummary, proto::Process, words,
+    History,
+    cluster::StepSummaries,
+    ledger::StepSummary,
+    proto::{Change, Process, change::Author},
+    words,
 };
 
 use super::{Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, source::EventSource};
@@ -67,6 +72,10 @@ impl<'a> JobView<'a> {
         self.ranks.iter().filter_map(|process| process.rank.as_ref()?.world_size).max()
     }
 
+    pub fn world_size_of(&self, rank: &Process) -> Option<u64> {
+        rank.rank.as_ref()?.world_size.map(u64::from).or(Some(self.ranks.len() as u64))
+    }
+
     /// How many of the job's ranks are not here.
     pub fn absent(&self) -> usize {
         (self.world_size().unwrap_or(0) as usize).saturating_sub(self.ranks.len())
@@ -98,6 +107,24 @@ impl<'a> JobView<'a> {
     pub fn measures(&self, rank: &Process, column: systrace_recording::Column) -> bool {
         let (node, id) = self.home(rank.id);
         node.processes.get(&id).is_some_and(|process| node.measures(process, column))
+    }
+
+    /// When the daemons had windows of their own open, which can slow the job.
+    pub fn investigated_times(&self) -> Vec<Range<u64>> {
+        let nodes = self.ranks.iter().map(|rank| (rank, self.home(rank.id).0));
+        let of_node = |(rank, node): (&'a &'a Process, &'a History)| {
+            let opened = node.changes.iter().filter(|it| it.author() == Author::Diagnosis);
+            opened.map(move |open| {
+                let is_end =
+                    |it: &&Change| it.collector == open.collector && it.time_ns > open.time_ns;
+                let end_ns = node.changes.iter().find(is_end).map_or(node.end_ns, |it| it.time_ns);
+                // The probes take a moment to come off.
+                let [start, end] =
+                    [open.time_ns, end_ns + FLUSH_NS].map(|it| self.source.shared_time(rank, it));
+                start..end
+            })
+        };
+        nodes.dedup_by(|one, next| std::ptr::eq(one.1, next.1)).flat_map(of_node).collect()
     }
 
     pub fn rows_of(&self, rank: &Process) -> &'a [StepSummary] {

@@ -1,50 +1,57 @@
 //! Memory that grows step after step, and has not stopped.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use bytesize::ByteSize;
 use systrace_recording::{
-    History, Language, RESIDENT_MEMORY,
+    History, Language, PRIVATE_MEMORY, RESIDENT_MEMORY,
     proto::{Level, Process},
     words::period,
 };
 
 use super::{
-    Cause, Finding, Leak, Verdict,
+    Cause, Finding, Investigation, Leak, Verdict,
     job_view::JobView,
     lines::{line, place},
     source::GrowingSite,
+    trend::{LONG_NS, MIN_SPAN_NS, Trend},
 };
 
 const LEAK: &str = "a leak";
+const TENSORS: &str = "tensors";
+const HOST_TENSORS: &str = "host tensors";
 const MIN_STEPS: usize = 20;
-const MIN_SPAN_NS: u64 = 2_000_000_000;
-/// A leak must have lasted a quarter of the recording, or this long.
-const LONG_NS: u64 = 600_000_000_000;
-/// The time is cut into this many blocks, and the minimum of each must exceed the one before.
-const BLOCKS: u64 = 4;
 /// The least growth in bytes, and in bytes a second. Resident memory also grows by fragmentation.
 const MIN_RESIDENT_BYTES: f64 = 24e6;
 const MIN_RESIDENT_RATE: f64 = 64e3;
 const MIN_RECORDED_BYTES: f64 = 16e3;
 const MIN_RECORDED_RATE: f64 = 4e3;
+/// A heap can grow by this much as it warms up, so less is a leak only if it goes on for long.
+const WARM_UP_BYTES: f64 = 128e6;
+/// A leak must last this many steps, or this many in what a caching allocator reserves.
+const MIN_LEAK_STEPS: f64 = 10.0;
+pub const MIN_RESERVE_STEPS: f64 = 100.0;
+/// The window that finds a leak's line stays open for as long as this many steps take without it.
+const INVESTIGATED_STEPS: f64 = 14.0;
 /// Touching new memory takes time, so a smaller loss with no cause of its own is the leak's.
 const LEAKS_OWN_SHARE: f64 = 0.25;
 
-struct Trend<'a> {
+/// One pool of one process that keeps growing.
+struct Growth<'a> {
     process: &'a Process,
     last: &'a Level,
-    since_ns: u64,
-    bytes_per_second: f64,
+    trend: Trend,
     step_s: f64,
     room_bytes: Option<u64>,
     growing_site: Option<GrowingSite>,
+    /// If it grows by copying its parent's pages, how much it still shares.
+    shared_bytes: Option<u64>,
 }
 
 pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
-    let mut leaks: Vec<(&Process, Trend<'_>)> = Vec::new();
+    let mut leaks: Vec<(&Process, Growth<'_>)> = Vec::new();
     // The processes of a host share its free memory.
-    let (mut is_checked, mut resident_per_second) = (false, 0.0);
+    let (mut is_checked, mut resident_per_second, mut most_bytes) = (false, 0.0, 0_u64);
     for rank in job.ranks {
         let steps: Vec<_> = job.steps_of(rank).collect();
         let (Some(first), Some(last)) =
@@ -60,32 +67,54 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
             family.flat_map(|it| history.levels_of(it.id).map(move |l| (it, l)))
         {
             let mut times = first.start_ns..last.end_ns();
-            if let Some(window) = history.last_window("tensors").filter(|_| levels[0].tensors) {
+            if let Some(window) = history.last_window(TENSORS).filter(|_| levels[0].tensors) {
                 times = times.start.max(window.start)..times.end.min(window.end);
             }
             is_checked |= times.end.saturating_sub(times.start) >= MIN_SPAN_NS;
-            trends.extend(Trend::of(job, process, levels, times, step_s));
+            trends.extend(Growth::of(job, history, process, levels, times, step_s));
         }
-        let on_host = trends.iter().filter(|trend| trend.last.pool == RESIDENT_MEMORY);
-        resident_per_second += on_host.map(|trend| trend.bytes_per_second).sum::<f64>();
+        // Private memory grows with resident memory too, and then says nothing more.
+        let resident = trends.iter().filter(|it| it.last.pool == RESIDENT_MEMORY);
+        let resident = Vec::from_iter(resident.map(|it| it.process.id));
+        trends.retain(|it| it.last.pool != PRIVATE_MEMORY || !resident.contains(&it.process.id));
+        for growth in trends.iter().filter(|it| is_on_host(it.last)) {
+            resident_per_second += growth.trend.per_second;
+            most_bytes = most_bytes.saturating_add(growth.shared_bytes.unwrap_or(u64::MAX));
+        }
         let room_bytes = trends.iter().filter_map(|trend| trend.room_bytes).min();
-        let fastest = trends.iter().map(|trend| trend.bytes_per_second).fold(0.0, f64::max);
+        let fastest = trends.iter().map(|it| it.trend.per_second).fold(0.0, f64::max);
         // Among the pools that grow fast, tensors show the line best, and resident memory not at
         // all.
-        let score = |it: &Trend<'_>| {
-            let rate = it.bytes_per_second;
+        let score = |it: &Growth<'_>| {
+            let rate = it.trend.per_second;
             (rate >= fastest / 4.0, it.last.tensors, it.growing_site.is_some(), rate as u64)
         };
         let Some(best) = trends.into_iter().max_by_key(score) else { continue };
         let room_bytes = room_bytes.filter(|_| !best.last.pool.starts_with("device"));
-        leaks.push((*rank, Trend { room_bytes, ..best }));
+        leaks.push((*rank, Growth { room_bytes, ..best }));
     }
 
-    leaks.sort_by(|(_, one), (_, other)| other.bytes_per_second.total_cmp(&one.bytes_per_second));
+    leaks.sort_by(|(_, one), (_, other)| other.trend.per_second.total_cmp(&one.trend.per_second));
     let Some((_, worst)) = leaks.first() else {
         return verdict.checked.extend(is_checked.then_some(Cause::Leak));
     };
-    place_among(&mut verdict.findings, to_finding(job, worst, &leaks, resident_per_second));
+    if worst.last.pool == RESIDENT_MEMORY && history.last_window(TENSORS).is_none() {
+        let duration =
+            Duration::try_from_secs_f64(INVESTIGATED_STEPS * worst.step_s).unwrap_or_default();
+        verdict.investigations.push(Investigation {
+            collector: TENSORS,
+            pid: worst.process.pid,
+            duration,
+        });
+    }
+    let fills_up = |room: &u64| resident_per_second > 0.0 && most_bytes > *room;
+    let seconds_until_full =
+        worst.room_bytes.filter(fills_up).map(|it| it as f64 / resident_per_second);
+    place_among(&mut verdict.findings, to_finding(job, worst, &leaks, seconds_until_full));
+}
+
+fn is_on_host(level: &Level) -> bool {
+    [RESIDENT_MEMORY, PRIVATE_MEMORY].contains(&&*level.pool)
 }
 
 /// Makes one finding of those in the `partial` verdicts on a cluster's nodes.
@@ -113,71 +142,59 @@ fn place_among(findings: &mut Vec<Finding>, leak: Finding) {
     findings.insert(findings.iter().position(is_its_own).unwrap_or(findings.len()), leak);
 }
 
-impl<'a> Trend<'a> {
+impl<'a> Growth<'a> {
     fn of(
         job: &JobView<'a>,
+        history: &History,
         process: &'a Process,
         levels: &'a [Level],
         times: Range<u64>,
         step_s: f64,
     ) -> Option<Self> {
         let levels = &levels[..levels.partition_point(|level| level.time_ns <= times.end)];
-        let (last, whole_ns) = (levels.last()?, times.end.checked_sub(times.start)?);
-        let is_resident = last.pool == RESIDENT_MEMORY;
-        let least = if is_resident { MIN_RESIDENT_BYTES } else { MIN_RECORDED_BYTES };
-        let least_rate = if is_resident { MIN_RESIDENT_RATE } else { MIN_RECORDED_RATE };
-        // The first quarter is warm-up, and a leak may have begun at any time after that.
-        let spans = std::iter::successors(Some(whole_ns / 4 * 3), |ns| Some(ns / 3 * 2));
-        let shortest_ns = (whole_ns / 4).clamp(MIN_SPAN_NS, LONG_NS).max((step_s * 1e10) as u64);
-        let (since_ns, bytes_per_second) =
-            spans.take_while(|&ns| ns >= shortest_ns).find_map(|ns| {
-                let rate = rate(levels, times.end - ns..times.end, least)?;
-                (rate >= least_rate).then_some((times.end - ns, rate))
-            })?;
-        let growing_site =
-            (!is_resident).then(|| job.source.growing_site(process, &last.pool)).flatten();
-        growing_site
-            .as_ref()
-            .is_none_or(|growing_site| !growing_site.may_be_replacing)
-            .then_some(())?;
-        let room_bytes = levels.iter().rev().find_map(|level| level.room_bytes);
-        Some(Self { process, last, since_ns, bytes_per_second, step_s, room_bytes, growing_site })
-    }
-}
+        let last = levels.last()?;
+        let is_enough = |it: &Trend| match is_on_host(last) {
+            true if it.span_ns < LONG_NS => it.growth >= WARM_UP_BYTES,
+            true => it.growth >= MIN_RESIDENT_BYTES && it.per_second >= MIN_RESIDENT_RATE,
+            false => it.growth >= MIN_RECORDED_BYTES && it.per_second >= MIN_RECORDED_RATE,
+        };
+        let steps =
+            if is_on_host(last) || last.tensors { MIN_LEAK_STEPS } else { MIN_RESERVE_STEPS };
+        let points = Vec::from_iter(levels.iter().map(|level| (level.time_ns, level.bytes)));
+        let trend = Trend::of(&points, times, (steps * step_s * 1e9) as u64, is_enough)?;
 
-/// Bytes per second, if they grow evenly all through `times`, and by `least` in all.
-fn rate(levels: &[Level], times: Range<u64>, least: f64) -> Option<f64> {
-    let standing_at = |ns: u64| levels.partition_point(|it| it.time_ns <= ns).saturating_sub(1);
-    let edge = |block: u64| standing_at(times.start + (times.end - times.start) / BLOCKS * block);
-    let low = |block| levels[edge(block)..=edge(block + 1)].iter().min_by_key(|level| level.bytes);
-    let lows: Vec<_> = (0..BLOCKS).map(low).collect::<Option<_>>()?;
-    let slope = |from: &Level, to: &Level| {
-        let seconds = to.time_ns.saturating_sub(from.time_ns).max(1) as f64 / 1e9;
-        (to.bytes as f64 - from.bytes as f64) / seconds
-    };
-    let (first, latest, last) = (lows[0], lows[lows.len() - 1], levels.last()?);
-    let (growth, overall) = (latest.bytes as f64 - first.bytes as f64, slope(first, latest));
-    let falls =
-        levels[edge(0)..].windows(2).map(|pair| pair[0].bytes.saturating_sub(pair[1].bytes));
-    let is_even = lows.windows(2).all(|pair| slope(pair[0], pair[1]) >= overall / 2.0);
-    let goes_on = (last.bytes as f64 - latest.bytes as f64) >= growth / (4 * BLOCKS) as f64;
-    let is_clear = growth >= 3.0 * falls.max().unwrap_or(0) as f64
-        && last.bytes as f64 - first.bytes as f64 >= least;
-    (is_even && goes_on && is_clear).then(|| slope(lows[1], latest))
+        let growing_site = if is_on_host(last) {
+            // A short window on its tensors may show where most of it comes from.
+            history.last_window(TENSORS).and_then(|window| {
+                let seconds =
+                    window.end.min(history.end_ns).saturating_sub(window.start) as f64 / 1e9;
+                let site = job.source.growing_site(process, HOST_TENSORS)?;
+                (!site.may_be_replacing && site.bytes as f64 >= trend.per_second * seconds / 8.0)
+                    .then_some(site)
+            })
+        } else {
+            job.source.growing_site(process, &last.pool)
+        };
+        growing_site.as_ref().is_none_or(|site| !site.may_be_replacing).then_some(())?;
+        let room_bytes = levels.iter().rev().find_map(|level| level.room_bytes);
+        let shared_bytes = (last.pool == PRIVATE_MEMORY).then(|| {
+            let resident = history.levels.get(&(process.id, RESIDENT_MEMORY.into()));
+            resident.and_then(|it| it.last()).map_or(0, |it| it.bytes.saturating_sub(last.bytes))
+        });
+        Some(Self { process, last, trend, step_s, room_bytes, growing_site, shared_bytes })
+    }
 }
 
 fn to_finding(
     job: &JobView<'_>,
-    worst: &Trend<'_>,
-    leaks: &[(&Process, Trend<'_>)],
-    resident_per_second: f64,
+    worst: &Growth<'_>,
+    leaks: &[(&Process, Growth<'_>)],
+    seconds_until_full: Option<f64>,
 ) -> Finding {
-    let Trend { process, last, since_ns, bytes_per_second, step_s, room_bytes, growing_site } =
-        worst;
+    let Growth { process, last, trend, step_s, room_bytes, growing_site, shared_bytes } = worst;
     let mut ranks: Vec<_> = leaks.iter().map(|(rank, _)| *rank).collect();
     ranks.sort_by_key(|process| process.rank_number());
-    let bytes_per_step = bytes_per_second * step_s;
-    let seconds_until_full = room_bytes.map(|bytes| bytes as f64 / resident_per_second);
+    let (bytes_per_step, since_ns) = (trend.per_second * step_s, &trend.since_ns);
 
     let (pool, per_step) = (&last.pool, ByteSize(bytes_per_step as u64));
     let whose = if process.lead == process.id {
@@ -193,16 +210,30 @@ fn to_finding(
     let stack = stack.map(|all| if python.is_empty() { all.clone() } else { python.into() });
     finding.point_at(stack.as_deref().unwrap_or_default());
 
-    let mut evidence = vec![match room_bytes.zip(seconds_until_full) {
-        Some((room, seconds)) => {
-            let (room, time) = (ByteSize(room), period(seconds));
-            format!("at that rate, the {room} that are left run out in {time}")
+    let copying = shared_bytes.map(|bytes| {
+        format!(
+            "it copies the pages that it shares with its parent, as reading a Python object writes to it. {} are still shared",
+            ByteSize(bytes)
+        )
+    });
+    let deadline = match (room_bytes.map(ByteSize), seconds_until_full) {
+        (Some(room), Some(seconds)) => {
+            format!("at that rate, the {room} that are left run out in {}", period(seconds))
         }
-        None => "how much room is left is not known".into(),
-    }];
+        (Some(room), None) if copying.is_some() => {
+            format!("the {room} that are left are enough for that")
+        }
+        _ => "how much room is left is not known".into(),
+    };
+    let mut evidence = Vec::from_iter(copying.into_iter().chain([deadline]));
     evidence.extend(stack.as_ref().map(|it| format!("it is allocated at {}", place(Some(it)))));
     let advice = match &stack {
-        Some(stack) if last.tensors => format!("stop keeping what {} allocates", line(Some(stack))),
+        None if shared_bytes.is_some() => {
+            "keep the dataset in arrays or tensors, and not in lists or dictionaries of Python objects".into()
+        }
+        Some(stack) if last.tensors || is_on_host(last) => {
+            format!("stop keeping what {} allocates", line(Some(stack)))
+        }
         Some(stack) => format!(
             "stop keeping what {} allocates. If that only makes a caching allocator grow, \
              `sudo systrace enable tensors` finds the line that keeps",

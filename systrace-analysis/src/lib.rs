@@ -6,13 +6,16 @@
 #![forbid(unsafe_code)]
 
 mod cluster;
+mod collectives;
 mod death;
 mod evidence;
+mod explanation;
 mod finding;
 mod groups;
 mod hang;
 pub mod heap;
 mod job_view;
+mod kind;
 pub mod labels;
 pub mod memory;
 pub mod report;
@@ -27,10 +30,15 @@ mod past;
 mod recent;
 mod slow;
 mod source;
+mod trend;
+mod warning;
 
 use std::ops::Range;
 
-pub use finding::{Cause, Culprit, Finding, Leak, Sensitivity, Shape, Status, Verdict};
+pub use finding::{
+    Cause, Culprit, Finding, Investigation, Leak, Sensitivity, Shape, Status, Verdict, Warning,
+};
+pub use kind::FailureKind;
 pub use layout::{Axis, Layout, Parallelism, Source};
 pub use live::LiveDiagnosis;
 
@@ -48,6 +56,8 @@ pub struct Scope {
     pub baseline: Option<Range<u64>>,
     /// How the ranks are laid out, if the user knows.
     pub parallelism: Option<Parallelism>,
+    /// The user asks why a job is stuck now, so a second without progress counts as a hang.
+    pub is_dump: bool,
 }
 
 impl Scope {
@@ -75,12 +85,13 @@ pub fn diagnose(node: &NodeRecording, scope: &Scope) -> Vec<Verdict> {
         let is_alone = !is_partial && node.import.is_none();
         let mut verdict = if is_alone { of_ranks_together(job) } else { job.verdict() };
         match node.import {
+            Some(_) if node.is_of_dumps() => hang::find_in_dumps(job, &mut verdict),
             // An import shows nothing but the devices.
             Some(_) => {
                 verdict.layout = Layout::of(job, &mut verdict.unseen);
                 slow::imports::find(job, &mut verdict);
             }
-            None => leak::find(job, node, &mut verdict),
+            None => of_growth(job, node, &mut verdict),
         }
         Verdict { is_partial, ..verdict }
     })
@@ -109,8 +120,16 @@ pub fn diagnose_cluster(
     job.is_in_scope().then_some(())?;
     let mut verdict = of_ranks_together(&job);
     leak::gather(&job, partial, &mut verdict);
+    verdict.warnings.extend(partial.iter().flat_map(|it| &it.warnings).cloned());
+    warning::keep_nearest(&mut verdict.warnings);
     verdict.unseen.splice(..0, source.gaps());
     Some(verdict)
+}
+
+/// Applies the rules on what the ranks of one node use more and more of.
+fn of_growth(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
+    leak::find(job, history, verdict);
+    warning::find(job, history, verdict);
 }
 
 /// Applies the rules that compare ranks with each other.
@@ -129,6 +148,8 @@ fn of_ranks_together(job: &JobView<'_>) -> Verdict {
     }
     slow::find(job, &mut verdict);
     slow::imports::find(job, &mut verdict);
+    // Whoever stops a slow job wants to know why it was slow.
+    verdict.findings.sort_by_key(|finding| finding.status() == Status::Stopped);
     for finding in &mut verdict.findings {
         let chain = verdict.layout.and_then(|layout| layout.chain(finding));
         finding.evidence.extend(chain);

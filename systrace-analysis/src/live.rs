@@ -1,9 +1,13 @@
 //! The same rules on a recording that is being made, from a bounded memory of its latest part.
 
-use std::{borrow::Cow, collections::BTreeMap, ops::Range};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 use systrace_recording::{
-    Batch, Event, History, Kind,
+    Batch, Event, History, Kind, Role,
     ledger::total,
     proto::{Chunk, Facts, Header, LedgerRow, Level, Process},
 };
@@ -13,7 +17,7 @@ use super::{
     evidence::EvidenceSet,
     groups::Groups,
     job_view::JobView,
-    leak, of_ranks_together,
+    of_growth, of_ranks_together,
     past::PastFindings,
     recent::trim,
     source::{EventSource, GrowingSite},
@@ -28,6 +32,7 @@ const MAX_BLOCKS: u64 = 100_000;
 /// A slowdown has just begun if this many steps are all slower than is usual in so many before them.
 const LATEST_STEPS: usize = 4;
 const EARLIER_STEPS: usize = 48;
+const MAX_OPTIMIZER_ENDS: usize = 256;
 const SECOND: u64 = 1_000_000_000;
 /// What devices did is kept as sums over such slices of time.
 const SLICE_NS: u64 = SECOND / 2;
@@ -40,6 +45,8 @@ pub struct LiveDiagnosis {
     /// By the id of the process that leads them.
     events: BTreeMap<u32, EvidenceSet>,
     heaps: BTreeMap<u32, LiveHeap>,
+    /// By process, when its latest optimizer steps ended, after the number of the earlier ones.
+    optimizer_ends: BTreeMap<u32, (u64, VecDeque<u64>)>,
     /// By process and slice.
     usages: BTreeMap<(u32, u64), Usage>,
     groups: Groups,
@@ -65,10 +72,21 @@ impl LiveDiagnosis {
     pub fn ingest(&mut self, batch: &Batch) -> Facts {
         let &Batch { time_ns: now_ns, ref events, ref in_flight, .. } = batch;
         let mut derived = Facts::default();
+        for span in events.iter().filter(|event| event.role() == Some(Role::Optimizer)) {
+            let (earlier, ends) = self.optimizer_ends.entry(span.process).or_default();
+            ends.extend(span.end_ns());
+            *earlier += ends.drain(..ends.len().saturating_sub(MAX_OPTIMIZER_ENDS)).count() as u64;
+        }
         let is_of_memory = |event: &&Event| matches!(event.kind, Kind::Alloc(_) | Kind::Free(_));
         for event in events.iter().filter(is_of_memory) {
             let new = || LiveHeap::new(event.start_ns);
-            self.heaps.entry(event.process).or_insert_with(new).add(event);
+            // Its step is not known yet, but optimizers and seconds serve as well to tell growth by.
+            let ends = self.optimizer_ends.get(&event.process);
+            let steps = ends.map_or(0, |(earlier, ends)| {
+                earlier + ends.partition_point(|&end_ns| end_ns <= event.start_ns) as u64
+            });
+            let heap = self.heaps.entry(event.process).or_insert_with(new);
+            heap.add(event, steps + event.start_ns / SECOND);
         }
         for (&process, heaps) in &mut self.heaps {
             derived.levels.extend(heaps.levels(process, now_ns));
@@ -116,13 +134,14 @@ impl LiveDiagnosis {
         trim(&mut self.history);
         let processes = &self.history.processes;
         self.events.retain(|id, _| processes.contains_key(id));
+        self.optimizer_ends.retain(|id, _| processes.contains_key(id));
         self.groups.retain(|id| processes.contains_key(&id));
         self.heaps.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
         let mut history = self.history.clone();
         history.settle();
         let mut verdicts = JobView::each_of(&history, &Scope::default(), self, |job| {
             let mut verdict = of_ranks_together(job);
-            leak::find(job, &history, &mut verdict);
+            of_growth(job, &history, &mut verdict);
             verdict
         });
         self.past.complete(&mut verdicts);
@@ -183,9 +202,8 @@ impl LiveHeap {
         self.heap.pools.iter().map(|usage| usage.live.blocks).sum()
     }
 
-    fn add(&mut self, event: &Event) {
-        // Its step is not known yet, and seconds serve as well to tell growth by.
-        let removed = self.heap.add(event, Some(event.start_ns / SECOND)).removed;
+    fn add(&mut self, event: &Event, step: u64) {
+        let removed = self.heap.add(event, Some(step)).removed;
         self.lows.resize(self.heap.pools.len(), (0, 0));
         if let Some(block) = removed {
             let (low, _) = &mut self.lows[self.heap.sites[block.site].pool];

@@ -7,6 +7,8 @@ use systrace_recording::{
     proto::{Process, process::Part},
 };
 
+use crate::death::has_crashed;
+
 /// The first rows are kept to align the ranks' steps, and as a baseline when all later ones are slow.
 const FIRST_ROWS: usize = 64;
 const LATEST_ROWS: usize = 600;
@@ -15,7 +17,7 @@ const MAX_THREADS: usize = 4096;
 const MAX_CHANGES: usize = 64;
 /// How long a process is remembered after its exit.
 const RANK_RETENTION_NS: u64 = 600_000_000_000;
-const OTHER_RETENTION_NS: u64 = 5_000_000_000;
+const OTHER_RETENTION_NS: u64 = 15_000_000_000;
 
 /// Drops old rows and long-dead processes, so that memory stays bounded.
 pub fn trim(history: &mut History) {
@@ -31,6 +33,10 @@ pub fn trim(history: &mut History) {
     history.processes.retain(|_, process| match (process.part(), launch_of(process)) {
         (Part::Rank, Some(launch)) => launches.contains(&launch),
         (Part::Rank, None) => is_recent(process, RANK_RETENTION_NS),
+        // Its death may be what a rank then hangs or dies of.
+        _ if has_crashed(process) && process.exit.is_some_and(|it| it.signal.is_some()) => {
+            is_recent(process, RANK_RETENTION_NS)
+        }
         _ => is_recent(process, OTHER_RETENTION_NS),
     });
     // A job may start a thread for each step. Names are only used to word a finding.
@@ -55,12 +61,36 @@ pub fn trim(history: &mut History) {
             rows[FIRST_ROWS].after_loss = true;
         }
     }
-    // Levels are thinned out, not dropped, so that they still reach back to the start.
-    for levels in history.levels.values_mut().filter(|levels| levels.len() > MAX_LEVELS) {
-        let spacing_ns =
-            (history.end_ns - levels[0].time_ns.min(history.end_ns)) / (MAX_LEVELS as u64 / 2);
-        let last = levels.pop();
-        levels.dedup_by(|later, earlier| later.time_ns.abs_diff(earlier.time_ns) <= spacing_ns);
-        levels.extend(last);
+    history.resources.retain(|(_, scope), uses| {
+        !scope.starts_with("pid ") || uses.last().is_some_and(|it| is_known(&it.process))
+    });
+    history
+        .levels
+        .values_mut()
+        .for_each(|it| thin_out(it, history.end_ns, |it| it.time_ns, |_, _| {}));
+    for uses in history.resources.values_mut() {
+        thin_out(
+            uses,
+            history.end_ns,
+            |it| it.time_ns,
+            |kept, dropped| kept.taken += dropped.taken,
+        );
     }
+}
+
+/// Levels are thinned out, not dropped, so that they still reach back to the start.
+fn thin_out<T>(levels: &mut Vec<T>, end_ns: u64, time_ns: fn(&T) -> u64, merge: fn(&mut T, &T)) {
+    if levels.len() <= MAX_LEVELS {
+        return;
+    }
+    let spacing_ns = end_ns.saturating_sub(time_ns(&levels[0])) / (MAX_LEVELS as u64 / 2);
+    let last = levels.pop();
+    levels.dedup_by(|later, earlier| {
+        let is_near = time_ns(later).abs_diff(time_ns(earlier)) <= spacing_ns;
+        if is_near {
+            merge(earlier, later);
+        }
+        is_near
+    });
+    levels.extend(last);
 }

@@ -17,6 +17,16 @@ pub trait EventSource {
     /// The events of `rank` and its workers: at least the ones in `times` that are still there.
     fn evidence(&self, rank: &Process, times: Range<u64>) -> Cow<'_, EvidenceSet>;
 
+    /// The events of a launcher on the node of `rank`. `lead` is its lead's id there.
+    fn launcher_evidence(
+        &self,
+        _rank: &Process,
+        lead: &Process,
+        times: Range<u64>,
+    ) -> Cow<'_, EvidenceSet> {
+        self.evidence(lead, times)
+    }
+
     /// The recorded allocations of `process` that have grown most steadily in `pool`.
     fn growing_site(&self, _process: &Process, _pool: &str) -> Option<GrowingSite> {
         None
@@ -44,6 +54,8 @@ pub trait EventSource {
 
 pub struct GrowingSite {
     pub stack: Option<Stack>,
+    /// How much it has grown while it was recorded.
+    pub bytes: u64,
     /// Older blocks are freed about as fast, whose sizes were not seen.
     pub may_be_replacing: bool,
 }
@@ -52,7 +64,11 @@ impl GrowingSite {
     pub fn of(heap: &Heap, pool: &str) -> Option<Self> {
         let sites = heap.sites.iter().filter(|site| heap.pools[site.pool].pool.to_string() == pool);
         let site = sites.filter(|it| it.growth.is_steady()).max_by_key(|it| it.growth.bytes())?;
-        Some(Self { stack: site.stack.clone(), may_be_replacing: heap.may_be_replacing(site) })
+        Some(Self {
+            stack: site.stack.clone(),
+            bytes: site.growth.bytes().cast_unsigned(),
+            may_be_replacing: heap.may_be_replacing(site),
+        })
     }
 }
 

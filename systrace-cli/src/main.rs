@@ -1,6 +1,7 @@
 //! `systrace`: reports on recordings and exports them. It needs no privilege.
 
 mod control;
+mod dump;
 mod export;
 mod feed;
 mod filter;
@@ -25,7 +26,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::{CommandFactory as _, Parser};
 use systrace_analysis::{
-    Source,
+    Source, Status,
     memory::{MemoryReport, MemorySink},
     report::Report,
 };
@@ -51,7 +52,19 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     #[command(flatten)]
     Read(Reading),
-    /// Add a vendor's trace of kernels, copies and collectives to a recording, or make one of it
+    /// Print where every rank of a running job is now, and if it is stuck, why. This needs root
+    Dump {
+        /// The job's launcher, or a rank. Its descendants are included. Repeatable
+        #[arg(long, short, required = true, value_delimiter = ',')]
+        pid: Vec<u32>,
+        /// Print every native and kernel frame, not only the innermost
+        #[arg(long)]
+        full: bool,
+        /// Print JSON: a report, with the stacks in it
+        #[arg(long)]
+        json: bool,
+    },
+    /// Add a vendor's trace to a recording, or make one of it or of a Flight Recorder's dumps
     Import(import::Options),
     /// Copy recordings to S3-compatible storage as they grow
     Ship(ship::Options),
@@ -167,6 +180,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Read(reading) => return read(reading),
+        Command::Dump { pid, full, json } => print(&dump::Dump::of(&pid, full)?, json, dump::write),
         Command::Import(options) => {
             let sentences = import::run(&options)?;
             Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
@@ -221,7 +235,7 @@ fn render(command: Reading, recording: &mut Recording, stores: &Stores) -> Resul
                 "the sizes in --parallel do not fit the job's ranks. Check them against its world size"
             );
             stores.check()?;
-            if check && report.status != systrace_analysis::Status::Healthy {
+            if check && ![Status::Healthy, Status::Stopped].contains(&report.status) {
                 status = ExitCode::FAILURE;
             }
             if let Some(path) = &html {

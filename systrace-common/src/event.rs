@@ -70,6 +70,12 @@ impl Kind {
     pub const FILE_RETURN: Self = Self(26);
     /// The bridge's [`Activity`](crate::activity::Activity).
     pub const ACTIVITY: Self = Self(27);
+    /// A [`Signal`](crate::incident::Signal).
+    pub const SIGNAL: Self = Self(28);
+    /// An [`Exception`](crate::incident::Exception).
+    pub const EXCEPTION: Self = Self(29);
+    /// A [`CodeCopy`](crate::incident::CodeCopy).
+    pub const CODE_COPY: Self = Self(30);
 }
 
 /// The start of every event.

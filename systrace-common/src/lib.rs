@@ -4,6 +4,7 @@
 
 pub mod activity;
 pub mod event;
+pub mod incident;
 pub mod kernel;
 pub mod probe;
 pub mod process;

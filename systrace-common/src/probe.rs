@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 /// Values that one entry can fetch.
 pub const MAX_VALUES: usize = 6;
 /// Pointers that one fetch can follow.
-pub const MAX_LOADS: usize = 2;
+pub const MAX_LOADS: usize = 4;
 
 /// Where a probe fired. Linux 5.10 has no attach cookies, so this is how it finds its [`Site`].
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, Pod, Zeroable)]
@@ -75,6 +75,9 @@ impl Report {
     pub const LAYER: Self = Self(4);
     /// An [`Activity`](crate::activity::Activity). The site's values are its address and its count.
     pub const ACTIVITY: Self = Self(5);
+    /// An [`Exception`](crate::incident::Exception): the site's first value, or without one the
+    /// exception that the thread is handling.
+    pub const EXCEPTION: Self = Self(6);
 }
 
 /// A register, followed through up to [`MAX_LOADS`] pointers.

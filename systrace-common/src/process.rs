@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 /// Processes that can be followed at once.
 pub const MAX_PROCESSES: u32 = 4096;
 /// Each collector has a number below this, for its counters and its [`Switches`].
-pub const COUNTERS: usize = 26;
+pub const COUNTERS: usize = 28;
 /// The number of the `sched` collector.
 pub const SCHED_COUNTER: u16 = 0;
 /// The number of the `stacks` collector.
@@ -26,6 +26,8 @@ pub const IO_COUNTER: u16 = 6;
 pub const PAGING_COUNTER: u16 = 7;
 /// The number of the `io-calls` collector.
 pub const IO_CALLS_COUNTER: u16 = 8;
+/// The number of the `incidents` collector.
+pub const INCIDENTS_COUNTER: u16 = 9;
 /// Stands for no counter. Only an event that begins a record is counted, so that recorded plus
 /// lost equals produced.
 pub const UNCOUNTED: u16 = u16::MAX;

@@ -83,6 +83,49 @@ pub struct FrameLayout {
     pub string_hash: u32,
 }
 
+/// Byte offsets into the objects that make up an exception.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Deserialize))]
+#[repr(C)]
+pub struct ObjectLayout {
+    /// `PyObject.ob_type`
+    pub object_type: u32,
+    /// `PyVarObject.ob_size`
+    pub object_size: u32,
+    /// `PyTypeObject.tp_name`
+    pub type_name: u32,
+    /// `PyTypeObject.tp_flags`
+    pub type_flags: u32,
+    /// `PyTupleObject.ob_item`
+    pub tuple_items: u32,
+    /// `PyBytesObject.ob_sval`
+    pub bytes_data: u32,
+    /// `PyASCIIObject.state`
+    pub string_state: u32,
+    /// The first bit of a string's kind, in its state
+    pub string_kind_bit: u32,
+    /// The size of `PyASCIIObject`
+    pub string_ascii_data: u32,
+    /// `PyCodeObject.co_qualname`, or `co_name` up to 3.10
+    pub code_full_name: u32,
+    /// `PyThreadState.exc_info`
+    pub thread_handled: u32,
+    /// `_PyErr_StackItem.exc_value`
+    pub handled_value: u32,
+    /// `PyBaseExceptionObject.args`
+    pub exception_args: u32,
+    /// `PyBaseExceptionObject.traceback`
+    pub exception_traceback: u32,
+    /// `PyTracebackObject.tb_next`
+    pub traceback_next: u32,
+    /// `PyTracebackObject.tb_frame`
+    pub traceback_frame: u32,
+    /// `PyTracebackObject.tb_lasti`
+    pub traceback_position: u32,
+    /// `PyFrameObject.f_frame`, from 3.11
+    pub frame_object_frame: u32,
+}
+
 /// The main interpreter of a process.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -95,6 +138,8 @@ pub struct Interpreter {
     pub gil: Gil,
     /// Its version's offsets.
     pub layout: FrameLayout,
+    /// More of those.
+    pub objects: ObjectLayout,
 }
 
 /// The addresses of a GIL. All are zero if it was not found.

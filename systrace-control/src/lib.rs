@@ -79,6 +79,9 @@ pub struct JobOverview {
     pub has_ended: bool,
     /// The findings that are not over.
     pub findings: Vec<FindingOverview>,
+    /// What it will run out of, the nearest first.
+    #[serde(default)]
+    pub warnings: Vec<WarningOverview>,
     /// The lines with which its report would begin.
     pub verdict: Vec<String>,
     /// The ranks, in order.
@@ -93,6 +96,15 @@ pub struct FindingOverview {
     pub ranks: Vec<u32>,
     pub lost_ms_per_step: f64,
     pub seconds_until_full: Option<f64>,
+}
+
+/// One warning in a [`JobOverview`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[expect(missing_docs, reason = "as in a report")]
+pub struct WarningOverview {
+    pub resource: String,
+    pub ranks: Vec<u32>,
+    pub seconds_left: f64,
 }
 
 /// One rank in a [`JobOverview`].

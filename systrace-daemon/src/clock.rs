@@ -27,3 +27,8 @@ fn read(clock: ClockId) -> u64 {
     let time = clock_gettime(clock).expect("every supported kernel has these clocks");
     Duration::from(time).as_nanos() as u64
 }
+
+/// The CPU time that the calling thread has had.
+pub fn thread_cpu_ns() -> u64 {
+    read(ClockId::CLOCK_THREAD_CPUTIME_ID)
+}

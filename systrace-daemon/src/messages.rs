@@ -10,8 +10,8 @@ use systrace_control::{Reply, Settings};
 use systrace_recording::{
     Event, Role,
     proto::{
-        Change, CollectorStatus, Cost, Device, Level, Loss, Rank, collector_status::State,
-        process::Part,
+        Change, CollectorStatus, Cost, Device, Level, Loss, Rank, ResourceUse,
+        collector_status::State, process::Part,
     },
 };
 use tokio::sync::oneshot;
@@ -23,6 +23,8 @@ pub enum ControlCommand {
     Status(oneshot::Sender<Reply>),
     Enable(String, Settings, oneshot::Sender<Reply>),
     Disable(String, oneshot::Sender<Reply>),
+    /// The live verdict wants a window opened.
+    Investigate(String, Settings),
     /// The tracker has set the probes that an `Enable` called for.
     Attached {
         collector: usize,
@@ -54,6 +56,8 @@ pub enum RecorderMessage {
     Status(CollectorStatus),
     Cost(Cost),
     Device(Device),
+    Level(Level),
+    Resource(ResourceUse),
 }
 
 /// To the tracker, from the recorder and the control thread.

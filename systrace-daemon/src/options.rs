@@ -137,6 +137,10 @@ pub struct RecordingOptions {
     #[arg(long, value_name = "ENTRY")]
     py_step: Option<Entry>,
 
+    /// Also record the messages of Python's exceptions, which can hold the job's data
+    #[arg(long, value_parser = boolean)]
+    exception_messages: bool,
+
     /// Stack samples a second, for each thread
     #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=1000))]
     sample_rate: u32,
@@ -228,6 +232,7 @@ impl RecordingOptions {
             with_watchpoints: !self.no_watchpoints,
             with_patterns: !self.api.is_empty(),
             classic_uprobes: self.classic_uprobes,
+            with_messages: self.exception_messages,
         }
     }
 
@@ -284,6 +289,11 @@ impl RecordingOptions {
         let closed =
             catalog.collectors.iter().filter(|name| catalog.is_window(name) && !is_asked_for(name));
         Ok(closed.cloned().chain(disabled).collect())
+    }
+
+    /// The collectors that the user has turned off by name, and that no rule may turn on.
+    pub fn forbidden(&self, catalog: &Catalog) -> Result<BTreeSet<String>> {
+        names(&self.disable, catalog)
     }
 
     /// The collectors that the user has named in some way, with their settings.

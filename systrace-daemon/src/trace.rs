@@ -22,10 +22,10 @@ use crate::{
     binary::Libraries,
     catalog::{Catalog, Function},
     clock,
-    collectors::{Setup, ftrace},
+    collectors::{INCIDENTS, Setup, ftrace},
     control::{Channels, CollectorControl},
     kernel::{Kernel, Layout, calibrate, host},
-    live::{Diagnosis, LiveAnalysis},
+    live::{Diagnosis, Investigator, LiveAnalysis},
     messages::{ControlCommand, TrackerMessage},
     options::RecordingOptions,
     recorder::{self, Inputs, Processes, Recorder, Shared, WriterThread},
@@ -51,6 +51,7 @@ pub struct Prepared {
     tracker: (Tracker, mpsc::Receiver<TrackerMessage>),
     control: (CollectorControl, mpsc::Receiver<ControlCommand>),
     pub backend: LocalBackend,
+    investigator: Investigator,
 }
 
 /// A recording in progress.
@@ -147,10 +148,13 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     control.folder = writer.path().to_string_lossy().into();
 
     let (with_sched, sample_period_ns) = (control.has_sched(), sample_period.as_nanos() as u64);
-    let setup = Setup { process: 0, pid: 0, with_sched, sample_period_ns };
+    let with_incidents = control.selection().is_on(INCIDENTS);
+    let setup = Setup { process: 0, pid: 0, with_sched, with_incidents, sample_period_ns };
+    let (forbidden, opened) = (options.forbidden(&catalog)?, Default::default());
     let mut shared = Shared::new(catalog, setup, stacks);
     shared.batch.facts.statuses = statuses;
     Ok(Prepared {
+        investigator: Investigator { control: to_control.clone(), forbidden, opened },
         inputs: Inputs { ring, table, updates, messages, control: to_control },
         processes: Processes::new(to_tracker, sampler, list, unmatched, shared),
         writer,
@@ -202,12 +206,21 @@ impl Prepared {
         roots: Vec<Target>,
         on_ready: impl FnOnce(String) + Send + 'static,
     ) -> Result<Tracing> {
-        let Self { mut inputs, mut processes, writer, overview, tracker, control, .. } = self;
+        let Self {
+            mut inputs,
+            mut processes,
+            writer,
+            overview,
+            tracker,
+            control,
+            investigator,
+            ..
+        } = self;
         let folder = writer.path().to_owned();
         let followed =
             tree::follow(roots, |it, parent| inputs.table.follow(it.pid, it.start_ns, parent))?;
         let since_ns = clock::now_ns();
-        let analysis = LiveAnalysis::start(Diagnosis::new(&writer), overview)?;
+        let analysis = LiveAnalysis::start(Diagnosis::new(&writer, investigator), overview)?;
         let writer = WriterThread::start(writer, analysis)?;
 
         let ((finish, finished), (new_roots, roots_to_follow)) =

@@ -16,7 +16,7 @@ use systrace_common::{
 };
 
 use crate::{
-    ring,
+    incident, ring,
     stack::{self, Depth, INTERPRETERS, Stack},
     switches::is_on,
     sys::{self, REGISTERS, kernel_word},
@@ -56,6 +56,11 @@ fn call(ctx: ProbeContext) {
         collect(site.edge, &mut call, thread);
     } else if site.report == Report::ACTIVITY {
         pass_on(site, registers, &mut call, thread);
+    } else if site.report == Report::EXCEPTION {
+        let mut exception = 0;
+        if site.values[0].wanted == 0 || registers.fetch(&site.values[0], &mut exception) {
+            incident::send_exception(call.header.time_ns, site.probe, exception);
+        }
     } else if site.edge == Edge::ENTRY {
         call.function = key.address;
         enter(site, registers, &mut call, thread);

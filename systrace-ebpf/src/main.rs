@@ -7,6 +7,7 @@
 
 mod call;
 mod files;
+mod incident;
 mod inspect;
 mod lifecycle;
 mod ring;

@@ -59,6 +59,14 @@ pub fn send_in_place<T: Pod>(fill: impl FnOnce(&mut T), process: Process, counte
     is_sent
 }
 
+/// Like [`send_in_place`], for an event that the daemon should act on at once.
+#[inline(always)]
+pub fn send_in_place_now<T: Pod>(fill: impl FnOnce(&mut T), process: Process, counter: u16) {
+    if !sys::build_in(&EVENTS, BPF_RB_FORCE_WAKEUP.into(), fill) {
+        process.count_drop(counter);
+    }
+}
+
 /// As the ring fills, native frames are shed first, then Python's, and events last.
 #[inline(always)]
 pub fn has_room_for_native_stack() -> bool {

@@ -154,7 +154,7 @@ pub fn send_lines_of(header: &Header, state: u64, counter: u16) -> Stack {
 }
 
 #[inline(always)]
-fn innermost_frame(pid: u32, state: u64) -> u64 {
+pub fn innermost_frame(pid: u32, state: u64) -> u64 {
     // A read that faults costs microseconds.
     let interpreter = sys::get(&INTERPRETERS, &pid).filter(|_| state != 0);
     interpreter.map_or(0, |interpreter| interpreter.layout.innermost(&UserMemory, state))

@@ -46,7 +46,8 @@ set_by_the_loader!(
     STACK_LAYOUT: StackLayout,
     FILE_LAYOUT: FileLayout,
     PID_NAMESPACE: PidNamespace,
-    WAKE_AT_BYTES: u64
+    WAKE_AT_BYTES: u64,
+    COPIES_MESSAGES: u64
 );
 
 /// Makes global functions, which the verifier checks once, whatever calls them and how often.
@@ -117,6 +118,15 @@ pub fn copy_user_head(into: &mut [u64; HEAD_WORDS], address: u64, bytes: u32) ->
     // SAFETY: as in `copy_kernel`.
     unsafe { generated::bpf_probe_read_user(into.as_mut_ptr().cast(), bytes, address as *const _) };
     Head(into)
+}
+
+/// Fills the first `bytes` of `into` from the current process's memory, and returns how many that is.
+#[inline(always)]
+pub fn copy_user_bytes<const N: usize>(into: &mut [u8; N], address: u64, bytes: u64) -> u64 {
+    let (into, bytes) = (into.as_mut_ptr().cast(), bytes.min(N as u64));
+    // SAFETY: as in `copy_kernel`.
+    unsafe { generated::bpf_probe_read_user(into, bytes as u32, address as *const _) };
+    bytes
 }
 
 /// Copies a string of the current process's, and returns its length with the NUL, or zero.

@@ -36,6 +36,8 @@ pub const COUNT: &str = "count";
 pub const DTYPE: &str = "dtype";
 /// On a collective: its communicator.
 pub const GROUP: &str = "group";
+/// On a collective that has no [`GROUP`]: a number that tells its communicator within its process.
+pub const COMMUNICATOR: &str = "communicator";
 /// How a [`GROUP`] starts that other ranks do not know by that name.
 pub const LOCAL_GROUP: &str = "local-";
 /// On a collective: the number of this process in its communicator.

@@ -11,6 +11,9 @@ use crate::{End, Language, Memory, Role, Space, arg};
 /// The name of the counter of a process's resident host memory, in bytes.
 pub const RESIDENT_MEMORY: &str = "resident memory";
 
+/// The name of the level of what a forked process no longer shares with its parent.
+pub const PRIVATE_MEMORY: &str = "private memory";
+
 /// Something that happened in a traced process.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the names say it")]

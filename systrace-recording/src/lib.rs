@@ -11,6 +11,8 @@ mod codec;
 pub mod device;
 mod event;
 mod facts;
+pub mod flight_recorder;
+pub mod incident;
 pub mod ledger;
 mod limits;
 mod reader;
@@ -26,7 +28,9 @@ pub mod proto {
     include!("proto/systrace.rs");
 }
 
-pub use event::{Event, Frame, Inside, Kind, RESIDENT_MEMORY, Sample, Stack, Value};
+pub use event::{
+    Event, Frame, Inside, Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, Sample, Stack, Value,
+};
 pub use proto::{Column, End, Language, Memory, Role, Space};
 pub use reader::{
     Damage, Disk, Entry, History, Imported, JobFiles, NodeRecording, OpenError, Recording,

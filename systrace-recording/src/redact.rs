@@ -85,6 +85,7 @@ impl Facts {
         let texts = (self.threads.iter_mut().map(|it| &mut it.name))
             .chain(self.files.iter_mut().map(|it| &mut it.path))
             .chain(self.groups.iter_mut().map(|it| &mut it.name))
+            .chain(self.resources.iter_mut().map(|it| &mut it.scope))
             .chain(self.changes.iter_mut().map(|it| &mut it.detail))
             .chain(self.statuses.iter_mut().flat_map(|it| [&mut it.subject, &mut it.reason]));
         texts.for_each(redact_in_place);

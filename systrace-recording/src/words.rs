@@ -45,15 +45,17 @@ impl std::fmt::Display for Exit {
             Self { oom_killed: true, .. } => {
                 write!(out, "was killed by the kernel for want of memory")
             }
-            Self { signal: Some(signal), .. } => {
-                let name = nix::sys::signal::Signal::try_from(signal.cast_signed());
-                let name = name.ok().filter(|_| cfg!(target_os = "linux"));
-                write!(out, "was ended by signal {signal}")?;
-                name.iter().try_for_each(|name| write!(out, " ({name})"))
-            }
+            Self { signal: Some(number), .. } => write!(out, "was ended by {}", signal(number)),
             Self { status, .. } => write!(out, "exited with status {}", status.unwrap_or(0)),
         }
     }
+}
+
+/// Such as `signal 9 (SIGKILL)`.
+pub fn signal(number: u32) -> String {
+    let name = nix::sys::signal::Signal::try_from(number.cast_signed());
+    let name = name.ok().filter(|_| cfg!(target_os = "linux")).map(|name| format!(" ({name})"));
+    format!("signal {number}{}", name.unwrap_or_default())
 }
 
 /// `stack` from the line that a user can change: the innermost of their own, or else of Python.

@@ -119,7 +119,8 @@ pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
     config.btree_map(["."]);
     config.type_attribute("systrace.Exit", "#[derive(serde::Serialize)]");
     let nested = ["Process.Part", "Loss.Cause", "Change.Mode", "Change.Author"];
-    for name in ["Role", "End", "Column", "Space", "Language"].into_iter().chain(nested) {
+    for name in ["Role", "End", "Column", "Space", "Language", "Resource"].into_iter().chain(nested)
+    {
         config.type_attribute(
             format!("systrace.{name}"),
             "#[derive(serde::Deserialize, serde::Serialize)] #[serde(rename_all = \"snake_case\")]",

@@ -45,6 +45,10 @@ pub struct State<'a> {
     pub blocked_in: Option<String>,
     /// The collectives that it has asked for since the job's last step, and the last one's name.
     pub entered: (usize, Option<String>),
+    /// How many of those its device is known to have finished, as a later sync has returned.
+    pub completed: Option<usize>,
+    /// It waits for its device to finish, and not for room in its queue.
+    pub is_in_sync: bool,
 }
 
 impl<'a> State<'a> {
@@ -79,15 +83,31 @@ impl<'a> State<'a> {
             (Role::DeviceWait, Inside::DeviceWait),
             (Role::DeviceWait, Inside::Launch),
         ];
-        let waiting = waits.into_iter().find(|&(role, marked)| is_waiting_in(role, marked));
+        let places: Tally<_> =
+            samples().filter_map(|(it, ns)| Some((it.stack.as_ref()?, ns))).collect();
+        // A host that keeps its queue full is in launches too, but in many different ones.
+        let is_at_one_place = places.top().is_none_or(|top| places.share(top) > STUCK_SHARE);
+        let waiting = waits.into_iter().find(|&(role, marked)| {
+            is_waiting_in(role, marked) && (marked != Inside::Launch || is_at_one_place)
+        });
 
         let is_progress = |(event, _): &(&Evidence, u64)| {
             let is_inside = window.start < event.times.start && event.times.end < window.end;
             is_inside && STAGES.iter().chain(&WAITS).any(|&role| event.is(role))
         };
-        let filed = of(tid).filter(|(event, _)| event.is(Role::Io) && event.times.end < window.end);
-        let places: Tally<_> =
-            samples().filter_map(|(it, ns)| Some((it.stack.as_ref()?, ns))).collect();
+        let filed = of(tid).filter(|(event, _)| {
+            event.is(Role::Io) && !event.is_poll() && event.times.end < window.end
+        });
+        let is_in_library = |(it, _): &(&Evidence, u64)| {
+            !it.is_blocked()
+                && it
+                    .stack
+                    .as_ref()
+                    .and_then(|it| it[0].file.as_deref())
+                    .is_some_and(|it| it.contains("-packages/"))
+        };
+        // A library can compute for minutes in one call or one small loop.
+        let is_computing = share(samples().filter(is_in_library).map(|(_, ns)| ns).sum()) > 0.5;
         let is_asleep =
             of(tid).any(|(event, ns)| event.is(Role::OffCpu) && share(ns) > STUCK_SHARE);
         let is_sampled = share(places.total()) >= SEEN;
@@ -96,7 +116,10 @@ impl<'a> State<'a> {
             _ if of(tid).filter(is_progress).count() > 2 => Activity::Working,
             Some((role, _)) => Activity::Waiting(role),
             _ if share(filed.map(|(_, ns)| ns).sum()) > BUSY_WITH_FILES => Activity::Working,
-            _ if inside == Some(Inside::Chore) || has_busy_worker(rank, events, window) => {
+            _ if inside == Some(Inside::Chore)
+                || is_computing
+                || has_busy_worker(rank, events, window) =>
+            {
                 Activity::LongTask
             }
             _ if is_asleep || is_sampled && is_going_round(&places) => Activity::Stuck,
@@ -112,6 +135,10 @@ impl<'a> State<'a> {
         };
         let collectives = events.iter().filter(|event| event.is(Role::Collective)).filter(is_new);
         let last = collectives.clone().max_by_key(|event| event.times.start);
+        let syncs = events
+            .iter()
+            .filter(|it| it.is(Role::DeviceWait) && !it.is_open() && it.times.end < window.start);
+        let synced_ns = syncs.filter(is_new).map(|it| it.times.start).max();
         let stack = heaviest(samples().map(|(event, ns)| (event.stack.as_ref(), ns)));
         let earlier =
             events.iter().filter(|it| it.tid == tid && it.is_sample() && it.times.start < since_ns);
@@ -127,6 +154,9 @@ impl<'a> State<'a> {
             inside,
             is_blocked,
             blocked_in: blocked_in.as_deref().map(String::from),
+            completed: synced_ns
+                .map(|ns| collectives.clone().filter(|it| it.times.start < ns).count()),
+            is_in_sync: waiting == Some((Role::DeviceWait, Inside::DeviceWait)),
             entered: (collectives.count(), last.map(|event| event.name.to_string())),
         }
     }

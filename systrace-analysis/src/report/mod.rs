@@ -18,7 +18,7 @@ use self::{
     cluster::ClusterReport,
     run::{MAX_DETAILED, judge},
 };
-use crate::{Cause, Finding, Scope, Sensitivity, Status, Verdict};
+use crate::{Cause, Finding, Scope, Sensitivity, Status, Verdict, Warning};
 
 pub use self::{
     amounts::{File, mean_ms},
@@ -31,6 +31,7 @@ pub struct Report {
     pub status: Status,
     pub ranks: Vec<RankReport>,
     pub findings: Vec<FindingReport>,
+    pub warnings: Vec<Warning>,
     pub checked: Vec<Cause>,
     pub sensitivity: Option<f64>,
     pub uniform_sensitivity: Option<f64>,
@@ -95,6 +96,8 @@ impl Report {
             })
         });
         let verdicts = || jobs.iter().map(|job| &job.verdict);
+        let mut warnings = Vec::from_iter(verdicts().flat_map(|it| &it.warnings).cloned());
+        warnings.sort_by(|one, other| one.seconds_left.total_cmp(&other.seconds_left));
         let mut checked = verdicts().next().map(|it| it.checked.clone()).unwrap_or_default();
         checked.retain(|cause| verdicts().all(|it| it.checked.contains(cause)));
         let sensitivity = verdicts().filter_map(|it| it.sensitivity).reduce(Sensitivity::worse);
@@ -103,6 +106,7 @@ impl Report {
         Self {
             status: verdicts().next().map_or(Status::Unknown, Verdict::status),
             findings: findings.collect(),
+            warnings,
             checked,
             sensitivity: sensitivity.map(|it| it.extra_work),
             uniform_sensitivity: sensitivity.map(|it| it.uniform),

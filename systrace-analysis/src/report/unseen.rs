@@ -24,6 +24,10 @@ const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
 /// `node` must be [loaded](NodeRecording::loaded).
 pub fn of_node(node: &NodeRecording) -> Vec<String> {
     match node.import {
+        Some(_) if node.is_of_dumps() => vec![
+            "there are only dumps of a Flight Recorder, so nothing tells where the hosts were"
+                .into(),
+        ],
         Some(_) => only_imports(node),
         None => {
             [losses(node.losses.iter()), blind_spots(node), changes(node), whole_recording(node)]
@@ -197,8 +201,13 @@ fn changes(node: &NodeRecording) -> Vec<String> {
         let more = changes.len() - parts.len();
         parts.extend((more > 0).then(|| format!("and so on, {more} more times")));
         let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
-        let remedy =
-            if is_guarded { ". The guard did that: raise --budget to prevent it" } else { "" };
+        let remedy = match changes.iter().any(|change| change.author() == Author::Diagnosis) {
+            _ if is_guarded => ". The guard did that: raise --budget to prevent it",
+            true => {
+                ". The daemon did that to explain a finding, and those steps' speed is not judged"
+            }
+            false => "",
+        };
         let others = if collector == "sched" {
             ". While it is off, so are gil, locks, io and paging"
         } else {

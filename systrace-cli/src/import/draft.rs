@@ -65,7 +65,7 @@ impl Draft {
         }
         // There is no earlier import, or the file system cannot exchange, as NFS cannot.
         let replaced = created.draft.join(REPLACED);
-        fs::create_dir(&replaced)?;
+        fs::create_dir_all(&replaced)?;
         let is_replacing = fs::rename(&target, replaced.join(name)).is_ok();
         fs::rename(written, target).map(|()| is_replacing)
     }

@@ -78,11 +78,10 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
 
 /// Words an error in reading for the user.
 pub fn explain(error: io::Error) -> anyhow::Error {
-    use io::ErrorKind::{FileTooLarge, InvalidData, InvalidInput, IsADirectory, UnexpectedEof};
+    use io::ErrorKind::{FileTooLarge, InvalidData, InvalidInput, UnexpectedEof};
     match error.kind() {
         UnexpectedEof => anyhow!(TRUNCATED),
         InvalidData | InvalidInput => anyhow!("its gzip data is corrupt ({error}). Copy it again"),
-        IsADirectory => anyhow!("it is a folder. Name the trace file in it"),
         FileTooLarge => anyhow!("{error}"),
         _ => anyhow!("it cannot be read: {error}"),
     }

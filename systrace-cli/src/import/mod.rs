@@ -5,10 +5,12 @@
 
 mod chrome;
 mod draft;
+mod flight_recorder;
 mod input;
 mod json;
 mod links;
 mod number;
+mod pickle;
 mod rocprof_csv;
 mod rocprof_json;
 mod spool;
@@ -23,12 +25,12 @@ use self::{draft::Draft, input::explain, json::Json, spool::Spool};
 
 const EDITED_REMEDY: &str = "Give the file as the profiler wrote it";
 const NOT_A_TRACE: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
-    the JSON or CSV of rocprofv3, or msprof's trace_view.json";
+    the JSON or CSV of rocprofv3, msprof's trace_view.json, or a folder of a Flight Recorder's dumps";
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The JSON of torch.profiler, the JSON or a CSV file of rocprofv3, or msprof's
-    /// trace_view.json, gzipped or not
+    /// trace_view.json, gzipped or not. Or a dump of PyTorch's Flight Recorder, or a folder of them
     file: PathBuf,
     /// The daemon's --output to add it to, or a new folder
     #[arg(long, short, value_name = "DIR")]
@@ -60,6 +62,10 @@ pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
         )
     };
     let draft = Draft::create(output).with_context(unwritable)?;
+    if file.is_dir() || flight_recorder::is_dump(file) {
+        return flight_recorder::write(&flight_recorder::read(file, *rank)?, output, &draft)
+            .with_context(unwritable);
+    }
     let mut spool = Spool::new(output).with_context(unwritable)?;
     let mut info =
         read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()))?;

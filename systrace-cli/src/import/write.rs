@@ -15,7 +15,7 @@ use super::{
     spool::{Item, ItemKind, Spool, UNKNOWN},
 };
 
-const PROCESS: u32 = 1;
+pub const PROCESS: u32 = 1;
 const NO_CAP: u64 = u64::MAX / 2;
 
 pub struct Written {
@@ -47,21 +47,33 @@ struct Converter<'a> {
     counts: Counts,
 }
 
-pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: Draft) -> io::Result<Written> {
-    let times = spool.times.clone().unwrap_or_default();
+/// Begins a recording in the draft, of the one process that `file` is of.
+pub fn start_recording(
+    info: &TraceInfo,
+    file: &Path,
+    start_ns: u64,
+    draft: &Draft,
+) -> io::Result<Writer> {
     let name: String = file.file_name().unwrap_or_default().to_string_lossy().into();
-    let realtime_ns = info.base_ns.unwrap_or(0) + times.start;
-    let since_boot = info.base_ns.is_none();
+    let (realtime_ns, since_boot) = (info.base_ns.unwrap_or(0) + start_ns, info.base_ns.is_none());
     let header = Header {
         host: info.host.clone().unwrap_or_else(|| "unknown".into()),
         writer: concat!("systrace ", env!("CARGO_PKG_VERSION")).into(),
-        origin: Some(ClockSnapshot { boottime_ns: times.start, realtime_ns, ..Default::default() }),
+        origin: Some(ClockSnapshot { boottime_ns: start_ns, realtime_ns, ..Default::default() }),
         import: Some(Import { tool: info.tool.into(), file: name.clone(), since_boot }),
         ..Header::default()
     };
+    let folder = format!("new-{}", info.rank.unwrap_or(0));
     let mut writer =
-        draft.with_folder(|draft| Writer::create(draft, "new", header, NO_CAP, None))?;
-    writer.facts().processes.push(process(info, name, times.start));
+        draft.with_folder(|draft| Writer::create(draft, &folder, header, NO_CAP, None))?;
+    writer.facts().processes.push(process(info, name, start_ns));
+    Ok(writer)
+}
+
+pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: Draft) -> io::Result<Written> {
+    let times = spool.times.clone().unwrap_or_default();
+    let realtime_ns = info.base_ns.unwrap_or(0) + times.start;
+    let mut writer = start_recording(info, file, times.start, &draft)?;
 
     let mut converter = Converter {
         links: Links::of(&spool)?,

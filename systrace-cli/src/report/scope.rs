@@ -68,7 +68,7 @@ impl ScopeOptions {
                 written(range)
             );
         }
-        Ok(Scope { since_ns, steps, baseline, parallelism: self.parallel })
+        Ok(Scope { is_dump: false, since_ns, steps, baseline, parallelism: self.parallel })
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fs::File, ops::Range, os::unix::fs::FileExt as _};
 use anyhow::{Context as _, Result, ensure};
 use object::{
     LittleEndian as LE, Pod,
-    elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64},
+    elf::{self, FileHeader64, ProgramHeader64, Rela64, SectionHeader64, Sym64},
     read::elf::{FileHeader as _, Sym as _},
 };
 
@@ -14,6 +14,11 @@ const MACHINE: u16 = elf::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
 const MACHINE: u16 = elf::EM_AARCH64;
 
+const RELATIVE_RELOCATION: u32 =
+    if cfg!(target_arch = "aarch64") { elf::R_AARCH64_RELATIVE } else { elf::R_X86_64_RELATIVE };
+
+/// The most that is read of a file's segments, or of its relocations.
+const MAX_CONTENT_BYTES: u64 = 128 << 20;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TABLE_BYTES: u64 = 1 << 30;
 const MAX_SYMBOLS: u64 = 4 << 20;
@@ -100,6 +105,42 @@ impl<'a> Elf<'a> {
         found.sort();
         found.dedup();
         Ok(found)
+    }
+
+    /// The variables whose names are `wanted`, exported or not.
+    pub fn variables(&self, wanted: impl Fn(&[u8]) -> bool) -> Result<Vec<Symbol>> {
+        self.search_both(&[elf::STT_OBJECT], &wanted)
+    }
+
+    /// The address and the bytes of each loaded segment that is or is not writable.
+    pub fn contents(&self, is_writable: bool) -> Result<Vec<(u64, Vec<u8>)>> {
+        let segments = self
+            .segments(elf::PT_LOAD)
+            .filter(|segment| (segment.p_flags.get(LE) & elf::PF_W != 0) == is_writable);
+        let mut total = 0_u64;
+        let read = |segment: &ProgramHeader64<LE>| {
+            total = total.saturating_add(segment.p_filesz.get(LE));
+            ensure!(total <= MAX_CONTENT_BYTES, "it is too large to be searched");
+            Ok((
+                segment.p_vaddr.get(LE),
+                self.bytes(segment.p_offset.get(LE), segment.p_filesz.get(LE))?,
+            ))
+        };
+        segments.map(read).collect()
+    }
+
+    /// The places in which the loader writes an address within the file, each with that address.
+    pub fn relative_relocations(&self) -> Result<Vec<(u64, u64)>> {
+        let Some(section) = self.table(elf::SHT_RELA) else { return Ok(Vec::new()) };
+        let bytes = section.sh_size.get(LE);
+        ensure!(bytes <= MAX_CONTENT_BYTES, "it has too many relocations");
+        let all: Vec<Rela64<LE>> = read_array(
+            self.file,
+            section.sh_offset.get(LE),
+            bytes / size_of::<Rela64<LE>>() as u64,
+        )?;
+        let relative = all.iter().filter(|it| it.r_type(LE, false) == RELATIVE_RELOCATION);
+        Ok(relative.map(|it| (it.r_offset.get(LE), it.r_addend.get(LE).cast_unsigned())).collect())
     }
 
     /// The address of an exported variable.

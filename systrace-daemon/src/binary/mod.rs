@@ -9,6 +9,7 @@ mod ends;
 mod exits;
 mod index;
 mod library;
+mod methods;
 mod plan;
 mod route;
 mod usdt;

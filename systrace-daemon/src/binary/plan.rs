@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context as _, Result, bail, ensure};
 use systrace_common::probe::{Edge, Site};
 
-use super::{CallFrames, Elf, Ends, Library, elf::Symbol, exits, usdt::markers};
+use super::{CallFrames, Elf, Ends, Library, elf::Symbol, exits, methods, usdt::markers};
 use crate::catalog::{Catalog, Group, Place, Probe};
 
 const MAX_SITES: usize = 4096;
@@ -81,11 +81,20 @@ fn hot_part(name: &[u8]) -> Option<&[u8]> {
 
 impl Planner<'_> {
     fn group(&mut self, group: &Group) -> Result<Plan> {
-        let mut plan = Plan::default();
+        let (mut plan, methods) = (Plan::default(), self.methods(group)?);
         for probe in &group.probes {
-            let matching: Vec<_> =
+            let mut matching: Vec<_> =
                 self.symbols.iter().filter(|symbol| is_for(probe, &symbol.name)).cloned().collect();
             match &probe.place {
+                Place::Methods(names) => {
+                    let is_its = |it: &&Symbol| names.iter().any(|name| name.as_bytes() == it.name);
+                    matching.extend(methods.iter().filter(is_its).cloned());
+                    ensure!(
+                        !matching.is_empty() || probe.is_optional(),
+                        "it has no method {}",
+                        names[0]
+                    );
+                }
                 Place::Marker(name) => self.markers(name, probe, &mut plan)?,
                 Place::Functions(patterns) if matching.is_empty() && !probe.is_optional() => {
                     let stripped = ", and is stripped of its local symbols";
@@ -110,6 +119,31 @@ impl Planner<'_> {
         Ok(plan)
     }
 
+    /// The functions of all the group's methods. Only the start of a function is believed.
+    fn methods(&mut self, group: &Group) -> Result<Vec<Symbol>> {
+        let names = group.probes.iter().flat_map(|probe| match &probe.place {
+            Place::Methods(names) => &names[..],
+            _ => &[],
+        });
+        let names = Vec::from_iter(names.cloned());
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let found = methods::after_names(&self.elf, &names)?;
+        let function = |(name, address): (usize, u64)| {
+            let extent = self.frames()?.extent(address).filter(|it| it.start == address)?;
+            Some(Symbol { address, size: extent.end - address, name: names[name].clone().into() })
+        };
+        Ok(found.into_iter().take(MAX_SITES).filter_map(function).collect())
+    }
+
+    fn frames(&mut self) -> Option<&mut CallFrames> {
+        if self.frames.is_none() {
+            self.frames = CallFrames::open(self.library.clone());
+        }
+        self.frames.as_mut()
+    }
+
     fn function(
         &mut self,
         function: &Symbol,
@@ -126,9 +160,7 @@ impl Planner<'_> {
         }
         let site = self.site(probe, name)?;
         if probe.needs_returns() && probe.runtime.is_some() {
-            if self.frames.is_none() {
-                self.frames = CallFrames::open(self.library.clone());
-            }
+            self.frames();
             let extent = function.address..function.address.wrapping_add(function.size);
             plan.ends.insert(entry, Ends::of(&self.elf, self.frames.as_mut(), extent)?);
             let entry_only = probe.entry_only_site.map(|it| Site { symbol: site.symbol, ..it });

@@ -67,7 +67,7 @@ fn fetch(text: &str, operand: fn(&str) -> Option<Operand>) -> Option<Fetch> {
         register,
         loads: offset.is_some().into(),
         unused_bits: 8 * (8_u8.saturating_sub(bytes)),
-        offsets: [offset.unwrap_or(0), 0],
+        offsets: [offset.unwrap_or(0), 0, 0, 0],
         addend: 0,
     })
 }

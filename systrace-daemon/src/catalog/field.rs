@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use systrace_common::{event::Call, probe::MAX_VALUES};
 use systrace_recording::Value;
 
-use super::location::Location;
+use super::{location::Location, tensor};
 
 /// A file's `[names]`: for each table, what its numbers are called.
 pub type Tables = BTreeMap<String, BTreeMap<String, Arc<str>>>;
@@ -21,6 +21,8 @@ pub enum Field {
     Product(Vec<usize>),
     /// `LOCATION:LOW-HIGH` for those bits. `as int` takes the low half, and `as TABLE` a name.
     Bits { slot: usize, low: u32, high: u32, names: BTreeMap<u64, Arc<str>> },
+    /// `numel of LOCATION` or `dtype of LOCATION`, where a tensor's `TensorImpl` is.
+    Tensor { slots: [usize; 3], is_type: bool },
 }
 
 /// Reads the fields of one probe, and gathers the locations that they need.
@@ -37,6 +39,14 @@ impl<'a> Fields<'a> {
     pub fn parse(&mut self, text: &str) -> Result<Field, String> {
         if let Some(constant) = text.trim().strip_prefix('=') {
             return Ok(Field::Constant(constant.trim().into()));
+        }
+        if let (what @ ("numel" | "dtype"), Some(location)) = split(text.trim(), " of ") {
+            let [first, second, third] = tensor::OFFSETS
+                .map(|offset| self.slot(format!("{location}[{offset}]").try_into()?));
+            return Ok(Field::Tensor {
+                slots: [first?, second?, third?],
+                is_type: what == "dtype",
+            });
         }
         let (source, table) = split(text, " as ");
         let (locations, bits) = split(source, ":");
@@ -98,13 +108,17 @@ impl Field {
             Self::Bits { slot, low, high, .. } => {
                 Some((call.value(*slot)? & u64::MAX >> (63 - high)) >> low)
             }
+            Self::Tensor { slots, is_type } => {
+                let (count, dtype) = tensor::read(slots.map(|slot| call.value(slot).unwrap_or(0)))?;
+                Some(if *is_type { dtype.into() } else { count })
+            }
         }
     }
 
     pub fn name(&self, call: &Call) -> Option<&Arc<str>> {
         match self {
             Self::Constant(name) => Some(name),
-            Self::Product(_) => None,
+            Self::Product(_) | Self::Tensor { .. } => None,
             Self::Bits { names, .. } => names.get(&self.number(call)?),
         }
     }
@@ -113,7 +127,7 @@ impl Field {
     pub fn names(&self) -> Vec<&str> {
         match self {
             Self::Constant(name) => vec![name],
-            Self::Product(_) => Vec::new(),
+            Self::Product(_) | Self::Tensor { .. } => Vec::new(),
             Self::Bits { names, .. } => names.values().map(|name| &**name).collect(),
         }
     }
@@ -121,7 +135,13 @@ impl Field {
     /// Its name, or its number if it has none.
     pub fn value(&self, call: &Call) -> Option<Value> {
         let number = || Some(Value::Integer(self.number(call)?.cast_signed()));
-        self.name(call).cloned().map(Value::Text).or_else(number)
+        let name = match self {
+            Self::Tensor { is_type: true, .. } => {
+                tensor::scalar_type(self.number(call)? as u8).map(Into::into)
+            }
+            _ => self.name(call).cloned(),
+        };
+        name.map(Value::Text).or_else(number)
     }
 }
 

@@ -12,6 +12,7 @@ use super::Pattern;
 /// Two, because the innermost Python frame may be no more than a lock's `__enter__`.
 const PARKED_PYTHON_FRAMES: usize = 2;
 const INSIDE_PYTHON_FRAMES: usize = 4;
+const CHORE_PYTHON_FRAMES: usize = 64;
 const MAX_NATIVE_FRAMES: usize = 32;
 const MAX_CACHED_FRAMES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 
@@ -48,16 +49,25 @@ impl FramePatterns {
             .any(|frame| self.parked.iter().any(|parked| parked.matches(frame)))
     }
 
-    pub fn inside(&self, stack: &[Frame], cache: &mut MatchCache) -> Option<Inside> {
+    /// A thread that `is_blocked` may be waiting for a chore far below the frame that shows it.
+    pub fn inside(
+        &self,
+        stack: &[Frame],
+        is_blocked: bool,
+        cache: &mut MatchCache,
+    ) -> Option<Inside> {
         let mut found = Vec::new();
-        let mut frames = innermost(stack, INSIDE_PYTHON_FRAMES).peekable();
-        while let Some(frame) = frames.next() {
+        let near = innermost(stack, INSIDE_PYTHON_FRAMES).count();
+        let depth = if is_blocked { CHORE_PYTHON_FRAMES } else { INSIDE_PYTHON_FRAMES };
+        let mut frames = innermost(stack, depth).enumerate().peekable();
+        while let Some((position, frame)) = frames.next() {
             let matching = || self.inside.iter().positions(|(_, it)| it.matches(frame)).collect();
-            let caller_module = frames.peek().and_then(|caller| caller.module.as_ref());
+            let caller_module = frames.peek().and_then(|(_, caller)| caller.module.as_ref());
             let matches = cache.0.get_or_insert_ref(frame, matching).iter();
             let matches = matches.map(|&position| &self.inside[position]);
             let called = matches.filter(|(_, it)| fits(&it.caller_module, caller_module));
-            found.extend(called.map(|&(inside, _)| inside));
+            let called = called.map(|&(inside, _)| inside);
+            found.extend(called.filter(|&inside| position < near || inside == Inside::Chore));
         }
         found.sort();
         found.dedup();
@@ -89,13 +99,31 @@ mod tests {
     use crate::catalog::Catalog;
 
     #[test]
+    fn compiling_is_a_chore_and_running_what_was_compiled_is_not() {
+        let patterns = Catalog::load(Vec::new(), &[]).unwrap().frame_patterns;
+        let inside = |file: &str, function: &str, depth| {
+            let frame = |file: &str| Frame {
+                file: Some(file.into()),
+                function: Some(function.into()),
+                lang: Language::Python,
+                ..Frame::default()
+            };
+            let mut stack = vec![frame("/lib/python3/subprocess.py"); depth];
+            stack.push(frame(&format!("/site-packages/torch/{file}")));
+            patterns.inside(&stack, true, &mut MatchCache::default())
+        };
+        assert_eq!(inside("_inductor/compile_fx.py", "compile_fx_inner", 9), Some(Inside::Chore));
+        assert_eq!(inside("_inductor/output_code.py", "CompiledFxGraph.__call__", 1), None);
+    }
+
+    #[test]
     fn a_read_of_an_eventfd_is_a_launch_only_if_torch_npu_makes_it() {
         let patterns = Catalog::load(Vec::new(), &[]).unwrap().frame_patterns;
         let cache = &mut MatchCache::default();
         let found = ["/opt/torch_npu/lib/libtorch_npu.so", "/usr/lib/libuv.so.1"].map(|caller| {
             let read = Frame { function: Some("eventfd_read".into()), ..Frame::default() };
             let caller = Frame { module: Some(caller.into()), ..Frame::default() };
-            patterns.inside(&[read, caller], cache)
+            patterns.inside(&[read, caller], true, cache)
         });
         assert_eq!(found, [Some(Inside::Launch), None]);
     }

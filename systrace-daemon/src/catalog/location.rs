@@ -118,6 +118,6 @@ mod tests {
         assert_eq!(compile("arg7", &X86_64, false), Ok((X86_64.stack, vec![16])));
         assert_eq!(compile("arg7", &AARCH64, false), Ok((7, vec![])));
         assert_eq!(compile("arg8[4]", &AARCH64, false), Ok((AARCH64.stack, vec![0, 4])));
-        assert!(compile("arg8[4][4]", &AARCH64, false).is_err());
+        assert!(compile("arg8[4][4][4][4]", &AARCH64, false).is_err());
     }
 }

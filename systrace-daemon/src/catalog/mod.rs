@@ -9,6 +9,7 @@ mod pattern;
 mod probe;
 mod spec;
 mod symbols;
+pub mod tensor;
 
 use std::{collections::BTreeMap, fs, path::PathBuf};
 

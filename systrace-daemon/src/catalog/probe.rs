@@ -49,6 +49,8 @@ pub enum Place {
         among: Vec<Pattern>,
         except: Vec<Pattern>,
     },
+    /// The functions that CPython's tables of methods and attributes have under these names.
+    Methods(Vec<String>),
     /// A USDT probe, as `provider:name`.
     Marker(String),
 }
@@ -130,6 +132,12 @@ pub enum Action {
     Release,
     /// An exception has arrived in the caller.
     Catch,
+    /// Python prints an exception, or exits. Without `is_given` it is the one that is being handled.
+    Exception {
+        is_given: bool,
+    },
+    /// The call's text is the mangled name of a C++ type, and perhaps that of an uncaught exception.
+    Demangle,
     /// A garbage collection of Python's, from the entry to the return.
     Collect,
     /// The bridge passes a batch of records.
@@ -239,7 +247,7 @@ impl Probe {
                     && Pattern::any(among, function)
                     && !Pattern::any(except, function)
             }
-            Place::Marker(_) => false,
+            Place::Methods(_) | Place::Marker(_) => false,
         }
     }
 
@@ -253,6 +261,8 @@ impl Probe {
             | Action::Mark
             | Action::Label
             | Action::Release
+            | Action::Exception { .. }
+            | Action::Demangle
             | Action::Catch => false,
             // Freeing a tensor cannot fail, and happens hundreds of times a step.
             Action::Free(free) if free.is_tensor => false,
@@ -348,6 +358,7 @@ impl Probe {
                 | Action::Label
                 | Action::Release
                 | Action::Catch
+                | Action::Demangle
                 | Action::Connect(_)
                 | Action::Disconnect { .. }
                 | Action::Retain { .. }

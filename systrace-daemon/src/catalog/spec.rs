@@ -19,6 +19,8 @@ pub struct ProbeSpec {
     action: ActionName,
     #[serde(default)]
     symbols: Vec<Pattern>,
+    #[serde(default)]
+    methods: Vec<String>,
     usdt: Option<String>,
     architecture: Option<Architecture>,
     #[serde(default)]
@@ -77,6 +79,8 @@ enum ActionName {
     Acquire,
     Release,
     Catch,
+    Exception,
+    Demangle,
     Collect,
     Activity,
 }
@@ -126,6 +130,14 @@ impl ProbeSpec {
         }
         let is_plain = fields.locations.iter().all(|location| location.argument().is_some());
         let place = match (self.usdt, self.symbols.is_empty()) {
+            (None, true)
+                if !self.methods.is_empty() && matches!(action, Action::Exception { .. }) =>
+            {
+                Place::Methods(self.methods)
+            }
+            _ if !self.methods.is_empty() => {
+                return Err("`methods` serves exception, in place of `symbols`".into());
+            }
             (None, false) => Place::Functions(self.symbols),
             (None, true) => return Err("`symbols` needs at least one name".into()),
             (Some(_), false) => return Err("give `symbols` or `usdt`, not both".into()),
@@ -238,6 +250,8 @@ impl ProbeSpec {
             ActionName::Acquire => Action::Acquire,
             ActionName::Release => Action::Release,
             ActionName::Catch => Action::Catch,
+            ActionName::Exception => Action::Exception { is_given: field!(address?).is_some() },
+            ActionName::Demangle => Action::Demangle,
             ActionName::Collect => Action::Collect,
             ActionName::Activity => {
                 // The eBPF program expects them in this order.
@@ -274,6 +288,7 @@ fn takes_text(action: &Action) -> bool {
             | Action::Mark
             | Action::Launch { kernel: None, .. }
             | Action::Enqueue
+            | Action::Demangle
             | Action::Connect(_)
             | Action::NameKernel { .. }
     )
@@ -287,7 +302,9 @@ fn report(action: &Action) -> Report {
         Action::Call { role: Role::DeviceWait }
         | Action::Copy { role: Role::DeviceWait, .. }
         | Action::Copy { waits: true, .. }
+        | Action::Open { role: Role::Collective, .. }
         | Action::Collective(_) => Report::CALL_AND_LINES,
+        Action::Exception { .. } => Report::EXCEPTION,
         Action::Collect => Report::COLLECTION,
         Action::Activity => Report::ACTIVITY,
         _ => Report::CALL,

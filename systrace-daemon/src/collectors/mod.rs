@@ -9,9 +9,11 @@ mod device;
 mod forward;
 pub mod ftrace;
 mod gc;
+mod incidents;
 mod output;
 mod paging;
 mod python;
+mod resources;
 mod samples;
 mod sched;
 mod settings;
@@ -114,6 +116,7 @@ pub struct Setup {
     pub process: u32,
     pub pid: u32,
     pub with_sched: bool,
+    pub with_incidents: bool,
     pub sample_period_ns: u64,
 }
 

@@ -8,7 +8,7 @@ use systrace_recording::{
     proto::{FileTotal, loss::Cause},
 };
 
-use crate::stacks::PendingStack;
+use crate::stacks::{Lookup, PendingStack};
 
 #[derive(Debug, PartialEq)]
 pub enum Output {
@@ -24,6 +24,8 @@ pub enum Output {
     /// An event for the recording that the ledger must not count. It is estimated from samples,
     /// which miss short calls, or it includes more than the wait.
     RecordOnly(Event, Option<PendingStack>),
+    /// An event that is to get its arguments from a lookup.
+    LookedUp(Event, Lookup),
     /// A kernel, copy or collective as a device ran it.
     OnDevice(Event),
     /// Why the bridge does not record. Empty if it does again.

@@ -9,7 +9,7 @@ use systrace_recording::proto::change::Mode;
 
 use super::{
     CollectorSettings, CollectorThread, Handler, Setup, ThreadContext, counters, device, ftrace,
-    gc, paging, python, samples, sched, settings, telemetry, waits,
+    gc, incidents, paging, python, resources, samples, sched, settings, telemetry, waits,
 };
 use crate::{
     catalog::{API, Catalog, Description},
@@ -23,6 +23,7 @@ pub const COUNTERS: &str = "counters";
 pub const FTRACE: &str = "ftrace";
 pub const GC: &str = "gc";
 pub const GIL: &str = "gil";
+pub const INCIDENTS: &str = "incidents";
 pub const IO_CALLS: &str = "io-calls";
 pub const LOCKS: &str = "locks";
 pub const MEMORY: &str = "memory";
@@ -155,6 +156,15 @@ pub static TABLE: &[Collector] = &[
         ..TRACEPOINTS
     },
     Collector {
+        name: INCIDENTS,
+        sees: "signals, exceptions and what stuck threads wait for",
+        counter: Some(counter::INCIDENTS_COUNTER),
+        hooks: &[&incidents::HOOK],
+        handler: Some(incidents::handler),
+        thread: Some(incidents::flight_recorder::start),
+        ..PROBES
+    },
+    Collector {
         name: STAGES,
         sees: "steps, stages and ranges",
         shedding: &[Mode::OverBudget],
@@ -168,6 +178,12 @@ pub static TABLE: &[Collector] = &[
         // A missed free would look like a leak, so it is never turned off.
         shedding: &[Mode::Stackless, Mode::OverBudget],
         poll: Some(super::calls::poll_memory),
+        ..PROBES
+    },
+    Collector {
+        name: resources::NAME,
+        sees: "the use of memory, disks, descriptors, threads and mappings",
+        thread: Some(resources::start),
         ..PROBES
     },
     Collector {

@@ -31,6 +31,7 @@ impl Player {
                 process: 1,
                 pid: MAIN,
                 with_sched,
+                with_incidents: false,
                 sample_period_ns: 10,
             }),
             time_ns: 0,

@@ -6,12 +6,23 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-        mpsc::SyncSender,
+        mpsc::{self, SyncSender},
     },
     thread::{self, JoinHandle},
+    time::Duration,
 };
 
-use crate::{messages::RecorderMessage, target::ProcessList};
+use crate::{
+    messages::RecorderMessage,
+    target::{ProcessList, Target},
+};
+
+/// Takes the processes with their ids. Returns what it has read of them, and how long to wait before
+/// the next time.
+pub type Poll = Box<dyn FnMut(&[(u32, Arc<Target>)]) -> (Vec<RecorderMessage>, Duration) + Send>;
+
+/// How soon a poll is repeated while there is no process yet.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What a collector's thread works with.
 pub struct ThreadContext {
@@ -56,6 +67,35 @@ impl ThreadContext {
         let progress = self.progress.clone();
         let thread = thread::Builder::new().name(name.into()).spawn(|| run(self))?;
         Ok(CollectorThread { limit: None, progress, switch_off: None, thread: Some(thread) })
+    }
+
+    /// Repeats each of `polls` on a thread of its own. Those are never joined, since a read of a stuck
+    /// process or file system may never return.
+    pub fn poll(self, name: &str, polls: Vec<Poll>) -> io::Result<CollectorThread> {
+        let (send, results) = mpsc::sync_channel(polls.len());
+        for mut poll in polls {
+            let (processes, progress, send) =
+                (self.processes.clone(), self.progress.clone(), send.clone());
+            let repeat = move || {
+                while !progress.is_closed.load(Relaxed) {
+                    let (messages, interval) = match &*processes.all() {
+                        [] => (Vec::new(), FIRST_POLL_INTERVAL),
+                        all => poll(all),
+                    };
+                    if !messages.is_empty() && send.send(messages).is_err() {
+                        return;
+                    }
+                    thread::sleep(interval);
+                }
+            };
+            thread::Builder::new().name(name.into()).spawn(repeat)?;
+        }
+        let mut running = self.spawn(name, move |context| {
+            let while_open = results.iter().take_while(|_| context.is_open());
+            while_open.flatten().for_each(|message| context.send(message));
+        })?;
+        running.switch_off = Some(Box::new(move || drop(send.try_send(Vec::new()))));
+        Ok(running)
     }
 
     pub fn is_open(&self) -> bool {

@@ -156,6 +156,9 @@ impl CollectorControl {
                 Ok(ControlCommand::Enable(name, settings, reply)) => {
                     self.open(&name, &settings, reply)
                 }
+                Ok(ControlCommand::Investigate(name, settings)) => {
+                    self.investigate(&name, &settings)
+                }
                 Ok(ControlCommand::Disable(name, reply)) => {
                     drop(reply.send(self.disable(&name).unwrap_or_else(requests::refusal)));
                 }

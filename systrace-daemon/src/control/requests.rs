@@ -23,10 +23,22 @@ pub fn refusal(error: anyhow::Error) -> Reply {
 impl CollectorControl {
     /// Turns a collector on. The reply goes out once the tracker has set its probes.
     pub(super) fn open(&mut self, name: &str, settings: &Settings, reply: oneshot::Sender<Reply>) {
-        let collector = match self.enable(name, settings) {
-            Ok(collector) => collector,
-            Err(error) => return drop(reply.send(refusal(error))),
-        };
+        match self.enable(name, settings, Author::User) {
+            Ok(collector) => self.await_probes(collector, reply),
+            Err(error) => drop(reply.send(refusal(error))),
+        }
+    }
+
+    /// Opens a window for the live verdict, unless the user has it open.
+    pub(super) fn investigate(&mut self, name: &str, settings: &Settings) {
+        if self.collectors.iter().any(|it| it.name == name && !it.is_on())
+            && let Ok(collector) = self.enable(name, settings, Author::Diagnosis)
+        {
+            self.await_probes(collector, oneshot::channel().0);
+        }
+    }
+
+    fn await_probes(&self, collector: usize, reply: oneshot::Sender<Reply>) {
         let commands = self.channels.control.clone();
         let then = move |outcomes| {
             drop(commands.send(ControlCommand::Attached { collector, outcomes, reply }))
@@ -72,7 +84,7 @@ impl CollectorControl {
         Reply::Done(sentences)
     }
 
-    fn enable(&mut self, name: &str, settings: &Settings) -> Result<usize> {
+    fn enable(&mut self, name: &str, settings: &Settings, author: Author) -> Result<usize> {
         let number = self.catalog.find_collector(name)?;
         let name = &self.collectors[number].name.clone();
         let mut settings = CollectorSettings::parse(name, settings, &self.catalog)?;
@@ -102,7 +114,7 @@ impl CollectorControl {
         collector.until = deadline(collector.settings.duration).map(|until| until + DEFAULT_WINDOW);
         (collector.is_asked_for, collector.retry) = (true, None);
         self.apply();
-        self.announce(number, Author::User);
+        self.announce(number, author);
         Ok(number)
     }
 

@@ -73,6 +73,8 @@ pub struct Settings {
     pub with_patterns: bool,
     /// Do without `uprobe_multi`, even where the kernel has it.
     pub classic_uprobes: bool,
+    /// The messages of exceptions are copied too.
+    pub with_messages: bool,
 }
 
 /// The loaded programs. They ignore every process that is not in the table.
@@ -110,6 +112,7 @@ impl Kernel {
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
         let file_layout = layout.files.as_ref().map_or(FileLayout::zeroed(), |&files| files);
+        let copies_messages = u64::from(settings.with_messages);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             // A full log of these loops would take minutes to write.
@@ -120,6 +123,7 @@ impl Kernel {
             .override_global("STACK_LAYOUT", bytes_of(&stack_layout), true)
             .override_global("FILE_LAYOUT", bytes_of(&file_layout), true)
             .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
+            .override_global("COPIES_MESSAGES", &copies_messages, true)
             .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("SITES", if with_patterns { SITES_WITH_PATTERNS } else { SITES })

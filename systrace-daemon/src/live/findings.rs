@@ -1,13 +1,19 @@
 //! Diagnosis while the recording is made: it logs each finding once, and keeps `systrace top` fed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::mpsc::Sender,
+};
 
-use systrace_analysis::{Cause, Finding, LiveDiagnosis, Verdict};
+use systrace_analysis::{Cause, Finding, Investigation, LiveDiagnosis, Verdict};
 use systrace_control::Overview;
-use systrace_recording::{Batch, History, Printable, Writer, proto::Facts};
+use systrace_recording::{
+    Batch, History, Printable, Writer,
+    proto::{Facts, Resource},
+};
 
 use super::{Analysis, overview};
-use crate::logging::log_line;
+use crate::{collectors, logging::log_line, messages::ControlCommand};
 
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
@@ -20,8 +26,11 @@ const EXIT_CONFIRMATION_NS: u64 = 1_500_000_000;
 /// A finding that was absent for this long is logged again.
 const FORGET_AFTER_NS: u64 = 60_000_000_000;
 
-/// The first process of its job, and its cause.
-type Key = (u32, Cause);
+/// A warning is logged at once if less time than this is left.
+const IMMINENT_S: f64 = 120.0;
+
+/// The first process of its job, its cause, and for a warning what runs out.
+type Key = (u32, Cause, Option<Resource>);
 
 struct Known {
     first_ns: u64,
@@ -39,14 +48,34 @@ pub struct Diagnosis {
     /// The episodes that are over and have been logged, with the time at which each began.
     finished: BTreeSet<(Key, u64)>,
     lost_events: u64,
+    investigator: Investigator,
+}
+
+/// Opens the windows that verdicts ask for, each once for a process.
+pub struct Investigator {
+    pub control: Sender<ControlCommand>,
+    /// The collectors that the user has turned off.
+    pub forbidden: BTreeSet<String>,
+    pub opened: BTreeSet<(&'static str, u32)>,
+}
+
+impl Investigator {
+    fn open(&mut self, &Investigation { collector, pid, duration }: &Investigation) {
+        if !self.forbidden.contains(collector) && self.opened.insert((collector, pid)) {
+            let duration = ("duration".into(), duration.as_secs().to_string());
+            let pid = (collector != collectors::IO_CALLS).then(|| ("pid".into(), pid.to_string()));
+            let settings = [duration].into_iter().chain(pid).collect();
+            drop(self.control.send(ControlCommand::Investigate(collector.into(), settings)));
+        }
+    }
 }
 
 impl Diagnosis {
-    pub fn new(writer: &Writer) -> Self {
+    pub fn new(writer: &Writer, investigator: Investigator) -> Self {
         let rules = LiveDiagnosis::new(writer.header().clone());
         let recording = writer.path().file_name().unwrap_or_default().to_string_lossy().into();
         let (known, finished) = Default::default();
-        Self { rules, recording, judged_ns: 0, lost_events: 0, known, finished }
+        Self { rules, recording, judged_ns: 0, lost_events: 0, known, finished, investigator }
     }
 }
 
@@ -74,19 +103,23 @@ impl Analysis for Diagnosis {
         });
         let finished = std::mem::take(&mut self.finished);
         for verdict in &verdicts {
-            for finding in &verdict.findings {
+            verdict.investigations.iter().for_each(|it| self.investigator.open(it));
+            let warnings = verdict.warnings.iter().map(|it| (&it.finding, Some(it)));
+            for (finding, warning) in verdict.findings.iter().map(|it| (it, None)).chain(warnings) {
                 // One that is over stays in the verdict, and must not keep the next from being logged.
-                let key = (verdict.processes[0], finding.cause);
+                let key = (verdict.processes[0], finding.cause, warning.map(|it| it.resource));
                 if finding.until_step.is_some() && finished.contains(&(key, finding.since_ns)) {
                     self.finished.insert((key, finding.since_ns));
                     continue;
                 }
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
                 let known = self.known.entry(key).or_insert(new);
-                if known.is_due_to_log(finding, now_ns, is_last) {
+                let is_urgent = is_last || warning.is_some_and(|it| it.seconds_left < IMMINENT_S);
+                if known.is_due_to_log(finding, now_ns, is_urgent) {
                     has_new_finding = true;
+                    let label = if warning.is_some() { "warning" } else { "finding" };
                     log_line(format_args!(
-                        "finding: {}",
+                        "{label}: {}",
                         Printable(&line(&history, verdict, finding))
                     ));
                 }
@@ -94,25 +127,28 @@ impl Analysis for Diagnosis {
                 self.finished.extend(is_done.then_some((key, finding.since_ns)));
             }
         }
+        self.investigator
+            .opened
+            .retain(|(_, pid)| history.processes.values().any(|it| it.pid == *pid));
         let jobs = verdicts.iter().map(|it| overview::of(&history, it, &self.recording)).collect();
         (Overview { jobs, lost_events: self.lost_events, untraced_jobs: 0 }, has_new_finding)
     }
 }
 
 impl Known {
-    fn is_due_to_log(&mut self, finding: &Finding, now_ns: u64, is_last: bool) -> bool {
+    fn is_due_to_log(&mut self, finding: &Finding, now_ns: u64, is_urgent: bool) -> bool {
         self.last_ns = now_ns;
         let confirmation_ns = match finding.cause {
             Cause::Hang => 0,
             Cause::RankExit => EXIT_CONFIRMATION_NS,
-            Cause::Leak => LEAK_CONFIRMATION_NS,
+            Cause::Leak | Cause::Exhaustion => LEAK_CONFIRMATION_NS,
             _ if finding.share() >= SEVERE_SHARE => 0,
             _ => CONFIRMATION_NS,
         };
         let mut pids = finding.culprits.iter().map(|culprit| culprit.pid);
         let has_any = |it: &BTreeSet<u32>| pids.clone().any(|pid| it.contains(&pid));
         let is_known = self.logged.as_ref().is_some_and(|it| has_any(it) || pids.len() == 0);
-        if is_known || !is_last && now_ns < self.first_ns + confirmation_ns {
+        if is_known || !is_urgent && now_ns < self.first_ns + confirmation_ns {
             return false;
         }
         self.logged.get_or_insert_default().extend(&mut pids);

@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use findings::Diagnosis;
+pub use findings::{Diagnosis, Investigator};
 use systrace_control::Overview;
 use systrace_recording::{Batch, proto::Facts};
 use tokio::sync::watch;

@@ -1,8 +1,8 @@
 //! A job as `systrace top` and the metrics show it.
 
 use serde::Serialize;
-use systrace_analysis::{Finding, Verdict, report::mean_ms};
-use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing};
+use systrace_analysis::{Finding, Status, Verdict, Warning, report::mean_ms};
+use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing, WarningOverview};
 use systrace_recording::{
     History,
     proto::{LedgerRow, Process},
@@ -13,14 +13,24 @@ const RECENT_ROWS: usize = 20;
 /// `recording` is the name of its folder.
 pub fn of(history: &History, verdict: &Verdict, recording: &str) -> JobOverview {
     let processes = || verdict.processes.iter().filter_map(|id| history.processes.get(id));
-    let ongoing: Vec<_> = verdict.findings.iter().filter(|it| it.until_step.is_none()).collect();
+    let ongoing: Vec<_> = verdict
+        .findings
+        .iter()
+        .filter(|it| it.until_step.is_none() && it.status() != Status::Stopped)
+        .collect();
     let finding = |finding: &&Finding| FindingOverview {
         cause: name(finding.cause),
         ranks: finding.ranks.clone(),
         lost_ms_per_step: finding.lost_ms_per_step,
         seconds_until_full: finding.leak.as_ref().and_then(|leak| leak.seconds_until_full),
     };
+    let warning = |warning: &Warning| WarningOverview {
+        resource: name(warning.resource),
+        ranks: warning.finding.ranks.clone(),
+        seconds_left: warning.seconds_left,
+    };
     JobOverview {
+        warnings: verdict.warnings.iter().map(warning).collect(),
         name: verdict.name.clone(),
         run: format!("{recording}/{}", verdict.processes.iter().min().unwrap_or(&0)),
         labels: history.labels.clone(),

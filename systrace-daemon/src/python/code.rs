@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use systrace_common::python::{Memory as _, RawFrame};
+use systrace_common::{
+    incident::CodeCopy,
+    python::{Memory as _, RawFrame},
+};
 use systrace_recording::{Frame, Language};
 
 use super::{Python, lines};
-use crate::remote::Remote;
+use crate::{binary::until_nul, remote::Remote};
 
 /// In a free-threaded 3.14, each thread may run its own copy of the bytecode.
 const MAX_BYTECODE_COPIES: u64 = 1024;
@@ -33,9 +36,9 @@ impl Code {
             && objects.is_a(code, "code")
             && frame.has_fingerprint(python.fingerprint(memory, code)))
         .then_some(())?;
-        let instructions = memory.field(code, layout.object_size) as u32;
+        let instructions = memory.field(code, layout.objects.object_size) as u32;
         Some(Self {
-            name: objects.string(memory.field(code, layout.code_full_name))?.into(),
+            name: objects.string(memory.field(code, layout.objects.code_full_name))?.into(),
             file: objects.string(memory.field(code, layout.frames.code_file))?.into(),
             first_line: objects.int(code, layout.frames.code_first_line).cast_signed(),
             line_table: objects
@@ -44,6 +47,20 @@ impl Code {
             bytecode_bytes: 2 * u64::from(instructions),
             is_hidden: python.minor >= 11
                 && objects.int(code, layout.code_first_traceable) >= instructions,
+        })
+    }
+
+    /// From what eBPF has copied of a process that may be gone by now.
+    pub fn copied(copy: &CodeCopy) -> Option<Self> {
+        let [name, file] =
+            [&copy.name[..], &copy.file].map(|it| String::from_utf8_lossy(until_nul(it)));
+        (!name.is_empty()).then(|| Self {
+            name: name.into(),
+            file: file.into(),
+            first_line: copy.first_line.cast_signed(),
+            line_table: copy.lines.get(..copy.line_bytes as usize).unwrap_or_default().into(),
+            bytecode_bytes: 2 * u64::from(copy.instructions),
+            is_hidden: false,
         })
     }
 
@@ -89,5 +106,19 @@ impl Code {
                 (1..=count).find_map(|index| within(memory.field(copies, 8 * index)))
             }),
         }
+    }
+}
+
+impl Python {
+    /// The frame that `copy` stands for, if it is an entry of a traceback.
+    pub fn traceback_frame(&self, copy: &CodeCopy) -> Option<RawFrame> {
+        let position = u64::try_from(copy.position).ok()?;
+        let instruction = match self.minor {
+            ..=9 => position,
+            10 => position / 2,
+            _ => copy.code.wrapping_add(self.layout.code_bytecode.into()).wrapping_add(position),
+        };
+        let CodeCopy { code, fingerprint, .. } = *copy;
+        (code != 0).then_some(RawFrame { address: 0, code, instruction, fingerprint, marker: 0 })
     }
 }

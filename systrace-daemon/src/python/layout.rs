@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result, ensure};
 use serde::Deserialize;
-use systrace_common::python::{FrameLayout, HEAD_WORDS};
+use systrace_common::python::{FrameLayout, HEAD_WORDS, ObjectLayout};
 
 /// A final `t` is the free-threaded build.
 const VERSIONS: [(&str, &str); 9] = [
@@ -30,6 +30,8 @@ struct File {
 pub struct Layout {
     #[serde(flatten)]
     pub frames: FrameLayout,
+    #[serde(flatten)]
+    pub objects: ObjectLayout,
     pub runtime_interpreters: u32,
     pub runtime_gc: u32,
     pub interpreter_threads: u32,
@@ -50,28 +52,18 @@ pub struct Layout {
     pub first_shim_owner: u32,
     pub code_flags: u32,
     pub code_constants: u32,
-    pub code_full_name: u32,
     pub code_bytecode: u32,
     pub code_first_traceable: u32,
     pub code_locals: u32,
     pub code_stack_size: u32,
     pub code_thread_bytecodes: u32,
     pub object_head: u32,
-    pub object_type: u32,
-    pub object_size: u32,
-    pub type_name: u32,
-    pub type_flags: u32,
     pub type_dict: u32,
     pub type_dict_offset: u32,
     pub type_mro: u32,
     pub function_code: u32,
     pub function_closure: u32,
-    pub tuple_items: u32,
-    pub bytes_data: u32,
     pub string_length: u32,
-    pub string_state: u32,
-    pub string_kind_bit: u32,
-    pub string_ascii_data: u32,
     pub string_wide_data: u32,
     pub dict_used: u32,
     pub dict_keys: u32,

@@ -165,7 +165,7 @@ fn watch(python: &Python, objects: Objects<'_>, code: u64) -> Result<Watch, &'st
     Ok(Watch {
         subject: Subject::CODE,
         bytecode: code.wrapping_add(layout.code_bytecode.into()),
-        bytecode_bytes: objects.int(code, layout.object_size).wrapping_mul(2),
+        bytecode_bytes: objects.int(code, layout.objects.object_size).wrapping_mul(2),
         frame_bytes: slots.wrapping_mul(8).wrapping_add(layout.frame_locals),
         ..Watch::default()
     })

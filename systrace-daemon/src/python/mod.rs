@@ -67,6 +67,7 @@ impl Python {
             collecting: self.collecting.unwrap_or(0),
             gil: self.gil.unwrap_or_default(),
             layout: self.layout.frames,
+            objects: self.layout.objects,
         }
     }
 

@@ -39,11 +39,11 @@ impl Objects<'_> {
     }
 
     pub fn type_of(&self, object: u64) -> u64 {
-        self.memory.field(object, self.layout.object_type)
+        self.memory.field(object, self.layout.objects.object_type)
     }
 
     pub fn is_named(&self, r#type: u64, name: &str) -> bool {
-        let text = self.memory.field(r#type, self.layout.type_name);
+        let text = self.memory.field(r#type, self.layout.objects.type_name);
         (0..)
             .zip(name.bytes().chain([0]))
             .all(|(at, byte)| self.memory.field(text, at) as u8 == byte)
@@ -55,7 +55,8 @@ impl Objects<'_> {
     }
 
     pub fn has_flag(&self, object: u64, flag: TypeFlag) -> bool {
-        self.memory.field(self.type_of(object), self.layout.type_flags) >> flag as u32 & 1 != 0
+        self.memory.field(self.type_of(object), self.layout.objects.type_flags) >> flag as u32 & 1
+            != 0
     }
 
     /// The first field of a cell, method, static method or property: what it wraps.
@@ -67,10 +68,11 @@ impl Objects<'_> {
     pub fn string(&self, object: u64) -> Option<String> {
         let layout = self.layout;
         self.has_flag(object, TypeFlag::String).then_some(())?;
-        let state = self.int(object, layout.string_state) >> layout.string_kind_bit;
+        let state = self.int(object, layout.objects.string_state) >> layout.objects.string_kind_bit;
         let (width, is_compact, is_ascii) = (state & 7, state & 8 != 0, state & 16 != 0);
         (is_compact && matches!(width, 1 | 2 | 4)).then_some(())?;
-        let start = if is_ascii { layout.string_ascii_data } else { layout.string_wide_data };
+        let start =
+            if is_ascii { layout.objects.string_ascii_data } else { layout.string_wide_data };
         let length = self.memory.field(object, layout.string_length).min(MAX_STRING_CHARS) as u32;
         let character = |index| {
             let number = self.int(object, start + index * width) & u32::MAX >> (32 - 8 * width);
@@ -81,18 +83,19 @@ impl Objects<'_> {
 
     pub fn bytes(&self, object: u64) -> Option<Vec<u8>> {
         let length = self.length(object, TypeFlag::Bytes, MAX_BYTES)?;
-        self.memory.bytes(object.wrapping_add(self.layout.bytes_data.into()), length as usize)
+        self.memory
+            .bytes(object.wrapping_add(self.layout.objects.bytes_data.into()), length as usize)
     }
 
     /// An integer that is not negative, and fits in one of CPython's 30-bit digits.
     pub fn small_integer(&self, object: u64) -> Option<u32> {
         self.has_flag(object, TypeFlag::Integer).then_some(())?;
-        let size = self.memory.field(object, self.layout.object_size);
+        let size = self.memory.field(object, self.layout.objects.object_size);
         // From 3.12 the sign is in the two lowest bits, where 2 is negative.
         let digits = if self.minor < 12 { size } else { size >> 3 | size & 2 };
         match digits {
             0 => Some(0),
-            1 => Some(self.int(object, self.layout.object_size + 8)),
+            1 => Some(self.int(object, self.layout.objects.object_size + 8)),
             _ => None,
         }
     }
@@ -100,7 +103,8 @@ impl Objects<'_> {
     /// The items of a tuple, or none for any other object.
     pub fn items(&self, tuple: u64) -> impl Iterator<Item = u64> {
         let length = self.length(tuple, TypeFlag::Tuple, MAX_ITEMS).unwrap_or(0) as u32;
-        (0..length).map(move |index| self.memory.field(tuple, self.layout.tuple_items + 8 * index))
+        (0..length)
+            .map(move |index| self.memory.field(tuple, self.layout.objects.tuple_items + 8 * index))
     }
 
     /// The keys and values of a dictionary, unless it shares its keys with others.
@@ -142,7 +146,7 @@ impl Objects<'_> {
     }
 
     fn length(&self, object: u64, flag: TypeFlag, most: u64) -> Option<u64> {
-        let length = self.memory.field(object, self.layout.object_size);
+        let length = self.memory.field(object, self.layout.objects.object_size);
         (self.has_flag(object, flag) && length <= most).then_some(length)
     }
 }

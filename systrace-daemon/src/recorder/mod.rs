@@ -167,6 +167,8 @@ impl Recorder {
             RecorderMessage::Status(status) => self.processes.apply(TrackerUpdate::Status(status)),
             RecorderMessage::Cost(cost) => shared.batch.facts.costs.push(cost),
             RecorderMessage::Device(device) => shared.batch.facts.devices.push(device),
+            RecorderMessage::Level(level) => shared.batch.facts.levels.push(level),
+            RecorderMessage::Resource(used) => shared.batch.facts.resources.push(used),
             RecorderMessage::Lost(loss) => shared.stack_queue.loss(loss),
         }
     }

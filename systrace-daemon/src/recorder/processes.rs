@@ -22,7 +22,7 @@ use systrace_recording::{
 
 use super::traced::{Shared, Traced};
 use crate::{
-    collectors::{PYTHON, SCHED, Setup},
+    collectors::{INCIDENTS, PYTHON, SCHED, Setup},
     kernel::KernelEvent,
     messages::{Identity, TrackerMessage, TrackerUpdate, Usage},
     stacks::{Sampler, Tick},
@@ -235,8 +235,10 @@ impl Processes {
 
     pub fn switch(&mut self, change: Change) {
         let is_on = change.mode() != Mode::Off;
-        if change.collector == SCHED {
-            self.shared.setup.with_sched = is_on;
+        match &*change.collector {
+            SCHED => self.shared.setup.with_sched = is_on,
+            INCIDENTS => self.shared.setup.with_incidents = is_on,
+            _ => {}
         }
         for traced in self.by_pid.values_mut().filter(|traced| !traced.has_exited()) {
             traced.switch(&change.collector, is_on, change.time_ns, &mut self.shared);

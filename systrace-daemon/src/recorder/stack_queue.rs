@@ -7,7 +7,7 @@ use std::{
 };
 
 use systrace_recording::{
-    Batch, Event, Inside, Kind, arg,
+    Batch, Event, Inside, arg,
     proto::{Loss, Process, loss::Cause},
 };
 
@@ -94,9 +94,9 @@ impl StackQueue {
                 ..Loss::default()
             });
         }
-        let frames = stack.frames().filter(|_| event.kind == Kind::Sample);
-        if let Some(inside) =
-            frames.and_then(|frames| self.catalog.frame_patterns.inside(frames, &mut self.matches))
+        let patterns = &self.catalog.frame_patterns;
+        if let Some((frames, sample)) = stack.frames().zip(event.as_sample())
+            && let Some(inside) = patterns.inside(frames, sample.is_blocked, &mut self.matches)
         {
             self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));
             event.set(arg::INSIDE, inside.name());

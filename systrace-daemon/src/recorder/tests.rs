@@ -30,7 +30,13 @@ const PID: u32 = 1 << 23;
 const SECOND: u64 = 1_000_000_000;
 
 fn processes() -> Processes {
-    let setup = Setup { process: 0, pid: 0, with_sched: true, sample_period_ns: SECOND };
+    let setup = Setup {
+        process: 0,
+        pid: 0,
+        with_sched: true,
+        with_incidents: true,
+        sample_period_ns: SECOND,
+    };
     let shared = Shared::new(
         load_catalog(&[]).unwrap().into(),
         setup,

@@ -2,6 +2,7 @@
 
 use systrace_common::{
     event::Kind,
+    incident::CodeCopy,
     probe::REGISTERS,
     stack::{MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState, extent},
 };
@@ -13,6 +14,8 @@ pub struct Capture {
     pub native: Option<NativeStack>,
     pub python: Frames,
     pub kernel: KernelStack,
+    /// The entries of a traceback, the outermost first, or else the code of the innermost frames.
+    pub copies: Vec<CodeCopy>,
     /// The innermost native frame is the probed function, which the event names already.
     pub is_at_probe: bool,
     /// It is from a place where threads come again and again, which a sample is not.
@@ -70,7 +73,8 @@ impl NativeStack {
 
 impl Capture {
     /// A stack comes in events of these kinds, just before the event that it belongs to.
-    pub const PIECES: [Kind; 3] = [Kind::STACK_START, Kind::STACK_PAGE, Kind::PYTHON_FRAMES];
+    pub const PIECES: [Kind; 4] =
+        [Kind::STACK_START, Kind::STACK_PAGE, Kind::PYTHON_FRAMES, Kind::CODE_COPY];
 
     pub fn add(&mut self, piece: &KernelEvent<'_>) {
         match piece.header.kind {
@@ -89,6 +93,7 @@ impl Capture {
                     .extend(piece.frames.iter().take_while(|frame| frame.address != 0));
                 self.python.is_cut = piece.next != 0;
             }
+            Kind::CODE_COPY => self.copies.extend(piece.read::<CodeCopy>()),
             _ => {}
         }
     }
@@ -96,6 +101,7 @@ impl Capture {
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
             + size_of_val(&*self.python.frames)
+            + size_of_val(&*self.copies)
             + self.native.as_ref().map_or(0, |native| native.bytes.len())
     }
 }

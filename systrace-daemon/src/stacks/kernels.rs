@@ -21,6 +21,7 @@ const STUB: &str = "__device_stub__";
 const SLOT: &[u8] = b"__handle";
 
 /// What a launch shows of its kernel.
+#[derive(Debug, PartialEq)]
 pub enum KernelRef {
     /// The name's address, and as much of it as was there at the call. The rest may have gone.
     Text { start: Vec<u8>, address: u64 },

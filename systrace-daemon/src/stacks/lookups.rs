@@ -5,10 +5,14 @@ use std::{fs, ops::Range, sync::Arc};
 use systrace_recording::{Value, arg};
 
 use super::{Cache, KernelRef, kernels::KernelNames, native::Process};
-use crate::{clock, target::cgroup_path};
+use crate::{
+    clock,
+    target::{Target, Usage, cgroup_path},
+};
 
 const MAX_PROCESSES: usize = 64;
 
+#[derive(Debug, PartialEq)]
 pub enum Lookup {
     Kernel(KernelRef),
     /// The name and the cgroup of any process.
@@ -20,6 +24,12 @@ pub enum Lookup {
         address: u64,
         time_ns: u64,
     },
+    /// What a blocked thread waits for.
+    Wait {
+        tid: u32,
+    },
+    /// How much the process has left of what a call can fail for want of.
+    Resources,
 }
 
 /// A process's mappings, with their files.
@@ -41,6 +51,8 @@ impl Lookups {
         let args = match lookup {
             Lookup::Kernel(kernel) => vec![self.kernels.look_up(process, kernel)],
             Lookup::Neighbour { pid } => neighbour(pid),
+            Lookup::Wait { tid } => process.target.wait_of(tid),
+            Lookup::Resources => return resources(process.target),
             Lookup::Page { address, time_ns } => {
                 let read = || Mappings { read_ns: clock::now_ns(), all: process.target.mappings() };
                 let mappings = self.mappings.get_or_insert(process.target.pid, read);
@@ -61,6 +73,13 @@ impl Mappings {
         let (_, file) = all.get(index).filter(|(addresses, _)| addresses.contains(&address))?;
         Some(file.clone().map_or(("swap_in", true.into()), |path| (arg::PATH, path.into())))
     }
+}
+
+fn resources(target: &Target) -> Vec<(Arc<str>, Value)> {
+    let all =
+        [target.descriptors(), target.thread_use(), target.mapping_use(), target.shared_memory()];
+    let args = |it: Usage| it.resource.keys().into_iter().zip([it.used, it.limit]);
+    all.into_iter().flatten().flat_map(args).map(|(key, it)| (key.into(), it.into())).collect()
 }
 
 fn neighbour(pid: u32) -> Vec<(&'static str, Value)> {

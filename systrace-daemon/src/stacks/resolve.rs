@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, sync::Arc};
 
-use systrace_common::python::RawFrame;
+use systrace_common::{incident::CodeCopy, python::RawFrame};
 use systrace_recording::{Frame, Language, Value};
 
 use super::{
@@ -67,8 +67,10 @@ impl Resolver {
         let memory = target.memory();
         let mut is_patched =
             python.is_some_and(|python| python.complete(&memory, &mut capture.python));
+        let traceback = capture.copies.iter().rev().filter_map(|it| python?.traceback_frame(it));
+        capture.python.frames.extend(traceback);
         // Python's names first, since they last only as long as the process.
-        let code = |frame| self.code(target, python?, &memory, frame);
+        let code = |frame| self.code(target, python?, &memory, frame, &capture.copies);
         let codes: Vec<_> = capture.python.frames.iter().map(code).collect();
 
         let mut process = Process { files: &mut self.files, target, code: image.code };
@@ -108,6 +110,7 @@ impl Resolver {
         python: &Python,
         memory: &Remote,
         frame: &RawFrame,
+        copies: &[CodeCopy],
     ) -> Option<Rc<Code>> {
         (!python.is_shim(frame)).then_some(())?;
         // Without its own fingerprint, a frame is taken to be of the code that is there now.
@@ -117,7 +120,8 @@ impl Resolver {
         if let Some(known) = self.codes.get(&key) {
             return Some(known.clone());
         }
-        let code = Rc::new(Code::read(python, memory, frame)?);
+        let copied = || Code::copied(copies.iter().find(|it| it.code == frame.code)?);
+        let code = Rc::new(Code::read(python, memory, frame).or_else(copied)?);
         Some(self.codes.insert(key, code.clone(), code.bytes()).clone())
     }
 }

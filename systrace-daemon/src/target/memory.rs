@@ -1,10 +1,15 @@
 //! How much memory a process holds for itself, and how much more it can get.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use procfs::{Current as _, Meminfo};
 
-use super::Target;
+use systrace_recording::proto::Resource;
+
+use super::{Target, Usage, status_field};
 
 /// For each version of cgroups: the controller's name, its mount, the file of the limit, and the
 /// statistics of what cannot be reclaimed.
@@ -20,26 +25,51 @@ impl Target {
         Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
     }
 
-    /// The least memory that the host, or any cgroup above the process, has left.
-    pub fn room_bytes(&self) -> Option<u64> {
-        let lines = self.cgroups();
-        let in_cgroups = VERSIONS.iter().filter_map(|&(controller, mount, limit, used)| {
-            let path = cgroup_path(&lines, controller).filter(|path| !path.contains("/.."))?;
-            let folder = Path::new(mount).join(path.trim_start_matches('/'));
-            let above = folder.ancestors().take_while(|folder| folder.starts_with(mount));
-            above.filter_map(|folder| room_in(folder, limit, used)).min()
+    /// What it shares with no other process. The kernel walks its page tables for this.
+    pub fn private_bytes(&self) -> Option<u64> {
+        let totals = self.read("smaps_rollup", 16 << 10).ok()?;
+        Some(status_field(&totals, "Private_Dirty:")?.parse::<u64>().ok()? << 10)
+    }
+
+    /// The memory of the host, or of the cgroup above the process, that has the least left.
+    pub fn memory_use(&self) -> Option<Usage> {
+        let in_cgroups = VERSIONS.iter().flat_map(|&(controller, mount, limit, used)| {
+            let above = self.cgroups_above(controller, mount).into_iter();
+            above.filter_map(move |(scope, folder)| {
+                let limit = read_number(&folder.join(limit))?;
+                let statistics = fs::read_to_string(folder.join("memory.stat")).ok()?;
+                let counted = statistics.lines().filter_map(|line| {
+                    line.split_once(' ')
+                        .filter(|(name, _)| used.contains(name))?
+                        .1
+                        .parse::<u64>()
+                        .ok()
+                });
+                Some((scope, counted.sum(), limit))
+            })
         });
-        in_cgroups.chain(Meminfo::current().ok().and_then(|host| host.mem_available)).min()
+        let host = Meminfo::current().ok().and_then(|host| {
+            Some((
+                "the host".into(),
+                host.mem_total.checked_sub(host.mem_available?)?,
+                host.mem_total,
+            ))
+        });
+        Usage::tightest(Resource::Memory, in_cgroups.chain(host))
+    }
+
+    /// The name and the folder of its cgroup for a controller, and of each above that.
+    pub(super) fn cgroups_above(&self, controller: &str, mount: &str) -> Vec<(String, PathBuf)> {
+        let lines = self.cgroups();
+        let path = cgroup_path(&lines, controller).filter(|path| !path.contains("/.."));
+        let above = path.into_iter().flat_map(|path| Path::new(path).ancestors());
+        let folder = |path: &Path| Path::new(mount).join(path.strip_prefix("/").unwrap_or(path));
+        above.map(|path| (format!("cgroup {}", path.display()), folder(path))).collect()
     }
 }
 
-fn room_in(cgroup: &Path, limit: &str, used: [&str; 2]) -> Option<u64> {
-    let limit: u64 = fs::read_to_string(cgroup.join(limit)).ok()?.trim().parse().ok()?;
-    let statistics = fs::read_to_string(cgroup.join("memory.stat")).ok()?;
-    let counted = statistics.lines().filter_map(|line| {
-        line.split_once(' ').filter(|(name, _)| used.contains(name))?.1.parse().ok()
-    });
-    Some(counted.fold(limit, u64::saturating_sub))
+pub fn read_number(path: &Path) -> Option<u64> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
 /// `lines` are `ID:CONTROLLERS:PATH`, and the unified hierarchy's has no controllers.

@@ -5,8 +5,10 @@ mod environ;
 mod facts;
 mod list;
 mod memory;
+mod resources;
 mod title;
 pub mod tree;
+mod wait;
 
 use std::{
     collections::BTreeSet,
@@ -22,6 +24,7 @@ use procfs::{
     ProcResult,
     process::{Process, Stat},
 };
+pub use resources::{Usage, mount_of};
 
 use crate::{python::Python, remote::Remote};
 

@@ -25,7 +25,7 @@ pub fn level(id: u32, target: &Target, selection: &Selection, before: &mut u64) 
     let bytes = selection.is_on(MEMORY).then(|| target.anonymous_bytes())??;
     (bytes.abs_diff(*before) >= LEVEL_RESOLUTION_BYTES).then_some(())?;
     let has_risen = bytes > std::mem::replace(before, bytes);
-    let room_bytes = has_risen.then(|| target.room_bytes()).flatten();
+    let room_bytes = has_risen.then(|| target.memory_use()).flatten().map(|it| it.room());
     let (time_ns, pool) = (clock::now_ns(), RESIDENT_MEMORY.into());
     Some(Level { process: id, time_ns, pool, bytes, room_bytes, tensors: false })
 }

@@ -55,7 +55,7 @@ pub struct Header {
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Import {
-    /// kineto, rocprofv3 or msprof.
+    /// kineto, rocprofv3, msprof or flight_recorder.
     #[prost(string, tag = "1")]
     pub tool: ::prost::alloc::string::String,
     /// The name of its file.
@@ -100,6 +100,30 @@ pub struct Facts {
     /// A later record replaces an earlier one with the same process and name.
     #[prost(message, repeated, tag = "13")]
     pub groups: ::prost::alloc::vec::Vec<Group>,
+    #[prost(message, repeated, tag = "14")]
+    pub resources: ::prost::alloc::vec::Vec<ResourceUse>,
+}
+/// How much of a resource is in use. It stands until the next with the same resource and scope.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ResourceUse {
+    /// Of the processes under this limit, the one that has taken most since the last record.
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub time_ns: u64,
+    #[prost(enumeration = "Resource", tag = "3")]
+    pub resource: i32,
+    /// What the limit is on, such as "pid 41", "cgroup /job", "the host", "/dev/shm" or "device 0".
+    #[prost(string, tag = "4")]
+    pub scope: ::prost::alloc::string::String,
+    /// Bytes, or a count. It includes what other jobs use.
+    #[prost(uint64, tag = "5")]
+    pub used: u64,
+    #[prost(uint64, tag = "6")]
+    pub limit: u64,
+    /// How much more the traced processes have taken since the last record.
+    #[prost(uint64, tag = "7")]
+    pub taken: u64,
 }
 /// A communicator that a process has used. All of a process's are written again as a count doubles.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -159,7 +183,8 @@ pub struct Level {
     pub process: u32,
     #[prost(uint64, tag = "2")]
     pub time_ns: u64,
-    /// "resident memory", which leaves out pages of files. Or a pool of recorded allocations, such
+    /// "resident memory", which leaves out pages of files. Or "private memory", which also leaves out
+    /// what a forked process still shares with its parent. Or a pool of recorded allocations, such
     /// as "device 0 memory", which has the least that was live since the last level.
     #[prost(string, tag = "3")]
     pub pool: ::prost::alloc::string::String,
@@ -264,6 +289,8 @@ pub mod change {
         Timer = 1,
         /// The guard that holds collectors to the budget.
         Guard = 2,
+        /// The live verdict, which needs a closer look.
+        Diagnosis = 3,
     }
     impl Author {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -275,6 +302,7 @@ pub mod change {
                 Self::User => "AUTHOR_USER",
                 Self::Timer => "AUTHOR_TIMER",
                 Self::Guard => "AUTHOR_GUARD",
+                Self::Diagnosis => "AUTHOR_DIAGNOSIS",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -283,6 +311,7 @@ pub mod change {
                 "AUTHOR_USER" => Some(Self::User),
                 "AUTHOR_TIMER" => Some(Self::Timer),
                 "AUTHOR_GUARD" => Some(Self::Guard),
+                "AUTHOR_DIAGNOSIS" => Some(Self::Diagnosis),
                 _ => None,
             }
         }
@@ -785,6 +814,50 @@ pub struct Frame {
     /// Into the module's file.
     #[prost(uint64, optional, tag = "6")]
     pub offset: ::core::option::Option<u64>,
+}
+/// Something that a job can run out of.
+#[derive(serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
+#[repr(i32)]
+pub enum Resource {
+    Memory = 0,
+    DeviceMemory = 1,
+    SharedMemory = 2,
+    Disk = 3,
+    Descriptors = 4,
+    Threads = 5,
+    Mappings = 6,
+}
+impl Resource {
+    /// String value of the enum field names used in the ProtoBuf definition.
+    ///
+    /// The values are not transformed in any way and thus are considered stable
+    /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+    pub fn as_str_name(&self) -> &'static str {
+        match self {
+            Self::Memory => "RESOURCE_MEMORY",
+            Self::DeviceMemory => "RESOURCE_DEVICE_MEMORY",
+            Self::SharedMemory => "RESOURCE_SHARED_MEMORY",
+            Self::Disk => "RESOURCE_DISK",
+            Self::Descriptors => "RESOURCE_DESCRIPTORS",
+            Self::Threads => "RESOURCE_THREADS",
+            Self::Mappings => "RESOURCE_MAPPINGS",
+        }
+    }
+    /// Creates an enum from field names used in the ProtoBuf definition.
+    pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+        match value {
+            "RESOURCE_MEMORY" => Some(Self::Memory),
+            "RESOURCE_DEVICE_MEMORY" => Some(Self::DeviceMemory),
+            "RESOURCE_SHARED_MEMORY" => Some(Self::SharedMemory),
+            "RESOURCE_DISK" => Some(Self::Disk),
+            "RESOURCE_DESCRIPTORS" => Some(Self::Descriptors),
+            "RESOURCE_THREADS" => Some(Self::Threads),
+            "RESOURCE_MAPPINGS" => Some(Self::Mappings),
+            _ => None,
+        }
+    }
 }
 /// Owners of time. Where several apply, the lowest number wins; unexplained comes last.
 #[derive(serde::Deserialize, serde::Serialize)]

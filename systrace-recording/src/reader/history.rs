@@ -12,7 +12,7 @@ use crate::{
     ledger::{self, StepSummary},
     proto::{
         Change, Chunk, ClockSnapshot, CollectorStatus, Device, Group, LedgerRow, Level, Process,
-        change::Mode, collector_status::State, process::Part,
+        Resource, ResourceUse, change::Mode, collector_status::State, process::Part,
     },
 };
 
@@ -43,6 +43,8 @@ pub struct History {
     pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
     /// Memory levels by process id and pool, in order.
     pub levels: BTreeMap<(u32, String), Vec<Level>>,
+    /// The use of each resource under each limit, in order.
+    pub resources: BTreeMap<(Resource, String), Vec<ResourceUse>>,
     /// Devices by process id and number.
     pub devices: BTreeMap<(u32, u32), Device>,
     /// Communicators by process id and name.
@@ -183,6 +185,9 @@ impl History {
         for level in facts.levels {
             self.levels.entry((level.process, level.pool.clone())).or_default().push(level);
         }
+        for used in facts.resources {
+            self.resources.entry((used.resource(), used.scope.clone())).or_default().push(used);
+        }
         for row in facts.rows.into_iter().filter(|row| row.start_ns <= row.end_ns) {
             self.ledgers.entry(row.process).or_default().push(row);
         }
@@ -209,6 +214,7 @@ impl History {
             ledger::move_launch_waits(rows);
         }
         self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
+        self.resources.values_mut().for_each(|uses| uses.sort_by_key(|it| it.time_ns));
         self.changes.sort_by_key(|change| change.time_ns);
         self.changes.dedup();
         let was_turned_on = |collector: &str| {

@@ -26,9 +26,15 @@ impl NodeRecording {
         self.imports.iter().rfind(|import| import.process == process)
     }
 
+    /// Whether it is made of a Flight Recorder's dumps, which join nothing but each other.
+    pub fn is_of_dumps(&self) -> bool {
+        self.import.as_ref().is_some_and(|it| it.tool == crate::flight_recorder::FLIGHT_RECORDER)
+    }
+
     /// What puts the times of `trace` on this job's clock, if the two can be of the same time.
     fn shift_for(&self, trace: &Self) -> Option<u64> {
         let is_since_boot = |node: &Self| node.import.as_ref().is_some_and(|it| it.since_boot);
+        (self.is_of_dumps() == trace.is_of_dumps()).then_some(())?;
         let shift_ns = match (is_since_boot(trace), &self.import) {
             (true, None) => 0,
             (its, Some(own)) if its != own.since_boot || self.host != trace.host => return None,

@@ -84,14 +84,17 @@ impl NodeRecording {
         let Some(whole) = self.unloaded.as_ref().and_then(read) else { return Cow::Borrowed(self) };
         let mut node = Self { files: whole.files, unloaded: None, ..self.clone() };
         (node.ledgers, node.levels) = (whole.history.ledgers, whole.history.levels);
+        node.resources = whole.history.resources;
         self.step_shifts.iter().for_each(|(&id, shifts)| node.renumber(id, shifts.clone()));
         Cow::Owned(node)
     }
 
-    /// Keeps only the last row of each ledger, and no levels or files.
+    /// Keeps only the last row of each ledger, the last level of each pool and resource, and no files.
     pub(super) fn unload(&mut self, files: JobFiles) {
         self.ledgers.values_mut().for_each(|rows| *rows = Vec::from_iter(rows.pop()));
-        (self.levels, self.files, self.unloaded) = (<_>::default(), <_>::default(), Some(files));
+        self.levels.values_mut().for_each(|levels| *levels = Vec::from_iter(levels.pop()));
+        self.resources.values_mut().for_each(|uses| *uses = Vec::from_iter(uses.pop()));
+        (self.files, self.unloaded) = (<_>::default(), Some(files));
     }
 
     pub(crate) fn renumber(&mut self, process: u32, shifts: Vec<i64>) {

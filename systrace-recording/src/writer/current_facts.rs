@@ -92,6 +92,7 @@ impl CurrentFacts {
             costs: Vec::new(),
             devices: select(&facts.devices, |device| belongs(device.process)),
             groups: select(&facts.groups, |group| belongs(group.process)),
+            resources: select(&facts.resources, |it| belongs(it.process)),
             addenda: select(&facts.addenda, |addendum| belongs(addendum.process)),
         }
     }

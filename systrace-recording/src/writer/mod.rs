@@ -384,7 +384,9 @@ fn append(facts: &mut Facts, more: Facts) {
         devices,
         addenda,
         groups,
+        resources,
     } = more;
+    facts.resources.extend(resources);
     facts.groups.extend(groups);
     facts.clocks.extend(clocks);
     facts.processes.extend(processes);

@@ -214,7 +214,12 @@ fn side_by_side<'a>(
         job.scope.baseline.as_ref().zip(row.step()).is_some_and(|(it, step)| it.contains(&step))
     };
     let baseline = Vec::from_iter(common.iter().filter(is_baseline));
-    let judged = Vec::from_iter(common.iter().filter(|row| job.is_row_in_scope(row)));
+    let investigated = job.investigated_times();
+    let is_judged = |row: &&&StepSummary| {
+        job.is_row_in_scope(row)
+            && investigated.iter().all(|it| row.end_ns() < it.start || it.end < row.start_ns)
+    };
+    let judged = Vec::from_iter(common.iter().filter(is_judged));
 
     let mut rows = vec![Vec::new(); ranks.len()];
     let mut missing = Vec::new();

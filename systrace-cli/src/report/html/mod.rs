@@ -76,6 +76,7 @@ fn job(report: &Report, recording: &Recording, job: &Job) -> Markup {
             }
             h1 { (verdict.headline()) }
             @for finding in &verdict.findings { (card(finding)) }
+            @for warning in &verdict.warnings { h2 { "Warning: " (warning.finding.headline) } (card(&warning.finding)) }
             @if let Some(layout) = verdict.layout { p.about { "Parallel groups: " (layout) } }
             @if let Some(checked) = verdict.checked_in_words() { p.about { "Checked, and not found: " (checked) } }
             @if let Some(sensitivity) = verdict.sensitivity { p.about { "Looked for slowdowns down to " (sensitivity) } }

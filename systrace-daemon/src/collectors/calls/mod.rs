@@ -128,6 +128,9 @@ impl Calls {
         else {
             return;
         };
+        if let Action::Demangle = probe.action {
+            return;
+        }
         let (tid, time_ns) = (call.header.tid, call.header.time_ns);
         // Stacks grow down, so calls that were entered at this depth or deeper are over. But a
         // vendor's function may have jumped here.
@@ -173,7 +176,8 @@ impl Calls {
             Action::Open { handle, .. } => {
                 self.ranges.begin(probe, &mut span, out);
                 if let Source::Entry(handle) = handle {
-                    return self.ranges.hold(probe, handle.number(call), span, out);
+                    let stack = probe.takes_stack().then(|| context.stacks.stack());
+                    return self.ranges.hold(probe, handle.number(call), (span, stack), out);
                 }
             }
             _ => {}
@@ -241,7 +245,7 @@ impl Calls {
 
     pub fn in_flight(&self) -> impl Iterator<Item = Event> {
         let calls = self.frames.values().flatten().flat_map(Frame::in_flight);
-        calls.chain(self.ranges.in_flight().cloned()).chain(self.lock_holder.in_flight())
+        calls.chain(self.ranges.in_flight()).chain(self.lock_holder.in_flight())
     }
 
     fn begin(
@@ -304,7 +308,12 @@ impl Calls {
         let outer = self.frames.entry(frame.span.tid).or_default();
         match &probe.action {
             Action::Open { handle, .. } => {
-                return self.ranges.hold(probe, handle.read(&entry, returned), frame.span, out);
+                return self.ranges.hold(
+                    probe,
+                    handle.read(&entry, returned),
+                    (frame.span, frame.pending),
+                    out,
+                );
             }
             Action::Acquire => return self.lock_holder.acquire(frame.span, end_ns, out),
             Action::Call { .. } if shortest_ns.is_some_and(|&least| duration_ns < least) => return,

@@ -5,20 +5,22 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use systrace_recording::{End, Event, Role};
 
-use crate::{catalog::Probe, collectors::Output};
+use crate::{catalog::Probe, collectors::Output, stacks::PendingStack};
 
 /// Bounds what a job that never closes its ranges can make the daemon hold.
 const MAX_OPEN: usize = 4096;
 
 /// Each vendor's library numbers and nests its ranges on its own.
 type Scope = Option<usize>;
+/// A span that waits for its handle to be closed, and its stack if it has one.
+type Held = (Event, Option<PendingStack>);
 
 #[derive(Default)]
 pub struct Ranges {
-    handles: BTreeMap<(Scope, u64), Event>,
+    handles: BTreeMap<(Scope, u64), Held>,
     /// By thread, the outermost first.
     pushed: BTreeMap<(u32, Scope), Vec<Event>>,
-    /// By thread, the name and start for the next span that the thread opens.
+    /// By thread, the name, start and arguments for the next span that the thread opens.
     labels: HashMap<u32, Event>,
 }
 
@@ -34,6 +36,13 @@ fn ended(how: End, time_ns: Option<u64>) -> impl Fn(Event) -> Output {
     move |span| Output::Event(span.ended(how, time_ns))
 }
 
+fn closed(how: End, time_ns: Option<u64>) -> impl Fn(Held) -> Output {
+    move |(span, stack)| match stack {
+        Some(stack) => Output::Stacked(span.ended(how, time_ns), stack),
+        None => ended(how, time_ns)(span),
+    }
+}
+
 impl Ranges {
     pub fn label(&mut self, label: Event) {
         self.labels.insert(label.tid, label);
@@ -44,6 +53,7 @@ impl Ranges {
             && let Some(label) = self.labels.remove(&span.tid)
         {
             (span.name, span.start_ns) = (label.name, label.start_ns);
+            span.args.extend(label.args);
         }
         out.extend(began(span));
     }
@@ -53,7 +63,7 @@ impl Ranges {
         &mut self,
         probe: &Probe,
         handle: Option<u64>,
-        mut span: Event,
+        (mut span, stack): Held,
         out: &mut Vec<Output>,
     ) {
         let displaced = match handle.map(|handle| (scope(probe), handle)) {
@@ -61,11 +71,11 @@ impl Ranges {
             // loaded, NVTX and MSTX give all ranges one number, so the next end may be the other's.
             Some(key) => {
                 span.estimated = key.0.is_some() && self.handles.contains_key(&key);
-                self.handles.insert(key, span).or_else(|| self.shed_oldest_handle())
+                self.handles.insert(key, (span, stack)).or_else(|| self.shed_oldest_handle())
             }
-            None => Some(span),
+            None => Some((span, stack)),
         };
-        out.extend(displaced.map(ended(End::Lost, None)));
+        out.extend(displaced.map(closed(End::Lost, None)));
     }
 
     pub fn close(
@@ -77,7 +87,7 @@ impl Ranges {
         out: &mut Vec<Output>,
     ) {
         let span = handle.and_then(|handle| self.handles.remove(&(scope(probe), handle)));
-        out.extend(span.map(ended(how, Some(time_ns))));
+        out.extend(span.map(closed(how, Some(time_ns))));
     }
 
     pub fn push(&mut self, probe: &Probe, span: Event, out: &mut Vec<Output>) {
@@ -103,24 +113,28 @@ impl Ranges {
 
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
         let Self { handles, pushed, .. } = std::mem::take(self);
-        let mut spans: Vec<_> =
-            handles.into_values().chain(pushed.into_values().flatten()).collect();
-        spans.sort_by_key(|span| std::cmp::Reverse(span.start_ns));
-        out.extend(spans.into_iter().map(ended(how, time_ns)));
+        let pushed = pushed.into_values().flatten().map(|span| (span, None));
+        let mut spans = Vec::from_iter(handles.into_values().chain(pushed));
+        spans.sort_by_key(|(span, _)| std::cmp::Reverse(span.start_ns));
+        out.extend(spans.into_iter().map(closed(how, time_ns)));
     }
 
     pub fn end_collectives(&mut self, out: &mut Vec<Output>) {
-        let its = self.handles.extract_if(.., |_, span| span.role() == Some(Role::Collective));
-        out.extend(its.map(|(_, span)| span).map(ended(End::Lost, None)));
+        let its = self.handles.extract_if(.., |_, (span, _)| span.role() == Some(Role::Collective));
+        out.extend(its.map(|(_, held)| held).map(closed(End::Lost, None)));
     }
 
-    pub fn in_flight(&self) -> impl Iterator<Item = &Event> {
-        self.handles.values().chain(self.pushed.values().flatten())
+    pub fn in_flight(&self) -> impl Iterator<Item = Event> {
+        let held = self.handles.values().map(|(span, stack)| match stack {
+            Some(stack) => stack.attach_if_ready(span.clone()),
+            None => span.clone(),
+        });
+        held.chain(self.pushed.values().flatten().cloned())
     }
 
-    fn shed_oldest_handle(&mut self) -> Option<Event> {
+    fn shed_oldest_handle(&mut self) -> Option<Held> {
         (self.handles.len() > MAX_OPEN).then_some(())?;
-        let (&oldest, _) = self.handles.iter().min_by_key(|(_, span)| span.start_ns)?;
+        let (&oldest, _) = self.handles.iter().min_by_key(|(_, (span, _))| span.start_ns)?;
         self.handles.remove(&oldest)
     }
 }

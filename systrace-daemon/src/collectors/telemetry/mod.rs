@@ -21,12 +21,15 @@ pub use reader::{OPTION, Vendor, read};
 use systrace_recording::{
     Event, Kind, arg,
     device::{Gauge, TELEMETRY},
-    proto::{Device, collector_status::State},
+    proto::{Device, Resource, collector_status::State},
 };
 
 use self::reader::{Incident, Reading};
-use super::{CollectorSettings, CollectorThread, ThreadContext};
-use crate::messages::{RecorderMessage, status};
+use super::{CollectorSettings, CollectorThread, ThreadContext, resources::Recorded};
+use crate::{
+    messages::{RecorderMessage, status},
+    target::Usage,
+};
 
 enum Message {
     Readings(Vendor, Vec<Reading>),
@@ -43,7 +46,8 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
         thread::Builder::new().name(TELEMETRY.into()).spawn(supervise)?;
     }
     let mut running = context.spawn(TELEMETRY, move |context| {
-        Forwarder { context, described: BTreeSet::new(), failures: BTreeMap::new() }.run(&messages);
+        let (described, failures, memory) = Default::default();
+        Forwarder { context, described, failures, memory }.run(&messages);
     })?;
     running.switch_off = Some(Box::new(move || drop(send.try_send(Message::Stop))));
     Ok(running)
@@ -55,6 +59,7 @@ struct Forwarder {
     described: BTreeSet<(u32, u32)>,
     /// Why each vendor is not being read.
     failures: BTreeMap<Vendor, String>,
+    memory: Recorded,
 }
 
 impl Forwarder {
@@ -109,6 +114,15 @@ impl Forwarder {
             }
         }
         self.context.send(RecorderMessage::Events(events));
+        for reading in readings.iter().filter(|it| it.memory_bytes > 0) {
+            let Some(&used) = reading.gauges.get(&Gauge::MemoryUsed) else { continue };
+            let (resource, scope) = (Resource::DeviceMemory, format!("device {}", reading.number));
+            let usage = Usage { resource, scope, used: used as u64, limit: reading.memory_bytes };
+            let held =
+                |(id, pid): &(u32, u32)| Some((*id, reading.processes.get(pid)?.unwrap_or(0)));
+            let record = self.memory.update(usage, members.iter().filter_map(held).collect());
+            record.into_iter().for_each(|record| self.context.send(record));
+        }
     }
 }
 

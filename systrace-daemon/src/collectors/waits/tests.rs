@@ -9,7 +9,8 @@ use crate::collectors::{
     testing::{context, event, header},
 };
 
-const SETUP: Setup = Setup { process: 1, pid: 1, with_sched: true, sample_period_ns: 1 };
+const SETUP: Setup =
+    Setup { process: 1, pid: 1, with_sched: true, with_incidents: false, sample_period_ns: 1 };
 const LAST_FLUSH: Update<'_> = Update::Flush { now_ns: 0, is_last: true };
 
 /// Each stall has its cause, its address, and when it blocks and when it runs again. Returns the

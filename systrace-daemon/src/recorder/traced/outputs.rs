@@ -49,6 +49,11 @@ impl Traced {
                     shared.stack_queue.event(event, stack, &mut shared.batch)
                 }
                 Output::RecordOnly(event, None) => shared.batch.events.push(event),
+                Output::LookedUp(event, lookup) => {
+                    let Some(target) = &self.target else { continue };
+                    let args = shared.stacks.ask(target, lookup);
+                    shared.stack_queue.event(event, args, &mut shared.batch)
+                }
                 Output::OnDevice(work) => {
                     self.ledger.ran_on_device(&work);
                     shared.batch.events.push(work);

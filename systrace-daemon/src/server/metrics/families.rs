@@ -86,6 +86,8 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
     let lost = gauge("finding_lost_seconds", "What a finding costs each step.", &["cause"])?;
     let until_full =
         gauge("leak_seconds_until_full", "When a leak will have used up the memory.", &[])?;
+    let left =
+        gauge("warning_seconds_left", "When a resource will have run out.", &["resource", "rank"])?;
     let step = gauge("step_seconds", "The mean of a rank's latest steps.", &["rank"])?;
     let ledger = gauge("ledger_seconds", "Where the time of those goes.", &["rank", "column"])?;
     let memory = gauge("memory_bytes", "What a rank holds.", &["rank", "pool"])?;
@@ -113,6 +115,11 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
             for rank in ranks.chain(it.ranks.is_empty().then(String::new)) {
                 set(&finding, &[&it.cause, &rank], 1.0);
             }
+        }
+        // The nearest comes first, and is set last.
+        for it in job.warnings.iter().rev().filter(|_| !job.has_ended) {
+            let rank = it.ranks.first().map(u32::to_string).unwrap_or_default();
+            set(&left, &[&it.resource, &rank], it.seconds_left);
         }
         for it in job.ranks.iter().take(MAX_RANKS).filter(|_| !job.has_ended) {
             let rank = &*it.rank.map(|number| number.to_string()).unwrap_or_default();

@@ -1,0 +1,199 @@
+//! What a process had run out of when it failed, and who had that.
+
+use bytesize::ByteSize;
+use itertools::Itertools as _;
+use systrace_recording::{
+    Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, arg, incident,
+    proto::{Process, Resource, ResourceUse, process::Part},
+    words,
+};
+
+use super::{SIGABRT, SIGBUS, ending::Ending};
+use crate::{
+    FailureKind,
+    explanation::Explanation,
+    job_view::JobView,
+    lines::Tally,
+    warning::{how_full, remedy, room, title},
+};
+
+/// A use that is read this soon after a failure is still the one that it met.
+const SLACK_NS: u64 = 1_000_000_000;
+/// Whoever has taken most in this time has used memory up.
+const GROWTH_NS: u64 = 300_000_000_000;
+const LISTED_HOLDERS: usize = 3;
+/// Exceptions that a failed call into the system leads to.
+const SYSTEM_ERRORS: [&str; 4] = ["OSError", "BlockingIOError", "RuntimeError", "MemoryError"];
+/// Parts of the names of PyTorch's functions that put a tensor into shared memory.
+const SHARING: [&str; 3] = ["_share_f", "_new_shared", "share_memory"];
+const ENFILE: u64 = 23;
+const EMFILE: u64 = 24;
+const ENOSPC: u64 = 28;
+const EDQUOT: u64 = 122;
+
+/// For a process that the OOM killer chose.
+pub fn of_memory(job: &JobView<'_>, ending: &Ending<'_>) -> Explanation {
+    let memory = tightest(job, ending, Resource::Memory);
+    let place = memory
+        .as_ref()
+        .map(|it| format!(", as {} was out of memory", it.scope))
+        .unwrap_or_default();
+    let advice = "give the job more memory, or keep less. `systrace memory` shows what it held";
+    Explanation::new(
+        FailureKind::OutOfMemory,
+        format!("was killed by the OOM killer{place}"),
+        advice,
+    )
+    .with(memory.map(|it| format!("at the last reading, {}", how_full(&it))))
+    .with(holders(job, ending, |pool| [RESIDENT_MEMORY, PRIVATE_MEMORY].contains(&pool)))
+}
+
+/// The OOM killer takes the largest process, which need not be the one that grew.
+pub fn memory_taker<'a>(job: &JobView<'a>, ending: &Ending<'_>) -> Option<&'a Process> {
+    ending.process.exit?.oom_killed.then_some(())?;
+    let (node, last) = (job.home(ending.process.id).0, tightest(job, ending, Resource::Memory)?);
+    let uses = node.resources.get(&(Resource::Memory, last.scope.clone()))?;
+    let recent = uses
+        .iter()
+        .filter(|it| it.time_ns <= last.time_ns && it.time_ns + GROWTH_NS >= last.time_ns);
+    let takers: Tally<_> =
+        recent.filter_map(|it| Some((node.processes.get(&it.process)?.lead, it.taken))).collect();
+    let lead = takers
+        .top()
+        .filter(|lead| takers.share(lead) > 0.75 && takers.total() > last.limit / 10)?;
+    job.ranks.iter().copied().find(
+        |rank| matches!(job.home(rank.id), (its, id) if id == lead && std::ptr::eq(its, node)),
+    )
+}
+
+/// Adds to `explanation` the shortage that was behind the ending, if there was one.
+pub fn behind(job: &JobView<'_>, ending: &Ending<'_>, explanation: Explanation) -> Explanation {
+    let is_of_system = ending.exception().is_some_and(|it| SYSTEM_ERRORS.contains(&it))
+        || ending.signal().is_some_and(|it| [SIGABRT, SIGBUS].contains(&it));
+    let on_device = ending.allocation.as_ref().filter(|it| {
+        it.arg(arg::DEVICE).is_some() || it.text(arg::SPACE).is_some_and(|it| &**it == "device")
+    });
+    if ending.exception() == Some("OutOfMemoryError")
+        || on_device.is_some() && (is_of_system || ending.exception().is_none())
+    {
+        let failed = on_device.and_then(|call| match call.kind {
+            Kind::Instant { size } => {
+                Some(format!("{} of {} failed just before", call.name, ByteSize(size?)))
+            }
+            _ => None,
+        });
+        let advice = "use a smaller batch or recompute activations, and see whether another process has that device".into();
+        let what = format!("ran out of device memory, and {}", explanation.what);
+        return Explanation { kind: FailureKind::DeviceOutOfMemory, what, advice, ..explanation }
+            .with(failed)
+            .with(tightest(job, ending, Resource::DeviceMemory).map(|it| how_full(&it)))
+            .with(holders(job, ending, |pool| pool.starts_with("device")));
+    }
+    let Some(resource) = is_of_system.then(|| exhausted(job, ending)).flatten() else {
+        return explanation;
+    };
+    let what = format!("ran out of {}, and {}", title(resource), explanation.what);
+    let level = tightest(job, ending, resource).map(|it| how_full(&it));
+    Explanation {
+        kind: FailureKind::Exhausted,
+        what,
+        advice: remedy(resource).into(),
+        ..explanation
+    }
+    .with(level)
+}
+
+fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Option<Resource> {
+    let is_full = |resource: &Resource| {
+        tightest(job, ending, *resource).is_some_and(|it| match resource {
+            Resource::Disk | Resource::SharedMemory => room(&it) <= (it.limit / 20).min(16 << 20),
+            // Unwinding gives a few back.
+            _ => room(&it) <= (it.limit / 100).max(4),
+        })
+    };
+    let counted = [Resource::Descriptors, Resource::Threads, Resource::Mappings];
+    let note = ending.note.as_ref();
+    let mut functions = note
+        .iter()
+        .flat_map(|it| it.lines.iter().flat_map(|it| it.iter()))
+        .filter_map(|it| it.function.as_deref());
+    let is_sharing = functions.any(|name| SHARING.iter().any(|part| name.contains(part)));
+    match note.and_then(|it| it.number(incident::ERRNO)) {
+        Some(EMFILE | ENFILE) => Some(Resource::Descriptors),
+        Some(ENOSPC | EDQUOT) => {
+            Some(Resource::SharedMemory).filter(is_full).or(Some(Resource::Disk))
+        }
+        Some(_) => counted.into_iter().find(is_full),
+        None => {
+            let sized = [Resource::SharedMemory, Resource::Disk];
+            counted
+                .into_iter()
+                .chain(sized)
+                .find(is_full)
+                .or(is_sharing.then_some(Resource::SharedMemory))
+        }
+    }
+}
+
+/// The use of `resource` at the ending, under the limit that had the least left.
+fn tightest(job: &JobView<'_>, ending: &Ending<'_>, resource: Resource) -> Option<ResourceUse> {
+    let (process, node) = (ending.process, job.home(ending.process.id).0);
+    let own_scope = format!("pid {}", process.pid);
+    let is_its = |scope: &str| *scope == own_scope || !scope.starts_with("pid ");
+    let scopes =
+        node.resources.iter().filter(|((its, scope), _)| *its == resource && is_its(scope));
+    let polled = scopes.filter_map(|(_, uses)| {
+        let count = uses
+            .partition_point(|it| job.source.shared_time(process, it.time_ns) <= ending.time_ns);
+        let next = uses.get(count).filter(|it| {
+            job.source.shared_time(process, it.time_ns) <= ending.time_ns.saturating_add(SLACK_NS)
+        });
+        uses[..count].last().into_iter().chain(next).max_by_key(|it| it.used)
+    });
+    let polled = polled.min_by_key(|it| room(it)).cloned();
+    let [used, limit] = resource.keys().map(|key| ending.note.as_ref()?.number(&key));
+    let noted = used.zip(limit).map(|(used, limit)| {
+        let scope = polled.as_ref().map_or(own_scope.clone(), |it| it.scope.clone());
+        ResourceUse { resource: resource.into(), scope, used, limit, ..ResourceUse::default() }
+    });
+    polled.into_iter().chain(noted).min_by_key(room)
+}
+
+/// Such as `rank 1's worker (pid 7) had 2.1 GiB, and rank 0 had 0.4 GiB`.
+fn holders(
+    job: &JobView<'_>,
+    ending: &Ending<'_>,
+    is_pool: impl Fn(&str) -> bool,
+) -> Option<String> {
+    let node = job.home(ending.process.id).0;
+    let shared_time = |time_ns| job.source.shared_time(ending.process, time_ns);
+    let held = node.levels.iter().filter(|((_, pool), _)| is_pool(pool)).filter_map(
+        |((id, _), levels)| {
+            let process = node
+                .processes
+                .get(id)
+                .filter(|it| it.exit_ns.is_none_or(|ns| shared_time(ns) >= ending.time_ns))?;
+            Some((
+                levels.iter().rfind(|it| shared_time(it.time_ns) <= ending.time_ns)?.bytes,
+                process,
+            ))
+        },
+    );
+    let largest = held
+        .filter(|(bytes, _)| *bytes > 0)
+        .sorted_by_key(|(bytes, _)| std::cmp::Reverse(*bytes))
+        .unique_by(|(_, it)| it.id);
+    let sentence = |(bytes, process): (u64, &Process)| {
+        let who = match (process.part(), words::ranks(process.rank_number())) {
+            (Part::Rank, rank) if process.rank.is_some() => rank,
+            (Part::Worker, rank) if process.rank.is_some() => {
+                format!("a worker of {rank} (pid {})", process.pid)
+            }
+            _ => format!("{} (pid {})", process.name, process.pid),
+        };
+        format!("{who} with {}", ByteSize(bytes))
+    };
+    Some(largest.take(LISTED_HOLDERS).map(sentence).join(", "))
+        .filter(|it| !it.is_empty())
+        .map(|it| format!("the largest holders that were seen: {it}"))
+}

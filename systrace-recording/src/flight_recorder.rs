@@ -1,0 +1,163 @@
+//! What PyTorch's Flight Recorder holds of a rank's collectives, as events of a recording.
+//!
+//! A snapshot is some instants with the same time: one that begins it, and one for each entry that
+//! has not completed or is the last of its group that has.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use crate::{Event, Kind, Stack, Value, arg, words};
+
+/// The tool of an import, and the name of the instant that begins a snapshot.
+pub const FLIGHT_RECORDER: &str = "flight_recorder";
+const IS_COMPLETE: &str = "complete";
+const MEMBERS: &str = "members";
+const CREATED: &str = "created_unix_ns";
+/// What waits behind this many others says nothing more.
+const MAX_PENDING: usize = 256;
+const MAX_MEMBERS: usize = 1 << 20;
+
+/// One collective, send or receive.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[expect(missing_docs, reason = "as in `arg`")]
+pub struct Entry {
+    /// Its back end and its process group, such as `nccl:0`.
+    pub group: Arc<str>,
+    /// The group's ranks in order. Empty if they are not known.
+    pub members: Arc<[u32]>,
+    pub operation: Arc<str>,
+    /// `None` for a send or a receive.
+    pub seq: Option<u64>,
+    /// The other rank of a send or receive, as the job numbers it.
+    pub peer: Option<u32>,
+    /// The elements of its inputs.
+    pub count: Option<u64>,
+    pub dtype: Option<Arc<str>>,
+    pub is_complete: bool,
+    pub created_unix_ns: u64,
+    pub stack: Option<Stack>,
+}
+
+impl Entry {
+    /// `title` is such as `nccl:_all_gather_base` or `nccl:send 0->3`.
+    pub fn new(title: &str, group: &str, members: Arc<[u32]>, seq: u64) -> Self {
+        let (backend, call) = title.split_once(':').unwrap_or(("", title));
+        let (operation, ends) = call.split_once(' ').unwrap_or((call, ""));
+        let peer = ends.rsplit(['>', '-']).next().and_then(|it| it.parse::<usize>().ok());
+        Self {
+            group: format!("{backend}:{group}").into(),
+            operation: operation.trim_start_matches('_').into(),
+            seq: ends.is_empty().then_some(seq),
+            peer: peer.and_then(|peer| members.get(peer).copied()),
+            members,
+            ..Self::default()
+        }
+    }
+
+    /// The entries of the last snapshot among `events`, and its time.
+    pub fn last_snapshot<'a>(
+        events: impl Iterator<Item = &'a Event> + Clone,
+    ) -> Option<(u64, Vec<Self>)> {
+        let starts = events.clone().filter(|event| &*event.name == FLIGHT_RECORDER);
+        let time_ns = starts.map(|event| event.start_ns).max()?;
+        let mut entries: Vec<Self> = Vec::new();
+        for event in events.filter(|event| event.start_ns == time_ns) {
+            let Some((group, complete)) = event.text(arg::GROUP).zip(event.arg(IS_COMPLETE)) else {
+                continue;
+            };
+            let known = entries.iter().find(|it| it.group == *group).map(|it| it.members.clone());
+            entries.push(Self {
+                group: group.clone(),
+                members: known.or_else(|| parse_ranges(event.text(MEMBERS)?)).unwrap_or_default(),
+                operation: event.name.clone(),
+                seq: event.number(arg::SEQ),
+                peer: event.number(arg::PEER).and_then(|peer| peer.try_into().ok()),
+                count: event.number(arg::COUNT),
+                dtype: event.text(arg::DTYPE).cloned(),
+                is_complete: *complete == Value::Flag(true),
+                created_unix_ns: event.number(CREATED).unwrap_or(0),
+                stack: event.stack.clone(),
+            });
+        }
+        Some((time_ns, entries))
+    }
+}
+
+/// Whether `event` is part of a snapshot.
+pub fn is_in_snapshot(event: &Event) -> bool {
+    matches!(event.kind, Kind::Instant { .. })
+        && (&*event.name == FLIGHT_RECORDER || event.arg(IS_COMPLETE).is_some())
+}
+
+/// Of `entries`, which are in the order of their calls, the indexes of those that a snapshot has.
+pub fn telling(entries: &[Entry]) -> Vec<usize> {
+    // The parts of a batch of sends are never marked, but are over once something later is.
+    let mut settled = BTreeSet::new();
+    let is_kept = |&index: &usize| {
+        let Entry { group, is_complete, .. } = &entries[index];
+        !settled.contains(group) && (!is_complete || settled.insert(group))
+    };
+    let kept = Vec::from_iter((0..entries.len()).rev().filter(is_kept));
+    let mut pending = 0;
+    let is_early = |&index: &usize| {
+        pending += usize::from(!entries[index].is_complete);
+        entries[index].is_complete || pending <= MAX_PENDING
+    };
+    kept.into_iter().rev().filter(is_early).collect()
+}
+
+/// The events of a snapshot of `entries`, which are in the order of their calls.
+pub fn snapshot(process: u32, time_ns: u64, entries: &[Entry]) -> Vec<Event> {
+    let kept = telling(entries).into_iter().map(|index| &entries[index]);
+    let instant = |name| Event::new(process, 0, time_ns, name, Kind::Instant { size: None });
+    let mut described = BTreeSet::new();
+    let event = |entry: &Entry| {
+        let mut event = Event { stack: entry.stack.clone(), ..instant(entry.operation.clone()) };
+        let members = described.insert(entry.group.clone()) && !entry.members.is_empty();
+        let members = members.then(|| words::ranges(entry.members.iter().copied().collect()));
+        let args = [
+            (arg::GROUP, Some(entry.group.clone().into())),
+            (IS_COMPLETE, Some(entry.is_complete.into())),
+            (CREATED, Some(entry.created_unix_ns.into())),
+            (MEMBERS, members.as_deref().map(Value::from)),
+            (arg::SEQ, entry.seq.map(Value::from)),
+            (arg::PEER, entry.peer.map(|peer| u64::from(peer).into())),
+            (arg::COUNT, entry.count.map(Value::from)),
+            (arg::DTYPE, entry.dtype.clone().map(Value::from)),
+        ];
+        event.args.extend(args.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+        event
+    };
+    [instant(FLIGHT_RECORDER.into())].into_iter().chain(kept.map(event)).collect()
+}
+
+/// The inverse of [`words::ranges`].
+fn parse_ranges(text: &str) -> Option<Arc<[u32]>> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
+    Some(ranges.into_iter().flatten().take(MAX_MEMBERS).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_keeps_what_is_pending_and_the_last_that_completed() {
+        let entry = |title, seq, is_complete| Entry {
+            is_complete,
+            ..Entry::new(title, "7", [2, 3, 4, 8].into(), seq)
+        };
+        let entries = [
+            entry("nccl:all_reduce", 1, true),
+            entry("nccl:send 0->1", 1, false),
+            entry("nccl:_all_gather_base", 2, true),
+            entry("nccl:recv 0<-3", 2, false),
+        ];
+        let events = [snapshot(1, 5, &entries[..1]), snapshot(1, 9, &entries)].concat();
+        assert_eq!(Entry::last_snapshot(events.iter()), Some((9, entries[2..].into())));
+        assert_eq!((&*entries[2].operation, entries[3].peer), ("all_gather_base", Some(8)));
+    }
+}
