@@ -14,7 +14,9 @@ import bystander
 import cluster
 import device
 import footprint
+import incidents
 import service
+import simulated_hangs
 import simulation
 import steps
 import sturdiness
@@ -27,6 +29,7 @@ LONG_RUNS = ["soak", "harass"]
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "steps": lambda: steps.measure(max(arguments.rounds, 5), folders),
+        "incidents": lambda: incidents.measure(max(arguments.rounds, 5), folders),
         "footprint": lambda: footprint.measure(folders),
         "throughput": lambda: throughput.measure(folders),
         "timing": lambda: timing.measure(folders),
@@ -40,6 +43,7 @@ def main() -> None:
         ),
         "latency": lambda: accuracy.latency(next(folders)),
         "simulation": lambda: simulation.measure(arguments.seed, folders),
+        "hangs": lambda: simulated_hangs.measure(arguments.seed, folders),
         "soak": lambda: sturdiness.soak(next(folders), arguments.minutes),
         "harass": lambda: sturdiness.harass(next(folders), arguments.daemons, arguments.seed),
     }
@@ -54,7 +58,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
-    if arguments.only not in ("accuracy", "simulation"):
+    if arguments.only not in ("accuracy", "simulation", "hangs"):
         print("| Measure | Result | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())

@@ -1,9 +1,11 @@
 """A DDP job that trains on demand: a number on its input is answered with that many step times.
 
 `transformer` takes about 50 ms a step. `tiny` hits the same probes in a few milliseconds, so that
-what they add stands out from the noise. Other lines start and stop a profiler inside the job.
+what they add stands out from the noise. `raising` is `tiny` with as many caught exceptions in a
+step as 10,000 a second give in 50 ms. Other lines start and stop a profiler inside the job.
 """
 
+import contextlib
 import ctypes
 import itertools
 import json
@@ -19,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 def build(size: str) -> tuple[nn.Module, torch.Tensor, float]:
     """The model, its samples, and a bucket size that gives three all-reduces."""
-    if size == "tiny":
+    if size != "transformer":
         return (
             nn.Sequential(*[nn.Linear(64, 64, bias=False) for _ in range(3)]),
             torch.randn(4096, 64),
@@ -71,6 +73,9 @@ def main(size: str) -> None:
             model(batch).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+            for _ in range(500 if size == "raising" else 0):
+                with contextlib.suppress(KeyError):
+                    raise KeyError
             ends.append(time.perf_counter())
         if leads:
             print(json.dumps([end - start for start, end in itertools.pairwise(ends)]), flush=True)

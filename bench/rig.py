@@ -99,7 +99,7 @@ class Daemon:
 
     def expect(self, start: str) -> None:
         line = stream(self.process.stderr).readline()
-        while line.startswith(("finding: ", *self.tolerated)):
+        while line.startswith(("finding: ", "warning: ", *self.tolerated)):
             line = stream(self.process.stderr).readline()
         if not line.startswith(start):
             self.process.kill()

@@ -90,10 +90,14 @@ def count(results: list[bool]) -> str:
     return f"{sum(results)}/{len(results)}"
 
 
-def measure(seed: int, folders: Iterator[Path]) -> None:
-    # Each rank of a simulated job has a file open.
+def allow_many_files() -> None:
+    """Each rank of a simulated job has a file open."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def measure(seed: int, folders: Iterator[Path]) -> None:
+    allow_many_files()
     titles = ["Ranks", "Rank and cause", "The same, for a device that is not timed"]
     titles += ["Cost within 20%", "An innocent rank named", "2 to 3% seen", "False alarms"]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")

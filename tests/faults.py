@@ -38,6 +38,7 @@ UNTIMED = {"gil", "neighbour", "batch"}
 # `bridged` is a healthy run there.
 ON_STAND_INS = {"host", "device", "kernels", "bridged"}
 CONTROL_STEPS = 20
+WARM_UP_STEPS = 5
 
 
 @dataclass
@@ -118,12 +119,14 @@ class Training:
             wait_for(lambda: "HUNG" in daemon.messages(), "the daemon to log the hang")
             daemon.stop()
             return truth
-        steps = list(zip(*json.loads(self.job.answer()), strict=True))[trial.onset :]
+        every_step = list(zip(*json.loads(self.job.answer()), strict=True))
+        earlier, steps = every_step[WARM_UP_STEPS : trial.onset], every_step[trial.onset :]
         daemon.stop()
         if fault == "neighbour":
             neighbour.kill()
         if cause not in (None, "leak"):
-            truth.growth_ms = mean_ms(step[0][0] for step in steps) - 1e3 * self.step_s
+            usual_ms = mean_ms(step[0][0] for step in earlier) if earlier else 1e3 * self.step_s
+            truth.growth_ms = mean_ms(step[0][0] for step in steps) - usual_ms
             held = [max(step[rank][1] for rank in ranks) - usual_held_s for step in steps]
             truth.lost_ms = truth.growth_ms if fault in UNTIMED else mean_ms(held)
         return truth

@@ -187,6 +187,8 @@ impl<'a> JobView<'a> {
             (words::some_of(&hosts, LISTED_HOSTS), if hosts.len() > 1 { "s" } else { "" });
         match ranks.len() {
             0 => "not known".into(),
+            // A Flight Recorder's dumps have neither.
+            _ if ranks.iter().all(|it| it.pid == 0 && it.rank.is_some()) => names(ranks),
             _ if !self.nodes_of(ranks).is_empty() => {
                 format!("node{plural} {listed} ({})", names(ranks))
             }

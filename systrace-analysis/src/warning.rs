@@ -11,8 +11,8 @@ use systrace_recording::{
 };
 
 use crate::{
-    Cause, Finding, Verdict, Warning, job_view::JobView, leak::MIN_RESERVE_STEPS, lines::Tally,
-    trend::Trend,
+    Cause, Finding, Status, Verdict, Warning, job_view::JobView, leak::MIN_RESERVE_STEPS,
+    lines::Tally, trend::Trend,
 };
 
 /// What is further off than this is no warning.
@@ -27,12 +27,13 @@ const MAX_WARNINGS: usize = 8;
 
 /// It must follow the rule on leaks, whose finding it takes up.
 pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
-    let Some((times, step_s)) = stepping_times(job) else { return };
+    let has_failed = verdict.findings.iter().any(|it| it.status() == Status::Failed);
+    let Some((times, step_s)) = stepping_times(job).filter(|_| !has_failed) else { return };
     let leak = verdict.findings.iter().find(|it| it.cause == Cause::Leak);
     let leak = leak.and_then(|it| Some((it, it.leak.as_ref()?.seconds_until_full?)));
     let tightest_memory = (history.resources.iter())
         .filter(|((resource, _), _)| *resource == Resource::Memory)
-        .filter_map(|(_, uses)| uses.last())
+        .filter_map(|(_, uses)| uses.iter().rfind(|it| it.time_ns <= times.end))
         .min_by_key(|it| room(it));
     let of_leak = leak.zip(tightest_memory).map(|((finding, seconds_left), last)| {
         let (evidence, advice) = (vec![how_full(last)], "see the leak above".into());

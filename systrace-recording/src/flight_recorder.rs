@@ -10,10 +10,13 @@ use crate::{Event, Kind, Stack, Value, arg, words};
 /// The tool of an import, and the name of the instant that begins a snapshot.
 pub const FLIGHT_RECORDER: &str = "flight_recorder";
 const IS_COMPLETE: &str = "complete";
+const IS_USUAL: &str = "usual";
 const MEMBERS: &str = "members";
 const CREATED: &str = "created_unix_ns";
 /// What waits behind this many others says nothing more.
 const MAX_PENDING: usize = 256;
+/// A rank can finish this many calls after its departure before one of them blocks.
+const RECENT: usize = 8;
 const MAX_MEMBERS: usize = 1 << 20;
 
 /// One collective, send or receive.
@@ -33,6 +36,8 @@ pub struct Entry {
     pub count: Option<u64>,
     pub dtype: Option<Arc<str>>,
     pub is_complete: bool,
+    /// On the first that is pending, if earlier steps are known: the rank came to it as it did in those.
+    pub is_usual: Option<bool>,
     pub created_unix_ns: u64,
     pub stack: Option<Stack>,
 }
@@ -74,6 +79,7 @@ impl Entry {
                 count: event.number(arg::COUNT),
                 dtype: event.text(arg::DTYPE).cloned(),
                 is_complete: *complete == Value::Flag(true),
+                is_usual: event.arg(IS_USUAL).map(|it| *it == Value::Flag(true)),
                 created_unix_ns: event.number(CREATED).unwrap_or(0),
                 stack: event.stack.clone(),
             });
@@ -88,8 +94,8 @@ pub fn is_in_snapshot(event: &Event) -> bool {
         && (&*event.name == FLIGHT_RECORDER || event.arg(IS_COMPLETE).is_some())
 }
 
-/// Of `entries`, which are in the order of their calls, the indexes of those that a snapshot has.
-pub fn telling(entries: &[Entry]) -> Vec<usize> {
+/// Of `entries`, which are in the order of their calls, those that a snapshot has, with their indexes.
+pub fn telling(entries: &[Entry]) -> Vec<(usize, Entry)> {
     // The parts of a batch of sends are never marked, but are over once something later is.
     let mut settled = BTreeSet::new();
     let is_kept = |&index: &usize| {
@@ -102,21 +108,37 @@ pub fn telling(entries: &[Entry]) -> Vec<usize> {
         pending += usize::from(!entries[index].is_complete);
         entries[index].is_complete || pending <= MAX_PENDING
     };
-    kept.into_iter().rev().filter(is_early).collect()
+    let mut kept =
+        Vec::from_iter(kept.into_iter().rev().filter(is_early).map(|it| (it, entries[it].clone())));
+    if let Some((index, first)) = kept.iter_mut().find(|(_, entry)| !entry.is_complete) {
+        first.is_usual = ends_as_usual(&entries[..=*index]);
+    }
+    kept
 }
 
-/// The events of a snapshot of `entries`, which are in the order of their calls.
-pub fn snapshot(process: u32, time_ns: u64, entries: &[Entry]) -> Vec<Event> {
-    let kept = telling(entries).into_iter().map(|index| &entries[index]);
+/// Whether each of the last calls follows one that it has followed before. `None` if nothing repeats.
+fn ends_as_usual<'a>(entries: &'a [Entry]) -> Option<bool> {
+    let key = |it: &'a Entry| {
+        (&it.group, &it.operation, it.count.filter(|_| !it.operation.starts_with("all_to_all")))
+    };
+    let pairs = Vec::from_iter(entries.windows(2).map(|pair| [key(&pair[0]), key(&pair[1])]));
+    let (earlier, recent) = pairs.split_at(pairs.len().checked_sub(RECENT)?);
+    let known = BTreeSet::from_iter(earlier);
+    (known.len() < earlier.len()).then(|| recent.iter().all(|pair| known.contains(pair)))
+}
+
+/// The events of a snapshot of what is [`telling`].
+pub fn snapshot(process: u32, time_ns: u64, kept: &[(usize, Entry)]) -> Vec<Event> {
     let instant = |name| Event::new(process, 0, time_ns, name, Kind::Instant { size: None });
     let mut described = BTreeSet::new();
-    let event = |entry: &Entry| {
+    let mut event = |entry: &Entry| {
         let mut event = Event { stack: entry.stack.clone(), ..instant(entry.operation.clone()) };
         let members = described.insert(entry.group.clone()) && !entry.members.is_empty();
         let members = members.then(|| words::ranges(entry.members.iter().copied().collect()));
         let args = [
             (arg::GROUP, Some(entry.group.clone().into())),
             (IS_COMPLETE, Some(entry.is_complete.into())),
+            (IS_USUAL, entry.is_usual.map(Value::from)),
             (CREATED, Some(entry.created_unix_ns.into())),
             (MEMBERS, members.as_deref().map(Value::from)),
             (arg::SEQ, entry.seq.map(Value::from)),
@@ -127,7 +149,10 @@ pub fn snapshot(process: u32, time_ns: u64, entries: &[Entry]) -> Vec<Event> {
         event.args.extend(args.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
         event
     };
-    [instant(FLIGHT_RECORDER.into())].into_iter().chain(kept.map(event)).collect()
+    [instant(FLIGHT_RECORDER.into())]
+        .into_iter()
+        .chain(kept.iter().map(|(_, entry)| event(entry)))
+        .collect()
 }
 
 /// The inverse of [`words::ranges`].
@@ -156,7 +181,8 @@ mod tests {
             entry("nccl:_all_gather_base", 2, true),
             entry("nccl:recv 0<-3", 2, false),
         ];
-        let events = [snapshot(1, 5, &entries[..1]), snapshot(1, 9, &entries)].concat();
+        let events =
+            [snapshot(1, 5, &telling(&entries[..1])), snapshot(1, 9, &telling(&entries))].concat();
         assert_eq!(Entry::last_snapshot(events.iter()), Some((9, entries[2..].into())));
         assert_eq!((&*entries[2].operation, entries[3].peer), ("all_gather_base", Some(8)));
     }

@@ -4,7 +4,7 @@ use std::{env, error::Error, path::PathBuf};
 
 use serde::Deserialize;
 use serde_json::json;
-use systrace_simulator::{Family, FaultKind, Job};
+use systrace_simulator::{Attach, Family, FaultKind, Hang, HangKind, Job};
 
 #[derive(Deserialize)]
 struct Trial {
@@ -14,6 +14,14 @@ struct Trial {
     steps: u32,
     seed: u64,
     fault: Option<Wanted>,
+    hang: Option<WantedHang>,
+}
+
+#[derive(Deserialize)]
+struct WantedHang {
+    kind: HangKind,
+    attach: Attach,
+    has_flight_recorder: bool,
 }
 
 #[derive(Deserialize)]
@@ -26,6 +34,12 @@ struct Wanted {
 fn main() -> Result<(), Box<dyn Error>> {
     let trial: Trial = serde_json::from_str(&env::args().nth(1).ok_or("usage: simulate JSON")?)?;
     let mut job = Job::random(trial.family, trial.ranks, trial.steps, trial.seed);
+    if let Some(WantedHang { kind, attach, has_flight_recorder }) = trial.hang {
+        let hang = Hang::random(&job, kind, attach, has_flight_recorder);
+        hang.record(&job, &trial.output)?;
+        println!("{}", json!({ "hang": hang }));
+        return Ok(());
+    }
     let step_ms = job.usual_step_ms();
     job.faults.extend(trial.fault.map(|it| job.random_fault(it.kind, it.cost)));
     job.record(&trial.output)?;

@@ -8,6 +8,7 @@
 
 mod engine;
 mod fault;
+mod hang;
 mod layout;
 mod noise;
 mod program;
@@ -17,6 +18,7 @@ mod scenario;
 use std::{io, path::Path};
 
 pub use fault::{Fault, FaultKind};
+pub use hang::{Attach, Hang, HangKind};
 pub use layout::Layout;
 pub use noise::Noise;
 pub use scenario::Family;

@@ -18,11 +18,11 @@ use crate::{
     program::{Activity, Op},
 };
 
-const RANKS_PER_NODE: u32 = 8;
-const SAMPLE_PERIOD_NS: u64 = 1_000_000_000 / 49;
+pub const RANKS_PER_NODE: u32 = 8;
+pub const SAMPLE_PERIOD_NS: u64 = 1_000_000_000 / 49;
 /// The job starts this long after each node's boot, and at this Unix time.
-const START_NS: u64 = 1_000_000_000_000;
-const UNIX_START_NS: u64 = 1_800_000_000_000_000_000;
+pub const START_NS: u64 = 1_000_000_000_000;
+pub const UNIX_START_NS: u64 = 1_800_000_000_000_000_000;
 const STEPS_PER_FLUSH: u32 = 16;
 const NEIGHBOUR_PID: u64 = 99;
 const COLLECTORS: [&str; 9] =
@@ -56,7 +56,7 @@ const ACTIVITIES: [(Activity, Column, Option<SpanKind>, &str); 13] = [
 pub struct Recorder<'a> {
     job: &'a Job,
     /// One for each node.
-    writers: Vec<Writer>,
+    pub writers: Vec<Writer>,
     stacks: [Stack; ACTIVITIES.len()],
     end_ns: u64,
 }
@@ -80,16 +80,8 @@ impl<'a> Recorder<'a> {
         };
         let nodes = job.layout.ranks().div_ceil(RANKS_PER_NODE);
         let writers = (0..nodes).map(writer).collect::<io::Result<_>>()?;
-        let stacks = std::array::from_fn(|index| {
-            let frame = |function: &str, line| Frame {
-                function: Some(function.into()),
-                file: Some("/job/train.py".into()),
-                line: Some(line),
-                lang: Language::Python,
-                ..Frame::default()
-            };
-            [frame(ACTIVITIES[index].3, 10 * index as u32 + 10), frame("train", 200)].into()
-        });
+        let stacks =
+            std::array::from_fn(|index| stack(ACTIVITIES[index].3, 10 * index as u32 + 10));
         Ok(Self { job, writers, stacks, end_ns: START_NS })
     }
 
@@ -113,7 +105,7 @@ impl<'a> Recorder<'a> {
         self.writers.into_iter().try_for_each(|writer| writer.finish(self.end_ns, Vec::new()))
     }
 
-    fn describe(&mut self, number: u32, program: &[Op]) {
+    pub fn describe(&mut self, number: u32, program: &[Op]) {
         let (layout, id) = (self.job.layout, process_id(number));
         let facts = self.writers[(number / RANKS_PER_NODE) as usize].facts();
         let rank = Some(Rank {
@@ -239,10 +231,22 @@ impl<'a> Recorder<'a> {
     }
 }
 
-fn process_id(rank: u32) -> u32 {
+pub fn process_id(rank: u32) -> u32 {
     rank % RANKS_PER_NODE + 1
 }
 
-fn pid(rank: u32) -> u32 {
+pub fn pid(rank: u32) -> u32 {
     100 + process_id(rank)
+}
+
+/// A line of a function that the training loop calls.
+pub fn stack(function: &str, line: u32) -> Stack {
+    let frame = |function: &str, line| Frame {
+        function: Some(function.into()),
+        file: Some("/job/train.py".into()),
+        line: Some(line),
+        lang: Language::Python,
+        ..Frame::default()
+    };
+    [frame(function, line), frame("train", 200)].into()
 }

@@ -118,15 +118,21 @@ impl Numbered {
         let (group, seq, calls, sides) =
             firsts.min_by_key(|(.., sides)| minority(sides).is_none())?;
         let call = |rank: usize| &calls[calls.partition_point(|(_, its)| *its < rank)].0;
-        let culprits = minority(&sides).unwrap_or_default();
-        let explanation = culprits.first().map_or_else(undecided, |&culprit| {
-            let (own, usual) = (call(culprit), call(sides[0][0]));
-            own.size_mismatch(usual).unwrap_or_else(|| {
-                let what =
-                    format!("called {}, where the others call {}", own.located(), usual.located());
-                Explanation { what, ..undecided() }.at(own.stack.as_ref())
-            })
-        });
+        let culprits =
+            minority(&sides).or_else(|| self.only_unusual(sides.concat())).unwrap_or_default();
+        let reference = sides.iter().flatten().find(|rank| !culprits.contains(rank));
+        let explanation =
+            culprits.first().zip(reference).map_or_else(undecided, |(&culprit, &reference)| {
+                let (own, usual) = (call(culprit), call(reference));
+                own.size_mismatch(usual).unwrap_or_else(|| {
+                    let what = format!(
+                        "called {}, where the others call {}",
+                        own.located(),
+                        usual.located()
+                    );
+                    Explanation { what, ..undecided() }.at(own.stack.as_ref())
+                })
+            });
         let place = format!("the ranks part at collective {seq} of group {group}:");
         let listed = side_by_side(&sides, |it| number(job, it), |it| call(it).located());
         Some(Blame {
@@ -211,10 +217,18 @@ impl Numbered {
                 break;
             }
         }
+        // One that waits for no more ranks than wait with it may be the one that was left waiting.
+        let is_outnumbered = |rank: &usize| {
+            cycle.iter().any(|it| it.ranks.contains(rank) && it.awaited.len() > it.ranks.len())
+        };
         let few = cycle.iter().filter(|wait| wait.awaited.len() < wait.ranks.len());
         let lone = few.map(|wait| &wait.awaited).all_equal_value().ok();
-        let is_culprit = |&rank: &usize| lone.is_some_and(|it| it.contains(&number(job, rank)));
-        let culprits = (0..job.ranks.len()).filter(is_culprit).collect_vec();
+        let is_awaited = |&rank: &usize| lone.is_some_and(|it| it.contains(&number(job, rank)));
+        let culprits = (self
+            .only_unusual(cycle.iter().flat_map(|wait| wait.ranks.iter().copied()).collect()))
+        .unwrap_or_else(|| {
+            (0..job.ranks.len()).filter(is_awaited).filter(is_outnumbered).collect()
+        });
         let explanation = match culprits.first().and_then(|&rank| self.head(rank)) {
             Some(entry) => {
                 let what = format!(
@@ -222,8 +236,7 @@ impl Numbered {
                     call_of(entry).located(),
                     entry.group
                 );
-                Explanation { kind: FailureKind::WrongOrder, what, ..undecided() }
-                    .at(entry.stack.as_ref())
+                Explanation { what, ..undecided() }.at(entry.stack.as_ref())
             }
             None if cycle.is_empty() => {
                 let what =
@@ -234,7 +247,10 @@ impl Numbered {
                     "look at those ranks' devices and their network",
                 )
             }
-            None => undecided(),
+            None => Explanation {
+                what: "some ranks wait for each other, in different groups".into(),
+                ..undecided()
+            },
         };
         let shown = if cycle.is_empty() {
             waits.iter().filter(|it| it.awaited.is_empty()).collect()
@@ -243,6 +259,13 @@ impl Numbered {
         };
         let evidence = shown.into_iter().take(LISTED_WAITS).map(|it| it.describe(job));
         Blame { culprits, explanation: explanation.with(evidence), is_certain: false }
+    }
+
+    /// Of `ranks`, the one that has left the way of its earlier steps, if the others have not.
+    fn only_unusual(&self, ranks: Vec<usize>) -> Option<Vec<usize>> {
+        let is_usual = |rank: usize| self.head(rank)?.is_usual;
+        let rank = ranks.into_iter().filter(|&it| is_usual(it) != Some(true)).exactly_one().ok()?;
+        is_usual(rank).map(|_| vec![rank])
     }
 
     fn head(&self, rank: usize) -> Option<&Entry> {
@@ -254,12 +277,24 @@ impl Numbered {
         let heads = (0..job.ranks.len()).filter_map(|rank| Some((self.head(rank)?, rank)));
         let keyed = heads
             .map(|(it, rank)| ((group_of(it), it.seq, it.seq.is_none().then_some(rank)), rank));
+        let indexes =
+            BTreeMap::from_iter((0..job.ranks.len()).map(|rank| (number(job, rank), rank)));
+        let is_answered = |entry: &Entry, rank, peer| {
+            let answer = indexes.get(&peer).and_then(|&peer| self.head(peer));
+            answer.is_some_and(|it| {
+                it.peer == Some(number(job, rank)) && it.operation != entry.operation
+            })
+        };
         let wait = |ranks: Vec<usize>| {
             let entry = self.head(ranks[0])?;
             let there = BTreeSet::from_iter(ranks.iter().map(|&rank| number(job, rank)));
             let awaited = match entry.seq {
                 Some(_) => self.members.get(&group_of(entry))? - &there,
-                None => entry.peer.into_iter().collect(),
+                None => entry
+                    .peer
+                    .filter(|&peer| !is_answered(entry, ranks[0], peer))
+                    .into_iter()
+                    .collect(),
             };
             Some(Wait { entry, ranks, awaited })
         };

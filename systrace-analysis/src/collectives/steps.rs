@@ -242,6 +242,19 @@ impl Sequences {
                 Some((communicator.as_ref()?, (call.size()?, rank)))
             })
         };
+        let by_size = |step: usize| {
+            let size = |rank| Some(self.shape(self.steps(rank).get(step)?.get(index)?).call.size());
+            sides(ranks.iter().map(|&rank| (size(rank), rank)))
+        };
+        if sized().next().is_none() {
+            // The members are not known. But a size that has never varied, and that only one rank
+            // has, cannot be that of a whole group.
+            let sides = Some(by_size(step))
+                .filter(|it| it.len() == 2 && it[0].len() > 1 && it[1].len() == 1)?;
+            let is_known = there().count() == ranks.len()
+                && (0..step).all(|earlier| by_size(earlier).len() == 1);
+            return is_known.then_some(sides);
+        }
         (!sized().map(|(_, (size, _))| size).all_equal()).then_some(())?;
         let members = sized().into_group_map().into_values().sorted_by_key(|it| it[0].1);
         members.map(|it| sides(it.into_iter())).find(|sides| sides.len() > 1)
@@ -338,7 +351,12 @@ impl Sequences {
         let (own, usual) = (&self.steps(rank)[step], &self.steps(rank)[step - 1]);
         let call = |issued: &Issued| &self.shape(issued).call;
         let pair = |index: usize| own.get(index).zip(expected.get(index));
-        let alike = pair(index).filter(|(one, other)| self.key(one) == self.key(other));
+        // From a line that is neither the others' nor its usual one, it is another call altogether.
+        let is_in_place = |one, other| {
+            self.is_same(one, other) || usual.get(index).is_some_and(|it| self.is_same(one, it))
+        };
+        let alike = pair(index)
+            .filter(|(one, other)| self.key(one) == self.key(other) && is_in_place(one, other));
         if let Some(found) = alike.and_then(|(one, other)| call(one).size_mismatch(call(other))) {
             return found;
         }

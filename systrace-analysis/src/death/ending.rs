@@ -9,7 +9,7 @@ use systrace_recording::{
     words,
 };
 
-use super::{ENDING_SIGNALS, SIGHUP, SIGKILL, has_crashed, shortage};
+use super::{ENDING_SIGNALS, SIGABRT, SIGHUP, SIGKILL, has_crashed, shortage};
 use crate::{
     FailureKind,
     evidence::{Evidence, EvidenceSet, Note},
@@ -29,6 +29,8 @@ const NOT_ERRORS: [&str; 6] = [
     "ProcessRaisedException",
     "ProcessExitedException",
 ];
+/// The libraries through which a process aborts itself.
+const RUNTIMES: [&str; 4] = ["libc.so", "libpthread", "libstdc++", "libgcc_s"];
 const LISTED_FRAMES: usize = 6;
 
 /// Senders of signals by the start of their names, and what to make of each.
@@ -249,8 +251,22 @@ impl<'a> Ending<'a> {
         let native = frames
             .take_while(|it| it.lang != Language::Python)
             .filter(|it| it.lang == Language::Native);
-        let native = native.take(2 * LISTED_FRAMES).map(Frame::brief).join(" < ");
-        let at = place(note.lines.as_ref());
+        let is_raising = |frame: &&Frame| {
+            frame.module.as_deref().is_some_and(|path| {
+                RUNTIMES.iter().any(|it| words::file_name(path).starts_with(it))
+            })
+        };
+        // After a fault the innermost frame is the one at fault, even in the C library.
+        let native = native
+            .skip_while(|it| number == SIGABRT && is_raising(it))
+            .take(LISTED_FRAMES)
+            .collect_vec();
+        let lines = note.lines.as_ref().filter(|it| it[0].lang == Language::Python);
+        let at = match (lines, native.first()) {
+            (None, Some(frame)) => format!("{}, in a thread that runs no Python", frame.brief()),
+            _ => place(lines),
+        };
+        let native = native.into_iter().map(Frame::brief).join(" < ");
         let explanation = match note.text(incident::TYPE) {
             Some(name) => Explanation::new(
                 FailureKind::CxxException,
@@ -266,6 +282,7 @@ impl<'a> Ending<'a> {
         explanation
             .at(note.lines.as_ref())
             .with((!native.is_empty()).then(|| format!("its native stack: {native}")))
+            .with(self.where_last_seen().filter(|_| lines.is_none()))
     }
 
     fn where_last_seen(&self) -> Option<String> {

@@ -182,7 +182,7 @@ impl<'a> Casualty<'a> {
             .processes
             .range(rank.id..)
             .map(|(_, it)| it)
-            .filter(|it| it.lead == rank.id && it.part() == Part::Worker);
+            .filter(|it| it.lead == rank.id && it.id != rank.id);
         let of_worker = own.is_about_a_worker().then(|| {
             let endings = workers
                 .filter(|it| it.exit_ns.is_none_or(|ns| ns >= since_ns))
@@ -329,9 +329,9 @@ fn to_finding(
         .sorted_by_key(|(how, ranks)| (first_ns(ranks), how.clone()))
         .map(|(how, ranks)| {
             let seconds = first_ns(&ranks).wrapping_sub(time_ns).cast_signed() as f64 / 1e9;
-            let each = if ranks.len() > 1 { " each" } else { "" };
+            let each = if ranks.len() > 1 { "each of " } else { "" };
             let when = if seconds < 0.0 { "earlier, having lost it" } else { "later" };
-            format!("a consequence: {}{each} {how} {:.2} s {when}", names(&ranks), seconds.abs())
+            format!("a consequence: {each}{} {how} {:.2} s {when}", names(&ranks), seconds.abs())
         });
     let explanation = explanation.with(consequences.take(LISTED_CONSEQUENCES));
 

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use itertools::Itertools as _;
 use systrace_recording::{
-    Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, arg, incident,
+    Kind, RESIDENT_MEMORY, arg, incident,
     proto::{Process, Resource, ResourceUse, process::Part},
     words,
 };
@@ -45,7 +45,7 @@ pub fn of_memory(job: &JobView<'_>, ending: &Ending<'_>) -> Explanation {
         advice,
     )
     .with(memory.map(|it| format!("at the last reading, {}", how_full(&it))))
-    .with(holders(job, ending, |pool| [RESIDENT_MEMORY, PRIVATE_MEMORY].contains(&pool)))
+    .with(holders(job, ending, |pool| pool == RESIDENT_MEMORY))
 }
 
 /// The OOM killer takes the largest process, which need not be the one that grew.

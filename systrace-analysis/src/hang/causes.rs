@@ -3,11 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, slice};
 
 use itertools::Itertools as _;
-use systrace_recording::{
-    Frame, Inside, Role, Stack, arg, incident,
-    proto::{Process, process::Part},
-    words,
-};
+use systrace_recording::{Frame, Inside, Role, Stack, arg, incident, proto::Process, words};
 
 use super::{
     stall::Stall,
@@ -332,11 +328,8 @@ impl Thread<'_> {
     /// It waits for a batch, from a worker that is dead or stuck.
     fn worker(&self) -> Option<Explanation> {
         self.stack.as_ref().is_some_and(waits_on_queue).then_some(())?;
-        let workers = self
-            .job
-            .processes
-            .values()
-            .filter(|it| it.lead == self.process.id && it.part() == Part::Worker);
+        let workers =
+            self.job.processes.values().filter(|it| it.lead == self.process.id && it.id != it.lead);
         let is_lately_dead = |it: &&Process| {
             death::has_crashed(it)
                 && it.exit_ns >= Some(self.stall.times.start.saturating_sub(PREFETCH_NS))

@@ -168,8 +168,18 @@ fn to_finding(job: &JobView<'_>, stall: &Stall, states: &[State<'_>], blame: Bla
         |state: &State<'_>| format!("{} at {}", state.how(), line(state.stack.as_deref()));
     let places: Tally<_> = rest().map(|state| (place_of(state), 1)).collect();
     for (place, _) in places.ranked().into_iter().rev().take(LISTED_PLACES) {
-        let there = Vec::from_iter(rest().filter(|it| place_of(it) == place).map(|it| it.rank));
-        explanation.evidence.push(format!("{}: {place}", names(&there)));
+        let there = Vec::from_iter(rest().filter(|it| place_of(it) == place));
+        let (who, at) = (
+            names(&there.iter().map(|it| it.rank).collect::<Vec<_>>()),
+            line(there[0].stack.as_deref()),
+        );
+        if !explanation
+            .evidence
+            .iter()
+            .any(|it| it.starts_with(&format!("{who}: ")) && it.ends_with(&at))
+        {
+            explanation.evidence.push(format!("{who}: {place}"));
+        }
     }
     explanation.evidence.extend(
         death::first_out(job).and_then(|it| Some(format!("later, {} {}", names(&[it]), it.exit?))),

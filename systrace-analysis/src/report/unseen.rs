@@ -86,6 +86,9 @@ pub fn list(
     }
     let ranks = Vec::from_iter(jobs.iter().flat_map(|it| it.detailed(ranks)).map(|it| &ranks[it]));
     let untimed: Vec<_> = ranks.iter().filter(|rank| rank.device_activity.is_none()).collect();
+    if ranks.iter().all(|rank| recording.nodes[rank.node].is_of_dumps()) {
+        return sentences;
+    }
     if untimed.len() == ranks.len() {
         sentences.push(
             "what devices do is not measured: that takes the bridge, or `systrace import`".into(),

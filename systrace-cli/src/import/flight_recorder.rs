@@ -91,7 +91,7 @@ pub struct RankDump {
     rank: u32,
     /// The highest rank in any of its groups.
     last_member: u32,
-    entries: Vec<Entry>,
+    entries: Vec<(usize, Entry)>,
     times: Option<(u64, u64)>,
 }
 
@@ -189,13 +189,11 @@ fn read_one(file: &Path, rank: Option<u32>) -> Result<RankDump> {
         call.entry(members.get(&call.process_group.0).cloned().unwrap_or_default())
     };
     let entries = dump.entries.iter().map(entry).collect_vec();
-    let with_stack = |index: usize| {
+    let with_stack = |(index, entry): (usize, Entry)| {
         let frames = &dump.entries[index].frames;
-        Entry {
-            stack: (!frames.is_empty())
-                .then(|| frames.iter().take(MAX_FRAMES).map(Caller::frame).collect()),
-            ..entries[index].clone()
-        }
+        let stack = (!frames.is_empty())
+            .then(|| frames.iter().take(MAX_FRAMES).map(Caller::frame).collect());
+        (index, Entry { stack, ..entry })
     };
     Ok(RankDump {
         file: file.into(),
@@ -273,7 +271,7 @@ pub fn write(dumps: &[RankDump], output: &Path, draft: &Draft) -> io::Result<Vec
         writer.finish(end_ns, Vec::new())?;
     }
     written.iter().try_for_each(|(path, name)| draft.publish(path, name).map(drop))?;
-    let pending = dumps.iter().flat_map(|it| &it.entries).filter(|it| !it.is_complete).count();
+    let pending = dumps.iter().flat_map(|it| &it.entries).filter(|(_, it)| !it.is_complete).count();
     let ranks = words::ranks(dumps.iter().map(|it| it.rank));
     Ok(vec![format!(
         "imported the Flight Recorder of {ranks}, with {pending} pending collectives, into {}",

@@ -24,6 +24,10 @@ pub const NAME: &str = "resources";
 
 /// Each poll waits this many times as long as it took, so that it costs little in any job.
 const IDLE_RATIO: u32 = 1000;
+/// What cheap polls leave of that is saved up, and lets the first costly ones come sooner. A trend in
+/// new workers then shows within seconds.
+const MAX_SAVINGS: Duration = Duration::from_millis(500);
+const SAVINGS_IDLE_RATIO: u32 = 60;
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// A use is recorded again once it has changed by this fraction of what is left.
@@ -90,11 +94,15 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
 }
 
 fn paced(mut read: impl FnMut(&Processes) -> Vec<RecorderMessage> + Send + 'static) -> Poll {
+    let mut savings = MAX_SAVINGS;
     Box::new(move |processes| {
         let began_ns = clock::thread_cpu_ns();
         let messages = read(processes);
         let took = Duration::from_nanos(clock::thread_cpu_ns() - began_ns);
-        (messages, (took * IDLE_RATIO).clamp(MIN_INTERVAL, MAX_INTERVAL))
+        let ratio = if savings > took { SAVINGS_IDLE_RATIO } else { IDLE_RATIO };
+        let interval = (took * ratio).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        savings = (savings + interval / IDLE_RATIO).saturating_sub(took).min(MAX_SAVINGS);
+        (messages, interval)
     })
 }
 

@@ -71,9 +71,12 @@ impl NodeRecording {
         (elapsed_ns > 0).then(|| 100.0 * paid_ns as f64 / elapsed_ns as f64)
     }
 
-    /// Visits what the daemon recorded of `lead` and its workers, in the segments around `times`.
+    /// Visits the events of `lead` and its workers in the segments around `times`, except a profiler's.
     pub fn each_event(&self, lead: u32, times: Range<u64>, mut visit: impl FnMut(Event)) {
-        let streams = self.streams.iter().filter(|it| it.lead() == Some(lead) && !it.is_imported());
+        let streams = self
+            .streams
+            .iter()
+            .filter(|it| it.lead() == Some(lead) && (!it.is_imported() || self.is_of_dumps()));
         streams.for_each(|stream| stream.each_event(times.clone(), &mut visit));
     }
 

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::Result;
 use systrace_common::python::Memory as _;
-use systrace_recording::flight_recorder::{Entry, snapshot};
+use systrace_recording::flight_recorder::{Entry, snapshot, telling};
 
 use crate::{
     binary::{Elf, Libraries, LibraryId},
@@ -130,7 +130,7 @@ fn instances(
 
 impl Watched {
     /// The entries, if the process has been quiet for a while and they have changed.
-    fn read(&mut self, target: &Target) -> Option<Vec<Entry>> {
+    fn read(&mut self, target: &Target) -> Option<Vec<(usize, Entry)>> {
         let memory = &target.memory();
         let rings = self.instances.0.iter().filter_map(|&it| Ring::at(memory, memory.word(it)));
         let rings = Vec::from_iter(rings);
@@ -148,9 +148,10 @@ impl Watched {
         let flags = &mut self.sent.insert((total, Vec::new())).1;
         // A fork has a copy of its parent's.
         (has_grown || !target.is_fork()).then_some(())?;
-        let mut entries = Vec::from_iter(rings.iter().flat_map(|ring| ring.entries(flags)));
+        let mut entries =
+            Vec::from_iter(rings.iter().flat_map(|ring| ring.entries(flags, !has_grown)));
         entries.sort_by_key(|entry| entry.created_unix_ns);
-        Some(entries)
+        Some(telling(&entries))
     }
 }
 
@@ -182,16 +183,18 @@ impl<'a> Ring<'a> {
     }
 
     /// Those that a snapshot can keep, in order. `flags` gets where the pending ones will be marked.
-    fn entries(&self, flags: &mut Vec<u64>) -> Vec<Entry> {
+    /// The earlier ones are read only `with_history`, for a job whose steps the daemon has not seen.
+    fn entries(&self, flags: &mut Vec<u64>, with_history: bool) -> Vec<Entry> {
         let (memory, members, mut settled) = (self.memory, self.members(), BTreeSet::new());
         let mut entries = Vec::new();
         for entry in self.latest() {
             let (fields, flag) = (entry + self.group_offset, entry + self.entry_bytes - 8);
             let (group_id, is_complete) = (memory.word(fields - 8), memory.word(flag) as u8 != 0);
             if settled.contains(&group_id) {
-                continue;
-            }
-            if is_complete {
+                if !with_history {
+                    continue;
+                }
+            } else if is_complete {
                 settled.insert(group_id);
             } else {
                 flags.push(flag);
