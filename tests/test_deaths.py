@@ -68,7 +68,7 @@ def test_other_endings_have_their_line(rig, trouble, kind, words):
 def test_shared_memory_that_is_full_is_told_from_a_disk(rig):
     mount = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
     finding, _ = post_mortem(rig, "fills", before=["unshare", "--mount", "sh", "-c", mount, "sh"])
-    assert "ran out of shared memory" in finding["summary"]
+    assert "ran out of shared memory, and" in finding["summary"]
 
 
 @pytest.mark.parametrize("mishap", [slow("raises"), "worker_raises"])

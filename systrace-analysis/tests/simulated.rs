@@ -2,9 +2,10 @@
 
 #![cfg(test)]
 
-use systrace_analysis::{Cause, Scope, Verdict, diagnose};
+use itertools::iproduct;
+use systrace_analysis::{Cause, FailureKind, Scope, Verdict, diagnose};
 use systrace_recording::Recording;
-use systrace_simulator::{Family, Fault, FaultKind, Job, Periodic};
+use systrace_simulator::{Attach, Family, Fault, FaultKind, Hang, HangKind, Job, Periodic};
 
 fn verdict(job: &Job) -> Verdict {
     let output = tempfile::tempdir().unwrap();
@@ -179,4 +180,29 @@ fn a_hidden_delay_is_not_blamed_for_a_longer_slowdown_that_it_lies_in() {
         Fault { kind: FaultKind::Io, rank: 2, steps: 80..110, ms: 0.3 * ms },
     ];
     assert_eq!(blamed(&job), [(Cause::Device, vec![0])]);
+}
+
+#[test]
+fn each_kind_of_hang_names_its_culprit_across_groups_however_late_the_attach() {
+    use HangKind::{Device, Extra, Host, Missing, Order, Size};
+    let kinds = [Missing, Extra, Size, Order, Host, Device];
+    let attaches = [Attach::AtTheStart, Attach::Midway, Attach::WhenHung];
+    let families = [Family::Ddp, Family::Hsdp, Family::Tensor, Family::Pipeline];
+    for (seed, (family, kind, attach)) in (0..).zip(iproduct!(families, kinds, attaches)) {
+        let (job, output) = (Job::random(family, 8, 10, seed), tempfile::tempdir().unwrap());
+        let hang = Hang::random(&job, kind, attach, true);
+        hang.record(&job, output.path()).unwrap();
+        let verdict =
+            diagnose(&Recording::open(&[output.path()]).unwrap().nodes[0], &Scope::default())
+                .remove(0);
+        let finding = &verdict.findings[0];
+        // Mostly nothing tells a device whose kernel never ends from the others.
+        let is_open = kind == Device && finding.kind == Some(FailureKind::AllWaiting);
+        let expected = if is_open { vec![] } else { vec![hang.rank] };
+        assert_eq!(
+            (finding.cause, &finding.ranks),
+            (Cause::Hang, &expected),
+            "{family:?} {hang:?}\n{verdict}"
+        );
+    }
 }

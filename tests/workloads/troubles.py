@@ -1,5 +1,6 @@
 """Gets stuck or dies in the way that the argument names, after a line of input. It needs no package."""
 
+import atexit
 import contextlib
 import ctypes
 import multiprocessing
@@ -11,7 +12,7 @@ import threading
 import time
 import traceback
 
-lock = threading.Lock()
+lock, cxx = threading.Lock(), ctypes.CDLL("libstdc++.so.6")
 
 
 def pipe():
@@ -114,7 +115,7 @@ def faults():
 
 
 def throws():
-    ctypes.CDLL("libstdc++.so.6")._ZSt20__throw_length_errorPKc(b"a secret")  # blame: throws
+    cxx._ZSt20__throw_length_errorPKc(b"a secret")  # blame: throws
 
 
 def opens():
@@ -124,6 +125,8 @@ def opens():
 
 
 def fills():
+    # PyTorch takes as long over its exit.
+    atexit.register(time.sleep, 1.5)
     with open("/dev/shm/filler", "wb", buffering=0) as file:
         while True:
             file.write(bytes(1 << 16))  # blame: fills

@@ -89,21 +89,23 @@ pub fn behind(job: &JobView<'_>, ending: &Ending<'_>, explanation: Explanation) 
             .with(tightest(job, ending, Resource::DeviceMemory).map(|it| how_full(&it)))
             .with(holders(job, ending, |pool| pool.starts_with("device")));
     }
-    let Some(resource) = is_of_system.then(|| exhausted(job, ending)).flatten() else {
+    let resources = if is_of_system { exhausted(job, ending) } else { Vec::new() };
+    if resources.is_empty() {
         return explanation;
-    };
-    let what = format!("ran out of {}, and {}", title(resource), explanation.what);
-    let level = tightest(job, ending, resource).map(|it| how_full(&it));
-    Explanation {
-        kind: FailureKind::Exhausted,
-        what,
-        advice: remedy(resource).into(),
-        ..explanation
     }
-    .with(level)
+    let what = format!(
+        "ran out of {}, and {}",
+        resources.iter().map(|&it| title(it)).join(" or "),
+        explanation.what
+    );
+    let advice = resources.iter().map(|&it| remedy(it)).join(". Or ");
+    let levels =
+        resources.iter().filter_map(|&it| tightest(job, ending, it)).map(|it| how_full(&it));
+    Explanation { kind: FailureKind::Exhausted, what, advice, ..explanation }.with(levels)
 }
 
-fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Option<Resource> {
+/// There are two if it is not known which file system was full.
+fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Vec<Resource> {
     let is_full = |resource: &Resource| {
         tightest(job, ending, *resource).is_some_and(|it| match resource {
             Resource::Disk | Resource::SharedMemory => room(&it) <= (it.limit / 20).min(16 << 20),
@@ -118,21 +120,19 @@ fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Option<Resource> {
         .flat_map(|it| it.lines.iter().flat_map(|it| it.iter()))
         .filter_map(|it| it.function.as_deref());
     let is_sharing = functions.any(|name| SHARING.iter().any(|part| name.contains(part)));
-    match note.and_then(|it| it.number(incident::ERRNO)) {
+    let (sized, errno) =
+        ([Resource::SharedMemory, Resource::Disk], note.and_then(|it| it.number(incident::ERRNO)));
+    let sharing = is_sharing.then_some(Resource::SharedMemory);
+    Vec::from_iter(match errno {
         Some(EMFILE | ENFILE) => Some(Resource::Descriptors),
-        Some(ENOSPC | EDQUOT) => {
-            Some(Resource::SharedMemory).filter(is_full).or(Some(Resource::Disk))
-        }
+        Some(EDQUOT) => Some(Resource::Disk),
+        Some(ENOSPC) => match sized.into_iter().find(is_full).or(sharing) {
+            None => return sized.into(),
+            found => found,
+        },
         Some(_) => counted.into_iter().find(is_full),
-        None => {
-            let sized = [Resource::SharedMemory, Resource::Disk];
-            counted
-                .into_iter()
-                .chain(sized)
-                .find(is_full)
-                .or(is_sharing.then_some(Resource::SharedMemory))
-        }
-    }
+        None => counted.into_iter().chain(sized).find(is_full).or(sharing),
+    })
 }
 
 /// The use of `resource` at the ending, under the limit that had the least left.

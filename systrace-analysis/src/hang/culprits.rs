@@ -109,8 +109,15 @@ impl Suspects<'_> {
 
     fn by_counters(&self) -> Option<Blame> {
         let mut blame = self.calls.numbered.holdup(self.job)?;
-        let now = blame.culprits.first().and_then(|&first| self.states[first].stack.clone());
-        blame.explanation.stack = blame.explanation.stack.or(now);
+        let Some(state) = blame.culprits.first().map(|&first| &self.states[first]) else {
+            return Some(blame);
+        };
+        if blame.explanation.kind == FailureKind::Stuck
+            && state.activity == Activity::Waiting(Role::DeviceWait)
+        {
+            blame.explanation = stuck_device(state).with(blame.explanation.evidence);
+        }
+        blame.explanation.stack = blame.explanation.stack.or(state.stack.clone());
         Some(blame)
     }
 
@@ -120,19 +127,11 @@ impl Suspects<'_> {
         let is_passed = |index: usize, state: &State<'_>| {
             let has_passed =
                 |peer: &State<'_>| peer.completed.is_some_and(|count| count >= state.entered.0);
-            state.is_in_sync
-                && self.is_behind(index)
-                && state.completed != Some(state.entered.0)
-                && self.states.iter().any(has_passed)
+            state.is_in_sync && self.is_behind(index) && self.states.iter().any(has_passed)
         };
         let found = self.those(is_passed).filter(|it| it.len() == 1 && self.job.absent() == 0)?;
-        let stack = self.states[found[0]].stack.as_ref();
-        let what = format!(
-            "its device has not finished work that the others' have, and it waits for that at {}",
-            place(stack)
-        );
-        let advice = "look for an error of that device in the kernel's log, or for a kernel that does not end";
-        Some(Blame::likely(found, Explanation::new(FailureKind::Device, what, advice).at(stack)))
+        let explanation = stuck_device(&self.states[found[0]]);
+        Some(Blame::likely(found, explanation))
     }
 
     /// With no calls to compare, a rank that waits for its peers at another line than most.
@@ -182,4 +181,11 @@ impl Suspects<'_> {
         };
         Blame::likely(Vec::new(), Explanation::new(FailureKind::AllWaiting, what, advice))
     }
+}
+
+fn stuck_device(state: &State<'_>) -> Explanation {
+    let what = "its device does not finish its work, although that waits for no other rank";
+    let advice =
+        "look for an error of that device in the kernel's log, or for a kernel that does not end";
+    Explanation::new(FailureKind::Device, what, advice).at(state.stack.as_ref())
 }

@@ -138,7 +138,15 @@ impl<'a> State<'a> {
         let syncs = events
             .iter()
             .filter(|it| it.is(Role::DeviceWait) && !it.is_open() && it.times.end < window.start);
-        let synced_ns = syncs.filter(is_new).map(|it| it.times.start).max();
+        let is_earlier = |it: &&Evidence| {
+            it.process == rank.id && it.is(Role::Collective) && it.times.start < since_ns
+        };
+        let earlier_ns = events.iter().filter(is_earlier).map(|it| it.times.start).max();
+        let synced_ns = syncs
+            .filter(|it| it.process == rank.id)
+            .map(|it| it.times.start)
+            .max()
+            .filter(|&ns| Some(ns) >= earlier_ns);
         let stack = heaviest(samples().map(|(event, ns)| (event.stack.as_ref(), ns)));
         let earlier =
             events.iter().filter(|it| it.tid == tid && it.is_sample() && it.times.start < since_ns);
