@@ -247,6 +247,12 @@ impl Numbered {
                     "look at those ranks' devices and their network",
                 )
             }
+            // A small send can complete before its receive begins, which a stuck device never does.
+            None if cycle.iter().any(|wait| wait.entry.peer.is_some()) => {
+                let advice =
+                    "check the order of those sends and receives, and then those ranks' devices";
+                Explanation::new(FailureKind::AllWaiting, "some ranks wait for each other", advice)
+            }
             None => Explanation {
                 what: "some ranks wait for each other, in different groups".into(),
                 ..undecided()
