@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import pickle
 import re
 import signal
 import socket
@@ -58,7 +59,7 @@ def test_the_rank_that_departs_is_named_with_the_line_where_it_did(rig, kind):
     finding = report(daemon.output)["findings"][0]
     assert (finding["kind"], finding["ranks"]) == (kind, [1]), finding
     assert finding["stack"][0]["line"] == line_to_blame(kind, "mishaps.py")
-    assert finding["evidence"][0].startswith("the ranks part at collective")
+    assert finding["evidence"][0].startswith("the ranks first differ at collective")
 
 
 def test_a_job_that_was_hung_before_the_attach_is_dumped_and_nothing_is_left(rig, tmp_path):
@@ -99,6 +100,7 @@ def test_a_long_evaluation_on_one_rank_is_no_hang(rig):
         ("held_lock", "lock", "may be thread .* at hold", "held_lock"),
         ("forked_lock", "forked_lock", "its worker .* held when it was forked", "forked_lock"),
         ("stuck_worker", "worker", "for its worker", "sleeps"),
+        ("stuck_thread", "worker", "for its thread", "sleeps"),
     ],
     ids=lambda it: it.partition(" ")[0] if it else "",
 )
@@ -136,13 +138,16 @@ def test_a_stop_signal_has_its_sender(rig):
     daemon.stop()
     os.kill(ranks[0]["pid"], signal.SIGCONT)
     finding = report(daemon.output)["findings"][0]
-    assert (finding["kind"], finding["ranks"]) == ("stopped", [1])
+    assert (finding["kind"], finding["ranks"]) == ("suspended", [1])
     assert "SIGSTOP) from" in finding["summary"] and f"(pid {os.getpid()})" in finding["summary"]
 
 
-def test_a_job_at_work_is_not_called_stuck(rig):
-    text = output_of(SYSTRACE, "dump", "--pid", stuck(rig, "works").pid)
-    assert "NOT SEEN TO BE STUCK" in text and "works (" in text
+@pytest.mark.parametrize("work", ["writes", "multiplies"])
+def test_a_job_at_work_is_not_called_stuck(rig, work):
+    job = stuck(rig, work)
+    job.answer()
+    text = output_of(SYSTRACE, "dump", "--pid", job.pid)
+    assert "NOT SEEN TO BE STUCK" in text and f"{work} (" in text
 
 
 def test_dump_passes_on_why_it_cannot_attach():
@@ -159,7 +164,8 @@ dist.all_reduce(torch.ones(4))
 if rank != 1:
     dist.all_reduce(torch.ones(4), async_op=True)
 time.sleep(1)
-for name, dump in [(f"pickle/trace_{rank}", _dump_fr_trace), (f"json/trace_{rank}.json", _dump_fr_trace_json)]:
+names = [f"pickle/trace_{rank}", f"json/trace_{rank}.json"]
+for name, dump in zip(names, [_dump_fr_trace, _dump_fr_trace_json]):
     with open(os.path.join(sys.argv[1], name), "wb") as file:
         file.write(dump())
 os.write(1, b"written\\n")
@@ -171,6 +177,7 @@ def test_pytorchs_own_dumps_are_imported_and_a_damaged_one_is_refused_by_name(ri
     (tmp_path / "job.py").write_text(WRITES_DUMPS)
     for form in ("pickle", "json"):
         (tmp_path / form).mkdir()
+        (tmp_path / form / "vocabulary_2.pkl").write_bytes(pickle.dumps({"a": 1}))
     job = rig.torchrun(tmp_path / "job.py", tmp_path, flags=["--nproc-per-node=3"])
     assert [job.answer() for _ in range(3)] == ["written"] * 3
     for form in ("pickle", "json"):

@@ -20,6 +20,8 @@ const SHORTEST_WAIT_NS: u64 = 200_000;
 const NATIVE_FRAMES: usize = 12;
 /// The most that is kept of incidents, of long waits, and of the events of a snapshot.
 const MAX_NOTES: usize = 4096;
+/// Part of the path of every installed Python package.
+const PACKAGES: &str = "-packages/";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EvidenceKind {
@@ -42,6 +44,8 @@ pub struct Evidence {
     pub neighbour_pid: Option<u32>,
     pub generation: Option<u8>,
     pub is_throttled: bool,
+    /// For a sample: it is in an installed package's native code, such as a matrix product.
+    pub is_in_extension: bool,
     /// The file, the neighbour's name, or the native function that a sample is blocked in.
     pub detail: Option<Arc<str>>,
     pub collective: Option<Box<Collective>>,
@@ -93,6 +97,12 @@ impl Evidence {
 
     pub fn is_blocked(&self) -> bool {
         matches!(self.kind, EvidenceKind::Sample { is_blocked: true, .. })
+    }
+
+    /// Whether it is a sample of a thread that runs an installed package's code.
+    pub fn is_running_package(&self) -> bool {
+        let file = self.stack.as_ref().and_then(|stack| stack[0].file.as_deref());
+        !self.is_blocked() && (self.is_in_extension || file.is_some_and(|it| it.contains(PACKAGES)))
     }
 
     pub fn inside(&self) -> Option<Inside> {
@@ -241,10 +251,11 @@ impl EvidenceSet {
     fn cut_down(&mut self, event: &Event) -> Option<Evidence> {
         let (kind, end_ns) = kind_of(event)?;
         let frames = event.stack.as_deref().unwrap_or_default();
-        let blocked_in = || {
-            let inner = frames.iter().take_while(|frame| frame.lang != Language::Python);
-            inner.filter(|it| it.lang == Language::Native).find_map(|it| it.function.as_ref())
-        };
+        let inner = frames.iter().take_while(|frame| frame.lang != Language::Python);
+        let native = inner.filter(|it| it.lang == Language::Native);
+        let blocked_in = || native.clone().find_map(|it| it.function.as_ref());
+        let is_installed =
+            |it: &Frame| it.module.as_deref().is_some_and(|it| it.contains(PACKAGES));
         let detail = match kind {
             EvidenceKind::Sample { is_blocked, .. } => is_blocked.then(blocked_in).flatten(),
             EvidenceKind::Span(..) => [arg::PATH, arg::NEIGHBOUR_PROCESS, arg::NEIGHBOUR_THREAD]
@@ -267,6 +278,8 @@ impl EvidenceSet {
             neighbour_pid: id(arg::NEIGHBOUR_PID),
             generation: event.number(arg::GENERATION).map(|generation| generation as u8),
             is_throttled: event.arg(arg::THROTTLED).is_some(),
+            is_in_extension: matches!(kind, EvidenceKind::Sample { .. })
+                && native.clone().any(is_installed),
             detail: detail.cloned(),
             collective: (event.role() == Some(Role::Collective))
                 .then(|| Collective::of(event).into()),

@@ -279,6 +279,8 @@ pub struct Verdict {
     pub checked: Vec<Cause>,
     /// Enough was seen to call it healthy if nothing was found.
     pub is_conclusive: bool,
+    /// It makes no steps, and only ranks that are not in the recording could tell why.
+    pub waits_for_absent: bool,
     /// How hard its speed was looked at, if it was.
     pub sensitivity: Option<Sensitivity>,
     /// What could not be judged, a sentence each.
@@ -292,7 +294,8 @@ pub struct Verdict {
 impl Verdict {
     /// The status of the worst finding, if there is one.
     pub fn status(&self) -> Status {
-        let otherwise = if self.is_conclusive { Status::Healthy } else { Status::Unknown };
+        let is_healthy = self.is_conclusive && !self.waits_for_absent;
+        let otherwise = if is_healthy { Status::Healthy } else { Status::Unknown };
         self.findings.iter().map(Finding::status).max().unwrap_or(otherwise)
     }
 
@@ -309,6 +312,7 @@ impl Verdict {
     pub fn headline(&self) -> &str {
         match self.findings.first() {
             Some(finding) => &finding.headline,
+            None if self.waits_for_absent => "NO VERDICT: it waits for ranks on other nodes",
             None if self.status() == Status::Unknown => "NO VERDICT: too little was recorded",
             None => "HEALTHY",
         }

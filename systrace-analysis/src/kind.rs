@@ -38,7 +38,7 @@ pub enum FailureKind {
     /// It is in a debugger.
     Debugger,
     /// A signal or the freezer has stopped it.
-    Stopped,
+    Suspended,
     /// It waits for a worker that is dead or stuck.
     Worker,
     /// It waits in a call on a file, or uninterruptibly.

@@ -33,6 +33,8 @@ const MIN_LEAK_STEPS: f64 = 10.0;
 pub const MIN_RESERVE_STEPS: f64 = 100.0;
 /// The window that finds a leak's line stays open for as long as this many steps take without it.
 const INVESTIGATED_STEPS: f64 = 14.0;
+const MIN_INVESTIGATED_S: f64 = 3.0;
+const MAX_INVESTIGATED_S: f64 = 600.0;
 /// Touching new memory takes time, so a smaller loss with no cause of its own is the leak's.
 const LEAKS_OWN_SHARE: f64 = 0.25;
 
@@ -98,14 +100,11 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
     let Some((_, worst)) = leaks.first() else {
         return verdict.checked.extend(is_checked.then_some(Cause::Leak));
     };
-    if worst.last.pool == RESIDENT_MEMORY && history.last_window(TENSORS).is_none() {
-        let duration =
-            Duration::try_from_secs_f64(INVESTIGATED_STEPS * worst.step_s).unwrap_or_default();
-        verdict.investigations.push(Investigation {
-            collector: TENSORS,
-            pid: worst.process.pid,
-            duration,
-        });
+    let seconds = (INVESTIGATED_STEPS * worst.step_s).ceil().max(MIN_INVESTIGATED_S);
+    let is_new = history.last_window(TENSORS).is_none_or(|it| it.end < worst.trend.since_ns);
+    if worst.last.pool == RESIDENT_MEMORY && is_new && seconds <= MAX_INVESTIGATED_S {
+        let (pid, duration) = (worst.process.pid, Duration::from_secs_f64(seconds));
+        verdict.investigations.push(Investigation { collector: TENSORS, pid, duration });
     }
     let fills_up = |room: &u64| resident_per_second > 0.0 && most_bytes > *room;
     let seconds_until_full =

@@ -141,8 +141,8 @@ fn of_ranks_together(job: &JobView<'_>) -> Verdict {
             job.ranks.iter().partition(|rank| job.is_recorded_to_the_end(rank));
         let recorded = JobView { ranks: &recorded, ..*job };
         // After a hang, the first to die is one that grew tired of waiting.
-        let fatal =
-            hang::find(&recorded, &mut verdict).or_else(|| death::find(&recorded, &mut verdict));
+        let fatal = hang::find(&recorded, !silent.is_empty(), &mut verdict)
+            .or_else(|| death::find(&recorded, &mut verdict));
         verdict.findings.extend(fatal);
         cluster::mention_silent(job, &silent, &mut verdict);
     }

@@ -69,11 +69,17 @@ pub fn trim(history: &mut History) {
         .values_mut()
         .for_each(|it| thin_out(it, history.end_ns, |it| it.time_ns, |_, _| {}));
     for uses in history.resources.values_mut() {
+        uses.iter_mut().for_each(|it| it.taken.retain(|id, _| is_known(id)));
         thin_out(
             uses,
             history.end_ns,
             |it| it.time_ns,
-            |kept, dropped| kept.taken += dropped.taken,
+            |kept, dropped| {
+                for (id, amount) in &dropped.taken {
+                    let sum = kept.taken.entry(*id).or_default();
+                    *sum = sum.saturating_add(*amount);
+                }
+            },
         );
     }
 }

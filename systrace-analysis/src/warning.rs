@@ -1,6 +1,6 @@
 //! What a job will run out of if it goes on as it does.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use bytesize::ByteSize;
 use itertools::Itertools as _;
@@ -12,7 +12,7 @@ use systrace_recording::{
 
 use crate::{
     Cause, Finding, Status, Verdict, Warning, job_view::JobView, leak::MIN_RESERVE_STEPS,
-    lines::Tally, trend::Trend,
+    trend::Trend,
 };
 
 /// What is further off than this is no warning.
@@ -22,8 +22,35 @@ const MIN_SHARE: f64 = 0.02;
 /// A host's memory comes and goes with all that runs on it. Without a leak of the job's, it is a
 /// warning only from this share of the limit on.
 const FULL_MEMORY: f64 = 0.9;
+/// A rank is named if it has taken this share of what the job has.
+const MAIN_SHARE: f64 = 0.75;
 const MIN_STEPS: f64 = 20.0;
 const MAX_WARNINGS: usize = 8;
+
+/// By process, how much more of a resource it has than before.
+pub struct Takers(BTreeMap<u32, f64>);
+
+impl Takers {
+    pub fn of<'a>(uses: impl Iterator<Item = &'a ResourceUse>) -> Self {
+        let changes = uses.flat_map(|it| &it.taken).map(|(id, amount)| (*id, *amount as f64));
+        Self(changes.into_grouping_map().sum().into_iter().filter(|(_, sum)| *sum > 0.0).collect())
+    }
+
+    fn total(&self) -> f64 {
+        self.0.values().sum()
+    }
+
+    fn top(&self) -> Option<u32> {
+        self.0.iter().max_by(|one, other| one.1.total_cmp(other.1)).map(|(id, _)| *id)
+    }
+
+    /// The rank that has taken most of it together with its workers, and more than `least`.
+    pub fn main_lead(&self, processes: &BTreeMap<u32, Process>, least: u64) -> Option<u32> {
+        let leads = self.0.iter().filter_map(|(id, sum)| Some((processes.get(id)?.lead, *sum)));
+        let least = (MAIN_SHARE * self.total()).max(least as f64);
+        leads.into_grouping_map().sum().into_iter().find(|(_, sum)| *sum > least).map(|it| it.0)
+    }
+}
 
 /// It must follow the rule on leaks, whose finding it takes up.
 pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
@@ -77,20 +104,23 @@ fn of_uses(
     let is_enough = |it: &Trend| it.growth >= MIN_SHARE * (it.growth + room(last) as f64);
     let trend = Trend::of(&points, times, (steps * step_s * 1e9) as u64, is_enough)?;
 
-    let recent = uses.iter().filter(|it| it.time_ns > trend.since_ns);
-    let takers: Tally<_> = recent.map(|it| (it.process, it.taken)).collect();
-    let taker = takers.top().filter(|_| takers.total() as f64 >= trend.growth / 2.0);
-    let taker = taker.and_then(|id| job.processes.get(&id));
-    let rank = taker.and_then(|taker| job.ranks.iter().find(|rank| rank.id == taker.lead));
+    let takers = Takers::of(uses.iter().filter(|it| it.time_ns > trend.since_ns));
+    // Far more than the growth was written to another disk.
+    let is_of_job = takers.total() >= trend.growth / 2.0
+        && (resource != Resource::Disk || takers.total() <= 2.0 * trend.growth);
+    let lead = takers.main_lead(job.processes, 0).filter(|_| is_of_job);
+    let rank = job.ranks.iter().find(|rank| Some(rank.id) == lead);
     // It is another launch's, or a launcher's.
     (rank.is_some() || !last.scope.starts_with("pid ")).then_some(())?;
     let per_step = amount(resource, trend.per_second * step_s);
-    let what = match taker.zip(rank) {
-        Some((taker, rank)) if taker.id != rank.id => {
-            format!("its worker (pid {}) takes {per_step} more with each step", taker.pid)
+    let worker = takers.top().and_then(|id| job.processes.get(&id)).filter(|it| it.id != it.lead);
+    let what = match (rank, worker) {
+        (Some(rank), Some(worker)) if worker.lead == rank.id => {
+            format!("its worker (pid {}) takes {per_step} more with each step", worker.pid)
         }
-        Some(_) => format!("it takes {per_step} more with each step"),
-        None => format!("{per_step} more go with each step, and no rank was seen to take them"),
+        (Some(_), _) => format!("it takes {per_step} more with each step"),
+        (None, _) if is_of_job => format!("several processes take {per_step} more with each step"),
+        (None, _) => format!("the use grows by {per_step} a step, and no rank was seen to take it"),
     };
     let culprits: Vec<&Process> = rank.copied().into_iter().collect();
     let finding = Finding {
@@ -158,5 +188,25 @@ fn amount(resource: Resource, amount: f64) -> String {
             format!("{amount:.*}", usize::from(amount.fract() != 0.0 && amount < 10.0))
         }
         _ => ByteSize(amount as u64).to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_is_the_taker_only_if_the_others_have_not_grown_with_it() {
+        let process = |(id, lead)| (id, Process { id, lead, ..Process::default() });
+        let processes = [(1, 1), (2, 2), (3, 2)].map(process).into();
+        let taker = |rounds: &[[i64; 3]]| {
+            let record = |amounts: &[i64; 3]| ResourceUse {
+                taken: (1..).zip(*amounts).collect(),
+                ..ResourceUse::default()
+            };
+            Takers::of(rounds.iter().map(record).collect_vec().iter()).main_lead(&processes, 0)
+        };
+        assert_eq!(taker(&[[11, 10, 0], [11, 10, 0]]), None);
+        assert_eq!(taker(&[[90, 10, 10], [-90, 10, 10]]), Some(2));
     }
 }

@@ -51,7 +51,8 @@ fn signal_generate(ctx: RawTracePointContext) {
         is_from_kernel: is_from_kernel.into(),
         sender: Neighbour::default(),
     };
-    (signal.sender.pid, signal.sender.tid) = (current.pid().unwrap_or(0), current.tid().unwrap_or(0));
+    (signal.sender.pid, signal.sender.tid) =
+        (current.pid().unwrap_or(0), current.tid().unwrap_or(0));
     current.copy_name(&mut signal.sender.name);
     if signal.sender.pid == receiver.pid {
         signal.header.tid = signal.sender.tid;
@@ -188,7 +189,8 @@ fn has_flag(objects: &ObjectLayout, object: u64, flag: u64) -> bool {
 #[inline(always)]
 fn copy_string<const N: usize>(objects: &ObjectLayout, string: u64, into: &mut [u8; N]) {
     into[0] = 0;
-    let state = UserMemory.field(string, objects.string_state).wrapping_shr(objects.string_kind_bit);
+    let state =
+        UserMemory.field(string, objects.string_state).wrapping_shr(objects.string_kind_bit);
     if state & COMPACT_ASCII == COMPACT_ASCII {
         sys::copy_user_text(into, string.wrapping_add(objects.string_ascii_data.into()));
     }

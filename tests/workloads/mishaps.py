@@ -1,4 +1,4 @@
-"""A DDP job in which rank 1 meets the mishap that the argument names, some steps after a line of input."""
+"""A DDP job whose rank 1 meets the mishap that the argument names, soon after a line of input."""
 
 import os
 import resource

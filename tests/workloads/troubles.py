@@ -1,10 +1,11 @@
-"""Gets stuck or dies in the way that the argument names, after a line of input. It needs no package."""
+"""Gets stuck or dies in the way that the argument names, after a line of input."""
 
 import atexit
 import contextlib
 import ctypes
 import multiprocessing
 import os
+import queue
 import resource
 import socket
 import sys
@@ -75,7 +76,23 @@ def stuck_worker():
     produce(sleeps)
 
 
-def works():
+def stuck_thread():
+    threading.Thread(target=sleeps, daemon=True).start()
+    queue.Queue().get()
+
+
+def multiplies():
+    # The other troubles also run on Pythons that have no packages.
+    import numpy  # noqa: PLC0415
+
+    matrix = numpy.ones((2000, 2000))
+    print("at work", flush=True)
+    while True:
+        matrix @ matrix
+
+
+def writes():
+    print("at work", flush=True)
     while True:
         with open("scratch", "wb") as file:
             file.write(bytes(1 << 22))

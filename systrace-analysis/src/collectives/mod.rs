@@ -1,4 +1,4 @@
-//! Comparing what the ranks have asked of each other, to find the first place where they part.
+//! Comparing what the ranks have asked of each other, to find the first place where they differ.
 //!
 //! [`steps`] lines the calls up by the steps that they are in, which works after a late attach and
 //! has their lines. [`numbered`] goes by each communicator's own numbers, which needs no step.
@@ -62,7 +62,7 @@ impl Comparison {
         self.numbered.add(rank, events, since_ns);
     }
 
-    /// The first place where the ranks part.
+    /// The first place where the ranks differ.
     pub fn departure(&mut self, job: &JobView<'_>) -> Option<Blame> {
         self.sequences.line_up();
         let (by_steps, by_numbers) = (self.sequences.departure(job), self.numbered.mismatch(job));

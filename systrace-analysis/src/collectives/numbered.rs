@@ -98,6 +98,12 @@ impl Numbered {
         self.head(rank).is_some()
     }
 
+    /// Whether Flight Recorders were read, and none has the repeating calls of a training loop.
+    pub fn is_before_any_repeat(&self) -> bool {
+        let mut heads = (0..self.snapshots.len()).filter_map(|rank| self.head(rank)).peekable();
+        heads.peek().is_some() && heads.all(|entry| entry.is_usual.is_none())
+    }
+
     /// The Unix time at which the first collective that is pending was called.
     pub fn pending_since_ns(&self) -> Option<u64> {
         let heads = (0..self.snapshots.len()).filter_map(|rank| self.head(rank));
@@ -133,7 +139,7 @@ impl Numbered {
                     Explanation { what, ..undecided() }.at(own.stack.as_ref())
                 })
             });
-        let place = format!("the ranks part at collective {seq} of group {group}:");
+        let place = format!("the ranks first differ at collective {seq} of group {group}:");
         let listed = side_by_side(&sides, |it| number(job, it), |it| call(it).located());
         Some(Blame {
             culprits,
@@ -184,7 +190,8 @@ impl Numbered {
             return Some(self.deadlock(job, &waits));
         } else {
             (!waits.is_empty()).then_some(())?;
-            let what = "all ranks have called the collectives that they wait in, and alike";
+            let what =
+                "every collective that is pending was called by all its members, in the same way";
             (
                 FailureKind::AllWaiting,
                 Vec::new(),
@@ -239,8 +246,7 @@ impl Numbered {
                 Explanation { what, ..undecided() }.at(entry.stack.as_ref())
             }
             None if cycle.is_empty() => {
-                let what =
-                    "the waiting ends in collectives that all their members have called alike";
+                let what = "the waiting ends in collectives that all their members have called in the same way";
                 Explanation::new(
                     FailureKind::AllWaiting,
                     what,
@@ -306,14 +312,14 @@ impl Numbered {
         };
         let mut waits = sides(keyed).into_iter().filter_map(wait).collect_vec();
         for wait in &mut waits {
-            let done = self.past(wait.entry).map(|rank| number(job, rank)).collect();
+            let done = self.ranks_past(wait.entry).map(|rank| number(job, rank)).collect();
             wait.awaited = &wait.awaited - &done;
         }
         waits
     }
 
     /// The ranks that have completed the collective of `entry`.
-    fn past(&self, entry: &Entry) -> impl Iterator<Item = usize> {
+    fn ranks_past(&self, entry: &Entry) -> impl Iterator<Item = usize> {
         let group = group_of(entry);
         let later = entry.seq.into_iter().flat_map(move |seq| {
             self.calls.range((group.clone(), seq)..=(group.clone(), u64::MAX))
@@ -329,7 +335,10 @@ impl Numbered {
     }
 
     fn is_complete_elsewhere(&self, wait: &Wait<'_>) -> bool {
-        !ONE_SIDED.contains(&&*wait.entry.operation) && self.past(wait.entry).next().is_some()
+        // gloo has no device, and marks a collective that has timed out as it does one that is done.
+        !wait.entry.group.starts_with("gloo:")
+            && !ONE_SIDED.contains(&&*wait.entry.operation)
+            && self.ranks_past(wait.entry).next().is_some()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Lining up the ranks' collectives by their steps.
 //!
 //! Ranks whose first step here has the same calls have the same role, whatever their communicators
-//! are called. They are held against each other, and a tie against their own earlier steps.
+//! are called. They are compared with each other, and in a tie with their own earlier steps.
 
 use std::{ops::Range, sync::Arc};
 
@@ -34,6 +34,7 @@ struct Shape {
     group: Option<Arc<str>>,
     /// The name that all members know that group by. `None` for a send or a receive.
     communicator: Option<Arc<str>>,
+    is_transfer: bool,
     is_in_backward: bool,
 }
 
@@ -41,7 +42,7 @@ struct Shape {
 struct Issued {
     shape: u32,
     /// The place of its group among those of its rank's first step, or after them.
-    role: u32,
+    group_index: u32,
     start_ns: u64,
 }
 
@@ -65,8 +66,8 @@ pub struct Sequences {
     ranks: Vec<Option<Calls>>,
 }
 
-/// The ranks that have one role, and the step and the index at which they part.
-struct Parting<'a> {
+/// Some ranks that have one role, and the step and the index at which they first differ.
+struct Difference<'a> {
     sides: &'a [Vec<usize>],
     step: usize,
     index: usize,
@@ -122,6 +123,7 @@ impl Sequences {
                 call: Call { operation, count: args.count, dtype, stack },
                 group: args.group.clone(),
                 communicator: named.or(is_world.then(Arc::default)).filter(|_| !args.is_transfer),
+                is_transfer: args.is_transfer,
                 is_in_backward: backwards.iter().any(|times| times.contains(&start_ns)),
             };
             let shape = *self.numbers.entry(shape).or_insert_with_key(|shape| {
@@ -129,7 +131,7 @@ impl Sequences {
                 self.shapes.len() as u32 - 1
             });
             let step = rows.partition_point(|row| row.end_ns() <= start_ns);
-            calls.steps[step].push(Issued { shape, role: 0, start_ns });
+            calls.steps[step].push(Issued { shape, group_index: 0, start_ns });
         }
         let latest = |role| own(role).map(|it| it.times.start).max();
         calls.last_fetch_ns = latest(Role::Data)
@@ -148,19 +150,19 @@ impl Sequences {
             let (usual, count) = (steps[0].iter().map(group).unique().collect_vec(), steps.len());
             for (index, step) in steps.iter_mut().enumerate() {
                 for issued in &mut *step {
-                    issued.role =
+                    issued.group_index =
                         usual.iter().position(|it| *it == group(issued)).unwrap_or(usual.len())
                             as u32;
                 }
                 // Some ranks may well have used a group of their own, in a step that the job got past.
-                step.retain(|it| index + 2 >= count || it.role < usual.len() as u32);
+                step.retain(|it| index + 2 >= count || it.group_index < usual.len() as u32);
             }
         }
     }
 
     pub fn departure(&self, job: &JobView<'_>) -> Option<Blame> {
         let roles = self.roles();
-        let found = roles.iter().filter_map(|ranks| self.parting(job, ranks));
+        let found = roles.iter().filter_map(|ranks| self.first_difference(job, ranks));
         let best = found.min_by_key(|it| (it.culprits.is_empty(), !it.is_certain));
         best.or_else(|| self.lone_departure(job, &roles))
     }
@@ -193,7 +195,7 @@ impl Sequences {
     }
 
     fn key(&self, issued: &Issued) -> (&str, u32) {
-        (&self.shape(issued).call.operation, issued.role)
+        (&self.shape(issued).call.operation, issued.group_index)
     }
 
     /// Whether two are the same call from the same line.
@@ -208,8 +210,7 @@ impl Sequences {
         (issued.is_some() || step + 1 < steps.len()).then_some(issued)
     }
 
-    /// The first place at which `ranks` differ.
-    fn parting(&self, job: &JobView<'_>, ranks: &[usize]) -> Option<Blame> {
+    fn first_difference(&self, job: &JobView<'_>, ranks: &[usize]) -> Option<Blame> {
         let count = ranks.iter().map(|&rank| self.steps(rank).len()).max()?;
         let mut steps = 1..count;
         while let Some(step) = steps.next() {
@@ -222,8 +223,8 @@ impl Sequences {
             };
             if self.is_only_shifted(ranks, step) {
                 steps.next();
-            } else {
-                return Some(self.judge(job, &Parting { sides: &sides, step, index }));
+            } else if step + 2 >= count || !self.differ_only_in_transfers(ranks, step) {
+                return Some(self.judge(job, &Difference { sides: &sides, step, index }));
             }
         }
         None
@@ -271,6 +272,15 @@ impl Sequences {
         !has_one_length && matches!(ranks.iter().map(both).all_equal_value(), Ok(Some(_)))
     }
 
+    /// Two ranks may well exchange something that the others have no part in.
+    fn differ_only_in_transfers(&self, ranks: &[usize], step: usize) -> bool {
+        let collectives = |calls: &Vec<Issued>| {
+            let its = calls.iter().filter(|it| !self.shape(it).is_transfer);
+            its.map(|it| (self.key(it), self.shape(it).call.size())).collect_vec()
+        };
+        ranks.iter().filter_map(|&rank| self.steps(rank).get(step)).map(collectives).all_equal()
+    }
+
     /// Whether no earlier step of `rank` began as `step` does up to `index`.
     fn is_unusual(&self, rank: usize, step: usize, index: usize, with_size: bool) -> bool {
         let steps = self.steps(rank);
@@ -281,8 +291,8 @@ impl Sequences {
         steps[..step].iter().all(|earlier| start(earlier) != start(&steps[step]))
     }
 
-    fn judge(&self, job: &JobView<'_>, parting: &Parting<'_>) -> Blame {
-        let &Parting { sides, step, index } = parting;
+    fn judge(&self, job: &JobView<'_>, difference: &Difference<'_>) -> Blame {
+        let &Difference { sides, step, index } = difference;
         let issued = |rank: usize| self.at(rank, step, index).flatten();
         let is_by_size = sides.iter().map(|it| issued(it[0]).map(|it| self.key(it))).all_equal();
         let by_own_past = || {
@@ -306,7 +316,7 @@ impl Sequences {
         let number = |rank: usize| job.ranks[rank].rank_number().unwrap_or(0);
         let first_step = self.ranks[sides[0][0]].as_ref().map_or(0, |it| it.first_step);
         let place = format!(
-            "the ranks part at collective {} of step {}:",
+            "the ranks first differ at collective {} of step {}:",
             index + 1,
             first_step + step as u64
         );
@@ -338,7 +348,7 @@ impl Sequences {
         (job.ranks.len() > 1).then_some(())?;
         let explanation = self.explain(rank, &self.steps(rank)[step - 1], step, index);
         let evidence =
-            "no other rank has its role, so it is held against its own earlier steps".into();
+            "no other rank has its role, so it is compared with its own earlier steps".into();
         Some(Blame {
             culprits: vec![rank],
             explanation: explanation.with([evidence]),
@@ -394,7 +404,7 @@ impl Sequences {
         let everywhere = |stack| format!("make every rank reach {}, or none", line(stack));
         match (mine, theirs) {
             (Some(mine), Some(theirs))
-                if mine.role != theirs.role && call(mine) == call(theirs) =>
+                if mine.group_index != theirs.group_index && call(mine) == call(theirs) =>
             {
                 let what = format!("{instead} on another group than the others");
                 Explanation::new(FailureKind::WrongGroup, what, "pass the same group on all ranks")

@@ -214,7 +214,7 @@ impl<'a> Ending<'a> {
             )
             .with(self.where_last_seen()),
         };
-        shortage::behind(job, self, explanation)
+        shortage::add_cause(job, self, explanation)
     }
 
     fn explain_signal(&self, number: u32) -> Explanation {

@@ -101,13 +101,14 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     if let Some(earliest) = casualties.first() {
         let signals =
             casualties.iter().map(|it| it.ending.signal().filter(|it| ENDING_SIGNALS.contains(it)));
-        let is_told = is_at_once && signal.is_some_and(|it| ENDING_SIGNALS.contains(&it))
+        let is_signalled_together = is_at_once
+            && signal.is_some_and(|it| ENDING_SIGNALS.contains(&it))
             || casualties.len() == job.ranks.len()
                 && matches!(signals.into_iter().all_equal_value(), Ok(Some(_)))
                 && casualties.iter().map(|it| it.ending.sender_name()).all_equal()
                 && casualties.iter().all(|it| it.ending.sender(job).is_none());
         let of_launcher = launcher_ending(job, earliest, &times);
-        if is_told
+        if is_signalled_together
             || of_launcher.is_some()
             || earliest.ending.sender(job).is_some() && has_failed(first)
         {
@@ -151,14 +152,14 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     if let Some(mismatch) = is_of_collective.then(|| mismatch_before(job, time_ns)).flatten() {
         culprits = mismatch.culprits.iter().map(|&index| job.ranks[index]).collect();
         explanation = mismatch.explanation.with([format!(
-            "of that, {} {}",
+            "as a result, {} {}",
             names(&[subject.rank]),
             explanation.what
         )]);
     } else if culprit.is_none() {
         explanation.what =
             format!("after a collective failed, {} {}", names(&[subject.rank]), explanation.what);
-        explanation.advice = "look for a rank that died on another node, or at the network".into();
+        explanation.advice = "look for a rank that died on another node, or at the network. This rank's log has the error".into();
     } else if is_at_once && signal == Some(SIGKILL) && spread_ns < TOGETHER_NS / 10 {
         culprits = exited;
     } else if let Some(taker) =
@@ -199,7 +200,7 @@ impl<'a> Casualty<'a> {
         if process.id == self.rank.id {
             return explanation;
         }
-        let own = format!("of that, the rank {}", self.rank.exit.unwrap_or_default());
+        let own = format!("as a result, the rank {}", self.rank.exit.unwrap_or_default());
         Explanation {
             what: format!("its worker (pid {}) {}", process.pid, explanation.what),
             ..explanation
@@ -330,7 +331,7 @@ fn to_finding(
         .map(|(how, ranks)| {
             let seconds = first_ns(&ranks).wrapping_sub(time_ns).cast_signed() as f64 / 1e9;
             let each = if ranks.len() > 1 { "each of " } else { "" };
-            let when = if seconds < 0.0 { "earlier, having lost it" } else { "later" };
+            let when = if seconds < 0.0 { "earlier, after it lost this peer" } else { "later" };
             format!("a consequence: {each}{} {how} {:.2} s {when}", names(&ranks), seconds.abs())
         });
     let explanation = explanation.with(consequences.take(LISTED_CONSEQUENCES));

@@ -13,8 +13,7 @@ use crate::{
     FailureKind,
     explanation::Explanation,
     job_view::JobView,
-    lines::Tally,
-    warning::{how_full, remedy, room, title},
+    warning::{Takers, how_full, remedy, room, title},
 };
 
 /// A use that is read this soon after a failure is still the one that it met.
@@ -26,6 +25,8 @@ const LISTED_HOLDERS: usize = 3;
 const SYSTEM_ERRORS: [&str; 4] = ["OSError", "BlockingIOError", "RuntimeError", "MemoryError"];
 /// Parts of the names of PyTorch's functions that put a tensor into shared memory.
 const SHARING: [&str; 3] = ["_share_f", "_new_shared", "share_memory"];
+/// The same of functions that write files.
+const WRITING: [&str; 4] = ["save", "write", "dump", "_open_zipfile"];
 const ENFILE: u64 = 23;
 const EMFILE: u64 = 24;
 const ENOSPC: u64 = 28;
@@ -56,18 +57,14 @@ pub fn memory_taker<'a>(job: &JobView<'a>, ending: &Ending<'_>) -> Option<&'a Pr
     let recent = uses
         .iter()
         .filter(|it| it.time_ns <= last.time_ns && it.time_ns + GROWTH_NS >= last.time_ns);
-    let takers: Tally<_> =
-        recent.filter_map(|it| Some((node.processes.get(&it.process)?.lead, it.taken))).collect();
-    let lead = takers
-        .top()
-        .filter(|lead| takers.share(lead) > 0.75 && takers.total() > last.limit / 10)?;
+    let lead = Takers::of(recent).main_lead(&node.processes, last.limit / 10)?;
     job.ranks.iter().copied().find(
         |rank| matches!(job.home(rank.id), (its, id) if id == lead && std::ptr::eq(its, node)),
     )
 }
 
 /// Adds to `explanation` the shortage that was behind the ending, if there was one.
-pub fn behind(job: &JobView<'_>, ending: &Ending<'_>, explanation: Explanation) -> Explanation {
+pub fn add_cause(job: &JobView<'_>, ending: &Ending<'_>, explanation: Explanation) -> Explanation {
     let is_of_system = ending.exception().is_some_and(|it| SYSTEM_ERRORS.contains(&it))
         || ending.signal().is_some_and(|it| [SIGABRT, SIGBUS].contains(&it));
     let on_device = ending.allocation.as_ref().filter(|it| {
@@ -115,11 +112,18 @@ fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Vec<Resource> {
     };
     let counted = [Resource::Descriptors, Resource::Threads, Resource::Mappings];
     let note = ending.note.as_ref();
-    let mut functions = note
+    let functions = note
         .iter()
         .flat_map(|it| it.lines.iter().flat_map(|it| it.iter()))
         .filter_map(|it| it.function.as_deref());
-    let is_sharing = functions.any(|name| SHARING.iter().any(|part| name.contains(part)));
+    let is_in =
+        |parts: &[&str]| functions.clone().any(|it| parts.iter().any(|part| it.contains(part)));
+    let is_sharing = is_in(&SHARING);
+    // A file system that is always full has no part in an error that has nothing to do with files.
+    let is_in_use = |resource: &Resource| match resource {
+        Resource::Disk => is_in(&WRITING),
+        _ => is_sharing || ending.signal() == Some(SIGBUS),
+    };
     let (sized, errno) =
         ([Resource::SharedMemory, Resource::Disk], note.and_then(|it| it.number(incident::ERRNO)));
     let sharing = is_sharing.then_some(Resource::SharedMemory);
@@ -131,7 +135,9 @@ fn exhausted(job: &JobView<'_>, ending: &Ending<'_>) -> Vec<Resource> {
             found => found,
         },
         Some(_) => counted.into_iter().find(is_full),
-        None => counted.into_iter().chain(sized).find(is_full).or(sharing),
+        None => {
+            counted.into_iter().chain(sized.into_iter().filter(is_in_use)).find(is_full).or(sharing)
+        }
     })
 }
 

@@ -21,6 +21,8 @@ use crate::{
 /// Parts of the paths of Python's debuggers.
 const DEBUGGERS: [&str; 4] = ["/bdb.py", "/pdb.py", "/pudb/", "/pydevd.py"];
 const STANDARD_STREAMS: [&str; 3] = ["standard input", "standard output", "standard error"];
+/// The file in which a DataLoader's worker calls the dataset.
+const FETCHER: &str = "/torch/utils/data/_utils/fetch.py";
 const MIN_POLLS: usize = 2;
 const LISTED_WORKERS: usize = 3;
 /// A worker can die this long before its rank runs out of batches.
@@ -149,7 +151,7 @@ impl Thread<'_> {
         });
         let by = by.unwrap_or("a signal, a debugger or the freezer".into());
         Some(self.explanation(
-            FailureKind::Stopped,
+            FailureKind::Suspended,
             format!("is stopped by {by} at {at}"),
             format!("resume it: kill -CONT {}", self.process.pid),
         ))
@@ -306,6 +308,7 @@ impl Thread<'_> {
     }
 
     fn polling(&self) -> Option<Explanation> {
+        (!self.stack.as_ref().is_some_and(waits_on_queue)).then_some(())?;
         let calls = self
             .events_in(&self.stall.times)
             .map(|(call, _)| call)
@@ -325,7 +328,7 @@ impl Thread<'_> {
         })
     }
 
-    /// It waits for a batch, from a worker that is dead or stuck.
+    /// It waits for a batch, from a worker or a thread that is dead or stuck.
     fn worker(&self) -> Option<Explanation> {
         self.stack.as_ref().is_some_and(waits_on_queue).then_some(())?;
         let workers =
@@ -334,36 +337,43 @@ impl Thread<'_> {
             death::has_crashed(it)
                 && it.exit_ns >= Some(self.stall.times.start.saturating_sub(PREFETCH_NS))
         };
-        let waits = |worker: &Process| {
-            format!("waits at {} for its worker (pid {})", line(self.stack.as_deref()), worker.pid)
-        };
+        let waits = format!("waits at {} for", line(self.stack.as_deref()));
         if let Some(dead) = workers.clone().find(is_lately_dead) {
             let death = death::explain_end(self.job, dead, self.events);
             return Some(Explanation {
                 kind: FailureKind::Worker,
-                what: format!("{}, which {}", waits(dead), death.what),
+                what: format!("{waits} its worker (pid {}), which {}", dead.pid, death.what),
                 ..death
             });
         }
-        let stuck = workers.filter_map(|process| {
-            let thread = Thread { process, tid: process.pid, stack: None, ..*self };
-            let stack = thread.stack_of(process.pid).filter(|stack| !waits_on_queue(stack))?;
+        let of_workers = workers.map(|process| (process, process.pid));
+        let samples = self.events_in(&self.stall.window).filter(|(it, _)| it.is_sample());
+        let own = samples.map(|(it, _)| it.tid).unique().map(|tid| (self.process, tid));
+        // A helper such as the resource tracker is always asleep, in none of the job's own work.
+        let is_of_job = |frame: &Frame| {
+            frame.is_users() || frame.file.as_deref().is_some_and(|it| it.ends_with(FETCHER))
+        };
+        let mut stuck = of_workers.chain(own).filter_map(|(process, tid)| {
+            let thread = Thread { process, tid, stack: None, ..*self };
+            let stack = thread
+                .stack_of(tid)
+                .filter(|it| !waits_on_queue(it) && it.iter().any(is_of_job))?;
             Some(Thread { stack: Some(stack), ..thread })
         });
-        // A helper such as the resource tracker is always asleep, in none of the user's code.
-        let mut stuck = stuck
-            .sorted_by_key(|it| !it.stack.iter().flat_map(|it| it.iter()).any(Frame::is_users));
+        let name = |other: &Thread<'_>| match other.process.id == self.process.id {
+            true => format!("its {}", self.job.thread_name(self.process.id, other.tid)),
+            false => format!("its worker (pid {})", other.process.pid),
+        };
         let first = stuck.next()?;
         let cause = first.cause().unwrap_or_else(|| {
             let advice = format!("see why it does not get past {}", line(first.stack.as_deref()));
             first.explanation(FailureKind::Worker, format!("is at {}", first.place()), advice)
         });
-        let more = stuck
-            .take(LISTED_WORKERS)
-            .map(|it| format!("its worker (pid {}) is at {}", it.process.pid, it.place()));
+        let more =
+            stuck.take(LISTED_WORKERS).map(|it| format!("{} is at {}", name(&it), it.place()));
         Some(
             Explanation {
-                what: format!("{}, which {}", waits(first.process), cause.what),
+                what: format!("{waits} {}, which {}", name(&first), cause.what),
                 ..cause
             }
             .with(more),

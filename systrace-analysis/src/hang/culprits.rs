@@ -27,7 +27,7 @@ struct Suspects<'a> {
     has_stages: bool,
 }
 
-/// `departure` is the first place where the ranks' calls part, if there is one.
+/// `departure` is the first place where the ranks' calls differ, if there is one.
 pub fn find(
     job: &JobView<'_>,
     stall: &Stall,
@@ -98,6 +98,8 @@ impl Suspects<'_> {
                 found.retain(|&it| is_likelier(it));
             }
         }
+        let is_suspect = |it: usize| narrowings.iter().any(|is_likelier| is_likelier(it));
+        is_suspect(found[0]).then_some(())?;
         let has_entered = found.iter().all(|&it| self.most_entered[it] > 0 && !self.is_behind(it));
         let why = if has_entered {
             "is not waiting with the others"
@@ -141,8 +143,12 @@ impl Suspects<'_> {
         let line_of = |state: &State<'_>| state.stack.as_deref().and_then(own_line).cloned();
         let lines: Tally<_> = self.states.iter().map(|state| (line_of(state), 1)).collect();
         let usual = lines.top().filter(|line| lines.share(line) > 0.5);
-        let strays =
-            self.those(|_, state| state.has_strayed).filter(|it| 2 * it.len() <= self.states.len());
+        let is_shared = |state: &State<'_>| {
+            self.states.iter().any(|other| !other.has_strayed && line_of(other) == line_of(state))
+        };
+        let strays = self.those(|_, state| state.has_strayed);
+        let strays = strays
+            .filter(|it| 2 * it.len() <= self.states.len() && !is_shared(&self.states[it[0]]));
         let (found, why) = match strays {
             Some(found) => (found, "has left the path that its steps take"),
             // They may wait in different groups, for one that is not recorded or for the network.

@@ -33,13 +33,14 @@ const LISTED_PLACES: usize = 4;
 /// The file calls of a rank that goes round a loop are recorded for this long.
 const POLL_WINDOW: Duration = Duration::from_secs(5);
 
-pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
+/// `has_silent` says that the recording of some other ranks has stopped.
+pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Option<Finding> {
     let stall = Stall::of(job)?;
     let (mut states, mut calls) = (Vec::new(), Comparison::default());
     for &rank in job.ranks {
         let events = job.evidence(rank, examined_since_ns(job, rank, &stall)..stall.times.end);
         let state = State::of(rank, job.thread_of(rank), &events, stall.times.start, &stall.window);
-        (!stall.is_young || state.is_waiting()).then_some(())?;
+        (!stall.is_brief || state.is_waiting()).then_some(())?;
         calls.add(job, rank, &events, stall.times.clone());
         states.push(state);
     }
@@ -47,7 +48,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     if departure.as_ref().is_some_and(|it| it.is_certain) && states.iter().any(State::is_waiting) {
         return Some(to_finding(job, &stall, &states, departure?));
     }
-    (!stall.is_young).then_some(())?;
+    (!stall.is_brief).then_some(())?;
 
     let has_waiters = states.iter().any(State::is_waiting);
     let is_overdue = stall.has_timed_out || stall.length_ns() >= MAX_LONG_TASK_NS;
@@ -69,7 +70,9 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     let is_hung = match stall.step.is_some() || job.scope.is_dump {
         true => has_waiters || states.iter().all(|state| state.activity != Activity::Unseen),
         false if has_waiters => {
-            !blame.culprits.is_empty()
+            // Ranks wait for each other as they set up, while one downloads or prepares data.
+            let is_setting_up = !job.finished && calls.numbered.is_before_any_repeat();
+            !blame.culprits.is_empty() && !is_setting_up
                 || pending_ns.unwrap_or(0).max(stall.length_ns()) >= SET_UP_NS
         }
         false => is_locked && stall.length_ns() >= MIN_STALL_NS,
@@ -83,6 +86,16 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
     };
     (is_hung && !blame.culprits.iter().any(is_on_its_way_out)).then_some(())?;
 
+    let may_be_at_work = job.absent() > 0 && !has_silent && !is_overdue;
+    if blame.explanation.kind == FailureKind::AllWaiting && may_be_at_work {
+        verdict.unseen.push(format!(
+            "no step for {}, but a rank on another node may be evaluating, saving or compiling",
+            lasted(&stall)
+        ));
+        // A running daemon can wait and see, and the culprit's node raises the alarm.
+        verdict.waits_for_absent = !job.finished;
+        job.finished.then_some(())?;
+    }
     if let Some(&first) =
         blame.culprits.first().filter(|_| blame.explanation.kind == FailureKind::Stuck)
     {
@@ -98,13 +111,14 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
             format!("the oldest pending collective was called {} ago", period(ns as f64 / 1e9));
         blame.explanation.evidence.push(sentence);
     }
+    let mut finding = to_finding(job, &stall, &states, blame);
     if job.scope.is_dump && pending_ns.is_none_or(|ns| ns < MIN_STALL_NS) {
-        let lasted = lasted(&stall);
-        verdict.unseen.push(format!(
-            "it was watched for only {lasted}, so a longer wait that would end looks the same"
-        ));
+        finding.headline = format!(
+            "HUNG, or in a long wait: no progress in the {} it was watched",
+            lasted(&stall)
+        );
     }
-    Some(to_finding(job, &stall, &states, blame))
+    Some(finding)
 }
 
 /// Judges the imported dumps of a Flight Recorder.

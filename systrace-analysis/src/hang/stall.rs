@@ -29,7 +29,7 @@ pub struct Stall {
     /// A rank that waited has given up.
     pub has_timed_out: bool,
     /// It is too short for a hang, unless the ranks have made calls that cannot match.
-    pub is_young: bool,
+    pub is_brief: bool,
 }
 
 impl Stall {
@@ -64,14 +64,14 @@ impl Stall {
         let min_stall_ns = min_stall_ns.max(usual_ns.saturating_mul(MIN_STALL_STEPS));
         // The stall begins with as much of a step as could be done.
         let quiet_ns = end_ns.saturating_sub(since_ns.saturating_add(usual_ns.saturating_mul(2)));
-        let is_young = quiet_ns < min_stall_ns;
-        (!is_young || end_ns.saturating_sub(since_ns) >= SHORT_STALL_NS).then(|| Self {
+        let is_brief = quiet_ns < min_stall_ns;
+        (!is_brief || end_ns.saturating_sub(since_ns) >= SHORT_STALL_NS).then(|| Self {
             times: since_ns..end_ns,
-            window: end_ns - if is_young { SHORT_STALL_NS } else { quiet_ns.min(MIN_STALL_NS) }
+            window: end_ns - if is_brief { SHORT_STALL_NS } else { quiet_ns.min(MIN_STALL_NS) }
                 ..end_ns,
             step: last.map(|(_, step)| step),
             has_timed_out,
-            is_young,
+            is_brief,
         })
     }
 
@@ -80,7 +80,7 @@ impl Stall {
     }
 }
 
-/// When a rank that has ended itself stopped waiting, if it had waited for most of `times`.
+/// When a rank that has ended itself stopped waiting, if it was waiting near the end of `times`.
 fn gave_up(job: &JobView<'_>, rank: &Process, times: Range<u64>) -> Option<u64> {
     death::has_ended_itself(rank).then_some(())?;
     let window = times.start.max(times.end.saturating_sub(SET_UP_NS))..times.end;

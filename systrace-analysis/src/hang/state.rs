@@ -98,16 +98,10 @@ impl<'a> State<'a> {
         let filed = of(tid).filter(|(event, _)| {
             event.is(Role::Io) && !event.is_poll() && event.times.end < window.end
         });
-        let is_in_library = |(it, _): &(&Evidence, u64)| {
-            !it.is_blocked()
-                && it
-                    .stack
-                    .as_ref()
-                    .and_then(|it| it[0].file.as_deref())
-                    .is_some_and(|it| it.contains("-packages/"))
-        };
         // A library can compute for minutes in one call or one small loop.
-        let is_computing = share(samples().filter(is_in_library).map(|(_, ns)| ns).sum()) > 0.5;
+        let is_computing =
+            share(samples().filter(|(it, _)| it.is_running_package()).map(|(_, ns)| ns).sum())
+                > 0.5;
         let is_asleep =
             of(tid).any(|(event, ns)| event.is(Role::OffCpu) && share(ns) > STUCK_SHARE);
         let is_sampled = share(places.total()) >= SEEN;

@@ -7,7 +7,7 @@ mod script;
 
 use std::{env, fs, path::Path};
 
-use systrace_analysis::{Finding, Scope, Verdict, diagnose};
+use systrace_analysis::{Finding, Scope, Status, Verdict, diagnose};
 use systrace_recording::Recording;
 
 use crate::script::Script;
@@ -101,4 +101,11 @@ fn steps_that_double_are_a_live_finding_within_eight() {
         let since = Vec::from_iter(live[0].findings.iter().map(|it| it.since_step));
         assert_eq!(since, [Some(200)], "{fault}");
     }
+}
+
+#[test]
+fn a_daemon_raises_no_alarm_while_its_ranks_may_wait_for_an_evaluation_elsewhere() {
+    let script = "job ranks=2 world=8 steps=30\nrunning 40\nstuck 600000";
+    let (recorded, live) = verdicts(script, &Scope::default());
+    assert_eq!([&recorded, &live].map(|it| it[0].status()), [Status::Hung, Status::Unknown]);
 }

@@ -27,8 +27,8 @@ use super::{
 };
 
 const MAX_BYTES: u64 = 256 << 20;
-/// The JSON of a dump has one of these among its first keys, and no profiler's trace does.
-const KEYS: [&str; 3] = ["\"entries\"", "\"pg_config\"", "\"pg_status\""];
+/// A dump has one of these among its first keys, and no profiler's trace does.
+const KEYS: [&str; 3] = ["entries", "pg_config", "pg_status"];
 const START_BYTES: u64 = 4096;
 const MAX_TEXT_BYTES: usize = 1024;
 const MAX_FRAMES: usize = 64;
@@ -97,13 +97,25 @@ pub struct RankDump {
 
 /// Whether the file begins as a dump does. A pipe cannot be read twice, and is taken for none.
 pub fn is_dump(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let is_read = path.is_file()
-        && File::open(path).and_then(|it| it.take(START_BYTES).read_to_end(&mut start)).is_ok();
+    let start = start_of(path);
     let text = io::read_to_string(decode_text(&*start)).unwrap_or_default();
-    is_read
-        && (start.first() == Some(&pickle::PROTO)
-            || text.trim_start().starts_with('{') && KEYS.iter().any(|key| text.contains(key)))
+    start.first() == Some(&pickle::PROTO)
+        || text.trim_start().starts_with('{')
+            && KEYS.iter().any(|key| text.contains(&format!("\"{key}\"")))
+}
+
+fn is_other_pickle(path: &Path) -> bool {
+    let start = start_of(path);
+    let text = String::from_utf8_lossy(&start);
+    start.first() == Some(&pickle::PROTO) && !KEYS.iter().any(|key| text.contains(key))
+}
+
+fn start_of(path: &Path) -> Vec<u8> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        drop(File::open(path).and_then(|it| it.take(START_BYTES).read_to_end(&mut start)));
+    }
+    start
 }
 
 /// Reads one dump, or all in a folder. `rank` is the user's for a single one.
@@ -120,9 +132,11 @@ pub fn read(path: &Path, rank: Option<u32>) -> Result<Vec<RankDump>> {
     let files: Vec<_> = fs::read_dir(path)
         .and_then(|it| it.map_ok(|it| it.path()).try_collect())
         .with_context(|| named(path))?;
-    // A damaged dump is known by being named as the others are.
+    let is_sure = |file: &PathBuf| is_dump(file) && !is_other_pickle(file);
+    let has_sure = files.iter().any(is_sure);
     let (dumps, others): (Vec<_>, Vec<_>) =
-        files.into_iter().sorted().partition(|file| is_dump(file));
+        files.into_iter().sorted().partition(|it| if has_sure { is_sure(it) } else { is_dump(it) });
+    // A damaged dump is known by being named as the others are.
     let prefixes = dumps.iter().filter_map(|file| Some(split_name(file)?.0)).unique().collect_vec();
     let damaged = others.iter().filter(|file| {
         file.is_file() && split_name(file).is_some_and(|it| prefixes.contains(&it.0))

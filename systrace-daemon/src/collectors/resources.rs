@@ -52,16 +52,10 @@ impl Recorded {
         let (key, least) = ((usage.resource, usage.scope.clone()), usage.room() / RESOLUTION);
         let before = self.0.get(&key);
         before.is_none_or(|(used, _)| used.abs_diff(usage.used) > least).then_some(())?;
-        let taken = holdings.iter().map(|(&id, now)| {
-            (
-                before
-                    .and_then(|(_, all)| all.get(&id))
-                    .map_or(0, |then| now.saturating_sub(*then)),
-                id,
-            )
-        });
-        let (_, process) = taken.clone().rev().max_by_key(|&(amount, _)| amount)?;
-        let taken = taken.map(|(amount, _)| amount).sum();
+        let change =
+            |(id, now): (&u32, &u64)| Some((*id, now.checked_signed_diff(*before?.1.get(id)?)?));
+        let taken = holdings.iter().filter_map(change).filter(|(_, amount)| *amount != 0).collect();
+        let process = *holdings.keys().next()?;
         let Usage { resource, scope, used, limit } = usage;
         self.0.insert(key, (used, holdings));
         let (time_ns, resource) = (clock::now_ns(), resource.into());

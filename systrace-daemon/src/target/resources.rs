@@ -6,7 +6,7 @@ use std::{
 };
 
 use procfs::process::{FDPermissions, FDTarget, Limit, LimitValue, MountInfo};
-use rustix::fs::{OFlags, fstatvfs};
+use rustix::fs::{OFlags, StatVfsMountFlags, fstatvfs};
 use systrace_recording::proto::Resource;
 
 use super::{Target, memory::read_number, status_field};
@@ -115,7 +115,8 @@ impl Target {
     pub fn file_system(&self, resource: Resource, mount: &Path) -> Option<Usage> {
         let path = Path::new("root").join(mount.strip_prefix("/").ok()?);
         let folder = self.process.open_relative_flags(path, OFlags::PATH | OFlags::CLOEXEC).ok()?;
-        let space = fstatvfs(folder).ok().filter(|it| it.f_blocks > 0)?;
+        let space = fstatvfs(folder).ok()?;
+        (space.f_blocks > 0 && !space.f_flag.contains(StatVfsMountFlags::RDONLY)).then_some(())?;
         let used = space.f_blocks.saturating_sub(space.f_bfree).saturating_mul(space.f_frsize);
         let limit = used.saturating_add(space.f_bavail.saturating_mul(space.f_frsize));
         Usage::tightest(resource, [(mount.display().to_string(), used, limit)])

@@ -104,9 +104,9 @@ pub struct Facts {
     pub resources: ::prost::alloc::vec::Vec<ResourceUse>,
 }
 /// How much of a resource is in use. It stands until the next with the same resource and scope.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct ResourceUse {
-    /// Of the processes under this limit, the one that has taken most since the last record.
+    /// One of the processes under this limit.
     #[prost(uint32, tag = "1")]
     pub process: u32,
     #[prost(uint64, tag = "2")]
@@ -121,9 +121,9 @@ pub struct ResourceUse {
     pub used: u64,
     #[prost(uint64, tag = "6")]
     pub limit: u64,
-    /// How much more the traced processes have taken since the last record.
-    #[prost(uint64, tag = "7")]
-    pub taken: u64,
+    /// By process, how much more it has than at the last record. For a disk, what it has written to any.
+    #[prost(btree_map = "uint32, sint64", tag = "7")]
+    pub taken: ::prost::alloc::collections::BTreeMap<u32, i64>,
 }
 /// A communicator that a process has used. All of a process's are written again as a count doubles.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

@@ -45,6 +45,7 @@ const GROUP_NAME: u32 = 32;
 const SEQ: u32 = 64;
 const TITLE: u32 = 88;
 const CREATED: u32 = 152;
+const IS_TRANSFER: u32 = CREATED + 16;
 const INPUT_DIMENSIONS: u32 = CREATED + 64;
 const INPUT_TYPES: u32 = CREATED + 112;
 const SIZES: u32 = CREATED + 208;
@@ -203,12 +204,14 @@ impl<'a> Ring<'a> {
             let [Some(title), Some(group)] = texts else { continue };
             let members = members.get(&group).cloned().unwrap_or_default();
             let dtype = memory.bytes(memory.field(fields, INPUT_TYPES), 1);
+            let named = Entry::new(&title, &group, members, memory.field(fields, SEQ));
             entries.push(Entry {
+                seq: named.seq.filter(|_| memory.field(fields, IS_TRANSFER) as u8 == 0),
                 count: self.input_count(fields),
                 dtype: dtype.and_then(|it| tensor::scalar_type(it[0])).map(Into::into),
                 is_complete,
                 created_unix_ns: self.created_ns(entry),
-                ..Entry::new(&title, &group, members, memory.field(fields, SEQ))
+                ..named
             });
         }
         entries.reverse();
