@@ -12,9 +12,12 @@ import accuracy
 import allocations
 import bystander
 import cluster
+import comparisons
 import device
 import footprint
 import incidents
+import page
+import savings
 import service
 import simulated_hangs
 import simulation
@@ -42,6 +45,9 @@ def main() -> None:
             arguments.repeats, arguments.seed, arguments.keep or next(folders)
         ),
         "latency": lambda: accuracy.latency(next(folders)),
+        "savings": lambda: savings.measure(folders),
+        "compare": lambda: comparisons.measure(folders),
+        "page": lambda: page.measure(folders),
         "simulation": lambda: simulation.measure(arguments.seed, folders),
         "hangs": lambda: simulated_hangs.measure(arguments.seed, folders),
         "soak": lambda: sturdiness.soak(next(folders), arguments.minutes),

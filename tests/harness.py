@@ -270,7 +270,7 @@ class Rig:
     def python(self, script, *arguments, **options):
         return self.start(sys.executable, WORKLOADS / script, *arguments, **options)
 
-    def torchrun(self, script, *arguments, flags=(), cgroup=None):
+    def torchrun(self, script, *arguments, flags=(), cgroup=None, env=None):
         def prepare():
             enter_private_network()
             if cgroup:
@@ -278,7 +278,7 @@ class Rig:
 
         launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
         command = [sys.executable, *launch, *flags, WORKLOADS / script, *arguments]
-        return self.start(*command, preexec_fn=prepare)
+        return self.start(*command, preexec_fn=prepare, env=env)
 
     def daemon(self, *arguments, output=None, before=(), program=DAEMON, **options):
         number = len(self.processes)

@@ -98,7 +98,7 @@ def test_the_ledger_adds_up_and_shows_who_waits(ddp):
     waiter, straggler = (rank["ledger_ms"] for rank in summary["ranks"])
     assert waiter["peer_wait"] > straggler["peer_wait"]
     # Its sleep is neither running nor anything else that the ledger knows.
-    assert straggler["unexplained"] > 50 > waiter["unexplained"]
+    assert straggler["sleep"] > 50 > waiter.get("sleep", 0)
 
 
 def test_running_is_the_time_that_no_wait_took(ddp):

@@ -12,6 +12,7 @@ import pytest
 from faults import line_to_blame
 from harness import SYSTRACE, output_of, report, run, wait_for
 from marks import slow
+from perfetto_ui import browser_page
 
 PTRACE_ATTACH = 16
 
@@ -76,6 +77,22 @@ def test_a_job_that_was_hung_before_the_attach_is_dumped_and_nothing_is_left(rig
     text = output_of(SYSTRACE, "dump", "--pid", job.pid, **place)
     assert "CULPRIT  rank 1" in text and "rank 0: main thread" in text
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.slow
+def test_the_page_has_a_hangs_ranks_side_by_side(rig):
+    job, file = rig.torchrun("mishaps.py", "sleeps"), rig.folder / "page.html"
+    job.answer()
+    daemon = rig.trace(job)
+    job.tell()
+    wait_for(lambda: "HUNG" in daemon.messages(), "the hang to be logged")
+    daemon.stop()
+    output_of(SYSTRACE, "report", daemon.output, "--html", file)
+    with browser_page() as page:
+        page.goto(file.as_uri())
+        sides = page.locator(".sides > div").all_inner_texts()
+        assert sorted(it[:6] for it in sides) == ["rank 0", "rank 1"]
+        assert "stalled" in page.inner_text(".goodput")
 
 
 @pytest.mark.slow

@@ -125,5 +125,7 @@ def test_prometheus_scrapes_it_and_the_hang_alert_fires(rig, node, launch, puppe
         filled = expression.replace("$script", ".*").replace("$__rate_interval", "1m")
         wait_for(lambda: query(filled), f"a result for {expression}")  # noqa: B023
     used = set(re.findall(r"systrace_\w+", (SHIPPED / "alerts.yaml").read_text()))
-    # That one is only there for a leak.
-    assert used - set(re.findall(r"systrace_\w+", text)) == {"systrace_leak_seconds_until_full"}
+    # These are only there while something runs out.
+    absent = {"systrace_leak_seconds_until_full", "systrace_warning_seconds_left"}
+    assert used - set(re.findall(r"systrace_\w+", text)) == absent
+    assert re.search(r'systrace_goodput_ratio{activity="stalled".*} 0\.[5-9]', text)

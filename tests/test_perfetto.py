@@ -63,8 +63,9 @@ def test_every_field_is_one_that_perfetto_defines(ddp, tmp_path):
     }
 
     def count(event):
-        counts = [a.int_value for a in event.debug_annotations if a.name_iid == names["count"]]
-        return counts[0] if counts else 1
+        args = {it.name_iid: it.int_value for it in event.debug_annotations}
+        # A collective has a count too, of its elements.
+        return args.get(names["count"], 1) if event.type == event.TYPE_INSTANT else 1
 
     begun = [p.track_event for p in trace.packet if p.track_event.HasField("name_iid")]
     readings = [p for p in trace.packet if p.track_event.HasField("double_counter_value")]

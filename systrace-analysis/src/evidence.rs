@@ -7,19 +7,20 @@ use std::{
 };
 
 use derive_more::Deref;
-use foldhash::HashSet;
 use systrace_recording::{
     End, Event, Frame, Inside, Kind, Language, Role, Stack, Value, arg,
     flight_recorder::{self, Entry, FLIGHT_RECORDER},
     incident,
 };
 
+use crate::{Wait, catalog::Labeller, lines::ShortStacks};
+
 /// Shorter waits are many, and add up to little.
 const SHORTEST_WAIT_NS: u64 = 200_000;
-/// This many frames are kept of a stack that has no Python frames.
-const NATIVE_FRAMES: usize = 12;
 /// The most that is kept of incidents, of long waits, and of the events of a snapshot.
 const MAX_NOTES: usize = 4096;
+/// What a thread waits for shows in this many of its innermost frames.
+const WAIT_FRAMES: usize = 24;
 /// Part of the path of every installed Python package.
 const PACKAGES: &str = "-packages/";
 
@@ -46,6 +47,8 @@ pub struct Evidence {
     pub is_throttled: bool,
     /// For a sample: it is in an installed package's native code, such as a matrix product.
     pub is_in_extension: bool,
+    /// For a blocked sample: what its frames show it to wait for.
+    pub wait: Option<Wait>,
     /// The file, the neighbour's name, or the native function that a sample is blocked in.
     pub detail: Option<Arc<str>>,
     pub collective: Option<Box<Collective>>,
@@ -83,7 +86,8 @@ pub struct EvidenceSet {
     long_waits: BTreeMap<u32, Note>,
     /// The latest of the Flight Recorder of each process.
     snapshots: BTreeMap<u32, Vec<Event>>,
-    stacks: HashSet<Stack>,
+    stacks: ShortStacks,
+    labeller: Labeller,
 }
 
 impl Evidence {
@@ -208,7 +212,7 @@ impl EvidenceSet {
 
     fn add_instant(&mut self, event: &Event, is_allocation: bool) {
         let mut note = || Note {
-            lines: self.intern(event.stack.as_deref().unwrap_or_default()),
+            lines: self.stacks.intern(event.stack.as_deref().unwrap_or_default()),
             event: event.clone(),
         };
         match &*event.name {
@@ -243,9 +247,7 @@ impl EvidenceSet {
         while self.snapshots.len() > count / 512 {
             self.snapshots.pop_last();
         }
-        if self.stacks.len() > count / 8 {
-            self.stacks.retain(|stack| Arc::strong_count(stack) > 1);
-        }
+        self.stacks.forget_unused(count / 8);
     }
 
     fn cut_down(&mut self, event: &Event) -> Option<Evidence> {
@@ -262,6 +264,9 @@ impl EvidenceSet {
                 .into_iter()
                 .find_map(|name| event.text(name)),
         };
+        let is_users_wait =
+            matches!(kind, EvidenceKind::Sample { is_blocked: true, inside: None, .. })
+                && frames.iter().any(Frame::is_users);
         let id = |name| u32::try_from(event.number(name)?).ok();
         Some(Evidence {
             process: event.process,
@@ -269,10 +274,10 @@ impl EvidenceSet {
             times: event.start_ns..end_ns,
             kind,
             name: event.name.clone(),
-            stack: self.intern(frames),
+            stack: self.stacks.intern(frames),
             holder_tid: id(arg::HOLDER_TID).or_else(|| id(arg::NEIGHBOUR_TID)),
             holder_stack: match event.arg(arg::HOLDER_STACK) {
-                Some(Value::Stack(stack)) => self.intern(stack),
+                Some(Value::Stack(stack)) => self.stacks.intern(stack),
                 _ => None,
             },
             neighbour_pid: id(arg::NEIGHBOUR_PID),
@@ -280,30 +285,12 @@ impl EvidenceSet {
             is_throttled: event.arg(arg::THROTTLED).is_some(),
             is_in_extension: matches!(kind, EvidenceKind::Sample { .. })
                 && native.clone().any(is_installed),
+            wait: is_users_wait
+                .then(|| self.labeller.of_stack(frames.iter().take(WAIT_FRAMES)).wait)
+                .flatten(),
             detail: detail.cloned(),
             collective: (event.role() == Some(Role::Collective))
                 .then(|| Collective::of(event).into()),
-        })
-    }
-
-    fn intern(&mut self, stack: &[Frame]) -> Option<Stack> {
-        // The frames outside a forked child's start are those of its parent.
-        let is_start = |frame: &&Frame| {
-            frame.file.as_deref().is_some_and(|it| it.ends_with("/multiprocessing/popen_fork.py"))
-        };
-        let of = |lang| stack.iter().filter(move |frame| frame.lang == lang);
-        let mut frames: Vec<_> =
-            of(Language::Python).take_while(|it| !is_start(it)).cloned().collect();
-        if frames.is_empty() {
-            frames.extend(of(Language::Native).take(NATIVE_FRAMES).cloned());
-            // Where in a function it happens to be would make each stack a new one.
-            frames.iter_mut().for_each(|frame| frame.offset = None);
-        }
-        (!frames.is_empty()).then_some(())?;
-        self.stacks.get(&*frames).cloned().or_else(|| {
-            let stack = Stack::from(frames);
-            self.stacks.insert(stack.clone());
-            Some(stack)
         })
     }
 }
@@ -311,7 +298,7 @@ impl EvidenceSet {
 /// The event's kind and end. `None` if no rule has a use for the event.
 fn kind_of(event: &Event) -> Option<(EvidenceKind, u64)> {
     if let Some(sample) = event.as_sample() {
-        let inside = event.text(arg::INSIDE).and_then(|name| Inside::named(name));
+        let inside = event.inside();
         let end_ns = event.start_ns.saturating_add(sample.count.saturating_mul(sample.period_ns));
         let (is_blocked, period_ns) = (sample.is_blocked, sample.period_ns.max(1));
         return Some((EvidenceKind::Sample { is_blocked, inside, period_ns }, end_ns));

@@ -2,10 +2,10 @@
 
 use std::{fmt, time::Duration};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use systrace_recording::{Frame, Printable, Stack, proto::Resource, words};
 
-use super::{FailureKind, Layout};
+use super::{FailureKind, Goodput, Layout};
 
 /// How a job is doing. The later ones are worse.
 #[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
@@ -27,7 +27,7 @@ pub enum Status {
 }
 
 /// What a finding blames.
-#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "`title` says what each is")]
 pub enum Cause {
@@ -273,6 +273,8 @@ pub struct Verdict {
     pub findings: Vec<Finding>,
     /// What will end the job, the nearest first.
     pub warnings: Vec<Warning>,
+    /// What its time has gone to.
+    pub goodput: Option<Goodput>,
     /// The windows that a running daemon should open.
     pub investigations: Vec<Investigation>,
     /// What was looked for, and not found.
@@ -297,6 +299,11 @@ impl Verdict {
         let is_healthy = self.is_conclusive && !self.waits_for_absent;
         let otherwise = if is_healthy { Status::Healthy } else { Status::Unknown };
         self.findings.iter().map(Finding::status).max().unwrap_or(otherwise)
+    }
+
+    /// Whether it has stopped stepping, with no rank seen to be at work.
+    pub fn is_stalled(&self) -> bool {
+        self.status() == Status::Hung || self.waits_for_absent
     }
 
     /// Such as `2 of 8 ranks`.
@@ -335,6 +342,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", Printable(&self.heading()))?;
         let mut line = |label: &str, text: &str| writeln!(out, "{label:9}{}", Printable(text));
+        self.goodput.iter().try_for_each(|goodput| line("GOODPUT", &goodput.to_string()))?;
         let warnings = self.warnings.iter().map(|warning| &warning.finding);
         for (index, finding) in self.findings.iter().chain(warnings).enumerate() {
             if index >= self.findings.len() {

@@ -4,14 +4,17 @@ use std::{collections::BTreeMap, ops::Range};
 
 use itertools::Itertools as _;
 use systrace_recording::{
-    History,
+    Activity, History,
     cluster::StepSummaries,
     ledger::StepSummary,
     proto::{Change, Process, change::Author},
     words,
 };
 
-use super::{Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, source::EventSource};
+use super::{
+    Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, intervals::Intervals,
+    source::EventSource,
+};
 
 /// A longer list of ranks gets no hosts and pids.
 const MAX_INTRODUCED: usize = 2;
@@ -125,6 +128,18 @@ impl<'a> JobView<'a> {
             })
         };
         nodes.dedup_by(|one, next| std::ptr::eq(one.1, next.1)).flat_map(of_node).collect()
+    }
+
+    /// When any rank was at one of these `activities`.
+    pub fn paused_times(&self, activities: &[Activity]) -> Intervals {
+        let of_rank = |rank: &&'a Process| {
+            let ((node, id), rank) = (self.home(rank.id), *rank);
+            let its = node.pauses_of(id).iter().filter(|it| activities.contains(&it.activity()));
+            its.map(move |it| {
+                self.source.shared_time(rank, it.start_ns)..self.source.shared_time(rank, it.end_ns)
+            })
+        };
+        self.ranks.iter().flat_map(of_rank).collect()
     }
 
     pub fn rows_of(&self, rank: &Process) -> &'a [StepSummary] {

@@ -4,13 +4,14 @@ use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use bytesize::ByteSize;
 use systrace_recording::{
-    History, Language, PRIVATE_MEMORY, RESIDENT_MEMORY,
+    Activity, History, Language, PRIVATE_MEMORY, RESIDENT_MEMORY,
     proto::{Level, Process},
     words::period,
 };
 
 use super::{
     Cause, Finding, Investigation, Leak, Verdict,
+    intervals::Intervals,
     job_view::JobView,
     lines::{line, place},
     source::GrowingSite,
@@ -35,6 +36,8 @@ pub const MIN_RESERVE_STEPS: f64 = 100.0;
 const INVESTIGATED_STEPS: f64 = 14.0;
 const MIN_INVESTIGATED_S: f64 = 3.0;
 const MAX_INVESTIGATED_S: f64 = 600.0;
+/// Growth is put down to a compiler that has run for this share of its time.
+const COMPILING_SHARE: f64 = 0.1;
 /// Touching new memory takes time, so a smaller loss with no cause of its own is the leak's.
 const LEAKS_OWN_SHARE: f64 = 0.25;
 
@@ -75,6 +78,7 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
             is_checked |= times.end.saturating_sub(times.start) >= MIN_SPAN_NS;
             trends.extend(Growth::of(job, history, process, levels, times, step_s));
         }
+        trends.retain(|it| !is_on_host(it.last) || !is_from_compiling(history, rank, &it.trend));
         // Private memory grows with resident memory too, and then says nothing more.
         let resident = trends.iter().filter(|it| it.last.pool == RESIDENT_MEMORY);
         let resident = Vec::from_iter(resident.map(|it| it.process.id));
@@ -110,6 +114,14 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
     let seconds_until_full =
         worst.room_bytes.filter(fills_up).map(|it| it as f64 / resident_per_second);
     place_among(&mut verdict.findings, to_finding(job, worst, &leaks, seconds_until_full));
+}
+
+/// A compiler keeps what it has made, and that ends when the compiling does.
+fn is_from_compiling(history: &History, rank: &Process, trend: &Trend) -> bool {
+    let compiles =
+        history.pauses_of(rank.id).iter().filter(|it| it.activity() == Activity::Compile);
+    let times = Intervals::from_iter(compiles.map(|it| it.start_ns..it.end_ns));
+    times.ns_in(trend.since_ns..u64::MAX) as f64 >= COMPILING_SHARE * trend.span_ns as f64
 }
 
 fn is_on_host(level: &Level) -> bool {

@@ -5,15 +5,19 @@
 
 #![forbid(unsafe_code)]
 
+mod catalog;
 mod cluster;
 mod collectives;
+pub mod compare;
 mod death;
 mod evidence;
 mod explanation;
 mod finding;
+mod goodput;
 mod groups;
 mod hang;
 pub mod heap;
+mod intervals;
 mod job_view;
 mod kind;
 pub mod labels;
@@ -26,21 +30,27 @@ mod layout;
 mod leak;
 mod lines;
 mod live;
+mod opportunity;
 mod past;
+pub mod profile;
 mod recent;
 mod slow;
 mod source;
+mod statistics;
 mod trend;
 mod warning;
 
 use std::ops::Range;
 
+pub use catalog::Wait;
 pub use finding::{
     Cause, Culprit, Finding, Investigation, Leak, Sensitivity, Shape, Status, Verdict, Warning,
 };
+pub use goodput::Goodput;
 pub use kind::FailureKind;
 pub use layout::{Axis, Layout, Parallelism, Source};
 pub use live::LiveDiagnosis;
+pub use opportunity::Opportunity;
 
 use self::{cluster::ClusterSource, job_view::JobView};
 use systrace_recording::{History, NodeRecording, cluster::Cluster, proto::LedgerRow};

@@ -1,9 +1,13 @@
 //! Adding up time by key, and by the line of the user's that it was spent under.
 
-use std::{borrow::Borrow, hash::Hash};
+use std::{borrow::Borrow, hash::Hash, sync::Arc};
 
-use foldhash::HashMap;
-use systrace_recording::{Frame, Stack, words};
+use foldhash::{HashMap, HashSet};
+use itertools::Itertools as _;
+use systrace_recording::{Frame, Language, Stack, words};
+
+/// This many frames are kept of a stack that has no Python frames.
+const NATIVE_FRAMES: usize = 12;
 
 /// Nanoseconds by key. Ties go to the key that came first, so that verdicts repeat.
 pub struct Tally<K>(HashMap<K, (u64, usize)>);
@@ -39,6 +43,43 @@ impl<K: Eq + Hash + Clone> Tally<K> {
 
     pub fn top(&self) -> Option<K> {
         self.ranked().into_iter().next().map(|(key, _)| key)
+    }
+}
+
+/// Stacks cut down to their Python frames, or else to their innermost native ones. Each is kept once.
+#[derive(Clone, Debug, Default)]
+pub struct ShortStacks(HashSet<Stack>);
+
+impl ShortStacks {
+    pub fn forget_unused(&mut self, above: usize) {
+        if self.0.len() > above {
+            self.0.retain(|stack| Arc::strong_count(stack) > 1);
+        }
+    }
+
+    pub fn intern(&mut self, stack: &[Frame]) -> Option<Stack> {
+        // The frames outside a forked child's start are those of its parent.
+        let is_start = |frame: &Frame| {
+            frame.function.as_deref().is_some_and(|it| it.ends_with("_bootstrap"))
+                && frame
+                    .file
+                    .as_deref()
+                    .is_some_and(|it| it.ends_with("/multiprocessing/process.py"))
+        };
+        let of = |lang| stack.iter().filter(move |frame| frame.lang == lang);
+        let mut frames: Vec<_> =
+            of(Language::Python).take_while_inclusive(|it| !is_start(it)).cloned().collect();
+        if frames.is_empty() {
+            frames.extend(of(Language::Native).take(NATIVE_FRAMES).cloned());
+            // Where in a function it happens to be would make each stack a new one.
+            frames.iter_mut().for_each(|frame| frame.offset = None);
+        }
+        (!frames.is_empty()).then_some(())?;
+        self.0.get(&*frames).cloned().or_else(|| {
+            let stack = Stack::from(frames);
+            self.0.insert(stack.clone());
+            Some(stack)
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use systrace_recording::{
 use super::{
     Scope, Verdict,
     evidence::EvidenceSet,
+    goodput::pauses::PauseFinder,
     groups::Groups,
     job_view::JobView,
     of_growth, of_ranks_together,
@@ -50,6 +51,7 @@ pub struct LiveDiagnosis {
     /// By process and slice.
     usages: BTreeMap<(u32, u64), Usage>,
     groups: Groups,
+    pauses: PauseFinder,
     past: PastFindings,
 }
 
@@ -68,7 +70,7 @@ impl LiveDiagnosis {
     }
 
     /// Takes in a batch. Returns the facts that follow from its events, for the recording: the
-    /// levels of recorded allocations, and the communicators in use.
+    /// levels of recorded allocations, the communicators in use, and the pauses in training.
     pub fn ingest(&mut self, batch: &Batch) -> Facts {
         let &Batch { time_ns: now_ns, ref events, ref in_flight, .. } = batch;
         let mut derived = Facts::default();
@@ -108,6 +110,9 @@ impl LiveDiagnosis {
             row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
         }
         self.history.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
+        derived.pauses = self.pauses.see(batch, &self.history);
+        let pauses = Facts { pauses: derived.pauses.clone(), ..Facts::default() };
+        self.history.absorb(Chunk { time_ns: now_ns, facts: Some(pauses), ..Chunk::default() });
 
         for event in events.iter().filter(|event| Usage::takes(event)) {
             let slice = event.origin_ns().min(now_ns) / SLICE_NS;

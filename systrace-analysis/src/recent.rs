@@ -11,7 +11,7 @@ use crate::death::has_crashed;
 
 /// The first rows are kept to align the ranks' steps, and as a baseline when all later ones are slow.
 const FIRST_ROWS: usize = 64;
-const LATEST_ROWS: usize = 600;
+pub const LATEST_ROWS: usize = 600;
 const MAX_LEVELS: usize = 256;
 const MAX_THREADS: usize = 4096;
 const MAX_CHANGES: usize = 64;
@@ -49,6 +49,11 @@ pub fn trim(history: &mut History) {
     history.ledgers.retain(|id, _| is_known(id));
     history.devices.retain(|(id, _), _| is_known(id));
     history.groups.retain(|(id, _), _| is_known(id));
+    history.affinities.retain(|id, _| is_known(id));
+    history.pauses.retain(|id, _| is_known(id));
+    for pauses in history.pauses.values_mut() {
+        pauses.drain(..pauses.len().saturating_sub(4 * LATEST_ROWS));
+    }
     history.levels.retain(|(id, _), _| is_known(id));
     history.changes.drain(..history.changes.len().saturating_sub(MAX_CHANGES));
 

@@ -1,5 +1,6 @@
 //! `systrace`: reports on recordings and exports them. It needs no privilege.
 
+mod compare;
 mod control;
 mod dump;
 mod export;
@@ -27,6 +28,7 @@ use anyhow::{Result, ensure};
 use clap::{CommandFactory as _, Parser};
 use systrace_analysis::{
     Source, Status,
+    compare::Outcome,
     memory::{MemoryReport, MemorySink},
     report::Report,
 };
@@ -52,6 +54,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Command {
     #[command(flatten)]
     Read(Reading),
+    /// Say whether a change has made a job slower, by how much, and at which lines
+    Compare(compare::Options),
     /// Print where every rank of a running job is now, and if it is stuck, why. This needs root
     Dump {
         /// The job's launcher, or a rank. Its descendants are included. Repeatable
@@ -180,6 +184,11 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Read(reading) => return read(reading),
+        Command::Compare(options) => {
+            let comparison = compare::run(&options)?;
+            print_verdict(&comparison, options.json, compare::write)?;
+            return Ok(u8::from(options.check && comparison.outcome == Outcome::Slower).into());
+        }
         Command::Dump { pid, full, json } => print(&dump::Dump::of(&pid, full)?, json, dump::write),
         Command::Import(options) => {
             let sentences = import::run(&options)?;
@@ -242,9 +251,7 @@ fn render(command: Reading, recording: &mut Recording, stores: &Stores) -> Resul
                 report::html::write(&report, recording, path)?;
             }
             if html.is_none_or(|path| path.as_os_str() != "-") {
-                // A reader that has seen enough must not turn a finding into a pass.
-                print(&report, json, report::write)
-                    .or_else(|it| if is_closed_pipe(&it) { Ok(()) } else { Err(it) })?;
+                print_verdict(&report, json, report::write)?;
             }
         }
         Reading::Stacks { full, json, filter, .. } => {
@@ -270,6 +277,15 @@ fn print<T: serde::Serialize>(
     let plain = fmt::from_fn(|out| write(out, what));
     let text = if as_json { serde_json::to_string_pretty(what)? + "\n" } else { plain.to_string() };
     Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+/// A reader that has seen enough must not turn a finding into a pass.
+fn print_verdict<T: serde::Serialize>(
+    what: &T,
+    as_json: bool,
+    write: fn(&mut fmt::Formatter<'_>, &T) -> fmt::Result,
+) -> Result<()> {
+    print(what, as_json, write).or_else(|it| if is_closed_pipe(&it) { Ok(()) } else { Err(it) })
 }
 
 fn say(level: &str, message: &str) {

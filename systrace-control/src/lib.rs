@@ -82,6 +82,9 @@ pub struct JobOverview {
     /// What it will run out of, the nearest first.
     #[serde(default)]
     pub warnings: Vec<WarningOverview>,
+    /// The share of its latest time that each activity has.
+    #[serde(default)]
+    pub goodput: BTreeMap<String, f64>,
     /// The lines with which its report would begin.
     pub verdict: Vec<String>,
     /// The ranks, in order.

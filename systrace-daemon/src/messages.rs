@@ -10,7 +10,7 @@ use systrace_control::{Reply, Settings};
 use systrace_recording::{
     Event, Role,
     proto::{
-        Change, CollectorStatus, Cost, Device, Level, Loss, Rank, ResourceUse,
+        Affinity, Change, CollectorStatus, Cost, Device, Level, Loss, Rank, ResourceUse,
         collector_status::State, process::Part,
     },
 };
@@ -58,6 +58,7 @@ pub enum RecorderMessage {
     Device(Device),
     Level(Level),
     Resource(ResourceUse),
+    Affinity(Affinity),
 }
 
 /// To the tracker, from the recorder and the control thread.

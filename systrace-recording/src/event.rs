@@ -184,6 +184,11 @@ impl Event {
         })
     }
 
+    /// What the stack of a sample shows its thread to be in.
+    pub fn inside(&self) -> Option<Inside> {
+        Inside::named(self.text(arg::INSIDE)?)
+    }
+
     /// Calls `visit` with the event, or with each of the samples that it stands for. A count that
     /// runs past `end_ns` is not believed.
     pub fn each_sample<E>(

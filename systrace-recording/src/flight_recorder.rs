@@ -17,7 +17,6 @@ const CREATED: &str = "created_unix_ns";
 const MAX_PENDING: usize = 256;
 /// A rank can finish this many calls after its departure before one of them blocks.
 const RECENT: usize = 8;
-const MAX_MEMBERS: usize = 1 << 20;
 
 /// One collective, send or receive.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -72,7 +71,9 @@ impl Entry {
             let known = entries.iter().find(|it| it.group == *group).map(|it| it.members.clone());
             entries.push(Self {
                 group: group.clone(),
-                members: known.or_else(|| parse_ranges(event.text(MEMBERS)?)).unwrap_or_default(),
+                members: known
+                    .or_else(|| words::parse_ranges(event.text(MEMBERS)?).map(Into::into))
+                    .unwrap_or_default(),
                 operation: event.name.clone(),
                 seq: event.number(arg::SEQ),
                 peer: event.number(arg::PEER).and_then(|peer| peer.try_into().ok()),
@@ -116,15 +117,22 @@ pub fn telling(entries: &[Entry]) -> Vec<(usize, Entry)> {
     kept
 }
 
-/// Whether each of the last calls follows one that it has followed before. `None` if nothing repeats.
+/// Whether the last calls come in an order that they have come in before. `None` if nothing repeats.
 fn ends_as_usual<'a>(entries: &'a [Entry]) -> Option<bool> {
     let key = |it: &'a Entry| {
         (&it.group, &it.operation, it.count.filter(|_| !it.operation.starts_with("all_to_all")))
     };
-    let pairs = Vec::from_iter(entries.windows(2).map(|pair| [key(&pair[0]), key(&pair[1])]));
+    let keys = Vec::from_iter(entries.iter().map(key));
+    let pairs = Vec::from_iter(keys.windows(2));
     let (earlier, recent) = pairs.split_at(pairs.len().checked_sub(RECENT)?);
     let known = BTreeSet::from_iter(earlier);
-    (known.len() < earlier.len()).then(|| recent.iter().all(|pair| known.contains(pair)))
+    // Leaving out one of many like calls makes no new pair, but changes what lies between two others.
+    let rounds = Vec::from_iter(keys.split_inclusive(|it| Some(it) == keys.last()).skip(1));
+    let is_new_round = rounds.split_last().is_some_and(|(last, before)| {
+        !before.contains(last) && before.windows(2).any(|two| two[0] == two[1])
+    });
+    (known.len() < earlier.len())
+        .then(|| recent.iter().all(|pair| known.contains(pair)) && !is_new_round)
 }
 
 /// The events of a snapshot of what is [`telling`].
@@ -153,16 +161,6 @@ pub fn snapshot(process: u32, time_ns: u64, kept: &[(usize, Entry)]) -> Vec<Even
         .into_iter()
         .chain(kept.iter().map(|(_, entry)| event(entry)))
         .collect()
-}
-
-/// The inverse of [`words::ranges`].
-fn parse_ranges(text: &str) -> Option<Arc<[u32]>> {
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
-    };
-    let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
-    Some(ranges.into_iter().flatten().take(MAX_MEMBERS).collect())
 }
 
 #[cfg(test)]

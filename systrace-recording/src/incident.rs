@@ -16,6 +16,8 @@ pub const EXIT_CALL: &str = "exit call";
 pub const FAILURES: [&str; 4] = [SIGNAL, UNCAUGHT_EXCEPTION, PRINTED_EXCEPTION, EXIT_CALL];
 /// A thread has been in one wait for a second. Its arguments say what for.
 pub const LONG_WAIT: &str = "long wait";
+/// A main thread was found waiting on a socket, whose [`ADDRESS`] this has.
+pub const SOCKET_WAIT: &str = "socket wait";
 
 /// On a signal: its number.
 pub const NUMBER: &str = "number";

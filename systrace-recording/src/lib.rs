@@ -15,6 +15,7 @@ pub mod flight_recorder;
 pub mod incident;
 pub mod ledger;
 mod limits;
+mod pattern;
 mod reader;
 mod redact;
 mod segment;
@@ -31,7 +32,8 @@ pub mod proto {
 pub use event::{
     Event, Frame, Inside, Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, Sample, Stack, Value,
 };
-pub use proto::{Column, End, Language, Memory, Role, Space};
+pub use pattern::{FramePattern, Pattern};
+pub use proto::{Activity, Column, End, Language, Memory, Role, Space};
 pub use reader::{
     Damage, Disk, Entry, History, Imported, JobFiles, NodeRecording, OpenError, Recording,
     SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream,

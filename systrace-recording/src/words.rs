@@ -79,6 +79,17 @@ pub fn ranges(numbers: BTreeSet<u32>) -> String {
     numbers.chunk_by(|one, next| one + 1 == *next).map(range).collect::<Vec<_>>().join(",")
 }
 
+/// The inverse of [`ranges`].
+pub fn parse_ranges(text: &str) -> Option<Vec<u32>> {
+    const MAX_NUMBERS: usize = 1 << 20;
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
+    Some(ranges.into_iter().flatten().take(MAX_NUMBERS).collect())
+}
+
 /// Such as `rank 3` or `ranks 0-2`.
 pub fn ranks(numbers: impl IntoIterator<Item = u32>) -> String {
     let numbers = BTreeSet::from_iter(numbers);

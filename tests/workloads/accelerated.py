@@ -344,6 +344,22 @@ def fill_the_queue(comm, steps, onset, host_s=0, kernel_us=3000):
     return vendor.synchronize()
 
 
+def work_between_steps(steps, syncs):
+    """Unless it `syncs`, the host works while its device does."""
+    device = library("libdevice.so")
+    device.set_queue_depth(c_long(24))
+    for _ in range(steps):
+        prepare(0.015)
+        with stage("DistributedDataParallel.forward"):
+            for _ in range(20):
+                device.occupy_stream(STREAM, c_long(3000))
+                vendor.runtime.launch_scale(STREAM)
+        end_step()
+        if syncs:
+            vendor.synchronize()
+    return vendor.synchronize()
+
+
 def wait_for_the_device():
     library("libdevice.so").hold_stream(STREAM)
     print(flush=True)

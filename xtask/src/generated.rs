@@ -118,9 +118,9 @@ pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
     config.out_dir(workspace.shell.create_dir("systrace-recording/src/proto")?);
     config.btree_map(["."]);
     config.type_attribute("systrace.Exit", "#[derive(serde::Serialize)]");
+    let outer = ["Role", "End", "Column", "Space", "Language", "Resource", "Activity"];
     let nested = ["Process.Part", "Loss.Cause", "Change.Mode", "Change.Author"];
-    for name in ["Role", "End", "Column", "Space", "Language", "Resource"].into_iter().chain(nested)
-    {
+    for name in outer.into_iter().chain(nested) {
         config.type_attribute(
             format!("systrace.{name}"),
             "#[derive(serde::Deserialize, serde::Serialize)] #[serde(rename_all = \"snake_case\")]",

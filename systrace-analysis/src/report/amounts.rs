@@ -2,15 +2,48 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
+use derive_more::From;
 use itertools::Itertools as _;
 use serde::Serialize;
+use serde_variant::to_variant_name;
 use systrace_recording::{
     Column, History, NodeRecording,
     ledger::{COLUMNS, total},
     proto::{FileTotal, LedgerRow, Process},
 };
 
+use crate::Wait;
+
 const MAX_FILES: usize = 20;
+
+/// What has a part of a rank's mean step: a column, or a wait that samples have found in
+/// `unexplained`.
+#[derive(Clone, Copy, Eq, From, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(untagged)]
+pub enum Owner {
+    Column(Column),
+    Wait(Wait),
+}
+
+impl Owner {
+    /// In the order of their precedence.
+    pub fn all() -> impl DoubleEndedIterator<Item = Self> {
+        let explained = COLUMNS.into_iter().filter(|it| *it != Column::Unexplained);
+        explained
+            .map(Self::from)
+            .chain(Wait::ALL.map(Self::from))
+            .chain([Column::Unexplained.into()])
+    }
+
+    /// As in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Column(column) => to_variant_name(&column),
+            Self::Wait(wait) => to_variant_name(&wait),
+        }
+        .unwrap_or_default()
+    }
+}
 
 /// The calls of a rank and its workers on one file.
 #[derive(Serialize)]

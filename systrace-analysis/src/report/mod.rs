@@ -7,6 +7,8 @@ mod cluster;
 pub mod device;
 mod rank;
 mod run;
+mod step;
+mod time;
 pub mod unseen;
 
 use std::collections::BTreeMap;
@@ -17,14 +19,22 @@ use systrace_recording::{NodeRecording, Recording, words};
 use self::{
     cluster::ClusterReport,
     run::{MAX_DETAILED, judge},
+    time::Gathered,
 };
-use crate::{Cause, Finding, Scope, Sensitivity, Status, Verdict, Warning};
+use crate::{
+    Cause, Finding, Goodput, Opportunity, Scope, Sensitivity, Status, Verdict, Warning,
+    profile::Breakdown,
+};
 
 pub use self::{
-    amounts::{File, mean_ms},
+    amounts::{File, Owner, mean_ms},
     rank::RankReport,
     run::Job,
+    step::StepReport,
 };
+
+/// Of more jobs, only the worst have their events read for a profile.
+const MAX_PROFILED_JOBS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -32,6 +42,13 @@ pub struct Report {
     pub ranks: Vec<RankReport>,
     pub findings: Vec<FindingReport>,
     pub warnings: Vec<Warning>,
+    /// These three are of the first job that has steps.
+    pub opportunities: Vec<Opportunity>,
+    pub goodput: Option<Goodput>,
+    #[serde(flatten)]
+    pub breakdown: Breakdown,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<StepReport>,
     pub checked: Vec<Cause>,
     pub sensitivity: Option<f64>,
     pub uniform_sensitivity: Option<f64>,
@@ -77,15 +94,26 @@ impl Report {
             let restarts = ranks[its.start].restarts;
             std::cmp::Reverse((verdict.status(), first, ranks[its.start].node, restarts, its.start))
         });
-        for job in &jobs {
-            let detailed = job.detailed(&ranks);
+        for (position, job) in jobs.iter_mut().enumerate() {
+            let (detailed, mut gathered) = (job.detailed(&ranks), Gathered::default());
+            let profiled = if position < MAX_PROFILED_JOBS { detailed.len() } else { 0 };
             for alike in
                 Vec::from_iter(detailed.chunk_by(|&it, &next| ranks[it].node == ranks[next].node))
             {
                 let node = recording.nodes[ranks[alike[0]].node].loaded();
-                alike.iter().for_each(|&index| ranks[index].add_devices(&node, &scope));
+                for &index in alike {
+                    ranks[index].add_devices(&node, &scope);
+                    gathered.add(&node, &mut ranks[index], &scope, profiled);
+                }
             }
+            gathered.complete(job, recording, &ranks);
         }
+        time::join_restarts(&mut jobs, &ranks);
+        let single =
+            scope.steps.as_ref().filter(|it| it.end - it.start == 1 && scope.baseline.is_none());
+        // All that a verdict on one step has to say is that one is too few.
+        jobs.iter_mut().filter(|_| single.is_some()).for_each(|job| job.verdict.unseen.clear());
+        let stepping = jobs.iter().find(|job| job.breakdown.is_some());
 
         let findings = jobs.iter().flat_map(|job| {
             let its = &ranks[job.ranks.clone()];
@@ -107,6 +135,12 @@ impl Report {
             status: verdicts().next().map_or(Status::Unknown, Verdict::status),
             findings: findings.collect(),
             warnings,
+            opportunities: stepping.map(|it| it.opportunities.clone()).unwrap_or_default(),
+            goodput: stepping.and_then(|it| it.verdict.goodput.clone()),
+            breakdown: stepping.and_then(|it| it.breakdown.clone()).unwrap_or_default(),
+            step: single
+                .zip(stepping)
+                .and_then(|(it, job)| StepReport::of(recording, job, &ranks, it.start)),
             checked,
             sensitivity: sensitivity.map(|it| it.extra_work),
             uniform_sensitivity: sensitivity.map(|it| it.uniform),

@@ -9,8 +9,8 @@ use systrace_recording::{
     proto::{Exit, LedgerRow, Process},
 };
 
-use super::{amounts, device};
-use crate::Scope;
+use super::{Owner, amounts, device};
+use crate::{Scope, goodput::ordinary_steps, profile::Profile};
 
 #[derive(Serialize)]
 pub struct RankReport {
@@ -24,6 +24,8 @@ pub struct RankReport {
     pub node: usize,
     pub restarts: u32,
     pub steps: usize,
+    /// Those of them that are in none of the figures, as they have an evaluation or another pause.
+    pub paused_steps: usize,
     pub step_ms_mean: Option<f64>,
     pub step_ms_median: Option<f64>,
     pub step_ms_p99: Option<f64>,
@@ -31,7 +33,7 @@ pub struct RankReport {
     /// `step`, or `second` for a rank that had no steps.
     pub ledger_per: &'static str,
     /// A column that was not measured is left out, as a zero would say that it was looked for.
-    pub ledger_ms: BTreeMap<Column, f64>,
+    pub ledger_ms: BTreeMap<Owner, f64>,
     /// Per step or second, like the ledger.
     pub totals: BTreeMap<String, f64>,
     pub files: Vec<amounts::File>,
@@ -49,7 +51,7 @@ impl RankReport {
     pub fn of(index: usize, node: &NodeRecording, process: &Process, scope: &Scope) -> Self {
         let length_ms = |row: &&LedgerRow| (row.end_ns - row.start_ns) as f64 / 1e6;
         let in_scope = || node.ledger(process.id).iter().filter(|row| scope.has(node, row));
-        let steps: Vec<_> = in_scope().filter(|row| row.is_whole_step()).collect();
+        let (steps, paused_steps) = ordinary_steps(node, process, scope);
         let lengths_ms = steps.iter().map(length_ms).sorted_by(f64::total_cmp).collect_vec();
         let quantile = |share: f64| {
             let count = (lengths_ms.len() as f64 * share).ceil() as usize;
@@ -76,14 +78,18 @@ impl RankReport {
             name: process.name.clone(),
             node: index,
             restarts: process.rank.as_ref().map_or(0, |rank| rank.restarts),
-            steps: lengths_ms.len(),
+            steps: lengths_ms.len() + paused_steps,
+            paused_steps,
             step_ms_mean: (!lengths_ms.is_empty())
                 .then(|| lengths_ms.iter().sum::<f64>() / lengths_ms.len() as f64),
             step_ms_median: quantile(0.5),
             step_ms_p99: quantile(0.99),
             step_ms_max: quantile(1.0),
             ledger_per,
-            ledger_ms: amounts::mean_ms(node, process, &rows, units),
+            ledger_ms: amounts::mean_ms(node, process, &rows, units)
+                .into_iter()
+                .map(|(it, ms)| (it.into(), ms))
+                .collect(),
             totals: amounts::totals(&rows, units),
             files: amounts::files(node, process),
             exit: process.exit,
@@ -100,6 +106,19 @@ impl RankReport {
             baseline
                 .add_devices(node, &Scope { steps: scope.baseline.clone(), ..Scope::default() });
         }
+    }
+
+    /// Divides the unexplained time as it is divided in `profile`.
+    pub fn explain_waits(&mut self, profile: &Profile) {
+        let Some(unexplained_ms) = self.ledger_ms.get_mut(&Column::Unexplained.into()) else {
+            return;
+        };
+        // A baseline has no profile, and must have the same columns.
+        let waits = if self.baseline.is_some() { BTreeMap::new() } else { profile.waits_ms() };
+        let scale = *unexplained_ms / profile.column_ms(Column::Unexplained);
+        let waits = waits.into_iter().map(|(wait, ms)| (wait.into(), scale * ms)).collect_vec();
+        *unexplained_ms = waits.iter().fold(*unexplained_ms, |rest, (_, ms)| rest - ms).max(0.0);
+        self.ledger_ms.extend(waits);
     }
 
     /// The rows that the rank's figures come from.

@@ -1,25 +1,37 @@
 //! Judging each run of each job, whether one recording has it or many.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     ops::Range,
 };
 
-use systrace_recording::Recording;
+use systrace_recording::{Activity, Recording, ledger::StepSummary};
 
 use super::{RankReport, unseen};
-use crate::{Scope, Verdict, diagnose, diagnose_cluster};
+use crate::{
+    Opportunity, Scope, Verdict, diagnose, diagnose_cluster,
+    goodput::timeline::Timeline,
+    intervals::Intervals,
+    profile::{Breakdown, Profile},
+};
 
 /// Of a larger job, only so many ranks are printed and have their devices summed.
 pub const MAX_DETAILED: usize = 32;
 
 /// One run of a job.
+#[derive(Default)]
 pub struct Job {
     pub verdict: Verdict,
     /// An index into the recording's clusters, if it spans several recordings.
     pub cluster: Option<usize>,
     /// Indexes into the report's ranks. There is at least one.
     pub ranks: Range<usize>,
+    /// Of its latest ordinary steps. Only the first few jobs have these three.
+    pub profiles: Vec<Profile>,
+    pub breakdown: Option<Breakdown>,
+    pub opportunities: Vec<Opportunity>,
+    pub(super) timeline: Timeline,
     /// The hosts and pids of all its findings.
     culprits: BTreeSet<(String, u32)>,
 }
@@ -46,7 +58,7 @@ pub fn judge(
         ranks.extend(homes.iter().filter_map(|home| reports.remove(home)));
         let culprits = verdict.findings.iter().flat_map(|finding| &finding.culprits);
         let culprits = culprits.map(|it| (it.host.clone(), it.pid)).collect();
-        let job = Job { verdict, cluster, ranks: first..ranks.len(), culprits };
+        let job = Job { verdict, cluster, ranks: first..ranks.len(), culprits, ..Job::default() };
         jobs.extend((!job.ranks.is_empty()).then_some(job));
     };
     for (index, its) in verdicts.iter().enumerate() {
@@ -73,6 +85,33 @@ pub fn judge(
 impl Job {
     pub fn blames(&self, rank: &RankReport) -> bool {
         self.culprits.contains(&(rank.host.clone(), rank.pid))
+    }
+
+    /// The rows of a rank, in Unix time.
+    pub fn rows_of<'a>(
+        &self,
+        recording: &'a Recording,
+        rank: &RankReport,
+    ) -> Cow<'a, [StepSummary]> {
+        if let Some((cluster, number)) = self.cluster.zip(rank.rank) {
+            return recording.clusters[cluster].rows_of(number).into();
+        }
+        let node = recording.nodes[rank.node].loaded();
+        let mut rows = Vec::from_iter(node.ledger(rank.process).iter().map(StepSummary::of));
+        rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
+        rows.into()
+    }
+
+    /// The number and the Unix times of each step.
+    pub fn steps(&self) -> impl Iterator<Item = (u64, Range<u64>)> {
+        self.timeline.steps.iter().map(|step| (step.number, step.times.clone()))
+    }
+
+    /// The Unix times of each pause.
+    pub fn pauses(&self) -> impl Iterator<Item = (Activity, Range<u64>)> {
+        let each =
+            |(activity, all): (Activity, Intervals)| all.into_iter().map(move |it| (activity, it));
+        self.timeline.pauses().into_iter().flat_map(each)
     }
 
     /// The indexes of all its ranks, or else of some culprits and of others from all over the job.

@@ -18,6 +18,8 @@ use systrace_recording::{
 use super::{Job, MAX_DETAILED, RankReport, cluster::condense};
 use crate::labels;
 
+/// A share of a step, or of a CPU, that is large enough to bear on a verdict.
+const NOTABLE_SHARE: f64 = 0.03;
 const MAX_CHANGES: usize = 4;
 const NOTABLE_CLOCK_SHIFT_NS: u64 = 10_000_000;
 
@@ -71,9 +73,7 @@ pub fn list(
         );
     }
     let recorded = ranks.iter().filter(|rank| recording.nodes[rank.node].import.is_none());
-    sentences.extend(unexplained(
-        recorded.filter_map(|it| Some((*it.ledger_ms.get(&Column::Unexplained)?, it.ledger_per))),
-    ));
+    sentences.extend(unexplained(recorded));
     if ranks.iter().any(|rank| rank.totals.contains_key(total::LAUNCH_WAIT)) {
         sentences.push(
             "the waits in launches are estimated from samples, and include the launches' own time"
@@ -86,7 +86,10 @@ pub fn list(
     }
     let ranks = Vec::from_iter(jobs.iter().flat_map(|it| it.detailed(ranks)).map(|it| &ranks[it]));
     let untimed: Vec<_> = ranks.iter().filter(|rank| rank.device_activity.is_none()).collect();
-    if ranks.iter().all(|rank| recording.nodes[rank.node].is_of_dumps()) {
+    let has_device = |rank: &&RankReport| {
+        !rank.devices.is_empty() || rank.ledger_ms.get(&Column::DeviceWait.into()) > Some(&0.0)
+    };
+    if !untimed.iter().copied().any(has_device) {
         return sentences;
     }
     if untimed.len() == ranks.len() {
@@ -100,12 +103,17 @@ pub fn list(
     sentences
 }
 
-/// Takes each rank's milliseconds, and what they are per.
-fn unexplained<'a>(ranks: impl Iterator<Item = (f64, &'a str)>) -> Option<String> {
-    let (most_ms, unit) = ranks.max_by(|one, other| one.0.total_cmp(&other.0))?;
-    let most = Some(words::ms(most_ms)).filter(|most| *most != words::ms(0.0))?;
+/// Unexplained time is told if it is enough to hide a slowdown.
+fn unexplained<'a>(ranks: impl Iterator<Item = &'a RankReport>) -> Option<String> {
+    let notable = ranks.filter_map(|rank| {
+        let ms = *rank.ledger_ms.get(&Column::Unexplained.into())?;
+        (ms >= NOTABLE_SHARE * rank.ledger_ms.values().sum::<f64>())
+            .then_some((ms, rank.ledger_per))
+    });
+    let (most_ms, unit) = notable.max_by(|one, other| one.0.total_cmp(&other.0))?;
     Some(format!(
-        "up to {most} ms per {unit} are unexplained: sleeps, and waits for sockets, pipes, queues and conditions"
+        "up to {} ms per {unit} are unexplained, such as waits for queues and conditions",
+        words::ms(most_ms)
     ))
 }
 
@@ -284,13 +292,14 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
         rows().any(|row| row.enqueued_ns.is_some()),
         "a collective on a device is only enqueued, so the wait for peers in it counts as device_wait",
     );
-    let late = node.statuses.values().filter(|it| it.late).unique_by(|it| it.process).count();
+    let late =
+        node.ranks().into_iter().filter(|it| node.statuses_of(it.id).any(|it| it.late)).count();
     let unprobed = format!(
-        "{late} of the processes started or loaded a library during the recording; \
+        "{late} of the ranks started or loaded a library during the recording; \
          calls in the moment before it was probed are neither recorded nor counted"
     );
     add(late > 0, &unprobed);
-    if let Some(percent) = node.cost_percent() {
+    if let Some(percent) = node.cost_percent().filter(|it| *it >= 100.0 * NOTABLE_SHARE) {
         let cost = format!("tracing took an estimated {percent:.1}% of a rank's CPU");
         add(true, &format!("{cost}, besides the daemon's own"));
     }
@@ -306,16 +315,4 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
         &format!("{shift}; times follow it as it was at the start"),
     );
     sentences
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn unexplained_time_is_told_unless_it_rounds_to_none() {
-        assert_eq!(unexplained([(0.0, "step"), (0.04, "step")].into_iter()), None);
-        let sentence = unexplained([(0.04, "step"), (0.06, "second")].into_iter()).unwrap();
-        assert!(sentence.starts_with("up to 0.1 ms per second are unexplained"), "{sentence}");
-    }
 }

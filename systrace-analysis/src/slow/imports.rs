@@ -12,11 +12,11 @@ use super::{
     },
     limits::{DEVICE_SPREAD, MIN_STEPS, significance},
     model::PeerGroups,
-    statistics::{mean, median},
 };
 use crate::{
     Cause, Finding, Shape, Verdict,
     job_view::{JobView, names},
+    statistics::{mean, median},
     usage::Usage,
 };
 

@@ -11,7 +11,6 @@ mod limits;
 mod model;
 mod samples;
 mod sensitivity;
-mod statistics;
 mod wording;
 
 use std::collections::BTreeMap;

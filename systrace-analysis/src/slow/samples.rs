@@ -7,6 +7,7 @@ use systrace_recording::{Frame, Inside, Role, Stack, ledger::has_column, proto::
 use super::model::Table;
 use crate::{
     evidence::{Evidence, EvidenceKind, EvidenceSet},
+    intervals::Intervals,
     job_view::JobView,
     lines::own_line,
 };
@@ -85,18 +86,11 @@ impl<'a> RankSteps<'a> {
     }
 
     /// When the thread that steps was in spans with such a role, in order.
-    pub fn times_of(&self, is_wanted: impl Fn(Role) -> bool) -> Vec<Range<u64>> {
+    pub fn times_of(&self, is_wanted: impl Fn(Role) -> bool) -> Intervals {
         let spans = self
             .own()
             .filter(|(it, _)| matches!(it.kind, EvidenceKind::Span(role, _) if is_wanted(role)));
-        let mut times: Vec<_> = spans.map(|(event, _)| event.times.clone()).collect();
-        times.sort_by_key(|range| range.start);
-        times.dedup_by(|later, earlier| {
-            let overlaps = later.start < earlier.end;
-            earlier.end = if overlaps { earlier.end.max(later.end) } else { earlier.end };
-            overlaps
-        });
-        times
+        spans.map(|(event, _)| event.times.clone()).collect()
     }
 
     /// The step, stack and count of each sample that no column of waits owns. With `is_blocked`, only

@@ -7,12 +7,12 @@ use super::{
     explain::{Case, Explanation, RULES},
     limits::MIN_STEPS,
     model::{LongSteps, Metric, Table},
-    statistics::{mean, median},
 };
 use crate::{
     Cause, Finding, Shape,
     job_view::{names, numbers},
     lines::Tally,
+    statistics::{mean, median},
 };
 
 /// `growth_ms` is how much longer its steps are than before, if that is known.

@@ -1,12 +1,16 @@
 //! `--format flamegraph`: an SVG that zooms and searches, drawn by inferno.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
 use inferno::flamegraph::{
     self, Options,
     color::{BackgroundColor, Color, MultiPalette, Palette, PaletteMap},
 };
-use systrace_analysis::labels;
+use itertools::Itertools as _;
+use systrace_analysis::{labels, profile::Profile as StepProfile};
 use systrace_recording::{Frame, Language, Printable};
 
 use super::{
@@ -49,6 +53,36 @@ pub fn write_for_page(profile: &Profile, width: usize, output: &mut dyn Write) -
     options.bgcolors = Some(BackgroundColor::Flat(shade(0xff, 0xff, 0xff)));
     options.palette_map = Some(&mut colours);
     draw(profile, options, brief, output)
+}
+
+/// Draws the second of two runs, coloured by how much each function has changed since the first.
+pub fn write_difference(runs: [&[StepProfile]; 2], output: &mut dyn Write) -> io::Result<()> {
+    // Lines move when code is edited, so frames go by their functions.
+    let label = |frame: &Frame| clean(&Frame { line: None, ..frame.clone() }.brief());
+    let mut microseconds = BTreeMap::<String, [f64; 2]>::new();
+    for (index, run) in runs.into_iter().enumerate() {
+        for (profile, moment) in
+            run.iter().flat_map(|it| it.moments.iter().map(move |moment| (it, moment)))
+        {
+            let frames = moment
+                .stack
+                .as_ref()
+                .map_or("(no stack)".into(), |it| it.iter().rev().map(label).join(";"));
+            microseconds.entry(frames).or_default()[index] +=
+                1e3 * profile.per_step(moment.ns) / run.len() as f64;
+        }
+    }
+    let line = |(frames, both): (String, [f64; 2])| {
+        let [before, after] = both.map(|it| (it as u64).min(MAX_COUNT));
+        format!("{frames} {before} {after}")
+    };
+    let lines = microseconds.into_iter().map(line).collect_vec();
+    let mut options = Options::default();
+    (options.title, options.count_name) = ("The change in a step".into(), "µs".into());
+    options.subtitle =
+        Some("The widths are those after the change. Red has grown, and blue has shrunk.".into());
+    options.direction = flamegraph::Direction::Inverted;
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), output)
 }
 
 fn brief(frame: &Frame) -> String {

@@ -3,23 +3,28 @@
 mod devices;
 pub mod html;
 mod scope;
+mod time;
 
 use std::{collections::BTreeSet, fmt};
 
 use bytesize::ByteSize;
-use systrace_analysis::report::{File, Job, NodeReport, RankReport, Report};
-use systrace_recording::{Column, Printable, ledger::COLUMNS};
+use systrace_analysis::report::{File, Job, NodeReport, Owner, RankReport, Report};
+use systrace_recording::Printable;
 
 use self::scope::written;
-use crate::{json_name, table::Table};
+use crate::table::Table;
 
 pub use self::scope::ScopeOptions;
 
 const FILES: usize = 5;
 
 pub fn write(out: &mut fmt::Formatter<'_>, report: &Report) -> fmt::Result {
-    for job in &report.jobs {
-        write!(out, "{}", job.verdict)?;
+    match &report.step {
+        Some(step) => time::write_step(out, step)?,
+        None => report
+            .jobs
+            .iter()
+            .try_for_each(|it| write!(out, "{}", it.verdict).and_then(|()| time::write(out, it)))?,
     }
     writeln!(out, "LOST     {} events", report.lost_events)?;
     for (index, sentence) in report.unseen.iter().enumerate() {
@@ -146,6 +151,9 @@ fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     table.add("pid", |rank| rank.pid.to_string());
     if ranks.iter().any(|rank| rank.steps > 0) {
         table.add("steps", |rank| rank.steps.to_string());
+        if ranks.iter().any(|rank| rank.paused_steps > 0) {
+            table.add("paused", |rank| rank.paused_steps.to_string());
+        }
         table.add_ms("mean", |rank| rank.step_ms_mean);
         table.add_ms("median", |rank| rank.step_ms_median);
         table.add_ms("p99", |rank| rank.step_ms_p99);
@@ -153,7 +161,7 @@ fn ledgers(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     }
     table.add("|", |_| "|".into());
     for column in columns(ranks) {
-        table.add_ms(json_name(column), |rank| rank.ledger_ms.get(&column).copied());
+        table.add_ms(column.name(), |rank| rank.ledger_ms.get(&column).copied());
     }
     write!(out, "{table}")
 }
@@ -172,13 +180,13 @@ fn changes(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result {
     table.add("mean", |rank| change(rank, &|it| it.step_ms_mean));
     table.add("|", |_| "|".into());
     for column in columns(ranks) {
-        table.add(json_name(column), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
+        table.add(column.name(), |rank| change(rank, &|it| it.ledger_ms.get(&column).copied()));
     }
     write!(out, "\nThe change\n{table}")
 }
 
-fn columns(ranks: &[&RankReport]) -> impl Iterator<Item = Column> {
-    COLUMNS.into_iter().filter(|column| ranks.iter().any(|it| it.ledger_ms.contains_key(column)))
+fn columns(ranks: &[&RankReport]) -> impl Iterator<Item = Owner> {
+    Owner::all().filter(|column| ranks.iter().any(|it| it.ledger_ms.contains_key(column)))
 }
 
 fn table_of<'a>(ranks: &'a [&'a RankReport]) -> Table<'a, &'a RankReport> {

@@ -27,6 +27,9 @@ pub struct ScopeOptions {
     /// Only these steps: 20:40 is 20 to 39. Also 20: and :40
     #[arg(long, value_name = "FROM:TO", value_parser = filter::steps)]
     steps: Option<Range<u64>>,
+    /// Say why this step took as long as it did, and at which lines
+    #[arg(long, value_name = "N", conflicts_with_all = ["since", "steps", "compare", "check"])]
+    step: Option<u32>,
     /// Judge the second range of steps against the first, such as 0:30 30:70
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], value_parser = filter::steps)]
     #[arg(conflicts_with_all = ["since", "steps"], action = clap::ArgAction::Set)]
@@ -54,8 +57,9 @@ impl ScopeOptions {
             "nothing was recorded after --since. Give an earlier time, in UTC"
         );
 
+        let single = self.step.map(|step| step.into()..u64::from(step) + 1);
         let mut compared = self.compare.into_iter();
-        let (baseline, steps) = (compared.next(), compared.next().or(self.steps));
+        let (baseline, steps) = (compared.next(), compared.next().or(self.steps).or(single));
         for range in [&baseline, &steps].into_iter().flatten() {
             let has_one = |node: &NodeRecording| {
                 let node = node.loaded();

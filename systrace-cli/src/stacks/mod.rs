@@ -109,6 +109,15 @@ impl Sink for Latest {
 const BLOCKED: &str = "blocked";
 
 impl Stacks {
+    /// The heading and the lines of each group of ranks' main threads.
+    pub fn of_ranks(&self) -> impl Iterator<Item = (String, &[String])> {
+        let groups =
+            self.groups.iter().filter(|it| it.threads[0].part != Part::Worker && !it.key.is_helper);
+        let has_ranks = self.groups.iter().any(|it| it.threads[0].part == Part::Rank);
+        let groups = groups.filter(move |it| !has_ranks || it.threads[0].part == Part::Rank);
+        groups.map(|group| (group.heading(), &*group.key.lines))
+    }
+
     pub fn of(recording: &Recording, filter: &Filter, is_full: bool) -> Result<Self> {
         let mut latest = Latest::default();
         feed(recording, filter, &mut latest)?;

@@ -65,7 +65,7 @@ pub fn write(out: &mut fmt::Formatter<'_>, stacks: &Stacks) -> fmt::Result {
 }
 
 impl Group {
-    fn heading(&self) -> String {
+    pub(super) fn heading(&self) -> String {
         let Self { threads, key } = self;
         let first = &threads[0];
         let seconds =

@@ -20,7 +20,7 @@ const BAD_CREDENTIALS: [&str; 4] =
 const RETRIES: usize = 4;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "For s3://, with $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY")]
 pub struct Access {
     /// The store's address, such as http://127.0.0.1:8333 [default: $AWS_ENDPOINT_URL, or Amazon's]

@@ -34,6 +34,10 @@ pub struct Sources {
 pub struct Stores(Vec<Arc<Listing>>);
 
 impl Sources {
+    pub fn one(folder: &Path, access: &Access) -> Self {
+        Self { folders: vec![folder.into()], access: access.clone() }
+    }
+
     /// See [`Recording::of`].
     pub fn open(&self, held_bytes: u64) -> Result<(Recording, Stores)> {
         let (mut found, mut stores) = (Vec::new(), Stores::default());

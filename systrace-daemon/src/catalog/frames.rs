@@ -1,13 +1,10 @@
 //! What a thread's innermost frames say of it: that it is idle, or in a call that began unseen.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::num::NonZeroUsize;
 
 use itertools::Itertools as _;
 use lru::LruCache;
-use serde::Deserialize;
-use systrace_recording::{Frame, Inside, Language};
-
-use super::Pattern;
+use systrace_recording::{Frame, FramePattern, Inside, Language};
 
 /// Two, because the innermost Python frame may be no more than a lock's `__enter__`.
 const PARKED_PYTHON_FRAMES: usize = 2;
@@ -15,17 +12,6 @@ const INSIDE_PYTHON_FRAMES: usize = 4;
 const CHORE_PYTHON_FRAMES: usize = 64;
 const MAX_NATIVE_FRAMES: usize = 32;
 const MAX_CACHED_FRAMES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
-
-/// A field that is left out matches anything.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct FramePattern {
-    function: Option<Pattern>,
-    file: Option<Pattern>,
-    module: Option<Pattern>,
-    /// The module of the frame that called it.
-    caller_module: Option<Pattern>,
-}
 
 #[derive(Debug, Default)]
 pub struct FramePatterns {
@@ -65,7 +51,7 @@ impl FramePatterns {
             let caller_module = frames.peek().and_then(|(_, caller)| caller.module.as_ref());
             let matches = cache.0.get_or_insert_ref(frame, matching).iter();
             let matches = matches.map(|&position| &self.inside[position]);
-            let called = matches.filter(|(_, it)| fits(&it.caller_module, caller_module));
+            let called = matches.filter(|(_, it)| it.allows_caller(caller_module));
             let called = called.map(|&(inside, _)| inside);
             found.extend(called.filter(|&inside| position < near || inside == Inside::Chore));
         }
@@ -79,18 +65,6 @@ fn innermost(stack: &[Frame], python_frames: usize) -> impl Iterator<Item = &Fra
     let is_python = |frame: &&Frame| frame.lang == Language::Python;
     let native = stack.iter().take_while(move |frame| !is_python(frame)).take(MAX_NATIVE_FRAMES);
     native.chain(stack.iter().filter(is_python).take(python_frames))
-}
-
-impl FramePattern {
-    fn matches(&self, frame: &Frame) -> bool {
-        fits(&self.function, frame.function.as_ref())
-            && fits(&self.file, frame.file.as_ref())
-            && fits(&self.module, frame.module.as_ref())
-    }
-}
-
-fn fits(pattern: &Option<Pattern>, text: Option<&Arc<str>>) -> bool {
-    pattern.as_ref().is_none_or(|pattern| text.is_some_and(|text| pattern.matches(text.as_bytes())))
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@ mod frames;
 mod function;
 mod launcher;
 mod location;
-mod pattern;
 mod probe;
 mod spec;
 mod symbols;
@@ -15,11 +14,10 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
+use frames::FramePatterns;
 pub use frames::MatchCache;
-use frames::{FramePattern, FramePatterns};
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
-pub use pattern::Pattern;
 pub use probe::{
     Action, Alloc, Collective, Connect, Free, KernelName, Place, Probe, Runtime, Source,
 };
@@ -28,8 +26,9 @@ use systrace_common::{
     probe::{Report, Site},
     process::{COUNTERS, UNCOUNTED},
 };
+pub use systrace_recording::Pattern;
 use systrace_recording::device::ACTIVITY;
-use systrace_recording::{Inside, Printable, Role};
+use systrace_recording::{FramePattern, Inside, Printable, Role};
 use toml::Spanned;
 
 pub use self::symbols::Symbol;

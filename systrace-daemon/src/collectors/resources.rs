@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,7 +11,8 @@ use std::{
 use anyhow::Result;
 use systrace_recording::{
     PRIVATE_MEMORY,
-    proto::{Level, Resource, ResourceUse},
+    ledger::total,
+    proto::{Affinity, Level, Resource, ResourceUse},
 };
 
 use super::{CollectorSettings, CollectorThread, ThreadContext, thread::Poll};
@@ -84,7 +86,8 @@ impl Recorded {
 }
 
 pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
-    Ok(context.poll(NAME, vec![paced(counts()), paced(file_systems()), paced(address_spaces())])?)
+    let polls = [paced(counts()), paced(file_systems()), paced(address_spaces()), paced(cpus())];
+    Ok(context.poll(NAME, polls.into())?)
 }
 
 fn paced(mut read: impl FnMut(&Processes) -> Vec<RecorderMessage> + Send + 'static) -> Poll {
@@ -120,6 +123,31 @@ fn counts() -> impl FnMut(&Processes) -> Vec<RecorderMessage> {
     }
 }
 
+/// Which CPUs each process may use, and what it makes the kernel do on them.
+fn cpus() -> impl FnMut(&Processes) -> Vec<RecorderMessage> {
+    let mut known = BTreeMap::<u32, (Vec<u32>, [u64; 2])>::new();
+    move |processes| {
+        let (mut before, mut messages, mut amounts) = (mem::take(&mut known), vec![], vec![]);
+        for (id, target) in processes {
+            let Some((cpus, work)) = target.allowed_cpus().zip(target.kernel_work()) else {
+                continue;
+            };
+            let before = before.remove(id);
+            if before.as_ref().is_none_or(|(then, _)| *then != cpus) {
+                let host_cpus = aya::util::online_cpus().map_or(0, |all| all.len() as u32);
+                let affinity = Affinity { process: *id, cpus: cpus.clone(), host_cpus };
+                messages.push(RecorderMessage::Affinity(affinity));
+            }
+            let then = before.map_or(work, |(_, then)| then);
+            let names = [total::SOFT_FAULTS, total::SYSTEM_TIME].into_iter().enumerate();
+            amounts.extend(names.map(|(it, name)| (*id, name, work[it].saturating_sub(then[it]))));
+            known.insert(*id, (cpus, work));
+        }
+        messages.push(RecorderMessage::Totals { time_ns: clock::now_ns(), amounts });
+        messages
+    }
+}
+
 /// What a file system that does not answer can hold up.
 fn file_systems() -> impl FnMut(&Processes) -> Vec<RecorderMessage> {
     const SEARCH_INTERVAL: Duration = Duration::from_secs(10);
@@ -152,7 +180,7 @@ fn address_spaces() -> impl FnMut(&Processes) -> Vec<RecorderMessage> {
     let (mut recorded, mut walked) =
         (Recorded::default(), BTreeMap::<u32, (u64, Option<Usage>)>::new());
     move |processes| {
-        let (mut before, mut levels) = (std::mem::take(&mut walked), Vec::new());
+        let (mut before, mut levels) = (mem::take(&mut walked), Vec::new());
         for (id, target) in processes {
             let faults = target.faults().map_or(0, |[minor, _]| minor);
             let known = before.remove(id).filter(|(then, _)| faults < then + MIN_FAULTS);

@@ -1,7 +1,7 @@
 //! A job as `systrace top` and the metrics show it.
 
 use serde::Serialize;
-use systrace_analysis::{Finding, Status, Verdict, Warning, report::mean_ms};
+use systrace_analysis::{Finding, Goodput, Status, Verdict, Warning, report::mean_ms};
 use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing, WarningOverview};
 use systrace_recording::{
     History,
@@ -29,7 +29,10 @@ pub fn of(history: &History, verdict: &Verdict, recording: &str) -> JobOverview 
         ranks: warning.finding.ranks.clone(),
         seconds_left: warning.seconds_left,
     };
+    let verdict = &Verdict { goodput: Goodput::of_latest(history, verdict), ..verdict.clone() };
+    let shares = verdict.goodput.iter().flat_map(Goodput::shares);
     JobOverview {
+        goodput: shares.map(|(activity, share)| (name(activity), share)).collect(),
         warnings: verdict.warnings.iter().map(warning).collect(),
         name: verdict.name.clone(),
         run: format!("{recording}/{}", verdict.processes.iter().min().unwrap_or(&0)),

@@ -169,6 +169,7 @@ impl Recorder {
             RecorderMessage::Device(device) => shared.batch.facts.devices.push(device),
             RecorderMessage::Level(level) => shared.batch.facts.levels.push(level),
             RecorderMessage::Resource(used) => shared.batch.facts.resources.push(used),
+            RecorderMessage::Affinity(cpus) => shared.batch.facts.affinities.push(cpus),
             RecorderMessage::Lost(loss) => shared.stack_queue.loss(loss),
         }
     }

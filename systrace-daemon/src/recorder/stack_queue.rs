@@ -7,7 +7,7 @@ use std::{
 };
 
 use systrace_recording::{
-    Batch, Event, Inside, arg,
+    Batch, Event, Inside, arg, incident,
     proto::{Loss, Process, loss::Cause},
 };
 
@@ -84,6 +84,11 @@ impl StackQueue {
     }
 
     fn write(&mut self, mut event: Event, stack: &PendingStack, batch: &mut Batch) {
+        if &*event.name == incident::SOCKET_WAIT && event.role().is_none() {
+            // Most waits prove to be for something else.
+            let event = stack.attach(event);
+            return batch.events.extend(event.arg(incident::ADDRESS).is_some().then_some(event));
+        }
         if stack.is_a_loss() {
             self.loss(Loss {
                 process: event.process,

@@ -79,6 +79,7 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
                 Feedback::Facts(facts) => {
                     batch.facts.levels.extend(facts.levels);
                     batch.facts.groups.extend(facts.groups);
+                    batch.facts.pauses.extend(facts.pauses);
                 }
                 Feedback::NewFinding => writer.mark_finding(),
             }
@@ -99,6 +100,7 @@ fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) 
             // The analysis already has the facts that it gave back.
             batch.facts.levels.truncate(own_facts.0);
             batch.facts.groups.truncate(own_facts.1);
+            batch.facts.pauses.clear();
             analysis.submit(batch, writer.unwritten());
         }
     }

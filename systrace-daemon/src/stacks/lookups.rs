@@ -2,7 +2,7 @@
 
 use std::{fs, ops::Range, sync::Arc};
 
-use systrace_recording::{Value, arg};
+use systrace_recording::{Value, arg, incident};
 
 use super::{Cache, KernelRef, kernels::KernelNames, native::Process};
 use crate::{
@@ -11,6 +11,8 @@ use crate::{
 };
 
 const MAX_PROCESSES: usize = 64;
+/// The kernel takes milliseconds to list a network's sockets.
+const SOCKETS_INTERVAL_NS: u64 = 10_000_000_000;
 
 #[derive(Debug, PartialEq)]
 pub enum Lookup {
@@ -28,6 +30,10 @@ pub enum Lookup {
     Wait {
         tid: u32,
     },
+    /// The peer of the socket that a thread waits on, if it does.
+    Peer {
+        tid: u32,
+    },
     /// How much the process has left of what a call can fail for want of.
     Resources,
 }
@@ -43,6 +49,7 @@ pub struct Lookups {
     kernels: KernelNames,
     /// By pid.
     mappings: Cache<u32, Mappings, MAX_PROCESSES>,
+    sockets_read_ns: u64,
 }
 
 impl Lookups {
@@ -52,6 +59,7 @@ impl Lookups {
             Lookup::Kernel(kernel) => vec![self.kernels.look_up(process, kernel)],
             Lookup::Neighbour { pid } => neighbour(pid),
             Lookup::Wait { tid } => process.target.wait_of(tid),
+            Lookup::Peer { tid } => Vec::from_iter(self.peer(process.target, tid)),
             Lookup::Resources => return resources(process.target),
             Lookup::Page { address, time_ns } => {
                 let read = || Mappings { read_ns: clock::now_ns(), all: process.target.mappings() };
@@ -63,6 +71,13 @@ impl Lookups {
             }
         };
         args.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    }
+
+    fn peer(&mut self, target: &Target, tid: u32) -> Option<(&'static str, Value)> {
+        (clock::now_ns() >= self.sockets_read_ns + SOCKETS_INTERVAL_NS).then_some(())?;
+        let inode = target.awaited_socket(tid)?;
+        self.sockets_read_ns = clock::now_ns();
+        Some((incident::ADDRESS, Value::from(&*target.peer_of(inode)?)))
     }
 }
 

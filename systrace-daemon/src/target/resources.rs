@@ -7,9 +7,9 @@ use std::{
 
 use procfs::process::{FDPermissions, FDTarget, Limit, LimitValue, MountInfo};
 use rustix::fs::{OFlags, StatVfsMountFlags, fstatvfs};
-use systrace_recording::proto::Resource;
+use systrace_recording::{proto::Resource, words};
 
-use super::{Target, memory::read_number, status_field};
+use super::{Target, memory::read_number, status_field, tick_ns};
 
 const SHARED_MEMORY: &str = "/dev/shm";
 const MAX_MAPS_BYTES: u64 = 64 << 20;
@@ -75,6 +75,16 @@ impl Target {
         let limit = self.process.limits().ok().and_then(|it| soft(it.max_processes));
         let own = self.thread_count().zip(limit).map(|(used, limit)| self.own(used, limit));
         Usage::tightest(Resource::Threads, in_cgroups.chain(own))
+    }
+
+    pub fn allowed_cpus(&self) -> Option<Vec<u32>> {
+        let status = self.read("status", 16 << 10).ok()?;
+        words::parse_ranges(status_field(&status, "Cpus_allowed_list:")?)
+    }
+
+    /// Its minor page faults, and its nanoseconds in the kernel.
+    pub fn kernel_work(&self) -> Option<[u64; 2]> {
+        self.process.stat().ok().map(|stat| [stat.minflt, stat.stime * tick_ns()])
     }
 
     pub fn mapping_use(&self) -> Option<Usage> {

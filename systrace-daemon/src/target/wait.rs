@@ -93,6 +93,30 @@ impl Target {
         in_call.or_else(|| (state == 'D').then(|| waits_for(incident::FILE))).unwrap_or_default()
     }
 
+    /// The inode of the socket that a thread waits on, if it does.
+    pub fn awaited_socket(&self, tid: u32) -> Option<u64> {
+        let (number, arguments) = self.call_of(tid)?;
+        let (descriptor, _) = self.awaited_descriptor(number, arguments)?;
+        let FDTarget::Socket(inode) = self.process.fd_from_fd(descriptor).ok()?.target else {
+            return None;
+        };
+        Some(inode)
+    }
+
+    /// The descriptor of a system call, and whether that writes.
+    fn awaited_descriptor(&self, number: i64, [first, second]: [u64; 2]) -> Option<(i32, bool)> {
+        match number {
+            _ if READS.contains(&number) => Some((first as i32, false)),
+            _ if WRITES.contains(&number) => Some((first as i32, true)),
+            // Python polls a socket that has a timeout.
+            _ if POLLS.contains(&number) && second == 1 => {
+                let request = self.memory().word(first);
+                Some((request as i32, (request >> 32) as i16 & libc::POLLOUT != 0))
+            }
+            _ => None,
+        }
+    }
+
     /// The number and the first two arguments of a thread's system call.
     fn call_of(&self, tid: u32) -> Option<(i64, [u64; 2])> {
         let line = self.read(&format!("task/{tid}/syscall"), 256).ok()?;
@@ -106,12 +130,10 @@ impl Target {
         match number {
             libc::SYS_futex => (second & FUTEX_PRIVATE_FLAG != 0 && self.is_fork())
                 .then(|| waits_for(incident::FUTEX_IN_FORK)),
-            _ if READS.contains(&number) => self.descriptor(tid, first as i32, false),
-            _ if WRITES.contains(&number) => self.descriptor(tid, first as i32, true),
-            // Python polls a socket that has a timeout.
-            _ if POLLS.contains(&number) && second == 1 => {
-                let request = self.memory().word(first);
-                self.descriptor(tid, request as i32, (request >> 32) as i16 & libc::POLLOUT != 0)
+            _ if let Some((descriptor, writes)) =
+                self.awaited_descriptor(number, [first, second]) =>
+            {
+                self.descriptor(tid, descriptor, writes)
             }
             _ if ON_PATHS.contains(&number) => Some(self.file(&self.path_at(second)?)),
             _ if OLD_ON_PATHS.contains(&number) => Some(self.file(&self.path_at(first)?)),
@@ -157,7 +179,7 @@ impl Target {
         Some(self.process.cwd().ok()?.join(&*String::from_utf8_lossy(until_nul(&bytes))))
     }
 
-    fn peer_of(&self, inode: u64) -> Option<String> {
+    pub fn peer_of(&self, inode: u64) -> Option<String> {
         let tables = [Process::tcp, Process::tcp6].into_iter().flat_map(|read| read(&self.process));
         Some(tables.flatten().find(|socket| socket.inode == inode)?.remote_address.to_string())
     }

@@ -22,7 +22,7 @@ const MIN_ROWS_PER_SIDE: f64 = 4.0;
 pub fn move_launch_waits(rows: &mut [LedgerRow]) {
     // While `sched` is off, the time on a CPU is unexplained too.
     let running = |row: &LedgerRow| {
-        if ns_in(row, Column::Running) > 0 { Column::Running } else { Column::Unexplained }
+        if row.ns(Column::Running) > 0 { Column::Running } else { Column::Unexplained }
     };
     for alike in rows.chunk_by_mut(|one, next| running(one) == running(next)) {
         move_waits(alike, total::RUNNING_IN_LAUNCH, running(&alike[0]));
@@ -34,7 +34,7 @@ fn move_waits(rows: &mut [LedgerRow], name: &str, from: Column) {
     if rows.iter().all(|row| !row.totals.contains_key(name)) {
         return;
     }
-    let read = |row: &mut LedgerRow| (ns_in(row, from), row.totals.remove(name).unwrap_or(0));
+    let read = |row: &mut LedgerRow| (row.ns(from), row.totals.remove(name).unwrap_or(0));
     let times = Vec::from_iter(rows.iter_mut().map(read));
     let mut held = Vec::from_iter(times.iter().map(|&(held_ns, _)| held_ns));
     let usual_ns = *held.select_nth_unstable(times.len() / 2).1;
@@ -83,10 +83,6 @@ fn own_side(sides: [[f64; 3]; 2], held_ns: f64) -> Option<[f64; 3]> {
     has_changed.then(|| sides[usize::from((after - held_ns).abs() < (before - held_ns).abs())])
 }
 
-fn ns_in(row: &LedgerRow, column: Column) -> u64 {
-    row.shares.iter().find(|share| share.column() == column).map_or(0, |share| share.ns)
-}
-
 fn share_of(row: &mut LedgerRow, column: Column) -> &mut u64 {
     let index = row.shares.iter().position(|share| share.column() == column).unwrap_or_else(|| {
         row.shares.push(Share { column: column.into(), ns: 0 });
@@ -118,7 +114,7 @@ mod tests {
         for row in &rows {
             assert_eq!(row.shares.iter().map(|it| it.ns).sum::<u64>(), row.end_ns - row.start_ns);
         }
-        rows.iter().map(|row| (ns_in(row, Column::DeviceWait) + MS / 2) / MS).collect()
+        rows.iter().map(|row| (row.ns(Column::DeviceWait) + MS / 2) / MS).collect()
     }
 
     #[test]

@@ -322,6 +322,11 @@ impl LedgerRow {
     pub fn is_whole_step(&self) -> bool {
         self.step.is_some() && !self.partial
     }
+
+    /// The time that a column has of it.
+    pub fn ns(&self, column: Column) -> u64 {
+        self.shares.iter().find(|share| share.column() == column).map_or(0, |share| share.ns)
+    }
 }
 
 fn interval(span: &Event, end_ns: u64) -> Option<Interval> {

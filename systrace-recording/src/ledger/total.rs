@@ -19,8 +19,21 @@ pub const RUNNING_IN_LAUNCH: &str = "running_in_launch_ns";
 pub const BLOCKED_IN_LAUNCH: &str = "blocked_in_launch_ns";
 /// The part of `device_wait` that is estimated from samples in launches.
 pub const LAUNCH_WAIT: &str = "launch_wait_ns";
+/// The page faults of a rank that needed no disk. They are read about once a second.
+pub const SOFT_FAULTS: &str = "soft_faults";
+/// The time that a rank's threads ran in the kernel, which is read with those.
+pub const SYSTEM_TIME: &str = "system_ns";
 /// The totals that are measured without the `counters` window.
-pub const ALWAYS_ON: [&str; 7] =
-    [IO_CALLS, IO_BYTES, IO_TIME, INTERRUPT_TIME, KERNELS, KERNEL_TIME, LAUNCH_WAIT];
+pub const ALWAYS_ON: [&str; 9] = [
+    IO_CALLS,
+    IO_BYTES,
+    IO_TIME,
+    INTERRUPT_TIME,
+    KERNELS,
+    KERNEL_TIME,
+    LAUNCH_WAIT,
+    SOFT_FAULTS,
+    SYSTEM_TIME,
+];
 /// The CPU time of all a rank's threads. The `counters` window measures it on every host.
 pub const CPU_TIME: &str = "cpu_ns";

@@ -102,6 +102,35 @@ pub struct Facts {
     pub groups: ::prost::alloc::vec::Vec<Group>,
     #[prost(message, repeated, tag = "14")]
     pub resources: ::prost::alloc::vec::Vec<ResourceUse>,
+    #[prost(message, repeated, tag = "15")]
+    pub pauses: ::prost::alloc::vec::Vec<Pause>,
+    /// A later record replaces an earlier one with the same process.
+    #[prost(message, repeated, tag = "16")]
+    pub affinities: ::prost::alloc::vec::Vec<Affinity>,
+}
+/// A stretch in which the thread that steps did something other than training. A long one comes in
+/// parts. An empty one for training says that the process's pauses are looked for from then on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Pause {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(enumeration = "Activity", tag = "2")]
+    pub activity: i32,
+    #[prost(uint64, tag = "3")]
+    pub start_ns: u64,
+    #[prost(uint64, tag = "4")]
+    pub end_ns: u64,
+}
+/// The CPUs that a process's main thread may run on.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Affinity {
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint32, repeated, tag = "2")]
+    pub cpus: ::prost::alloc::vec::Vec<u32>,
+    /// How many the host has online.
+    #[prost(uint32, tag = "3")]
+    pub host_cpus: u32,
 }
 /// How much of a resource is in use. It stands until the next with the same resource and scope.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -814,6 +843,59 @@ pub struct Frame {
     /// Into the module's file.
     #[prost(uint64, optional, tag = "6")]
     pub offset: ::core::option::Option<u64>,
+}
+/// What a job's time goes to. Where pauses overlap, the higher number wins.
+#[derive(serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
+#[repr(i32)]
+pub enum Activity {
+    Training = 0,
+    Data = 1,
+    Stalled = 2,
+    Restart = 3,
+    Other = 4,
+    Startup = 5,
+    Generation = 6,
+    Evaluation = 7,
+    Compile = 8,
+    Checkpoint = 9,
+}
+impl Activity {
+    /// String value of the enum field names used in the ProtoBuf definition.
+    ///
+    /// The values are not transformed in any way and thus are considered stable
+    /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+    pub fn as_str_name(&self) -> &'static str {
+        match self {
+            Self::Training => "ACTIVITY_TRAINING",
+            Self::Data => "ACTIVITY_DATA",
+            Self::Stalled => "ACTIVITY_STALLED",
+            Self::Restart => "ACTIVITY_RESTART",
+            Self::Other => "ACTIVITY_OTHER",
+            Self::Startup => "ACTIVITY_STARTUP",
+            Self::Generation => "ACTIVITY_GENERATION",
+            Self::Evaluation => "ACTIVITY_EVALUATION",
+            Self::Compile => "ACTIVITY_COMPILE",
+            Self::Checkpoint => "ACTIVITY_CHECKPOINT",
+        }
+    }
+    /// Creates an enum from field names used in the ProtoBuf definition.
+    pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+        match value {
+            "ACTIVITY_TRAINING" => Some(Self::Training),
+            "ACTIVITY_DATA" => Some(Self::Data),
+            "ACTIVITY_STALLED" => Some(Self::Stalled),
+            "ACTIVITY_RESTART" => Some(Self::Restart),
+            "ACTIVITY_OTHER" => Some(Self::Other),
+            "ACTIVITY_STARTUP" => Some(Self::Startup),
+            "ACTIVITY_GENERATION" => Some(Self::Generation),
+            "ACTIVITY_EVALUATION" => Some(Self::Evaluation),
+            "ACTIVITY_COMPILE" => Some(Self::Compile),
+            "ACTIVITY_CHECKPOINT" => Some(Self::Checkpoint),
+            _ => None,
+        }
+    }
 }
 /// Something that a job can run out of.
 #[derive(serde::Deserialize, serde::Serialize)]

@@ -11,8 +11,9 @@ use crate::{
     cluster::{Correction, StepSummaries},
     ledger::{self, StepSummary},
     proto::{
-        Change, Chunk, ClockSnapshot, CollectorStatus, Device, Group, LedgerRow, Level, Process,
-        Resource, ResourceUse, change::Mode, collector_status::State, process::Part,
+        Affinity, Change, Chunk, ClockSnapshot, CollectorStatus, Device, Group, LedgerRow, Level,
+        Pause, Process, Resource, ResourceUse, change::Mode, collector_status::State,
+        process::Part,
     },
 };
 
@@ -45,6 +46,10 @@ pub struct History {
     pub levels: BTreeMap<(u32, String), Vec<Level>>,
     /// The use of each resource under each limit, in order.
     pub resources: BTreeMap<(Resource, String), Vec<ResourceUse>>,
+    /// What ranks did other than training, by process id, in the order of their starts.
+    pub pauses: BTreeMap<u32, Vec<Pause>>,
+    /// By process id.
+    pub affinities: BTreeMap<u32, Affinity>,
     /// Devices by process id and number.
     pub devices: BTreeMap<(u32, u32), Device>,
     /// Communicators by process id and name.
@@ -96,6 +101,11 @@ impl History {
     /// The rows of a process.
     pub fn ledger(&self, process: u32) -> &[LedgerRow] {
         self.ledgers.get(&process).map_or(&[], Vec::as_slice)
+    }
+
+    /// The pauses of a process. There are none if they were not looked for.
+    pub fn pauses_of(&self, process: u32) -> &[Pause] {
+        self.pauses.get(&process).map_or(&[], Vec::as_slice)
     }
 
     /// The collectors' statuses that hold for a process.
@@ -185,6 +195,10 @@ impl History {
         for level in facts.levels {
             self.levels.entry((level.process, level.pool.clone())).or_default().push(level);
         }
+        for pause in facts.pauses.into_iter().filter(|it| it.start_ns <= it.end_ns) {
+            self.pauses.entry(pause.process).or_default().push(pause);
+        }
+        self.affinities.extend(facts.affinities.into_iter().map(|it| (it.process, it)));
         for used in facts.resources {
             self.resources.entry((used.resource(), used.scope.clone())).or_default().push(used);
         }
@@ -215,6 +229,7 @@ impl History {
         }
         self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
         self.resources.values_mut().for_each(|uses| uses.sort_by_key(|it| it.time_ns));
+        self.pauses.values_mut().for_each(|pauses| pauses.sort_by_key(|it| it.start_ns));
         self.changes.sort_by_key(|change| change.time_ns);
         self.changes.dedup();
         let was_turned_on = |collector: &str| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::proto::{CollectorStatus, Device, Facts, Group, Process, Thread};
+use crate::proto::{Affinity, CollectorStatus, Device, Facts, Group, Process, Thread};
 
 #[derive(Default)]
 pub struct CurrentFacts {
@@ -11,6 +11,7 @@ pub struct CurrentFacts {
     statuses: BTreeMap<(u32, String, String), CollectorStatus>,
     devices: BTreeMap<(u32, u32), Device>,
     groups: BTreeMap<(u32, String), Group>,
+    affinities: BTreeMap<u32, Affinity>,
 }
 
 impl CurrentFacts {
@@ -27,6 +28,7 @@ impl CurrentFacts {
         for group in &facts.groups {
             self.groups.insert((group.process, group.name.clone()), group.clone());
         }
+        self.affinities.extend(facts.affinities.iter().map(|it| (it.process, it.clone())));
         for status in &facts.statuses {
             let key = (status.process, status.collector.clone(), status.subject.clone());
             self.statuses.insert(key, status.clone());
@@ -51,6 +53,7 @@ impl CurrentFacts {
             self.threads.retain(|(id, _), _| needed.contains(id));
             self.devices.retain(|(id, _), _| needed.contains(id));
             self.groups.retain(|(id, _), _| needed.contains(id));
+            self.affinities.retain(|id, _| needed.contains(id));
             self.statuses.retain(|(id, ..), _| *id == 0 || needed.contains(id));
         }
     }
@@ -66,6 +69,7 @@ impl CurrentFacts {
             .statuses
             .retain(|status| status.process != 0 && !self.processes.contains_key(&status.process));
         facts.statuses.extend(self.statuses.values().cloned());
+        facts.affinities.extend(self.affinities.values().cloned());
         facts.devices.extend(self.devices.values().cloned());
         facts.groups.extend(self.groups.values().cloned());
         facts
@@ -93,6 +97,8 @@ impl CurrentFacts {
             devices: select(&facts.devices, |device| belongs(device.process)),
             groups: select(&facts.groups, |group| belongs(group.process)),
             resources: select(&facts.resources, |it| belongs(it.process)),
+            pauses: select(&facts.pauses, |it| belongs(it.process)),
+            affinities: select(&facts.affinities, |it| belongs(it.process)),
             addenda: select(&facts.addenda, |addendum| belongs(addendum.process)),
         }
     }

@@ -385,7 +385,11 @@ fn append(facts: &mut Facts, more: Facts) {
         addenda,
         groups,
         resources,
+        pauses,
+        affinities,
     } = more;
+    facts.pauses.extend(pauses);
+    facts.affinities.extend(affinities);
     facts.resources.extend(resources);
     facts.groups.extend(groups);
     facts.clocks.extend(clocks);

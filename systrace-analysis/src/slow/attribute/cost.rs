@@ -5,13 +5,15 @@ use std::ops::Range;
 use systrace_recording::{Column, Role, words::ms};
 
 use super::Excess;
-use crate::lines::own_line;
 use crate::slow::{
     detect::{Against, Episode, job::noise_in},
     explain::{Case, Explanation},
     limits::{MIN_COST, MIN_STEPS},
     model::{Metric, Moment, Residuals, Table},
     samples::RankSteps,
+};
+use crate::{
+    lines::own_line,
     statistics::{mean, tapered_mean},
 };
 

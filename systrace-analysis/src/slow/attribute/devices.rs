@@ -5,10 +5,12 @@ use std::ops::Range;
 use itertools::Itertools as _;
 use systrace_recording::Column;
 
-use crate::slow::{
-    detect::{Episode, Noise},
-    limits::{DEVICE_SPREAD, MIN_STEPS, significance},
-    model::{Metric, Moment, Residuals, Table},
+use crate::{
+    slow::{
+        detect::{Episode, Noise},
+        limits::{DEVICE_SPREAD, MIN_STEPS, significance},
+        model::{Metric, Moment, Residuals, Table},
+    },
     statistics::{mean, median, sample, spread},
 };
 

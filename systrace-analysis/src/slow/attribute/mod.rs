@@ -7,9 +7,8 @@ pub mod stages;
 use super::{
     detect::{Against, Episode},
     model::{Metric, Residuals, Table},
-    statistics::mean,
 };
-use crate::Shape;
+use crate::{Shape, statistics::mean};
 
 /// A rank is a culprit if it held up this share of the time that the worst one did.
 const MIN_CULPRIT_SHARE: f64 = 0.2;

@@ -1,6 +1,6 @@
 //! A stage of a pipeline that has more work than the others.
 
-use crate::slow::statistics::mean;
+use crate::statistics::mean;
 
 /// No split of layers is even. One is a finding if evening it out would save this share of a step.
 const MIN_IMBALANCE: f64 = 0.1;

@@ -15,8 +15,9 @@ use crate::{
         limits::{MIN_COST, MIN_STEPS, significance},
         model::{Metric, Table},
         samples::{CODES, MIN_RATIO, RankSteps},
-        statistics::sample,
     },
+    statistics::sample,
+    statistics::{share, standard_errors},
 };
 
 /// Reading events takes time, so only this many ranks are searched, each against this many peers.
@@ -262,21 +263,6 @@ impl Profile {
     fn sum(&self, counts: &Counts, steps: &Range<usize>) -> f64 {
         counts[steps.start - self.first_step..steps.end - self.first_step].iter().sum()
     }
-}
-
-/// How far apart two shares are, by the G-test, which holds for small counts too.
-fn standard_errors(one: (f64, f64), other: (f64, f64)) -> f64 {
-    let pooled = share((one.0 + other.0, one.1 + other.1));
-    let term =
-        |count: f64, expected: f64| if count > 0.0 { count * (count / expected).ln() } else { 0.0 };
-    let terms = |(count, all): (f64, f64)| {
-        term(count, pooled * all) + term(all - count, (1.0 - pooled) * all)
-    };
-    (2.0 * (terms(one) + terms(other))).max(0.0).sqrt()
-}
-
-fn share((count, all): (f64, f64)) -> f64 {
-    count / all.max(1.0)
 }
 
 fn largest_first(mut episodes: Vec<Episode>) -> Vec<Episode> {

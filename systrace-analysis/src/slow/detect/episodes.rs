@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::Range};
 
 use super::noise::running_sums;
-use crate::slow::{limits::MIN_STEPS, statistics::mean};
+use crate::{slow::limits::MIN_STEPS, statistics::mean};
 
 /// This many of the largest values are clipped, so that no single stall decides anything.
 const OUTLIERS: usize = 2;

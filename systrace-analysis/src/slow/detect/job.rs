@@ -7,9 +7,11 @@ use super::{
     ranks::{assumed_spread, sampling_variance},
     stretches,
 };
-use crate::slow::{
-    limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, MIN_STEPS, significance},
-    model::{Metric, Table},
+use crate::{
+    slow::{
+        limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, MIN_STEPS, significance},
+        model::{Metric, Table},
+    },
     statistics::{mean, tapered_mean},
 };
 

@@ -12,8 +12,8 @@ pub use self::noise::Noise;
 use super::{
     limits::{MIN_LOST_STEPS, MIN_STEPS, recurs},
     model::{Metric, Table, period_of},
-    statistics::mean,
 };
+use crate::statistics::mean;
 
 /// An episode is compared with at most this many steps before it.
 const MAX_BASELINE_STEPS: usize = 2000;

@@ -1,8 +1,7 @@
 //! How far the mean of some steps strays by chance.
 
+use crate::statistics::{mean, median};
 use itertools::Itertools as _;
-
-use crate::slow::statistics::{mean, median};
 
 /// A series must be this many times as long as a window to show how such windows differ.
 const MIN_WINDOWS: usize = 4;

@@ -6,9 +6,11 @@ use systrace_recording::Column;
 use super::{
     Against, Episode, Noise, Stretch, baseline, episodes, is_outside, min_total_ms, stretches,
 };
-use crate::slow::{
-    limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, RUN_QUEUE_SPREAD, significance},
-    model::{Metric, Residuals, Table},
+use crate::{
+    slow::{
+        limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_COST, RUN_QUEUE_SPREAD, significance},
+        model::{Metric, Residuals, Table},
+    },
     statistics::{mean, median, sample, spread},
 };
 

@@ -11,8 +11,8 @@ use crate::{
         detect::{Against, Episode},
         model::{Metric, Table},
         samples::RankSteps,
-        statistics::{mean, sample},
     },
+    statistics::{mean, sample},
 };
 
 /// The events of only this many ranks are read.

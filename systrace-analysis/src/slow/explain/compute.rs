@@ -15,8 +15,8 @@ use crate::{
         limits::{CPU_SPREAD, MAX_HEALTHY_DIP_MS, MAX_HEALTHY_SLOWDOWN, MIN_STEPS, significance},
         model::Metric,
         samples::RankSteps,
-        statistics::median,
     },
+    statistics::median,
 };
 
 /// How healthy ranks differ in their work, by the yardstick of their optimizer's step.
@@ -101,8 +101,18 @@ fn running(case: &Case<'_>) -> Option<Explanation> {
 pub fn blocked(case: &Case<'_>) -> Option<Explanation> {
     let usual = case.usual();
     let mut found = Comparison::of(case, &usual, Column::Unexplained).explain(case);
-    let what = "it is blocked in what no collector explains: a sleep, a socket, a pipe or a queue";
-    found.evidence.insert(0, what.into());
+    let samples = case.slow.iter().flat_map(RankSteps::own);
+    let there = samples.filter(|(it, _)| it.is_blocked() && it.stack == found.stack);
+    let what = there.map(|(it, ns)| (it.wait, ns)).collect::<Tally<_>>().top().flatten();
+    found.evidence.insert(
+        0,
+        match what {
+            Some(wait) => format!("it waits for {}", wait.title()),
+            None => {
+                "it is blocked in what no collector explains, such as a queue or a condition".into()
+            }
+        },
+    );
     found.advice = format!("see what it waits for at {}", line(found.stack.as_deref()));
     Some(found)
 }

@@ -5,16 +5,23 @@ use systrace_recording::Role;
 use super::{Case, Explanation, case::stack_of, count};
 use crate::{
     Cause,
+    catalog::mistakes,
     evidence::Evidence,
     lines::{Tally, line, place, waits_on_queue},
-    slow::statistics::median,
+    opportunity::Measure,
+    statistics::median,
 };
 
 /// A file is named if calls on files take this share of the time.
 const NOTABLE_IO: f64 = 0.3;
+/// A worker is started within this time before its first batch is asked for.
+const WORKER_START_NS: u64 = 100_000_000;
 
 pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     (!is_of_evaluations(case)).then_some(())?;
+    if let Some(found) = starting_workers(case) {
+        return Some(found);
+    }
     let meanwhile = case.during(Role::Data);
     let of = |is_own: bool| {
         let those =
@@ -52,6 +59,38 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
     );
     let advice = format!("make {} cheaper, or {remedy}", line(stack.as_deref()));
     Some(Explanation { cause: Cause::Data, evidence, advice, stack, ..Explanation::default() })
+}
+
+/// If most of the waiting is for the first batch of workers that have just been started.
+fn starting_workers(case: &Case<'_>) -> Option<Explanation> {
+    let is_first = |batch: &Evidence| {
+        let (node, id) = case.job.home(batch.process);
+        let rank = case.job.processes.get(&batch.process);
+        let workers = node.processes.values().filter(|it| it.lead == id && it.id != id);
+        let shared = |ns| rank.map_or(ns, |rank| case.job.source.shared_time(rank, ns));
+        let around = batch.times.start.saturating_sub(WORKER_START_NS)..batch.times.end;
+        // A command that the dataset runs is over before the batch is.
+        let mut lasting = workers.filter(|it| it.exit_ns.is_none_or(|ns| shared(ns) > around.end));
+        lasting.any(|it| around.contains(&shared(it.start_ns)))
+    };
+    let long = case.spans(Role::Data).filter(|(_, ns)| *ns >= WORKER_START_NS);
+    let firsts = Vec::from_iter(long.filter(|(batch, _)| is_first(batch)));
+    let all_ns: u64 = case.spans(Role::Data).map(|(_, ns)| ns).sum();
+    (2 * firsts.iter().map(|(_, ns)| ns).sum::<u64>() > all_ns).then_some(())?;
+    let own = case
+        .during(Role::Data)
+        .into_iter()
+        .filter(|(rank, it, _)| rank.is_own(it) && it.is_sample());
+    let stack = stack_of(own.map(|(_, event, ns)| (event, ns)));
+    let mistake = mistakes().iter().find(|it| it.measure == Measure::WorkerStarts)?;
+    let waits = count(firsts.iter().map(|(batch, _)| *batch), "waits");
+    Some(Explanation {
+        cause: Cause::Data,
+        evidence: vec![format!("{waits} at {} are for {}", line(stack.as_deref()), mistake.what)],
+        advice: mistake.advice.clone(),
+        stack,
+        ..Explanation::default()
+    })
 }
 
 /// Whether most of the time is in steps that load far more batches than a step does.

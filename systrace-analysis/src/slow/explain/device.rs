@@ -8,10 +8,8 @@ use super::{
 };
 use crate::{
     Cause, Shape,
-    slow::{
-        model::Metric,
-        statistics::{mean, sample},
-    },
+    slow::model::Metric,
+    statistics::{mean, sample},
     usage::Usage,
 };
 

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Arc};
 use systrace_recording::{Role, device::Gauge, words::ms};
 
 use crate::{
-    slow::statistics::median,
+    statistics::median,
     usage::{Total, Usage},
 };
 

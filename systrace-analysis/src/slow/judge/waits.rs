@@ -9,8 +9,8 @@ use crate::{
         explain::{self, Case, device},
         limits::{CPU_SPREAD, DEVICE_SPREAD, MIN_STEPS, significance},
         model::{Metric, PeerGroups},
-        statistics::{mean, median},
     },
+    statistics::{mean, median},
 };
 
 impl Judge<'_> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use systrace_recording::{
-    Column,
+    Activity, Column,
     ledger::{COLUMNS, StepSummary},
     proto::Process,
 };
@@ -20,8 +20,14 @@ pub use self::{
     peers::{PeerGroups, Residuals},
     routine::{LongSteps, period_of},
 };
-use super::statistics::{mean, median};
-use crate::{Layout, evidence::Evidence, job_view::JobView};
+use crate::{
+    Layout,
+    evidence::Evidence,
+    goodput::PAUSED_SHARE,
+    intervals::Intervals,
+    job_view::JobView,
+    statistics::{mean, median},
+};
 
 /// Ranks that wait for less of their time than this do their waiting somewhere unseen.
 const LEAST_WAITING: f64 = 0.01;
@@ -215,8 +221,18 @@ fn side_by_side<'a>(
     };
     let baseline = Vec::from_iter(common.iter().filter(is_baseline));
     let investigated = job.investigated_times();
+    // The goodput accounts for these. A pause in most steps is part of a step, unless it compiles.
+    let mut paused =
+        job.paused_times(&[Activity::Compile, Activity::Evaluation, Activity::Generation]);
+    let is_paused = |row: &StepSummary, paused: &Intervals| {
+        paused.ns_in(row.start_ns..row.end_ns()) as f64 > PAUSED_SHARE * 1e6 * row.length_ms()
+    };
+    if 2 * common.iter().filter(|row| is_paused(row, &paused)).count() > common.len() {
+        paused = job.paused_times(&[Activity::Compile]);
+    }
     let is_judged = |row: &&&StepSummary| {
         job.is_row_in_scope(row)
+            && !is_paused(row, &paused)
             && investigated.iter().all(|it| row.end_ns() < it.start || it.end < row.start_ns)
     };
     let judged = Vec::from_iter(common.iter().filter(is_judged));

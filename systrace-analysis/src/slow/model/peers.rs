@@ -7,7 +7,7 @@ use systrace_recording::{Column, proto::Process};
 use super::{Metric, Table};
 use crate::{
     Layout,
-    slow::statistics::{mean, median, sample},
+    statistics::{mean, median, sample},
 };
 
 /// What is usual in a group is taken from this many of its ranks.

@@ -9,8 +9,8 @@ use systrace_recording::{
 };
 
 use super::{Metric, Table};
-use crate::slow::{
-    limits::{MIN_PERIOD, MIN_STEPS, recurs},
+use crate::{
+    slow::limits::{MIN_PERIOD, MIN_STEPS, recurs},
     statistics::{mean, median},
 };
 

@@ -2,10 +2,10 @@
 
 use itertools::Itertools as _;
 use maud::{Markup, html};
-use systrace_recording::{ledger::COLUMNS, words::ms};
+use systrace_analysis::report::Owner;
+use systrace_recording::words::ms;
 
 use super::{Job, RankReport};
-use crate::json_name;
 
 /// A narrower part has no room for its figure.
 const LABELLED: f64 = 0.04;
@@ -25,23 +25,22 @@ pub fn draw(job: &Job, shown: &[&RankReport]) -> Markup {
     let is_shown =
         |column: &_| bars.iter().any(|(_, it, _)| it.ledger_ms.get(column) >= Some(&0.05));
     // What all ranks do alike comes first, so that what differs starts from one edge.
-    let is_waiting = |column: &_| json_name(column).ends_with("_wait");
-    let columns =
-        COLUMNS.into_iter().rev().filter(is_shown).sorted_by_key(is_waiting).collect_vec();
+    let is_waiting = |column: &Owner| column.name().ends_with("_wait");
+    let columns = Owner::all().rev().filter(is_shown).sorted_by_key(is_waiting).collect_vec();
     html! {
         section.bars {
             h2 { "Where the time goes" }
             p.about {
                 "Mean milliseconds per " (first.ledger_per) ". "
                 @if shown.len() < job.ranks.len() { "These are " (shown.len()) " of the ranks, with the culprits. " }
-                @for column in &columns { span.key { i class=(json_name(column)) {} (json_name(column)) } }
+                @for column in &columns { span.key { i class=(column.name()) {} (column.name()) } }
             }
             div.rows {
                 @for (label, rank, is_culprit) in &bars {
                     span.label.culprit[*is_culprit] { (label) }
                     div.bar {
                         @for column in &columns {
-                            @let (name, value) = (json_name(column), rank.ledger_ms.get(column).copied().unwrap_or(0.0));
+                            @let (name, value) = (column.name(), rank.ledger_ms.get(column).copied().unwrap_or(0.0));
                             i class=(name) style=(format!("width:{:.2}%", 100.0 * value / longest)) title={ (name) " " (ms(value)) " ms" } {
                                 @if value >= LABELLED * longest { (ms(value)) }
                             }

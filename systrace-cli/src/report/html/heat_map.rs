@@ -1,11 +1,12 @@
 //! Ranks by steps, coloured by the time that a rank did not spend waiting for others.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
+use itertools::Itertools as _;
 use maud::{Markup, html};
-use systrace_analysis::Scope;
+use systrace_analysis::{Scope, profile::Line};
 use systrace_recording::{
-    Column, Recording,
+    Column, Printable, Recording,
     ledger::{COLUMNS, StepSummary},
     words::ms,
 };
@@ -21,6 +22,7 @@ const MAX_CULPRITS: usize = 8;
 const SHADES: f64 = 8.0;
 /// The scale reaches at least this far above the usual, so that noise stays pale.
 const LEAST_RANGE: f64 = 0.5;
+const LINES: usize = 3;
 const TICKS: u64 = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -28,19 +30,20 @@ struct Cell {
     steps: f64,
     /// In the order of [`COLUMNS`].
     ms: [f64; COLUMNS.len()],
+    /// An index into the job's ranks.
+    rank: usize,
 }
 
 impl Cell {
     fn add(&mut self, row: &StepSummary) {
         self.steps += 1.0;
-        for (ms, column) in self.ms.iter_mut().zip(COLUMNS) {
-            let is_waiting = matches!(column, Column::PeerWait | Column::DeviceWait);
-            *ms += if is_waiting { 0.0 } else { row.ms(column) };
-        }
+        self.ms.iter_mut().zip(COLUMNS).for_each(|(ms, column)| *ms += row.ms(column));
     }
 
     fn busy_ms(&self) -> f64 {
-        self.ms.iter().sum::<f64>() / self.steps.max(1.0)
+        let columns = COLUMNS.into_iter().zip(self.ms);
+        let own = columns.filter(|(it, _)| !matches!(it, Column::PeerWait | Column::DeviceWait));
+        own.map(|(_, ms)| ms).sum::<f64>() / self.steps.max(1.0)
     }
 
     fn in_words(&self) -> String {
@@ -48,24 +51,18 @@ impl Cell {
         let notable = means.filter(|(_, mean)| *mean >= 0.05 * self.busy_ms());
         let parts: Vec<_> =
             notable.map(|(it, mean)| format!("{} {}", json_name(it), ms(mean))).collect();
-        format!("{} ms ({})", ms(self.busy_ms()), parts.join(", "))
+        format!("busy for {} ms ({})", ms(self.busy_ms()), parts.join(", "))
     }
-}
-
-/// The rows of a rank, in Unix time.
-fn rows_of<'a>(recording: &'a Recording, job: &Job, rank: &RankReport) -> Cow<'a, [StepSummary]> {
-    if let Some((cluster, number)) = job.cluster.zip(rank.rank) {
-        return recording.clusters[cluster].rows_of(number).into();
-    }
-    let node = recording.nodes[rank.node].loaded();
-    let mut rows = Vec::from_iter(node.ledger(rank.process).iter().map(StepSummary::of));
-    rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
-    rows.into()
 }
 
 pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport]) -> Markup {
-    let mut ranks = Vec::from_iter(ranks.iter().map(|rank| (rank, rows_of(recording, job, rank))));
-    ranks.dedup_by(|(one, _), (other, _)| job.cluster.is_some() && one.rank == other.rank);
+    let all = ranks;
+    let mut ranks = Vec::from_iter(
+        all.iter().enumerate().map(|(index, it)| (index, job.rows_of(recording, it))),
+    );
+    ranks.dedup_by(|(one, _), (other, _)| {
+        job.cluster.is_some() && all[*one].rank == all[*other].rank
+    });
     let step_of = |row: &StepSummary| {
         row.step().filter(|_| !row.partial && scope.has_step(row.end_ns(), row.step()))
     };
@@ -74,10 +71,10 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
     let width = (last - first) / MAX_COLUMNS + 1;
     let columns = (last - first) / width + 1;
 
-    let row = |group: &[(&RankReport, Cow<'_, [StepSummary]>)]| {
+    let row = |group: &[(usize, Cow<'_, [StepSummary]>)]| {
         let mut worst = vec![Cell::default(); columns as usize];
-        for (_, rows) in group {
-            let mut cells = vec![Cell::default(); columns as usize];
+        for &(rank, ref rows) in group {
+            let mut cells = vec![Cell { rank, ..Cell::default() }; columns as usize];
             for (step, row) in rows.iter().filter_map(|row| Some((step_of(row)?, row))) {
                 cells[((step - first) / width) as usize].add(row);
             }
@@ -88,14 +85,14 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
         }
         let label = match group {
             [(first, _), .., (last, _)] => {
-                format!("{} to {}", first.who(), last.rank.unwrap_or(last.pid))
+                format!("{} to {}", all[*first].who(), all[*last].rank.unwrap_or(all[*last].pid))
             }
-            _ => group[0].0.who(),
+            _ => all[group[0].0].who(),
         };
-        (label, group.iter().any(|(rank, _)| job.blames(rank)), worst)
+        (label, group.iter().any(|(rank, _)| job.blames(&all[*rank])), worst)
     };
     let groups = ranks.chunks(ranks.len().div_ceil(MAX_ROWS));
-    let culprits = ranks.chunks(1).filter(|it| ranks.len() > MAX_ROWS && job.blames(it[0].0));
+    let culprits = ranks.chunks(1).filter(|it| ranks.len() > MAX_ROWS && job.blames(&all[it[0].0]));
     let rows: Vec<_> = culprits.take(MAX_CULPRITS).chain(groups).map(row).collect();
 
     let filled = rows.iter().flat_map(|(.., cells)| cells).filter(|cell| cell.steps > 0.0);
@@ -120,11 +117,13 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
             }
             div.rows.many[rows.len() > 16] {
                 @for (label, is_culprit, cells) in &rows {
-                    span.label.culprit[*is_culprit] { (label) }
+                    @let rank = &all[cells.iter().max_by(|one, other| one.busy_ms().total_cmp(&other.busy_ms())).map_or(0, |it| it.rank)];
+                    span.label.culprit[*is_culprit] title=(ledger(rank)) data-lines=(lines(job, rank, first..last + 1)) { (label) }
                     div.cells {
                         @for (step, cell) in (0..).map(|column| first + column * width).zip(cells) {
                             @if cell.steps > 0.0 {
-                                i class={ "s" (shade(cell)) } title={ (label) ", step " (step) ": " (cell.in_words()) } {}
+                                i class={ "s" (shade(cell)) } title={ (all[cell.rank].who()) ", step " (step) ": " (cell.in_words()) }
+                                    data-step=(step) data-ms=(ms(cell.busy_ms())) data-lines=(lines(job, &all[cell.rank], step..step + width)) {}
                             } @else {
                                 i.missing title={ (label) ", step " (step) ": not recorded" } {}
                             }
@@ -138,6 +137,32 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
                     }
                 }
             }
+            pre.panel { "Click a cell or a rank for its ledger and its lines." }
         }
+    }
+}
+
+fn ledger(rank: &RankReport) -> String {
+    let parts = rank.ledger_ms.iter().filter(|(_, ms)| **ms >= 0.05);
+    let parts = parts.map(|(owner, value)| format!("{} {}", owner.name(), ms(*value))).join(", ");
+    format!("{}: {parts} ms per step", rank.who())
+}
+
+/// The top lines of `rank` in `steps`, each with its caller, as far as its events have been read.
+fn lines(job: &Job, rank: &RankReport, steps: Range<u64>) -> String {
+    let profile = job.profiles.iter().find(|it| (it.rank.pid, &it.host) == (rank.pid, &rank.host));
+    let lines = profile.map(|it| it.lines_in(steps.clone())).unwrap_or_default();
+    let line = |it: &Line| {
+        let caller = it.stack.get(1).map(|it| format!(" < {}", it.brief())).unwrap_or_default();
+        format!("  {} ms {}", ms(it.ms_per_step), Printable(&(it.in_words() + &caller)))
+    };
+    match &*lines {
+        [] if profile
+            .is_some_and(|it| it.steps.iter().any(|row| row.step == Some(steps.start))) =>
+        {
+            "  No sample fell into it".into()
+        }
+        [] => format!("  For its lines: systrace report --step {}", steps.start),
+        _ => lines.iter().take(LINES).map(line).join("\n"),
     }
 }

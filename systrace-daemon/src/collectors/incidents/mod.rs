@@ -25,6 +25,8 @@ pub static HOOK: Hook = Hook {
 };
 
 const LONG_WAIT_NS: u64 = 1_000_000_000;
+/// Short waits can add up too, so this often a main thread's is looked at, for a socket's peer.
+const PEER_INTERVAL_NS: u64 = 250_000_000;
 /// An uncaught C++ exception aborts its thread within this time of having its type named.
 const TERMINATION_NS: u64 = 100_000_000;
 /// The exceptions of one chain share one look at the process's resources.
@@ -39,6 +41,7 @@ struct Incidents {
     /// The last name that a thread has demangled.
     demangled: Option<(Header, Vec<u8>)>,
     resources_read_ns: u64,
+    peer_read_ns: u64,
     /// By thread, its wait, and when that was first seen unless it has been recorded.
     waits: HashMap<u32, (Arc<Wait>, Option<u64>)>,
 }
@@ -147,6 +150,14 @@ impl Incidents {
         };
         for wait in tick.waits.iter().map(|(wait, _)| wait).filter(is_pythons) {
             let known = before.remove(&wait.tid).filter(|(known, _)| Arc::ptr_eq(known, wait));
+            if known.is_none()
+                && wait.tid == tick.pid
+                && tick.time_ns >= self.peer_read_ns + PEER_INTERVAL_NS
+            {
+                self.peer_read_ns = tick.time_ns;
+                let event = self.instant(wait.tid, tick.time_ns, incident::SOCKET_WAIT.into());
+                out.push(Output::LookedUp(event, Lookup::Peer { tid: wait.tid }));
+            }
             let mut since_ns = known.map_or(Some(tick.time_ns), |(_, since_ns)| since_ns);
             if since_ns.take_if(|since_ns| *since_ns + LONG_WAIT_NS <= tick.time_ns).is_some() {
                 let event = self.instant(wait.tid, tick.time_ns, incident::LONG_WAIT.into());

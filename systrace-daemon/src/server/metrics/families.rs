@@ -88,6 +88,8 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
         gauge("leak_seconds_until_full", "When a leak will have used up the memory.", &[])?;
     let left =
         gauge("warning_seconds_left", "When a resource will have run out.", &["resource", "rank"])?;
+    let goodput =
+        gauge("goodput_ratio", "The share of the latest time in an activity.", &["activity"])?;
     let step = gauge("step_seconds", "The mean of a rank's latest steps.", &["rank"])?;
     let ledger = gauge("ledger_seconds", "Where the time of those goes.", &["rank", "column"])?;
     let memory = gauge("memory_bytes", "What a rank holds.", &["rank", "pool"])?;
@@ -115,6 +117,9 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
             for rank in ranks.chain(it.ranks.is_empty().then(String::new)) {
                 set(&finding, &[&it.cause, &rank], 1.0);
             }
+        }
+        for (activity, &share) in job.goodput.iter().filter(|_| !job.has_ended) {
+            set(&goodput, &[activity], share);
         }
         // The nearest comes first, and is set last.
         for it in job.warnings.iter().rev().filter(|_| !job.has_ended) {

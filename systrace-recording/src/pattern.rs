@@ -1,14 +1,17 @@
-//! Names with wildcards.
+//! Names with wildcards, and frames that are described by them.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::Deserialize;
+
+use crate::Frame;
 
 /// A name, in which each `*` stands for any text.
 #[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Pattern(String);
 
 impl Pattern {
+    /// Any text is a pattern.
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }
@@ -30,9 +33,39 @@ impl Pattern {
         rest.ends_with(last)
     }
 
+    /// Whether one of `patterns` matches.
     pub fn any(patterns: &[Self], name: &[u8]) -> bool {
         patterns.iter().any(|pattern| pattern.matches(name))
     }
+}
+
+/// A field that is left out matches anything.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FramePattern {
+    function: Option<Pattern>,
+    file: Option<Pattern>,
+    module: Option<Pattern>,
+    /// The module of the frame that called it.
+    caller_module: Option<Pattern>,
+}
+
+impl FramePattern {
+    /// Whether it describes `frame`, whatever called that.
+    pub fn matches(&self, frame: &Frame) -> bool {
+        fits(&self.function, frame.function.as_ref())
+            && fits(&self.file, frame.file.as_ref())
+            && fits(&self.module, frame.module.as_ref())
+    }
+
+    /// Whether it allows a call from `module`.
+    pub fn allows_caller(&self, module: Option<&Arc<str>>) -> bool {
+        fits(&self.caller_module, module)
+    }
+}
+
+fn fits(pattern: &Option<Pattern>, text: Option<&Arc<str>>) -> bool {
+    pattern.as_ref().is_none_or(|pattern| text.is_some_and(|text| pattern.matches(text.as_bytes())))
 }
 
 impl FromStr for Pattern {

@@ -1,4 +1,4 @@
-//! Averages. Each is 0 for no values.
+//! Averages, each of which is 0 for no values, and a test of shares.
 
 /// The median absolute deviation of a normal distribution, times this, is its standard deviation.
 const MAD_TO_DEVIATION: f64 = 1.4826;
@@ -35,4 +35,20 @@ pub fn tapered_mean(values: &[f64]) -> f64 {
 pub fn sample<T: Copy>(all: &[T], count: usize) -> impl Iterator<Item = T> + Clone {
     let count = count.min(all.len());
     (0..count).map(move |index| all[index * all.len() / count])
+}
+
+/// How far apart two shares are, by the G-test, which holds for small counts too.
+pub fn standard_errors(one: (f64, f64), other: (f64, f64)) -> f64 {
+    let pooled = share((one.0 + other.0, one.1 + other.1));
+    let term =
+        |count: f64, expected: f64| if count > 0.0 { count * (count / expected).ln() } else { 0.0 };
+    let terms = |(count, all): (f64, f64)| {
+        term(count, pooled * all) + term(all - count, (1.0 - pooled) * all)
+    };
+    (2.0 * (terms(one) + terms(other))).max(0.0).sqrt()
+}
+
+/// Takes a count, and the total that it is part of.
+pub fn share((count, all): (f64, f64)) -> f64 {
+    count / all.max(1.0)
 }
