@@ -83,8 +83,12 @@ impl Comparison {
             Change { before, after }
         };
         let [(before_ms, one), (after_ms, other)] = runs.map(pace);
-        let is_on_device = runs.iter().all(|run| run.iter().any(Profile::runs_ahead));
-        let drift = if is_on_device { DEVICE_DRIFT } else { CPU_DRIFT };
+        // A step follows the host's speed as far as the device has to wait for the host.
+        let on_host = runs.iter().flat_map(|run| *run).map(|it| match it.runs_ahead() {
+            true => it.per_step(it.idle_times().ns()) / it.step_ms(),
+            false => 1.0,
+        });
+        let drift = DEVICE_DRIFT.max(CPU_DRIFT * mean(on_host));
         let noise = STEP_SIGNIFICANCE * one.hypot(other).hypot(drift);
         let lines = lines(runs, before_ms);
         let (measured, of_lines) = (
@@ -99,7 +103,12 @@ impl Comparison {
         let [ranks_before, ranks_after] =
             [before, after].map(|it| it.verdict.world_size.unwrap_or(1));
         let is_sampled = runs.iter().all(|run| run.iter().any(|it| !it.moments.is_empty()));
+        let [paused_before, paused_after] = [before, after].map(paused_ms);
         let unseen = [
+            ((paused_after - paused_before).abs() > noise * before_ms).then(|| {
+                let [before, after] = [paused_before, paused_after].map(words::ms);
+                format!("evaluation, checkpoints and compiling are not judged, but went from {before} to {after} ms per step")
+            }),
             (ranks_before != ranks_after).then(|| format!("the runs have {ranks_before} and {ranks_after} ranks, so a step may not be the same work")),
             (!is_sampled).then(|| "a run has no samples, so lines are not compared".into()),
         ];
@@ -121,6 +130,14 @@ impl Comparison {
     }
 }
 
+/// The milliseconds per step that a job's pauses take.
+fn paused_ms(job: &Job) -> f64 {
+    let start_ns = job.steps().next().map_or(0, |(_, times)| times.start);
+    let pauses = job.pauses().filter(|(_, times)| times.start >= start_ns);
+    pauses.map(|(_, times)| (times.end - times.start) as f64 / 1e6).sum::<f64>()
+        / job.steps().count() as f64
+}
+
 /// The usual milliseconds of a step, and their relative standard error. A stall or a slow start
 /// moves one block alone, while what recurs moves all.
 fn pace(run: &[Profile]) -> (f64, f64) {
@@ -129,7 +146,7 @@ fn pace(run: &[Profile]) -> (f64, f64) {
     let means = blocks
         .map(|it| mean(it.iter().map(|row| (row.end_ns - row.start_ns) as f64 / 1e6)))
         .collect_vec();
-    let usual_ms = median(means.iter().copied());
+    let usual_ms = median(means.iter().copied()).max(f64::MIN_POSITIVE);
     // Neighbouring blocks drift together, so they count as fewer.
     (usual_ms, spread(&means) / usual_ms / 2.0)
 }
@@ -156,12 +173,13 @@ fn lines<'a>(runs: [&'a [Profile]; 2], step_ms: f64) -> Vec<LineChange> {
     let (mut changed, mut rest) = (Vec::new(), totals);
     let distance = |code| (ms(code, 1) - ms(code, 0)).abs();
     for code in codes.sorted_by(|one, other| distance(other).total_cmp(&distance(one))) {
-        let [before, after] = [0, 1].map(|run| (counts(code)[run], rest[run]));
+        let [before, after] = [0, 1]
+            .map(|run| (by_code[run].get(code).map_or(0.0, |it| steady_count(it)), rest[run]));
         let [one, other] = [before, after].map(|(count, all)| count / (all - count));
         if standard_errors(before, after) >= LINE_SIGNIFICANCE
             && one.max(other) >= LINE_RATIO * one.min(other)
         {
-            rest = [before, after].map(|(count, all)| all - count);
+            rest = [0, 1].map(|run| rest[run] - counts(code)[run]);
             changed.push(code);
         }
     }
@@ -176,6 +194,15 @@ fn lines<'a>(runs: [&'a [Profile]; 2], step_ms: f64) -> Vec<LineChange> {
     };
     let lines = changed.iter().filter_map(line);
     lines.sorted_by(|one, other| other.change_ms.abs().total_cmp(&one.change_ms.abs())).collect()
+}
+
+/// The number of `moments`, if no block of the run had more than the third fullest. One stall gives
+/// many samples, but they are all in one or two blocks.
+fn steady_count(moments: &[&Moment]) -> f64 {
+    let mut counts = [0; BLOCKS];
+    moments.iter().for_each(|it| counts[(it.progress * BLOCKS as f32) as usize % BLOCKS] += 1);
+    counts.sort_unstable();
+    counts.iter().map(|count| f64::from(counts[BLOCKS - 3].min(*count))).sum()
 }
 
 fn code(moment: &Moment) -> Option<Code<'_>> {

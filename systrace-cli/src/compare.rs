@@ -67,7 +67,8 @@ fn job_in(folder: &Path, options: &Options) -> Result<(Job, Vec<String>)> {
     let steps = |job: &Job| job.profiles.iter().map(|it| it.steps.len()).max().unwrap_or(0);
     let mut gaps = recording.damage.sentences();
     let count = jobs.iter().filter(|it| steps(it) > 0).count();
-    let job = jobs.into_iter().max_by_key(steps).filter(|it| steps(it) >= MIN_STEPS);
+    let job =
+        jobs.into_iter().filter(|it| steps(it) >= MIN_STEPS).max_by_key(|it| it.steps().count());
     let job = job.with_context(|| {
         format!(
             "{} has no run of {MIN_STEPS} whole steps to compare. Record for longer",

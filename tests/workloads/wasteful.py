@@ -86,11 +86,6 @@ def connect():
     return tracker
 
 
-class SlowHandler(logging.Handler):
-    def emit(self, _):
-        time.sleep(0.008)  # blame: logs
-
-
 def evaluate(model, loader):
     with torch.no_grad():
         for batch in loader:
@@ -114,7 +109,7 @@ def after_step(has, step, model, helpers):
     if has("regresses"):
         spin(helpers["step_s"] * 0.03)
     if has("logs"):
-        helpers["log"].error("a step")
+        helpers["log"].error("a step" * 1000)  # blame: logs
     if has("host_work"):
         spin(0.008)
     if has("saves") and step % 50 == 25:
@@ -189,7 +184,12 @@ def main():
         model = nn.parallel.DistributedDataParallel(model)
     helpers = {"cpus": sorted(os.sched_getaffinity(0)), "log": logging.getLogger("job")}
     helpers["step_s"] = 1
-    helpers["log"].addHandler(SlowHandler())
+    if MISTAKE == "logs":
+        slow_reader = "import os, time\nwhile os.read(0, 6001): time.sleep(0.015)"
+        helpers["reader"] = subprocess.Popen(
+            [sys.executable, "-c", slow_reader], stdin=subprocess.PIPE, text=True
+        )
+        helpers["log"].addHandler(logging.StreamHandler(helpers["reader"].stdin))
     if MISTAKE == "socket":
         helpers["tracker"] = connect()
     if MISTAKE == "pipe":

@@ -64,6 +64,10 @@ struct Rank {
     gap: Option<Gap>,
     /// There has been a backward pass since the last update.
     has_backward: bool,
+    /// When the last one began.
+    backward_ns: Option<u64>,
+    /// Its script trains as it is imported, so imports are no pause.
+    trains_in_import: bool,
     /// For the latest steps: the length and the batches of their largest gaps. The last is not over.
     largest: VecDeque<[f64; 2]>,
     /// The places from which the model is called in gaps of the usual length.
@@ -166,6 +170,8 @@ impl Rank {
                 Sign::Backward if time_ns <= settled_ns => {}
                 Sign::Backward => {
                     self.has_backward = true;
+                    self.trains_in_import |= self.is_importing_since_backward();
+                    self.backward_ns = Some(time_ns);
                     self.close_gap(time_ns, found);
                 }
                 Sign::AfterBackward | Sign::Update => {
@@ -196,6 +202,7 @@ impl Rank {
         if !mem::replace(&mut self.is_announced, true) {
             found(Activity::Training, times.start..times.start);
         }
+        let activity = activity.filter(|it| *it != Activity::Startup || !self.trains_in_import);
         // A thread that waits for a CPU gets no sample, so only another kind of sample ends a pause.
         let ended = self.current.take_if(|(current, _)| Some(*current) != activity);
         ended.into_iter().filter(|(_, it)| !it.is_empty()).for_each(|(it, times)| found(it, times));
@@ -203,6 +210,13 @@ impl Rank {
             let (_, known) = self.current.get_or_insert((activity, times.clone()));
             known.end = known.end.max(times.end);
         }
+    }
+
+    /// Whether one import has gone on through a whole step.
+    fn is_importing_since_backward(&self) -> bool {
+        self.current.as_ref().zip(self.backward_ns).is_some_and(|((activity, times), ns)| {
+            *activity == Activity::Startup && times.start < ns && ns < times.end
+        })
     }
 
     fn close_gap(&mut self, time_ns: u64, found: &mut dyn FnMut(Activity, Range<u64>)) {

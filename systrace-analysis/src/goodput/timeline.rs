@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, ops::Range};
 
 use systrace_recording::{
     Activity, Column, History,
-    ledger::total,
     proto::{LedgerRow, Process},
 };
 
@@ -15,6 +14,8 @@ use crate::{Scope, intervals::Intervals, statistics::median};
 const NEIGHBOURS: usize = 101;
 /// A step that takes this many times as long has stalled.
 const STALL: f64 = 2.0;
+/// Long waits for the device are routine if so many of those steps have one.
+const MIN_DRAINS: usize = 2;
 /// The first steps of a launch fill its caches.
 const WARM_UP_STEPS: u64 = 3;
 /// A rank that is younger than this when the recording begins may still be starting.
@@ -39,6 +40,7 @@ pub struct Step {
     pub times: Range<u64>,
     /// The longest that a rank waited for data, unless its device had work meanwhile.
     data_ns: u64,
+    device_wait_ns: u64,
 }
 
 impl Timeline {
@@ -51,7 +53,12 @@ impl Timeline {
             node.ledger(rank.id).iter().filter(|it| it.is_whole_step() && scope.has(node, it));
         if self.steps.is_empty() {
             let step = |row: &LedgerRow| {
-                Some(Step { number: row.step?, times: unix(row.start_ns, row.end_ns), data_ns: 0 })
+                Some(Step {
+                    number: row.step?,
+                    times: unix(row.start_ns, row.end_ns),
+                    data_ns: 0,
+                    device_wait_ns: row.ns(Column::DeviceWait),
+                })
             };
             self.steps.extend(rows.clone().filter_map(step));
         }
@@ -111,6 +118,12 @@ impl Timeline {
             let usual_work =
                 median(steps.iter().map(|it| (unpaused(it.times.clone()) - data(it)).max(0.0)));
             let usual_data = median(steps.iter().map(data));
+            // A host that synchronises every so many steps pays for all of them in one.
+            let is_drain = |it: &Step| {
+                2.0 * it.device_wait_ns as f64 / 1e9 > seconds(&it.times)
+                    && seconds(&it.times) > STALL * usual_work
+            };
+            let has_drains = steps.iter().filter(|it| is_drain(it)).count() >= MIN_DRAINS;
             usual.push(usual_work + usual_data);
             for step in steps {
                 let (own, skipped) =
@@ -127,6 +140,7 @@ impl Timeline {
                     // Samples miss a pause's edges, and the ranks meet again after it.
                     Some((activity, seconds)) if excess < seconds => activity,
                     _ if rest - data <= STALL * usual_work => Activity::Training,
+                    _ if has_drains && is_drain(step) => Activity::Training,
                     _ if step.number < WARM_UP_STEPS && self.is_starting => Activity::Startup,
                     _ if self.pauses.is_empty() => Activity::Other,
                     _ => Activity::Stalled,
@@ -160,7 +174,6 @@ fn seconds(times: &Range<u64>) -> f64 {
 }
 
 fn data_ns(row: &LedgerRow) -> u64 {
-    let queued_ns = row.totals.get(total::LAUNCH_WAIT).copied().unwrap_or(0);
-    let is_ahead = queued_ns as f64 >= AHEAD_SHARE * (row.end_ns - row.start_ns) as f64;
+    let is_ahead = row.full_queue_ns() as f64 >= AHEAD_SHARE * (row.end_ns - row.start_ns) as f64;
     if is_ahead { 0 } else { row.ns(Column::Data) }
 }

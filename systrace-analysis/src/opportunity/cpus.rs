@@ -17,9 +17,9 @@ pub fn too_many_threads(profile: &Profile) -> Option<Loss> {
         let those = profile.moments.iter().filter(move |it| it.labels.is_thread_pool == is_in_pool);
         profile.ms_of(those.filter(|it| !it.is_waiting()))
     };
-    let helpers_ms = profile.per_step(profile.pool_threads.values().sum());
+    let helpers_ms = profile.ms_in(profile.pool_threads.values().copied());
     let waited_ms = own(true) + profile.column_ms(Column::RunQueue);
-    let detail = format!(": {threads} threads for each rank, which has {cpus:.0} of the CPUs");
+    let detail = format!(": {threads} threads for each rank, which has {cpus:.1} CPUs");
     Some(Loss { ms: waited_ms - helpers_ms / cpus, stack: None, detail })
 }
 
@@ -27,7 +27,7 @@ pub fn too_many_workers(profile: &Profile) -> Option<Loss> {
     let (count, cpus) = (workers(profile), cpus_of(profile)?);
     (count as f64 > cpus.ceil() && !is_confined(profile) && excess_threads(profile).is_none())
         .then_some(())?;
-    let detail = format!(": {count} workers for each rank, which has {cpus:.0} of the CPUs");
+    let detail = format!(": {count} workers for each rank, which has {cpus:.1} CPUs");
     Some(Loss { detail, ..queued(profile, |wait| is_behind_job(profile, wait)) })
 }
 

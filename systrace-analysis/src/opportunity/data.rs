@@ -111,12 +111,15 @@ fn storage(profile: &Profile, waits: &Intervals) -> Option<(f64, Option<String>)
 
 /// Whether the batches are made by waiting, or else the rank has CPUs that nothing uses.
 fn has_room_for_workers(profile: &Profile, waits: &Intervals) -> bool {
+    if profile.own_spans(Role::RunQueue).any(|wait| wait.is_throttled) {
+        return false;
+    }
     let Some(affinity) = &profile.affinity else { return true };
     let cpus = affinity.cpus.len() as f64 / profile.ranks_on_cpus as f64;
     let making = profile.moments.iter().filter(|it| !it.is_blocked && waits.has(it.time_ns));
     let making_ms = profile.ms_of(making) + workers_ms(profile, |it| it.running_ns);
     let other_ms =
-        profile.column_ms(Column::Running) + profile.per_step(profile.pool_threads.values().sum());
+        profile.column_ms(Column::Running) + profile.ms_in(profile.pool_threads.values().copied());
     let fastest_step_ms = (making_ms + other_ms) / cpus;
     let (step_ms, waiting_ms) = (profile.step_ms(), profile.per_step(waits.ns()));
     step_ms - fastest_step_ms >= REMOVABLE_SHARE * waiting_ms

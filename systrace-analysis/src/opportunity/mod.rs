@@ -16,7 +16,7 @@ use crate::{
     catalog::{Mistake, mistakes},
     goodput::timeline::Timeline,
     lines::{line, own_line},
-    profile::{Moment, Profile, stack_of},
+    profile::{Moment, Profile, Stage, stack_of},
     statistics::mean,
 };
 
@@ -33,6 +33,7 @@ const MAX_OPPORTUNITIES: usize = 6;
 pub enum Measure {
     #[default]
     Frames,
+    FramesBetweenStages,
     WorkerStarts,
     TooFewWorkers,
     CostlyBatches,
@@ -115,10 +116,12 @@ fn gains<'a>(sources: &Sources<'a>, index: usize, mistake: &Mistake) -> Vec<Gain
     let of_each =
         |measure: &dyn Fn(&Profile) -> Option<Loss>| Vec::from_iter(Gain::of(profiles, measure));
     let of_pauses = |activity, least| Vec::from_iter(steps::pauses(sources, activity, least));
+    let is_its = |it: &Moment| it.labels.mistake == Some(index) && is_own_cost(it);
     match mistake.measure {
-        Measure::Frames => of_each(&|it| {
-            Loss::at(it, |moment| moment.labels.mistake == Some(index) && is_own_cost(moment))
-        }),
+        Measure::Frames => of_each(&|it| Loss::at(it, is_its)),
+        Measure::FramesBetweenStages => {
+            of_each(&|it| Loss::at(it, |moment| is_its(moment) && moment.stage == Stage::Other))
+        }
         Measure::WorkerStarts => of_each(&|it| data::worker_starts(it, index)),
         Measure::TooFewWorkers => of_each(&data::too_few_workers),
         Measure::CostlyBatches => of_each(&data::costly_batches),
@@ -163,7 +166,7 @@ fn by_line<'a>(
 
 /// Whether it is neither hidden behind the device nor part of a pause.
 fn is_own_cost(moment: &Moment) -> bool {
-    !moment.is_hidden && moment.labels.activity.is_none()
+    !moment.is_hidden && moment.labels.activity <= Some(Activity::Startup)
 }
 
 impl Loss {

@@ -32,6 +32,8 @@ pub enum Stage {
 pub struct Moment {
     pub time_ns: u64,
     pub ns: u64,
+    /// How far into the profile it is, from 0 to 1.
+    pub(crate) progress: f32,
     /// Its Python frames, if it has any.
     pub stack: Option<Stack>,
     pub(crate) labels: Labels,
@@ -124,7 +126,7 @@ impl Profile {
     }
 
     pub fn column_ms(&self, column: Column) -> f64 {
-        self.per_step(self.steps.iter().map(|row| row.ns(column)).sum())
+        self.ms_in(self.steps.iter().map(|row| row.ns(column)))
     }
 
     /// By what it waits for, the milliseconds per step that the ledger leaves unexplained.
@@ -142,7 +144,7 @@ impl Profile {
     }
 
     pub(crate) fn ms_of<'a>(&self, moments: impl Iterator<Item = &'a Moment>) -> f64 {
-        self.per_step(moments.map(|it| it.ns).sum())
+        self.ms_in(moments.map(|it| it.ns))
     }
 
     pub(crate) fn own_spans(&self, role: Role) -> impl Iterator<Item = &Span> + Clone {
@@ -157,7 +159,16 @@ impl Profile {
     /// Whether its device has work queued for a good part of each step.
     pub(crate) fn runs_ahead(&self) -> bool {
         const LEAST_WAITING: f64 = 0.05;
-        self.column_ms(Column::DeviceWait) >= LEAST_WAITING * self.step_ms()
+        self.backlog_ms() >= LEAST_WAITING * self.step_ms()
+    }
+
+    pub(crate) fn backlog_ms(&self) -> f64 {
+        self.ms_in(self.steps.iter().map(LedgerRow::device_backlog_ns))
+    }
+
+    /// The milliseconds per step that `all_ns` make together.
+    pub(crate) fn ms_in(&self, all_ns: impl Iterator<Item = u64>) -> f64 {
+        self.per_step(all_ns.fold(0, u64::saturating_add))
     }
 }
 

@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// However long they take, at least this many steps are read.
-const MIN_STEPS: usize = 10;
-/// A sample cannot stand for more, so a count beyond it is damage.
-const MAX_TICKS: u64 = 100_000;
+const MIN_STEPS: usize = crate::compare::MIN_STEPS;
+/// This is hours of samples at the usual rate.
+const MAX_MOMENTS: usize = 1 << 20;
 const ROLES: [Role; 11] = [
     Role::Data,
     Role::Forward,
@@ -66,7 +66,7 @@ impl Profile {
         Self::of(node, rank, vec![row])
     }
 
-    /// `None` if there are no `steps`, which must be in order.
+    /// `steps` must be in order. `None` if they have no events.
     pub fn of(node: &NodeRecording, rank: &Process, steps: Vec<LedgerRow>) -> Option<Self> {
         let times = Intervals::from_iter(steps.iter().map(|row| row.start_ns..row.end_ns));
         let (extent, tid) = (times.first()?.start..times.last()?.end, steps.last()?.tid);
@@ -103,6 +103,11 @@ impl Profile {
         each_overlapping_event(node, rank, extent, |event| reader.add(&event));
         let mut profile = reader.profile;
         profile.moments.sort_by_key(|moment| moment.time_ns);
+        // The events of the oldest steps may have been deleted.
+        let starts = profile.spans.iter().map(|it| it.times.start);
+        let first_ns = starts.chain(profile.moments.first().map(|it| it.time_ns)).min()?;
+        profile.steps.retain(|row| row.end_ns > first_ns);
+        profile.times = profile.times.within(profile.steps.first()?.start_ns..u64::MAX).collect();
         profile.place_moments();
         profile.hide_moments();
         Some(profile)
@@ -115,7 +120,9 @@ impl Profile {
         let stages = [Stage::Data, Stage::Backward, Stage::Forward, Stage::Optimizer];
         let (stages, columns) =
             (stages.map(|it| (it, times(it.role()))), COLUMNS.map(|it| (it, times(it.role()))));
-        for moment in &mut self.moments {
+        let count = self.moments.len();
+        for (index, moment) in self.moments.iter_mut().enumerate() {
+            moment.progress = index as f32 / count as f32;
             let stage = stages.iter().find(|(_, times)| times.has(moment.time_ns));
             moment.stage = stage.map_or(moment.stage, |(stage, _)| moment.stage.min(*stage));
             let column = columns.iter().find(|(_, times)| times.has(moment.time_ns));
@@ -182,10 +189,14 @@ impl Reader {
     fn add_moments(&mut self, event: &Event, Sample { is_blocked, period_ns, count }: Sample) {
         let frames = event.stack.as_deref().unwrap_or_default();
         let mut labels = self.labeller.of_stack(frames);
+        labels.mistake =
+            self.labeller.of_stack(frames.iter().take_while(|it| !it.is_users())).mistake;
+        labels.wait = labels.wait.filter(|_| event.inside() != Some(Inside::PeerWait));
         labels.is_thread_pool = self.is_in_pool_runtime(frames);
         let moment = Moment {
             time_ns: event.start_ns,
             ns: period_ns,
+            progress: 0.0,
             stack: self.stacks.intern(frames),
             labels,
             is_blocked,
@@ -197,12 +208,15 @@ impl Reader {
             },
             is_hidden: false,
         };
-        let ticks = (0..count.min(MAX_TICKS))
-            .map(|tick| event.start_ns.saturating_add(tick.saturating_mul(period_ns)));
         let Profile { moments, times, .. } = &mut self.profile;
-        moments.extend(
-            ticks.filter(|&ns| times.has(ns)).map(|time_ns| Moment { time_ns, ..moment.clone() }),
-        );
+        let end_ns = event.start_ns.saturating_add(count.saturating_mul(period_ns));
+        let ticks = times.within(event.start_ns..end_ns).flat_map(|part| {
+            let skipped_ns =
+                (part.start - event.start_ns).div_ceil(period_ns).saturating_mul(period_ns);
+            (event.start_ns.saturating_add(skipped_ns)..part.end).step_by(period_ns as usize)
+        });
+        let room = MAX_MOMENTS - moments.len();
+        moments.extend(ticks.take(room).map(|time_ns| Moment { time_ns, ..moment.clone() }));
     }
 
     fn add_other(&mut self, event: &Event, sample: Sample, is_of_rank: bool) {

@@ -122,7 +122,8 @@ impl Job {
         let (culprits, others): (Vec<_>, Vec<_>) =
             self.ranks.clone().partition(|&it| self.blames(&ranks[it]));
         let spread = |all: Vec<usize>| {
-            let stride = all.len().div_ceil(MAX_DETAILED / 2).max(1);
+            // An even stride would meet the same place in each node or group.
+            let stride = all.len().div_ceil(MAX_DETAILED / 2) | 1;
             all.into_iter().step_by(stride)
         };
         Vec::from_iter(BTreeSet::from_iter(spread(culprits).chain(spread(others))))

@@ -20,6 +20,8 @@ use crate::{
 
 /// What is usual is the median of the steps within this many of it.
 const NEIGHBOURS: u64 = 50;
+/// Its lines are compared with those of the steps within this many.
+const READ_NEIGHBOURS: u64 = 8;
 /// A step is slow if it takes this many times as long as is usual.
 const SLOW: f64 = 1.1;
 /// A column is named if it has this share of what the step lost.
@@ -52,21 +54,36 @@ impl StepReport {
     /// `None` if no rank of the job has the whole step.
     pub fn of(recording: &Recording, job: &Job, ranks: &[RankReport], number: u64) -> Option<Self> {
         let excess = |rank: &RankReport| Excess::of(&job.rows_of(recording, rank), number);
-        let all = ranks[job.ranks.clone()].iter().filter_map(|it| Some((it, excess(it)?)));
+        let all =
+            ranks[job.ranks.clone()].iter().filter_map(|it| Some((it, excess(it)?))).collect_vec();
         let (rank, excess) =
-            all.max_by(|(_, one), (_, other)| one.own_ms().total_cmp(&other.own_ms()))?;
+            all.iter().max_by(|(_, one), (_, other)| one.own_ms().total_cmp(&other.own_ms()))?;
+        let stands_out = all.len() == 1
+            || excess.own_ms() - median(all.iter().map(|(_, it)| it.own_ms()))
+                >= excess.lost_ms() / 2.0;
         let node = recording.nodes[rank.node].loaded();
         let process = node.processes.get(&rank.process)?;
-        let row =
-            node.ledger(process.id).iter().find(|it| it.step == Some(number) && !it.partial)?;
-        let profile = Profile::of(&node, process, vec![row.clone()])?;
-        let breakdown = Breakdown::of(&[profile])?;
+        let whole = || node.ledger(process.id).iter().filter(|row| row.is_whole_step());
+        let row = whole().find(|row| row.step == Some(number))?;
+        let breakdown_of = |rows| Breakdown::of(&[Profile::of(&node, process, rows)?]);
+        let breakdown = breakdown_of(vec![row.clone()]).unwrap_or_default();
+        let is_beside = |row: &&LedgerRow| {
+            row.step.is_some_and(|it| (1..=READ_NEIGHBOURS).contains(&it.abs_diff(number)))
+        };
+        let usual = breakdown_of(whole().filter(is_beside).cloned().collect()).unwrap_or_default();
+        let grown = breakdown.top_lines.iter().map(|line| {
+            let same = usual.top_lines.iter().find(|it| it.stack[0] == line.stack[0]);
+            (line, line.ms_per_step - same.map_or(0.0, |it| it.ms_per_step))
+        });
+        let grown = grown.max_by(|one, other| one.1.total_cmp(&other.1));
 
         let [length_ms, usual_ms] = excess.length_ms;
         let is_slow = length_ms >= SLOW * usual_ms;
         let paused_ms = pauses(&node, process, row);
         let what = if is_slow {
-            excess.in_words(&rank.who(), &paused_ms, breakdown.top_lines.first())
+            let who =
+                if stands_out || !excess.is_own() { rank.who() } else { "most ranks alike".into() };
+            excess.in_words(&who, &paused_ms, grown)
         } else {
             format!("no rank lost time in it. {} was the busiest", rank.who())
         };
@@ -82,7 +99,7 @@ impl StepReport {
             summary: what,
             ms: length_ms,
             usual_ms,
-            rank: rank.rank.filter(|_| is_slow && excess.is_own()),
+            rank: rank.rank.filter(|_| is_slow && stands_out && excess.is_own()),
             excess_ms: COLUMNS
                 .into_iter()
                 .zip(excess.columns)
@@ -128,7 +145,7 @@ impl Excess {
         &self,
         who: &str,
         paused_ms: &BTreeMap<Activity, f64>,
-        line: Option<&Line>,
+        line: Option<(&Line, f64)>,
     ) -> String {
         let is_notable = |ms: &f64| *ms >= NOTABLE * self.lost_ms();
         let columns = COLUMNS.into_iter().zip(self.columns).filter(|(_, ms)| is_notable(ms));
@@ -147,8 +164,8 @@ impl Excess {
             .map(|(it, _)| format!(", for {}", name(it)))
             .join("");
         let line = line
-            .filter(|it| is_notable(&it.ms_per_step))
-            .map(|it| format!(", at {}", it.in_words()));
+            .filter(|(_, more_ms)| is_notable(more_ms))
+            .map(|(it, _)| format!(", at {}", it.in_words()));
         format!("{who}: {columns}{pause}{}", line.unwrap_or_default())
     }
 }

@@ -1,7 +1,5 @@
 //! Where each job's time goes: its goodput, its step's parts, and what to change.
 
-use std::cmp::Reverse;
-
 use itertools::Itertools as _;
 use systrace_recording::{Activity, NodeRecording, Recording, Stack, proto::Process};
 
@@ -89,7 +87,7 @@ pub fn join_restarts(jobs: &mut [Job], ranks: &[RankReport]) {
     for index in (0..jobs.len()).sorted_by_key(|&it| start_ns(&jobs[it])) {
         let is_its =
             |chain: &&mut Vec<usize>| restarts(&jobs[index], &jobs[chain[chain.len() - 1]], ranks);
-        match chains.iter_mut().filter(is_its).min_by_key(|it| Reverse(it[it.len() - 1])) {
+        match chains.iter_mut().filter(is_its).max_by_key(|it| start_ns(&jobs[it[it.len() - 1]])) {
             Some(chain) => chain.push(index),
             None => chains.push(vec![index]),
         }
@@ -114,7 +112,7 @@ pub fn join_restarts(jobs: &mut [Job], ranks: &[RankReport]) {
 
 /// A launcher counts its restarts. A scheduler does not, but runs the same script again after a failure.
 fn restarts(job: &Job, earlier: &Job, ranks: &[RankReport]) -> bool {
-    const MAX_REQUEUE_NS: u64 = 3_600_000_000_000;
+    const MAX_GAP_NS: u64 = 3_600_000_000_000;
     let Some((own, before)) = job.timeline.times.as_ref().zip(earlier.timeline.times.as_ref())
     else {
         return false;
@@ -122,9 +120,8 @@ fn restarts(job: &Job, earlier: &Job, ranks: &[RankReport]) -> bool {
     let is_counted = ranks[job.ranks.start].restarts > ranks[earlier.ranks.start].restarts;
     let is_requeued = [Status::Failed, Status::Stopped, Status::Hung]
         .contains(&earlier.verdict.status())
-        && job.verdict.world_size == earlier.verdict.world_size
-        && own.start < before.end.saturating_add(MAX_REQUEUE_NS);
+        && job.verdict.world_size == earlier.verdict.world_size;
     job.verdict.name == earlier.verdict.name
-        && before.end <= own.start
+        && (before.end..before.end.saturating_add(MAX_GAP_NS)).contains(&own.start)
         && (is_counted || is_requeued)
 }

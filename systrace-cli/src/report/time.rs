@@ -23,6 +23,9 @@ pub fn write_step(out: &mut fmt::Formatter<'_>, step: &StepReport) -> fmt::Resul
 }
 
 fn breakdown(out: &mut fmt::Formatter<'_>, breakdown: &Breakdown) -> fmt::Result {
+    if breakdown.stages_ms.is_empty() {
+        return line(out, "STAGES", "not known, as its events are not in the recording");
+    }
     let step_ms = ms(breakdown.stages_ms.values().sum());
     line(out, "STAGES", &format!("{step_ms} ms: {}", breakdown.stages_in_words()))?;
     for (index, top) in breakdown.top_lines.iter().enumerate() {

@@ -30,6 +30,24 @@ pub fn move_launch_waits(rows: &mut [LedgerRow]) {
     move_waits(rows, total::BLOCKED_IN_LAUNCH, Column::Unexplained);
 }
 
+impl LedgerRow {
+    /// The time in launches that the launches' own work cannot explain, and only a full queue does.
+    pub fn full_queue_ns(&self) -> u64 {
+        // Launching takes at most a third of the time that a host runs.
+        self.launch_wait_ns().saturating_sub(self.ns(Column::Running) / 2)
+    }
+
+    /// The time for which its device is known to have had work: in a synchronisation, or a full queue.
+    pub fn device_backlog_ns(&self) -> u64 {
+        let syncs_ns = self.ns(Column::DeviceWait).saturating_sub(self.launch_wait_ns());
+        syncs_ns.saturating_add(self.full_queue_ns())
+    }
+
+    fn launch_wait_ns(&self) -> u64 {
+        self.totals.get(total::LAUNCH_WAIT).copied().unwrap_or(0)
+    }
+}
+
 fn move_waits(rows: &mut [LedgerRow], name: &str, from: Column) {
     if rows.iter().all(|row| !row.totals.contains_key(name)) {
         return;
