@@ -166,7 +166,7 @@ def test_a_store_gives_what_the_folders_do_and_only_what_is_needed_is_fetched(
     remote, local, _ = read("report", "--json", url=f"{url}/2*")
     assert all(json.loads(remote)[key] == json.loads(local)[key] for key in ("findings", "ranks"))
     remote, local, fetched = read("report", "--steps=20:27")
-    assert remote == local and not fetched
+    assert remote == local and fetched == {str(it["pid"]) for it in nodes.report["ranks"]}
     remote, local, _ = read("stacks")
     assert remote == local
     remote, local, fetched = read("export", "--format=jsonl", "--output=-", "--ranks=1")

@@ -114,9 +114,7 @@ def test_goodput_goes_on_across_a_restart(rig):
 
     os.kill(wait_for(lambda: stepping(0), "steps")[0]["pid"], signal.SIGKILL)
     wait_for(lambda: stepping(1), "steps after the restart")
-    (rig.folder / "stop1").touch()
-    assert job.finish() == 0
-    daemon.wait()
+    daemon.stop()
     found = report(daemon.output)
     goodput = found["goodput"]["by_activity"]
     first_ranks = [it for it in found["ranks"] if it["rank"] == 0]

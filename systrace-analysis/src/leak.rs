@@ -83,7 +83,12 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         let resident = trends.iter().filter(|it| it.last.pool == RESIDENT_MEMORY);
         let resident = Vec::from_iter(resident.map(|it| it.process.id));
         trends.retain(|it| it.last.pool != PRIVATE_MEMORY || !resident.contains(&it.process.id));
-        for growth in trends.iter().filter(|it| is_on_host(it.last)) {
+        // Recorded allocations show a leak long before resident memory does.
+        let is_recorded_only = !trends.iter().any(|it| is_on_host(it.last));
+        let recorded = trends.iter().filter(|it| is_recorded_only && !is_on_device(it.last));
+        let recorded =
+            recorded.max_by(|one, other| one.trend.per_second.total_cmp(&other.trend.per_second));
+        for growth in trends.iter().filter(|it| is_on_host(it.last)).chain(recorded) {
             resident_per_second += growth.trend.per_second;
             most_bytes = most_bytes.saturating_add(growth.shared_bytes.unwrap_or(u64::MAX));
         }
@@ -96,7 +101,7 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
             (rate >= fastest / 4.0, it.last.tensors, it.growing_site.is_some(), rate as u64)
         };
         let Some(best) = trends.into_iter().max_by_key(score) else { continue };
-        let room_bytes = room_bytes.filter(|_| !best.last.pool.starts_with("device"));
+        let room_bytes = room_bytes.filter(|_| !is_on_device(best.last));
         leaks.push((*rank, Growth { room_bytes, ..best }));
     }
 
@@ -122,6 +127,10 @@ fn is_from_compiling(history: &History, rank: &Process, trend: &Trend) -> bool {
         history.pauses_of(rank.id).iter().filter(|it| it.activity() == Activity::Compile);
     let times = Intervals::from_iter(compiles.map(|it| it.start_ns..it.end_ns));
     times.ns_in(trend.since_ns..u64::MAX) as f64 >= COMPILING_SHARE * trend.span_ns as f64
+}
+
+fn is_on_device(level: &Level) -> bool {
+    level.pool.starts_with("device")
 }
 
 fn is_on_host(level: &Level) -> bool {
@@ -187,9 +196,11 @@ impl<'a> Growth<'a> {
             job.source.growing_site(process, &last.pool)
         };
         growing_site.as_ref().is_none_or(|site| !site.may_be_replacing).then_some(())?;
-        let room_bytes = levels.iter().rev().find_map(|level| level.room_bytes);
+        let resident = history.levels.get(&(process.id, RESIDENT_MEMORY.into()));
+        let with_room = levels.iter().rev().chain(resident.into_iter().flatten().rev());
+        let room_bytes =
+            with_room.filter(|_| !is_on_device(last)).find_map(|level| level.room_bytes);
         let shared_bytes = (last.pool == PRIVATE_MEMORY).then(|| {
-            let resident = history.levels.get(&(process.id, RESIDENT_MEMORY.into()));
             resident.and_then(|it| it.last()).map_or(0, |it| it.bytes.saturating_sub(last.bytes))
         });
         Some(Self { process, last, trend, step_s, room_bytes, growing_site, shared_bytes })

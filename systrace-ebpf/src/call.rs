@@ -57,9 +57,8 @@ fn call(ctx: ProbeContext) {
     } else if site.report == Report::ACTIVITY {
         pass_on(site, registers, &mut call, thread);
     } else if site.report == Report::EXCEPTION {
-        let mut exception = 0;
-        if site.values[0].wanted == 0 || registers.fetch(&site.values[0], &mut exception) {
-            incident::send_exception(call.header.time_ns, site.probe, exception);
+        if site.values[0].wanted == 0 || registers.fetch(&site.values[0], &mut call.values[0]) {
+            incident::report_exception(&call.header, site.probe, call.values[0]);
         }
     } else if site.edge == Edge::ENTRY {
         call.function = key.address;

@@ -63,25 +63,31 @@ fn signal_generate(ctx: RawTracePointContext) {
     receiver.charge(INCIDENTS_COUNTER, signal.header.time_ns);
 }
 
+/// Sends the exception at `given`, or if that is zero the one that the thread handles. Where there
+/// is none either, the event has the thread's stack in place of a traceback.
+///
+/// This is inlined because most kernels allow a chain of calls only 512 bytes of stack in all.
+#[inline(always)]
+pub fn report_exception(header: &Header, probe: u32, given: u64) {
+    let exception = find_exception(header.pid, given);
+    if exception == 0 {
+        stack::send(header, Depth::Lines, INCIDENTS_COUNTER);
+        copy_running_code(header.time_ns);
+    } else {
+        copy_traceback(header.time_ns, exception);
+    }
+    send_exception(header.time_ns, probe, exception);
+}
+
 verified_once! {
-    /// Sends `exception`, or if that is zero the one that the thread handles. Where there is none
-    /// either, the event has the thread's stack in place of a traceback.
-    pub fn send_exception(time_ns: u64, probe: u32, exception: u64) -> u64 {
+    fn send_exception(time_ns: u64, probe: u32, exception: u64) -> u64 {
         let Some(thread) = Thread::current() else { return 0 };
         let Some(Interpreter { objects, .. }) = sys::get(&INTERPRETERS, &thread.pid) else { return 0 };
         let header = Header { time_ns, ..thread.header(Kind::EXCEPTION) };
-        let exception = if exception == 0 { handled_exception(thread.pid) } else { exception };
-        let is_exception = has_flag(objects, exception, IS_EXCEPTION);
-        if is_exception {
-            copy_traceback(time_ns, UserMemory.field(exception, objects.exception_traceback));
-        } else {
-            stack::send(&header, Depth::Lines, INCIDENTS_COUNTER);
-            copy_running_code(time_ns);
-        }
         let fill = |event: &mut Exception| {
             (event.header, event.probe, event.number) = (header, probe, 0);
             (event.name[0], event.message[0]) = (0, 0);
-            if is_exception {
+            if exception != 0 {
                 describe(objects, exception, event);
             }
         };
@@ -89,16 +95,22 @@ verified_once! {
         0
     }
 
-    fn handled_exception(pid: u32) -> u64 {
+    /// Returns zero if there is none.
+    fn find_exception(pid: u32, given: u64) -> u64 {
         let Some(Interpreter { objects, .. }) = sys::get(&INTERPRETERS, &pid) else { return 0 };
-        let handled = UserMemory.field(stack::python_thread(pid), objects.thread_handled);
-        UserMemory.field(handled, objects.handled_value)
+        let mut object = given;
+        if object == 0 {
+            let handled = UserMemory.field(stack::python_thread(pid), objects.thread_handled);
+            object = UserMemory.field(handled, objects.handled_value);
+        }
+        if has_flag(objects, object, IS_EXCEPTION) { object } else { 0 }
     }
 
-    /// Sends the innermost entries of a traceback, the outermost of them first.
-    fn copy_traceback(time_ns: u64, outermost: u64) -> u64 {
+    /// Sends the innermost entries of an exception's traceback, the outermost of them first.
+    fn copy_traceback(time_ns: u64, exception: u64) -> u64 {
         let Some(thread) = Thread::current() else { return 0 };
         let Some(Interpreter { layout, objects, .. }) = sys::get(&INTERPRETERS, &thread.pid) else { return 0 };
+        let outermost = UserMemory.field(exception, objects.exception_traceback);
         let mut entry = innermost_entries(outermost, objects.traceback_next);
         for _ in 0..MAX_COPIED_FRAMES {
             if entry == 0 {

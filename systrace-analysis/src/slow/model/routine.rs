@@ -67,10 +67,12 @@ pub fn set_aside(table: &mut Table<'_>) {
         lengths.iter_mut().zip(rows).for_each(share);
     }
     let mut is_kept = vec![true; table.judged.end];
-    let first = table.judged.start + warm_up(&lengths[table.judged.clone()], table.runs_ahead);
-    is_kept[table.judged.start..first].fill(false);
+    // Steps that the user has compared with earlier ones are no warm-up.
+    if table.judged.start == 0 {
+        is_kept[..warm_up(&lengths, table.runs_ahead)].fill(false);
+    }
 
-    let mut stalls = stalls(&lengths);
+    let mut stalls = stalls(&lengths, table.runs_ahead);
     stalls.retain(|(steps, _)| is_kept[steps.start]);
     // Where hosts run ahead, the others meet one rank's stall only when their queues are full.
     let lead = if table.runs_ahead { MAX_STEPS_PER_STALL - 1 } else { 0 };
@@ -146,13 +148,14 @@ fn refill(lengths: &[f64], start: usize, usual: f64) -> usize {
 }
 
 /// Each long step amid usual ones, with the short ones after it, and the time that they lost.
-fn stalls(lengths: &[f64]) -> Vec<Stall> {
+fn stalls(lengths: &[f64], runs_ahead: bool) -> Vec<Stall> {
     let (mut stalls, mut start) = (Vec::new(), 0);
     while start < lengths.len() {
         let usual = usual_around(lengths, start);
         let long = lengths[start..].iter().take_while(|&&ms| ms > LONG * usual).count();
         if (1..=MAX_STEPS_PER_STALL).contains(&long) {
-            let steps = start..start + long + refill(lengths, start + long, usual);
+            let short = if runs_ahead { refill(lengths, start + long, usual) } else { 0 };
+            let steps = start..start + long + short;
             let lost_ms: f64 = lengths[steps.clone()].iter().map(|ms| ms - usual).sum();
             let beside = [start.wrapping_sub(1), steps.end].map(|step| lengths.get(step));
             // Amid steps that are nearly as long, it is part of an episode.
@@ -212,11 +215,18 @@ mod tests {
     }
 
     #[test]
+    fn without_a_queue_short_steps_do_not_join_two_stalls() {
+        let mut lengths = vec![10.0; 60];
+        lengths[30..34].copy_from_slice(&[40.0, 9.0, 9.0, 40.0]);
+        assert_eq!(stalls(&lengths, false), [(30..31, 30.0), (33..34, 30.0)]);
+    }
+
+    #[test]
     fn a_drained_queue_is_no_stall_but_a_checkpoint_is() {
         let mut lengths = vec![10.0; 60];
         lengths[10..13].copy_from_slice(&[25.0, 2.0, 3.0]);
         lengths[40..42].copy_from_slice(&[98.0, 2.0]);
-        assert_eq!(stalls(&lengths), [(40..42, 80.0)]);
+        assert_eq!(stalls(&lengths, true), [(40..42, 80.0)]);
         even_out_drains(&mut lengths);
         assert_eq!(lengths[..40], [10.0; 40]);
     }
