@@ -57,7 +57,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(&workspace),
         Task::Test(options) => checks::run(&workspace, &options),
         Task::Bench { mut arguments } => {
-            setup::debian_packages(&workspace, &["bpftrace", "g++", "time"])?;
+            setup::debian_packages(&workspace, &["bpftrace", "chromium", "g++", "time"])?;
             xshell::cmd!(workspace.shell, "cargo build --locked --release --examples").run()?;
             arguments.insert(0, "bench/bench.py".into());
             workspace.run_as_root(
