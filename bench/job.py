@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -84,3 +85,5 @@ def main(size: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)

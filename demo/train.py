@@ -1,5 +1,6 @@
 """A small DDP job that knows nothing of systrace. From step 60, rank 1 has a fault."""
 
+import os
 from collections import deque
 
 import torch
@@ -40,3 +41,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)

@@ -24,6 +24,9 @@ BRIDGE = BINARIES / "libsystrace_bridge.so"
 CACHE = Path(os.environ.get("SYSTRACE_CACHE", ""))
 # Only a bound on how long a failure takes. No test measures speed.
 PATIENCE_S = 120
+# Below the ephemeral ports, and apart for each of pytest's workers.
+FIRST_PORT = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+UNUSED_PORTS = iter(range(FIRST_PORT, FIRST_PORT + 500))
 
 
 def wait_for(condition, what, timeout_s=PATIENCE_S):
@@ -47,8 +50,11 @@ def output_of(*command, **options):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same twice, nor one that the kernel may give to a connection before it is bound."""
+    for port in UNUSED_PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def get(port, path):

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import socket
-import subprocess
+import sys
 import threading
 
 from harness import CACHE, PATIENCE_S, free_port, get, wait_for
@@ -51,13 +51,14 @@ class Store:
             ),
             *(f"-{name}={port}" for name, port in self.ports.items()),
             cwd=self.folder,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stdout=sys.stderr,
+            stderr=sys.stderr,
         )
         wait_for(self.make_bucket, "the store")
         wait_for(lambda: get(self.port, "/status") is not None, "its S3 gateway")
 
     def make_bucket(self):
+        assert self.process.poll() is None, "the store has exited"
         client = http.client.HTTPConnection(
             "127.0.0.1", self.ports["filer.port"], timeout=PATIENCE_S
         )

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -178,7 +179,7 @@ def test_killing_the_uploader_or_the_store_midway_loses_and_doubles_nothing(rig,
 
     def fill_a_segment():
         count = len(list(daemon.output.rglob("*.seg")))
-        ranges = (f"range {free_port()}-{number}" for number in range(10**9))
+        ranges = (f"range {time.time_ns()}-{number}" for number in range(10**9))
         grow = lambda: [puppet.ask(next(ranges)) for _ in range(500)]  # noqa: E731
         wait_for(lambda: grow() and len(list(daemon.output.rglob("*.seg"))) > count, "a segment")
 

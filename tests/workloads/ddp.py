@@ -64,3 +64,5 @@ def main(folder):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)

@@ -21,3 +21,5 @@ while not is_over:
     time.sleep(0.02)
     dist.all_reduce(is_over.fill_(stop.exists()))
 dist.destroy_process_group()
+# gloo's threads abort the process if they ask for the GIL while Python shuts down.
+os._exit(0)

@@ -224,3 +224,5 @@ def main(name):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)

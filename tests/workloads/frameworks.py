@@ -188,3 +188,5 @@ if __name__ == "__main__":
     globals()[NAME]()
     dist.barrier()
     dist.destroy_process_group()
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)

@@ -1,6 +1,7 @@
 """A seeded DDP job that logs each loss to the bit. It trains for so many steps, or until told."""
 
 import itertools
+import os
 import sys
 import time
 from pathlib import Path
@@ -31,3 +32,5 @@ with (folder / f"losses{dist.get_rank()}").open("w", buffering=1) as log:
             break
         time.sleep(0 if steps else 0.02)
 dist.destroy_process_group()
+# gloo's threads abort the process if they ask for the GIL while Python shuts down.
+os._exit(0)

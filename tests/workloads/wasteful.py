@@ -209,3 +209,5 @@ def main():
 
 if __name__ == "__main__":
     main()
+    # gloo's threads abort the process if they ask for the GIL while Python shuts down.
+    os._exit(0)
