@@ -256,7 +256,7 @@ def test_what_acl_thread_launches_belongs_to_the_step_that_asked_for_it(rig, acc
 
 
 def test_the_check_for_real_devices_tells_a_good_recording_from_a_poor_one(rig, accelerated):
-    check = runpy.run_path(TESTS.parent / "demo/check_device.py")
+    check = runpy.run_path(TESTS.parent / "device_check/calls.py")
     job = accelerated("rocm")
     full = rig.trace(job, "--enable=api,tensors")
     poor = rig.trace(job, "--disable=memory,sync,collectives")

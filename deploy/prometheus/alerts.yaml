@@ -16,6 +16,12 @@ groups:
         annotations:
           summary: '{{ $labels.script }} has failed. First to die: rank {{ or $labels.rank "not known" }}'
           description: Run `systrace report /var/lib/systrace --since 10m` on {{ $labels.instance }}.
+      - alert: TrainingNodeIsFaulty
+        expr: systrace_machine_fault{action="drain_node"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} should be drained: {{ $labels.fault }} in {{ $labels.part }}'
       - alert: TrainingSlow
         expr: systrace_finding{cause!~"hang|rank_exit|leak"} == 1
         for: 5m

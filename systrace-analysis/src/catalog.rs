@@ -1,12 +1,12 @@
-//! What frames say of a sample, and the known mistakes. Both are data, in `catalog/`.
+//! What frames say of a sample, the known mistakes, and what faults mean. All are data, in `catalog/`.
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use systrace_recording::{Activity, Frame, FramePattern};
+use systrace_recording::{Activity, Frame, FramePattern, Pattern};
 
-use crate::{Cause, opportunity::Measure};
+use crate::{Action, Cause, opportunity::Measure};
 
 const MAX_CACHED_FRAMES: usize = 4096;
 
@@ -14,7 +14,8 @@ const MAX_CACHED_FRAMES: usize = 4096;
 static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
     let frames: Frames = toml::from_str(include_str!("../catalog/frames.toml")).unwrap();
     let mistakes: Mistakes = toml::from_str(include_str!("../catalog/mistakes.toml")).unwrap();
-    Catalog { frames, mistakes: mistakes.mistake }
+    let faults: Faults = toml::from_str(include_str!("../catalog/faults.toml")).unwrap();
+    Catalog { frames, mistakes: mistakes.mistake, faults: faults.fault }
 });
 
 /// What a thread is blocked on, where no collector times that.
@@ -43,12 +44,35 @@ pub struct Mistake {
     pub at_most: bool,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KnownFault {
+    names: Vec<Pattern>,
+    pub cause: Cause,
+    pub effect: Option<Effect>,
+    pub what: String,
+    pub advice: String,
+    #[serde(default)]
+    pub action: Action,
+    pub warns_from: Option<usize>,
+}
+
+/// What a fault can explain.
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Stops,
+    Slows,
+    Application,
+}
+
 /// What a frame, or any frame of a stack, is part of.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Labels {
     pub is_forward: bool,
     pub is_data_worker: bool,
     pub is_thread_pool: bool,
+    pub is_in_memory_driver: bool,
     pub activity: Option<Activity>,
     pub wait: Option<Wait>,
     /// An index into [`mistakes`].
@@ -65,6 +89,7 @@ struct Frames {
     forward: Vec<FramePattern>,
     data_worker: Vec<FramePattern>,
     thread_pool: Vec<FramePattern>,
+    memory_driver: Vec<FramePattern>,
     activity: BTreeMap<Activity, Vec<FramePattern>>,
     wait: BTreeMap<Wait, Vec<FramePattern>>,
 }
@@ -74,9 +99,19 @@ struct Mistakes {
     mistake: Vec<Mistake>,
 }
 
+#[derive(Deserialize)]
+struct Faults {
+    fault: Vec<KnownFault>,
+}
+
 struct Catalog {
     frames: Frames,
     mistakes: Vec<Mistake>,
+    faults: Vec<KnownFault>,
+}
+
+pub fn fault(name: &str) -> Option<&'static KnownFault> {
+    CATALOG.faults.iter().find(|it| Pattern::any(&it.names, name.as_bytes()))
 }
 
 pub fn mistakes() -> &'static [Mistake] {
@@ -119,6 +154,7 @@ impl Labels {
             is_forward: self.is_forward || other.is_forward,
             is_data_worker: self.is_data_worker || other.is_data_worker,
             is_thread_pool: self.is_thread_pool || other.is_thread_pool,
+            is_in_memory_driver: self.is_in_memory_driver || other.is_in_memory_driver,
             activity: self.activity.max(other.activity),
             wait: self.wait.into_iter().chain(other.wait).min(),
             mistake: self.mistake.into_iter().chain(other.mistake).min(),
@@ -129,11 +165,13 @@ impl Labels {
 impl Catalog {
     fn labels(&self, frame: &Frame) -> Labels {
         let has = |patterns: &[FramePattern]| patterns.iter().any(|it| it.matches(frame));
-        let Frames { forward, data_worker, thread_pool, activity, wait } = &self.frames;
+        let Frames { forward, data_worker, thread_pool, memory_driver, activity, wait } =
+            &self.frames;
         Labels {
             is_forward: has(forward),
             is_data_worker: has(data_worker),
             is_thread_pool: has(thread_pool),
+            is_in_memory_driver: has(memory_driver),
             activity: activity.iter().rfind(|(_, it)| has(it)).map(|(activity, _)| *activity),
             wait: wait.iter().find(|(_, it)| has(it)).map(|(wait, _)| *wait),
             mistake: self.mistakes.iter().position(|it| has(&it.frames)),

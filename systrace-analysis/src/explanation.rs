@@ -32,6 +32,13 @@ impl Explanation {
     /// Fills in all of `finding` but its summary.
     pub fn complete(self, mut finding: Finding) -> Finding {
         finding.point_at(self.stack.as_deref().unwrap_or_default());
-        Finding { kind: Some(self.kind), evidence: self.evidence, advice: self.advice, ..finding }
+        let action = self.kind.action();
+        Finding {
+            kind: Some(self.kind),
+            action,
+            evidence: self.evidence,
+            advice: self.advice,
+            ..finding
+        }
     }
 }

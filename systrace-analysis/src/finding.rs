@@ -40,6 +40,8 @@ pub enum Cause {
     CpuContention,
     Compute,
     Device,
+    Network,
+    Hardware,
     Imbalance,
     Exhaustion,
     Leak,
@@ -62,6 +64,8 @@ impl Cause {
             Self::CpuContention => "CPU contention",
             Self::Compute => "compute",
             Self::Device => "a slow device",
+            Self::Network => "the network",
+            Self::Hardware => "the host's hardware",
             Self::Imbalance => "uneven work",
             Self::Exhaustion => "running out of a resource",
             Self::Leak => "memory growth",
@@ -70,6 +74,41 @@ impl Cause {
             Self::Unknown => "an unknown cause",
         }
     }
+
+    /// What helps against it, unless more is known.
+    pub(crate) fn action(self) -> Action {
+        use Cause::{Compute, Data, Gc, Gil, Imbalance, Leak, Lock};
+        match self {
+            Gc | Gil | Lock | Data | Compute | Imbalance | Leak => Action::FixCode,
+            _ => Action::None,
+        }
+    }
+}
+
+/// What would help, for a program that acts on findings.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// Someone has to look.
+    #[default]
+    None,
+    /// The job's code or settings must change, and a restart alone would not help.
+    FixCode,
+    /// The job is lost, but would likely run if it were started again.
+    Restart,
+    /// The hardware of the finding's `nodes` is at fault.
+    DrainNode,
+}
+
+/// A part of a machine that has gone wrong.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+pub struct FaultyPart {
+    /// The node that has it.
+    pub host: String,
+    /// Such as `device 2 (0000:9b:00.0)`.
+    pub part: String,
+    /// Such as `Xid 119`.
+    pub fault: String,
 }
 
 /// How a slowdown is spread over the ranks.
@@ -117,8 +156,10 @@ pub struct Finding {
     pub ranks: Vec<u32>,
     /// The culprits' processes, including those that have no number.
     pub culprits: Vec<Culprit>,
-    /// The culprits' hosts, if the fault is on most of their ranks and not everywhere.
+    /// The hosts of `parts`. Or else the culprits', if it is on most of their ranks and not everywhere.
     pub nodes: Vec<String>,
+    /// The faults of the machine that explain it.
+    pub parts: Vec<FaultyPart>,
     /// The mean over the steps that it affects. For a job without steps, per second.
     pub lost_ms_per_step: f64,
     /// What has become of the job, such as `SLOW since step 30`.
@@ -128,6 +169,7 @@ pub struct Finding {
     /// What shows it, a sentence each.
     pub evidence: Vec<String>,
     pub advice: String,
+    pub action: Action,
     /// The code to change, and its callers. Empty if there is none, or it was not recorded.
     pub stack: Stack,
     /// The ranks that wait for the culprits.
@@ -150,17 +192,28 @@ pub struct Finding {
     /// How much longer those steps are than the ones before, if that is known.
     #[serde(skip)]
     pub(super) growth_ms: Option<f64>,
+    /// The Unix time at which the last of those steps ended.
+    #[serde(skip)]
+    pub(super) until_ns: u64,
     /// It may have begun before its first step.
     #[serde(skip)]
     pub(super) began_unseen: bool,
 }
 
-/// Something that will end the job if it goes on.
+/// Something that will end the job if it goes on, or a fault of the machine that has cost nothing yet.
 #[derive(Clone, Debug, Serialize)]
 pub struct Warning {
-    /// Who uses it up, and what to do.
+    /// Who or what it is about, and what to do.
     #[serde(flatten)]
     pub finding: Finding,
+    /// Absent for a fault of the machine.
+    #[serde(flatten)]
+    pub shortage: Option<Shortage>,
+}
+
+/// A resource that is running out.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shortage {
     /// What runs out.
     pub resource: Resource,
     /// Bytes or a count, at the end of the recording.
@@ -169,6 +222,14 @@ pub struct Warning {
     pub limit: u64,
     /// At the recent rate, from the end of the recording.
     pub seconds_left: f64,
+}
+
+impl Warning {
+    /// Orders warnings. Hardware that has failed may end the job at any moment.
+    pub fn seconds_left(&self) -> f64 {
+        let of_fault = if self.finding.action == Action::None { f64::INFINITY } else { 0.0 };
+        self.shortage.map_or(of_fault, |it| it.seconds_left)
+    }
 }
 
 /// A window that would tell more of a finding.
@@ -253,6 +314,17 @@ impl Finding {
         };
         let was = self.growth_ms.map(|it| format!("{} -> ", words::ms(self.step_ms - it)));
         format!("SLOW {when}: mean step {}{} ms", was.unwrap_or_default(), words::ms(self.step_ms))
+    }
+
+    /// Such as `20 of the 24 ms lost per step`.
+    pub(super) fn loss_in_words(&self, unit: &str) -> String {
+        let (cost_ms, ms) = (self.lost_ms_per_step, words::ms);
+        match self.growth_ms.filter(|&it| it >= cost_ms || ms(it) == ms(cost_ms)) {
+            Some(growth_ms) => {
+                format!("{} of the {} ms lost per {unit}", ms(cost_ms), ms(growth_ms))
+            }
+            None => format!("{} ms lost per {unit}", ms(cost_ms)),
+        }
     }
 
     pub(super) fn point_at(&mut self, stack: &[Frame]) {

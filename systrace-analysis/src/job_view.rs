@@ -183,6 +183,7 @@ impl<'a> JobView<'a> {
         };
         Finding {
             cause,
+            action: cause.action(),
             ranks: numbers(culprits),
             culprits: culprits.iter().map(culprit).collect(),
             nodes: self.nodes_of(culprits).into_iter().map(Into::into).collect(),

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::Action;
+
 /// Divides [`Cause::Hang`](crate::Cause::Hang) and [`Cause::RankExit`](crate::Cause::RankExit) further.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -52,6 +54,11 @@ pub enum FailureKind {
     /// All ranks wait, and none departs from the others.
     AllWaiting,
 
+    /// A part of the machine has failed. This is a kind of hang and of death.
+    MachineFault,
+
+    /// A device has stopped one of the job's kernels for an error in it.
+    KernelError,
     /// A Python exception.
     Exception,
     /// An uncaught C++ exception.
@@ -72,4 +79,20 @@ pub enum FailureKind {
     EarlyExit,
     /// Nothing more is known of it.
     Exit,
+}
+
+impl FailureKind {
+    /// What helps against it, unless more is known.
+    pub(crate) fn action(self) -> Action {
+        use FailureKind::*;
+        match self {
+            MissingCollective | ExtraCollective | SizeMismatch | TypeMismatch | WrongGroup
+            | WrongOrder | Mismatch | SkippedBackward | OutOfData | Lock | ForkedLock
+            | KernelError | Exception | CxxException | FatalSignal | OutOfMemory
+            | DeviceOutOfMemory | Exhausted | EarlyExit => Action::FixCode,
+            Worker | Device | AllWaiting | Killed => Action::Restart,
+            Pipe | Socket | Polling | Debugger | Suspended | BlockedIo | Busy | Stuck
+            | MachineFault | JobStopped | Exit => Action::None,
+        }
+    }
 }

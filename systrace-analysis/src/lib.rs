@@ -30,6 +30,7 @@ mod layout;
 mod leak;
 mod lines;
 mod live;
+mod machine;
 mod opportunity;
 mod past;
 pub mod profile;
@@ -44,7 +45,8 @@ use std::ops::Range;
 
 pub use catalog::Wait;
 pub use finding::{
-    Cause, Culprit, Finding, Investigation, Leak, Sensitivity, Shape, Status, Verdict, Warning,
+    Action, Cause, Culprit, FaultyPart, Finding, Investigation, Leak, Sensitivity, Shape, Shortage,
+    Status, Verdict, Warning,
 };
 pub use goodput::Goodput;
 pub use kind::FailureKind;
@@ -158,6 +160,7 @@ fn of_ranks_together(job: &JobView<'_>) -> Verdict {
     }
     slow::find(job, &mut verdict);
     slow::imports::find(job, &mut verdict);
+    machine::explain(job, &mut verdict);
     // Whoever stops a slow job wants to know why it was slow.
     verdict.findings.sort_by_key(|finding| finding.status() == Status::Stopped);
     for finding in &mut verdict.findings {

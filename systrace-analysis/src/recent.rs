@@ -15,6 +15,7 @@ pub const LATEST_ROWS: usize = 600;
 const MAX_LEVELS: usize = 256;
 const MAX_THREADS: usize = 4096;
 const MAX_CHANGES: usize = 64;
+const MAX_FAULTS: usize = 4096;
 /// How long a process is remembered after its exit.
 const RANK_RETENTION_NS: u64 = 600_000_000_000;
 const OTHER_RETENTION_NS: u64 = 15_000_000_000;
@@ -54,6 +55,7 @@ pub fn trim(history: &mut History) {
     for pauses in history.pauses.values_mut() {
         pauses.drain(..pauses.len().saturating_sub(4 * LATEST_ROWS));
     }
+    history.faults.drain(..history.faults.len().saturating_sub(MAX_FAULTS));
     history.levels.retain(|(id, _), _| is_known(id));
     history.changes.drain(..history.changes.len().saturating_sub(MAX_CHANGES));
 

@@ -11,7 +11,7 @@ use systrace_recording::{
 };
 
 use crate::{
-    Cause, Finding, Status, Verdict, Warning, job_view::JobView, leak::MIN_RESERVE_STEPS,
+    Cause, Finding, Shortage, Status, Verdict, Warning, job_view::JobView, leak::MIN_RESERVE_STEPS,
     trend::Trend,
 };
 
@@ -72,12 +72,12 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         Vec::from_iter(others.filter_map(|(_, uses)| of_uses(job, uses, times.clone(), step_s)));
     verdict
         .warnings
-        .extend(of_leak.into_iter().chain(others).filter(|it| it.seconds_left <= HORIZON_S));
+        .extend(of_leak.into_iter().chain(others).filter(|it| it.seconds_left() <= HORIZON_S));
     keep_nearest(&mut verdict.warnings);
 }
 
 pub fn keep_nearest(warnings: &mut Vec<Warning>) {
-    warnings.sort_by(|one, other| one.seconds_left.total_cmp(&other.seconds_left));
+    warnings.sort_by(|one, other| one.seconds_left().total_cmp(&other.seconds_left()));
     warnings.truncate(MAX_WARNINGS);
 }
 
@@ -136,7 +136,7 @@ fn warning(finding: Finding, last: &ResourceUse, seconds_left: f64) -> Warning {
     let (resource, &ResourceUse { used, limit, .. }) = (last.resource(), last);
     let headline = format!("it will run out of {} in {}", title(resource), period(seconds_left));
     let finding = Finding { cause: Cause::Exhaustion, headline, leak: None, ..finding };
-    Warning { finding, resource, used, limit, seconds_left }
+    Warning { finding, shortage: Some(Shortage { resource, used, limit, seconds_left }) }
 }
 
 pub fn room(last: &ResourceUse) -> u64 {

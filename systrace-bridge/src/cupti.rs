@@ -21,11 +21,13 @@ const DRIVER: u32 = 4;
 const RUNTIME: u32 = 5;
 const CONCURRENT_KERNEL: u32 = 10;
 const MEMCPY2: u32 = 22;
-const KINDS: [u32; 4] = [CONCURRENT_KERNEL, MEMCPY, MEMCPY2, MEMSET];
+const KINDS: [u32; 6] = [DRIVER, RUNTIME, CONCURRENT_KERNEL, MEMCPY, MEMCPY2, MEMSET];
 const DOMAIN_DRIVER_API: u32 = 1;
 const DOMAIN_RUNTIME_API: u32 = 2;
 const MULTIPLE_SUBSCRIBERS: i32 = 39;
 const FLUSH_FORCED: u32 = 1;
+/// Threads are numbered by `gettid`, and not by `pthread_self`.
+const SYSTEM_THREAD_IDS: u32 = 1;
 /// Beyond the number of the last function of either API.
 const CALLBACK_IDS: u32 = 2048;
 
@@ -39,13 +41,19 @@ functions!(Api {
     register = c"cuptiActivityRegisterCallbacks"(Request, Complete);
     enable = c"cuptiActivityEnable"(u32);
     disable = c"cuptiActivityDisable"(u32);
-    switch_driver_call = c"cuptiActivityEnableDriverApi"(u32, u8);
-    switch_runtime_call = c"cuptiActivityEnableRuntimeApi"(u32, u8);
+    thread_ids = c"cuptiGetThreadIdType"(*mut u32);
+    set_thread_ids = c"cuptiSetThreadIdType"(u32);
     flush = c"cuptiActivityFlushAll"(u32);
     next = c"cuptiActivityGetNextRecord"(*mut u8, usize, *mut *const u32);
     dropped = c"cuptiActivityGetNumDroppedRecords"(*mut c_void, u32, *mut usize);
     call_name = c"cuptiGetCallbackName"(u32, u32, *mut *const c_char);
     time = c"cuptiGetTimestamp"(*mut u64);
+});
+
+// CUPTI has had these since 12.5.
+functions!(CallSwitches {
+    driver = c"cuptiActivityEnableDriverApi"(u32, u8);
+    runtime = c"cuptiActivityEnableRuntimeApi"(u32, u8);
 });
 
 static API: OnceLock<Result<Api, String>> = OnceLock::new();
@@ -100,20 +108,25 @@ struct Call {
     correlation: u32,
 }
 
-struct Cupti;
+#[derive(Default)]
+struct Cupti {
+    /// How CUPTI numbered threads before the bridge began to record.
+    thread_ids: u32,
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn InitializeInjection() -> i32 {
-    catch_panic(|| worker::spawn(Cupti));
+    catch_panic(|| worker::spawn(Cupti::default()));
     1
 }
 
+fn library() -> Result<*mut c_void, String> {
+    let library = foreign::library(&[c"libcupti.so.13", c"libcupti.so.12", c"libcupti.so"]);
+    library.ok_or("the job cannot load libcupti.so. Add it to LD_LIBRARY_PATH".into())
+}
+
 fn api() -> Result<&'static Api, String> {
-    let load = || {
-        let library = foreign::library(&[c"libcupti.so.13", c"libcupti.so.12", c"libcupti.so"]);
-        Api::find(library.ok_or("the job cannot load libcupti.so. Add it to LD_LIBRARY_PATH")?)
-    };
-    API.get_or_init(load).as_ref().map_err(Clone::clone)
+    API.get_or_init(|| Api::find(library()?)).as_ref().map_err(Clone::clone)
 }
 
 impl Api {
@@ -144,15 +157,15 @@ impl Api {
     }
 
     /// Most calls are not launches, and each record costs the thread that makes it.
-    fn switch_launches(&self, is_on: bool) {
-        let apis = [
-            (DOMAIN_DRIVER_API, self.switch_driver_call),
-            (DOMAIN_RUNTIME_API, self.switch_runtime_call),
-        ];
-        for (domain, switch) in apis {
-            for id in (1..CALLBACK_IDS).filter(|&id| crate::launches(self.name_of(domain, id))) {
+    fn switch_other_calls_off(&self) {
+        let Ok(CallSwitches { driver, runtime }) = library().and_then(CallSwitches::find) else {
+            return;
+        };
+        for (domain, switch) in [(DOMAIN_DRIVER_API, driver), (DOMAIN_RUNTIME_API, runtime)] {
+            let is_other = |name: &[u8]| !name.is_empty() && !crate::launches(name);
+            for id in (1..CALLBACK_IDS).filter(|&id| is_other(self.name_of(domain, id))) {
                 // SAFETY: it takes plain numbers.
-                unsafe { switch(id, is_on.into()) };
+                unsafe { switch(id, 0) };
             }
         }
     }
@@ -189,8 +202,11 @@ impl Api {
                     let it = &*record.cast::<Call>();
                     let domain =
                         if kind == DRIVER { DOMAIN_DRIVER_API } else { DOMAIN_RUNTIME_API };
-                    let launch = crate::launch(it.start..it.end, it.thread, it.correlation.into());
-                    (launch, self.name_of(domain, it.id))
+                    let name = self.name_of(domain, it.id);
+                    if !crate::launches(name) {
+                        return;
+                    }
+                    (crate::launch(it.start..it.end, it.thread, it.correlation.into()), name)
                 }
                 _ => return,
             }
@@ -233,9 +249,11 @@ impl Vendor for Cupti {
         // SAFETY: the callbacks have the header's signatures, and the rest takes plain numbers.
         let started = unsafe {
             check("cuptiActivityRegisterCallbacks", (api.register)(foreign::lend_buffer, take))?;
+            (api.thread_ids)(&raw mut self.thread_ids);
+            (api.set_thread_ids)(SYSTEM_THREAD_IDS);
             KINDS.into_iter().try_for_each(|kind| check("cuptiActivityEnable", (api.enable)(kind)))
         };
-        started.map(|()| api.switch_launches(true)).inspect_err(|_| self.stop())
+        started.map(|()| api.switch_other_calls_off()).inspect_err(|_| self.stop())
     }
 
     fn flush(&mut self) -> Result<(), String> {
@@ -250,11 +268,11 @@ impl Vendor for Cupti {
         let Some(api) = api().ok().filter(|api| api.check_unsubscribed().is_ok()) else {
             return;
         };
-        api.switch_launches(false);
         // SAFETY: these take plain numbers.
         unsafe {
             KINDS.into_iter().for_each(|kind| _ = (api.disable)(kind));
             (api.flush)(FLUSH_FORCED);
+            (api.set_thread_ids)(self.thread_ids);
         }
     }
 }

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 /// Processes that can be followed at once.
 pub const MAX_PROCESSES: u32 = 4096;
 /// Each collector has a number below this, for its counters and its [`Switches`].
-pub const COUNTERS: usize = 28;
+pub const COUNTERS: usize = 30;
 /// The number of the `sched` collector.
 pub const SCHED_COUNTER: u16 = 0;
 /// The number of the `stacks` collector.

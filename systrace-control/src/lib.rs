@@ -82,6 +82,9 @@ pub struct JobOverview {
     /// What it will run out of, the nearest first.
     #[serde(default)]
     pub warnings: Vec<WarningOverview>,
+    /// The faults of the machine that its findings and warnings name.
+    #[serde(default)]
+    pub faults: Vec<FaultOverview>,
     /// The share of its latest time that each activity has.
     #[serde(default)]
     pub goodput: BTreeMap<String, f64>,
@@ -108,6 +111,15 @@ pub struct WarningOverview {
     pub resource: String,
     pub ranks: Vec<u32>,
     pub seconds_left: f64,
+}
+
+/// One fault of the machine in a [`JobOverview`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[expect(missing_docs, reason = "as in a report")]
+pub struct FaultOverview {
+    pub part: String,
+    pub fault: String,
+    pub action: String,
 }
 
 /// One rank in a [`JobOverview`].

@@ -27,6 +27,7 @@ pub fn main() -> ExitCode {
         let outcome = runtime.block_on(start());
         // A read of a stuck process may never return, and must not hold up the exit.
         runtime.shutdown_background();
+        crate::kernel::stop_detaching();
         outcome
     });
     outcome.unwrap_or_else(|error| {
@@ -40,8 +41,8 @@ async fn start() -> Result<ExitCode> {
     if options.symbol_server {
         return Ok(stacks::symbol_server::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
     }
-    if let Some(vendor) = options.telemetry_reader {
-        return Ok(telemetry::read(vendor, &options.recording.driver_root));
+    if let Some(source) = options.telemetry_reader {
+        return Ok(telemetry::read(source, &options.recording.driver_root));
     }
     if let Some(instance) = &options.ftrace_cleaner {
         crate::collectors::ftrace::clean_up(instance)?;

@@ -10,7 +10,7 @@ use systrace_control::{Reply, Settings};
 use systrace_recording::{
     Event, Role,
     proto::{
-        Affinity, Change, CollectorStatus, Cost, Device, Level, Loss, Rank, ResourceUse,
+        Affinity, Change, CollectorStatus, Cost, Device, Fault, Level, Loss, Rank, ResourceUse,
         collector_status::State, process::Part,
     },
 };
@@ -59,6 +59,7 @@ pub enum RecorderMessage {
     Level(Level),
     Resource(ResourceUse),
     Affinity(Affinity),
+    Fault(Fault),
 }
 
 /// To the tracker, from the recorder and the control thread.
@@ -91,6 +92,7 @@ pub enum TrackerUpdate {
     },
     Status(CollectorStatus),
     Functions(u32, Functions),
+    DebugVariables(u32, Vec<String>),
     Counter(Event),
     Level(Level),
     /// `/proc` shows that the process has exited.

@@ -66,7 +66,7 @@ pub struct Options {
     pub metrics: Option<String>,
 
     #[arg(long = telemetry::OPTION, group = "target", hide = true)]
-    pub telemetry_reader: Option<telemetry::Vendor>,
+    pub telemetry_reader: Option<telemetry::Source>,
 
     #[arg(long = collectors::ftrace::CLEANER_OPTION, group = "target", hide = true)]
     pub ftrace_cleaner: Option<String>,

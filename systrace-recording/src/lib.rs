@@ -11,6 +11,7 @@ mod codec;
 pub mod device;
 mod event;
 mod facts;
+pub mod fault;
 pub mod flight_recorder;
 pub mod incident;
 pub mod ledger;

@@ -22,10 +22,15 @@ impl Frame {
         }
     }
 
-    /// Like [`Self::located`], with file names in place of paths.
+    /// Like [`Self::located`], with file names in place of paths, and no C++ signature.
     pub fn brief(&self) -> String {
         let short = |path: &Option<_>| path.as_deref().map(|path| file_name(path).into());
-        Self { file: short(&self.file), module: short(&self.module), ..self.clone() }.located()
+        let function = match &self.function {
+            Some(name) if self.lang == Language::Native => Some(plain_name(name).into()),
+            other => other.clone(),
+        };
+        Self { function, file: short(&self.file), module: short(&self.module), ..self.clone() }
+            .located()
     }
 
     /// Whether it is Python that is in no installed package.
@@ -62,6 +67,33 @@ pub fn signal(number: u32) -> String {
 pub fn from_own_line(stack: &[Frame]) -> &[Frame] {
     let python = || stack.iter().position(|frame| frame.lang == Language::Python);
     &stack[stack.iter().position(Frame::is_users).or_else(python).unwrap_or(0)..]
+}
+
+/// A C++ function's name without its result, template arguments and parameters, which can take pages.
+pub fn plain_name(signature: &str) -> String {
+    let (mut plain, mut depth) = (String::new(), 0_usize);
+    let without_clones = signature.split(" [clone ").next().unwrap_or(signature);
+    for letter in without_clones.replace("(anonymous namespace)::", "").chars() {
+        let stem = plain.trim_end_matches(['<', '>', '-', '(']);
+        let is_operator = depth == 0 && stem.ends_with("operator");
+        match letter {
+            '<' | '>' if is_operator => plain.push(letter),
+            '(' | ')'
+                if is_operator && plain[stem.len()..] == *["", "("][usize::from(letter == ')')] =>
+            {
+                plain.push(letter)
+            }
+            '<' | '(' | '{' => depth += 1,
+            '>' | ')' | '}' => depth = depth.saturating_sub(1),
+            _ if depth == 0 => plain.push(letter),
+            _ => {}
+        }
+    }
+    let plain = plain.replace(" const", "").replace("::::", "::");
+    let start = plain.find("operator").unwrap_or(plain.trim_end().len());
+    let name =
+        plain[plain[..start].rfind(' ').map_or(0, |space| space + 1)..].trim_matches([' ', ':']);
+    if name.is_empty() || !signature.contains(['(', '<']) { signature } else { name }.into()
 }
 
 /// The last part of `path`.
@@ -135,6 +167,26 @@ mod tests {
     #[test]
     fn ranks_are_written_as_ranges() {
         assert_eq!(ranks([0, 2, 3, 4, 7, 8]), "ranks 0,2-4,7-8");
+    }
+
+    #[test]
+    fn a_cxx_name_loses_all_but_its_scopes() {
+        for (signature, expected) in [
+            (
+                "c10::ptr<Work, null<Work> > c10d::Group::run<f(int)::{lambda(T&)#1}>(T&)",
+                "c10d::Group::run",
+            ),
+            ("void at::(anonymous namespace)::spin<8>(long)", "at::spin"),
+            ("c10::TensorImpl::~TensorImpl() [clone .localalias]", "c10::TensorImpl::~TensorImpl"),
+            ("a::f(int)::{lambda()#2}::operator()(int) const", "a::f::operator()"),
+            ("std::ostream::operator<<(int)", "std::ostream::operator<<"),
+            ("operator new(unsigned long)", "operator new"),
+            ("void cut<short, …", "cut"),
+            ("Notify Wait", "Notify Wait"),
+            ("(others)", "(others)"),
+        ] {
+            assert_eq!(plain_name(signature), expected);
+        }
     }
 
     #[test]

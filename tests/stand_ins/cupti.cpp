@@ -8,7 +8,8 @@
 #include "device.h"
 
 static Buffers& buffers = *new Buffers{};
-static std::atomic<bool> is_subscribed, has_launches;
+static std::atomic<bool> is_subscribed, has_calls, has_other_calls;
+static CUpti_ActivityThreadIdType thread_ids;
 static std::atomic<size_t> dropped;
 static std::atomic<long> calls;
 
@@ -40,8 +41,11 @@ static void observe(const device::Activity& activity) {
   std::lock_guard lock(buffers.mutex);
   auto call = timed<CUpti_ActivityAPI>(CUPTI_ACTIVITY_KIND_RUNTIME, activity);
   call.cbid = CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, call.threadId = activity.thread;
+  if (thread_ids != CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM) call.threadId = 0x7f0000c0;
   call.start = activity.launched, call.end = activity.launched + 100;
-  if (has_launches) buffers.add(call);
+  if (has_calls) buffers.add(call);
+  call.cbid = CUPTI_RUNTIME_TRACE_CBID_cudaGetDevice_v3020;
+  if (has_calls && has_other_calls) buffers.add(call);
   if (activity.sort != activity.copy) {
     auto kernel = on_device<CUpti_ActivityKernel11>(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, activity);
     kernel.name = activity.name;
@@ -63,7 +67,8 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle*, CUpti_CallbackFunc, void*) {
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle) { return is_subscribed = false, CUPTI_SUCCESS; }
 CUptiResult cuptiGetTimestamp(uint64_t* time) { return *time = device::now(), CUPTI_SUCCESS; }
 CUptiResult cuptiActivityFlushAll(uint32_t) { return buffers.flush(), CUPTI_SUCCESS; }
-CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId, uint8_t) { return CUPTI_SUCCESS; }
+CUptiResult cuptiGetThreadIdType(CUpti_ActivityThreadIdType* type) { return *type = thread_ids, CUPTI_SUCCESS; }
+CUptiResult cuptiSetThreadIdType(CUpti_ActivityThreadIdType type) { return thread_ids = type, CUPTI_SUCCESS; }
 
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request, CUpti_BuffersCallbackCompleteFunc complete) {
   buffers.request = request;
@@ -72,18 +77,23 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
+  if (kind == CUPTI_ACTIVITY_KIND_RUNTIME) has_calls = has_other_calls = true;
   if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) device::observe(observe);
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
+  if (kind == CUPTI_ACTIVITY_KIND_RUNTIME) has_calls = false;
   if (kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) device::observe(nullptr);
   return CUPTI_SUCCESS;
 }
 
-// The bridge asks for these last, so only then is the device observed in full.
+// The real one records no call unless its kind is on, whatever these two are told.
+CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId, uint8_t) { return CUPTI_SUCCESS; }
 CUptiResult cuptiActivityEnableRuntimeApi(CUpti_CallbackId id, uint8_t enable) {
-  return has_launches = enable && id == CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, CUPTI_SUCCESS;
+  if (id == CUPTI_RUNTIME_TRACE_CBID_cudaGetDevice_v3020) has_other_calls = enable;
+  if (id == CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000 && !enable) has_calls = false;
+  return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char** name) {

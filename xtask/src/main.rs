@@ -32,6 +32,15 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
+    /// Hold systrace against PyTorch's own figures on this host's accelerator, and write a table
+    DeviceCheck {
+        /// The Python of your training jobs
+        #[arg(long, value_name = "PATH", default_value = "python3")]
+        python: PathBuf,
+        /// Arguments for the check; try `-- --help`
+        #[arg(last = true)]
+        arguments: Vec<String>,
+    },
     /// Make a .deb and a tarball that run on old distributions too
     Package {
         #[arg(long, default_value = std::env::consts::ARCH, value_parser = generated::ARCHITECTURES)]
@@ -65,6 +74,10 @@ fn run(task: Task) -> Result<()> {
                 &setup::test_python(&workspace)?,
                 &arguments,
             )
+        }
+        Task::DeviceCheck { python, arguments } => {
+            let arguments = [vec!["-m".into(), "device_check".into()], arguments].concat();
+            workspace.run_as_root(&workspace.build_release()?, &python, &arguments)
         }
         Task::Package { arch, output } => package::run(&workspace, &arch, &output),
         Task::BuildEbpf => generated::build_ebpf(&workspace),

@@ -103,7 +103,12 @@ impl Call {
 
     /// The same, with its line if that is known.
     fn located(&self) -> String {
-        let at = self.stack.as_deref().map(|stack| format!(" at {}", line(Some(stack))));
+        // On an accelerator, a thread with no Python frames runs the backward pass.
+        let lines = self
+            .stack
+            .as_deref()
+            .filter(|stack| stack[0].lang == systrace_recording::Language::Python);
+        let at = lines.map(|stack| format!(" at {}", line(Some(stack))));
         self.brief() + &at.unwrap_or_default()
     }
 

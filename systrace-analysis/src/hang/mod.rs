@@ -86,7 +86,10 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
     };
     (is_hung && !blame.culprits.iter().any(is_on_its_way_out)).then_some(())?;
 
-    let may_be_at_work = job.absent() > 0 && !has_silent && !is_overdue;
+    let may_be_at_work = job.absent() > 0
+        && !has_silent
+        && !is_overdue
+        && !crate::machine::has_failed_since(job, stall.times.start);
     if blame.explanation.kind == FailureKind::AllWaiting && may_be_at_work {
         verdict.unseen.push(format!(
             "no step for {}, but a rank on another node may be evaluating, saving or compiling",

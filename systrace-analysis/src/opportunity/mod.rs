@@ -2,6 +2,7 @@
 
 mod cpus;
 mod data;
+mod device;
 mod steps;
 
 use itertools::Itertools as _;
@@ -43,6 +44,9 @@ pub enum Measure {
     Confined,
     CpuQuota,
     PageFaults,
+    RemoteDevice,
+    LaunchBlocking,
+    Reallocation,
     SyncInEachStep,
     UnalignedGc,
     ReduceForEachBatch,
@@ -131,6 +135,9 @@ fn gains<'a>(sources: &Sources<'a>, index: usize, mistake: &Mistake) -> Vec<Gain
         Measure::Confined => of_each(&cpus::confined),
         Measure::CpuQuota => of_each(&cpus::quota),
         Measure::PageFaults => of_each(&cpus::page_faults),
+        Measure::RemoteDevice => of_each(&device::remote_device),
+        Measure::LaunchBlocking => of_each(&device::launch_blocking),
+        Measure::Reallocation => of_each(&|it| device::reallocation(it, index)),
         Measure::SyncInEachStep => of_each(&steps::sync_in_each_step),
         Measure::ReduceForEachBatch => of_each(&steps::reduce_for_each_batch),
         Measure::UnalignedGc => Vec::from_iter(steps::unaligned_gc(profiles)),
@@ -234,6 +241,7 @@ impl<'a> Gain<'a> {
                 at.unwrap_or_default()
             ),
             advice: mistake.advice.clone(),
+            action: crate::Action::FixCode,
             ..Finding::default()
         };
         finding.point_at(stack.as_deref().unwrap_or_default());

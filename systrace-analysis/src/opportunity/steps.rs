@@ -26,7 +26,9 @@ pub fn sync_in_each_step(profile: &Profile) -> Option<Loss> {
     let has_one =
         profile.steps.iter().map(|row| f64::from(syncs.ns_in(row.start_ns..row.end_ns) > 0));
     (profile.runs_ahead() && mean(has_one) >= NEARLY_ALL).then_some(())?;
-    let idle_ms = profile.per_step(profile.idle_times().without(&syncs).ns());
+    let idle = profile.idle_times().without(&syncs);
+    let idle_ms =
+        median(profile.steps.iter().map(|row| idle.ns_in(row.start_ns..row.end_ns) as f64 / 1e6));
     Some(Loss {
         ms: idle_ms.min(profile.column_ms(Column::DeviceWait)),
         stack: stack_of(profile.moments.iter().filter(|it| syncs.has(it.time_ns))),

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use serde::Serialize;
 use systrace_recording::{
     Column, Role, Stack,
-    proto::{Affinity, LedgerRow, Process},
+    proto::{Affinity, Device, LedgerRow, Process},
 };
 
 pub use self::breakdown::{Breakdown, Line};
@@ -38,6 +38,8 @@ pub struct Moment {
     pub stack: Option<Stack>,
     pub(crate) labels: Labels,
     pub is_blocked: bool,
+    /// It sleeps until another thread has run the backward pass.
+    is_behind_backward: bool,
     pub stage: Stage,
     /// The column of the ledger that has it.
     pub column: Column,
@@ -77,6 +79,7 @@ pub struct Profile {
     /// The pids of all the node's traced processes.
     pub(crate) job_pids: Vec<u32>,
     pub(crate) affinity: Option<Affinity>,
+    pub(crate) devices: Vec<Device>,
     /// How many ranks may run on those CPUs, with this one.
     pub(crate) ranks_on_cpus: usize,
     pub(crate) ranks_on_node: usize,

@@ -41,6 +41,8 @@ struct Reader {
     tid: u32,
     labeller: Labeller,
     stacks: ShortStacks,
+    /// When another of the rank's threads was found waiting for the device.
+    device_waits: Vec<Range<u64>>,
 }
 
 impl Profile {
@@ -91,6 +93,7 @@ impl Profile {
                 .collect(),
             job_pids: alive().map(|it| it.pid).collect(),
             affinity: affinity.cloned(),
+            devices: node.devices_of(rank.id).cloned().collect(),
             ranks_on_cpus: alive().filter(shares_cpus).count().max(1),
             ranks_on_node: alive().filter(|it| it.part() == Part::Rank).count(),
             moments: Vec::new(),
@@ -99,7 +102,8 @@ impl Profile {
             workers: <_>::default(),
             peers: Vec::new(),
         };
-        let mut reader = Reader { profile, tid, labeller: <_>::default(), stacks: <_>::default() };
+        let (labeller, stacks, device_waits) = Default::default();
+        let mut reader = Reader { profile, tid, labeller, stacks, device_waits };
         each_overlapping_event(node, rank, extent, |event| reader.add(&event));
         let mut profile = reader.profile;
         profile.moments.sort_by_key(|moment| moment.time_ns);
@@ -109,6 +113,7 @@ impl Profile {
         profile.steps.retain(|row| row.end_ns > first_ns);
         profile.times = profile.times.within(profile.steps.first()?.start_ns..u64::MAX).collect();
         profile.place_moments();
+        profile.follow_backward(&reader.device_waits.into_iter().collect());
         profile.hide_moments();
         Some(profile)
     }
@@ -127,6 +132,16 @@ impl Profile {
             moment.stage = stage.map_or(moment.stage, |(stage, _)| moment.stage.min(*stage));
             let column = columns.iter().find(|(_, times)| times.has(moment.time_ns));
             moment.column = column.map_or(moment.column, |(column, _)| *column);
+        }
+    }
+
+    /// On an accelerator the thread that steps sleeps while another runs the backward pass.
+    fn follow_backward(&mut self, device_waits: &Intervals) {
+        let is_asleep =
+            |it: &&mut Moment| it.is_behind_backward && it.column == Column::Unexplained;
+        for moment in self.moments.iter_mut().filter(is_asleep) {
+            let is_waiting = device_waits.has(moment.time_ns);
+            moment.column = if is_waiting { Column::DeviceWait } else { Column::Running };
         }
     }
 
@@ -200,6 +215,7 @@ impl Reader {
             stack: self.stacks.intern(frames),
             labels,
             is_blocked,
+            is_behind_backward: is_blocked && event.inside() == Some(Inside::Backward),
             stage: if labels.is_forward { Stage::Forward } else { Stage::Other },
             column: match event.inside() {
                 Some(Inside::Launch | Inside::DeviceWait) => Column::DeviceWait,
@@ -222,6 +238,11 @@ impl Reader {
     fn add_other(&mut self, event: &Event, sample: Sample, is_of_rank: bool) {
         let running_ns = if sample.is_blocked { 0 } else { sample.period_ns };
         let frames = event.stack.as_deref().unwrap_or_default();
+        if is_of_rank && matches!(event.inside(), Some(Inside::Launch | Inside::DeviceWait)) {
+            let start_ns = event.start_ns.saturating_sub(sample.period_ns / 2);
+            let length_ns = sample.period_ns.saturating_mul(sample.count);
+            self.device_waits.push(start_ns..start_ns.saturating_add(length_ns));
+        }
         if !is_of_rank {
             let Some(stack) = self.stacks.intern(frames) else { return };
             if self.labeller.of_stack(&*stack).is_data_worker {

@@ -125,7 +125,7 @@ impl Report {
         });
         let verdicts = || jobs.iter().map(|job| &job.verdict);
         let mut warnings = Vec::from_iter(verdicts().flat_map(|it| &it.warnings).cloned());
-        warnings.sort_by(|one, other| one.seconds_left.total_cmp(&other.seconds_left));
+        warnings.sort_by(|one, other| one.seconds_left().total_cmp(&other.seconds_left()));
         let mut checked = verdicts().next().map(|it| it.checked.clone()).unwrap_or_default();
         checked.retain(|cause| verdicts().all(|it| it.checked.contains(cause)));
         let sensitivity = verdicts().filter_map(|it| it.sensitivity).reduce(Sensitivity::worse);

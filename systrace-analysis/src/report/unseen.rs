@@ -255,6 +255,8 @@ fn blind_spots(node: &NodeRecording) -> Vec<String> {
                 note(format!("the number is a guess, from {}", rank.source))
             }
             Some(_) => {}
+            // A job of one process needs none.
+            None if ranks.len() == 1 && node.groups_of(process.id).next().is_none() => {}
             None => note("no launcher's variable or process group gives a rank number".into()),
         }
     }

@@ -29,10 +29,8 @@ pub fn finding(
     let shape = if culprits.len() == 1 { Shape::Fixed } else { case.shape };
     let unit = if table.is_by_seconds { "second" } else { "step" };
     let growth_ms = growth_ms.filter(|&growth_ms| growth_ms >= cost_ms / 2.0);
-    let amount = match growth_ms.filter(|&it| it >= cost_ms || ms(it) == ms(cost_ms)) {
-        Some(growth_ms) => format!("{} of the {} ms lost per {unit}", ms(cost_ms), ms(growth_ms)),
-        None => format!("{} ms lost per {unit}", ms(cost_ms)),
-    };
+    let amount =
+        Finding { lost_ms_per_step: cost_ms, growth_ms, ..Finding::default() }.loss_in_words(unit);
     let how = match shape {
         Shape::Moving => ", on one rank after another",
         Shape::Everyone if culprits.len() > 1 => ", on all alike",
@@ -71,6 +69,7 @@ pub fn finding(
         since_step,
         until_step,
         since_ns: job.unix_ns(first.start_ns),
+        until_ns: job.unix_ns(table.row(0, steps.end - 1).end_ns()),
         step_ms: table.step_ms(steps.clone()),
         lost_ms: cost_ms * steps.len() as f64,
         growth_ms,

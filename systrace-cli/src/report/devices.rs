@@ -81,6 +81,9 @@ fn telemetry(out: &mut fmt::Formatter<'_>, devices: &[(&RankReport, &Telemetry)]
     add("throttled", Gauge::Throttled, |it| format!("{:.0}%", 100.0 * it.mean));
     add("errors", Gauge::Errors, |it| format!("{:.0}", it.max));
     write!(out, "\nDevices in the last minute: means, and peaks of memory and heat\n{table}")?;
+    if devices.iter().any(|(_, it)| it.gauges.contains_key(&Gauge::SmActivity)) {
+        counters(out, devices)?;
+    }
 
     let unique: BTreeMap<_, _> =
         devices.iter().map(|(_, it)| ((it.device, &it.bus_id), it)).collect();
@@ -98,4 +101,26 @@ fn telemetry(out: &mut fmt::Formatter<'_>, devices: &[(&RankReport, &Telemetry)]
         writeln!(out, "device {device}: {}", Printable(&parts.join(", ")))?;
     }
     Ok(())
+}
+
+fn counters(out: &mut fmt::Formatter<'_>, devices: &[(&RankReport, &Telemetry)]) -> fmt::Result {
+    let mut table = Table::new(devices);
+    table.add("rank", |(rank, _)| rank.number());
+    table.add("device", |(_, it)| it.device.to_string());
+    let percent: fn(&Reading) -> String = |it| format!("{:.0}%", it.mean);
+    let rate: fn(&Reading) -> String =
+        |it| format!("{}/s", ByteSize(it.mean as u64).display().si());
+    for (title, gauge, show) in [
+        ("SMs", Gauge::SmActivity, percent),
+        ("occupancy", Gauge::SmOccupancy, percent),
+        ("tensor", Gauge::TensorActivity, percent),
+        ("bandwidth", Gauge::MemoryBandwidth, percent),
+        ("PCIe out", Gauge::PcieSent, rate),
+        ("PCIe in", Gauge::PcieReceived, rate),
+        ("NVLink out", Gauge::NvlinkSent, rate),
+        ("NVLink in", Gauge::NvlinkReceived, rate),
+    ] {
+        table.add(title, |(_, it)| it.gauges.get(&gauge).map_or("-".into(), show));
+    }
+    write!(out, "\nMeans of their hardware counters\n{table}")
 }

@@ -9,7 +9,6 @@ use super::{BLOCKED, Group, Stacks, Thread};
 /// Of the innermost frames, this many are shown unless all are asked for.
 const KERNEL_FRAMES: usize = 2;
 const NATIVE_FRAMES: usize = 10;
-const NATIVE_NAME_CHARS: usize = 100;
 
 /// Innermost first. In brief, that is all the Python frames and what the innermost waits in.
 pub(super) fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
@@ -22,12 +21,14 @@ pub(super) fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
         // Where in native code a running thread happens to be would keep alike ranks apart.
         let is_chance =
             thread.state != BLOCKED && thread.stack.iter().any(|frame| is_python(&frame));
-        let native = inner(Language::Native).take(if is_chance { 0 } else { NATIVE_FRAMES });
-        let left_out =
-            (!is_chance && inner(Language::Native).count() > NATIVE_FRAMES).then(|| "…".into());
+        // A closed library, such as a device's driver, has many frames with no name in a row.
+        let mut native = Vec::from_iter(inner(Language::Native).filter(|_| !is_chance).map(brief));
+        native.dedup();
+        let left_out = (native.len() > NATIVE_FRAMES).then(|| "…".into());
+        native.truncate(NATIVE_FRAMES);
         let kernel = inner(Language::Kernel).take(KERNEL_FRAMES).map(Frame::located);
         kernel
-            .chain(native.map(brief))
+            .chain(native)
             .chain(left_out)
             .chain(thread.stack.iter().filter(is_python).map(Frame::located))
             .collect()
@@ -41,11 +42,7 @@ pub(super) fn lines(thread: &Thread, is_full: bool) -> Vec<String> {
 }
 
 fn brief(frame: &Frame) -> String {
-    let name = frame.function.as_deref().unwrap_or("(unknown)");
-    let name = match name.char_indices().nth(NATIVE_NAME_CHARS) {
-        Some((end, _)) => format!("{}…", &name[..end]),
-        None => name.into(),
-    };
+    let name = words::plain_name(frame.function.as_deref().unwrap_or("(unknown)"));
     match frame {
         Frame { file: Some(file), line: Some(line), .. } => {
             format!("{name} ({}:{line})", words::file_name(file))

@@ -32,6 +32,7 @@ pub struct Launcher {
 pub struct Launchers {
     launchers: Vec<Launcher>,
     not_a_rank: BTreeMap<String, String>,
+    debug_variables: Vec<String>,
     variables: BTreeSet<String>,
 }
 
@@ -40,12 +41,15 @@ impl Launchers {
         &mut self,
         launchers: Vec<Launcher>,
         not_a_rank: BTreeMap<String, String>,
+        debug_variables: Vec<String>,
     ) {
         for Launcher { rank, node, local, world_size, job, restarts, .. } in &launchers {
             let lists = [local, world_size, job, restarts];
             self.variables.extend(lists.into_iter().flatten().chain([rank]).chain(node).cloned());
         }
         self.variables.extend(not_a_rank.keys().cloned());
+        self.variables.extend(debug_variables.iter().cloned());
+        self.debug_variables.extend(debug_variables);
         self.launchers.extend(launchers);
         self.not_a_rank.extend(not_a_rank);
     }
@@ -85,6 +89,13 @@ impl Launchers {
             })
         };
         self.launchers.iter().filter_map(claim).collect()
+    }
+
+    /// The names of the debug variables that are switched on.
+    pub fn debug_variables(&self, environment: &Environment) -> Vec<String> {
+        let is_on =
+            |name: &&String| environment.get(*name).is_some_and(|it| !["", "0"].contains(&&**it));
+        self.debug_variables.iter().filter(is_on).cloned().collect()
     }
 
     /// The variable that numbers ranks only within their node, and the number of this node.

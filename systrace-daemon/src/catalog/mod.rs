@@ -109,6 +109,7 @@ struct File {
     inside: BTreeMap<Inside, Vec<FramePattern>>,
     roles: BTreeMap<Pattern, Role>,
     not_a_rank: BTreeMap<String, String>,
+    debug_variables: Vec<String>,
     launcher: Vec<launcher::Launcher>,
     spawner: Vec<Spawner>,
     function: Vec<Function>,
@@ -231,7 +232,7 @@ impl Catalog {
         }
         self.describe(file.collectors);
         self.selectable.extend(file.selectable);
-        self.launchers.extend(file.launcher, file.not_a_rank);
+        self.launchers.extend(file.launcher, file.not_a_rank, file.debug_variables);
         self.spawners.extend(file.spawner);
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);

@@ -93,7 +93,7 @@ impl Device {
                 self.launches.get_or_insert(correlation, || start_ns);
                 let launch =
                     device::launch(self.process, place, name, start_ns..end_ns, correlation);
-                return Output::RecordOnly(launch, None);
+                return Output::Launch(launch);
             }
         };
         let correlation = Some(correlation).filter(|&it| it != 0);

@@ -10,6 +10,8 @@ mod forward;
 pub mod ftrace;
 mod gc;
 mod incidents;
+mod lasting;
+mod network;
 mod output;
 mod paging;
 mod python;

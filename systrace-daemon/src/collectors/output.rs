@@ -28,6 +28,8 @@ pub enum Output {
     LookedUp(Event, Lookup),
     /// A kernel, copy or collective as a device ran it.
     OnDevice(Event),
+    /// A launch that the bridge saw. Its thread is numbered as in the job's pid namespace.
+    Launch(Event),
     /// Why the bridge does not record. Empty if it does again.
     BridgeFault(String),
     /// A span that is only for the ledger.
@@ -77,6 +79,7 @@ impl Output {
             Self::Event(event)
             | Self::Stacked(event, _)
             | Self::RecordOnly(event, _)
+            | Self::Launch(event)
             | Self::OnDevice(event) => Some(event),
             _ => None,
         }

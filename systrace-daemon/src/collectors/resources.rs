@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     path::PathBuf,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -15,7 +14,10 @@ use systrace_recording::{
     proto::{Affinity, Level, Resource, ResourceUse},
 };
 
-use super::{CollectorSettings, CollectorThread, ThreadContext, thread::Poll};
+use super::{
+    CollectorSettings, CollectorThread, ThreadContext,
+    thread::{Processes, paced},
+};
 use crate::{
     clock,
     messages::RecorderMessage,
@@ -24,21 +26,11 @@ use crate::{
 
 pub const NAME: &str = "resources";
 
-/// Each poll waits this many times as long as it took, so that it costs little in any job.
-const IDLE_RATIO: u32 = 1000;
-/// What cheap polls leave of that is saved up, and lets the first costly ones come sooner. A trend in
-/// new workers then shows within seconds.
-const MAX_SAVINGS: Duration = Duration::from_millis(500);
-const SAVINGS_IDLE_RATIO: u32 = 60;
-const MIN_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_INTERVAL: Duration = Duration::from_secs(60);
 /// A use is recorded again once it has changed by this fraction of what is left.
 const RESOLUTION: u64 = 1024;
 const MAX_MOUNTS: usize = 16;
 /// Private memory grows only by page faults, and is read again after this many.
 const MIN_FAULTS: u64 = 256;
-
-type Processes = [(u32, Arc<Target>)];
 
 /// The uses that have been recorded, by resource and scope.
 #[derive(Default)]
@@ -88,19 +80,6 @@ impl Recorded {
 pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let polls = [paced(counts()), paced(file_systems()), paced(address_spaces()), paced(cpus())];
     Ok(context.poll(NAME, polls.into())?)
-}
-
-fn paced(mut read: impl FnMut(&Processes) -> Vec<RecorderMessage> + Send + 'static) -> Poll {
-    let mut savings = MAX_SAVINGS;
-    Box::new(move |processes| {
-        let began_ns = clock::thread_cpu_ns();
-        let messages = read(processes);
-        let took = Duration::from_nanos(clock::thread_cpu_ns() - began_ns);
-        let ratio = if savings > took { SAVINGS_IDLE_RATIO } else { IDLE_RATIO };
-        let interval = (took * ratio).clamp(MIN_INTERVAL, MAX_INTERVAL);
-        savings = (savings + interval / IDLE_RATIO).saturating_sub(took).min(MAX_SAVINGS);
-        (messages, interval)
-    })
 }
 
 /// What is quick to read.

@@ -9,7 +9,7 @@ use systrace_recording::proto::change::Mode;
 
 use super::{
     CollectorSettings, CollectorThread, Handler, Setup, ThreadContext, counters, device, ftrace,
-    gc, incidents, paging, python, resources, samples, sched, settings, telemetry, waits,
+    gc, incidents, network, paging, python, resources, samples, sched, settings, telemetry, waits,
 };
 use crate::{
     catalog::{API, Catalog, Description},
@@ -188,8 +188,14 @@ pub static TABLE: &[Collector] = &[
     },
     Collector {
         name: TELEMETRY,
-        sees: "devices' gauges",
+        sees: "devices' gauges, and faults of the hardware",
         thread: Some(telemetry::start),
+        ..PROBES
+    },
+    Collector {
+        name: network::NAME,
+        sees: "TCP retransmits, and faults of RDMA ports",
+        thread: Some(network::start),
         ..PROBES
     },
     Collector {
@@ -242,6 +248,13 @@ pub static TABLE: &[Collector] = &[
         ),
         settings: &settings::COUNTERS_KEYS,
         thread: Some(counters::start),
+        ..PROBES
+    },
+    Collector {
+        name: telemetry::COUNTERS,
+        sees: "devices' hardware counters",
+        window: Some("the job pays nothing, but the driver keeps the device's counters running"),
+        thread: Some(telemetry::start_counters),
         ..PROBES
     },
 ];

@@ -13,16 +13,28 @@ use std::{
 };
 
 use crate::{
+    clock,
     messages::RecorderMessage,
     target::{ProcessList, Target},
 };
 
-/// Takes the processes with their ids. Returns what it has read of them, and how long to wait before
+/// The traced processes, with their ids.
+pub type Processes = [(u32, Arc<Target>)];
+
+/// Takes the processes. Returns what it has read of them, and how long to wait before
 /// the next time.
-pub type Poll = Box<dyn FnMut(&[(u32, Arc<Target>)]) -> (Vec<RecorderMessage>, Duration) + Send>;
+pub type Poll = Box<dyn FnMut(&Processes) -> (Vec<RecorderMessage>, Duration) + Send>;
 
 /// How soon a poll is repeated while there is no process yet.
 const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A paced poll waits this many times as long as it took, so that it costs little in any job.
+const IDLE_RATIO: u32 = 1000;
+/// What cheap polls leave of that is saved up, and lets the first costly ones come sooner. A trend in
+/// new workers then shows within seconds.
+const MAX_SAVINGS: Duration = Duration::from_millis(500);
+const SAVINGS_IDLE_RATIO: u32 = 60;
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
 
 /// What a collector's thread works with.
 pub struct ThreadContext {
@@ -140,4 +152,18 @@ impl Drop for CollectorThread {
         self.close();
         self.thread.take().into_iter().for_each(|thread| drop(thread.join()));
     }
+}
+
+/// Repeats `read` as often as it can afford to.
+pub fn paced(mut read: impl FnMut(&Processes) -> Vec<RecorderMessage> + Send + 'static) -> Poll {
+    let mut savings = MAX_SAVINGS;
+    Box::new(move |processes| {
+        let began_ns = clock::thread_cpu_ns();
+        let messages = read(processes);
+        let took = Duration::from_nanos(clock::thread_cpu_ns() - began_ns);
+        let ratio = if savings > took { SAVINGS_IDLE_RATIO } else { IDLE_RATIO };
+        let interval = (took * ratio).clamp(MIN_INTERVAL, MAX_INTERVAL);
+        savings = (savings + interval / IDLE_RATIO).saturating_sub(took).min(MAX_SAVINGS);
+        (messages, interval)
+    })
 }

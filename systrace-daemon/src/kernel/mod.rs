@@ -46,7 +46,7 @@ use systrace_common::{
 };
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
-pub use uprobes::{Attachment, Trap, Uprobes};
+pub use uprobes::{Attachment, Trap, Uprobes, stop_detaching};
 pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
 
 pub use crate::binary::until_nul;

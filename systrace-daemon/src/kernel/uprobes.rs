@@ -10,7 +10,7 @@ use std::{
         unix::ffi::OsStrExt as _,
     },
     path::Path,
-    sync::{Arc, mpsc},
+    sync::{Arc, RwLock, mpsc},
     thread,
 };
 
@@ -29,6 +29,9 @@ use super::{OBJECT, multi::MultiProgram, site_key, sys};
 const PROGRAM: &str = "call";
 const MAX_LINKS: u64 = 16384;
 
+/// Each thread holds this for reading while it detaches a link.
+static DETACHING: RwLock<()> = RwLock::new(());
+
 pub enum Method {
     Multi(MultiProgram),
     OneByOne(ProgramFd),
@@ -44,8 +47,23 @@ pub struct Trap {
 
 /// Probes that are attached until this is dropped, which is slow: see [`Uprobes::in_background`].
 pub struct Attachment {
-    _descriptor: OwnedFd,
+    descriptor: Option<OwnedFd>,
     _counted: Arc<()>,
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        let _detaching = DETACHING.read();
+        self.descriptor = None;
+    }
+}
+
+/// Waits for the links that are being detached, and leaves the rest to the process's exit.
+///
+/// An exit kills the other threads. One that is detaching then cannot write to the job's memory,
+/// and the kernel leaves the breakpoint there for good.
+pub fn stop_detaching() {
+    std::mem::forget(DETACHING.write());
 }
 
 pub struct Uprobes {
@@ -97,11 +115,11 @@ impl Uprobes {
         let has_room = Arc::strong_count(&self.links) < limit;
         ensure!(has_room, "{limit} probes are attached or still detaching, which is the limit");
         let file = CString::new(file.as_os_str().as_bytes())?;
-        let _descriptor = match &self.method {
+        let descriptor = match &self.method {
             Method::Multi(program) => program.link(&file, traps, pid)?,
             Method::OneByOne(program) => sys::uprobe(program.as_fd(), pid, &file, traps[0])?,
         };
-        Ok(Attachment { _descriptor, _counted: self.links.clone() })
+        Ok(Attachment { descriptor: Some(descriptor), _counted: self.links.clone() })
     }
 
     /// Runs a job that drops attachments on another thread, since each waits for a grace period.

@@ -29,8 +29,8 @@ const FORGET_AFTER_NS: u64 = 60_000_000_000;
 /// A warning is logged at once if less time than this is left.
 const IMMINENT_S: f64 = 120.0;
 
-/// The first process of its job, its cause, and for a warning what runs out.
-type Key = (u32, Cause, Option<Resource>);
+/// The first process of its job, its cause, and for a warning what runs out or which fault it is.
+type Key = (u32, Cause, Option<Resource>, Option<String>);
 
 struct Known {
     first_ns: u64,
@@ -107,14 +107,18 @@ impl Analysis for Diagnosis {
             let warnings = verdict.warnings.iter().map(|it| (&it.finding, Some(it)));
             for (finding, warning) in verdict.findings.iter().map(|it| (it, None)).chain(warnings) {
                 // One that is over stays in the verdict, and must not keep the next from being logged.
-                let key = (verdict.processes[0], finding.cause, warning.map(|it| it.resource));
-                if finding.until_step.is_some() && finished.contains(&(key, finding.since_ns)) {
+                let resource = warning.and_then(|it| Some(it.shortage?.resource));
+                let fault = warning.and(finding.parts.first()).map(|it| it.fault.clone());
+                let key = (verdict.processes[0], finding.cause, resource, fault);
+                if finding.until_step.is_some()
+                    && finished.contains(&(key.clone(), finding.since_ns))
+                {
                     self.finished.insert((key, finding.since_ns));
                     continue;
                 }
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
-                let known = self.known.entry(key).or_insert(new);
-                let is_urgent = is_last || warning.is_some_and(|it| it.seconds_left < IMMINENT_S);
+                let known = self.known.entry(key.clone()).or_insert(new);
+                let is_urgent = is_last || warning.is_some_and(|it| it.seconds_left() < IMMINENT_S);
                 if known.is_due_to_log(finding, now_ns, is_urgent) {
                     has_new_finding = true;
                     let label = if warning.is_some() { "warning" } else { "finding" };

@@ -1,8 +1,10 @@
 //! A job as `systrace top` and the metrics show it.
 
 use serde::Serialize;
-use systrace_analysis::{Finding, Goodput, Status, Verdict, Warning, report::mean_ms};
-use systrace_control::{FindingOverview, JobOverview, RankOverview, Standing, WarningOverview};
+use systrace_analysis::{Finding, Goodput, Shortage, Status, Verdict, Warning, report::mean_ms};
+use systrace_control::{
+    FaultOverview, FindingOverview, JobOverview, RankOverview, Standing, WarningOverview,
+};
 use systrace_recording::{
     History,
     proto::{LedgerRow, Process},
@@ -24,16 +26,29 @@ pub fn of(history: &History, verdict: &Verdict, recording: &str) -> JobOverview 
         lost_ms_per_step: finding.lost_ms_per_step,
         seconds_until_full: finding.leak.as_ref().and_then(|leak| leak.seconds_until_full),
     };
-    let warning = |warning: &Warning| WarningOverview {
-        resource: name(warning.resource),
-        ranks: warning.finding.ranks.clone(),
-        seconds_left: warning.seconds_left,
+    let warning = |Warning { finding, shortage }: &Warning| {
+        let Shortage { resource, seconds_left, .. } = (*shortage)?;
+        Some(WarningOverview {
+            resource: name(resource),
+            ranks: finding.ranks.clone(),
+            seconds_left,
+        })
     };
+    let with_parts = ongoing.iter().copied().chain(verdict.warnings.iter().map(|it| &it.finding));
+    let parts =
+        with_parts.flat_map(|finding| finding.parts.iter().map(move |it| (it, finding.action)));
+    let faults = parts.map(|(it, action)| FaultOverview {
+        part: it.part.clone(),
+        fault: it.fault.clone(),
+        action: name(action),
+    });
+    let faults = faults.collect();
     let verdict = &Verdict { goodput: Goodput::of_latest(history, verdict), ..verdict.clone() };
     let shares = verdict.goodput.iter().flat_map(Goodput::shares);
     JobOverview {
         goodput: shares.map(|(activity, share)| (name(activity), share)).collect(),
-        warnings: verdict.warnings.iter().map(warning).collect(),
+        warnings: verdict.warnings.iter().filter_map(warning).collect(),
+        faults,
         name: verdict.name.clone(),
         run: format!("{recording}/{}", verdict.processes.iter().min().unwrap_or(&0)),
         labels: history.labels.clone(),

@@ -5,6 +5,7 @@
 mod processes;
 mod stack_queue;
 mod traced;
+mod warnings;
 mod writer_thread;
 
 use std::{
@@ -170,6 +171,7 @@ impl Recorder {
             RecorderMessage::Level(level) => shared.batch.facts.levels.push(level),
             RecorderMessage::Resource(used) => shared.batch.facts.resources.push(used),
             RecorderMessage::Affinity(cpus) => shared.batch.facts.affinities.push(cpus),
+            RecorderMessage::Fault(fault) => shared.batch.facts.faults.push(fault),
             RecorderMessage::Lost(loss) => shared.stack_queue.loss(loss),
         }
     }

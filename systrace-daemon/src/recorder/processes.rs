@@ -20,7 +20,10 @@ use systrace_recording::{
     },
 };
 
-use super::traced::{Shared, Traced};
+use super::{
+    traced::{Shared, Traced},
+    warnings::Warnings,
+};
 use crate::{
     collectors::{INCIDENTS, PYTHON, SCHED, Setup},
     kernel::KernelEvent,
@@ -41,7 +44,7 @@ pub struct Processes {
     last_id: u32,
     /// The ids of the processes that the user named.
     roots: BTreeSet<u32>,
-    warned: BTreeSet<String>,
+    warnings: Warnings,
     /// The user's entries that no process has matched, and why not.
     pub unmatched: BTreeMap<String, String>,
     pub shared: Shared,
@@ -55,7 +58,7 @@ impl Processes {
         unmatched: BTreeMap<String, String>,
         shared: Shared,
     ) -> Self {
-        let (ticks, by_pid, roots, warned) = Default::default();
+        let (ticks, by_pid, roots, warnings) = Default::default();
         Self {
             tracker,
             sampler,
@@ -65,7 +68,7 @@ impl Processes {
             by_pid,
             last_id: 0,
             roots,
-            warned,
+            warnings,
             unmatched,
             shared,
         }
@@ -175,6 +178,15 @@ impl Processes {
                 let process = process.clone();
                 self.shared.stack_queue.process(process, &mut self.shared.batch);
             }
+            TrackerUpdate::DebugVariables(id, names) => {
+                let process = self.by_id(id).map(|traced| &mut traced.process);
+                let Some(process) = process.filter(|it| it.debug_variables != names) else {
+                    return;
+                };
+                process.debug_variables = names;
+                let process = process.clone();
+                self.shared.stack_queue.process(process, &mut self.shared.batch);
+            }
             TrackerUpdate::Status(status) => {
                 self.tell_user(&status);
                 if status.process == 0 || self.by_id(status.process).is_some() {
@@ -251,6 +263,7 @@ impl Processes {
         &mut self,
         mut each: impl FnMut(&mut Traced, &mut Shared) -> Vec<Event>,
     ) -> Vec<Event> {
+        self.warnings.log_settled();
         let mut totals = std::mem::take(&mut self.shared.totals);
         totals.sort_unstable_by_key(|&(id, ..)| id);
         for its in totals.chunk_by(|one, other| one.0 == other.0) {
@@ -267,27 +280,13 @@ impl Processes {
     }
 
     fn tell_user(&mut self, status: &CollectorStatus) {
-        let (subject, reason) = (&status.subject, Printable(&status.reason));
-        let warning = match status.state() {
-            // The job may yet import it, or it may be meant for another process.
-            State::Absent if status.collector == PYTHON => {
-                return self
-                    .unmatched
-                    .get_mut(subject)
-                    .into_iter()
-                    .for_each(|why| *why = reason.to_string());
-            }
-            State::Attached => {
-                self.unmatched.remove(subject);
-                (!status.reason.is_empty()).then(|| format!("{subject}: {reason}"))
-            }
-            _ => {
-                self.unmatched.remove(subject);
-                Some(format!("cannot see {subject}: {reason}"))
-            }
-        };
-        if let Some(warning) = warning.filter(|warning| self.warned.insert(warning.clone())) {
-            log::warn!("{warning}");
+        // The job may yet import it, or it may be meant for another process.
+        if status.state() == State::Absent && status.collector == PYTHON {
+            let why = self.unmatched.get_mut(&status.subject);
+            why.into_iter().for_each(|why| *why = Printable(&status.reason).to_string());
+        } else {
+            self.unmatched.remove(&status.subject);
+            self.warnings.see(status);
         }
     }
 

@@ -1,8 +1,8 @@
-//! The facts about a process that discovery uses.
+//! The facts about a process that discovery and the collectors ask for.
 
-use std::{fs, os::unix::fs::MetadataExt as _};
+use std::{collections::BTreeSet, fs, os::unix::fs::MetadataExt as _};
 
-use procfs::process::StatFlags;
+use procfs::process::{FDTarget, StatFlags};
 
 use super::{Target, status_field, tick_ns};
 
@@ -60,6 +60,21 @@ impl Target {
             .split(|&byte| byte == 0)
             .find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
         Some(String::from_utf8_lossy(value).trim().chars().take(MAX_VALUE_CHARS).collect())
+    }
+
+    /// Those of its whole network namespace.
+    pub fn tcp_retransmits(&self) -> Option<u64> {
+        Some(self.process.snmp().ok()?.tcp_retrans_segs)
+    }
+
+    /// The inodes of its sockets.
+    pub fn sockets(&self) -> BTreeSet<u64> {
+        let descriptors = self.process.fd().into_iter().flatten().flatten();
+        descriptors
+            .filter_map(
+                |it| if let FDTarget::Socket(inode) = it.target { Some(inode) } else { None },
+            )
+            .collect()
     }
 
     pub fn network_namespace(&self) -> String {

@@ -6,6 +6,7 @@ mod facts;
 mod list;
 mod memory;
 mod resources;
+mod thread_ids;
 mod title;
 pub mod tree;
 mod wait;
@@ -26,6 +27,7 @@ use procfs::{
 };
 pub use resources::{Usage, mount_of};
 
+pub use self::thread_ids::ThreadIds;
 use crate::{python::Python, remote::Remote};
 
 /// A handle to one process. It never refers to a later process with the same pid.

@@ -156,6 +156,7 @@ impl Tracker {
                 (process.environment, process.code_size, process.evidence.spawn_index) =
                     Default::default();
                 self.pythons.release(&process.target, &mut process.python);
+                process.probed.python = None;
                 let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
@@ -281,6 +282,8 @@ impl Tracker {
         if let Some(environment) = process.environment.poll(&process.target, launchers) {
             (evidence.claims, evidence.node) =
                 (launchers.claims(&environment), launchers.node(&environment));
+            let names = launchers.debug_variables(&environment);
+            let _ = self.updates.send(TrackerUpdate::DebugVariables(id, names));
         }
         if let Some(title) = process.target.title() {
             evidence.is_spawned |= title.is_spawned;

@@ -24,9 +24,19 @@ pub enum Gauge {
     Throttled,
     /// Errors in its memory that could not be corrected, since the driver started.
     Errors,
+    /// The share of its multiprocessors that had work. From here on, they are hardware counters.
+    SmActivity,
+    /// The share of the threads that its multiprocessors have room for.
+    SmOccupancy,
+    TensorActivity,
+    MemoryBandwidth,
+    PcieSent,
+    PcieReceived,
+    NvlinkSent,
+    NvlinkReceived,
 }
 
-const ALL: [(Gauge, &str, &str); 9] = [
+const ALL: [(Gauge, &str, &str); 17] = [
     (Gauge::Utilisation, "utilisation", "%"),
     (Gauge::MemoryUsed, "memory used", "bytes"),
     (Gauge::ProcessMemory, "process memory", "bytes"),
@@ -36,6 +46,14 @@ const ALL: [(Gauge, &str, &str); 9] = [
     (Gauge::MemoryClock, "memory clock", "MHz"),
     (Gauge::Throttled, "throttled", "flag"),
     (Gauge::Errors, "errors", "count"),
+    (Gauge::SmActivity, "SM activity", "%"),
+    (Gauge::SmOccupancy, "SM occupancy", "%"),
+    (Gauge::TensorActivity, "tensor activity", "%"),
+    (Gauge::MemoryBandwidth, "memory bandwidth", "%"),
+    (Gauge::PcieSent, "PCIe sent", "bytes/s"),
+    (Gauge::PcieReceived, "PCIe received", "bytes/s"),
+    (Gauge::NvlinkSent, "NVLink sent", "bytes/s"),
+    (Gauge::NvlinkReceived, "NVLink received", "bytes/s"),
 ];
 
 impl Gauge {

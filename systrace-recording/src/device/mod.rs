@@ -15,10 +15,30 @@ use crate::{End, Event, Kind, Role, arg};
 pub const ACTIVITY: &str = "device";
 /// The collector of a device's gauges.
 pub const TELEMETRY: &str = "telemetry";
+/// The reason for throttling that a healthy device has whenever it works flat out.
+pub const POWER_LIMIT: &str = "power limit";
 
-/// How the kernels of NCCL, RCCL and HCCL are named.
-const COLLECTIVE_KERNELS: [&str; 6] =
-    ["ncclDevKernel", "ncclKernel", "ncclSymk", "rcclGenericKernel", "mscclKernel", "hcom_"];
+/// How the kernels are named that wait for other ranks.
+const COLLECTIVE_KERNELS: [&str; 15] = [
+    // NCCL, RCCL and HCCL.
+    "ncclDevKernel",
+    "ncclKernel",
+    "ncclSymk",
+    "ncclSymDevKernel",
+    "rcclGenericKernel",
+    "mscclKernel",
+    "hcom_",
+    // PyTorch's symmetric memory.
+    "multimem_",
+    "_shot_all_reduce_kernel",
+    "symmetric_memory::",
+    "nvshmem",
+    // DeepEP, and vLLM's own all-reduce.
+    "deep_ep::intranode",
+    "deep_ep::internode",
+    "cross_device_reduce",
+    "allreduce_fusion_kernel",
+];
 
 /// There are tens of thousands of events a second, so they share their keys.
 static KEYS: LazyLock<[Arc<str>; 5]> = LazyLock::new(|| {
@@ -75,7 +95,7 @@ fn span(process: u32, tid: u32, name: Arc<str>, role: Role, times: Range<u64>) -
 
 /// A collective's kernel spends most of its time waiting for other ranks.
 pub fn role_of_kernel(name: &str) -> Role {
-    let function = name.split(['(', '<']).next().unwrap_or(name);
+    let function = crate::words::plain_name(name);
     let is_collective = COLLECTIVE_KERNELS.iter().any(|sign| function.contains(sign));
     if is_collective { Role::Collective } else { Role::Kernel }
 }
@@ -89,5 +109,8 @@ mod tests {
         let names =
             ["void ncclKernel_AllReduce<float>(int)", "hcom_allReduce_", "f(ncclKernelArgs)"];
         assert_eq!(names.map(role_of_kernel), [Role::Collective, Role::Collective, Role::Kernel]);
+        let symmetric =
+            "void (anonymous namespace)::two_shot_all_reduce_kernel_inplace<float>(T**)";
+        assert_eq!(role_of_kernel(symmetric), Role::Collective);
     }
 }

@@ -120,6 +120,8 @@ impl Ledger {
             }
             // A send or receive returns at once, so its end is not the same moment on other ranks.
             Role::Collective if span.arg(arg::PEER).is_some() => {}
+            // Where collectives are only enqueued, DDP's wait for them only orders streams.
+            Role::PeerWait if self.has_enqueued && self.helpers.contains(&span.tid) => return,
             Role::Collective => self.collective_ends.extend(seen_end_ns),
             Role::DeviceWait if mem::take(&mut self.has_enqueued) => {
                 self.collective_ends.extend(seen_end_ns)

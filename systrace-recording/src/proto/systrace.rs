@@ -107,6 +107,29 @@ pub struct Facts {
     /// A later record replaces an earlier one with the same process.
     #[prost(message, repeated, tag = "16")]
     pub affinities: ::prost::alloc::vec::Vec<Affinity>,
+    #[prost(message, repeated, tag = "17")]
+    pub faults: ::prost::alloc::vec::Vec<Fault>,
+}
+/// Something that went wrong in a part of the machine. One that lasts is repeated every 10 s.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Fault {
+    /// The process that it hit, or 0 if it may concern all.
+    #[prost(uint32, tag = "1")]
+    pub process: u32,
+    #[prost(uint64, tag = "2")]
+    pub time_ns: u64,
+    /// Such as "Xid 79" or "port down". The reader's catalog says what each means.
+    #[prost(string, tag = "3")]
+    pub name: ::prost::alloc::string::String,
+    /// Such as "device 2 (0000:9b:00.0)".
+    #[prost(string, tag = "4")]
+    pub part: ::prost::alloc::string::String,
+    /// More about it in words, such as why a device is throttled.
+    #[prost(string, tag = "5")]
+    pub detail: ::prost::alloc::string::String,
+    /// How often it has happened since the last record. 0 for one that lasts.
+    #[prost(uint64, tag = "6")]
+    pub count: u64,
 }
 /// A stretch in which the thread that steps did something other than training. A long one comes in
 /// parts. An empty one for training says that the process's pauses are looked for from then on.
@@ -192,6 +215,9 @@ pub struct Device {
     pub memory_bytes: u64,
     #[prost(string, tag = "6")]
     pub driver: ::prost::alloc::string::String,
+    /// The CPUs of its NUMA node.
+    #[prost(uint32, repeated, tag = "7")]
+    pub local_cpus: ::prost::alloc::vec::Vec<u32>,
 }
 /// More for one of the totals of a row that was written before.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -399,6 +425,9 @@ pub struct Process {
     /// Absent unless its exit was seen.
     #[prost(message, optional, tag = "9")]
     pub exit: ::core::option::Option<Exit>,
+    /// The names of the catalog's debug variables that it has set, such as CUDA_LAUNCH_BLOCKING.
+    #[prost(string, repeated, tag = "10")]
+    pub debug_variables: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// Nested message and enum types in `Process`.
 pub mod process {

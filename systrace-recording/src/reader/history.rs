@@ -11,8 +11,8 @@ use crate::{
     cluster::{Correction, StepSummaries},
     ledger::{self, StepSummary},
     proto::{
-        Affinity, Change, Chunk, ClockSnapshot, CollectorStatus, Device, Group, LedgerRow, Level,
-        Pause, Process, Resource, ResourceUse, change::Mode, collector_status::State,
+        Affinity, Change, Chunk, ClockSnapshot, CollectorStatus, Device, Fault, Group, LedgerRow,
+        Level, Pause, Process, Resource, ResourceUse, change::Mode, collector_status::State,
         process::Part,
     },
 };
@@ -50,6 +50,8 @@ pub struct History {
     pub pauses: BTreeMap<u32, Vec<Pause>>,
     /// By process id.
     pub affinities: BTreeMap<u32, Affinity>,
+    /// What went wrong in the machine, in order.
+    pub faults: Vec<Fault>,
     /// Devices by process id and number.
     pub devices: BTreeMap<(u32, u32), Device>,
     /// Communicators by process id and name.
@@ -192,6 +194,7 @@ impl History {
         let key = |it: &CollectorStatus| (it.process, it.collector.clone(), it.subject.clone());
         self.statuses.extend(facts.statuses.into_iter().map(|it| (key(&it), it)));
         self.changes.extend(facts.changes);
+        self.faults.extend(facts.faults);
         for level in facts.levels {
             self.levels.entry((level.process, level.pool.clone())).or_default().push(level);
         }
@@ -230,6 +233,7 @@ impl History {
         self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
         self.resources.values_mut().for_each(|uses| uses.sort_by_key(|it| it.time_ns));
         self.pauses.values_mut().for_each(|pauses| pauses.sort_by_key(|it| it.start_ns));
+        self.faults.sort_by_key(|fault| fault.time_ns);
         self.changes.sort_by_key(|change| change.time_ns);
         self.changes.dedup();
         let was_turned_on = |collector: &str| {

@@ -94,6 +94,7 @@ impl CurrentFacts {
             files: select(&facts.files, |file| belongs(file.process)),
             levels: select(&facts.levels, |level| belongs(level.process)),
             costs: Vec::new(),
+            faults: Vec::new(),
             devices: select(&facts.devices, |device| belongs(device.process)),
             groups: select(&facts.groups, |group| belongs(group.process)),
             resources: select(&facts.resources, |it| belongs(it.process)),

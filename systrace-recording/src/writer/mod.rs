@@ -387,7 +387,9 @@ fn append(facts: &mut Facts, more: Facts) {
         resources,
         pauses,
         affinities,
+        faults,
     } = more;
+    facts.faults.extend(faults);
     facts.pauses.extend(pauses);
     facts.affinities.extend(affinities);
     facts.resources.extend(resources);

@@ -4,17 +4,18 @@ use systrace_recording::words::ms;
 
 use super::{
     Case, Explanation,
-    kernels::{compare, device_faults, evidence_and_advice},
+    kernels::{compare, device_faults, evidence_and_advice, extra_kernel},
 };
 use crate::{
     Cause, Shape,
-    slow::model::Metric,
+    slow::{detect::Episode, model::Metric},
     statistics::{mean, sample},
     usage::Usage,
 };
 
 /// Only the end of an episode is examined, as a device can run 50,000 kernels a second.
 const MAX_EXAMINED_NS: u64 = 10_000_000_000;
+const QUEUED_STEPS: usize = 4;
 const MAX_EXAMINED_PEERS: usize = 3;
 
 /// The mean milliseconds and number of the kernels in some ranks' steps.
@@ -30,14 +31,29 @@ fn load(
 
 /// What the device of a rank did at the end of a case's episode.
 fn usage(case: &Case<'_>, rank: usize) -> Usage {
-    let (table, steps) = (case.table, &case.episode.steps);
-    let end_ns = table.row(rank, steps.end - 1).end_ns();
-    let rows = steps.clone().map(|step| table.row(rank, step));
-    let start_ns = rows
-        .filter(|row| row.end_ns().saturating_add(MAX_EXAMINED_NS) >= end_ns)
-        .map(|row| row.start_ns)
-        .min();
-    case.job.source.usage(table.ranks[rank], start_ns.unwrap_or(end_ns)..end_ns)
+    usage_in(case, rank, case.episode.steps.clone())
+}
+
+/// The same of the steps before the episode, but for the last, whose work may have run in it.
+fn usage_before(case: &Case<'_>, rank: usize) -> Usage {
+    let Episode { baseline, steps, .. } = case.episode;
+    usage_in(case, rank, baseline.iter().copied().filter(|it| it + QUEUED_STEPS < steps.start))
+}
+
+fn usage_in(case: &Case<'_>, rank: usize, steps: impl Iterator<Item = usize> + Clone) -> Usage {
+    let rows = steps.map(|step| case.table.row(rank, step));
+    let end_ns = rows.clone().map(|row| row.end_ns()).max().unwrap_or(0);
+    let latest = rows.filter(|row| row.end_ns().saturating_add(MAX_EXAMINED_NS) >= end_ns);
+    let start_ns = latest.map(|row| row.start_ns).min().unwrap_or(end_ns);
+    case.job.source.usage(case.table.ranks[rank], start_ns..end_ns)
+}
+
+/// Whether two ranks have the same device. Each one's kernels then last through the other's turns.
+fn share_a_device(case: &Case<'_>, ranks: [usize; 2], usages: [&Usage; 2]) -> bool {
+    let [one, other] = ranks.map(|it| &case.job.home(case.table.ranks[it].id).0.host);
+    one == other
+        && usages[0].main_device().is_some()
+        && usages[0].main_device() == usages[1].main_device()
 }
 
 /// The innocent peers of the first culprit, and what some of their devices did.
@@ -74,6 +90,20 @@ pub fn longer_kernels(case: &Case<'_>) -> Option<Explanation> {
         ms(usual_ms)
     );
     let (own, theirs) = (usage(case, rank), Vec::from_iter(&theirs));
+    if let Some((name, share)) =
+        extra_kernel(&own, &theirs).filter(|it| it.1 * own_ms >= (own_ms - usual_ms) / 2.0)
+    {
+        let mut explanation = uneven(counted);
+        explanation.evidence.push(format!(
+            "{name} takes {} ms a step, and its peers do not run that",
+            ms(share * own_ms)
+        ));
+        return Some(explanation);
+    }
+    let mut sampled = sample(&peers, MAX_EXAMINED_PEERS).zip(&theirs);
+    if sampled.any(|(peer, its)| share_a_device(case, [rank, peer], [&own, its])) {
+        return None;
+    }
     let (slowness, extra) = (compare(&own, &theirs), own_ms / usual_ms - 1.0);
     let explained =
         slowness.as_ref().map_or(extra - (own_count / usual_count - 1.0), |it| it.ratio - 1.0);
@@ -118,6 +148,8 @@ pub fn longer_waits(case: &Case<'_>) -> Explanation {
         }
         evidence
             .push("their kernels take no longer, so the time goes to collectives or copies".into());
+    } else if table.runs_ahead && job.ranks.len() + job.absent() == 1 {
+        return lone_device(case);
     } else if table.runs_ahead && table.mean(Metric::Waiting, 0, episode.steps.clone()) > 0.0 {
         evidence.push("the devices set the pace. Device timing is needed to tell a slow device from a slow network".into());
         advice.push("take a device profile of a few steps");
@@ -133,6 +165,23 @@ pub fn longer_waits(case: &Case<'_>) -> Explanation {
     Explanation { evidence, advice, ..Explanation::default() }
 }
 
+/// A job of one rank has no peer and no network to wait for.
+fn lone_device(case: &Case<'_>) -> Explanation {
+    let mut evidence = vec![
+        "the host only waits for its device. Device timing is needed to tell slower kernels from more of them".into(),
+    ];
+    evidence.extend(device_faults(&usage(case, 0), &[&usage_before(case, 0)]));
+    let advice =
+        "see whether its inputs have grown, or take a device profile of a few steps".into();
+    Explanation {
+        cause: Cause::Device,
+        evidence,
+        advice,
+        culprits: Some(vec![0]),
+        ..Explanation::default()
+    }
+}
+
 fn all_kernels_longer(case: &Case<'_>) -> Option<Explanation> {
     let (episode, everyone) = (case.episode, Vec::from_iter(0..case.table.ranks.len()));
     let (old_ms, old) = load(case, &everyone, episode.baseline.iter().copied());
@@ -143,8 +192,16 @@ fn all_kernels_longer(case: &Case<'_>) -> Option<Explanation> {
         ms(new_ms),
         ms(old_ms)
     )];
-    evidence.extend(device_faults(&usage(case, 0), &[]));
-    let (cause, advice) = if new / old - 1.0 >= (new_ms / old_ms - 1.0) / 2.0 {
+    let (now, before) = (usage(case, 0), usage_before(case, 0));
+    let extra =
+        extra_kernel(&now, &[&before]).filter(|it| it.1 * new_ms >= (new_ms - old_ms) / 2.0);
+    match &extra {
+        Some((name, share)) => {
+            evidence.push(format!("{name} is new, and takes {} ms a step", ms(share * new_ms)))
+        }
+        None => evidence.extend(device_faults(&now, &[&before])),
+    }
+    let (cause, advice) = if extra.is_some() || new / old - 1.0 >= (new_ms / old_ms - 1.0) / 2.0 {
         (Cause::Compute, "find what gives the devices more work than before")
     } else {
         (

@@ -2,7 +2,11 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use systrace_recording::{Role, device::Gauge, words::ms};
+use systrace_recording::{
+    Role,
+    device::{Gauge, POWER_LIMIT},
+    words::{ms, plain_name},
+};
 
 use crate::{
     statistics::median,
@@ -16,6 +20,8 @@ const ALIKE_COUNTS: f64 = 0.8;
 const COVERAGE: f64 = 0.6;
 /// A clock is low if its peers' are this many times as high.
 const FASTER_CLOCK: f64 = 1.08;
+/// A device is at its power limit notably more than others if that is so in this many more of its readings.
+const MORE_THROTTLED: f64 = 0.4;
 const MAX_NAME_CHARS: usize = 60;
 
 pub struct Slowness {
@@ -53,10 +59,7 @@ pub fn compare(own: &Usage, peers: &[&Usage]) -> Option<Slowness> {
 impl Slowness {
     pub fn describe(&self) -> String {
         let (name, own_ns, usual_ns) = &self.worst;
-        let name = match name.char_indices().nth(MAX_NAME_CHARS) {
-            Some((end, _)) => format!("{}…", &name[..end]),
-            None => name.to_string(),
-        };
+        let name = short_name(name);
         format!(
             "the same kernels take {:.2} times as long as on its peers: {name} takes {} µs against {}",
             self.ratio,
@@ -64,6 +67,25 @@ impl Slowness {
             ms(usual_ns / 1e3)
         )
     }
+}
+
+fn short_name(kernel: &str) -> String {
+    let name = plain_name(kernel);
+    match name.char_indices().nth(MAX_NAME_CHARS) {
+        Some((end, _)) => format!("{}…", &name[..end]),
+        None => name,
+    }
+}
+
+/// The name and the share of its kernels' time of the largest kernel that `own` runs and none of `others` does.
+pub fn extra_kernel(own: &Usage, others: &[&Usage]) -> Option<(String, f64)> {
+    (!others.is_empty() && others.iter().all(|it| !it.work.is_empty())).then_some(())?;
+    let is_extra = |key: &(Role, Arc<str>)| {
+        key.0 == Role::Kernel && others.iter().all(|it| !it.work.contains_key(key))
+    };
+    let ((_, name), total) =
+        own.work.iter().filter(|(key, _)| is_extra(key)).max_by_key(|(key, it)| (it.ns, &key.1))?;
+    Some((short_name(name), total.ns as f64 / own.total(Role::Kernel).ns as f64))
 }
 
 /// What telemetry says of a device that seems slow, and what to do. Only a fault that it shows is
@@ -77,7 +99,7 @@ pub fn evidence_and_advice(own: &Usage, peers: &[&Usage]) -> (Vec<String>, Strin
         );
     }
     let telemetry =
-        if own.gauges.is_empty() { "there is no telemetry" } else { "it was not throttled" };
+        if own.gauges.is_empty() { "there is no telemetry" } else { "telemetry shows no fault" };
     (
         vec![format!("{telemetry}, and larger inputs would look the same")],
         "see whether that rank gets larger inputs. If not, compare its device's clocks and temperature with the others'".into(),
@@ -90,9 +112,13 @@ pub fn device_faults(own: &Usage, peers: &[&Usage]) -> Vec<String> {
     let read = |usage: &Usage, gauge| usage.gauges.get(&(usage.main_device()?, gauge)).copied();
     let usual = |gauge| median(peers.iter().filter_map(|peer| Some(read(peer, gauge)?.mean())));
     let mut sentences = Vec::new();
-    if let Some(throttled) = read(own, Gauge::Throttled).filter(|it| it.most > 0.0) {
-        let reasons =
-            Vec::from_iter(own.throttles.get(&device).into_iter().flatten().map(|it| &**it));
+    let reasons = Vec::from_iter(own.throttles.get(&device).into_iter().flatten().map(|it| &**it));
+    // A healthy device that works flat out is at its power limit all the time.
+    let is_unusual = |share: f64| match reasons.iter().all(|it| it.ends_with(POWER_LIMIT)) {
+        true => !peers.is_empty() && share >= usual(Gauge::Throttled) + MORE_THROTTLED,
+        false => true,
+    };
+    if let Some(throttled) = read(own, Gauge::Throttled).filter(|it| is_unusual(it.mean())) {
         let heat = read(own, Gauge::Temperature).map(|it| format!(", at up to {:.0} °C", it.most));
         sentences.push(format!(
             "device {device} was throttled in {:.0}% of the readings ({}){}",
@@ -104,10 +130,12 @@ pub fn device_faults(own: &Usage, peers: &[&Usage]) -> Vec<String> {
     if let (Some(clock), usual) = (read(own, Gauge::Clock).map(|it| it.mean()), usual(Gauge::Clock))
         && clock * FASTER_CLOCK < usual
     {
-        sentences
-            .push(format!("device {device} ran at {clock:.0} MHz, and its peers' at {usual:.0}"));
+        sentences.push(format!("device {device} ran at {clock:.0} MHz, against {usual:.0}"));
     }
-    let incidents = own.incidents.iter().filter(|((its, _), _)| *its == device);
+    let is_hardwares =
+        |name: &str| crate::catalog::fault(name).is_none_or(|it| it.warns_from != Some(0));
+    let incidents =
+        own.incidents.iter().filter(|((its, name), _)| *its == device && is_hardwares(name));
     sentences.extend(
         incidents.map(|((_, name), count)| format!("its driver reported {count} × {name}")),
     );

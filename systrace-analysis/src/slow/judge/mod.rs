@@ -1,6 +1,7 @@
 //! Taking one table through the stages. The most specific explanation of a loss comes first, and
 //! each later one may only account for what is left.
 
+mod network;
 mod waits;
 
 use systrace_recording::{Column, ledger::StepSummary};
@@ -78,6 +79,7 @@ impl<'a> Judge<'a> {
             }
         }
         if !table.is_by_seconds {
+            self.find_lost_packets();
             self.find_longer_waits();
             self.find_late_device();
             self.find_heavy_stage();

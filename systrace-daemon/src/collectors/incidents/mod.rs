@@ -28,7 +28,8 @@ const LONG_WAIT_NS: u64 = 1_000_000_000;
 /// Short waits can add up too, so this often a main thread's is looked at, for a socket's peer.
 const PEER_INTERVAL_NS: u64 = 250_000_000;
 /// An uncaught C++ exception aborts its thread within this time of having its type named.
-const TERMINATION_NS: u64 = 100_000_000;
+/// Its message comes in between, which for PyTorch's errors has a whole symbolised stack.
+const TERMINATION_NS: u64 = 2_000_000_000;
 /// The exceptions of one chain share one look at the process's resources.
 const RESOURCES_INTERVAL_NS: u64 = 250_000_000;
 /// Only these have an `errno` as their first argument. That of any other type is the job's data.
@@ -38,8 +39,8 @@ const TYPES_WITH_ERRNO: [&str; 2] = ["OSError", "BlockingIOError"];
 struct Incidents {
     process: u32,
     is_off: bool,
-    /// The last name that a thread has demangled.
-    demangled: Option<(Header, Vec<u8>)>,
+    /// The last type whose name a thread has demangled.
+    demangled: Option<(Header, Arc<str>)>,
     resources_read_ns: u64,
     peer_read_ns: u64,
     /// By thread, its wait, and when that was first seen unless it has been recorded.
@@ -70,8 +71,10 @@ impl Handler for Incidents {
             }
             Kind::ENTER if let Some(CallWithText { call, text, .. }) = event.read() => {
                 let action = context.catalog.probe(call.probe).map(|probe| &probe.action);
-                if let Some(Action::Demangle) = action {
-                    self.demangled = Some((call.header, until_nul(text).into()));
+                if let Some(Action::Demangle) = action
+                    && let Some(name) = type_name(until_nul(text))
+                {
+                    self.demangled = Some((call.header, name));
                 }
             }
             _ => {}
@@ -105,9 +108,7 @@ impl Incidents {
         let thrown =
             self.demangled.take().filter(led_to_it).filter(|_| number == libc::SIGABRT as u32);
         if let Some((_, name)) = thrown {
-            // Only a symbol can be demangled, and this is the one of the type's name.
-            let name = demangle(&[b"_ZTS", &*name].concat());
-            event.set(incident::TYPE, name.trim_start_matches("typeinfo name for "));
+            event.set(incident::TYPE, name);
         }
         Output::Stacked(event, self.with_resources(header.time_ns, context))
     }
@@ -175,5 +176,29 @@ impl Incidents {
             name,
             systrace_recording::Kind::Instant { size: None },
         )
+    }
+}
+
+/// `None` if `mangled` is no type, but a function of a backtrace, for example.
+fn type_name(mangled: &[u8]) -> Option<Arc<str>> {
+    // Only a symbol can be demangled, and this is the one of the type's name.
+    let symbol = [b"_ZTS", mangled].concat();
+    cpp_demangle::Symbol::with_tail(&symbol).ok().filter(|(_, rest)| rest.is_empty())?;
+    Some(demangle(&symbol).strip_prefix("typeinfo name for ")?.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_functions_of_a_backtrace_are_not_taken_for_the_exceptions_type() {
+        assert_eq!(
+            type_name(b"N3c1016AcceleratorErrorE").as_deref(),
+            Some("c10::AcceleratorError")
+        );
+        for function in ["_start", "main", "clone", "_ZN3c105ErrorC2Ev", "PyObject_Call", ""] {
+            assert_eq!(type_name(function.as_bytes()), None, "{function}");
+        }
     }
 }

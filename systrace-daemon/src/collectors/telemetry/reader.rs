@@ -24,10 +24,11 @@ pub const PREFIX: &str = "systrace-telemetry ";
 const PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, clap::ValueEnum)]
-pub enum Vendor {
+pub enum Source {
     Amd,
     Ascend,
     Nvidia,
+    NvidiaCounters,
 }
 
 /// One reading of one device. What the driver does not report is empty or absent.
@@ -46,6 +47,19 @@ pub struct Reading {
     pub processes: BTreeMap<u32, Option<u64>>,
     /// Since the last reading.
     pub incidents: Vec<Incident>,
+    pub link: Option<Link>,
+    /// The best link that the device and its slot allow.
+    pub best_link: Option<Link>,
+    /// What keeps it from retiring memory that has failed.
+    pub bad_memory: Option<String>,
+    pub is_lost: bool,
+}
+
+/// A device's PCIe link. Its generation is 0 if that is not known.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq, Serialize)]
+pub struct Link {
+    pub lanes: u32,
+    pub generation: u32,
 }
 
 /// Something that a driver reports.
@@ -63,12 +77,13 @@ pub trait Driver {
     fn read(&mut self) -> Result<Vec<Reading>>;
 }
 
-impl Vendor {
+impl Source {
     pub fn title(self) -> &'static str {
         match self {
-            Self::Amd => "AMD",
-            Self::Ascend => "Ascend",
-            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD telemetry",
+            Self::Ascend => "Ascend telemetry",
+            Self::Nvidia => "NVIDIA telemetry",
+            Self::NvidiaCounters => "NVIDIA's hardware counters",
         }
     }
 
@@ -79,7 +94,37 @@ impl Vendor {
     }
 }
 
+impl Link {
+    pub fn best(self, other: Self) -> Self {
+        Self {
+            lanes: self.lanes.max(other.lanes),
+            generation: self.generation.max(other.generation),
+        }
+    }
+}
+
+impl std::fmt::Display for Link {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self { generation: 0, lanes } => write!(out, "PCIe x{lanes}"),
+            Self { generation, lanes } => write!(out, "PCIe {generation} x{lanes}"),
+        }
+    }
+}
+
 impl Reading {
+    pub fn pci_file(&self, root: &Path, name: &str) -> PathBuf {
+        root.join("sys/bus/pci/devices").join(&self.bus_id).join(name)
+    }
+
+    /// Asks the kernel for the width of its link, if its driver does not tell.
+    fn with_link(self, root: &Path) -> Self {
+        let read = || std::fs::read_to_string(self.pci_file(root, "current_link_width")).ok();
+        let lanes = || read()?.trim().parse().ok().filter(|lanes| (1..=32).contains(lanes));
+        let link = self.link.or_else(|| Some(Link { lanes: lanes()?, generation: 0 }));
+        Self { link, ..self }
+    }
+
     pub fn new(number: u32) -> Self {
         Self { number, time_ns: clock::now_ns(), ..Self::default() }
     }
@@ -95,18 +140,19 @@ impl Reading {
 }
 
 /// It exits at once with success on a host without that vendor's devices.
-pub fn read(vendor: Vendor, root: &Path) -> ExitCode {
+pub fn read(source: Source, root: &Path) -> ExitCode {
     // A call that hangs must not outlast the daemon.
     let _ = prctl::set_pdeathsig(Signal::SIGKILL);
     let run = || -> Result<()> {
-        let driver = match vendor {
-            Vendor::Amd => amd::open(root),
-            Vendor::Ascend => dcmi::open(root)?,
-            Vendor::Nvidia => nvml::open(root)?,
+        let driver = match source {
+            Source::Amd => amd::open(root),
+            Source::Ascend => dcmi::open(root)?,
+            Source::Nvidia => nvml::open(root)?,
+            Source::NvidiaCounters => Some(super::gpm::open(root)?),
         };
         let Some(mut driver) = driver else { return Ok(()) };
         loop {
-            write(&Ok(driver.read()?))?;
+            write(&Ok(driver.read()?.into_iter().map(|it| it.with_link(root)).collect()))?;
             thread::sleep(PERIOD);
         }
     };
@@ -123,7 +169,9 @@ fn write(line: &Line) -> Result<()> {
 #[expect(unsafe_code, reason = "loading a library runs its code")]
 pub fn load(root: &Path, folders: &[&str], name: &str) -> Result<Option<Library>> {
     let debians = format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH);
-    let folders = folders.iter().copied().chain([&debians, "usr/lib64", "usr/lib"]);
+    // The GPU Operator mounts the root of its driver's container there.
+    let operators = format!("run/nvidia/driver/{debians}");
+    let folders = folders.iter().copied().chain([&operators, &debians, "usr/lib64", "usr/lib"]);
     let found = folders.map(|folder| root.join(folder).join(name)).find(|path| path.exists());
     // SAFETY: the library's initialisers can harm only the reader's process.
     let open = |path: &Path| unsafe { Library::new(path) };

@@ -15,7 +15,7 @@ use clap::ValueEnum as _;
 
 use super::{
     Message,
-    reader::{Line, OPTION, PREFIX, Vendor},
+    reader::{Line, OPTION, PREFIX, Source},
 };
 
 /// NVML takes seconds to start where no process has the devices open.
@@ -25,15 +25,18 @@ const LAST_RETRY: Duration = Duration::from_secs(600);
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// Returns once nobody listens, or if the host has no such devices.
-pub fn run(vendor: Vendor, root: &Path, messages: &SyncSender<Message>) {
+pub fn run(source: Source, root: &Path, messages: &SyncSender<Message>) {
     let mut pause = FIRST_RETRY;
     loop {
-        let (failure, child) = match start(vendor, root) {
-            Ok((mut child, lines)) => (forward(vendor, &mut child, lines, messages), Some(child)),
+        let (failure, child) = match start(source, root) {
+            Ok((mut child, lines)) => (forward(source, &mut child, lines, messages), Some(child)),
             Err(error) => (Some(format!("its reader cannot be started: {error}")), None),
         };
+        if failure.is_none() {
+            let _ = messages.send(Message::Absent);
+        }
         let is_wanted =
-            failure.is_some_and(|it| messages.send(Message::Failure(vendor, it)).is_ok());
+            failure.is_some_and(|it| messages.send(Message::Failure(source, it)).is_ok());
         // This waits for a reader that is stuck in the driver, as a new one would get stuck too.
         child.into_iter().for_each(|mut child| drop(child.kill().and_then(|()| child.wait())));
         if !is_wanted {
@@ -44,13 +47,13 @@ pub fn run(vendor: Vendor, root: &Path, messages: &SyncSender<Message>) {
     }
 }
 
-fn start(vendor: Vendor, root: &Path) -> io::Result<(Child, BufReader<UnixStream>)> {
+fn start(source: Source, root: &Path) -> io::Result<(Child, BufReader<UnixStream>)> {
     let (socket, its_end) = UnixStream::pair()?;
     socket.set_read_timeout(Some(READ_TIMEOUT))?;
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
-    let folders = inherited.iter().flat_map(env::split_paths).chain(vendor.library_path(root));
+    let folders = inherited.iter().flat_map(env::split_paths).chain(source.library_path(root));
     let child = crate::stacks::helper_command(OPTION)
-        .args(vendor.to_possible_value().map(|value| value.get_name().to_owned()))
+        .args(source.to_possible_value().map(|value| value.get_name().to_owned()))
         .arg("--driver-root")
         .arg(root)
         .env("LD_LIBRARY_PATH", env::join_paths(folders).map_err(io::Error::other)?)
@@ -61,7 +64,7 @@ fn start(vendor: Vendor, root: &Path) -> io::Result<(Child, BufReader<UnixStream
 
 /// Returns what went wrong, if that is why it ended.
 fn forward(
-    vendor: Vendor,
+    source: Source,
     child: &mut Child,
     mut lines: BufReader<UnixStream>,
     messages: &SyncSender<Message>,
@@ -79,7 +82,7 @@ fn forward(
             }
         }
         match line.strip_prefix(PREFIX.as_bytes()).map(serde_json::from_slice::<Line>) {
-            Some(Ok(Ok(readings))) => messages.send(Message::Readings(vendor, readings)).ok()?,
+            Some(Ok(Ok(readings))) => messages.send(Message::Readings(source, readings)).ok()?,
             Some(Ok(Err(failure))) => return Some(failure),
             Some(Err(_)) | None => {}
         }

@@ -26,7 +26,7 @@ use crate::{
     kernel::KernelEvent,
     messages::{Activity, Functions, Membership},
     stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
-    target::{Image, Target, ThreadState},
+    target::{Image, Target, ThreadIds, ThreadState},
 };
 
 /// Stacks whose events have yet to come. Each CPU can be sending a few at once.
@@ -93,6 +93,7 @@ pub struct Traced {
     /// By the thread and time of their events.
     captures: HashMap<(u32, u64), Capture>,
     collectors: Collectors,
+    thread_ids: ThreadIds,
     pub ledger: Ledger,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
@@ -115,6 +116,7 @@ impl Traced {
             target,
             captures: HashMap::default(),
             collectors: Collectors::new(setup),
+            thread_ids: ThreadIds::default(),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,

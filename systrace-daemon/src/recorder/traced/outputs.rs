@@ -58,6 +58,11 @@ impl Traced {
                     self.ledger.ran_on_device(&work);
                     shared.batch.events.push(work);
                 }
+                Output::Launch(mut launch) => {
+                    let outer = |target| self.thread_ids.outer(target, launch.tid);
+                    launch.tid = self.target.as_deref().and_then(outer).unwrap_or(0);
+                    shared.batch.events.push(launch);
+                }
                 Output::BridgeFault(reason) => {
                     let outcome = if reason.is_empty() {
                         (State::Attached, RESUMED.into())

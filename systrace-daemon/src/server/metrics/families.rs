@@ -88,6 +88,11 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
         gauge("leak_seconds_until_full", "When a leak will have used up the memory.", &[])?;
     let left =
         gauge("warning_seconds_left", "When a resource will have run out.", &["resource", "rank"])?;
+    let fault = gauge(
+        "machine_fault",
+        "1 for each part of the machine that has gone wrong.",
+        &["part", "fault", "action"],
+    )?;
     let goodput =
         gauge("goodput_ratio", "The share of the latest time in an activity.", &["activity"])?;
     let step = gauge("step_seconds", "The mean of a rank's latest steps.", &["rank"])?;
@@ -117,6 +122,9 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
             for rank in ranks.chain(it.ranks.is_empty().then(String::new)) {
                 set(&finding, &[&it.cause, &rank], 1.0);
             }
+        }
+        for it in job.faults.iter().take(MAX_RANKS) {
+            set(&fault, &[&it.part, &it.fault, &it.action], 1.0);
         }
         for (activity, &share) in job.goodput.iter().filter(|_| !job.has_ended) {
             set(&goodput, &[activity], share);

@@ -1,0 +1,1 @@
+"""Holds systrace against PyTorch's own figures on a real accelerator."""
