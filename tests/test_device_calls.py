@@ -1,9 +1,11 @@
 """Collectives, waits, ranges, launches and copies, on the stand-in runtimes."""
 
+import os
 import runpy
+import sys
 
 import pytest
-from harness import DAEMON, TESTS, events, python_frames, report, run, select, wait_for
+from harness import BINARIES, DAEMON, TESTS, events, python_frames, report, run, select, wait_for
 
 every_vendor = pytest.mark.parametrize("vendor", ["ascend", "cuda", "rocm"])
 STREAM = 0x57
@@ -284,3 +286,10 @@ def test_steps_go_on_when_they_are_captured_as_a_graph(rig, accelerated):
     # Only its second launch shows that the graph is a whole step.
     assert [step["end_ns"] for step in steps] == [launch["end_ns"] for launch in launches[1:]]
     assert len(launches) == 12
+
+
+def test_the_check_says_when_there_is_no_device(tmp_path):
+    command = [sys.executable, "-B", "-m", "device_check", "--output", tmp_path]
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "SYSTRACE_BIN": str(BINARIES)}
+    result = run(*command, cwd=TESTS.parent, env=os.environ | hidden)
+    assert result.returncode == 1 and "finds no device. Give --python" in result.stderr

@@ -147,6 +147,10 @@ impl EventSource for ClusterSource<'_> {
         (&self.nodes[index], own)
     }
 
+    fn is_cluster(&self) -> bool {
+        true
+    }
+
     fn unix_ns(&self, time_ns: u64) -> u64 {
         time_ns
     }

@@ -341,6 +341,8 @@ pub struct Verdict {
     pub processes: Vec<u32>,
     /// How many ranks it has in all, if that is known.
     pub world_size: Option<u32>,
+    /// Its ranks only run a model: they are a server, or the rollout workers of a job that trains.
+    pub is_inference: bool,
     /// What is wrong, the worst first.
     pub findings: Vec<Finding>,
     /// What will end the job, the nearest first.
@@ -399,7 +401,8 @@ impl Verdict {
 
     /// The job, and its headline.
     pub fn heading(&self) -> String {
-        format!("{}  {}  {}", self.name, self.size(), self.headline())
+        let role = if self.is_inference { " for inference" } else { "" };
+        format!("{}  {}{role}  {}", self.name, self.size(), self.headline())
     }
 
     /// The causes that were checked, or `None` if there are none.

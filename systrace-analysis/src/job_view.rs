@@ -12,7 +12,7 @@ use systrace_recording::{
 };
 
 use super::{
-    Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, intervals::Intervals,
+    Cause, Culprit, Finding, Scope, Verdict, evidence::EvidenceSet, intervals::Intervals, roles,
     source::EventSource,
 };
 
@@ -26,6 +26,8 @@ const LISTED_HOSTS: usize = 3;
 #[derive(Clone, Copy)]
 pub struct JobView<'a> {
     pub ranks: &'a [&'a Process],
+    /// How many more ranks of its launch are recorded, but have another role or are judged apart.
+    pub apart: usize,
     /// The ranks' workers are among these.
     pub processes: &'a BTreeMap<u32, Process>,
     pub rows: &'a StepSummaries,
@@ -47,10 +49,40 @@ impl<'a> JobView<'a> {
     ) -> Vec<Verdict> {
         let &History { ref processes, origin, end_ns, finished, .. } = history;
         let (ranks, rows, start_ns) = (history.ranks(), &history.summaries(), origin.boottime_ns);
-        let view =
-            |ranks| JobView { ranks, processes, rows, start_ns, end_ns, finished, scope, source };
-        let launches = ranks.chunk_by(|it, next| it.rank.is_some() && it.launch() == next.launch());
-        launches.map(view).filter(JobView::is_in_scope).map(|it| judge(&it)).collect()
+        let view = |own: &[&Process]| {
+            let launch =
+                ranks.iter().filter(|it| it.rank.is_some() && it.launch() == own[0].launch());
+            let apart = launch.count().saturating_sub(own.len());
+            let job = JobView {
+                ranks: own,
+                apart,
+                processes,
+                rows,
+                start_ns,
+                end_ns,
+                finished,
+                scope,
+                source,
+            };
+            job.is_in_scope().then(|| judge(&job))
+        };
+        // Processes that only run a model go at their own pace, unless collectives tie them together.
+        let role = |it: &Process| {
+            history.inferring.contains(&it.id).then(|| history.groups_of(it.id).next().is_some())
+        };
+        let are_together = |it: &&Process, next: &&Process| {
+            it.rank.is_some()
+                && it.launch() == next.launch()
+                && role(it) == role(next)
+                && role(it) != Some(false)
+        };
+        roles::join(ranks.chunk_by(are_together).filter_map(view).collect())
+    }
+
+    /// Whether its ranks only run a model.
+    pub fn is_inference(&self) -> bool {
+        let (node, id) = self.home(self.ranks[0].id);
+        node.inferring.contains(&id)
     }
 
     pub fn unix_ns(&self, time_ns: u64) -> u64 {
@@ -67,6 +99,7 @@ impl<'a> JobView<'a> {
             name: self.ranks[0].name.clone(),
             processes: self.ranks.iter().map(|process| process.id).collect(),
             world_size: self.world_size(),
+            is_inference: self.is_inference(),
             ..Verdict::default()
         }
     }
@@ -81,7 +114,7 @@ impl<'a> JobView<'a> {
 
     /// How many of the job's ranks are not here.
     pub fn absent(&self) -> usize {
-        (self.world_size().unwrap_or(0) as usize).saturating_sub(self.ranks.len())
+        (self.world_size().unwrap_or(0) as usize).saturating_sub(self.ranks.len() + self.apart)
     }
 
     pub fn is_in_scope(&self) -> bool {

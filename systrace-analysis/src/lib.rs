@@ -35,6 +35,7 @@ mod opportunity;
 mod past;
 pub mod profile;
 mod recent;
+mod roles;
 mod slow;
 mod source;
 mod statistics;
@@ -121,6 +122,7 @@ pub fn diagnose_cluster(
     let &Cluster { ref processes, ref rows, start_ns, end_ns, finished, .. } = cluster;
     let job = JobView {
         ranks: &ranks,
+        apart: 0,
         processes,
         rows,
         start_ns,

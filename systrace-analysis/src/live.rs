@@ -144,6 +144,7 @@ impl LiveDiagnosis {
         self.heaps.retain(|id, it| processes.contains_key(id) && it.blocks() <= MAX_BLOCKS);
         let mut history = self.history.clone();
         history.settle();
+        self.history.inferring.clone_from(&history.inferring);
         let mut verdicts = JobView::each_of(&history, &Scope::default(), self, |job| {
             let mut verdict = of_ranks_together(job);
             of_growth(job, &history, &mut verdict);

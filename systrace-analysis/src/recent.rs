@@ -60,8 +60,10 @@ pub fn trim(history: &mut History) {
     history.changes.drain(..history.changes.len().saturating_sub(MAX_CHANGES));
 
     for rows in history.ledgers.values_mut() {
-        if rows.last().is_some_and(|row| row.step.is_some()) {
-            rows.retain(|row| row.step.is_some());
+        if let Some(is_inference) =
+            rows.last().filter(|row| row.step.is_some()).map(|it| it.inference)
+        {
+            rows.retain(|row| row.step.is_some() && row.inference == is_inference);
         }
         let middle = FIRST_ROWS..rows.len().saturating_sub(LATEST_ROWS);
         if !middle.is_empty() && rows.drain(middle).any(|row| row.after_loss) {

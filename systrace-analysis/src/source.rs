@@ -38,6 +38,11 @@ pub trait EventSource {
     /// The history of the node that has a process, and its id there.
     fn home(&self, id: u32) -> (&History, u32);
 
+    /// Whether it joins several recordings.
+    fn is_cluster(&self) -> bool {
+        false
+    }
+
     /// Converts a time of the source's own clock to Unix time.
     fn unix_ns(&self, time_ns: u64) -> u64;
 

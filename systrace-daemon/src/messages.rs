@@ -72,6 +72,8 @@ pub enum TrackerMessage {
     },
     Execed(u32),
     Active(u32, Activity, Option<Membership>),
+    /// Its model is to be watched, or no longer.
+    Model(u32, Option<Model>),
     ThreadStarted(u32),
     /// The watched code object at this address was freed.
     CodeFreed(u32, u64),
@@ -135,6 +137,8 @@ pub enum Activity {
     None,
     /// It has entered a collective, which a rank's checkpoint writer does too.
     Communicates,
+    /// It runs a model, and has not been seen to train.
+    Infers,
     /// It has stepped an optimizer.
     Steps,
 }
@@ -169,8 +173,24 @@ pub struct Function {
     pub fingerprint: u32,
     pub role: Role,
     pub is_watched: bool,
-    /// Each outermost call ends a step.
-    pub ends_steps: bool,
+    /// What each outermost call ends.
+    pub ends: Option<Ending>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Step,
+    /// An iteration of inference, which includes the work before the call.
+    Iteration,
+    /// One that is only the call.
+    WholeIteration,
+}
+
+/// The function through which a process that trains nothing calls its model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    pub code: u64,
+    pub name: Arc<str>,
 }
 
 /// The status of a collector as of now. Process 0 stands for all processes.

@@ -8,8 +8,16 @@ use xshell::cmd;
 use crate::{generated, operations, package, pythons, setup, vendors, vm, workspace::Workspace};
 
 /// Every supported release of Debian and Ubuntu has these.
-const PACKAGES: &[&str] =
-    &["e2fsprogs", "g++", "procps", "python3", "sudo", "systemtap-sdt-dev", "util-linux"];
+const PACKAGES: &[&str] = &[
+    "e2fsprogs",
+    "g++",
+    "nftables",
+    "procps",
+    "python3",
+    "sudo",
+    "systemtap-sdt-dev",
+    "util-linux",
+];
 const SLOW_PACKAGES: &[&str] = &[
     "chromium",
     "cpio",

@@ -53,7 +53,12 @@ impl Workspace {
         let inherited = ["PATH", "HOME", "CARGO_HOME", "RUSTUP_HOME"]
             .into_iter()
             // Without these, a job would not find its vendor's libraries, or take a device of another's.
-            .chain(["LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"])
+            .chain([
+                "LD_LIBRARY_PATH",
+                "CUDA_VISIBLE_DEVICES",
+                "ROCR_VISIBLE_DEVICES",
+                "ASCEND_RT_VISIBLE_DEVICES",
+            ])
             .filter_map(|name| Some(format!("{name}={}", env::var(name).ok()?)));
         // With version 2 cgroups, systemd must hand over a subtree for the tests to set limits in.
         let is_delegated = ["/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers"]

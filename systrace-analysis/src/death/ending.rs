@@ -166,6 +166,17 @@ impl<'a> Ending<'a> {
         })
     }
 
+    /// Whether one of the traced processes, other than a passing `kill`, has sent its signal.
+    pub fn is_asked_by_the_job(&self, job: &JobView<'_>) -> bool {
+        let pid = self.note.as_ref().and_then(|note| note.number(incident::OTHER_PID));
+        let is_sender = |it: &Process| {
+            Some(it.pid.into()) == pid
+                && it.id != self.process.id
+                && it.start_ns <= self.process.start_ns
+        };
+        job.processes.values().any(is_sender)
+    }
+
     pub fn is_launchers_own_error(&self) -> bool {
         self.exception().is_some_and(|it| !NOT_ERRORS.contains(&it))
     }

@@ -93,6 +93,11 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
         .sorted_by_key(|it| it.ending.time_ns)
         .collect_vec();
 
+    // A job ends its rollout workers and servers when it has no more use for them.
+    let is_dismissed = |it: &Casualty<'_>| it.ending.is_asked_by_the_job(job);
+    (!job.is_inference() || casualties.is_empty() || !casualties.iter().all(is_dismissed))
+        .then_some(())?;
+
     let signal = first.exit?.signal;
     let spread_ns = last.exit_ns?.saturating_sub(first.exit_ns?);
     let is_at_once = exited.len() == job.ranks.len()

@@ -60,7 +60,7 @@ impl Goodput {
 
     /// Each activity's part of the time.
     pub fn shares(&self) -> impl Iterator<Item = (Activity, f64)> + Clone {
-        ACTIVITIES.into_iter().map(|it| (it, self.by_activity[&it] / self.seconds))
+        self.by_activity.iter().map(|(&activity, seconds)| (activity, seconds / self.seconds))
     }
 
     pub(crate) fn add(&mut self, activity: Activity, seconds: f64) {
@@ -76,9 +76,12 @@ impl Goodput {
 /// Such as `52% of 40 min is training; evaluation 45%, checkpoint 3%`.
 impl fmt::Display for Goodput {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let training = 100.0 * self.by_activity[&Activity::Training] / self.seconds;
-        write!(out, "{training:.0}% of {} is training", period(self.seconds))?;
-        let rest = self.shares().skip(1).filter(|(_, share)| *share >= 0.005);
+        let is_inference = self.by_activity.contains_key(&Activity::Inference);
+        let work = if is_inference { Activity::Inference } else { Activity::Training };
+        let (percent, name) =
+            (100.0 * self.by_activity[&work] / self.seconds, to_variant_name(&work));
+        write!(out, "{percent:.0}% of {} is {}", period(self.seconds), name.unwrap_or_default())?;
+        let rest = self.shares().filter(|&(activity, share)| activity != work && share >= 0.005);
         for (index, (it, share)) in
             rest.sorted_by(|one, other| other.1.total_cmp(&one.1)).enumerate()
         {

@@ -33,6 +33,7 @@ pub struct Timeline {
     /// What any rank has done, as all wait for it.
     pauses: BTreeMap<Activity, Vec<Range<u64>>>,
     is_starting: bool,
+    is_inference: bool,
 }
 
 pub struct Step {
@@ -51,6 +52,7 @@ impl Timeline {
         };
         let rows =
             node.ledger(rank.id).iter().filter(|it| it.is_whole_step() && scope.has(node, it));
+        self.is_inference |= node.inferring.contains(&rank.id);
         if self.steps.is_empty() {
             let step = |row: &LedgerRow| {
                 Some(Step {
@@ -104,6 +106,16 @@ impl Timeline {
         let (times, stepping, pauses) =
             (self.times.clone()?, self.stepping_times()?, self.pauses());
         let mut goodput = Goodput::default();
+        if self.is_inference {
+            let (before, after) = (times.start..stepping.start, stepping.end..times.end);
+            let busy: f64 = self.steps.iter().map(|step| seconds(&step.times)).sum();
+            goodput.add(Activity::Inference, busy);
+            goodput.add(Activity::Idle, (seconds(&stepping) - busy).max(0.0));
+            goodput.add(if is_hung { Activity::Stalled } else { Activity::Idle }, seconds(&after));
+            // Its first calls come before its model is known, and are not timed.
+            goodput.add(Activity::Other, seconds(&before));
+            return Some(goodput);
+        }
         let paused = |times: Range<u64>| {
             pauses.iter().map(move |(it, all)| (*it, all.ns_in(times.clone()) as f64 / 1e9))
         };

@@ -2,6 +2,7 @@
 
 mod causes;
 mod culprits;
+mod inference;
 mod stall;
 mod state;
 
@@ -48,7 +49,7 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
     if departure.as_ref().is_some_and(|it| it.is_certain) && states.iter().any(State::is_waiting) {
         return Some(to_finding(job, &stall, &states, departure?));
     }
-    (!stall.is_brief).then_some(())?;
+    (!(stall.is_brief || stall.may_be_idle && inference::are_idle(&states))).then_some(())?;
 
     let has_waiters = states.iter().any(State::is_waiting);
     let is_overdue = stall.has_timed_out || stall.length_ns() >= MAX_LONG_TASK_NS;
@@ -64,6 +65,21 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
         return None;
     }
     let mut blame = culprits::find(job, &stall, &states, &calls, departure, verdict.layout);
+    let may_wait = !is_overdue
+        && !job.is_inference()
+        && crate::roles::may_wait_for_another_role(blame.explanation.kind);
+    if let Some(other) =
+        may_wait.then(|| inference::other_role_at_work(job, &stall.window)).flatten()
+    {
+        let sentence = format!(
+            "no step for {}, but {} (pid {}) is still running a model, as in a rollout",
+            lasted(&stall),
+            other.name,
+            other.pid
+        );
+        verdict.unseen.extend((stall.step.is_some() || job.scope.is_dump).then_some(sentence));
+        return None;
+    }
     let pending_ns =
         calls.numbered.pending_since_ns().map(|ns| job.unix_ns(stall.times.end).saturating_sub(ns));
     let is_locked = states.iter().any(|state| state.inside == Some(Inside::LockWait));

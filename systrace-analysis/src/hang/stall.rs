@@ -30,6 +30,8 @@ pub struct Stall {
     pub has_timed_out: bool,
     /// It is too short for a hang, unless the ranks have made calls that cannot match.
     pub is_brief: bool,
+    /// Its ranks only run a model, and none is in a call of it.
+    pub may_be_idle: bool,
 }
 
 impl Stall {
@@ -40,13 +42,22 @@ impl Stall {
         });
         let last = ends.max();
         let born_ns = job.ranks.iter().map(|rank| rank.start_ns).max()?;
-        let since_ns = last.map_or(born_ns.max(job.start_ns) + ATTACH_NS, |(ns, _)| ns);
+        let mut since_ns = last.map_or(born_ns.max(job.start_ns) + ATTACH_NS, |(ns, _)| ns);
         let recent = job.rows_of(job.ranks[0]).iter().rev().filter(|row| row.is_whole_step());
         let lengths = recent.take(20).map(|it| it.end_ns() - it.start_ns).sorted().collect_vec();
         let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
 
         let first_out = death::first_out(job);
         let mut end_ns = first_out.and_then(|rank| rank.exit_ns).unwrap_or(job.end_ns);
+        let mut may_be_idle = false;
+        if job.is_inference() && since_ns.saturating_add(DUMP_STALL_NS) < end_ns {
+            let busy_ns = super::inference::busy_since_ns(
+                job,
+                since_ns.max(end_ns.saturating_sub(SHORT_STALL_NS))..end_ns,
+            );
+            (since_ns, may_be_idle) =
+                (since_ns.max(busy_ns.unwrap_or(0)).min(end_ns), busy_ns.is_none());
+        }
         let mut min_stall_ns = match last {
             _ if job.scope.is_dump => DUMP_STALL_NS,
             None if born_ns > job.start_ns => SET_UP_NS,
@@ -72,6 +83,7 @@ impl Stall {
             step: last.map(|(_, step)| step),
             has_timed_out,
             is_brief,
+            may_be_idle,
         })
     }
 

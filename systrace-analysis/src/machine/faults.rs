@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, ptr};
 
 use systrace_recording::{
-    fault::{OF_ANOTHER_PROCESS, REPEAT_NS},
+    fault::{OF_ANOTHER_PROCESS, REPEAT_NS, SHARED},
     proto::Process,
 };
 
@@ -107,9 +107,16 @@ impl<'a> MachineFault<'a> {
             let sum: f64 = records.map(|(_, &count)| count.max(1) as f64).sum();
             sum / times.end.saturating_sub(times.start).max(1) as f64
         };
-        self.is_in(start_ns..times.start.saturating_add(REPEAT_NS))
-            && rate(start_ns..times.end)
-                > NEW_RATIO * rate(earliest_ns.max(start_ns.saturating_sub(EARLIER_NS))..start_ns)
+        // Another job takes a device a good while before it gives that any work.
+        let came_during = (earliest_ns
+            .saturating_add(SLACK_NS)
+            .max(times.start.saturating_sub(EARLIER_NS))..times.start)
+            .contains(&self.since_ns());
+        came_during && self.part.fault == SHARED
+            || self.is_in(start_ns..times.start.saturating_add(REPEAT_NS))
+                && rate(start_ns..times.end)
+                    > NEW_RATIO
+                        * rate(earliest_ns.max(start_ns.saturating_sub(EARLIER_NS))..start_ns)
     }
 
     /// Such as `device 2 (0000:9b:00.0) on n1 has had an error on an NVLink (Xid 74, 3 times)`.

@@ -124,7 +124,17 @@ fn explain_slowdown(job: &JobView<'_>, finding: &mut Finding, faults: &[MachineF
             }
     };
     let fitting = faults.iter().filter(fits).collect_vec();
-    let Some(first) = fitting.first() else { return };
+    let Some(first) = fitting.first() else {
+        // What was there before the slowdown is not its cause, but bears on it.
+        let is_old = |it: &&MachineFault<'_>| {
+            cause == Cause::Device
+                && it.has(Effect::Slows)
+                && hits_culprit(it, finding)
+                && it.lasts_through(&times)
+        };
+        let old = faults.iter().filter(is_old).collect_vec();
+        return finding.evidence.extend(in_words(&old).map(|it| format!("since earlier, {it}")));
+    };
     let alike =
         fitting.iter().copied().filter(|it| it.part.fault == first.part.fault).collect_vec();
     let old = std::mem::take(finding);

@@ -3,6 +3,7 @@
 #![expect(missing_docs, reason = "docs/goodput.md describes these as JSON")]
 
 mod breakdown;
+mod forward;
 mod read;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
@@ -52,6 +53,7 @@ pub(crate) struct Span {
     pub times: Range<u64>,
     pub role: Role,
     pub is_own: bool,
+    pub is_estimated: bool,
     pub name: Arc<str>,
     pub path: Option<Arc<str>>,
     pub neighbour_pid: Option<u64>,

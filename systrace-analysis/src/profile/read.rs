@@ -112,6 +112,7 @@ impl Profile {
         let first_ns = starts.chain(profile.moments.first().map(|it| it.time_ns)).min()?;
         profile.steps.retain(|row| row.end_ns > first_ns);
         profile.times = profile.times.within(profile.steps.first()?.start_ns..u64::MAX).collect();
+        profile.trim_forward_passes();
         profile.place_moments();
         profile.follow_backward(&reader.device_waits.into_iter().collect());
         profile.hide_moments();
@@ -189,6 +190,7 @@ impl Reader {
                 times: event.start_ns..end_ns,
                 role,
                 is_own,
+                is_estimated: event.estimated,
                 name: event.name.clone(),
                 path: event.text(arg::PATH).cloned(),
                 neighbour_pid: event.number(arg::NEIGHBOUR_PID),

@@ -113,7 +113,8 @@ impl Report {
             scope.steps.as_ref().filter(|it| it.end - it.start == 1 && scope.baseline.is_none());
         // All that a verdict on one step has to say is that one is too few.
         jobs.iter_mut().filter(|_| single.is_some()).for_each(|job| job.verdict.unseen.clear());
-        let stepping = jobs.iter().find(|job| job.steps().next().is_some());
+        let stepping = jobs.iter().filter(|job| job.steps().next().is_some());
+        let stepping = stepping.min_by_key(|job| job.verdict.is_inference);
 
         let findings = jobs.iter().flat_map(|job| {
             let its = &ranks[job.ranks.clone()];

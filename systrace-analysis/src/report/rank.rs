@@ -19,6 +19,8 @@ pub struct RankReport {
     pub host: String,
     pub pid: u32,
     pub name: String,
+    /// `training`, or `inference` for a process that only runs a model.
+    pub role: &'static str,
     /// An index into the report's nodes.
     #[serde(rename = "job")]
     pub node: usize,
@@ -69,6 +71,7 @@ impl RankReport {
             Box::new(Self::of(index, node, process, &scope))
         });
         Self {
+            role: if node.inferring.contains(&process.id) { "inference" } else { "training" },
             device_activity: None,
             devices: Vec::new(),
             rank: process.rank_number(),

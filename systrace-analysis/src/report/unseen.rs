@@ -256,6 +256,7 @@ fn blind_spots(node: &NodeRecording) -> Vec<String> {
             }
             Some(_) => {}
             // A job of one process needs none.
+            None if node.inferring.contains(&process.id) => {}
             None if ranks.len() == 1 && node.groups_of(process.id).next().is_none() => {}
             None => note("no launcher's variable or process group gives a rank number".into()),
         }
@@ -288,7 +289,8 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
     let is_coupled = |row: &LedgerRow| {
         row.synchronised_ns.is_some() || row.shares.iter().any(|it| it.column() == Column::PeerWait)
     };
-    let is_uncoupled = node.ranks().len() > 1 && !rows().any(is_coupled);
+    let trainers = node.ranks().into_iter().filter(|it| !node.inferring.contains(&it.id));
+    let is_uncoupled = trainers.count() > 1 && !rows().any(is_coupled);
     add(is_uncoupled, "no collective was seen to end, so nothing tells which rank waits for which");
     add(
         rows().any(|row| row.enqueued_ns.is_some()),

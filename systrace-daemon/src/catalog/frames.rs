@@ -17,6 +17,9 @@ const MAX_CACHED_FRAMES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 pub struct FramePatterns {
     /// Frames in which threads wait for work.
     pub parked: Vec<FramePattern>,
+    /// Frames that call a model, and those under which that is no inference.
+    pub model_calls: Vec<FramePattern>,
+    pub not_inference: Vec<FramePattern>,
     pub inside: Vec<(Inside, FramePattern)>,
 }
 

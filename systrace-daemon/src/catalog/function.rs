@@ -31,6 +31,9 @@ pub struct Function {
     /// Never spend a watchpoint on the function, as its calls are long or far too many.
     #[serde(default)]
     pub sampled: bool,
+    /// Each call is one iteration of an engine for inference.
+    #[serde(default)]
+    pub iteration: bool,
     /// The user named it.
     #[serde(skip)]
     pub is_asked_for: bool,
@@ -50,7 +53,7 @@ pub struct Spawner {
 
 impl Function {
     pub fn asked_for(entry: Entry, role: Option<Role>) -> Self {
-        Self { entry, role, fallback: false, sampled: false, is_asked_for: true }
+        Self { entry, role, fallback: false, sampled: false, iteration: false, is_asked_for: true }
     }
 }
 

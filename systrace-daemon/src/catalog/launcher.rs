@@ -33,6 +33,7 @@ pub struct Launchers {
     launchers: Vec<Launcher>,
     not_a_rank: BTreeMap<String, String>,
     debug_variables: Vec<String>,
+    pool_variables: Vec<String>,
     variables: BTreeSet<String>,
 }
 
@@ -41,17 +42,27 @@ impl Launchers {
         &mut self,
         launchers: Vec<Launcher>,
         not_a_rank: BTreeMap<String, String>,
-        debug_variables: Vec<String>,
     ) {
         for Launcher { rank, node, local, world_size, job, restarts, .. } in &launchers {
             let lists = [local, world_size, job, restarts];
             self.variables.extend(lists.into_iter().flatten().chain([rank]).chain(node).cloned());
         }
         self.variables.extend(not_a_rank.keys().cloned());
-        self.variables.extend(debug_variables.iter().cloned());
-        self.debug_variables.extend(debug_variables);
         self.launchers.extend(launchers);
         self.not_a_rank.extend(not_a_rank);
+    }
+
+    pub(super) fn list(&mut self, debug_variables: Vec<String>, pool_variables: Vec<String>) {
+        self.variables.extend(debug_variables.iter().chain(&pool_variables).cloned());
+        self.debug_variables.extend(debug_variables);
+        self.pool_variables.extend(pool_variables);
+    }
+
+    /// What names the pool of workers that a process is in, if it is in one.
+    pub fn pool(&self, environment: &Environment) -> Option<String> {
+        self.pool_variables
+            .iter()
+            .find_map(|name| Some(format!("{name}={}", environment.get(name)?)))
     }
 
     /// Keeps only the `NAME=value` entries that the catalog lists, since others can hold secrets.

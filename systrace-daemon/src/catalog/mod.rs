@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 pub use field::Field;
-use frames::FramePatterns;
+pub use frames::FramePatterns;
 pub use frames::MatchCache;
 pub use function::{Entry, Function, Spawner};
 pub use launcher::{Environment, Launchers};
@@ -106,10 +106,13 @@ struct File {
     backward_threads: Vec<Pattern>,
     worker_processes: Vec<Pattern>,
     parked: Vec<FramePattern>,
+    model_calls: Vec<FramePattern>,
+    not_inference: Vec<FramePattern>,
     inside: BTreeMap<Inside, Vec<FramePattern>>,
     roles: BTreeMap<Pattern, Role>,
     not_a_rank: BTreeMap<String, String>,
     debug_variables: Vec<String>,
+    pool_variables: Vec<String>,
     launcher: Vec<launcher::Launcher>,
     spawner: Vec<Spawner>,
     function: Vec<Function>,
@@ -232,12 +235,15 @@ impl Catalog {
         }
         self.describe(file.collectors);
         self.selectable.extend(file.selectable);
-        self.launchers.extend(file.launcher, file.not_a_rank, file.debug_variables);
+        self.launchers.extend(file.launcher, file.not_a_rank);
+        self.launchers.list(file.debug_variables, file.pool_variables);
         self.spawners.extend(file.spawner);
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
         self.frame_patterns.parked.extend(file.parked);
+        self.frame_patterns.model_calls.extend(file.model_calls);
+        self.frame_patterns.not_inference.extend(file.not_inference);
         for (inside, frames) in file.inside {
             self.frame_patterns.inside.extend(frames.into_iter().map(|frame| (inside, frame)));
         }

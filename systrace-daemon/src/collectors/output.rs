@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use systrace_recording::{
     Event, Role,
-    ledger::OnCpu,
+    ledger::{ModelCall, OnCpu},
     proto::{FileTotal, loss::Cause},
 };
 
@@ -52,6 +52,7 @@ pub enum Output {
         tid: u32,
         time_ns: u64,
     },
+    ModelCalled(ModelCall),
     /// What a collector knows that it has not seen.
     Missed {
         collector: &'static str,

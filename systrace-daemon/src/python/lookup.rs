@@ -40,6 +40,19 @@ pub struct Callable {
     pub watch: Result<Watch, &'static str>,
 }
 
+impl Callable {
+    /// `None` if there is no code object at that address.
+    pub fn at(python: &Python, memory: &Remote, code: u64) -> Option<Self> {
+        let objects = python.objects(memory);
+        let callable = || Self {
+            code,
+            fingerprint: python.fingerprint(memory, code),
+            watch: watch(python, objects, code),
+        };
+        objects.is_a(code, "code").then(callable)
+    }
+}
+
 impl Modules {
     /// Reads `sys.modules` again if its size has changed, or if `force` is set.
     pub fn refresh(&mut self, python: &Python, memory: &Remote, force: bool) {

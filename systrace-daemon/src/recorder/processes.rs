@@ -264,6 +264,10 @@ impl Processes {
         mut each: impl FnMut(&mut Traced, &mut Shared) -> Vec<Event>,
     ) -> Vec<Event> {
         self.warnings.log_settled();
+        for traced in self.by_pid.values_mut().filter(|traced| !traced.has_exited()) {
+            let message = traced.choose_model(&mut self.shared);
+            message.into_iter().for_each(|message| drop(self.tracker.send(message)));
+        }
         let mut totals = std::mem::take(&mut self.shared.totals);
         totals.sort_unstable_by_key(|&(id, ..)| id);
         for its in totals.chunk_by(|one, other| one.0 == other.0) {

@@ -41,6 +41,8 @@ pub struct Candidate {
     pub ancestors: Vec<u32>,
     /// A key that all ranks of a job share, and this one's rank. `None` if no launcher says.
     pub membership: Option<(String, Rank)>,
+    /// A key that all workers of one pool share, such as those of a node of Ray.
+    pub pool: Option<String>,
     pub labels: Labels,
 }
 
@@ -55,7 +57,10 @@ impl Candidate {
                     (other.number, other.restarts) != (rank.number, rank.restarts)
                 })
         });
-        shares_a_job || roots.iter().any(|root| root.ancestors.contains(&self.id.pid))
+        let is_related = |root: &Self| {
+            root.ancestors.contains(&self.id.pid) || root.pool.is_some() && root.pool == self.pool
+        };
+        shares_a_job || roots.iter().any(is_related)
     }
 }
 
@@ -258,7 +263,9 @@ impl Criteria {
             };
             (format!("{tenant:?} {} {scope}", rank.job), rank)
         });
-        let candidate = Candidate { id, ancestors, membership, labels };
+        let pool =
+            launchers.pool(&environment).map(|pool| format!("{tenant:?} {pool} below {parent}"));
+        let candidate = Candidate { id, ancestors, membership, pool, labels };
         Some(Inspection { has_python, candidate: Some(candidate) })
     }
 }

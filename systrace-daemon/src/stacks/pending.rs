@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use systrace_recording::{Event, Frame, Stack, Value, arg};
+use systrace_recording::{Event, Frame, Language, Stack, Value, arg};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resolved {
@@ -60,6 +60,26 @@ impl PendingStack {
     pub fn frames(&self) -> Option<&[Frame]> {
         let Outcome::Resolved(resolved) = self.outcome.get()? else { return None };
         Some(&resolved.stack)
+    }
+
+    /// The frame that each raw Python frame has become, by its index. A hidden one is left out.
+    pub fn python_frames(&self) -> impl DoubleEndedIterator<Item = (usize, &Frame)> {
+        let resolved = self
+            .outcome
+            .get()
+            .and_then(|it| if let Outcome::Resolved(it) = it { Some(it) } else { None });
+        resolved.into_iter().flat_map(|Resolved { stack, callers, .. }| {
+            let own = callers
+                .iter()
+                .enumerate()
+                .filter(|&(index, end)| index == 0 || callers[index - 1] != *end);
+            own.filter_map(|(index, end)| {
+                Some((
+                    index,
+                    stack.get(end.checked_sub(1)?).filter(|it| it.lang == Language::Python)?,
+                ))
+            })
+        })
     }
 
     pub fn is_shed_or_missed(&self) -> bool {

@@ -64,7 +64,11 @@ impl Target {
 
     /// Those of its whole network namespace.
     pub fn tcp_retransmits(&self) -> Option<u64> {
-        Some(self.process.snmp().ok()?.tcp_retrans_segs)
+        // The `procfs` crate refuses this file unless the kernel has every counter that it knows.
+        let text = fs::read_to_string(format!("/proc/{}/net/snmp", self.pid)).ok()?;
+        let mut lines = text.lines().filter(|it| it.starts_with("Tcp:")).map(str::split_whitespace);
+        let mut counters = lines.next()?.zip(lines.next()?);
+        counters.find(|(name, _)| *name == "RetransSegs")?.1.parse().ok()
     }
 
     /// The inodes of its sockets.

@@ -166,6 +166,11 @@ impl Tracker {
                 (process.evidence.activity, process.due) = (activity, Instant::now());
                 self.tree.update(id, process.evidence.clone());
             }
+            TrackerMessage::Model(id, model) => {
+                let Some(process) = self.processes.get_mut(&id) else { return };
+                process.python.watch_model(&process.target, model);
+                process.needs_python_update.get_or_insert(false);
+            }
             TrackerMessage::ThreadStarted(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 if self.pythons.thread_started(&mut process.python) {

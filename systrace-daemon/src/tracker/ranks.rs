@@ -128,6 +128,7 @@ impl ProcessTree {
                 == Some(true);
             let is_rank = match evidence.activity {
                 Activity::Steps => true,
+                Activity::Infers => !evidence.is_named_worker,
                 Activity::Communicates => !repeats_above,
                 Activity::None if rank_above.is_some() || launchers.contains(&id) => false,
                 Activity::None if evidence.is_named_worker && parent.is_some() => false,

@@ -33,6 +33,8 @@ pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     let mut by_name: BTreeMap<_, Vec<Part>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate().filter(|(_, node)| node.import.is_none()) {
         let ranks = Vec::from_iter(node.ranks().into_iter().cloned());
+        // The ranks of a launch that only run a model do not step with those that train.
+        let name = |process: &Process| Some((name(process)?, node.inferring.contains(&process.id)));
         for processes in ranks.chunk_by(|one, other| name(one) == name(other)) {
             let Some(name) = name(&processes[0]) else { continue };
             let ends = processes.iter().map(|it| it.exit_ns.unwrap_or(node.end_ns));
@@ -45,7 +47,7 @@ pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     }
     let runs = by_name
         .into_iter()
-        .flat_map(|((name, _, size), parts)| runs(nodes, parts, !name.is_empty(), size));
+        .flat_map(|(((name, _, size), _), parts)| runs(nodes, parts, !name.is_empty(), size));
     runs.filter(|parts| parts.len() > 1).collect()
 }
 

@@ -3,6 +3,7 @@
 mod boundary;
 mod columns;
 mod graphs;
+mod inference;
 mod late;
 mod launches;
 mod owner;
@@ -12,12 +13,14 @@ pub mod total;
 use std::{collections::BTreeSet, mem};
 
 pub use columns::{COLUMNS, has_column};
+pub use inference::ModelCall;
 pub(crate) use launches::move_launch_waits;
 pub use summary::StepSummary;
 
 use self::{
     boundary::{Boundaries, Boundary},
     graphs::Graphs,
+    inference::Inference,
     late::Late,
     owner::{Claim, Interval, owners},
 };
@@ -54,6 +57,9 @@ pub struct InFlight {
 pub struct Ledger {
     boundaries: Boundaries,
     graphs: Graphs,
+    /// Set while its rows are calls of a model.
+    inference: Option<Inference>,
+    has_trained: bool,
     /// Threads that run backward for the one that steps.
     helpers: BTreeSet<u32>,
     /// Threads that may prove to be the one that steps. Others' intervals are not kept.
@@ -99,6 +105,9 @@ impl Ledger {
 
     /// Notes that a stage or call began. [`Self::ended`] must follow.
     pub fn began(&mut self, role: Role, tid: u32) {
+        if matches!(role, Role::Backward | Role::Optimizer) {
+            self.end_inference();
+        }
         self.candidates.insert(tid);
         self.boundaries.began(role, tid);
         self.graphs.began(role);
@@ -135,11 +144,13 @@ impl Ledger {
 
     /// From now on, only [`Self::step_call_ended`] ends a step.
     pub fn expect_step_calls(&mut self) {
+        self.end_inference();
         self.boundaries.go_by_calls();
     }
 
     /// Notes that the function which makes up a step has ended. Optimizers end none after that.
     pub fn step_call_ended(&mut self, tid: u32, time_ns: u64) {
+        self.end_inference();
         self.boundaries.call_ended(Boundary { time_ns, tid });
     }
 
@@ -206,20 +217,17 @@ impl Ledger {
 
     /// Accounts for all decided steps, and for the time after them up to `until_ns`.
     fn account(&mut self, until_ns: u64, in_flight: &InFlight) -> Vec<LedgerRow> {
-        let open_spans = in_flight.spans.iter().filter_map(|span| interval(span, u64::MAX));
-        let open: Vec<_> =
-            open_spans.chain(in_flight.on_cpu.iter().map(|&on_cpu| on_cpu.into())).collect();
-        let timeline_of =
-            |ledger: &Self, tid| owners(ledger.intervals.iter().chain(&open), tid, &ledger.helpers);
-
+        if self.inference.is_some() {
+            return self.account_for_inference(until_ns, in_flight);
+        }
         let mut rows = Vec::new();
-        let mut timeline = timeline_of(self, self.row.tid);
+        let mut timeline = self.timeline(self.row.tid, in_flight);
         for Boundary { time_ns, tid } in self.boundaries.take() {
             if self.row.step.is_none() {
                 self.fill_until(time_ns, &timeline, &mut rows);
             }
             if mem::replace(&mut self.row.tid, tid) != tid {
-                timeline = timeline_of(self, tid);
+                timeline = self.timeline(tid, in_flight);
             }
             self.fill_until(time_ns, &timeline, &mut rows);
             self.begin_step(&mut rows);
@@ -231,15 +239,21 @@ impl Ledger {
         rows
     }
 
+    fn timeline(&self, tid: u32, in_flight: &InFlight) -> Vec<(u64, Column)> {
+        let spans = in_flight.spans.iter().filter_map(|span| interval(span, u64::MAX));
+        let open = Vec::from_iter(spans.chain(in_flight.on_cpu.iter().map(|&it| it.into())));
+        owners(self.intervals.iter().chain(&open), tid, &self.helpers)
+    }
+
     /// The last rows before a gap in the events from `from_ns` to `to_ns`, or before the end.
     /// `in_flight` is what was open at `from_ns`.
     pub fn interrupt(&mut self, from_ns: u64, to_ns: u64, in_flight: &InFlight) -> Vec<LedgerRow> {
         self.boundaries.interrupt();
         let mut rows = self.account(from_ns, in_flight);
         let last = self.cut(true);
+        let has_seconds = self.last_step.is_none() && self.inference.is_none();
         rows.extend(
-            (last.step.is_some() || self.last_step.is_none() && last.end_ns > last.start_ns)
-                .then_some(last),
+            (last.step.is_some() || has_seconds && last.end_ns > last.start_ns).then_some(last),
         );
         self.row.start_ns = to_ns.max(self.row.end_ns);
         self.row.end_ns = self.row.start_ns;

@@ -734,6 +734,9 @@ pub struct LedgerRow {
     /// How long before that it asked for the row's collectives, on average.
     #[prost(uint64, tag = "12")]
     pub mean_enqueue_lead_ns: u64,
+    /// Its step is one call of a model that trains nothing. The time between such rows is idle.
+    #[prost(bool, tag = "13")]
+    pub inference: bool,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Share {
@@ -889,6 +892,9 @@ pub enum Activity {
     Evaluation = 7,
     Compile = 8,
     Checkpoint = 9,
+    /// These two are the time of a process that only runs a model, and are never a pause.
+    Inference = 10,
+    Idle = 11,
 }
 impl Activity {
     /// String value of the enum field names used in the ProtoBuf definition.
@@ -907,6 +913,8 @@ impl Activity {
             Self::Evaluation => "ACTIVITY_EVALUATION",
             Self::Compile => "ACTIVITY_COMPILE",
             Self::Checkpoint => "ACTIVITY_CHECKPOINT",
+            Self::Inference => "ACTIVITY_INFERENCE",
+            Self::Idle => "ACTIVITY_IDLE",
         }
     }
     /// Creates an enum from field names used in the ProtoBuf definition.
@@ -922,6 +930,8 @@ impl Activity {
             "ACTIVITY_EVALUATION" => Some(Self::Evaluation),
             "ACTIVITY_COMPILE" => Some(Self::Compile),
             "ACTIVITY_CHECKPOINT" => Some(Self::Checkpoint),
+            "ACTIVITY_INFERENCE" => Some(Self::Inference),
+            "ACTIVITY_IDLE" => Some(Self::Idle),
             _ => None,
         }
     }

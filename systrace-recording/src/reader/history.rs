@@ -7,7 +7,7 @@ use std::{
 
 use super::{helpers::demote_helpers, line_up::line_up};
 use crate::{
-    Column,
+    Activity, Column,
     cluster::{Correction, StepSummaries},
     ledger::{self, StepSummary},
     proto::{
@@ -42,6 +42,8 @@ pub struct History {
     pub enabled_late: BTreeSet<String>,
     /// Rows by process id, in order, with steps lined up across ranks.
     pub ledgers: BTreeMap<u32, Vec<LedgerRow>>,
+    /// The processes that only run a model, and whose steps are its calls.
+    pub inferring: BTreeSet<u32>,
     /// Memory levels by process id and pool, in order.
     pub levels: BTreeMap<(u32, String), Vec<Level>>,
     /// The use of each resource under each limit, in order.
@@ -90,7 +92,7 @@ impl History {
         if ranks.is_empty() {
             ranks.extend(self.processes.values().filter(|process| process.lead == process.id));
         }
-        ranks.sort_by_key(|process| (process.launch(), process.rank_number()));
+        ranks.sort_by_key(|it| (it.launch(), self.inferring.contains(&it.id), it.rank_number()));
         ranks
     }
 
@@ -167,7 +169,10 @@ impl History {
         for (id, rows) in &mut self.ledgers {
             let process = self.processes.get(id).filter(|process| process.part() == Part::Rank);
             if let Some(launch) = process.and_then(Process::launch) {
-                nodes.entry(launch).or_default().push(rows.as_mut_slice());
+                nodes
+                    .entry((launch, self.inferring.contains(id)))
+                    .or_default()
+                    .push(rows.as_mut_slice());
             }
         }
         nodes.into_values().for_each(line_up);
@@ -222,14 +227,26 @@ impl History {
 
     /// Like [`Self::settle`], but leaves the step numbers as they are.
     pub(super) fn sort(&mut self) {
-        let has_steps =
-            |id| self.ledgers.get(&id).into_iter().flatten().any(|it| it.step.is_some());
-        demote_helpers(&mut self.processes, has_steps);
-        for rows in self.ledgers.values_mut() {
+        for (&id, rows) in &mut self.ledgers {
             rows.sort_by_key(|row| row.start_ns);
             rows.dedup();
             ledger::move_launch_waits(rows);
+            if rows.last().is_some_and(|row| row.inference) {
+                self.inferring.insert(id);
+                let pauses = self.pauses.entry(id).or_default();
+                pauses.retain(|it| {
+                    ![Activity::Generation, Activity::Evaluation].contains(&it.activity())
+                });
+            } else {
+                // It was attached to in an evaluation or a rollout, and has gone on to train.
+                rows.iter_mut()
+                    .filter(|row| row.inference)
+                    .for_each(|row| (row.step, row.inference) = (None, false));
+            }
         }
+        let has_steps =
+            |id| self.ledgers.get(&id).into_iter().flatten().any(|it| it.step.is_some());
+        demote_helpers(&mut self.processes, has_steps);
         self.levels.values_mut().for_each(|levels| levels.sort_by_key(|level| level.time_ns));
         self.resources.values_mut().for_each(|uses| uses.sort_by_key(|it| it.time_ns));
         self.pauses.values_mut().for_each(|pauses| pauses.sort_by_key(|it| it.start_ns));

@@ -11,13 +11,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use systrace_common::{event::Kind, python::RawFrame};
-use systrace_recording::{End, Event, arg};
+use systrace_recording::{End, Event, Role, arg, ledger::ModelCall};
 
 use super::{Context, Handler, OpenSpans, Output, Setup, Update};
 use crate::{
     catalog::Catalog,
     kernel::KernelEvent,
-    messages::{Function, Functions},
+    messages::{Ending, Function, Functions},
     stacks::PendingStack,
 };
 
@@ -206,10 +206,24 @@ impl Thread {
     }
 
     fn finish(&self, shared: &Shared, call: Call, how: End, time_ns: u64, out: &mut Vec<Output>) {
-        let ends_step = call.is_proven
-            && shared.functions.by_code.get(&call.code).is_some_and(|function| function.ends_steps)
-            && !self.calls.iter().any(|outer| outer.is_proven && outer.code == call.code);
-        out.extend(ends_step.then_some(Output::Stepped { tid: call.span.tid, time_ns }));
+        let is_outermost =
+            call.is_proven && !self.calls.iter().any(|it| it.is_proven && it.code == call.code);
+        let ending = shared
+            .functions
+            .by_code
+            .get(&call.code)
+            .and_then(|it| it.ends)
+            .filter(|_| is_outermost);
+        let (tid, times) = (call.span.tid, call.span.start_ns..time_ns);
+        out.extend(ending.and_then(|ending| match ending {
+            Ending::Step => Some(Output::Stepped { tid, time_ns }),
+            _ if call.origin == Origin::Sample => None,
+            _ => Some(Output::ModelCalled(ModelCall {
+                tid,
+                times,
+                is_whole: ending == Ending::WholeIteration,
+            })),
+        }));
         out.extend(call.ended(how, Some(time_ns)));
     }
 }
@@ -227,6 +241,10 @@ impl Shared {
         *number += 1;
         call.span.set(arg::CALL, *number);
         if let (Origin::Write { .. }, Some(role)) = (call.origin, call.span.role()) {
+            // Inference says nothing of how the job marks the passes that train.
+            let ending = self.functions.by_code.get(&call.code).and_then(|it| it.ends);
+            let role =
+                if ending.is_some_and(|it| it != Ending::Step) { Role::Python } else { role };
             out.push(Output::Began { role, tid: call.span.tid, time_ns: call.span.start_ns });
         }
     }

@@ -36,7 +36,7 @@ impl Player {
             fingerprint: 9,
             role: Role::Python,
             is_watched: true,
-            ends_steps: true,
+            ends: Some(Ending::Step),
         };
         let mut player = Self { calls: PythonCalls::new(1, 10 * MS), time_ns: 0, out: Vec::new() };
         player.calls.define(

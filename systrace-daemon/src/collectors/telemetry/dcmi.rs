@@ -149,6 +149,7 @@ fn read_device(library: &Library, index: u32, card: i32, place: i32) -> Reading 
         )
     );
     let processes = processes.iter().take(if status == Some(0) { count as usize } else { 0 });
+    let processes = processes.filter(|user| user.pid != 0);
     reading.processes = processes.map(|user| (user.pid, Some(user.bytes))).collect();
     reading
 }

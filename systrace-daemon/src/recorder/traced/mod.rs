@@ -1,6 +1,7 @@
 //! One process on its way into the recording: its collectors, its ledger and its losses.
 
 mod counts;
+mod model;
 mod outputs;
 
 use std::{ops::Range, sync::Arc};
@@ -13,18 +14,19 @@ use systrace_common::{
 use systrace_recording::{
     Batch, End, Event, Kind,
     ledger::Ledger,
-    proto::{LedgerRow, Process},
+    proto::{LedgerRow, Process, collector_status::State},
 };
 
+use self::model::{Decision, ModelSearch};
 use super::stack_queue::{STACK_TIMEOUT, StackQueue};
 use crate::{
     catalog::Catalog,
     clock,
     collectors::{
-        Collectors, Context, OpenSpans, Output, SCHED, STAGES, Setup, StackSource, Update,
+        Collectors, Context, OpenSpans, Output, PYTHON, SCHED, STAGES, Setup, StackSource, Update,
     },
     kernel::KernelEvent,
-    messages::{Activity, Functions, Membership},
+    messages::{Activity, Functions, Membership, TrackerMessage, status},
     stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
     target::{Image, Target, ThreadIds, ThreadState},
 };
@@ -94,6 +96,7 @@ pub struct Traced {
     captures: HashMap<(u32, u64), Capture>,
     collectors: Collectors,
     thread_ids: ThreadIds,
+    model: ModelSearch,
     pub ledger: Ledger,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
@@ -117,6 +120,7 @@ impl Traced {
             captures: HashMap::default(),
             collectors: Collectors::new(setup),
             thread_ids: ThreadIds::default(),
+            model: ModelSearch::default(),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
@@ -171,6 +175,9 @@ impl Traced {
             &mut EventStack { target: self.target.as_ref(), stacks, cache, capture, pending: None };
         let mut context = Context { catalog, python: python.as_ref(), shortest_ns, stacks };
         self.collectors.handle(event, &mut context, &mut self.outputs);
+        if let Some(frames) = context.python.filter(|_| self.model.is_searching()) {
+            self.model.add_sample(frames, context.stacks.stack());
+        }
         self.record_outputs(shared);
         match (header.kind, &self.target) {
             (EventKind::THREAD_EXIT, _) => {
@@ -180,6 +187,27 @@ impl Traced {
             (EventKind::EXEC, Some(target)) => *target.image() = Image::default(),
             _ => {}
         }
+    }
+
+    /// What the tracker is to know, if its model is to be watched from now on, or no longer.
+    pub fn choose_model(&mut self, shared: &mut Shared) -> Option<TrackerMessage> {
+        let (id, patterns) = (self.process.id, &shared.catalog.frame_patterns);
+        match self.model.decide(self.ledger.has_trained(), clock::now_ns(), patterns)? {
+            Decision::Watch(model) => return Some(TrackerMessage::Model(id, Some(model))),
+            Decision::Trains => {}
+            Decision::TooHot => {
+                self.ledger.end_inference();
+                let reason = "it calls its model too often for that to be cheap. --py-step names a function that runs less often";
+                let outcome = (State::Absent, reason.into());
+                shared.batch.facts.statuses.push(status(
+                    id,
+                    PYTHON,
+                    "iterations of inference",
+                    outcome,
+                ));
+            }
+        }
+        Some(TrackerMessage::Model(id, None))
     }
 
     pub fn tick(&mut self, tick: &Tick, shared: &mut Shared) {

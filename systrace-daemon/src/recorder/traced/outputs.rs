@@ -42,6 +42,9 @@ impl Traced {
                     shared.batch.events.push(event);
                 }
                 Output::Stacked(event, stack) => {
+                    if event.role() == Some(Role::Forward) {
+                        self.model.count_call(&event.name);
+                    }
                     self.ledger.ended(&event);
                     shared.stack_queue.event(event, stack, &mut shared.batch);
                 }
@@ -95,6 +98,12 @@ impl Traced {
                 Output::Stepped { tid, time_ns } => {
                     self.activity = Activity::Steps;
                     self.ledger.step_call_ended(tid, time_ns);
+                }
+                Output::ModelCalled(call) => {
+                    if !self.ledger.has_trained() {
+                        self.activity = self.activity.max(Activity::Infers);
+                    }
+                    self.ledger.model_called(call);
                 }
                 Output::Missed { collector, cause, count, during } => {
                     let (process, collector, cause) =

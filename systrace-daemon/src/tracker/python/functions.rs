@@ -1,6 +1,6 @@
 //! Which of the listed functions a process has, and how each is timed.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use systrace_common::watch::Watch;
 use systrace_recording::{Role, proto::collector_status::State};
@@ -9,7 +9,7 @@ use super::{Outcomes, UpdateContext, watches::Attached};
 use crate::{
     catalog::Function,
     collectors::{PYTHON, STAGES, SYNC},
-    messages::{self, Functions},
+    messages::{self, Ending, Functions},
     python::{Callable, Modules, Python},
     remote::Remote,
 };
@@ -21,6 +21,10 @@ pub struct FunctionSearch {
     modules: Modules,
     /// By index in the list. A function that does not apply to the process has no entry.
     searches: BTreeMap<usize, Search>,
+    /// The name and the code of the model, if the process is seen only to run that.
+    pub model: Option<(Arc<str>, Callable)>,
+    /// The collectors that would time it are on.
+    is_model_wanted: bool,
 }
 
 #[derive(Clone, Default)]
@@ -39,11 +43,12 @@ struct Search {
 impl FunctionSearch {
     /// For a forked child, which has the same objects at the same addresses.
     pub fn forked(&self) -> Self {
-        Self { modules: Modules::default(), searches: self.searches.clone() }
+        Self { searches: self.searches.clone(), ..Self::default() }
     }
 
     /// Code at `address` has been freed, so an entry that led to it leads elsewhere or nowhere.
     pub fn forget(&mut self, address: u64) {
+        self.model.take_if(|(_, callable)| callable.code == address);
         for search in self.searches.values_mut() {
             search.found.take_if(|callable| callable.code == address);
         }
@@ -74,6 +79,7 @@ impl FunctionSearch {
             [PYTHON, collector].iter().all(|name| context.selection.is_on(name))
                 && (function.is_asked_for || is_suited)
         };
+        self.is_model_wanted = [PYTHON, STAGES].iter().all(|name| context.selection.is_on(name));
         self.searches.retain(|&index, _| applies(&functions[index]));
         let is_intact =
             |callable: &Callable| python.fingerprint(memory, callable.code) == callable.fingerprint;
@@ -121,10 +127,13 @@ impl FunctionSearch {
     /// The code objects that should get a watchpoint, in order of priority.
     pub fn watchable(&self, functions: &[Function]) -> impl Iterator<Item = (u64, Watch)> {
         let searches = self.searches.iter().filter(|&(&index, _)| !functions[index].sampled);
-        searches.filter_map(|(_, search)| {
-            let callable = search.found.as_ref()?;
-            Some((callable.code, callable.watch.ok()?))
-        })
+        let found = searches.filter_map(|(_, search)| search.found.as_ref());
+        let all = found.chain(self.wanted_model().map(|(_, callable)| callable));
+        all.filter_map(|callable| Some((callable.code, callable.watch.ok()?)))
+    }
+
+    fn wanted_model(&self) -> Option<&(Arc<str>, Callable)> {
+        self.model.as_ref().filter(|_| self.is_model_wanted)
     }
 
     /// The functions that the recorder is to time. Adds each one's status to `outcomes`.
@@ -161,17 +170,20 @@ impl FunctionSearch {
                     fingerprint: callable.fingerprint,
                     role: Role::Python,
                     is_watched,
-                    ends_steps: false,
+                    ends: None,
                 });
-            timed.ends_steps |= is_step && is_watched;
-            defined.names_steps |= timed.ends_steps && function.is_asked_for;
+            let ending = [(is_step, Ending::Step), (function.iteration, Ending::WholeIteration)];
+            timed.ends =
+                timed.ends.or(ending.into_iter().find(|it| it.0 && is_watched).map(|it| it.1));
+            defined.names_steps |= timed.ends == Some(Ending::Step) && function.is_asked_for;
             if let (Role::Python, Some(role), false) = (timed.role, search.role, is_step) {
                 timed.role = role;
             }
 
             let alias = (*timed.name != function.entry.to_string())
                 .then(|| format!("it is recorded as {}, which is the same function", timed.name));
-            let marks_steps = matches!(search.role, Some(Role::Step | Role::Optimizer));
+            let marks_steps =
+                function.iteration || matches!(search.role, Some(Role::Step | Role::Optimizer));
             match watch_result {
                 Ok(()) if function.is_asked_for || search.role.is_some() => {
                     report(State::Attached, alias.unwrap_or_default())
@@ -186,6 +198,26 @@ impl FunctionSearch {
                     }
                 }
                 _ => {}
+            }
+        }
+        if let Some((name, Callable { code, fingerprint, watch })) = self.wanted_model() {
+            let watched = watch
+                .map_err(String::from)
+                .and_then(|_| attached.get(code).cloned().unwrap_or(Ok(())));
+            if let Err(reason) = watched {
+                outcomes
+                    .insert((PYTHON, "iterations of inference".into()), (State::Broken, reason));
+            } else {
+                let (name, fingerprint) = (name.clone(), *fingerprint);
+                let new = messages::Function {
+                    name,
+                    fingerprint,
+                    role: Role::Forward,
+                    is_watched: true,
+                    ends: None,
+                };
+                let timed = defined.by_code.entry(*code).or_insert(new);
+                timed.ends.get_or_insert(Ending::Iteration);
             }
         }
         defined

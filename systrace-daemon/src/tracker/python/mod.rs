@@ -21,8 +21,8 @@ use crate::{
     catalog::Function,
     collectors::{GC, GIL, STACKS},
     kernel::{Interpreters, Watchpoints},
-    messages::{Functions, Selection, TrackerUpdate, status},
-    python::{Build, Python, Runtime},
+    messages::{Functions, Model, Selection, TrackerUpdate, status},
+    python::{Build, Callable, Python, Runtime},
     remote::Remote,
     target::{Mapping, Target},
 };
@@ -80,6 +80,13 @@ impl PythonState {
     /// An address in CPython's code, and whether its garbage collector needs probes.
     pub fn to_probe(&self) -> Option<(u64, bool)> {
         Some((self.runtime.as_ref()?.code_address()?, self.probes_gc))
+    }
+
+    pub fn watch_model(&mut self, target: &Target, model: Option<Model>) {
+        let callable = |model: Model| {
+            Some((model.name, Callable::at(self.python.as_ref()?, &target.memory(), model.code)?))
+        };
+        self.functions.model = model.and_then(callable);
     }
 
     pub fn interpreter(&self) -> Option<&Python> {
