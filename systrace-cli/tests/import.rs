@@ -376,3 +376,87 @@ fn an_earlier_import_is_put_back_if_its_replacement_was_killed_between_two_renam
     assert_failed(&folder.command("import /dev/null --output=out").output().unwrap(), "empty");
     assert_eq!(contents(&folder.path("out")), before);
 }
+
+/// As torch_npu writes it, with a collective that has subtasks and that a kernel partly hides.
+fn torch_npu_trace(rank: u64) -> String {
+    let span = |name: &str, start_us: u64, length_us: u64, category: &str, args: Value| {
+        let ts = (BASE_NS / 1000 + start_us + rank).to_string();
+        json!({"ph": "X", "cat": category, "name": name, "pid": 40 + rank, "tid": 1, "ts": ts, "dur": length_us, "args": args})
+    };
+    let task = |kind: &str, start_us, length_us, subtask: u32| {
+        span(kind, start_us, length_us, "", json!({"Task Type": kind, "Subtask Id": subtask}))
+    };
+    json!([
+        span("ProfilerStep#7", 0, 10_000, "cpu_op", json!({})),
+        span("load", 6500, 2000, "cpu_op", json!({})),
+        span("aten::stack", 7000, 1000, "cpu_op", json!({})),
+        task("AI_CORE", 1000, 2000, u32::MAX),
+        span("hcom_allReduce__1_0_1", 2000, 4000, "", json!({"connection_id": 12})),
+        task("Notify Wait", 2000, 3000, 0),
+        task("SDMA", 5000, 900, 1),
+        task("Write Value", 5900, 100, 2),
+        task("MIX_AIV", 9000, 1000, 0),
+    ])
+    .to_string()
+}
+
+impl Folder {
+    fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+}
+
+#[test]
+fn a_folder_of_torch_npu_gives_ranks_and_a_ledger_of_the_device() {
+    let folder = Folder::new();
+    for rank in [3, 4] {
+        let write = |name: &str, text: &str| folder.write(&format!("all/w{rank}x/{name}"), text);
+        write("ASCEND_PROFILER_OUTPUT/trace_view.json", &torch_npu_trace(rank));
+        write("ASCEND_PROFILER_OUTPUT/communication.json", "{}");
+        write("PROF_1/mindstudio_profiler_output/msprof_1.json", MSPROF);
+        write(&format!("profiler_info_{rank}.json"), "{}");
+    }
+    folder.run("import all --output=out");
+    folder.run("import all/w3x all/w4x/ASCEND_PROFILER_OUTPUT/trace_view.json --output=out");
+    assert_eq!(folder.names_in_output().len(), 2);
+    let report = folder.report();
+    assert_eq!(json!([report["ranks"][0]["rank"], report["ranks"][1]["rank"]]), json!([3, 4]));
+    let (ledger, activity) =
+        (&report["ranks"][0]["ledger_ms"], &report["ranks"][0]["device_activity"]);
+    let expected =
+        json!({"compute": 3.0, "exposed_communication": 3.0, "idle": 3.0, "unexplained": 1.0});
+    assert_eq!((ledger, &activity["copies"]["count"]), (&expected, &json!(0)));
+    let host = json!([{"name": "load", "ms": 2.0}, {"name": "(outside any operator)", "ms": 1.0}]);
+    assert_eq!(activity["host_while_idle"], host);
+}
+
+#[test]
+fn a_folder_of_rocprofv3_is_imported_once_whichever_forms_it_has() {
+    let folder = Folder::new();
+    let traces = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/traces");
+    for name in CSV_FILES {
+        folder.write(&format!("run/n7/{name}"), &fs::read_to_string(traces.join(name)).unwrap());
+    }
+    assert_eq!(folder.run("import run --output=other").matches("imported 1 kernels").count(), 1);
+    folder.write("run/n7/40_results.json", ROCPROF);
+    folder.run("import run --output=out");
+    assert_is_the_rocprof_run(&folder.events());
+}
+
+#[test]
+fn one_bad_file_of_several_leaves_nothing() {
+    let folder = Folder::new();
+    folder.write("all/a.json", KINETO);
+    folder.write("all/b.pt.trace.json", "");
+    folder.write("none/config.json", "{}");
+    for (arguments, cause) in [
+        ("all", "b.pt.trace.json"),
+        ("all --rank=1", "for one file"),
+        ("none", "no profiler's trace"),
+    ] {
+        let result = folder.command(&format!("import {arguments} --output=out")).output().unwrap();
+        assert_failed(&result, cause);
+        assert!(!folder.path("out").exists());
+    }
+}

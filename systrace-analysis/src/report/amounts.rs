@@ -12,6 +12,7 @@ use systrace_recording::{
     proto::{FileTotal, LedgerRow, Process},
 };
 
+use super::device_time::DeviceUse;
 use crate::Wait;
 
 const MAX_FILES: usize = 20;
@@ -23,6 +24,7 @@ const MAX_FILES: usize = 20;
 pub enum Owner {
     Column(Column),
     Wait(Wait),
+    Device(DeviceUse),
 }
 
 impl Owner {
@@ -32,6 +34,7 @@ impl Owner {
         explained
             .map(Self::from)
             .chain(Wait::ALL.map(Self::from))
+            .chain(DeviceUse::ALL.map(Self::from))
             .chain([Column::Unexplained.into()])
     }
 
@@ -40,6 +43,7 @@ impl Owner {
         match self {
             Self::Column(column) => to_variant_name(&column),
             Self::Wait(wait) => to_variant_name(&wait),
+            Self::Device(device_use) => to_variant_name(&device_use),
         }
         .unwrap_or_default()
     }

@@ -5,11 +5,12 @@ use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 use itertools::Itertools as _;
 use serde::Serialize;
 use systrace_recording::{
-    NodeRecording, Role, arg,
+    NodeRecording, Role,
     device::Gauge,
     proto::{Device, Process},
 };
 
+use super::device_time::{DeviceUse, HostWork, Timeline, Work, host_while_idle};
 use crate::{
     Scope,
     source::each_device_event,
@@ -28,10 +29,15 @@ pub struct Activity {
     pub span_ms: f64,
     pub busy_ms: f64,
     pub idle_ms: f64,
+    pub use_ms: BTreeMap<DeviceUse, f64>,
+    /// Only an import has it, and for its first device.
+    pub host_while_idle: Vec<HostWork>,
     pub kernels: Sum,
     pub copies: Sum,
     pub collectives: Sum,
     pub top_kernels: Vec<Kernel>,
+    #[serde(skip)]
+    pub devices: usize,
 }
 
 #[derive(Serialize)]
@@ -68,9 +74,6 @@ pub struct Reading {
     pub max: f64,
 }
 
-/// By device, when it had work.
-type Busy = BTreeMap<Option<u64>, Vec<Range<u64>>>;
-
 /// The figures are those of the last import in `scope`, or else of the scope's last minute.
 pub fn of(
     node: &NodeRecording,
@@ -81,14 +84,12 @@ pub fn of(
     let end_ns = wanted.end.min(rank.exit_ns.unwrap_or(node.end_ns));
     let lately = wanted.start.max(end_ns.saturating_sub(EXAMINED_NS))..wanted.end;
     let gather = |times| {
-        let (mut usage, mut busy) = (Usage::default(), Busy::new());
+        let (mut usage, mut work) = (Usage::default(), Work::default());
         each_device_event(node, rank, times, |event| {
             usage.add(event);
-            if let Some(end_ns) = event.end_ns().filter(|_| event.is_on_device()) {
-                busy.entry(event.number(arg::DEVICE)).or_default().push(event.start_ns..end_ns);
-            }
+            work.add(event);
         });
-        (usage, busy)
+        (usage, work.timelines())
     };
     let has_telemetry = node.devices_of(rank.id).next().is_some();
     let imports = node.imports.iter().rev().filter(|import| import.process == rank.id);
@@ -96,13 +97,18 @@ pub fn of(
         imports.map(|it| (it, it.times.start.max(wanted.start)..it.times.end.min(wanted.end)));
     let import = imports.find(|(_, times)| !times.is_empty());
     let is_needed = has_telemetry || import.is_none() && node.times_kernels(rank.id);
-    let (usage, busy) = if is_needed { gather(lately) } else { Default::default() };
+    let (usage, timelines) = if is_needed { gather(lately) } else { Default::default() };
     let telemetry = node.devices_of(rank.id).map(|device| Telemetry::of(device, &usage)).collect();
-    let (source, (usage, busy)) = match import {
-        Some((import, times)) => (&*import.source.tool, gather(times)),
-        None => ("bridge", (usage, busy)),
+    let activity = match import {
+        Some((import, times)) => {
+            let (usage, timelines) = gather(times);
+            let of_first = |it| host_while_idle(node, rank, import.times.clone(), it);
+            let host_while_idle = timelines.first().map(of_first).unwrap_or_default();
+            Activity { host_while_idle, ..Activity::of(&import.source.tool, &usage, &timelines) }
+        }
+        None => Activity::of("bridge", &usage, &timelines),
     };
-    ((!busy.is_empty()).then(|| Activity::of(source, &usage, busy)), telemetry)
+    ((activity.devices > 0).then_some(activity), telemetry)
 }
 
 fn times_in(node: &NodeRecording, rank: &Process, scope: &Scope) -> Range<u64> {
@@ -119,18 +125,10 @@ fn ms(ns: u64) -> f64 {
 }
 
 impl Activity {
-    fn of(source: &str, usage: &Usage, busy: Busy) -> Self {
-        let (mut span_ns, mut busy_ns) = (0_u64, 0_u64);
-        for mut all in busy.into_values() {
-            all.sort_unstable_by_key(|times| times.start);
-            let mut reached_ns = all[0].start;
-            for times in &all {
-                busy_ns =
-                    busy_ns.saturating_add(times.end.saturating_sub(times.start.max(reached_ns)));
-                reached_ns = reached_ns.max(times.end);
-            }
-            span_ns = span_ns.saturating_add(reached_ns - all[0].start);
-        }
+    fn of(source: &str, usage: &Usage, timelines: &[Timeline]) -> Self {
+        let sum =
+            |ns: &dyn Fn(&Timeline) -> u64| timelines.iter().map(ns).fold(0, u64::saturating_add);
+        let (span_ns, busy_ns) = (sum(&|it| it.span.ns()), sum(&|it| it.busy.ns()));
         let kernels = usage.work.iter().filter(|((role, _), _)| *role == Role::Kernel);
         let kernels = kernels.sorted_by_key(|((_, name), total)| (Reverse(total.ns), name));
         let kernels = kernels.map(|((_, name), it)| Kernel {
@@ -148,6 +146,9 @@ impl Activity {
             span_ms: ms(span_ns),
             busy_ms: ms(busy_ns),
             idle_ms: ms(span_ns - busy_ns),
+            use_ms: DeviceUse::ALL.map(|each| (each, ms(sum(&|it| it.of(each).ns())))).into(),
+            host_while_idle: Vec::new(),
+            devices: timelines.len(),
             kernels: usage.total(Role::Kernel).into(),
             copies: usage.total(Role::Copy).into(),
             collectives: collectives.into(),

@@ -5,6 +5,7 @@
 mod amounts;
 mod cluster;
 pub mod device;
+pub mod device_time;
 mod rank;
 mod run;
 mod step;

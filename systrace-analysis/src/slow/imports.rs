@@ -192,7 +192,7 @@ impl<'a> Traces<'a> {
         };
         let (idle, absent) = (median(self.all.iter().map(idle)), self.job.absent());
         let doubts = [
-            (idle > MAX_IDLE).then(|| format!("the devices are idle for {:.0}% of the time, and a trace does not show why: record the job with `systrace-daemon --pid`", 100.0 * idle)),
+            (idle > MAX_IDLE).then(|| format!("the devices are idle for {:.0}% of the time, and a trace shows only in which operators. To see why, record the job with `systrace-daemon --pid`", 100.0 * idle)),
             (absent > 0).then(|| format!("{absent} of the job's ranks have no trace, and may be at fault: import theirs too")),
         ];
         doubts.into_iter().flatten().reduce(|one, other| format!("{one}. Also, {other}"))

@@ -186,6 +186,13 @@ fn if_all_others_wait_a_node_that_fell_silent_is_pointed_out() {
 }
 
 #[test]
+fn nodes_whose_launchers_have_counted_different_restarts_are_one_job() {
+    let verdict = verdict(&RANK_21, |nodes| (nodes[2].restarts, nodes[5].restarts) = (1, 2));
+    assert_eq!(blamed(&verdict), [(Cause::Gc, vec![21])]);
+    assert_eq!(verdict.size(), "64 of 64 ranks");
+}
+
+#[test]
 fn jobs_that_each_have_a_node_to_themselves_stay_apart() {
     let job = Job { ranks: 8, pipeline: 1, ..HEALTHY };
     let folder = record(&job, |nodes| {

@@ -40,6 +40,7 @@ pub struct Node {
     pub number: u32,
     pub steps: Range<usize>,
     pub skew_ns: i64,
+    pub restarts: u32,
     /// Its recording breaks off with its last step.
     pub is_cut_off: bool,
 }
@@ -54,7 +55,7 @@ impl Job {
     pub fn node(&self, number: u32) -> Node {
         let skew_ns = chance(number.into(), 1, 40 * MS).cast_signed() - 20 * MS.cast_signed();
         let steps = chance(number.into(), 2, 3) as usize..self.steps;
-        Node { number, steps, skew_ns, is_cut_off: false }
+        Node { number, steps, skew_ns, restarts: 0, is_cut_off: false }
     }
 
     /// When each step begins, and the last one ends.
@@ -116,7 +117,7 @@ impl Job {
         let header = Header { host: host.clone(), origin, ..Header::default() };
         let mut writer = Writer::create(folder, &host, header, 1 << 30, None)?;
         let ranks = || (1..=RANKS_PER_NODE).zip(node.number * RANKS_PER_NODE..);
-        ranks().for_each(|(id, rank)| self.introduce(id, rank, &mut writer));
+        ranks().for_each(|(id, rank)| self.introduce(id, rank, node.restarts, &mut writer));
         // A real rank always has events, and readers warn of one that has lost them.
         let marker =
             |id| Event::new(id, 0, boottime_ns, "start".into(), Kind::Instant { size: None });
@@ -171,11 +172,12 @@ impl Job {
         }
     }
 
-    fn introduce(&self, id: u32, number: u32, writer: &mut Writer) {
+    fn introduce(&self, id: u32, number: u32, restarts: u32, writer: &mut Writer) {
         let rank = Some(Rank {
             number,
             world_size: Some(self.ranks),
             job: "run".into(),
+            restarts,
             ..Rank::default()
         });
         let (name, part, facts) = ("train.py".into(), Part::Rank.into(), writer.facts());

@@ -13,11 +13,14 @@ use super::{
 };
 
 const KINETO: &str = "kineto";
-const MSPROF: &str = "msprof";
+pub const MSPROF: &str = "msprof";
 /// This is in 2001. An earlier time is not Unix time, and counts from some base.
 const EARLIEST_UNIX_NS: u64 = 1_000_000_000_000_000_000;
 /// These tasks only make a stream wait or signal.
-const IDLE_TASKS: [&str; 3] = ["EVENT_", "NOTIFY_", "PROFILING_"];
+const IDLE_TASKS: [&str; 6] =
+    ["EVENT_", "NOTIFY_", "PROFILING_", "PLACE_HOLDER", "WRITE_VALUE", "MODEL_EXECUTE"];
+/// As subtasks, these move the data of a collective.
+const TRANSFER_TASKS: [&str; 2] = ["SDMA", "RDMA"];
 const COPY_TASKS: [&str; 3] = ["MEMCPY", "SDMA", "PCIE_DMA"];
 /// PyTorch's names for types, and HCCL's, by their sizes.
 const ELEMENTS: [(u64, &[&str]); 4] = [
@@ -60,6 +63,8 @@ struct Args<'a> {
     dtype: Option<&'a serde_json::value::RawValue>,
     #[serde(borrow, rename = "Task Type")]
     task: Cow<'a, str>,
+    #[serde(rename = "Subtask Id")]
+    subtask: MaybeInteger,
 }
 
 #[derive(Default, Deserialize)]
@@ -190,7 +195,11 @@ impl Trace {
         name: &str,
         args: &Args<'_>,
     ) -> Option<(ItemKind, &'static str)> {
-        let is_a = |starts: &[&str]| starts.iter().any(|start| args.task.starts_with(start));
+        // Versions differ in how they write a type, and some have it only as the task's name.
+        let task = if args.task == "Other" { name } else { &args.task };
+        let task = task.to_uppercase().replace(' ', "_");
+        let is_a = |starts: &[&str]| starts.iter().any(|start| task.starts_with(start));
+        let is_subtask = args.subtask.0.is_some_and(|it| it < u32::MAX.into());
         Some(match category {
             "kernel" | "Kernel" => (ItemKind::Kernel, KINETO),
             "gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset" => (ItemKind::Copy, KINETO),
@@ -200,6 +209,7 @@ impl Trace {
                 self.idle_tasks += 1;
                 return None;
             }
+            _ if is_subtask && is_a(&TRANSFER_TASKS) => return None,
             _ if is_a(&COPY_TASKS) => (ItemKind::Copy, MSPROF),
             _ if name.starts_with("hcom_") && args.correlation.0.is_some() => {
                 (ItemKind::Collective, MSPROF)

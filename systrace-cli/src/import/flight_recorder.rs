@@ -19,7 +19,7 @@ use systrace_recording::{
 };
 
 use super::{
-    TraceInfo,
+    TraceInfo, cannot_import,
     draft::Draft,
     input::{TRUNCATED, explain},
     pickle,
@@ -118,20 +118,9 @@ fn start_of(path: &Path) -> Vec<u8> {
     start
 }
 
-/// Reads one dump, or all in a folder. `rank` is the user's for a single one.
-pub fn read(path: &Path, rank: Option<u32>) -> Result<Vec<RankDump>> {
-    let named = |file: &Path| format!("cannot import {}", file.display());
-    if !path.is_dir() {
-        return Ok(vec![read_one(path, rank).with_context(|| named(path))?]);
-    }
-    ensure!(
-        rank.is_none(),
-        "--rank is for one file, and {} is a folder. Leave it out",
-        path.display()
-    );
-    let files: Vec<_> = fs::read_dir(path)
-        .and_then(|it| it.map_ok(|it| it.path()).try_collect())
-        .with_context(|| named(path))?;
+/// The dumps in a folder, with the damaged ones.
+pub fn dumps(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let files: Vec<_> = fs::read_dir(folder)?.map_ok(|it| it.path()).try_collect()?;
     let is_sure = |file: &PathBuf| is_dump(file) && !is_other_pickle(file);
     let has_sure = files.iter().any(is_sure);
     let (dumps, others): (Vec<_>, Vec<_>) =
@@ -141,20 +130,17 @@ pub fn read(path: &Path, rank: Option<u32>) -> Result<Vec<RankDump>> {
     let damaged = others.iter().filter(|file| {
         file.is_file() && split_name(file).is_some_and(|it| prefixes.contains(&it.0))
     });
-    ensure!(
-        !dumps.is_empty(),
-        "{}: it is a folder with no dump of a Flight Recorder. For a profiler's trace, name the trace file in it",
-        named(path)
-    );
-    let all: Vec<_> = dumps
-        .iter()
-        .chain(damaged)
-        .map(|file| read_one(file, None).with_context(|| named(file)))
-        .try_collect()?;
+    Ok(dumps.iter().chain(damaged).cloned().collect())
+}
+
+/// `rank` is the user's, for a single dump.
+pub fn read(files: &[PathBuf], rank: Option<u32>) -> Result<Vec<RankDump>> {
+    let read = |file: &PathBuf| read_one(file, rank).with_context(|| cannot_import(file));
+    let all: Vec<_> = files.iter().map(read).try_collect()?;
     if let Some(twice) = all.iter().duplicates_by(|it| it.rank).next() {
         bail!(
-            "{}: another file there is of rank {} too. Give a folder with the dumps of one job",
-            named(&twice.file),
+            "{}: another file is of rank {} too. Give the dumps of one job",
+            cannot_import(&twice.file),
             twice.rank
         );
     }
@@ -260,7 +246,7 @@ impl Caller<'_> {
 }
 
 /// Writes a recording for each dump, and returns what to tell the user.
-pub fn write(dumps: &[RankDump], output: &Path, draft: &Draft) -> io::Result<Vec<String>> {
+pub fn write(dumps: &[RankDump], output: &Path, draft: &Draft) -> io::Result<String> {
     // With the same times, readers take them for one job.
     let all_times = dumps.iter().filter_map(|it| it.times).flat_map(|(first, last)| [first, last]);
     let (start_ns, end_ns) =
@@ -287,8 +273,8 @@ pub fn write(dumps: &[RankDump], output: &Path, draft: &Draft) -> io::Result<Vec
     written.iter().try_for_each(|(path, name)| draft.publish(path, name).map(drop))?;
     let pending = dumps.iter().flat_map(|it| &it.entries).filter(|(_, it)| !it.is_complete).count();
     let ranks = words::ranks(dumps.iter().map(|it| it.rank));
-    Ok(vec![format!(
+    Ok(format!(
         "imported the Flight Recorder of {ranks}, with {pending} pending collectives, into {}",
         output.display()
-    )])
+    ))
 }

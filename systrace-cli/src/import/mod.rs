@@ -6,6 +6,7 @@
 mod chrome;
 mod draft;
 mod flight_recorder;
+mod folder;
 mod input;
 mod json;
 mod links;
@@ -25,17 +26,18 @@ use self::{draft::Draft, input::explain, json::Json, spool::Spool};
 
 const EDITED_REMEDY: &str = "Give the file as the profiler wrote it";
 const NOT_A_TRACE: &str = "it is not a trace that can be imported. Give the JSON of torch.profiler, \
-    the JSON or CSV of rocprofv3, msprof's trace_view.json, or a folder of a Flight Recorder's dumps";
+    the JSON or CSV of rocprofv3, msprof's trace_view.json, or a Flight Recorder's dump";
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The JSON of torch.profiler, the JSON or a CSV file of rocprofv3, or msprof's
-    /// trace_view.json, gzipped or not. Or a dump of PyTorch's Flight Recorder, or a folder of them
-    file: PathBuf,
+    /// trace_view.json, gzipped or not. Or a dump of PyTorch's Flight Recorder. Or folders of those
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
     /// The daemon's --output to add it to, or a new folder
     #[arg(long, short, value_name = "DIR")]
     output: PathBuf,
-    /// The rank that it is of [default: what the trace says]
+    /// The rank that a single file is of [default: what the trace says]
     #[arg(long, value_name = "N")]
     rank: Option<u32>,
 }
@@ -54,34 +56,82 @@ struct TraceInfo {
 }
 
 /// Returns what to tell the user.
-pub fn run(Options { file, output, rank }: &Options) -> Result<Vec<String>> {
+pub fn run(Options { paths, output, rank }: &Options) -> Result<Vec<String>> {
     let unwritable = || {
         format!(
             "cannot write to {}. Give --output a writable folder with free space",
             output.display()
         )
     };
-    let draft = Draft::create(output).with_context(unwritable)?;
-    if file.is_dir() || flight_recorder::is_dump(file) {
-        return flight_recorder::write(&flight_recorder::read(file, *rank)?, output, &draft)
-            .with_context(unwritable);
-    }
-    let mut spool = Spool::new(output).with_context(unwritable)?;
-    let mut info =
-        read(file, &mut spool).with_context(|| format!("cannot import {}", file.display()))?;
-    spool.flush().with_context(unwritable)?;
+    let (traces, dumps) = find(paths)?;
     ensure!(
-        !spool.is_empty(),
-        "cannot import {}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
-        file.display()
+        rank.is_none() || traces.len() + dumps.len() == 1,
+        "--rank is for one file, and there are {}. Leave it out",
+        traces.len() + dumps.len()
     );
-    info.rank = rank.or(info.rank);
-    let written = write::write(spool, &info, file, draft).with_context(unwritable)?;
-    let folder = output.join(&written.folder);
-    let mut sentences = vec![format!("imported {} into {}", written.counts, folder.display())];
-    sentences.extend(info.notes.iter().cloned().chain(written.notes));
-    sentences.extend(describe_join(output, &written.folder, &info));
+    let draft = Draft::create(output).with_context(unwritable)?;
+    let dumps = flight_recorder::read(&dumps, *rank)?;
+    let mut all = Vec::new();
+    for file in &traces {
+        let mut spool = Spool::new(output).with_context(unwritable)?;
+        let mut info = read(file, &mut spool).with_context(|| cannot_import(file))?;
+        spool.flush().with_context(unwritable)?;
+        ensure!(
+            !spool.is_empty(),
+            "{}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
+            cannot_import(file)
+        );
+        let beside = || folder::rank_beside(file).filter(|_| info.tool == chrome::MSPROF);
+        info.rank = rank.or(info.rank).or_else(beside);
+        all.push((write::write(spool, &info, file, &draft).with_context(unwritable)?, info));
+    }
+
+    let mut sentences = Vec::new();
+    if !dumps.is_empty() {
+        sentences.push(flight_recorder::write(&dumps, output, &draft).with_context(unwritable)?);
+    }
+    for (written, _) in &mut all {
+        if draft.publish(&written.path, &written.folder).with_context(unwritable)? {
+            written.notes.insert(0, "it replaces an earlier import of the same trace".into());
+        }
+    }
+    drop(draft);
+    let recording = Recording::open(&[output]).ok();
+    for (written, info) in all {
+        let folder = output.join(&written.folder);
+        sentences.push(format!("imported {} into {}", written.counts, folder.display()));
+        let join = recording.as_ref().and_then(|it| describe_join(it, &written.folder, &info));
+        sentences.extend(info.notes.into_iter().chain(written.notes).chain(join));
+    }
     Ok(sentences)
+}
+
+/// Returns the profilers' traces, and the Flight Recorder's dumps.
+fn find(paths: &[PathBuf]) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let (mut traces, mut dumps) = (Vec::new(), Vec::new());
+    for path in paths {
+        if flight_recorder::is_dump(path) {
+            dumps.push(path.clone());
+        } else if !path.is_dir() {
+            traces.push(path.clone());
+        } else {
+            let its_traces = folder::traces(path).with_context(|| cannot_import(path))?;
+            let its_dumps = flight_recorder::dumps(path).with_context(|| cannot_import(path))?;
+            ensure!(
+                its_traces.len() + its_dumps.len() > 0,
+                "{}: it is a folder with no profiler's trace and no dump of a Flight Recorder. \
+                 Give the one that the profiler wrote to, or name the file",
+                cannot_import(path)
+            );
+            traces.extend(its_traces);
+            dumps.extend(its_dumps);
+        }
+    }
+    Ok((traces, dumps))
+}
+
+fn cannot_import(path: &Path) -> String {
+    format!("cannot import {}", path.display())
 }
 
 fn read(path: &Path, spool: &mut Spool) -> Result<TraceInfo> {
@@ -116,8 +166,7 @@ fn read(path: &Path, spool: &mut Spool) -> Result<TraceInfo> {
 }
 
 /// Which recording readers will join it to.
-fn describe_join(output: &Path, folder: &str, info: &TraceInfo) -> Option<String> {
-    let recording = Recording::open(&[output]).ok()?;
+fn describe_join(recording: &Recording, folder: &str, info: &TraceInfo) -> Option<String> {
     let (job, import) = recording
         .nodes
         .iter()

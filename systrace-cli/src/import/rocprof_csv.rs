@@ -21,7 +21,7 @@ use super::{
 /// Enough to reach the header's first delimiter.
 const HEADER_BYTES: u64 = 4096;
 /// How the names of a run's files end.
-const ENDINGS: [&str; 4] =
+pub const ENDINGS: [&str; 4] =
     ["kernel_trace.csv", "memory_copy_trace.csv", "hip_api_trace.csv", "counter_collection.csv"];
 /// The column that names the rows of each kind of file.
 const FILE_KINDS: [(&str, ItemKind); 4] = [
@@ -53,7 +53,7 @@ pub fn read(path: &Path, input: Box<dyn BufRead>, spool: &mut Spool) -> Result<T
 }
 
 /// Always in the same order, so that naming any of them gives the same import.
-fn files_of_the_run(path: &Path) -> Option<Vec<PathBuf>> {
+pub fn files_of_the_run(path: &Path) -> Option<Vec<PathBuf>> {
     let name = path.file_name()?.to_str()?;
     let name = name.strip_suffix(".gz").unwrap_or(name);
     let (start, own) =

@@ -1,6 +1,10 @@
-//! Writing what was read of a trace as a recording, whole or not at all.
+//! Writing what was read of a trace as a recording, in the draft.
 
-use std::{fmt, io, path::Path, sync::Arc};
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use systrace_recording::{
     Column, End, Event, IMPORT_PREFIX, Kind, Role, Value, Writer, arg,
@@ -19,6 +23,8 @@ pub const PROCESS: u32 = 1;
 const NO_CAP: u64 = u64::MAX / 2;
 
 pub struct Written {
+    /// Where it is in the draft.
+    pub path: PathBuf,
     /// Its name in the output folder.
     pub folder: String,
     pub counts: Counts,
@@ -70,10 +76,10 @@ pub fn start_recording(
     Ok(writer)
 }
 
-pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: Draft) -> io::Result<Written> {
+pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: &Draft) -> io::Result<Written> {
     let times = spool.times.clone().unwrap_or_default();
     let realtime_ns = info.base_ns.unwrap_or(0) + times.start;
-    let mut writer = start_recording(info, file, times.start, &draft)?;
+    let mut writer = start_recording(info, file, times.start, draft)?;
 
     let mut converter = Converter {
         links: Links::of(&spool)?,
@@ -89,25 +95,23 @@ pub fn write(spool: Spool, info: &TraceInfo, file: &Path, draft: Draft) -> io::R
         }
         if writer.is_full() { writer.flush(times.end, Vec::new()) } else { Ok(()) }
     })?;
-    let written = writer.path().to_owned();
+    let path = writer.path().to_owned();
     writer.finish(times.end, Vec::new())?;
 
     // The same trace takes the place of its earlier import, or all would count twice.
     let mut checksum = spool.checksum.clone();
     checksum.update(&realtime_ns.to_le_bytes());
     let folder = format!("{IMPORT_PREFIX}{}-{:08x}", info.tool, checksum.finalize());
-    let is_repeated = draft.publish(&written, &folder)?;
 
     let Converter { counts, links, .. } = converter;
     let Counts { nameless, timeless_counters: timeless, .. } = counts;
     let notes = [
-        (is_repeated, "it replaces an earlier import of the same trace".into()),
         (links.is_full, format!("only the first {MAX_LINKS} launches are linked and kept")),
         (nameless > 0, format!("{nameless} events have no name, as there are too many names")),
         (timeless > 0, format!("{timeless} counters are left out, as their kernels have no times")),
     ];
     let notes = notes.into_iter().filter(|(holds, _)| *holds).map(|(_, note)| note).collect();
-    Ok(Written { folder, counts, notes })
+    Ok(Written { path, folder, counts, notes })
 }
 
 fn process(info: &TraceInfo, name: String, start_ns: u64) -> Process {

@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use systrace_analysis::report::{
     RankReport,
     device::{Activity, Reading, Telemetry},
+    device_time::DeviceUse,
 };
 use systrace_recording::{Printable, device::Gauge};
 
@@ -21,6 +22,7 @@ pub fn write(out: &mut fmt::Formatter<'_>, ranks: &[&RankReport]) -> fmt::Result
     if !active.is_empty() {
         activity(out, &active)?;
         kernels(out, &active)?;
+        host_while_idle(out, &active)?;
     }
     let read = Vec::from_iter(
         ranks.iter().flat_map(|&rank| rank.devices.iter().map(move |it| (rank, it))),
@@ -39,6 +41,7 @@ fn activity(out: &mut fmt::Formatter<'_>, ranks: &[(&RankReport, &Activity)]) ->
     table.add_ms("kernels", |(_, it)| Some(it.kernels.ms));
     table.add_ms("copies", |(_, it)| Some(it.copies.ms));
     table.add_ms("collectives", |(_, it)| Some(it.collectives.ms));
+    table.add_ms("exposed", |(_, it)| it.use_ms.get(&DeviceUse::ExposedCommunication).copied());
     let rate = |bytes: f64| format!("{}/s", ByteSize(bytes as u64).display().si());
     table.add("at", |(_, it)| it.collectives.bytes_per_second.map_or("-".into(), rate));
     write!(out, "\nMilliseconds on the device, in the last minute or the last import\n{table}")
@@ -61,6 +64,23 @@ fn kernels(out: &mut fmt::Formatter<'_>, ranks: &[(&RankReport, &Activity)]) -> 
         let more = if short.len() < name.len() { "…" } else { "" };
         let each_us = 1e3 * ms / count as f64;
         writeln!(out, "{ms:>10.1}{count:>9}{each_us:>11.1}  {}{more}", Printable(&short))?;
+    }
+    Ok(())
+}
+
+fn host_while_idle(
+    out: &mut fmt::Formatter<'_>,
+    ranks: &[(&RankReport, &Activity)],
+) -> fmt::Result {
+    let known = ranks.iter().filter(|(_, it)| !it.host_while_idle.is_empty());
+    let Some((rank, idlest)) = known.max_by(|one, other| one.1.idle_ms.total_cmp(&other.1.idle_ms))
+    else {
+        return Ok(());
+    };
+    writeln!(out, "\nWhat the host of {} did while its device was idle\n{:>10}", rank.who(), "ms")?;
+    for work in &idlest.host_while_idle {
+        let short = String::from_iter(work.name.chars().take(MAX_NAME_CHARS));
+        writeln!(out, "{:>10.1}  {}", work.ms, Printable(&short))?;
     }
     Ok(())
 }

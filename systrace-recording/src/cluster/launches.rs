@@ -35,7 +35,8 @@ pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
         let ranks = Vec::from_iter(node.ranks().into_iter().cloned());
         // The ranks of a launch that only run a model do not step with those that train.
         let name = |process: &Process| Some((name(process)?, node.inferring.contains(&process.id)));
-        for processes in ranks.chunk_by(|one, other| name(one) == name(other)) {
+        let key = |process: &Process| (name(process), restarts(process));
+        for processes in ranks.chunk_by(|one, other| key(one) == key(other)) {
             let Some(name) = name(&processes[0]) else { continue };
             let ends = processes.iter().map(|it| it.exit_ns.unwrap_or(node.end_ns));
             let starts = processes.iter().map(|it| it.start_ns.max(node.origin.boottime_ns));
@@ -47,14 +48,18 @@ pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     }
     let runs = by_name
         .into_iter()
-        .flat_map(|(((name, _, size), _), parts)| runs(nodes, parts, !name.is_empty(), size));
+        .flat_map(|(((name, size), _), parts)| runs(nodes, parts, !name.is_empty(), size));
     runs.filter(|parts| parts.len() > 1).collect()
 }
 
 /// A guessed number means nothing on another node.
-fn name(process: &Process) -> Option<(String, u32, Option<u32>)> {
-    let Rank { job, restarts, world_size, .. } = process.rank.as_ref().filter(|it| !it.guessed)?;
-    Some((job.clone(), *restarts, *world_size))
+fn name(process: &Process) -> Option<(String, Option<u32>)> {
+    let Rank { job, world_size, .. } = process.rank.as_ref().filter(|it| !it.guessed)?;
+    Some((job.clone(), *world_size))
+}
+
+fn restarts(process: &Process) -> Option<u32> {
+    process.rank.as_ref().map(|it| it.restarts)
 }
 
 #[derive(Default)]
@@ -82,7 +87,11 @@ fn runs(
             let is_known = identities().any(|it| run.processes.contains(&it));
             let is_missed = part.processes.iter().all(|it| !run.numbers.contains(&number(it)));
             let is_alone = is_whole(part.processes.len());
-            if is_missed || is_known && !is_alone {
+            // Each node's launcher counts its own restarts, so a new node's count is lower.
+            let count = restarts(&part.processes[0]);
+            if run.parts.iter().all(|it| restarts(&it.processes[0]) != count) {
+                is_missed && part.start_ns < run.ends_ns.0
+            } else if is_missed || is_known && !is_alone {
                 part.start_ns <= run.ends_ns.1.saturating_add(MAX_SKEW_NS)
             } else if is_known {
                 part.start_ns < run.ends_ns.1

@@ -111,10 +111,8 @@ impl<'a> Judge<'a> {
             );
         }
         let is_unreported = |it: &&LongSteps| {
-            self.found
-                .iter()
-                .all(|known| Some(known.episode.metric) != it.column.map(Metric::Column))
-                || it.period.is_some()
+            let metric = it.column.map_or(Metric::Waiting, Metric::Column);
+            self.found.iter().all(|known| known.episode.metric != metric) || it.period.is_some()
         };
         verdict.unseen.extend(self.remarks.drain(..).map(|it| it.1));
         verdict.unseen.extend(
