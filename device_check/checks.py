@@ -97,6 +97,8 @@ def slowdowns(session: Session) -> None:
         ready(neighbour, 64)
         neighbour.tell("train", 100 * STEPS)
         job.answer()
+        # The neighbour may have taken until now to start.
+        job.ask("train", STEPS // 2)
     session.expect("another job on the device is found", recording, says="is shared")
 
 

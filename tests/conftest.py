@@ -67,8 +67,8 @@ def runtimes(tmp_path_factory):
 def accelerated(rig, runtimes):
     """Starts accelerated.py on a vendor's stand-ins, and returns once it waits for a line."""
 
-    def start(vendor, rank=0, is_loaded=True, has_bridge=False):
-        env = stand_ins.bridged(runtimes, vendor, BRIDGE) if has_bridge else {}
+    def start(vendor, rank=0, is_loaded=True, has_bridge=False, **env):
+        env |= stand_ins.bridged(runtimes, vendor, BRIDGE) if has_bridge else {}
         options = {"env": env | {"RANK": str(rank)}, "cwd": rig.folder}
         job = rig.python("accelerated.py", vendor, runtimes, **options)
         job.answer()

@@ -148,7 +148,7 @@ def test_slower_kernels_are_found_although_no_host_shows_them(rig, runtimes, fau
     assert ("device" in found["checked"]) == (fault == "bridged") == (not slow)
     for finding in slow:
         assert (finding["ranks"], finding["waiting_ranks"]) == ([1], [0])
-        assert KERNEL in finding["evidence"][0]
+        assert KERNEL.split("(")[0] in finding["evidence"][0]
 
 
 @pytest.mark.slow

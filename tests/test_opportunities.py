@@ -1,9 +1,12 @@
 """Each known mistake is found in a real job, and is gone once the advice is followed."""
 
+import os
+
 import mistakes
 import pytest
 from faults import line_to_blame
-from harness import report
+from harness import report, wait_for
+from machines import Host
 from marks import slow
 
 pytestmark = pytest.mark.alone
@@ -39,6 +42,29 @@ def test_work_costs_only_while_the_device_is_idle(rig, accelerated, syncs):
     job = accelerated("cuda")
     daemon = rig.trace(job)
     job.evaluate(f"work_between_steps(60, syncs={syncs})")
+    assert fixes(daemon) == ({"fewer_syncs", "less_host_work"} if syncs else set())
+
+
+def fixes(daemon):
     daemon.stop()
-    fixes = {it["fix"] for it in report(daemon.output)["opportunities"]}
-    assert fixes == ({"fewer_syncs", "less_host_work"} if syncs else set())
+    return {it["fix"] for it in report(daemon.output)["opportunities"]}
+
+
+@pytest.mark.parametrize("value", ["1", "0"])
+def test_blocking_launches_are_named_while_their_variable_is_on(rig, accelerated, value):
+    job = accelerated("cuda", CUDA_LAUNCH_BLOCKING=value)
+    daemon = rig.trace(job)
+    job.evaluate("wait_for_each_kernel(60)")
+    assert ("no_launch_blocking" in fixes(daemon)) == (value == "1")
+
+
+@pytest.mark.parametrize("is_far", [True, False])
+def test_a_rank_is_told_to_move_to_the_cpus_of_its_device(rig, runtimes, accelerated, is_far):
+    host, job = Host(rig.folder / "root", "nvidia", runtimes), accelerated("cuda")
+    cpus = os.sched_getaffinity(job.pid)
+    host.write("sys/bus/pci/devices/0000:1b:00.0/local_cpulist", max(cpus) + is_far)
+    host.use(1, job)
+    daemon = rig.trace(job, host.flag, **host.options)
+    wait_for(lambda: any(it["devices"] for it in report(daemon.output)["ranks"]), "its device")
+    job.evaluate("launch_slowly(120)")
+    assert ("local_numa_node" in fixes(daemon)) == is_far

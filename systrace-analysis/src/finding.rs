@@ -281,6 +281,15 @@ impl fmt::Display for Sensitivity {
 }
 
 impl Finding {
+    /// Its summary, as evidence for a deeper cause.
+    pub(crate) fn as_a_result(&self) -> String {
+        let (who, what) = self.summary.split_once(": ").unwrap_or(("", &self.summary));
+        match self.culprits.is_empty() {
+            true => format!("as a result: {what}"),
+            false => format!("as a result, {who} {what}"),
+        }
+    }
+
     /// The share of each step that it takes.
     pub fn share(&self) -> f64 {
         if self.step_ms > 0.0 { self.lost_ms_per_step / self.step_ms } else { 0.0 }
@@ -357,6 +366,8 @@ pub struct Verdict {
     pub is_conclusive: bool,
     /// It makes no steps, and only ranks that are not in the recording could tell why.
     pub waits_for_absent: bool,
+    /// It makes no steps, while another of its processes runs a model.
+    pub waits_for_rollout: bool,
     /// How hard its speed was looked at, if it was.
     pub sensitivity: Option<Sensitivity>,
     /// What could not be judged, a sentence each.
@@ -370,7 +381,7 @@ pub struct Verdict {
 impl Verdict {
     /// The status of the worst finding, if there is one.
     pub fn status(&self) -> Status {
-        let is_healthy = self.is_conclusive && !self.waits_for_absent;
+        let is_healthy = self.is_conclusive && !self.waits_for_absent && !self.waits_for_rollout;
         let otherwise = if is_healthy { Status::Healthy } else { Status::Unknown };
         self.findings.iter().map(Finding::status).max().unwrap_or(otherwise)
     }
@@ -394,6 +405,7 @@ impl Verdict {
         match self.findings.first() {
             Some(finding) => &finding.headline,
             None if self.waits_for_absent => "NO VERDICT: it waits for ranks on other nodes",
+            None if self.waits_for_rollout => "NO VERDICT: it may be waiting for a rollout",
             None if self.status() == Status::Unknown => "NO VERDICT: too little was recorded",
             None => "HEALTHY",
         }

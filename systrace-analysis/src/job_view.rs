@@ -67,14 +67,14 @@ impl<'a> JobView<'a> {
             job.is_in_scope().then(|| judge(&job))
         };
         // Processes that only run a model go at their own pace, unless collectives tie them together.
-        let role = |it: &Process| {
-            history.inferring.contains(&it.id).then(|| history.groups_of(it.id).next().is_some())
-        };
+        let infers = |it: &Process| history.inferring.contains(&it.id);
+        let is_tied = |it: &Process| !infers(it) || history.groups_of(it.id).next().is_some();
         let are_together = |it: &&Process, next: &&Process| {
             it.rank.is_some()
                 && it.launch() == next.launch()
-                && role(it) == role(next)
-                && role(it) != Some(false)
+                && infers(it) == infers(next)
+                && is_tied(it)
+                && is_tied(next)
         };
         roles::join(ranks.chunk_by(are_together).filter_map(view).collect())
     }

@@ -1,6 +1,8 @@
 //! A job whose processes have different roles, as in reinforcement learning: some train, and some
 //! only run a model. Each role is judged by itself, and then they are held against each other.
 
+use itertools::Itertools as _;
+
 use crate::{Cause, FailureKind, Finding, Status, Verdict, slow};
 
 /// Trainers notice a dead worker within this time.
@@ -22,10 +24,11 @@ pub fn join(verdicts: Vec<Verdict>) -> Vec<Verdict> {
     }
     let of_inference = joined.iter().filter(|it| it.is_inference).flat_map(|it| &it.findings);
     let fatal = of_inference.filter(|it| it.status() >= Status::Hung && !it.culprits.is_empty());
-    if let Some(cause) = fatal.min_by_key(|it| it.since_ns).cloned() {
-        let of_trainers =
-            joined.iter_mut().filter(|it| !it.is_inference).flat_map(|it| &mut it.findings);
-        of_trainers.filter(|it| follows_from(it, &cause)).for_each(|it| blame(it, &cause));
+    let fatal = fatal.cloned().sorted_by_key(|it| it.since_ns).collect_vec();
+    for finding in joined.iter_mut().filter(|it| !it.is_inference).flat_map(|it| &mut it.findings) {
+        if let Some(cause) = fatal.iter().find(|it| follows_from(finding, it)) {
+            blame(finding, cause);
+        }
     }
     joined
 }
@@ -61,7 +64,15 @@ fn merge(known: &mut Verdict, more: Verdict) {
 
 fn follows_from(finding: &Finding, cause: &Finding) -> bool {
     match (finding.cause, finding.kind) {
-        (Cause::Hang, Some(kind)) => may_wait_for_another_role(kind),
+        (Cause::Hang, Some(kind)) => {
+            // A worker that died long before was replaced. One that fails long after may only have
+            // given up on the trainers, unless they are seen to wait for a message.
+            let waits_for_message = matches!(kind, FailureKind::Pipe | FailureKind::Socket);
+            may_wait_for_another_role(kind)
+                && (cause.cause == Cause::Hang
+                    || finding.since_ns < cause.since_ns + CONSEQUENCE_NS)
+                && (waits_for_message || cause.since_ns < finding.since_ns + CONSEQUENCE_NS)
+        }
         (_, Some(FailureKind::Exception)) => {
             cause.cause == Cause::RankExit
                 && (cause.since_ns..cause.since_ns + CONSEQUENCE_NS).contains(&finding.since_ns)
@@ -71,7 +82,7 @@ fn follows_from(finding: &Finding, cause: &Finding) -> bool {
 }
 
 fn blame(finding: &mut Finding, cause: &Finding) {
-    let result = format!("as a result, {}", finding.summary.trim_start_matches("not known: "));
+    let result = finding.as_a_result();
     let mut waiting_ranks = [&*finding.ranks, &finding.waiting_ranks].concat();
     waiting_ranks.sort_unstable();
     *finding = Finding {
@@ -80,7 +91,33 @@ fn blame(finding: &mut Finding, cause: &Finding) {
         evidence: vec![result],
         waiting_ranks,
         waiting_in: None,
+        kind: finding.kind,
         since_step: finding.since_step,
+        since_ns: finding.since_ns,
         ..cause.clone()
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_death_near_the_start_of_a_hang_is_its_cause() {
+        let follows = |kind, death_s: u64| {
+            let at = |cause, seconds: u64| Finding {
+                cause,
+                kind: Some(kind),
+                since_ns: seconds * 1_000_000_000,
+                ..Finding::default()
+            };
+            follows_from(&at(Cause::Hang, 1000), &at(Cause::RankExit, death_s))
+        };
+        assert_eq!(
+            [100, 990, 1010, 1500].map(|it| follows(FailureKind::Stuck, it)),
+            [false, true, true, false]
+        );
+        assert_eq!([100, 1500].map(|it| follows(FailureKind::Pipe, it)), [false, true]);
+        assert!(!follows(FailureKind::Lock, 1000));
+    }
 }

@@ -417,7 +417,14 @@ fn a_folder_of_torch_npu_gives_ranks_and_a_ledger_of_the_device() {
         write("PROF_1/mindstudio_profiler_output/msprof_1.json", MSPROF);
         write(&format!("profiler_info_{rank}.json"), "{}");
     }
-    folder.run("import all --output=out");
+    folder.write("all/vocabulary.json", r#"{"ph": 3, "pid": 4}"#);
+    fs::write(folder.path("all/memory.pickle"), b"\x80\x02}.").unwrap();
+    fs::rename(folder.path("all/w4x"), folder.path("elsewhere")).unwrap();
+    for (target, link) in [("../elsewhere", "all/w4x"), ("w3x", "all/latest"), ("gone", "all/old")]
+    {
+        std::os::unix::fs::symlink(target, folder.path(link)).unwrap();
+    }
+    assert_eq!(folder.run("import all --output=out").matches("imported").count(), 2);
     folder.run("import all/w3x all/w4x/ASCEND_PROFILER_OUTPUT/trace_view.json --output=out");
     assert_eq!(folder.names_in_output().len(), 2);
     let report = folder.report();

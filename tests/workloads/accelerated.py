@@ -360,6 +360,29 @@ def work_between_steps(steps, syncs):
     return vendor.synchronize()
 
 
+def wait_for_each_kernel(steps):
+    """As a job does whose launches block."""
+    for _ in range(steps):
+        with stage("DistributedDataParallel.forward"):
+            for _ in range(4):
+                prepare(0.005)
+                library("libdevice.so").occupy_stream(STREAM, c_long(5000))
+                vendor.synchronize()
+        end_step()
+
+
+def launch_slowly(steps):
+    """Its launches take a fifth of the host's time, and its device keeps up."""
+    device = library("libdevice.so")
+    device.set_queue_depth(c_long(1))
+    for _ in range(steps):
+        with stage("DistributedDataParallel.forward"):
+            prepare(0.032)
+            device.occupy_stream(STREAM, c_long(8000))
+            vendor.runtime.launch_scale(STREAM)
+        end_step()
+
+
 def wait_for_the_device():
     library("libdevice.so").hold_stream(STREAM)
     print(flush=True)

@@ -49,8 +49,10 @@ pub fn other_role_at_work<'a>(job: &JobView<'a>, window: &Range<u64>) -> Option<
     let (node, _) = job.home(job.ranks[0].id);
     // A cluster numbers its processes anew, and has only the ranks of one role.
     (!job.source.is_cluster()).then_some(())?;
-    let is_other =
-        |it: &&Process| it.exit_ns.is_none() && job.ranks.iter().all(|rank| rank.id != it.id);
+    let is_other = |it: &&Process| {
+        it.exit_ns.is_none_or(|ns| ns > window.start)
+            && job.ranks.iter().all(|rank| rank.id != it.id)
+    };
     let mut others = job.processes.values().filter(is_other);
     let has_stepped = |it: &&Process| {
         node.inferring.contains(&it.id)
@@ -65,7 +67,7 @@ pub fn other_role_at_work<'a>(job: &JobView<'a>, window: &Range<u64>) -> Option<
     })
 }
 
-/// Of `lead` and its descendants, one that does so and is none of the job's ranks.
+/// Of `lead` and its descendants, one that runs a model and is none of the job's ranks.
 fn running_a_model<'a>(
     job: &JobView<'a>,
     lead: &Process,

@@ -77,6 +77,8 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
             other.name,
             other.pid
         );
+        // Workers that never pause would look the same beside a trainer that is stuck.
+        verdict.waits_for_rollout = true;
         verdict.unseen.extend((stall.step.is_some() || job.scope.is_dump).then_some(sentence));
         return None;
     }

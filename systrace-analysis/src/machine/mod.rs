@@ -16,6 +16,8 @@ use crate::{
 const BEFORE_FAILURE_NS: u64 = 15_000_000_000;
 /// A driver can report an error this long after the process has died of it.
 const AFTER_DEATH_NS: u64 = 5_000_000_000;
+/// A driver or a file system waits for its own timeout before it reports what has hung.
+const AFTER_HANG_NS: u64 = 300_000_000_000;
 const LISTED_PARTS: usize = 3;
 
 pub fn explain(job: &JobView<'_>, verdict: &mut Verdict) {
@@ -28,7 +30,8 @@ pub fn explain(job: &JobView<'_>, verdict: &mut Verdict) {
     }
     let is_news = |it: &&MachineFault<'_>| {
         let is_told = verdict.findings.iter().any(|finding| finding.parts.contains(&it.part));
-        !is_told && (1..=it.records.len()).contains(&it.known.warns_from.unwrap_or(1))
+        let least = it.known.warns_from.unwrap_or(1);
+        !is_told && least > 0 && it.records.len() >= least
     };
     let alike = faults.iter().filter(is_news).into_group_map_by(|it| &it.part.fault);
     let alike = alike.into_values().sorted_by_key(|them| (them[0].since_ns(), &them[0].part.fault));
@@ -55,7 +58,10 @@ fn explain_failure(
     let times = match (finding.cause, finding.since_step) {
         // It was hung before the attach, for a time that is not known.
         (Cause::Hang, None) => 0..u64::MAX,
-        (Cause::Hang, _) => finding.since_ns.saturating_sub(BEFORE_FAILURE_NS)..u64::MAX,
+        (Cause::Hang, _) => {
+            finding.since_ns.saturating_sub(BEFORE_FAILURE_NS)
+                ..finding.since_ns.saturating_add(AFTER_HANG_NS)
+        }
         _ => {
             finding.since_ns.saturating_sub(BEFORE_FAILURE_NS)
                 ..finding.since_ns.saturating_add(AFTER_DEATH_NS)
@@ -69,10 +75,9 @@ fn explain_failure(
             AllWaiting => true,
             Device => is_beside_culprit(it, finding),
             Socket => cause == Cause::Network && is_beside_culprit(it, finding),
-            // A rank's own exception is not put down to something that may not have touched it.
-            Exception if it.ranks.is_empty() || cause == Cause::Network => {
-                finding.culprits.is_empty()
-            }
+            // A rank's own crash is not put down to something that may not have touched it.
+            _ if cause == Cause::Network => is_crash && finding.culprits.is_empty(),
+            Exception if it.ranks.is_empty() => finding.culprits.is_empty(),
             _ => {
                 is_crash
                     && (!it.ranks.is_empty()
@@ -86,9 +91,10 @@ fn explain_failure(
     // Failing hardware makes kernels fail too.
     let Some(first) = fitting.min_by_key(|it| it.has(Effect::Application)) else { return };
     let old = std::mem::take(finding);
-    let result = format!("as a result, {}", old.summary.trim_start_matches("not known: "));
+    let result = old.as_a_result();
     *finding = if first.has(Effect::Application) {
-        let late = "a host hears of such an error late, so the kernel was launched at that line or before it";
+        let late =
+            "such an error is reported late, so the kernel was launched at that line or before it";
         let evidence = vec![result, late.into()];
         Finding {
             kind: Some(FailureKind::KernelError),
@@ -111,7 +117,10 @@ fn explain_slowdown(job: &JobView<'_>, finding: &mut Finding, faults: &[MachineF
         it.has(Effect::Slows)
             && match cause {
                 Cause::Unknown => {
-                    finding.culprits.is_empty() && it.lasts_through(&times) && is_new()
+                    finding.culprits.is_empty()
+                        && it.records.len() >= it.known.warns_from.unwrap_or(1)
+                        && it.lasts_through(&times)
+                        && is_new()
                 }
                 Cause::Device if is_shared => {
                     it.known.cause == cause && it.lasts_through(&times) && is_new()

@@ -30,12 +30,13 @@ pub struct Activity {
     pub busy_ms: f64,
     pub idle_ms: f64,
     pub use_ms: BTreeMap<DeviceUse, f64>,
-    /// Only an import has it, and for its first device.
+    /// Only an import has it, and for its busiest device.
     pub host_while_idle: Vec<HostWork>,
     pub kernels: Sum,
     pub copies: Sum,
     pub collectives: Sum,
     pub top_kernels: Vec<Kernel>,
+    /// Those that compute or communicate.
     #[serde(skip)]
     pub devices: usize,
 }
@@ -102,13 +103,19 @@ pub fn of(
     let activity = match import {
         Some((import, times)) => {
             let (usage, timelines) = gather(times);
-            let of_first = |it| host_while_idle(node, rank, import.times.clone(), it);
-            let host_while_idle = timelines.first().map(of_first).unwrap_or_default();
+            let busiest = timelines.iter().max_by_key(|it| it.busy.ns());
+            let host_while_idle = busiest
+                .map(|it| host_while_idle(node, rank, import.times.clone(), it))
+                .unwrap_or_default();
             Activity { host_while_idle, ..Activity::of(&import.source.tool, &usage, &timelines) }
         }
         None => Activity::of("bridge", &usage, &timelines),
     };
-    ((activity.devices > 0).then_some(activity), telemetry)
+    (
+        (activity.kernels.count + activity.copies.count + activity.collectives.count > 0)
+            .then_some(activity),
+        telemetry,
+    )
 }
 
 fn times_in(node: &NodeRecording, rank: &Process, scope: &Scope) -> Range<u64> {
@@ -148,7 +155,7 @@ impl Activity {
             idle_ms: ms(span_ns - busy_ns),
             use_ms: DeviceUse::ALL.map(|each| (each, ms(sum(&|it| it.of(each).ns())))).into(),
             host_while_idle: Vec::new(),
-            devices: timelines.len(),
+            devices: timelines.iter().filter(|it| it.is_in_use()).count(),
             kernels: usage.total(Role::Kernel).into(),
             copies: usage.total(Role::Copy).into(),
             collectives: collectives.into(),

@@ -73,6 +73,10 @@ impl Work {
 }
 
 impl Timeline {
+    pub fn is_in_use(&self) -> bool {
+        !(self.compute.is_empty() && self.communication.is_empty())
+    }
+
     pub fn of(&self, device_use: DeviceUse) -> Intervals {
         match device_use {
             DeviceUse::Compute => self.compute.clone(),

@@ -105,17 +105,17 @@ impl RankReport {
     pub fn add_devices(&mut self, node: &NodeRecording, scope: &Scope) {
         let Some(process) = node.processes.get(&self.process) else { return };
         (self.device_activity, self.devices) = device::of(node, process, scope);
-        if let Some(activity) = self.device_activity.as_ref().filter(|_| node.import.is_some()) {
+        if let Some(activity) =
+            self.device_activity.as_ref().filter(|it| node.import.is_some() && it.devices > 0)
+        {
+            let used_ms: f64 = activity.use_ms.values().sum();
             let (units, length_ms) = match self.step_ms_mean {
                 Some(ms) => ((self.steps * activity.devices) as f64, ms),
-                None => (activity.span_ms.max(f64::EPSILON) / 1e3, 1e3),
+                None => (used_ms / 1e3, 1e3),
             };
             let shares = activity.use_ms.iter().map(|(&it, ms)| (it.into(), ms / units));
             // A trace does not show what the device did before its first work.
-            let rest = (
-                Column::Unexplained.into(),
-                length_ms - activity.use_ms.values().sum::<f64>() / units,
-            );
+            let rest = (Column::Unexplained.into(), length_ms - used_ms / units);
             self.ledger_ms = shares.chain(Some(rest).filter(|it| it.1 > 1e-6)).collect();
         }
         if let Some(baseline) = &mut self.baseline {

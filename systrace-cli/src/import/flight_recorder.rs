@@ -119,10 +119,11 @@ fn start_of(path: &Path) -> Vec<u8> {
 }
 
 /// The dumps in a folder, with the damaged ones.
-pub fn dumps(folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub fn dumps(folder: &Path, has_traces: bool) -> io::Result<Vec<PathBuf>> {
     let files: Vec<_> = fs::read_dir(folder)?.map_ok(|it| it.path()).try_collect()?;
     let is_sure = |file: &PathBuf| is_dump(file) && !is_other_pickle(file);
-    let has_sure = files.iter().any(is_sure);
+    // Any pickle is taken for a dump only where there is nothing else to import.
+    let has_sure = has_traces || files.iter().any(is_sure);
     let (dumps, others): (Vec<_>, Vec<_>) =
         files.into_iter().sorted().partition(|it| if has_sure { is_sure(it) } else { is_dump(it) });
     // A damaged dump is known by being named as the others are.

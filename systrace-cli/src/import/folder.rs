@@ -1,7 +1,7 @@
 //! Finding the traces among all that a profiler writes into a folder.
 
 use std::{
-    io::Read as _,
+    io::{ErrorKind, Read as _},
     path::{Path, PathBuf},
 };
 
@@ -16,15 +16,22 @@ const MAX_DEPTH: usize = 5;
 const TORCH_NPU_TRACE: &str = "trace_view.json";
 /// A file with such a name is a trace even if it is damaged.
 const ENDINGS: [&str; 2] = [TORCH_NPU_TRACE, ".pt.trace.json"];
-/// Other JSON is one if it has such a key near its start.
-const KEYS: [&str; 4] = ["traceEvents", "deviceProperties", "ph", rocprof_json::KEY];
+/// Other JSON is one if it has such a key near its start, or is a list of events.
+const KEYS: [&str; 3] = ["traceEvents", "deviceProperties", rocprof_json::KEY];
 const START_BYTES: u64 = 1 << 16;
 
 /// Where a run is there in several forms, it is returned once.
 pub fn traces(folder: &Path) -> Result<Vec<PathBuf>> {
-    let walk = WalkDir::new(folder).max_depth(MAX_DEPTH).sort_by_file_name().into_iter();
+    let walk = WalkDir::new(folder).max_depth(MAX_DEPTH).follow_links(true).sort_by_file_name();
+    let walk = walk.into_iter().filter_entry(|it| it.file_name() != "lost+found");
+    // A link that leads nowhere or in a circle hides no trace.
+    let hides_files = |error: &walkdir::Error| {
+        error.io_error().is_some_and(|it| it.kind() != ErrorKind::NotFound)
+    };
+    let walk = walk.filter(|it| it.as_ref().err().is_none_or(hides_files));
     let all: Vec<_> = walk.map_ok(|it| it.into_path()).try_collect()?;
     let traces = all.into_iter().filter(|it| it.is_file() && is_trace(it));
+    let traces = traces.unique_by(|it| it.canonicalize().ok());
     let traces = traces.unique_by(|it| it.with_file_name(name_of(it))).collect_vec();
     let has = |file: PathBuf| traces.iter().any(|it| it.with_file_name(name_of(it)) == file);
     let is_repeat = |file: &Path| match rocprof_csv::files_of_the_run(file) {
@@ -67,7 +74,8 @@ fn is_trace(file: &Path) -> bool {
         let mut start = Vec::new();
         drop(input::open(file).map(|it| it.take(START_BYTES).read_to_end(&mut start)));
         let start = String::from_utf8_lossy(&start);
-        KEYS.iter().any(|key| start.contains(&format!("\"{key}\"")))
+        let has = |key: &&str| start.contains(&format!("\"{key}\""));
+        KEYS.iter().any(has) || start.trim_start().starts_with('[') && ["ph", "pid"].iter().all(has)
     };
     ENDINGS.iter().chain(&rocprof_csv::ENDINGS).any(|it| name.ends_with(it))
         || name.ends_with(".json") && !flight_recorder::is_dump(file) && has_a_key()

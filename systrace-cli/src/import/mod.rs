@@ -116,7 +116,8 @@ fn find(paths: &[PathBuf]) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
             traces.push(path.clone());
         } else {
             let its_traces = folder::traces(path).with_context(|| cannot_import(path))?;
-            let its_dumps = flight_recorder::dumps(path).with_context(|| cannot_import(path))?;
+            let its_dumps = flight_recorder::dumps(path, !its_traces.is_empty())
+                .with_context(|| cannot_import(path))?;
             ensure!(
                 its_traces.len() + its_dumps.len() > 0,
                 "{}: it is a folder with no profiler's trace and no dump of a Flight Recorder. \

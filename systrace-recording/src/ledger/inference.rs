@@ -29,7 +29,7 @@ pub struct ModelCall {
     pub tid: u32,
     pub times: Range<u64>,
     /// Nothing before it is part of its iteration, as its engine spins while it is idle.
-    pub is_whole: bool,
+    pub begins_its_row: bool,
 }
 
 impl Ledger {
@@ -60,14 +60,14 @@ impl Ledger {
             return Vec::new();
         };
         let (mut rows, mut timeline) = (Vec::new(), self.timeline(self.row.tid, in_flight));
-        for ModelCall { tid, times, is_whole } in calls {
+        for ModelCall { tid, times, begins_its_row } in calls {
             if mem::replace(&mut self.row.tid, tid) != tid {
                 timeline = self.timeline(tid, in_flight);
             }
             // The first call may have begun in a row that has been given out.
             let is_first = next_number == 0;
             let woken_ns = last_waking(&timeline, self.row.end_ns..times.start);
-            let start_ns = if is_whole || is_first { Some(times.start) } else { woken_ns };
+            let start_ns = if begins_its_row || is_first { Some(times.start) } else { woken_ns };
             if let Some(start_ns) = start_ns.filter(|&ns| ns >= self.row.end_ns) {
                 self.skip_to(start_ns);
             } else if is_first {
@@ -137,7 +137,7 @@ mod tests {
 
     /// Each letter takes a millisecond: `m` in the model, `w` at other work, and `.` asleep. Returns
     /// the length of each row.
-    fn lengths_ms(script: &str, is_whole: bool) -> Vec<u64> {
+    fn lengths_ms(script: &str, begins_its_row: bool) -> Vec<u64> {
         let (mut ledger, mut start_ns) = (Ledger::new(1, 7, 0), 0);
         for run in script.as_bytes().chunk_by(|one, next| one == next) {
             let end_ns = start_ns + run.len() as u64 * MS;
@@ -145,7 +145,7 @@ mod tests {
                 ledger.ran(OnCpu { tid: 7, start_ns, end_ns });
             }
             if run[0] == b'm' {
-                ledger.model_called(ModelCall { tid: 7, times: start_ns..end_ns, is_whole });
+                ledger.model_called(ModelCall { tid: 7, times: start_ns..end_ns, begins_its_row });
             }
             start_ns = end_ns;
         }

@@ -221,7 +221,7 @@ impl Thread {
             _ => Some(Output::ModelCalled(ModelCall {
                 tid,
                 times,
-                is_whole: ending == Ending::WholeIteration,
+                begins_its_row: ending == Ending::WholeIteration,
             })),
         }));
         out.extend(call.ended(how, Some(time_ns)));

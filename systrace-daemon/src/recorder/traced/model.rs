@@ -47,7 +47,7 @@ impl ModelSearch {
         }
     }
 
-    /// Notes the end of a call of a function. Those inside another of the model cost as much.
+    /// Notes the end of a call of a function. Nested calls count too, as each hits the watchpoint.
     pub fn count_call(&mut self, name: &str) {
         if let Some((_, calls, _)) = self.chosen.as_mut().filter(|(model, ..)| *model.name == *name)
         {
@@ -103,7 +103,7 @@ fn model_in(codes: &[u64], stack: &PendingStack, patterns: &FramePatterns) -> Op
     let rest = &rest[rest.iter().position(|it| !is_call(it))?..];
     let end = rest.iter().position(is_call);
     let is_forward = |(_, frame): &&(usize, &Frame)| {
-        frame.function.as_deref().is_some_and(|it| it.ends_with("forward"))
+        frame.function.as_deref().is_some_and(|it| it.rsplit('.').next() == Some("forward"))
     };
     // A compiled model has only a wrapper around the call of the original.
     let (index, frame) =
