@@ -125,7 +125,8 @@ def test_prometheus_scrapes_it_and_the_hang_alert_fires(rig, node, launch, puppe
         filled = expression.replace("$script", ".*").replace("$__rate_interval", "1m")
         wait_for(lambda: query(filled), f"a result for {expression}")  # noqa: B023
     used = set(re.findall(r"systrace_\w+", (SHIPPED / "alerts.yaml").read_text()))
-    # These are only there while something runs out.
+    # These are only there while something runs out or has a fault.
     absent = {"systrace_leak_seconds_until_full", "systrace_warning_seconds_left"}
+    absent.add("systrace_machine_fault")
     assert used - set(re.findall(r"systrace_\w+", text)) == absent
     assert re.search(r'systrace_goodput_ratio{activity="stalled".*} 0\.[5-9]', text)
