@@ -66,15 +66,13 @@ impl<'a> JobView<'a> {
             };
             job.is_in_scope().then(|| judge(&job))
         };
-        // Processes that only run a model go at their own pace, unless collectives tie them together.
         let infers = |it: &Process| history.inferring.contains(&it.id);
-        let is_tied = |it: &Process| !infers(it) || history.groups_of(it.id).next().is_some();
         let are_together = |it: &&Process, next: &&Process| {
             it.rank.is_some()
                 && it.launch() == next.launch()
                 && infers(it) == infers(next)
-                && is_tied(it)
-                && is_tied(next)
+                && !history.goes_at_own_pace(it.id)
+                && !history.goes_at_own_pace(next.id)
         };
         roles::join(ranks.chunk_by(are_together).filter_map(view).collect())
     }

@@ -81,7 +81,7 @@ pub fn run(Options { paths, output, rank }: &Options) -> Result<Vec<String>> {
             "{}: it holds no kernel, copy, collective or range. Profile again, with the device's activity on",
             cannot_import(file)
         );
-        let beside = || folder::rank_beside(file).filter(|_| info.tool == chrome::MSPROF);
+        let beside = || (info.tool == chrome::MSPROF).then(|| folder::rank_beside(file)).flatten();
         info.rank = rank.or(info.rank).or_else(beside);
         all.push((write::write(spool, &info, file, &draft).with_context(unwritable)?, info));
     }

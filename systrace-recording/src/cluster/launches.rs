@@ -32,11 +32,8 @@ pub fn number(process: &Process) -> u32 {
 pub fn find(nodes: &[NodeRecording]) -> Vec<Vec<Part>> {
     let mut by_name: BTreeMap<_, Vec<Part>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate().filter(|(_, node)| node.import.is_none()) {
-        // Copies of a model that share no collective go at their own pace.
-        let is_tied = |it: &&Process| {
-            !node.inferring.contains(&it.id) || node.groups_of(it.id).next().is_some()
-        };
-        let ranks = Vec::from_iter(node.ranks().into_iter().filter(is_tied).cloned());
+        let tied = node.ranks().into_iter().filter(|it| !node.goes_at_own_pace(it.id));
+        let ranks = Vec::from_iter(tied.cloned());
         // The ranks of a launch that only run a model do not step with those that train.
         let name = |process: &Process| Some((name(process)?, node.inferring.contains(&process.id)));
         let key = |process: &Process| (name(process), restarts(process));

@@ -225,6 +225,11 @@ impl History {
         }
     }
 
+    /// Whether a process only runs a model, and no collective ties it to others.
+    pub fn goes_at_own_pace(&self, id: u32) -> bool {
+        self.inferring.contains(&id) && self.groups_of(id).next().is_none()
+    }
+
     /// Like [`Self::settle`], but leaves the step numbers as they are.
     pub(super) fn sort(&mut self) {
         for (&id, rows) in &mut self.ledgers {
