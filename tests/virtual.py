@@ -43,8 +43,9 @@ def boot(architecture, version, root, parameters, devices=()):
     """
     _, machine, console = MACHINES[architecture]
     output_of("sh", "-c", "find . | cpio --quiet -o -H newc >../initramfs", cwd=root)
-    # An x86 kernel patches its own code for each probe, which emulated CPUs had best take in turns.
-    accelerator = "tcg,thread=single" if architecture == "x86_64" else "tcg"
+    # A kernel patches its own code for probes and quotas. An emulated CPU with a thread of its own
+    # can go on running the code from before the patch.
+    accelerator = "tcg,thread=single"
     screen = run(
         *("timeout", "900"),
         *(f"qemu-system-{architecture}", *machine, "-accel", accelerator, "-m", "1G", "-smp", "2"),

@@ -47,7 +47,8 @@ ask "gil(), python_lock(), read_fifo('fifo')"
 ask "open('/proc/sys/vm/compact_memory', 'wb', 0).write(b'1')"
 if [ -b /dev/nvme0n1 ]; then ask "swap_in('/cgroup/job')"; fi
 echo 20000 100000 >/cgroup/job/cpu.max
-ask "spin(0.1)"
+# Each turn is more than a period's quota. The kernel's own count says when it has bitten.
+until [ "$(sed -n 's/^nr_throttled //p' /cgroup/job/cpu.stat)" -ge 3 ]; do ask "spin(0.1)"; done
 # Names are read from the living job.
 await_names
 kill $daemon
