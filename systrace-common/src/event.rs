@@ -76,6 +76,8 @@ impl Kind {
     pub const EXCEPTION: Self = Self(29);
     /// A [`CodeCopy`](crate::incident::CodeCopy).
     pub const CODE_COPY: Self = Self(30);
+    /// [`ScriptFrames`](crate::torchscript::ScriptFrames).
+    pub const SCRIPT_FRAMES: Self = Self(31);
 }
 
 /// The start of every event.

@@ -10,5 +10,6 @@ pub mod probe;
 pub mod process;
 pub mod python;
 pub mod stack;
+pub mod torchscript;
 pub mod wait;
 pub mod watch;

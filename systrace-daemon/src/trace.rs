@@ -32,7 +32,7 @@ use crate::{
     server::Backend,
     stacks::{Sampler, Stacks},
     target::{ProcessList, Target, tree},
-    tracker::{Prober, Pythons, Tracker},
+    tracker::{Prober, Pythons, TorchScripts, Tracker},
 };
 
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
@@ -105,7 +105,7 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     host::check_kernel()?;
     let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors)?;
-    let Kernel { ring, table, uprobes, hooks, interpreters, tasks, watchpoints } =
+    let Kernel { ring, table, uprobes, hooks, interpreters, torchscripts, tasks, watchpoints } =
         Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
     let trap_ns = calibrate::trap_ns(&uprobes).unwrap_or(TYPICAL_TRAP_NS);
     log::debug!("a probe takes {trap_ns} ns");
@@ -140,7 +140,9 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     let pythons = Pythons::new(interpreters, watchpoints, functions, libraries.clone());
     let (selection, link_counts) = (control.selection(), control.link_counts());
     let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, link_counts);
-    let tracker = Tracker::new(catalog.clone(), libraries, prober, pythons, from_tracker);
+    let torchscripts = TorchScripts::new(torchscripts);
+    let tracker =
+        Tracker::new(catalog.clone(), libraries, prober, pythons, torchscripts, from_tracker);
 
     let overview = watch::Sender::new(Some(Overview::default()));
     let backend = LocalBackend { commands: to_control.clone(), overview: overview.subscribe() };

@@ -14,6 +14,7 @@ use systrace_common::{
         FRAMES_PER_PIECE, MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState,
         extent,
     },
+    torchscript::{self, Locator, ScriptFrames},
 };
 
 use crate::{
@@ -51,6 +52,9 @@ struct Trusted {
 
 #[map]
 pub static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(MAX_PROCESSES, 0);
+
+#[map]
+static TORCHSCRIPTS: HashMap<u32, Locator> = HashMap::with_max_entries(MAX_PROCESSES, 0);
 
 /// Hashes of the chains of Python functions that the daemon has been shown.
 #[map]
@@ -181,6 +185,7 @@ verified_once! {
         let innermost = innermost_frame(pid, python_thread(pid));
         let any_new = send_python(time_ns, pid, tid, drops, innermost);
         if (depth == Depth::Whole as u32 || innermost == 0) && ring::has_room_for_native_stack() {
+            send_script_frames(time_ns, pid, tid, drops);
             send_native(time_ns, pid, tid, drops);
         }
         any_new
@@ -257,6 +262,18 @@ verified_once! {
         (trusted.until_ns, trusted.fingerprint) = (time_ns + trust_ns, read);
         trusted.check = hash ^ read;
         read
+    }
+
+    /// Returns 1 if the thread is in TorchScript's interpreter, and there was room.
+    fn send_script_frames(time_ns: u64, pid: u32, tid: u32, drops: u32) -> u64 {
+        let Some(locator) = sys::get(&TORCHSCRIPTS, &pid) else { return 0 };
+        let thread_pointer = Task(sys::current_task()).thread_pointer();
+        let Some(frames) = locator.frames(&UserMemory, thread_pointer) else { return 0 };
+        let fill = |piece: &mut ScriptFrames| {
+            piece.header = Header { time_ns, pid, tid, kind: Kind::SCRIPT_FRAMES, drops };
+            torchscript::read(&UserMemory, frames, &mut piece.frames);
+        };
+        ring::send_piece(fill).into()
     }
 
     /// Returns how many pages were sent.

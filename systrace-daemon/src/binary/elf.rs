@@ -16,13 +16,15 @@ const MACHINE: u16 = elf::EM_AARCH64;
 
 const RELATIVE_RELOCATION: u32 =
     if cfg!(target_arch = "aarch64") { elf::R_AARCH64_RELATIVE } else { elf::R_X86_64_RELATIVE };
+const STORAGE_RELOCATION: u32 =
+    if cfg!(target_arch = "aarch64") { elf::R_AARCH64_TLSDESC } else { elf::R_X86_64_DTPMOD64 };
 
 /// The most that is read of a file's segments, or of its relocations.
 const MAX_CONTENT_BYTES: u64 = 128 << 20;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_TABLE_BYTES: u64 = 1 << 30;
 const MAX_SYMBOLS: u64 = 4 << 20;
-const SYMBOLS_PER_READ: u64 = 16 << 10;
+const ENTRIES_PER_READ: u64 = 16 << 10;
 const STRING_WINDOW_BYTES: u64 = 1 << 20;
 /// Longer names are cut to this, which still serves a pattern that names a prefix.
 pub const MAX_NAME_BYTES: u64 = 4096;
@@ -131,16 +133,43 @@ impl<'a> Elf<'a> {
 
     /// The places in which the loader writes an address within the file, each with that address.
     pub fn relative_relocations(&self) -> Result<Vec<(u64, u64)>> {
-        let Some(section) = self.table(elf::SHT_RELA) else { return Ok(Vec::new()) };
-        let bytes = section.sh_size.get(LE);
-        ensure!(bytes <= MAX_CONTENT_BYTES, "it has too many relocations");
-        let all: Vec<Rela64<LE>> = read_array(
-            self.file,
-            section.sh_offset.get(LE),
-            bytes / size_of::<Rela64<LE>>() as u64,
-        )?;
-        let relative = all.iter().filter(|it| it.r_type(LE, false) == RELATIVE_RELOCATION);
-        Ok(relative.map(|it| (it.r_offset.get(LE), it.r_addend.get(LE).cast_unsigned())).collect())
+        let (section, mut found) = (self.table(elf::SHT_RELA), Vec::new());
+        for relocations in section.into_iter().flat_map(|section| self.relocations(section)) {
+            let is_relative = |it: &Rela64<LE>| it.r_type(LE, false) == RELATIVE_RELOCATION;
+            let relative = relocations?.into_iter().filter(is_relative);
+            found.extend(
+                relative.map(|it| (it.r_offset.get(LE), it.r_addend.get(LE).cast_unsigned())),
+            );
+        }
+        Ok(found)
+    }
+
+    /// A place in which the loader writes what leads to the file's own thread-local storage.
+    pub fn storage_relocation(&self) -> Option<u64> {
+        let is_own = |it: &Rela64<LE>| {
+            it.r_type(LE, false) == STORAGE_RELOCATION && it.r_sym(LE, false) == 0
+        };
+        let sections = self.sections.iter().filter(|it| it.sh_type.get(LE) == elf::SHT_RELA);
+        let all = sections.take(2).flat_map(|section| self.relocations(section));
+        Some(all.map_while(Result::ok).flatten().find(is_own)?.r_offset.get(LE))
+    }
+
+    fn relocations(
+        &self,
+        section: &SectionHeader64<LE>,
+    ) -> impl Iterator<Item = Result<Vec<Rela64<LE>>>> {
+        const BYTES: u64 = size_of::<Rela64<LE>>() as u64;
+        let (offset, count) = (section.sh_offset.get(LE), section.sh_size.get(LE) / BYTES);
+        (0..count).step_by(ENTRIES_PER_READ as usize).map(move |first| {
+            ensure!(count * BYTES <= MAX_CONTENT_BYTES, "it has too many relocations");
+            let start = offset.saturating_add(first * BYTES);
+            read_array(self.file, start, ENTRIES_PER_READ.min(count - first))
+        })
+    }
+
+    /// The offset of a thread-local variable in the file's storage, exported or not.
+    pub fn thread_local(&self, wanted: impl Fn(&[u8]) -> bool) -> Option<u64> {
+        Some(self.search_both(&[elf::STT_TLS], &wanted).ok()?.first()?.address)
     }
 
     /// The address of an exported variable.
@@ -241,11 +270,11 @@ impl<'a> Elf<'a> {
         ensure!(fits, "its symbol table is too large");
 
         let mut entries = Vec::new();
-        for first in (0..count).step_by(SYMBOLS_PER_READ as usize) {
+        for first in (0..count).step_by(ENTRIES_PER_READ as usize) {
             let offset =
                 table.sh_offset.get(LE).saturating_add(first * size_of::<Sym64<LE>>() as u64);
             let symbols: Vec<Sym64<LE>> =
-                read_array(self.file, offset, SYMBOLS_PER_READ.min(count - first))?;
+                read_array(self.file, offset, ENTRIES_PER_READ.min(count - first))?;
             let defined = symbols
                 .iter()
                 .filter(|symbol| kinds.contains(&symbol.st_type()) && !symbol.is_undefined(LE));

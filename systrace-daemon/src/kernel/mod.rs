@@ -43,6 +43,8 @@ pub use sys::open_counter;
 use systrace_common::{
     kernel::{FileLayout, SchedLayout, StackLayout},
     probe::SiteKey,
+    python::Interpreter,
+    torchscript::Locator,
 };
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
@@ -84,7 +86,9 @@ pub struct Kernel {
     pub uprobes: Uprobes,
     /// This also holds the tracepoints for forks, execs and exits.
     pub hooks: Hooks,
-    pub interpreters: Interpreters,
+    /// The programs copy an entry at a fork, and remove it at an exec or exit.
+    pub interpreters: Interpreters<Interpreter>,
+    pub torchscripts: Interpreters<Locator>,
     pub tasks: Option<Tasks>,
     pub watchpoints: Option<Result<Watchpoints>>,
 }
@@ -153,9 +157,11 @@ impl Kernel {
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
         let table = ProcessTable::new(&mut ebpf)?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
+        let torchscripts = Interpreters::new(take_map(&mut ebpf, "TORCHSCRIPTS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
         let hooks = Hooks::new(ebpf, lifecycle, unmet, settings.sample_period)?;
-        Ok(Self { ring, table, uprobes, hooks, interpreters, tasks: tasks.ok(), watchpoints })
+        let tasks = tasks.ok();
+        Ok(Self { ring, table, uprobes, hooks, interpreters, torchscripts, tasks, watchpoints })
     }
 }
 

@@ -1,12 +1,9 @@
-//! The kernel-side tables of followed processes and of their Python interpreters.
+//! The kernel-side tables of followed processes and of their interpreters.
 
 use anyhow::{Context as _, Result};
 use aya::maps::{Array, HashMap, Map, MapData};
-use bytemuck::{Zeroable as _, cast};
-use systrace_common::{
-    process::{Followed, MAX_PROCESSES},
-    python::Interpreter,
-};
+use bytemuck::{Pod, Zeroable as _, cast};
+use systrace_common::process::{Followed, MAX_PROCESSES};
 
 const BPF_NOEXIST: u64 = 1;
 
@@ -51,16 +48,24 @@ impl ProcessTable {
     }
 }
 
-/// The programs copy an entry at a fork, and remove it at an exec or exit.
-pub struct Interpreters(HashMap<MapData, u32, [u8; size_of::<Interpreter>()]>);
+/// What the programs need to read one kind of interpreter, by pid.
+pub struct Interpreters<T>(HashMap<MapData, u32, Entry<T>>);
 
-impl Interpreters {
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Entry<T>(T);
+
+// SAFETY: both traits promise the same, and the wrapper is transparent.
+#[expect(unsafe_code, reason = "aya has a trait of its own for plain data")]
+unsafe impl<T: Pod> aya::Pod for Entry<T> {}
+
+impl<T: Pod> Interpreters<T> {
     pub(super) fn new(map: Map) -> Result<Self> {
         Ok(Self(map.try_into()?))
     }
 
-    pub fn insert(&mut self, pid: u32, interpreter: Interpreter) -> Result<()> {
-        self.0.insert(pid, cast::<_, [u8; _]>(interpreter), 0).context("there are too many Pythons")
+    pub fn insert(&mut self, pid: u32, interpreter: T) -> Result<()> {
+        self.0.insert(pid, Entry(interpreter), 0).context("there are too many interpreters")
     }
 
     pub fn remove(&mut self, pid: u32) {

@@ -18,6 +18,7 @@ use foldhash::HashMap;
 use systrace_common::{
     probe::REGISTERS,
     stack::{Inspection, TaskState, UserState},
+    torchscript::{self, ScriptFrame},
 };
 
 use super::{Cache, Capture, PendingStack, Stacks, capture::NativeStack};
@@ -25,7 +26,7 @@ use crate::{
     clock,
     kernel::Tasks,
     python::Frames,
-    target::{KernelStack, Target},
+    target::{Image, KernelStack, Target},
 };
 
 /// A library's own threads are most of those that keep waking. What is read of one stands for
@@ -70,7 +71,8 @@ struct Sampled {
     target: Weak<Target>,
     /// The kernel's task for its main thread, or zero.
     leader: u64,
-    has_python: bool,
+    /// Whether its Python and its TorchScript were known at the last tick.
+    interpreters: [bool; 2],
     ticks: u32,
     /// By tid.
     threads: HashMap<u32, Thread>,
@@ -134,9 +136,12 @@ impl Sampled {
         let target = self.target.upgrade()?;
         let time_ns = clock::now_ns();
         let states = if is_on { self.list(tasks, &target)? } else { Vec::new() };
-        // A thread may never wake, so a reading from before its Python was known is not kept.
-        let has_python = target.image().python.is_some();
-        if std::mem::replace(&mut self.has_python, has_python) != has_python {
+        // A thread may never wake, so a reading from before an interpreter was known is not kept.
+        let known = {
+            let image = target.image();
+            [image.python.is_some(), image.torchscript.is_some()]
+        };
+        if std::mem::replace(&mut self.interpreters, known) != known {
             self.threads.clear();
         }
         self.ticks = self.ticks.wrapping_add(1);
@@ -226,7 +231,7 @@ fn capture(
     thread: &TaskState,
     python_state: &mut u64,
 ) -> Option<(Capture, Place)> {
-    let (memory, python) = (target.memory(), target.image().python.clone());
+    let (memory, Image { python, torchscript, .. }) = (target.memory(), target.image().clone());
     let user = if_still_there(tasks, thread)?;
     let mut native = NativeStack::new(user);
     memory.read(native.start, &mut native.bytes);
@@ -238,6 +243,10 @@ fn capture(
         }
         python.frames(&memory, *python_state)
     });
+    let mut script = <[ScriptFrame; _]>::default();
+    if let Some(addresses) = torchscript.and_then(|it| it.frames(&memory, user.thread_pointer)) {
+        torchscript::read(&memory, addresses, &mut script);
+    }
     if_still_there(tasks, thread)?;
 
     if let Some(python) = python {
@@ -249,5 +258,7 @@ fn capture(
         [REGISTERS.instruction, REGISTERS.stack, REGISTERS.arguments[0]]
             .map(|index| user.registers[usize::from(index)]);
     let place = [instruction, stack, argument.min(MAX_DESCRIPTOR)];
-    Some((Capture { native: Some(native), python: frames, ..Capture::default() }, place))
+    let mut capture = Capture { native: Some(native), python: frames, ..Capture::default() };
+    capture.set_script(&script);
+    Some((capture, place))
 }

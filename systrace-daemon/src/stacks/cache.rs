@@ -109,6 +109,7 @@ fn key(pid: u32, image: &Image, capture: &Capture) -> Option<Vec<u64>> {
         let marks = u64::from(frame.fingerprint) << 8 | u64::from(frame.marker);
         words.extend(if is_shim { [0; 3] } else { [frame.code, frame.instruction, marks] });
     }
+    words.extend(bytemuck::cast_slice(&capture.script));
     if let Some(NativeStack { user, bytes, start, .. }) = native {
         let register = |index: u8| user.registers[usize::from(index)];
         let depth = start.wrapping_add(bytes.len() as u64).wrapping_sub(register(REGISTERS.stack));

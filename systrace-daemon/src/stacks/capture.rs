@@ -5,6 +5,7 @@ use systrace_common::{
     incident::CodeCopy,
     probe::REGISTERS,
     stack::{MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState, extent},
+    torchscript::{ScriptFrame, ScriptFrames},
 };
 
 use crate::{kernel::KernelEvent, python::Frames, remote::Remote, target::KernelStack};
@@ -13,6 +14,8 @@ use crate::{kernel::KernelEvent, python::Frames, remote::Remote, target::KernelS
 pub struct Capture {
     pub native: Option<NativeStack>,
     pub python: Frames,
+    /// TorchScript's frames, innermost first.
+    pub script: Vec<ScriptFrame>,
     pub kernel: KernelStack,
     /// The entries of a traceback, the outermost first, or else the code of the innermost frames.
     pub copies: Vec<CodeCopy>,
@@ -73,8 +76,13 @@ impl NativeStack {
 
 impl Capture {
     /// A stack comes in events of these kinds, just before the event that it belongs to.
-    pub const PIECES: [Kind; 4] =
-        [Kind::STACK_START, Kind::STACK_PAGE, Kind::PYTHON_FRAMES, Kind::CODE_COPY];
+    pub const PIECES: [Kind; 5] = [
+        Kind::STACK_START,
+        Kind::STACK_PAGE,
+        Kind::PYTHON_FRAMES,
+        Kind::SCRIPT_FRAMES,
+        Kind::CODE_COPY,
+    ];
 
     pub fn add(&mut self, piece: &KernelEvent<'_>) {
         match piece.header.kind {
@@ -93,9 +101,16 @@ impl Capture {
                     .extend(piece.frames.iter().take_while(|frame| frame.address != 0));
                 self.python.is_cut = piece.next != 0;
             }
+            Kind::SCRIPT_FRAMES if let Some(piece) = piece.read::<ScriptFrames>() => {
+                self.set_script(&piece.frames)
+            }
             Kind::CODE_COPY => self.copies.extend(piece.read::<CodeCopy>()),
             _ => {}
         }
+    }
+
+    pub fn set_script(&mut self, frames: &[ScriptFrame]) {
+        self.script = frames.iter().copied().take_while(|frame| frame.code != 0).collect();
     }
 
     pub fn bytes(&self) -> usize {

@@ -19,6 +19,7 @@ mod sandbox;
 mod symbol_protocol;
 pub mod symbol_server;
 mod symbols;
+mod torchscript;
 mod unwind;
 
 use std::{

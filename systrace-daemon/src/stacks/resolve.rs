@@ -1,4 +1,5 @@
-//! Making one stack of a capture: kernel, native and Python frames in the order of their calls.
+//! Making one stack of a capture: kernel, native, TorchScript and Python frames in the order of
+//! their calls.
 
 use std::{rc::Rc, sync::Arc};
 
@@ -12,6 +13,7 @@ use super::{
     merge::{self, HostFrame},
     native::{Files, Process},
     pending::Resolved,
+    torchscript,
     unwind::{NativeFrame, Unwound, unwind},
 };
 use crate::{
@@ -96,7 +98,8 @@ impl Resolver {
                 _ => Some(Frame { lang: Language::Python, ..Frame::default() }),
             };
             let described = capture.python.frames.iter().zip(&codes).map(describe).collect();
-            let resolved = assemble(&mut process, python, &capture, &unwound, described);
+            let script = torchscript::describe(&memory, &capture.script);
+            let resolved = assemble(&mut process, python, &capture, &unwound, described, script);
             self.recent.insert(signature, resolved.clone(), resolved.stack.len() + 1);
             resolved
         });
@@ -146,6 +149,7 @@ impl Signature {
             };
             words.extend([address, instruction, fingerprint.into(), frame.marker.into()]);
         }
+        words.extend(bytemuck::cast_slice(&capture.script));
         words.extend(unwound.frames.iter().map(|frame| frame.address.unwrap_or(0)));
         Self { words, kernel: capture.kernel.clone() }
     }
@@ -158,6 +162,7 @@ fn assemble(
     capture: &Capture,
     unwound: &Unwound,
     described: Vec<Option<Frame>>,
+    mut script: Vec<Frame>,
 ) -> Resolved {
     let raw = &capture.python.frames;
     let native = unwound.frames.get(capture.is_at_probe.into()..).unwrap_or_default();
@@ -189,6 +194,9 @@ fn assemble(
         let Some((outermost, inlined)) = functions.split_last() else { continue };
         frames.extend_from_slice(inlined);
         add_python(&mut frames, Some(index));
+        if torchscript::is_interpreter(outermost) {
+            frames.append(&mut script);
+        }
         frames.push(outermost.clone());
     }
     add_python(&mut frames, None);

@@ -26,6 +26,7 @@ use procfs::{
     process::{Process, Stat},
 };
 pub use resources::{Usage, mount_of};
+use systrace_common::torchscript::Locator;
 
 pub use self::thread_ids::ThreadIds;
 use crate::{python::Python, remote::Remote};
@@ -49,6 +50,7 @@ pub struct Image {
     /// The [`Target::code_size`] that they were read at.
     code_size: Option<u64>,
     pub python: Option<Arc<Python>>,
+    pub torchscript: Option<Locator>,
 }
 
 /// The kernel's functions that a blocked thread is in, innermost first.

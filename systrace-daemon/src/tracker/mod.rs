@@ -9,6 +9,7 @@ mod probes;
 mod python;
 mod ranks;
 mod readings;
+mod torchscript;
 
 use std::{
     collections::BTreeMap,
@@ -24,6 +25,7 @@ pub use links::LinkCount;
 pub use probes::Prober;
 pub use python::Pythons;
 use systrace_recording::proto::process::Part;
+pub use torchscript::TorchScripts;
 
 use self::{
     probes::ProbeState,
@@ -76,6 +78,7 @@ pub struct Tracker {
     libraries: Arc<Libraries>,
     prober: Prober,
     pythons: Pythons,
+    torchscripts: TorchScripts,
     updates: Sender<TrackerUpdate>,
     processes: BTreeMap<u32, TrackedProcess>,
     tree: ProcessTree,
@@ -89,6 +92,7 @@ impl Tracker {
         libraries: Arc<Libraries>,
         prober: Prober,
         pythons: Pythons,
+        torchscripts: TorchScripts,
         updates: Sender<TrackerUpdate>,
     ) -> Self {
         let (processes, tree, tree_changed, outcome_requests) = Default::default();
@@ -97,6 +101,7 @@ impl Tracker {
             libraries,
             prober,
             pythons,
+            torchscripts,
             updates,
             processes,
             tree,
@@ -156,6 +161,7 @@ impl Tracker {
                 (process.environment, process.code_size, process.evidence.spawn_index) =
                     Default::default();
                 self.pythons.release(&process.target, &mut process.python);
+                self.torchscripts.release(&process.target);
                 process.probed.python = None;
                 let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
@@ -187,6 +193,7 @@ impl Tracker {
                 self.tree.exited(id, process.as_ref().is_some_and(|it| it.part() == Part::Rank));
                 if let Some(mut process) = process {
                     self.pythons.release(&process.target, &mut process.python);
+                    self.torchscripts.release(&process.target);
                     self.prober.release(process.target.pid, process.probed);
                 }
             }
@@ -274,6 +281,7 @@ impl Tracker {
             // Opened now, they can still be unwound and named after the process has exited.
             code.iter().for_each(|mapping| drop(process.target.library(mapping, &self.libraries)));
             self.pythons.locate(&process.target, &code, &mut process.python);
+            self.torchscripts.locate(&process.target, &code, &self.libraries);
             process.environment.locate(&process.target, &code, &self.libraries);
             evidence.has_framework =
                 self.catalog.has_framework(code.iter().map(Mapping::file_name));

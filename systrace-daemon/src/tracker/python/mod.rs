@@ -11,7 +11,10 @@ use std::{
 
 use anyhow::Result;
 use lru::LruCache;
-use systrace_common::watch::{Subject, Watch};
+use systrace_common::{
+    python::Interpreter,
+    watch::{Subject, Watch},
+};
 use systrace_recording::{Role, proto::collector_status::State};
 
 use self::{functions::FunctionSearch, watches::ProcessWatchpoints};
@@ -63,7 +66,7 @@ pub struct PythonState {
 }
 
 pub struct Pythons {
-    interpreters: Interpreters,
+    interpreters: Interpreters<Interpreter>,
     /// The error says why the host has no watchpoints.
     watchpoints: Result<Watchpoints, String>,
     /// Watchpoints are handed out in this order.
@@ -96,7 +99,7 @@ impl PythonState {
 
 impl Pythons {
     pub fn new(
-        interpreters: Interpreters,
+        interpreters: Interpreters<Interpreter>,
         watchpoints: Result<Watchpoints, String>,
         functions: Vec<Function>,
         libraries: Arc<Libraries>,
