@@ -168,6 +168,32 @@ def test_perfetto_draws_arrows_from_launches_to_streams(rig, accelerated, tmp_pa
     ]
 
 
+def test_amds_counters_are_read_on_the_gpu_in_use_while_a_window_is_open(rig, accelerated):
+    job = accelerated("rocm", has_bridge=True, SYSTRACE_DEVICE_COUNTERS="1")
+    daemon = rig.trace(job)
+    assert not job.evaluate("call_profiler('is_counting')")
+    daemon.switch("enable", "device-counters", "duration=0")
+
+    def values(name):
+        return [it["value"] for it in select(events(daemon.output), name=f"device 3 {name}")]
+
+    wait_for(lambda: len(values("tensor activity")) >= 4, "four readings")
+    daemon.stop()
+    # The reading after the stand-in's counters have fallen is left out.
+    for name, percent in {"SM activity": 80, "SM occupancy": 25, "tensor activity": 40}.items():
+        assert values(name)[:4] == [0, percent, percent, percent]
+    wait_for(lambda: not job.evaluate("call_profiler('is_counting')"), "the counters to stop")
+
+
+def test_amds_counters_are_not_set_up_unless_the_job_asks(rig, accelerated):
+    job = accelerated("rocm", has_bridge=True)
+    daemon = rig.trace(job, "--enable=device-counters")
+    wait_for(lambda: "SYSTRACE_DEVICE_COUNTERS=1" in daemon.messages(), "the reason")
+    daemon.stop()
+    assert any("SYSTRACE_DEVICE_COUNTERS=1" in it for it in report(daemon.output)["unseen"])
+    assert job.evaluate("call_profiler('counting_contexts')") == 0
+
+
 def test_it_exports_only_its_entries_and_asks_only_for_functions_that_cupti_has():
     def exports(library):
         lines = output_of("nm", "--dynamic", "--defined-only", library).splitlines()

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import sys
 
 import pytest
@@ -69,6 +70,27 @@ def test_collectives_have_the_same_group_and_number_on_every_rank(rig, accelerat
     assert len(waits) == 5
     (ledger,) = [rank["ledger_ms"] for rank in report(daemons[0].output)["ranks"]]
     assert ledger["device_wait"] > 0
+
+
+def test_an_nccl_that_is_linked_into_pytorch_is_probed(rig, accelerated, runtimes):
+    shutil.copy(runtimes / "libnccl.so.2", rig.folder / "libtorch_cuda.so")
+    job = accelerated("cuda")
+    daemon = rig.trace(job)
+    job.evaluate(f"setattr(vendor, 'collectives', ctypes.CDLL('{rig.folder}/libtorch_cuda.so'))")
+    reduce = lambda: job.evaluate("all_reduce(vendor.connect(1, 1, 0), 5, vendor.float32)")  # noqa: E731
+    assert daemon.repeat_until_seen(reduce, role="collective")[0]["args"]["bytes"] == 20
+
+
+def test_the_waits_of_a_backward_thread_without_a_name_count_in_the_step(rig, accelerated):
+    job = accelerated("cuda")
+    daemon = rig.trace(job)
+    job.evaluate("start_backward_thread()")
+
+    def has_waited():
+        job.evaluate("[(backward(), end_step()) for _ in range(10)]")
+        return any(rank["ledger_ms"].get("device_wait") for rank in report(daemon.output)["ranks"])
+
+    wait_for(has_waited, "a wait in the ledger")
 
 
 def test_splits_are_named_alike_and_a_call_inside_another_is_not_counted(rig, accelerated):

@@ -1,5 +1,7 @@
 """Faults of devices, networks and hosts: real lost packets, and made-up drivers and logs."""
 
+import socket
+import struct
 import time
 
 import faults
@@ -49,6 +51,54 @@ def test_a_fault_that_has_cost_nothing_is_a_warning_unless_it_is_another_jobs(ri
     assert (warning["ranks"], warning["action"]) == ([3], "drain_node")
     assert warning["nodes"] == [found["ranks"][0]["host"]] and "seconds_left" not in warning
     assert "warning: " in daemon.messages() and "Xid 119" in daemon.messages()
+
+
+def test_ascends_codes_lines_and_lost_devices_are_told_apart(rig, host, puppet):
+    daemon = trace(rig, host, puppet)
+    lost = "[ascend] [ERROR] [drv_soft_fault] [f 1] <kworker:9,9> Heartbeat lost! (device_id={}; "
+    host.log(lost.format(8))
+    host.log(lost.format(9))
+    host.write("alarm", 0x80E20207)
+    host.write("lost0", 1)
+    host.write("lost1", 1)
+    wait_for(lambda: len(report(daemon.output)["warnings"]) == 3, "the warnings")
+    daemon.stop()
+    warnings = report(daemon.output)["warnings"]
+    assert {part["part"] for it in warnings for part in it["parts"]} == {"device 1 (0000:1b:00.0)"}
+    assert {it["parts"][0]["fault"]: it["action"] for it in warnings} == {
+        "heartbeat lost": "drain_node",
+        "device lost": "drain_node",
+        "error 0x80e20207": "none",
+    }
+
+
+@pytest.mark.parametrize("is_reset", [True, False])
+def test_a_death_names_the_peer_that_reset_its_connection(rig, accelerated, is_reset):
+    job = accelerated("ascend")
+    daemon = rig.trace(job)
+    job.evaluate("[end_step() for _ in range(9)]")
+
+    def hang_up(server, at_once):
+        with server.accept()[0] as connection:
+            connection.recv(1)
+            connection.setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", at_once, 0)
+            )
+
+    # This connection is not the job's.
+    other = socket.create_server(("127.0.0.3", 0))
+    with other, socket.create_connection(other.getsockname()) as client:
+        client.send(b"?")
+        hang_up(other, True)
+    with socket.create_server(("127.0.0.2", 0)) as server:
+        job.tell(f"ask_server{server.getsockname()}")
+        hang_up(server, is_reset)
+    daemon.wait()
+    found = report(daemon.output)
+    (finding,) = found["findings"]
+    resets = [line.partition(",")[0] for line in finding["evidence"] if "was reset" in line]
+    assert resets == ["the connection to 127.0.0.2"] * is_reset
+    assert finding["kind"] == "exception" and not found["warnings"]
 
 
 @pytest.mark.parametrize(

@@ -25,9 +25,11 @@ def seen(daemon, **fields):
     return wait_for(lambda: select(events(daemon.output), **fields), f"an event with {fields}")
 
 
-@pytest.mark.parametrize("vendor", ["amd", "ascend", NVIDIA])
+@pytest.mark.parametrize("vendor", ["amd", "ascend", "ascend_950", NVIDIA])
 def test_a_rank_gets_the_gauges_of_its_own_device(rig, runtimes, puppet, vendor):
+    state, vendor = vendor, vendor.removesuffix("_950")
     host = Host(rig.folder / "root", vendor, runtimes)
+    host.write(state, 1)
     host.use(1, puppet)
     daemon = rig.trace(puppet, host.flag, **host.options)
     seen(daemon, name="device 1 throttled")

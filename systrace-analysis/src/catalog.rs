@@ -64,6 +64,7 @@ pub enum Effect {
     Stops,
     Slows,
     Application,
+    Clue,
 }
 
 /// What a frame, or any frame of a stack, is part of.

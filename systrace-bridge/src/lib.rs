@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "all that it does is talk to C libraries")]
 
+mod counting;
 mod cupti;
 mod foreign;
 mod mspti;
@@ -27,6 +28,11 @@ trait Vendor: Send {
 
     /// Hands the last records over, and stops producing them.
     fn stop(&mut self);
+
+    /// Its hardware counters, if those can be read only from inside the job.
+    fn counters(&mut self) -> Option<&mut dyn counting::Counters> {
+        None
+    }
 }
 
 const INTERFACE_TAKEN: &str = "another profiler in the job holds the vendor's interface";

@@ -9,7 +9,7 @@ use std::{
 use foldhash::{HashMap, HashSet, quality::FixedState};
 use systrace_common::activity::{BATCH_BYTES, Batch, MAX_NAME_BYTES, Record, Sort};
 
-use crate::probe;
+use crate::probe::Probe;
 
 /// These bound what the bridge takes of the job's memory, to about 10 MB and 4 MB.
 const MAX_RECORDS: usize = 1 << 17;
@@ -27,6 +27,7 @@ pub struct Inbox {
 }
 
 pub struct Outbox {
+    probe: Probe,
     batch: Box<Batch>,
     used: usize,
     count: u64,
@@ -67,8 +68,8 @@ impl Inbox {
 }
 
 impl Outbox {
-    pub fn new() -> Self {
-        Self { batch: Box::new([0; _]), used: 0, count: 0, sent_names: HashSet::default() }
+    pub fn new(probe: Probe) -> Self {
+        Self { probe, batch: Box::new([0; _]), used: 0, count: 0, sent_names: HashSet::default() }
     }
 
     pub fn open(&mut self) {
@@ -100,6 +101,12 @@ impl Outbox {
         self.fire();
     }
 
+    /// Sends records that do not come through the inbox, each with its name.
+    pub fn send_named<'a>(&mut self, records: impl IntoIterator<Item = (Record, &'a str)>) {
+        records.into_iter().for_each(|(record, name)| self.push(record, name.as_bytes()));
+        self.fire();
+    }
+
     fn push(&mut self, record: Record, text: &[u8]) {
         let size = size_of::<Record>() + text.len().next_multiple_of(8);
         if self.used + size > BATCH_BYTES {
@@ -117,7 +124,7 @@ impl Outbox {
         if self.used > 0 || self.count > 0 {
             // This ends the batch, and maps its pages in, which the probe cannot do.
             self.batch[mem::take(&mut self.used) / 8..].fill(0);
-            probe::fire(&self.batch, mem::take(&mut self.count));
+            self.probe.fire(&self.batch, mem::take(&mut self.count));
         }
     }
 }

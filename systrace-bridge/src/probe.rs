@@ -1,4 +1,4 @@
-//! The probe point, `systrace:activity`.
+//! The probe points, `systrace:activity` and `systrace:counters`.
 
 use std::{
     arch::asm,
@@ -7,18 +7,21 @@ use std::{
 
 use systrace_common::activity::Batch;
 
-/// The kernel counts the probes here, and takes that back however their owner ends.
+/// The kernel counts the probes in these, and takes that back however their owner ends.
 #[unsafe(link_section = ".probes")]
-static SEMAPHORE: AtomicU16 = AtomicU16::new(0);
+static ACTIVITY: AtomicU16 = AtomicU16::new(0);
+#[unsafe(link_section = ".probes")]
+static COUNTERS: AtomicU16 = AtomicU16::new(0);
 
-pub fn listeners() -> u16 {
-    // The compiler cannot see the kernel write it.
-    std::hint::black_box(&SEMAPHORE).load(Ordering::Relaxed)
+#[derive(Clone, Copy)]
+pub enum Probe {
+    Activity,
+    Counters,
 }
 
 /// A `nop`, and the note that tells tracers of it, as in SystemTap's `sdt.h`.
 macro_rules! marker {
-    ($arguments:literal, $($operands:tt)*) => {
+    ($name:literal, $semaphore:ident, $arguments:literal, $($operands:tt)*) => {
         asm!(
             "990: nop",
             ".pushsection .note.stapsdt, \"\", \"note\"",
@@ -26,26 +29,47 @@ macro_rules! marker {
             ".4byte 8, 992f - 991f, 3",
             ".asciz \"stapsdt\"",
             "991: .8byte 990b, 0, {semaphore}",
-            concat!(".asciz \"systrace\", \"activity\", \"", $arguments, "\""),
+            concat!(".asciz \"systrace\", \"", $name, "\", \"", $arguments, "\""),
             "992: .balign 4",
             ".popsection",
-            semaphore = sym SEMAPHORE,
+            semaphore = sym $semaphore,
             $($operands)*
         )
     };
 }
 
-#[inline(never)]
-pub fn fire(batch: &Batch, count: u64) {
-    let address = batch.as_ptr();
-    // SAFETY: it runs only the `nop`.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        marker!("8@%rdi 8@%rsi", in("rdi") address, in("rsi") count, options(att_syntax, nostack));
+#[cfg(target_arch = "x86_64")]
+macro_rules! pass {
+    ($name:literal, $semaphore:ident, $address:expr, $count:expr) => {
+        marker!($name, $semaphore, "8@%rdi 8@%rsi", in("rdi") $address, in("rsi") $count, options(att_syntax, nostack))
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! pass {
+    ($name:literal, $semaphore:ident, $address:expr, $count:expr) => {
+        marker!($name, $semaphore, "8@x0 8@x1", in("x0") $address, in("x1") $count, options(nostack))
+    };
+}
+
+impl Probe {
+    pub fn listeners(self) -> u16 {
+        let semaphore = match self {
+            Self::Activity => &ACTIVITY,
+            Self::Counters => &COUNTERS,
+        };
+        // The compiler cannot see the kernel write it.
+        std::hint::black_box(semaphore).load(Ordering::Relaxed)
     }
-    // SAFETY: it runs only the `nop`.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        marker!("8@x0 8@x1", in("x0") address, in("x1") count, options(nostack));
+
+    #[inline(never)]
+    pub fn fire(self, batch: &Batch, count: u64) {
+        // SAFETY: each runs only the `nop`.
+        unsafe {
+            match self {
+                Self::Activity => pass!("activity", ACTIVITY, batch.as_ptr(), count),
+                Self::Counters => pass!("counters", COUNTERS, batch.as_ptr(), count),
+            }
+        }
     }
 }

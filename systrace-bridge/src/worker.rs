@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Vendor, foreign::catch_panic, outbox::Outbox, probe};
+use crate::{Vendor, counting::Counting, foreign::catch_panic, outbox::Outbox, probe::Probe};
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 const RESEND_PERIOD: Duration = Duration::from_secs(2);
@@ -25,6 +25,7 @@ static WORKER: Mutex<Option<Worker>> = Mutex::new(None);
 struct Worker {
     vendor: Box<dyn Vendor>,
     outbox: Outbox,
+    counting: Counting,
     /// As of the last round.
     listeners: u16,
     is_recording: bool,
@@ -44,7 +45,8 @@ pub fn spawn(vendor: impl Vendor + 'static) {
     }
     let worker = Worker {
         vendor: Box::new(vendor),
-        outbox: Outbox::new(),
+        outbox: Outbox::new(Probe::Activity),
+        counting: Counting::new(),
         listeners: 0,
         is_recording: false,
         fault: String::new(),
@@ -78,7 +80,7 @@ pub extern "C" fn finish() {
         let began = Instant::now();
         while is_in_this_process() && began.elapsed() < EXIT_TIMEOUT {
             if let Ok(mut slot) = WORKER.try_lock() {
-                return slot.take().iter_mut().for_each(Worker::stop);
+                return slot.take().iter_mut().for_each(Worker::finish);
             }
             thread::sleep(Duration::from_millis(1));
         }
@@ -87,7 +89,10 @@ pub extern "C" fn finish() {
 
 impl Worker {
     fn round(&mut self) {
-        let listeners = probe::listeners();
+        if let Some(counters) = self.vendor.counters() {
+            self.counting.round(counters);
+        }
+        let listeners = Probe::Activity.listeners();
         let before = std::mem::replace(&mut self.listeners, listeners);
         if listeners == 0 {
             return self.stop();
@@ -116,6 +121,13 @@ impl Worker {
         // SAFETY: as in `spawn`.
         unsafe { libc::atexit(finish) };
         Ok(())
+    }
+
+    fn finish(&mut self) {
+        if let Some(counters) = self.vendor.counters() {
+            self.counting.stop(counters);
+        }
+        self.stop();
     }
 
     fn stop(&mut self) {

@@ -78,6 +78,20 @@ impl Kind {
     pub const CODE_COPY: Self = Self(30);
     /// [`ScriptFrames`](crate::torchscript::ScriptFrames).
     pub const SCRIPT_FRAMES: Self = Self(31);
+    /// A [`Reset`].
+    pub const RESET: Self = Self(32);
+}
+
+/// A thread has closed a TCP connection that its peer had reset.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Reset {
+    /// Names the thread.
+    pub header: Header,
+    /// When the reset came.
+    pub reset_ns: u64,
+    /// An IPv6 address, or an IPv4 one that is mapped to that.
+    pub peer: [u8; 16],
 }
 
 /// The start of every event.

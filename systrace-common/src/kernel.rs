@@ -79,6 +79,24 @@ pub struct FileLayout {
     pub writes: u32,
 }
 
+/// What naming a connection's peer needs.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct SocketLayout {
+    /// `sock.sk_socket`
+    pub owner: u32,
+    /// `sock_common.skc_state`
+    pub state: u32,
+    /// `sock_common.skc_family`
+    pub family: u32,
+    /// `sock_common.skc_daddr`
+    pub peer_v4: u32,
+    /// `sock_common.skc_v6_daddr`, or zero in a kernel without IPv6
+    pub peer_v6: u32,
+    /// Keeps the size a multiple of eight.
+    pub _reserved: u32,
+}
+
 /// What reading stacks needs besides [`TaskLayout`].
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

@@ -10,6 +10,7 @@ mod files;
 mod incident;
 mod inspect;
 mod lifecycle;
+mod reset;
 mod ring;
 mod sched;
 mod stack;

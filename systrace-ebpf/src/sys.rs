@@ -15,7 +15,7 @@ use aya_ebpf::{
 use bytemuck::Pod;
 use systrace_common::{
     event::{Call, CallWithText, MAX_TEXT},
-    kernel::{FileLayout, PidNamespace, SchedLayout, StackLayout, TaskLayout},
+    kernel::{FileLayout, PidNamespace, SchedLayout, SocketLayout, StackLayout, TaskLayout},
     probe::Registers,
     process::Followed,
     python::{HEAD_WORDS, Head, Memory},
@@ -45,6 +45,7 @@ set_by_the_loader!(
     SCHED_LAYOUT: SchedLayout,
     STACK_LAYOUT: StackLayout,
     FILE_LAYOUT: FileLayout,
+    SOCKET_LAYOUT: SocketLayout,
     PID_NAMESPACE: PidNamespace,
     WAKE_AT_BYTES: u64,
     COPIES_MESSAGES: u64

@@ -31,6 +31,8 @@ pub const CONGESTION: &str = "congestion";
 pub const RETRANSMITS: &str = "retransmits";
 /// TCP has timed out several times in a row.
 pub const NO_ANSWER: &str = "no answer";
+/// The other end has reset a connection that was in use.
+pub const CONNECTION_RESET: &str = "connection reset";
 
 /// The detail of an error that a driver lays to another process on the same device.
 pub const OF_ANOTHER_PROCESS: &str = "in another process";

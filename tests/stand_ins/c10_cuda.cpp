@@ -4,6 +4,7 @@
 #define _SDT_HAS_SEMAPHORES 1
 #include <sys/sdt.h>
 
+#include <thread>
 #include <vector>
 
 #include "device.h"
@@ -43,3 +44,11 @@ EXPORT void end_range(Handle* handle) {
   torch::autograd::profiler::record_function_exit_new(*handle);
   delete handle;
 }
+
+using torch::autograd::Engine;
+
+EXPORT void start_backward_thread(void (*serve)()) {
+  std::thread([=] { Engine().thread_init(serve); }).detach();
+}
+
+EXPORT void run_backward(void (*wait)()) { Engine{nullptr, wait}.execute(false); }

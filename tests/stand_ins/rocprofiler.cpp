@@ -17,6 +17,7 @@ extern "C" {
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -26,7 +27,8 @@ extern "C" {
 
 namespace {
 
-constexpr uint64_t gpu = 900, cpu = 899;
+constexpr uint64_t gpu = 900, cpu = 899, idle_gpu = 901;
+constexpr unsigned compute_units = 300;
 constexpr auto success = ROCPROFILER_STATUS_SUCCESS;
 constexpr rocprofiler_tracing_operation_t launch_kernel = 7;
 
@@ -47,6 +49,26 @@ struct Copy {
   uint64_t bytes;
 };
 
+// They lack device counting too.
+using OnStart = void (*)(rocprofiler_context_id_t, rocprofiler_agent_id_t, rocprofiler_status_t (*)(rocprofiler_context_id_t, uint64_t), void*);
+
+struct CounterInfo {
+  uint64_t id;
+  const char *name, *description, *block, *expression;
+  uint8_t flags;
+};
+
+// What each of two units counts in a second.
+struct Counter {
+  const char* name;
+  double rise;
+};
+constexpr double cycles = 2e9, half = cycles * compute_units / 2;
+constexpr Counter counters[] = {
+    {"SQ_WAVES", 1}, {"SQ_WAVE_CYCLES", half * 0.25 * 32 / 4}, {"GRBM_COUNT", cycles},
+    {"SQ_VALU_MFMA_BUSY_CYCLES", half * 0.4 * 4}, {"SQ_BUSY_CU_CYCLES", half * 0.8},
+};
+
 struct State {
   std::mutex mutex;
   std::vector<rocprofiler_record_header_t> headers;
@@ -57,6 +79,10 @@ struct State {
   std::vector<int> kinds;
   uint64_t contexts, traced;
   std::atomic<long> dropped, calls;
+  // By context, the agent whose counters it has.
+  std::map<uint64_t, uint64_t> counted;
+  OnStart on_start;
+  std::atomic<long> counting, samples;
 }& state = *new State{};
 
 template <class Record>
@@ -104,6 +130,16 @@ void load_kernel(uint64_t id, std::string name) {
   state.on_code(record, &data, nullptr);
 }
 
+void load_code() {
+  rocprofiler_callback_tracing_code_object_load_data_t code{};
+  code.agent_id = {gpu};
+  rocprofiler_callback_tracing_record_t record{};
+  record.kind = ROCPROFILER_CALLBACK_TRACING_CODE_OBJECT, record.phase = ROCPROFILER_CALLBACK_PHASE_LOAD;
+  record.operation = ROCPROFILER_CODE_OBJECT_LOAD, record.payload = &code;
+  rocprofiler_user_data_t data;
+  state.on_code(record, &data, nullptr);
+}
+
 }  // namespace
 
 extern "C" {
@@ -135,18 +171,67 @@ rocprofiler_status_t rocprofiler_query_buffer_tracing_kind_operation_name(rocpro
 rocprofiler_status_t rocprofiler_query_available_agents(rocprofiler_agent_version_t version, rocprofiler_query_available_agents_cb_t callback,
                                                         size_t size, void* data) {
   if (version != ROCPROFILER_AGENT_INFO_VERSION_0 || size > sizeof(rocprofiler_agent_v0_t)) return ROCPROFILER_STATUS_ERROR;
-  rocprofiler_agent_v0_t agent{};
-  agent.id = {gpu}, agent.logical_node_type_id = device::profiled_device;
-  const void* all[] = {&agent};
-  return callback(version, all, 1, data);
+  rocprofiler_agent_v0_t host{}, agent{};
+  host.id = {cpu}, host.type = ROCPROFILER_AGENT_TYPE_CPU;
+  agent.id = {gpu}, agent.type = ROCPROFILER_AGENT_TYPE_GPU, agent.logical_node_type_id = device::profiled_device;
+  agent.cu_count = compute_units, agent.simd_count = 4 * compute_units, agent.max_waves_per_cu = 32;
+  auto idle = agent;
+  idle.id = {idle_gpu}, idle.logical_node_type_id++;
+  const void* all[] = {&host, &agent, &idle};
+  return callback(version, all, 3, data);
 }
 
 rocprofiler_status_t rocprofiler_start_context(rocprofiler_context_id_t context) {
   if (context.handle == state.traced) state.calls++, device::observe(observe);
+  if (!state.counted.count(context.handle)) return success;
+  if (state.counted[context.handle] != gpu) abort();
+  auto set = [](rocprofiler_context_id_t, uint64_t config) { return state.samples = 0, state.counting = config, success; };
+  return state.on_start(context, {gpu}, set, nullptr), success;
+}
+
+rocprofiler_status_t rocprofiler_stop_context(rocprofiler_context_id_t context) {
+  if (context.handle == state.traced) device::observe(nullptr);
+  if (state.counted.count(context.handle)) state.counting = 0;
   return success;
 }
 
-rocprofiler_status_t rocprofiler_stop_context(rocprofiler_context_id_t) { return device::observe(nullptr), success; }
+rocprofiler_status_t rocprofiler_configure_device_counting_service(rocprofiler_context_id_t context, rocprofiler_buffer_id_t,
+                                                                   rocprofiler_agent_id_t agent, OnStart on_start, void*) {
+  state.counted[context.handle] = agent.handle, state.on_start = on_start;
+  return agent.handle == cpu ? ROCPROFILER_STATUS_ERROR : success;
+}
+
+rocprofiler_status_t rocprofiler_iterate_agent_supported_counters(
+    rocprofiler_agent_id_t agent, rocprofiler_status_t (*callback)(rocprofiler_agent_id_t, uint64_t*, size_t, void*), void* data) {
+  uint64_t ids[] = {0, 1, 2, 3, 4};
+  return callback(agent, ids, std::size(ids), data);
+}
+
+rocprofiler_status_t rocprofiler_query_counter_info(rocprofiler_counter_id_t id, rocprofiler_counter_info_version_id_t version, CounterInfo* info) {
+  *info = {id.handle, counters[id.handle].name};
+  return version == ROCPROFILER_COUNTER_INFO_VERSION_0 ? success : ROCPROFILER_STATUS_ERROR;
+}
+
+// A configuration has a bit for each counter.
+rocprofiler_status_t rocprofiler_create_counter_config(rocprofiler_agent_id_t, uint64_t* ids, size_t count, uint64_t* config) {
+  while (count--) *config |= 1 << ids[count];
+  return success;
+}
+
+rocprofiler_status_t rocprofiler_query_record_counter_id(uint64_t record, uint64_t* counter) { return *counter = record >> 48, success; }
+
+// The values are totals since the start. The first second is idle, and after the third another process resets them.
+rocprofiler_status_t rocprofiler_sample_device_counting_service(rocprofiler_context_id_t, rocprofiler_user_data_t, rocprofiler_counter_flag_t,
+                                                                rocprofiler_counter_record_t* records, size_t* count) {
+  long seconds = state.samples++ % 3;
+  *count = 0;
+  for (uint64_t id = 0; id < std::size(counters); id++) {
+    for (uint64_t unit = 0; unit < 2 && state.counting >> id & 1; unit++) {
+      records[(*count)++] = {id << 48 | unit, counters[id].rise * (seconds + (id == 2))};
+    }
+  }
+  return state.counting ? success : ROCPROFILER_STATUS_ERROR;
+}
 
 rocprofiler_status_t rocprofiler_flush_buffer(rocprofiler_buffer_id_t buffer) {
   std::lock_guard lock(state.mutex);
@@ -162,6 +247,7 @@ EXPORT void load_tools() {
   auto configure = dlsym(dlopen(getenv("ROCP_TOOL_LIBRARIES"), RTLD_NOW), "rocprofiler_configure");
   state.tool = reinterpret_cast<decltype(&rocprofiler_configure)>(configure)(10000, "1.0.0", 0, nullptr);
   if (state.tool->size != sizeof *state.tool || state.tool->initialize(nullptr, state.tool->tool_data) != 0) abort();
+  load_code();
   load_kernel(1 + device::Activity::kernel, device::kernel_name);
   load_kernel(1 + device::Activity::collective, device::collective_name);
   atexit([] { state.tool->finalize(state.tool->tool_data); });
@@ -169,3 +255,5 @@ EXPORT void load_tools() {
 
 EXPORT void drop_records(long count) { state.dropped += count; }
 EXPORT long profiler_calls() { return state.calls; }
+EXPORT long counting_contexts() { return state.counted.size(); }
+EXPORT long is_counting() { return state.counting != 0; }

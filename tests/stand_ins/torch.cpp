@@ -11,9 +11,12 @@ namespace torch::autograd {
 
 void Engine::execute(bool fail) {
   if (fail) throw std::runtime_error("backward failed");
+  if (wait) wait();
   // This path ends in a tail call, as one of the real Reducer::finalize_backward does.
   if (scratch) std::unique_ptr<std::string>(std::exchange(scratch, nullptr)).reset();
 }
+
+void Engine::thread_init(void (*serve)()) { serve(), delete scratch; }
 
 namespace profiler {
 

@@ -6,7 +6,9 @@ namespace torch::autograd {
 
 struct Engine {
   std::string* scratch = nullptr;
+  void (*wait)() = nullptr;
   void execute(bool fail);
+  void thread_init(void (*serve)());
 };
 
 namespace profiler {

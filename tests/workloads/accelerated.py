@@ -9,6 +9,7 @@ import json
 import os
 import queue
 import random
+import socket
 import sys
 import threading
 import time
@@ -381,6 +382,29 @@ def launch_slowly(steps):
             device.occupy_stream(STREAM, c_long(8000))
             vendor.runtime.launch_scale(STREAM)
         end_step()
+
+
+def ask_server(*address):
+    with socket.create_connection(address) as connection:
+        connection.send(b"?")
+        return connection.recv(1)[0]
+
+
+def start_backward_thread():
+    """It has no name, and waits for the device in each backward."""
+    global backward, serve
+    tasks, done, callback = queue.SimpleQueue(), queue.SimpleQueue(), ctypes.CFUNCTYPE(None)
+
+    @callback
+    def serve():
+        while tasks.get():
+            call("occupy_stream", STREAM, 20_000)
+            done.put(vendor.synchronize())
+
+    def backward():
+        framework.run_backward(callback(lambda: tasks.put(True) or done.get()))
+
+    framework.start_backward_thread(serve)
 
 
 def wait_for_the_device():

@@ -67,6 +67,13 @@ fn explain_failure(
                 ..finding.since_ns.saturating_add(AFTER_DEATH_NS)
         }
     };
+    let is_clue = |it: &&MachineFault<'_>| {
+        let is_theirs = finding.culprits.is_empty() || hits_culprit(it, finding);
+        it.has(Effect::Clue) && is_theirs && it.is_in(times.clone())
+    };
+    let clues = faults.iter().filter(is_clue).collect_vec();
+    finding.evidence.extend(in_words(&clues));
+
     let is_crash = matches!(kind, Exception | CxxException | FatalSignal | Exit);
     let fits = |it: &&MachineFault<'_>| match (it.known.effect, it.known.cause) {
         (Some(Effect::Application), _) => is_crash && hits_culprit(it, finding),

@@ -11,6 +11,8 @@ const PARKED_PYTHON_FRAMES: usize = 2;
 const INSIDE_PYTHON_FRAMES: usize = 4;
 const CHORE_PYTHON_FRAMES: usize = 64;
 const MAX_NATIVE_FRAMES: usize = 32;
+/// Those that a thread starts in, with those of libc and of `std::thread`.
+const ROOT_FRAMES: usize = 16;
 const MAX_CACHED_FRAMES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 
 #[derive(Debug, Default)]
@@ -20,6 +22,8 @@ pub struct FramePatterns {
     /// Frames that call a model, and those under which that is no inference.
     pub model_calls: Vec<FramePattern>,
     pub not_inference: Vec<FramePattern>,
+    /// Frames in which a thread starts that runs backward for others.
+    pub backward_threads: Vec<FramePattern>,
     pub inside: Vec<(Inside, FramePattern)>,
 }
 
@@ -36,6 +40,11 @@ impl FramePatterns {
     pub fn is_parked(&self, stack: &[Frame]) -> bool {
         innermost(stack, PARKED_PYTHON_FRAMES)
             .any(|frame| self.parked.iter().any(|parked| parked.matches(frame)))
+    }
+
+    pub fn is_of_backward_thread(&self, stack: &[Frame]) -> bool {
+        let mut roots = stack.iter().rev().take(ROOT_FRAMES);
+        roots.any(|frame| self.backward_threads.iter().any(|it| it.matches(frame)))
     }
 
     /// A thread that `is_blocked` may be waiting for a chore far below the frame that shows it.

@@ -104,6 +104,7 @@ struct Selectable {
 #[serde(default, deny_unknown_fields)]
 struct File {
     backward_threads: Vec<Pattern>,
+    backward_thread_frames: Vec<FramePattern>,
     worker_processes: Vec<Pattern>,
     parked: Vec<FramePattern>,
     model_calls: Vec<FramePattern>,
@@ -241,6 +242,7 @@ impl Catalog {
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
+        self.frame_patterns.backward_threads.extend(file.backward_thread_frames);
         self.frame_patterns.parked.extend(file.parked);
         self.frame_patterns.model_calls.extend(file.model_calls);
         self.frame_patterns.not_inference.extend(file.not_inference);

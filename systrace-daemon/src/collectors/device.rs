@@ -1,18 +1,19 @@
 //! The `device` collector: the bridge's batches become kernels, copies, collectives and launches.
+//! Those of `device-counters` come this way too.
 
 use std::sync::Arc;
 
 use systrace_common::{
-    activity::{Activity, Record, Sort, records},
+    activity::{Activity, Record, Sort, WHOLE, records},
     event::Kind,
 };
 use systrace_recording::{
-    Role,
-    device::{self, ACTIVITY, Work},
+    Event, Role,
+    device::{self, ACTIVITY, Gauge, Work},
     proto::loss::Cause,
 };
 
-use super::{Context, Handler, Output, Setup};
+use super::{Context, Handler, Output, Setup, telemetry};
 use crate::{
     kernel::KernelEvent,
     stacks::{Cache, demangle},
@@ -34,8 +35,8 @@ pub struct Device {
     names: Cache<u64, (Arc<str>, Role), MAX_NAMES>,
     /// Start times by correlation. They stay after use, as a graph's launch has many kernels.
     launches: Cache<u64, u64, MAX_LAUNCHES>,
-    /// Why the bridge does not record, as it last reported.
-    fault: Vec<u8>,
+    /// Why the bridge does not record, and why it does not count, as it last reported.
+    faults: [Vec<u8>; 2],
 }
 
 pub fn handler(setup: Setup) -> Box<dyn Handler> {
@@ -63,9 +64,17 @@ impl Device {
         let mut taken = 0;
         for (record, text) in records(&activity.batch) {
             match record.sort {
-                Sort::STATE if self.fault != text => {
-                    self.fault = text.into();
-                    out.push(Output::BridgeFault(String::from_utf8_lossy(text).into()));
+                Sort::STATE | Sort::COUNTING_STATE => {
+                    let index = usize::from(record.sort == Sort::COUNTING_STATE);
+                    if self.faults[index] != text {
+                        self.faults[index] = text.into();
+                        let collector = [ACTIVITY, telemetry::COUNTERS][index];
+                        let reason = String::from_utf8_lossy(text).into();
+                        out.push(Output::BridgeFault { collector, reason });
+                    }
+                }
+                Sort::SHARE if plausible.contains(&record.end_ns) => {
+                    out.extend(self.share(record, text).map(|it| Output::RecordOnly(it, None)))
                 }
                 Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
                     if plausible.contains(&record.start_ns)
@@ -80,6 +89,14 @@ impl Device {
         let count = activity.count.saturating_sub(taken).min(u32::MAX.into());
         let missed = Output::missed(ACTIVITY, Cause::DeviceDropped, count, now_ns..now_ns);
         out.extend((count > 0).then_some(missed));
+    }
+
+    fn share(&self, record: &Record, name: &[u8]) -> Option<Event> {
+        let gauge = Gauge::share(str::from_utf8(name).ok()?)?;
+        // The counters are not all read at one instant, so a share can be a little over the whole.
+        let percent = (100.0 * record.bytes as f64 / WHOLE as f64).min(100.0);
+        let is_sound = record.bytes <= WHOLE + WHOLE / 20;
+        is_sound.then(|| gauge.reading(self.process, record.place, record.end_ns, percent))
     }
 
     fn convert(&mut self, record: &Record, text: &[u8]) -> Output {

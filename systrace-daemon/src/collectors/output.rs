@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use systrace_recording::{
     Event, Role,
     ledger::{ModelCall, OnCpu},
-    proto::{FileTotal, loss::Cause},
+    proto::{Fault, FileTotal, loss::Cause},
 };
 
 use crate::stacks::{Lookup, PendingStack};
@@ -30,8 +30,11 @@ pub enum Output {
     OnDevice(Event),
     /// A launch that the bridge saw. Its thread is numbered as in the job's pid namespace.
     Launch(Event),
-    /// Why the bridge does not record. Empty if it does again.
-    BridgeFault(String),
+    /// Why the bridge does not record for a collector. The reason is empty if it does again.
+    BridgeFault {
+        collector: &'static str,
+        reason: String,
+    },
     /// A span that is only for the ledger.
     LedgerOnly(Event),
     /// Something to add to the process's own ledger.
@@ -47,6 +50,7 @@ pub enum Output {
         time_ns: u64,
     },
     File(FileTotal),
+    Fault(Fault),
     /// The function that makes up a step has ended.
     Stepped {
         tid: u32,

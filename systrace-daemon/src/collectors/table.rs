@@ -194,7 +194,9 @@ pub static TABLE: &[Collector] = &[
     },
     Collector {
         name: network::NAME,
-        sees: "TCP retransmits, and faults of RDMA ports",
+        sees: "TCP retransmits and resets, and faults of RDMA ports",
+        hooks: &[&network::resets::HOOK],
+        handler: Some(network::resets::handler),
         thread: Some(network::start),
         ..PROBES
     },
@@ -253,7 +255,9 @@ pub static TABLE: &[Collector] = &[
     Collector {
         name: telemetry::COUNTERS,
         sees: "devices' hardware counters",
-        window: Some("the job pays nothing, but the driver keeps the device's counters running"),
+        window: Some(
+            "the driver keeps the device's counters running, and on AMD the bridge has to read them",
+        ),
         thread: Some(telemetry::start_counters),
         ..PROBES
     },

@@ -53,9 +53,8 @@ impl CollectorControl {
             outcomes.iter().partition(|(state, _)| *state == State::Attached);
         let collector = &mut self.collectors[number];
         let name = collector.name.clone();
-        if let Some((_, reason)) =
-            refused.first().filter(|_| attached.is_empty() && collector.is_window)
-        {
+        let needs_probes = collector.is_window && collector.thread.is_none();
+        if let Some((_, reason)) = refused.first().filter(|_| attached.is_empty() && needs_probes) {
             self.turn_off(number, Author::User);
             self.collectors[number].note = reason.clone();
             return Reply::Error(format!("cannot turn `{name}` on: {reason}"));
@@ -78,7 +77,7 @@ impl CollectorControl {
         }));
         sentences.extend(collector.thread.as_ref().and_then(|thread| thread.limit.clone()));
         sentences.extend(refused.first().map(|(_, reason)| format!("not everywhere: {reason}")));
-        if outcomes.is_empty() && self.catalog.is_probed(&name) && collector.is_window {
+        if outcomes.is_empty() && self.catalog.is_probed(&name) && needs_probes {
             sentences.push("no process has any of its libraries yet".into());
         }
         Reply::Done(sentences)

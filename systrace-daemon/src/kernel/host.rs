@@ -1,7 +1,12 @@
 //! What must hold of the host before anything is loaded.
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use aya::util::KernelVersion;
+use aya::{
+    maps::MapType,
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported, is_map_supported},
+    util::KernelVersion,
+};
 use procfs::process::Process;
 
 const CAP_SYS_PTRACE: u64 = 1 << 19;
@@ -14,9 +19,9 @@ pub fn check_kernel() -> Result<KernelVersion> {
     check_version(version).map(|()| version)
 }
 
+/// This fault cannot be tried out, so it goes by the number.
 fn check_version(version: KernelVersion) -> Result<()> {
     let v = KernelVersion::new;
-    ensure!(version >= v(5, 10, 0), "Linux {version} is too old: systrace needs 5.10 or later");
     if (v(5, 19, 0)..v(6, 1, 36)).contains(&version) || (v(6, 2, 0)..v(6, 3, 10)).contains(&version)
     {
         bail!(
@@ -24,6 +29,25 @@ fn check_version(version: KernelVersion) -> Result<()> {
              Upgrade to 6.1.36, 6.3.10 or a later kernel"
         );
     }
+    Ok(())
+}
+
+/// Tries what eBPF got last of all that the programs need. The kernel's number does not tell, as
+/// distributions backport those. A trial that cannot be made is left for loading to explain.
+pub fn check_features() -> Result<()> {
+    let has_helper = |helper| is_helper_supported(ProgramType::KProbe, helper).ok();
+    let trials = [
+        ("ring buffers", is_map_supported(MapType::RingBuf).ok()),
+        ("bpf_ktime_get_boot_ns", has_helper(BpfHelper::BPF_FUNC_ktime_get_boot_ns)),
+        ("bpf_probe_read_user", has_helper(BpfHelper::BPF_FUNC_probe_read_user)),
+    ];
+    let missing = trials.iter().filter(|(_, is_there)| *is_there == Some(false));
+    let missing = Vec::from_iter(missing.map(|(feature, _)| *feature)).join(", ");
+    ensure!(
+        missing.is_empty(),
+        "this kernel's eBPF has no {missing}. Use Linux 5.10 or later, or a kernel with those \
+         backported, such as a recent one of RHEL 8"
+    );
     Ok(())
 }
 
@@ -60,18 +84,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn refuses_kernels_that_are_too_old_or_can_freeze() {
+    fn refuses_by_their_numbers_only_kernels_that_can_freeze() {
         let accepts =
             |(major, minor, patch)| check_version(KernelVersion::new(major, minor, patch)).is_ok();
         assert!(
-            [(5, 10, 0), (5, 18, 19), (6, 1, 36), (6, 3, 10), (6, 4, 0), (7, 0, 0)]
+            [(4, 18, 0), (5, 18, 19), (6, 1, 36), (6, 3, 10), (6, 4, 0), (7, 0, 0)]
                 .into_iter()
                 .all(accepts)
         );
         assert!(
-            ![(4, 19, 90), (5, 19, 0), (6, 0, 7), (6, 1, 35), (6, 2, 16), (6, 3, 9)]
-                .into_iter()
-                .any(accepts)
+            ![(5, 19, 0), (6, 0, 7), (6, 1, 35), (6, 2, 16), (6, 3, 9)].into_iter().any(accepts)
         );
     }
 }

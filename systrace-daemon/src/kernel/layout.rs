@@ -4,7 +4,9 @@ use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result, anyhow};
 use bytemuck::Zeroable as _;
-use systrace_common::kernel::{FileLayout, PidNamespace, SchedLayout, StackLayout, TaskLayout};
+use systrace_common::kernel::{
+    FileLayout, PidNamespace, SchedLayout, SocketLayout, StackLayout, TaskLayout,
+};
 
 use super::{btf::Btf, host};
 
@@ -25,6 +27,8 @@ pub struct Layout {
     pub stack: Result<StackLayout>,
     /// Without this, waits cannot be explained.
     pub files: Result<FileLayout>,
+    /// Without this, resets of connections are not seen.
+    pub sockets: Result<SocketLayout>,
 }
 
 impl Layout {
@@ -50,7 +54,9 @@ impl Layout {
         let task = TaskLayout {
             pid: at("task_struct.pid")?,
             tgid: at("task_struct.tgid")?,
-            start_boottime: at("task_struct.start_boottime")?,
+            // It had another name before Linux 5.5, and so in the kernels of RHEL 8.
+            start_boottime: at("task_struct.real_start_time")
+                .or_else(|_| at("task_struct.start_boottime"))?,
             signal: at("task_struct.signal")?,
             signal_live: at("signal_struct.live")?,
             exit_code: at("task_struct.exit_code")?,
@@ -120,6 +126,16 @@ impl Layout {
                 writes,
             })
         };
-        Ok(Self { task, namespace, stack: stack(), files: files(), sched })
+        let sockets = || {
+            Ok(SocketLayout {
+                owner: at("sock.sk_socket")?,
+                state: at("sock.__sk_common.skc_state")?,
+                family: at("sock.__sk_common.skc_family")?,
+                peer_v4: at("sock.__sk_common.skc_daddr")?,
+                peer_v6: btf.offset("sock.__sk_common.skc_v6_daddr").unwrap_or(0),
+                _reserved: 0,
+            })
+        };
+        Ok(Self { task, namespace, stack: stack(), files: files(), sockets: sockets(), sched })
     }
 }

@@ -41,7 +41,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 pub use ring::{KernelEvent, Ring};
 pub use sys::open_counter;
 use systrace_common::{
-    kernel::{FileLayout, SchedLayout, StackLayout},
+    kernel::{FileLayout, SchedLayout, SocketLayout, StackLayout},
     probe::SiteKey,
     python::Interpreter,
     torchscript::Locator,
@@ -104,6 +104,8 @@ impl Kernel {
                     "the kernel does not permit this process to load eBPF. Run it as root on the \
                      host or in a privileged container, with kernel lockdown off"
                 )
+            } else if let Err(missing) = host::check_features() {
+                missing
             } else {
                 error.context("cannot load the eBPF programs")
             }
@@ -116,6 +118,7 @@ impl Kernel {
         let sched_layout = layout.sched.as_ref().map_or(SchedLayout::zeroed(), |&sched| sched);
         let stack_layout = layout.stack.as_ref().map_or(StackLayout::zeroed(), |&stack| stack);
         let file_layout = layout.files.as_ref().map_or(FileLayout::zeroed(), |&files| files);
+        let socket_layout = layout.sockets.as_ref().map_or(SocketLayout::zeroed(), |&it| it);
         let copies_messages = u64::from(settings.with_messages);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -126,6 +129,7 @@ impl Kernel {
             .override_global("SCHED_LAYOUT", bytes_of(&sched_layout), true)
             .override_global("STACK_LAYOUT", bytes_of(&stack_layout), true)
             .override_global("FILE_LAYOUT", bytes_of(&file_layout), true)
+            .override_global("SOCKET_LAYOUT", bytes_of(&socket_layout), true)
             .override_global("WAKE_AT_BYTES", &u64::from(ring_bytes / 4), true)
             .override_global("COPIES_MESSAGES", &copies_messages, true)
             .override_global(aya_log::LEVEL, &(log::max_level() as u8), true)
@@ -149,6 +153,7 @@ impl Kernel {
             (Requirement::Scheduler, layout.sched.as_ref().err()),
             (Requirement::Stacks, tasks.as_ref().err()),
             (Requirement::Syscalls, registers.as_ref().err().or(layout.files.as_ref().err())),
+            (Requirement::Sockets, layout.sockets.as_ref().err()),
         ];
         let describe =
             |(requirement, error): (_, Option<_>)| Some((requirement, format!("{:#}", error?)));

@@ -275,6 +275,9 @@ impl Processes {
             its.iter()
                 .for_each(|&(_, name, amount, time_ns)| traced.ledger.add(name, amount, time_ns));
         }
+        for (process, tid) in std::mem::take(&mut self.shared.stack_queue.backward_threads) {
+            self.by_id(process).into_iter().for_each(|it| it.ledger.add_helper(tid));
+        }
         for sample in std::mem::take(&mut self.shared.stack_queue.in_launches) {
             self.by_id(sample.process)
                 .into_iter()

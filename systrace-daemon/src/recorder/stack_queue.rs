@@ -1,7 +1,7 @@
 //! Events that wait for their stacks on the way to the writer.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -29,14 +29,16 @@ pub struct StackQueue {
     exits: Vec<Process>,
     /// The samples that have proved to be in launches, for their ledgers.
     pub in_launches: Vec<Event>,
+    /// By process and tid, the threads whose samples show that they run backward for others.
+    pub backward_threads: BTreeSet<(u32, u32)>,
     /// By process and cause, those that are not recorded yet.
     losses: BTreeMap<(u32, i32), Loss>,
 }
 
 impl StackQueue {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        let (matches, waiting, exits, in_launches, losses) = Default::default();
-        Self { catalog, matches, waiting, exits, in_launches, losses }
+        let (matches, waiting, exits, in_launches, backward_threads, losses) = Default::default();
+        Self { catalog, matches, waiting, exits, in_launches, backward_threads, losses }
     }
 
     pub fn event(&mut self, event: Event, stack: PendingStack, batch: &mut Batch) {
@@ -100,11 +102,14 @@ impl StackQueue {
             });
         }
         let patterns = &self.catalog.frame_patterns;
-        if let Some((frames, sample)) = stack.frames().zip(event.as_sample())
-            && let Some(inside) = patterns.inside(frames, sample.is_blocked, &mut self.matches)
-        {
-            self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));
-            event.set(arg::INSIDE, inside.name());
+        if let Some((frames, sample)) = stack.frames().zip(event.as_sample()) {
+            if patterns.is_of_backward_thread(frames) {
+                self.backward_threads.insert((event.process, event.tid));
+            }
+            if let Some(inside) = patterns.inside(frames, sample.is_blocked, &mut self.matches) {
+                self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));
+                event.set(arg::INSIDE, inside.name());
+            }
         }
         batch.events.push(stack.attach(event));
     }

@@ -67,6 +67,11 @@ impl Gauge {
         event
     }
 
+    /// The gauge in percent that has this name, such as `SM activity`.
+    pub fn share(name: &str) -> Option<Self> {
+        ALL.iter().find(|&&(_, its, unit)| (its, unit) == (name, "%")).map(|&(gauge, ..)| gauge)
+    }
+
     /// The gauge that a counter of that name reads.
     pub fn named(counter: &str) -> Option<Self> {
         let (_, name) = counter.strip_prefix("device ")?.split_once(' ')?;

@@ -1,6 +1,7 @@
 //! The `network` collector: faults of the job's TCP connections, and of the host's RDMA ports.
 
 mod ports;
+pub mod resets;
 mod sock_diag;
 mod tcp;
 

@@ -26,7 +26,7 @@ use crate::{
 /// This many timeouts in a row take over a second.
 const MIN_TIMEOUTS: u8 = 3;
 /// Each poll records only the peers with the most losses.
-const MAX_PEERS: usize = 8;
+pub const MAX_PEERS: usize = 8;
 
 #[derive(Default)]
 pub struct Connections {
@@ -99,10 +99,6 @@ impl Connections {
             }
             self.namespaces.insert(name, namespace);
         }
-        let fault = |name, (process, peer): (u32, IpAddr), time_ns| Fault {
-            process,
-            ..Fault::new(name, &format!("the connection to {peer}"), time_ns)
-        };
         let worst = losses
             .into_iter()
             .filter(|(_, (count, _))| *count > 0)
@@ -118,6 +114,10 @@ impl Connections {
         );
         messages
     }
+}
+
+pub fn fault(name: &str, (process, peer): (u32, IpAddr), time_ns: u64) -> Fault {
+    Fault { process, ..Fault::new(name, &format!("the connection to {peer}"), time_ns) }
 }
 
 impl Namespace {

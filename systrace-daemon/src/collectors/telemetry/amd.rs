@@ -13,7 +13,7 @@ use super::{
     reader::{Driver, Reading},
 };
 
-const KFD: &str = "sys/class/kfd/kfd";
+pub const KFD: &str = "sys/class/kfd/kfd";
 /// The driver does not say when it throttles for power.
 const POWER_CAP_SHARE: f64 = 0.98;
 

@@ -10,7 +10,7 @@ use systrace_recording::{
 
 use super::{
     Member,
-    kernel_log::Logged,
+    kernel_log::{DeviceName, Logged},
     reader::{Link, Reading},
 };
 use crate::collectors::lasting::LastingFaults;
@@ -30,10 +30,13 @@ pub struct DeviceFaults {
 #[derive(Default)]
 struct Known {
     bus_id: String,
+    physical_id: Option<u32>,
     /// The traced processes that were last seen to use it. One that a fault has ended is no longer listed.
     users: Vec<Member>,
     errors: Option<f64>,
     is_lost: bool,
+    /// It has been read while it was not lost, so its users are known.
+    has_answered: bool,
 }
 
 impl DeviceFaults {
@@ -72,10 +75,11 @@ impl DeviceFaults {
     }
 
     /// A line of the log, for each process that it hits.
-    pub fn place(&self, Logged { mut fault, bus, pid }: Logged, members: &[Member]) -> Vec<Fault> {
-        let Some(bus) = bus else { return vec![fault] };
-        let device = self.devices.iter().find(|(_, it)| is_same_device(&it.bus_id, &bus));
-        fault.part = device.map_or(format!("the device at {bus}"), |(&number, it)| it.part(number));
+    pub fn place(&self, logged: Logged, members: &[Member]) -> Vec<Fault> {
+        let Logged { mut fault, device, pid } = logged;
+        let Some(name) = device else { return vec![fault] };
+        let device = self.devices.iter().find(|(_, it)| it.is_called(&name));
+        fault.part = device.map_or_else(|| name.to_string(), |(&number, it)| it.part(number));
         let blamed = members.iter().find(|it| Some(it.pid) == pid);
         // The process that a driver names for a hardware error is only the one that ran into it.
         let others = device.map_or(Vec::new(), |(_, it)| it.spread(fault.clone(), None));
@@ -97,6 +101,13 @@ impl DeviceFaults {
 }
 
 impl Known {
+    fn is_called(&self, name: &DeviceName) -> bool {
+        match name {
+            DeviceName::Bus(address) => is_same_device(&self.bus_id, address),
+            DeviceName::PhysicalId(id) => self.physical_id == Some(*id),
+        }
+    }
+
     fn part(&self, number: u32) -> String {
         match &*self.bus_id {
             "" => format!("device {number}"),
@@ -118,6 +129,8 @@ impl Known {
             news.push((fault::DEVICE_LOST.into(), None));
         }
         (self.errors, self.is_lost) = (errors.or(self.errors), reading.is_lost);
+        self.has_answered |= !reading.is_lost;
+        self.physical_id = reading.physical_id.or(self.physical_id);
         if !reading.bus_id.is_empty() {
             self.bus_id.clone_from(&reading.bus_id);
         }
@@ -126,7 +139,7 @@ impl Known {
 
     /// `fault` for each of its users, or only for the one with `pid`.
     fn spread(&self, fault: Fault, pid: Option<u32>) -> Vec<Fault> {
-        if self.is_lost && self.users.is_empty() {
+        if self.is_lost && !self.has_answered {
             return vec![fault];
         }
         let hit = self.users.iter().filter(|it| pid.is_none_or(|pid| pid == it.pid));
@@ -213,11 +226,26 @@ mod tests {
     }
 
     #[test]
+    fn another_jobs_device_that_is_lost_counts_only_if_it_was_so_from_the_start() {
+        let lost_from = |first: u64| {
+            let mut faults = DeviceFaults::default();
+            let see = |second| {
+                let mut readings = readings(second);
+                readings[1].is_lost = second >= first;
+                faults.see(&readings, &MEMBERS, true)
+            };
+            (0..3).flat_map(see).count()
+        };
+        assert_eq!([lost_from(0), lost_from(1)], [1, 0]);
+    }
+
+    #[test]
     fn a_line_of_the_log_hits_the_users_of_its_device() {
         let mut faults = DeviceFaults::default();
         faults.see(&readings(0), &MEMBERS, true);
         let hit = |bus: &str, pid| {
-            let logged = Logged { fault: Fault::new("Xid 1", "", 0), bus: Some(bus.into()), pid };
+            let device = Some(DeviceName::Bus(bus.into()));
+            let logged = Logged { fault: Fault::new("Xid 1", "", 0), device, pid };
             let placed = faults.place(logged, &MEMBERS).into_iter();
             Vec::from_iter(placed.map(|it| (it.process, it.detail.is_empty())))
         };

@@ -17,7 +17,7 @@ use systrace_recording::{
 use super::{
     Member, Message, Source,
     faults::DeviceFaults,
-    kernel_log::Logged,
+    kernel_log::{DeviceName, Logged},
     reader::{Incident, Reading},
 };
 use crate::{
@@ -47,8 +47,8 @@ pub struct Forwarder {
     awaited: usize,
     started: Instant,
     job_start_ns: u64,
-    /// By name, part, bus and pid, the lines that are yet to be recorded.
-    pending: BTreeMap<(String, String, Option<String>, Option<u32>), Logged>,
+    /// By name, part, device and pid, the lines that are yet to be recorded.
+    pending: BTreeMap<(String, String, Option<DeviceName>, Option<u32>), Logged>,
     lines_recorded: Option<Instant>,
 }
 
@@ -116,8 +116,12 @@ impl Forwarder {
                 self.send_status(source.title(), State::Broken, failure);
             }
             Message::Logged(line) if line.fault.time_ns >= self.job_start_ns => {
-                let key =
-                    (line.fault.name.clone(), line.fault.part.clone(), line.bus.clone(), line.pid);
+                let key = (
+                    line.fault.name.clone(),
+                    line.fault.part.clone(),
+                    line.device.clone(),
+                    line.pid,
+                );
                 let is_full = self.pending.len() >= MAX_PENDING_LINES;
                 match self.pending.get_mut(&key) {
                     Some(known) => known.fault.count += 1,

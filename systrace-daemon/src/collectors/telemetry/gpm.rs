@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use bytemuck::Zeroable;
 use systrace_recording::device::Gauge;
 
 use super::{
+    amd::KFD,
     nvml::{Handle, Nvml},
     reader::{Driver, Reading, call, query},
 };
@@ -51,8 +52,12 @@ struct Gpm {
     devices: Vec<(u32, Handle, [Handle; 2])>,
 }
 
-pub fn open(root: &Path) -> Result<Box<dyn Driver>> {
-    let nvml = Nvml::open(root)?.context("this host has no NVIDIA driver")?;
+pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
+    let Some(nvml) = Nvml::open(root)? else {
+        // The bridge reads AMD's counters.
+        ensure!(root.join(KFD).exists(), "this host has no driver of NVIDIA's or AMD's");
+        return Ok(None);
+    };
     let library = &nvml.library;
     let start = |(number, device): (u32, &Result<Handle, i32>)| {
         let (device, sample) = (device.ok()?, || query!(library, nvmlGpmSampleAlloc() -> Handle));
@@ -62,7 +67,7 @@ pub fn open(root: &Path) -> Result<Box<dyn Driver>> {
     };
     let devices = Vec::from_iter((0..).zip(&nvml.devices).filter_map(start));
     ensure!(!devices.is_empty(), "no device has GPM, which takes Hopper or a later generation");
-    Ok(Box::new(Gpm { nvml, devices }))
+    Ok(Some(Box::new(Gpm { nvml, devices })))
 }
 
 impl Driver for Gpm {

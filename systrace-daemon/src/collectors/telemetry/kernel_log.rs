@@ -1,6 +1,7 @@
 //! The faults that drivers and the kernel write to its log.
 
 use std::{
+    fmt,
     fs::File,
     io::{self, BufRead as _, BufReader},
     path::Path,
@@ -23,12 +24,28 @@ const LAST_KERNEL_PRIORITY: u32 = 7;
 /// A line that was logged this shortly before the attach has the time at which it is read.
 const RECENT_NS: u64 = 1_000_000_000;
 
-/// A fault whose process is not known yet, nor its part if it has a `bus`.
+/// A fault whose process is not known yet, nor its part if it has a `device`.
 #[derive(Debug)]
 pub struct Logged {
     pub fault: Fault,
-    pub bus: Option<String>,
+    pub device: Option<DeviceName>,
     pub pid: Option<u32>,
+}
+
+/// What a driver calls a device.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum DeviceName {
+    Bus(String),
+    PhysicalId(u32),
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bus(address) => write!(out, "the device at {address}"),
+            Self::PhysicalId(id) => write!(out, "the device with the physical id {id}"),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -102,8 +119,9 @@ impl Patterns {
         };
         let fault =
             Fault { count: 1, ..Fault::new(&expand(&line.name), &expand(&line.part), time_ns) };
-        let bus = Some(expand("$bus")).filter(|it| !it.is_empty());
-        Some(Logged { fault, bus, pid: expand("$pid").parse().ok() })
+        let bus = Some(expand("$bus")).filter(|it| !it.is_empty()).map(DeviceName::Bus);
+        let device = bus.or_else(|| expand("$id").parse().ok().map(DeviceName::PhysicalId));
+        Some(Logged { fault, device, pid: expand("$pid").parse().ok() })
     }
 }
 
@@ -152,6 +170,26 @@ mod tests {
                 "",
             ),
             (
+                "[ascend] [ERROR] [drv_soft_fault] [judge 204] <kworker/3:1:70,70> Heartbeat lost! (device_id=5; old_count=9;",
+                "heartbeat lost #5",
+            ),
+            (
+                "[ascend] [dms_module] [check 399] <a b:7:7> The device urgent heartbeat is lost! (device=12) ",
+                "heartbeat lost #12",
+            ),
+            (
+                "[ascend] [ERROR] [drv_pcie] [detected 111] <irq:7:7> Channel is blocked. (dev_id=1; aer",
+                "PCIe error #1",
+            ),
+            (
+                "[ascend] [drv_pcie] [reset 6385] <npu-smi:7:7> Device hot reset begin. (dev_id=2)",
+                "reset #2",
+            ),
+            (
+                "[ascend] [drv_pcie] [send 1239] <kworker/u385:0:152:152> Device is abnormal. (dev_id=5; msg_type=3",
+                "",
+            ),
+            (
                 "pcieport 0000:40:01.1: PCIe Bus Error: severity=Uncorrected (Fatal)",
                 "PCIe error 0000:40:01.1",
             ),
@@ -172,7 +210,12 @@ mod tests {
             let found = patterns.parse(format!("4,17,2500,-;{line}\n").as_bytes()).map(|it| {
                 assert_eq!(it.fault.time_ns, 2_500_000);
                 let pid = it.pid.map(|pid| format!(" {pid}")).unwrap_or_default();
-                format!("{} {}{pid}", it.fault.name, it.bus.unwrap_or(it.fault.part))
+                let part = match it.device {
+                    Some(DeviceName::Bus(address)) => address,
+                    Some(DeviceName::PhysicalId(id)) => format!("#{id}"),
+                    None => it.fault.part,
+                };
+                format!("{} {part}{pid}", it.fault.name)
             });
             assert_eq!(found.unwrap_or_default(), expected, "{line}");
         }

@@ -64,6 +64,8 @@ fn parse(line: &str, now_ns: u64) -> Option<Incident> {
         THERMAL_THROTTLE => (THERMAL, now_ns, None),
         PRE_RESET => ("reset", now_ns, None),
         POST_RESET => ("reset done", now_ns, None),
+        // The restore was only put off.
+        QUEUE_RESTORE if line.ends_with(" R") => return None,
         event @ (QUEUE_EVICTION | QUEUE_RESTORE) => {
             let name = if event == QUEUE_EVICTION { "queues evicted" } else { "queues restored" };
             let time_ns = words.next()?.parse().ok()?;
@@ -83,8 +85,8 @@ mod tests {
         let read = |line| parse(line, 5).map(|it| (it.name, it.time_ns, it.pid));
         assert_eq!(read("1 4d2:python 3"), Some(("memory fault".into(), 5, Some(1234))));
         assert_eq!(read("9 777 -1234 a1b2 3"), Some(("queues evicted".into(), 777, Some(1234))));
-        assert_eq!(read("a 888 -1234 a1b2 R"), Some(("queues restored".into(), 888, Some(1234))));
+        assert_eq!(read("a 888 -1234 a1b2 0"), Some(("queues restored".into(), 888, Some(1234))));
         assert_eq!(read("3 2 job timeout"), Some(("reset".into(), 5, None)));
-        assert_eq!(["", "9 777", "5 1 -2 @3", "zz"].map(read), [None, None, None, None]);
+        assert_eq!(["", "9 777", "5 1 -2 @3", "a 8 -2 a1 R"].map(read), [None, None, None, None]);
     }
 }

@@ -15,7 +15,7 @@ use nix::sys::{prctl, signal::Signal};
 use serde::{Deserialize, Serialize};
 use systrace_recording::device::Gauge;
 
-use super::{amd, dcmi, nvml};
+use super::{amd, dcmi, gpm, nvml};
 use crate::clock;
 
 pub const OPTION: &str = "telemetry-reader";
@@ -38,6 +38,8 @@ pub struct Reading {
     pub time_ns: u64,
     pub model: String,
     pub bus_id: String,
+    /// What Ascend's driver calls it in the kernel's log.
+    pub physical_id: Option<u32>,
     pub memory_bytes: u64,
     pub driver: String,
     pub gauges: BTreeMap<Gauge, f64>,
@@ -148,7 +150,7 @@ pub fn read(source: Source, root: &Path) -> ExitCode {
             Source::Amd => amd::open(root),
             Source::Ascend => dcmi::open(root)?,
             Source::Nvidia => nvml::open(root)?,
-            Source::NvidiaCounters => Some(super::gpm::open(root)?),
+            Source::NvidiaCounters => gpm::open(root)?,
         };
         let Some(mut driver) = driver else { return Ok(()) };
         loop {

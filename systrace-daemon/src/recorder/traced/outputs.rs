@@ -18,6 +18,7 @@ const ESTIMATED_SEQUENCE: &str = "they are estimates, from step, order, operatio
     communicators were made unseen or events were lost";
 
 const BRIDGED: &str = "what devices did from some point on";
+const COUNTED: &str = "devices' hardware counters";
 const RESUMED: &str = "the bridge did not record for a while";
 
 impl Traced {
@@ -66,12 +67,13 @@ impl Traced {
                     launch.tid = self.target.as_deref().and_then(outer).unwrap_or(0);
                     shared.batch.events.push(launch);
                 }
-                Output::BridgeFault(reason) => {
+                Output::BridgeFault { collector, reason } => {
+                    let subject = if collector == ACTIVITY { BRIDGED } else { COUNTED };
                     let outcome = if reason.is_empty() {
                         (State::Attached, RESUMED.into())
                     } else {
                         log::warn!(
-                            "the bridge in process {} does not record: {}",
+                            "the bridge in process {} does not record for `{collector}`: {}",
                             self.process.pid,
                             Printable(&reason)
                         );
@@ -79,8 +81,8 @@ impl Traced {
                     };
                     shared.batch.facts.statuses.push(status(
                         self.process.id,
-                        ACTIVITY,
-                        BRIDGED,
+                        collector,
+                        subject,
                         outcome,
                     ));
                 }
@@ -95,6 +97,7 @@ impl Traced {
                     self.ledger.add(name, amount, time_ns);
                 }
                 Output::File(total) => shared.batch.facts.files.push(total),
+                Output::Fault(fault) => shared.batch.facts.faults.push(fault),
                 Output::Stepped { tid, time_ns } => {
                     self.activity = Activity::Steps;
                     self.ledger.step_call_ended(tid, time_ns);

@@ -1,7 +1,9 @@
 //! AMD: rocprofiler-sdk's buffered records. It loads what `ROCP_TOOL_LIBRARIES` names.
 
+mod counters;
+
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::{c_char, c_void},
     ptr, slice,
     sync::{
@@ -12,8 +14,10 @@ use std::{
 
 use systrace_common::activity::{Record, Sort};
 
+use self::counters::DeviceCounters;
 use crate::{
     Vendor,
+    counting::Counters,
     foreign::{self, catch_panic, check, functions},
     outbox::{self, Inbox},
     worker,
@@ -23,12 +27,15 @@ const HIP_RUNTIME_API: u32 = 5;
 const MEMORY_COPY: u32 = 10;
 const KERNEL_DISPATCH: u32 = 11;
 const CODE_OBJECT: u32 = 10;
+const CODE_OBJECT_LOAD: u32 = 1;
 const KERNEL_SYMBOL_REGISTER: u32 = 2;
 const PHASE_LOAD: u32 = 1;
 const CATEGORY_TRACING: u32 = 1;
 /// The other policy would make the job wait for room.
 const POLICY_DISCARD: u32 = 1;
 const AGENT_VERSION: u32 = 1;
+const AGENT_GPU: u32 = 2;
+const HOST_TO_HOST: u32 = 1;
 const BUFFER_BYTES: usize = 8 << 20;
 /// Beyond the number of HIP's last function.
 const OPERATIONS: u32 = 2048;
@@ -63,13 +70,17 @@ static NAMES: Mutex<Names> = Mutex::new(Names {
     kernels: BTreeMap::new(),
     calls: BTreeMap::new(),
     devices: BTreeMap::new(),
+    used: BTreeSet::new(),
 });
 
 /// What the records' numbers stand for.
 struct Names {
     kernels: BTreeMap<u64, Box<[u8]>>,
     calls: BTreeMap<u32, &'static [u8]>,
-    devices: BTreeMap<u64, u32>,
+    /// The GPUs, by handle.
+    devices: BTreeMap<u64, Agent>,
+    /// The handles of those that the process has loaded code on.
+    used: BTreeSet<u64>,
 }
 
 /// `rocprofiler_tool_configure_result_t`.
@@ -132,11 +143,19 @@ struct Call {
 struct CodeEvent([u64; 8]);
 
 /// `rocprofiler_agent_v0_t`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Agent {
     _size: u64,
     handle: u64,
-    _facts: [u64; 34],
+    kind: u32,
+    _cores: u32,
+    simds: u32,
+    _layout: [u32; 11],
+    compute_units: u32,
+    _identity: [u32; 21],
+    waves_per_compute_unit: u32,
+    _rest: [u32; 31],
     /// Among the agents of its type.
     number: u32,
 }
@@ -147,6 +166,7 @@ struct Rocprofiler {
     buffer: u64,
     /// What went wrong as it was set up.
     fault: Option<String>,
+    counters: DeviceCounters,
 }
 
 #[unsafe(no_mangle)]
@@ -181,7 +201,8 @@ fn names() -> MutexGuard<'static, Names> {
 impl Rocprofiler {
     fn set_up(&mut self) -> Result<(), String> {
         let library = foreign::library(&[c"librocprofiler-sdk.so.1", c"librocprofiler-sdk.so.0"]);
-        let api = Api::find(library.unwrap_or(libc::RTLD_DEFAULT))?;
+        let library = library.unwrap_or(libc::RTLD_DEFAULT);
+        let api = Api::find(library)?;
         let api = API.get_or_init(|| api);
         let (none, mut naming) = (ptr::null_mut(), 0);
         // SAFETY: each call has the arguments that its header asks for.
@@ -196,9 +217,11 @@ impl Rocprofiler {
             (api.agents)(AGENT_VERSION, note_agents, size_of::<Agent>(), none);
 
             check("creating a context", (api.create_context)(&raw mut naming))?;
-            let symbols = &KERNEL_SYMBOL_REGISTER;
-            check("naming", (api.call_back)(naming, CODE_OBJECT, symbols, 1, note_kernel, none))?;
+            let events = [CODE_OBJECT_LOAD, KERNEL_SYMBOL_REGISTER];
+            let (count, events) = (events.len(), events.as_ptr());
+            check("naming", (api.call_back)(naming, CODE_OBJECT, events, count, note_code, none))?;
             check("naming", (api.start)(naming))?;
+            self.counters = DeviceCounters::set_up(api, library);
 
             check("creating a context", (api.create_context)(&raw mut self.context))?;
             let (context, buffer) = (self.context, &raw mut self.buffer);
@@ -229,25 +252,29 @@ unsafe extern "C" fn note_agents(
     catch_panic(|| {
         // SAFETY: the library passes so many agents, which are no smaller than it was told.
         let agents = (0..count).map(|index| unsafe { &**all.add(index) });
-        names().devices.extend(agents.map(|agent| (agent.handle, agent.number)));
+        let gpus = agents.filter(|agent| agent.kind == AGENT_GPU);
+        names().devices.extend(gpus.map(|agent| (agent.handle, *agent)));
     });
     0
 }
 
 /// A kernel's name is reported only as its code is loaded.
-unsafe extern "C" fn note_kernel(event: CodeEvent, _: *mut c_void, _: *mut c_void) {
+unsafe extern "C" fn note_code(event: CodeEvent, _: *mut c_void, _: *mut c_void) {
     catch_panic(|| {
-        let sort = u64::from(KERNEL_SYMBOL_REGISTER) << 32 | u64::from(CODE_OBJECT);
-        let Some(rest) = event.0[4..].windows(3).find(|rest| rest[0] == sort) else { return };
-        if rest[1] as u32 != PHASE_LOAD || !worker::is_in_this_process() {
-            return;
-        }
-        // SAFETY: the payload of such an event is a size, the kernel, its code object and its name.
-        let (kernel, name) = unsafe {
-            let [_, kernel, _, name] = *(rest[2] as *const [u64; 4]);
-            (kernel, foreign::bytes(name as *const c_char))
+        let payload = |operation: u32| {
+            let sort = u64::from(operation) << 32 | u64::from(CODE_OBJECT);
+            let rest = event.0[4..].windows(3).find(|rest| rest[0] == sort)?;
+            let is_load = rest[1] as u32 == PHASE_LOAD && worker::is_in_this_process();
+            // SAFETY: the payloads of both operations have four words or more.
+            is_load.then(|| unsafe { *(rest[2] as *const [u64; 4]) })
         };
-        names().kernels.insert(kernel, name.strip_suffix(b".kd").unwrap_or(name).into());
+        if let Some([_size, _code_object, agent, _]) = payload(CODE_OBJECT_LOAD) {
+            names().used.insert(agent);
+        } else if let Some([_size, kernel, _code_object, name]) = payload(KERNEL_SYMBOL_REGISTER) {
+            // SAFETY: the name lasts as long as the call.
+            let name = unsafe { foreign::bytes(name as *const c_char) };
+            names().kernels.insert(kernel, name.strip_suffix(b".kd").unwrap_or(name).into());
+        }
     });
 }
 
@@ -256,7 +283,7 @@ impl Names {
     ///
     /// `header` is one of the library's.
     unsafe fn add(&self, header: &Header, inbox: &mut Inbox) {
-        let device = |agent| self.devices.get(&agent).copied().unwrap_or(0);
+        let device = |agent| self.devices.get(&agent).map_or(0, |it| it.number);
         // SAFETY: its kind tells the type of its payload.
         let (record, name) = unsafe {
             match header.kind {
@@ -270,6 +297,7 @@ impl Names {
                 MEMORY_COPY => {
                     let &Transfer { work: ref it, to, from, bytes } = &*header.payload.cast();
                     let (name, agent) = match it.operation {
+                        HOST_TO_HOST => return,
                         2 => (crate::HOST_TO_DEVICE, to),
                         3 => (crate::DEVICE_TO_HOST, from),
                         4 => (crate::DEVICE_TO_DEVICE, from),
@@ -337,5 +365,9 @@ impl Vendor for Rocprofiler {
             (api.stop)(self.context);
             (api.flush)(self.buffer);
         }
+    }
+
+    fn counters(&mut self) -> Option<&mut dyn Counters> {
+        Some(&mut self.counters)
     }
 }
