@@ -101,8 +101,8 @@ def check_failures(statuses, recorded, expected):
 # What the catalog has for other versions, or for RCCL.
 HIP_7 = "hipDrvLaunchKernelEx hipLaunchKernelExC hipLibraryGetKernel hipMemcpyBatchAsync"
 ABSENT = {
-    "HIP 5.2": f"""hipExtModuleLaunchKernel hipHccModuleLaunchKernel hipModuleLaunchCooperativeKernel
-        hipGraphLaunch_spt hipMemcpy2DAsync_spt hipGetFuncBySymbol {HIP_7}""",
+    "HIP 5.2": f"""hipExtModuleLaunchKernel hipHccModuleLaunchKernel hipGetFuncBySymbol
+        hipModuleLaunchCooperativeKernel hipGraphLaunch_spt hipMemcpy2DAsync_spt {HIP_7}""",
     "HIP 6.3": HIP_7,
     "HSA 5.2": """hsa_amd_vmem_handle_create hsa_amd_vmem_handle_release
         hsa_amd_memory_async_copy_on_engine""",
