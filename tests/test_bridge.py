@@ -179,9 +179,10 @@ def test_amds_counters_are_read_on_the_gpu_in_use_while_a_window_is_open(rig, ac
 
     wait_for(lambda: len(values("tensor activity")) >= 4, "four readings")
     daemon.stop()
-    # The reading after the stand-in's counters have fallen is left out.
+    # The stand-in's counters fall after three readings, and are started anew.
+    assert "a counter was reset" in daemon.messages()
     for name, percent in {"SM activity": 80, "SM occupancy": 25, "tensor activity": 40}.items():
-        assert values(name)[:4] == [0, percent, percent, percent]
+        assert values(name)[:4] == [0, percent, percent, 0]
     wait_for(lambda: not job.evaluate("call_profiler('is_counting')"), "the counters to stop")
 
 

@@ -54,6 +54,8 @@ def test_a_fault_that_has_cost_nothing_is_a_warning_unless_it_is_another_jobs(ri
 
 
 def test_ascends_codes_lines_and_lost_devices_are_told_apart(rig, host, puppet):
+    # A port that has been down since before the attach is no news.
+    host.write("alarm", 0x81078603)
     daemon = trace(rig, host, puppet)
     lost = "[ascend] [ERROR] [drv_soft_fault] [f 1] <kworker:9,9> Heartbeat lost! (device_id={}; "
     host.log(lost.format(8))
@@ -62,12 +64,15 @@ def test_ascends_codes_lines_and_lost_devices_are_told_apart(rig, host, puppet):
     host.write("lost0", 1)
     host.write("lost1", 1)
     wait_for(lambda: len(report(daemon.output)["warnings"]) == 3, "the warnings")
+    host.write("silent", 1)
+    wait_for(lambda: "not ready" in str(report(daemon.output)["warnings"]), "its silence")
     daemon.stop()
     warnings = report(daemon.output)["warnings"]
     assert {part["part"] for it in warnings for part in it["parts"]} == {"device 1 (0000:1b:00.0)"}
     assert {it["parts"][0]["fault"]: it["action"] for it in warnings} == {
         "heartbeat lost": "drain_node",
         "device lost": "drain_node",
+        "not ready": "drain_node",
         "error 0x80e20207": "none",
     }
 
@@ -96,7 +101,7 @@ def test_a_death_names_the_peer_that_reset_its_connection(rig, accelerated, is_r
     daemon.wait()
     found = report(daemon.output)
     (finding,) = found["findings"]
-    resets = [line.partition(",")[0] for line in finding["evidence"] if "was reset" in line]
+    resets = [line.split(", ")[1] for line in finding["evidence"] if "was reset" in line]
     assert resets == ["the connection to 127.0.0.2"] * is_reset
     assert finding["kind"] == "exception" and not found["warnings"]
 

@@ -47,7 +47,7 @@ def test_each_sample_has_the_line_of_its_own_operator(rig, job):
     daemon = rig.trace(job, "--sample-rate=199")
     outer = place("forward", "call of the block")
     expected = {
-        "at::_ops::mm::": [
+        "at::_ops::cumprod::": [
             place("multiply", "line that multiplies"),
             place("forward", "call that multiplies"),
         ],
@@ -59,7 +59,8 @@ def test_each_sample_has_the_line_of_its_own_operator(rig, job):
 
     def stacks_in(operator):
         samples = select(events(daemon.output), kind="sample", name="running")
-        stacks = [sample.get("stack", []) for sample in samples]
+        is_sound = lambda sample: not [key for key in sample["args"] if "stack_" in key]  # noqa: E731
+        stacks = [sample["stack"] for sample in samples if is_sound(sample)]
         return [it for it in stacks if any(operator in (name or "") for name in functions(it))]
 
     def has_enough():

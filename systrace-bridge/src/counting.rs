@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use systrace_common::activity::{Record, Sort, WHOLE};
+use systrace_common::activity::{PARTS_PER_WHOLE, Record, Sort};
 
 use crate::{foreign, outbox::Outbox, probe::Probe};
 
@@ -38,7 +38,7 @@ impl Counting {
         Self { outbox: Outbox::new(Probe::Counters), last: None, is_started: false }
     }
 
-    /// A start that fails is tried again, as the job may not have used its device yet.
+    /// After a failure, the counters are started anew.
     pub fn round(&mut self, counters: &mut dyn Counters) {
         if Probe::Counters.listeners() == 0 {
             return self.stop(counters);
@@ -59,8 +59,14 @@ impl Counting {
 
         let now_ns = foreign::now_ns(libc::CLOCK_BOOTTIME);
         let record = |Share { device, name, value }| {
-            let bytes = (value * WHOLE as f64).round() as u64;
-            (Record { bytes, ..crate::work(Sort::SHARE, now_ns..now_ns, device, 0_u64) }, name)
+            let bytes = (value * PARTS_PER_WHOLE as f64).round() as u64;
+            (
+                Record {
+                    bytes,
+                    ..crate::work(Sort::COUNTER_READING, now_ns..now_ns, device, 0_u64)
+                },
+                name,
+            )
         };
         let state = (Record { sort: Sort::COUNTING_STATE, ..Record::default() }, &*fault);
         self.outbox.send_named(shares.into_iter().map(record).chain([state]));

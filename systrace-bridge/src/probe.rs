@@ -1,4 +1,4 @@
-//! The probe points, `systrace:activity` and `systrace:counters`.
+//! The probe points, `systrace:activity` and `systrace:device_counters`.
 
 use std::{
     arch::asm,
@@ -68,7 +68,7 @@ impl Probe {
         unsafe {
             match self {
                 Self::Activity => pass!("activity", ACTIVITY, batch.as_ptr(), count),
-                Self::Counters => pass!("counters", COUNTERS, batch.as_ptr(), count),
+                Self::Counters => pass!("device_counters", COUNTERS, batch.as_ptr(), count),
             }
         }
     }

@@ -11,8 +11,8 @@ use crate::event::Header;
 pub const BATCH_BYTES: usize = 8192;
 /// Longer names are cut.
 pub const MAX_NAME_BYTES: usize = 4096;
-/// The value of a [`Sort::SHARE`] that is all of the device.
-pub const WHOLE: u64 = 1_000_000;
+/// The value of a [`Sort::COUNTER_READING`] that is all of the device.
+pub const PARTS_PER_WHOLE: u64 = 1_000_000;
 
 /// Records back to back. One of [`Sort::NONE`], or the lack of room for another, ends them.
 pub type Batch = [u64; BATCH_BYTES / 8];
@@ -48,8 +48,8 @@ impl Sort {
     /// The bridge cannot record, for the reason that is its name. Without a name, it can.
     pub const STATE: Self = Self(5);
     /// A share of a device that its hardware counters show to be in use. Its name is a gauge's, and
-    /// its `bytes` are the share in [`WHOLE`]ths.
-    pub const SHARE: Self = Self(6);
+    /// its `bytes` are the share, out of [`PARTS_PER_WHOLE`].
+    pub const COUNTER_READING: Self = Self(6);
     /// As [`Self::STATE`], for those counters.
     pub const COUNTING_STATE: Self = Self(7);
 }

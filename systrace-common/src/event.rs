@@ -78,14 +78,14 @@ impl Kind {
     pub const CODE_COPY: Self = Self(30);
     /// [`ScriptFrames`](crate::torchscript::ScriptFrames).
     pub const SCRIPT_FRAMES: Self = Self(31);
-    /// A [`Reset`].
-    pub const RESET: Self = Self(32);
+    /// A [`TcpReset`].
+    pub const TCP_RESET: Self = Self(32);
 }
 
 /// A thread has closed a TCP connection that its peer had reset.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Reset {
+pub struct TcpReset {
     /// Names the thread.
     pub header: Header,
     /// When the reset came.

@@ -79,7 +79,7 @@ pub struct FileLayout {
     pub writes: u32,
 }
 
-/// What naming a connection's peer needs.
+/// What naming a connection's peer needs. It is all zero if the kernel lacks a field.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SocketLayout {

@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{event::Header, python::Memory};
 
 /// Frames that are read of one interpreter. It inlines most calls, so there are seldom two.
-pub const MAX_FRAMES: usize = 8;
+pub const MAX_SCRIPT_FRAMES: usize = 8;
 /// The size of `torch::jit::interpreter::Frame`.
 const FRAME_BYTES: u64 = 104;
 const FRAME_POSITION: u32 = 16;
@@ -23,11 +23,11 @@ const UNALLOCATED: u64 = u64::MAX;
 #[repr(C)]
 pub struct Locator {
     /// From the thread pointer to glibc's table of each library's thread-local storage.
-    pub table: u32,
+    pub tls_table: u32,
     /// PyTorch's entry in that table.
-    pub entry: u32,
+    pub tls_entry: u32,
     /// `tls_int_state_ptr_` in PyTorch's storage.
-    pub variable: u32,
+    pub tls_offset: u32,
     /// `InterpreterStateImpl::frames`. Up to PyTorch 2.2 it lies a word further.
     pub frames: u32,
 }
@@ -51,7 +51,7 @@ pub struct ScriptFrames {
     /// Names the event.
     pub header: Header,
     /// Innermost first. The first without code ends them.
-    pub frames: [ScriptFrame; MAX_FRAMES],
+    pub frames: [ScriptFrame; MAX_SCRIPT_FRAMES],
 }
 
 impl Locator {
@@ -62,8 +62,8 @@ impl Locator {
         let pointer = |address, offset| {
             Some(memory.field(address, offset)).filter(|&it| it != 0 && it != UNALLOCATED)
         };
-        let storage = pointer(pointer(thread_pointer, self.table)?, self.entry)?;
-        let vector = pointer(storage, self.variable)?.wrapping_add(self.frames.into());
+        let storage = pointer(pointer(thread_pointer, self.tls_table)?, self.tls_entry)?;
+        let vector = pointer(storage, self.tls_offset)?.wrapping_add(self.frames.into());
         let frames_at = |vector: u64| {
             let (start, end) = (memory.word(vector), memory.field(vector, 8));
             let bytes = end.wrapping_sub(start);
@@ -77,7 +77,7 @@ impl Locator {
 
 /// Fills `into` with the innermost of `frames`.
 #[inline(always)]
-pub fn read(memory: &impl Memory, frames: Range<u64>, into: &mut [ScriptFrame; MAX_FRAMES]) {
+pub fn read(memory: &impl Memory, frames: Range<u64>, into: &mut [ScriptFrame; MAX_SCRIPT_FRAMES]) {
     let mut address = frames.end;
     for slot in into {
         if address <= frames.start {

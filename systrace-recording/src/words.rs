@@ -38,7 +38,12 @@ impl Frame {
         let folders = ["/site-packages/", "/dist-packages/", "/lib/python"];
         let is_installed = |file: &str| folders.iter().any(|it| file.contains(it));
         // Compilers such as torch.compile make code from strings, or in a cache of their own.
-        let is_generated = |file: &str| file.starts_with('<') || file.contains("/torchinductor_");
+        // A saved TorchScript model has its code inside its archive.
+        let is_generated = |file: &str| {
+            file.starts_with('<')
+                || file.starts_with("code/__torch__")
+                || file.contains("/torchinductor_")
+        };
         self.lang == Language::Python
             && self.file.as_deref().is_some_and(|it| !is_installed(it) && !is_generated(it))
     }

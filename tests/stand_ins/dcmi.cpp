@@ -44,7 +44,7 @@ EXPORT int dcmi_get_card_list(int* count, int* cards, int) { return *count = 2, 
 EXPORT int dcmi_get_device_num_in_card(int, int* count) { return *count = 1, 0; }
 EXPORT int dcmi_get_device_logic_id(int* id, int card, int) { return *id = number(card), 0; }
 EXPORT int dcmi_get_device_phyid_from_logicid(unsigned id, unsigned* physical) { return *physical = 8 + id, 0; }
-EXPORT int dcmi_get_device_health(int card, int, unsigned* health) { return *health = 0, state("lost" + std::to_string(number(card))) ? -8012 : 0; }
+EXPORT int dcmi_get_device_health(int card, int, unsigned* health) { return *health = -state("lost" + std::to_string(number(card))), state("silent") ? -8012 : 0; }
 EXPORT int dcmi_get_driver_version(char* version, unsigned size) { return strncpy(version, "1.2.3", size), 0; }
 EXPORT int dcmi_get_device_chip_info(int, int, Chip* chip) { return misbehave(), *chip = {"Stand-in", "<b>\x1b", "V1", 24}, 0; }
 EXPORT int dcmi_get_device_pcie_info_v2(int card, int, Pci* pci) { return *pci = {{1, 2, 3, 4}, 0, 0x1au + number(card)}, 0; }

@@ -23,12 +23,12 @@ def pause(x: torch.Tensor) -> torch.Tensor:
 
 
 def multiply(x: torch.Tensor) -> torch.Tensor:
-    return torch.mm(x, x)  # The line that multiplies.
+    return torch.cumprod(x, 0)  # The line that multiplies.
 
 
 def order(x: torch.Tensor) -> torch.Tensor:
     y = x + 1
-    return torch.sort(y)[0]  # The line that sorts.
+    return torch.sort(y[:40])[0]  # The line that sorts.
 
 
 class Block(torch.nn.Module):
@@ -58,7 +58,7 @@ def block():
     model(data, True)
 
 
-model, data = script(Model()), torch.rand(400, 400)
+model, data = script(Model()), torch.rand(400, 400) + 0.55
 print(flush=True)
 for line in iter(sys.stdin.readline, ""):
     print(json.dumps(eval(line)), flush=True)

@@ -67,14 +67,19 @@ fn explain_failure(
                 ..finding.since_ns.saturating_add(AFTER_DEATH_NS)
         }
     };
+    let is_crash = matches!(kind, Exception | CxxException | FatalSignal | Exit);
     let is_clue = |it: &&MachineFault<'_>| {
         let is_theirs = finding.culprits.is_empty() || hits_culprit(it, finding);
-        it.has(Effect::Clue) && is_theirs && it.is_in(times.clone())
+        let has_time = finding.cause != Cause::Hang || finding.since_step.is_some();
+        it.has(Effect::Clue) && is_theirs && has_time && it.is_in(times.clone())
     };
-    let clues = faults.iter().filter(is_clue).collect_vec();
-    finding.evidence.extend(in_words(&clues));
+    if is_crash || matches!(kind, AllWaiting | Socket) {
+        let clues = faults.iter().filter(is_clue).collect_vec();
+        let told =
+            in_words(&clues).map(|it| format!("at about that time, {it}, which may be unrelated"));
+        finding.evidence.extend(told);
+    }
 
-    let is_crash = matches!(kind, Exception | CxxException | FatalSignal | Exit);
     let fits = |it: &&MachineFault<'_>| match (it.known.effect, it.known.cause) {
         (Some(Effect::Application), _) => is_crash && hits_culprit(it, finding),
         (Some(Effect::Stops), Cause::Io) => kind == BlockedIo && is_beside_culprit(it, finding),

@@ -105,8 +105,13 @@ impl Service {
             // SAFETY: each call has the arguments that its header asks for.
             unsafe {
                 check("creating a context", (tool.create_context)(&raw mut context))?;
-                let status =
-                    (api.configure)(context, NO_BUFFER, agent.handle, choose, ptr::null_mut());
+                let status = (api.configure)(
+                    context,
+                    NO_BUFFER,
+                    agent.handle,
+                    set_config_on_start,
+                    ptr::null_mut(),
+                );
                 check("setting up device counting", status)?;
             }
             Ok(Device { agent, context, configured: None, totals: None })
@@ -117,7 +122,7 @@ impl Service {
     }
 }
 
-unsafe extern "C" fn choose(
+unsafe extern "C" fn set_config_on_start(
     context: u64,
     _: u64,
     set: unsafe extern "C" fn(u64, u64) -> i32,
@@ -127,7 +132,12 @@ unsafe extern "C" fn choose(
     unsafe { set(context, STARTING.load(Relaxed)) };
 }
 
-unsafe extern "C" fn collect(_: u64, ids: *const u64, count: usize, all: *mut c_void) -> i32 {
+unsafe extern "C" fn append_counter_ids(
+    _: u64,
+    ids: *const u64,
+    count: usize,
+    all: *mut c_void,
+) -> i32 {
     // SAFETY: the library passes so many ids, and the vector that `configure` gave it.
     catch_panic(|| unsafe {
         let ids = if count == 0 { &[] } else { slice::from_raw_parts(ids, count) };
@@ -143,7 +153,7 @@ impl Device {
         unsafe {
             check(
                 "listing counters",
-                (api.list)(self.agent.handle, collect, (&raw mut all).cast()),
+                (api.list)(self.agent.handle, append_counter_ids, (&raw mut all).cast()),
             )?;
             for (id, name) in ids.iter_mut().zip(COUNTERS) {
                 let has_the_name = |&&id: &&u64| {
@@ -159,7 +169,6 @@ impl Device {
         Ok((ids, config))
     }
 
-    /// There are none if a counter has fallen, as it does when another process sets it.
     fn read(&mut self, api: &Api) -> Result<Vec<Share>, String> {
         let (Some((ids, _)), Some(totals)) = (self.configured, &mut self.totals) else {
             return Ok(Vec::new());
@@ -179,7 +188,7 @@ impl Device {
             }
         }
         if rises.iter().any(|rises| rises.is_empty() || rises.iter().any(|&rise| rise < 0.0)) {
-            return Ok(Vec::new());
+            return Err("a counter was reset, as when another process counts on that GPU".into());
         }
 
         let cycles = rises[0].iter().copied().fold(0.0, f64::max);
@@ -201,10 +210,8 @@ impl Counters for DeviceCounters {
     fn start(&mut self) -> Result<(), String> {
         let Service { tool, api, devices } = self.service()?;
         let used = names().used.clone();
-        if used.is_empty() {
-            return Err("it has not used a GPU yet".into());
-        }
-        for device in devices.iter_mut().filter(|device| used.contains(&device.agent.handle)) {
+        let is_due = |it: &&mut Device| it.totals.is_none() && used.contains(&it.agent.handle);
+        for device in devices.iter_mut().filter(is_due) {
             let configured = device.configured.map_or_else(|| device.configure(api), Ok)?;
             STARTING.store(configured.1, Relaxed);
             // A start that fails leaves its context active, so it has to be stopped too.
@@ -218,7 +225,9 @@ impl Counters for DeviceCounters {
     fn read(&mut self) -> Result<Vec<Share>, String> {
         let Service { api, devices, .. } = self.service()?;
         let each = devices.iter_mut().map(|device| device.read(api));
-        Ok(each.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+        let shares = each.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect();
+        // The process may have begun to use another GPU.
+        self.start().map(|()| shares)
     }
 
     fn stop(&mut self) {

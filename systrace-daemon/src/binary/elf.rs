@@ -16,7 +16,7 @@ const MACHINE: u16 = elf::EM_AARCH64;
 
 const RELATIVE_RELOCATION: u32 =
     if cfg!(target_arch = "aarch64") { elf::R_AARCH64_RELATIVE } else { elf::R_X86_64_RELATIVE };
-const STORAGE_RELOCATION: u32 =
+const TLS_RELOCATION: u32 =
     if cfg!(target_arch = "aarch64") { elf::R_AARCH64_TLSDESC } else { elf::R_X86_64_DTPMOD64 };
 
 /// The most that is read of a file's segments, or of its relocations.
@@ -145,10 +145,9 @@ impl<'a> Elf<'a> {
     }
 
     /// A place in which the loader writes what leads to the file's own thread-local storage.
-    pub fn storage_relocation(&self) -> Option<u64> {
-        let is_own = |it: &Rela64<LE>| {
-            it.r_type(LE, false) == STORAGE_RELOCATION && it.r_sym(LE, false) == 0
-        };
+    pub fn tls_relocation(&self) -> Option<u64> {
+        let is_own =
+            |it: &Rela64<LE>| it.r_type(LE, false) == TLS_RELOCATION && it.r_sym(LE, false) == 0;
         let sections = self.sections.iter().filter(|it| it.sh_type.get(LE) == elf::SHT_RELA);
         let all = sections.take(2).flat_map(|section| self.relocations(section));
         Some(all.map_while(Result::ok).flatten().find(is_own)?.r_offset.get(LE))

@@ -23,7 +23,7 @@ pub struct FramePatterns {
     pub model_calls: Vec<FramePattern>,
     pub not_inference: Vec<FramePattern>,
     /// Frames in which a thread starts that runs backward for others.
-    pub backward_threads: Vec<FramePattern>,
+    pub backward_thread_frames: Vec<FramePattern>,
     pub inside: Vec<(Inside, FramePattern)>,
 }
 
@@ -44,7 +44,7 @@ impl FramePatterns {
 
     pub fn is_of_backward_thread(&self, stack: &[Frame]) -> bool {
         let mut roots = stack.iter().rev().take(ROOT_FRAMES);
-        roots.any(|frame| self.backward_threads.iter().any(|it| it.matches(frame)))
+        roots.any(|frame| self.backward_thread_frames.iter().any(|it| it.matches(frame)))
     }
 
     /// A thread that `is_blocked` may be waiting for a chore far below the frame that shows it.

@@ -242,7 +242,7 @@ impl Catalog {
         self.functions.extend(file.function);
         self.backward_threads.extend(file.backward_threads);
         self.worker_processes.extend(file.worker_processes);
-        self.frame_patterns.backward_threads.extend(file.backward_thread_frames);
+        self.frame_patterns.backward_thread_frames.extend(file.backward_thread_frames);
         self.frame_patterns.parked.extend(file.parked);
         self.frame_patterns.model_calls.extend(file.model_calls);
         self.frame_patterns.not_inference.extend(file.not_inference);

@@ -1,10 +1,10 @@
 //! The `device` collector: the bridge's batches become kernels, copies, collectives and launches.
 //! Those of `device-counters` come this way too.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use systrace_common::{
-    activity::{Activity, Record, Sort, WHOLE, records},
+    activity::{Activity, PARTS_PER_WHOLE, Record, Sort, records},
     event::Kind,
 };
 use systrace_recording::{
@@ -35,8 +35,8 @@ pub struct Device {
     names: Cache<u64, (Arc<str>, Role), MAX_NAMES>,
     /// Start times by correlation. They stay after use, as a graph's launch has many kernels.
     launches: Cache<u64, u64, MAX_LAUNCHES>,
-    /// Why the bridge does not record, and why it does not count, as it last reported.
-    faults: [Vec<u8>; 2],
+    /// By collector, why the bridge does not record for it, as it last reported.
+    faults: BTreeMap<&'static str, Vec<u8>>,
 }
 
 pub fn handler(setup: Setup) -> Box<dyn Handler> {
@@ -65,16 +65,24 @@ impl Device {
         for (record, text) in records(&activity.batch) {
             match record.sort {
                 Sort::STATE | Sort::COUNTING_STATE => {
-                    let index = usize::from(record.sort == Sort::COUNTING_STATE);
-                    if self.faults[index] != text {
-                        self.faults[index] = text.into();
-                        let collector = [ACTIVITY, telemetry::COUNTERS][index];
+                    let collector =
+                        if record.sort == Sort::STATE { ACTIVITY } else { telemetry::COUNTERS };
+                    if self.faults.insert(collector, text.into()).unwrap_or_default() != text {
                         let reason = String::from_utf8_lossy(text).into();
                         out.push(Output::BridgeFault { collector, reason });
                     }
                 }
-                Sort::SHARE if plausible.contains(&record.end_ns) => {
-                    out.extend(self.share(record, text).map(|it| Output::RecordOnly(it, None)))
+                Sort::COUNTER_READING if plausible.contains(&record.end_ns) => {
+                    let missed = Output::missed(
+                        telemetry::COUNTERS,
+                        Cause::DeviceDropped,
+                        1,
+                        now_ns..now_ns,
+                    );
+                    out.push(
+                        self.reading(record, text)
+                            .map_or(missed, |it| Output::RecordOnly(it, None)),
+                    )
                 }
                 Sort::KERNEL | Sort::COPY | Sort::COLLECTIVE | Sort::LAUNCH
                     if plausible.contains(&record.start_ns)
@@ -91,11 +99,11 @@ impl Device {
         out.extend((count > 0).then_some(missed));
     }
 
-    fn share(&self, record: &Record, name: &[u8]) -> Option<Event> {
-        let gauge = Gauge::share(str::from_utf8(name).ok()?)?;
+    fn reading(&self, record: &Record, name: &[u8]) -> Option<Event> {
+        let gauge = Gauge::percent_named(str::from_utf8(name).ok()?)?;
         // The counters are not all read at one instant, so a share can be a little over the whole.
-        let percent = (100.0 * record.bytes as f64 / WHOLE as f64).min(100.0);
-        let is_sound = record.bytes <= WHOLE + WHOLE / 20;
+        let percent = (100.0 * record.bytes as f64 / PARTS_PER_WHOLE as f64).min(100.0);
+        let is_sound = record.bytes <= PARTS_PER_WHOLE + PARTS_PER_WHOLE / 20;
         is_sound.then(|| gauge.reading(self.process, record.place, record.end_ns, percent))
     }
 

@@ -255,9 +255,7 @@ pub static TABLE: &[Collector] = &[
     Collector {
         name: telemetry::COUNTERS,
         sees: "devices' hardware counters",
-        window: Some(
-            "the driver keeps the device's counters running, and on AMD the bridge has to read them",
-        ),
+        window: Some("the driver keeps the device's counters running"),
         thread: Some(telemetry::start_counters),
         ..PROBES
     },

@@ -42,7 +42,6 @@ pub enum Requirement {
     Stacks,
     /// A thread's saved registers and its open files.
     Syscalls,
-    Sockets,
 }
 
 /// Detaches when it is dropped.

@@ -45,8 +45,7 @@ pub fn check_features() -> Result<()> {
     let missing = Vec::from_iter(missing.map(|(feature, _)| *feature)).join(", ");
     ensure!(
         missing.is_empty(),
-        "this kernel's eBPF has no {missing}. Use Linux 5.10 or later, or a kernel with those \
-         backported, such as a recent one of RHEL 8"
+        "this kernel's eBPF has no {missing}. Use Linux 5.10 or later, or a kernel with those backported"
     );
     Ok(())
 }

@@ -105,7 +105,7 @@ impl Kernel {
                      host or in a privileged container, with kernel lockdown off"
                 )
             } else if let Err(missing) = host::check_features() {
-                missing
+                error.context(missing)
             } else {
                 error.context("cannot load the eBPF programs")
             }
@@ -153,7 +153,6 @@ impl Kernel {
             (Requirement::Scheduler, layout.sched.as_ref().err()),
             (Requirement::Stacks, tasks.as_ref().err()),
             (Requirement::Syscalls, registers.as_ref().err().or(layout.files.as_ref().err())),
-            (Requirement::Sockets, layout.sockets.as_ref().err()),
         ];
         let describe =
             |(requirement, error): (_, Option<_>)| Some((requirement, format!("{:#}", error?)));

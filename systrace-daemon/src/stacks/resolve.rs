@@ -3,7 +3,7 @@
 
 use std::{rc::Rc, sync::Arc};
 
-use systrace_common::{incident::CodeCopy, python::RawFrame};
+use systrace_common::{incident::CodeCopy, python::RawFrame, torchscript::MAX_SCRIPT_FRAMES};
 use systrace_recording::{Frame, Language, Value};
 
 use super::{
@@ -204,7 +204,9 @@ fn assemble(
     Resolved {
         stack: frames.into(),
         callers,
-        is_cut: is_python_cut || (capture.native.is_some() && !unwound.reaches_root),
+        is_cut: is_python_cut
+            || capture.script.len() == MAX_SCRIPT_FRAMES
+            || (capture.native.is_some() && !unwound.reaches_root),
         is_guessed: native.iter().any(|frame| frame.address.is_none())
             || (are_whole && places.contains(&None)),
         is_python_only: capture.native.is_none(),

@@ -33,7 +33,7 @@ const MAX_ITEMS: u64 = 1 << 20;
 
 /// One way in which PyTorch can have been built.
 #[derive(Clone, Copy)]
-struct Reader<'a> {
+struct BuildLayout<'a> {
     memory: &'a Remote,
     /// 8 for the strings of libstdc++'s old ABI, which wheels had up to 2.6, or else 32.
     string_bytes: u64,
@@ -42,7 +42,7 @@ struct Reader<'a> {
     /// The size of a `SourceRange`.
     range_bytes: u64,
     /// The size of an `intrusive_ptr_target`.
-    counted_bytes: u64,
+    refcount_header_bytes: u64,
 }
 
 /// Whether TorchScript's frames stand just inside this native one.
@@ -54,18 +54,19 @@ pub fn is_interpreter(frame: &Frame) -> bool {
 /// The calls that `frames` stand for, innermost first. There are none if any reading is unsound.
 pub fn describe(memory: &Remote, frames: &[ScriptFrame]) -> Vec<Frame> {
     let builds = iproduct!([32, 8], [false, true], [72, 64], [16, 24]);
-    let mut readers = builds.map(|(string_bytes, is_flag_first, range_bytes, counted_bytes)| {
-        Reader { memory, string_bytes, is_flag_first, range_bytes, counted_bytes }
-    });
-    let read = |reader: Reader<'_>| {
-        let calls = frames.iter().enumerate().map(|(depth, frame)| reader.calls(frame, depth > 0));
+    let mut layouts =
+        builds.map(|(string_bytes, is_flag_first, range_bytes, refcount_header_bytes)| {
+            BuildLayout { memory, string_bytes, is_flag_first, range_bytes, refcount_header_bytes }
+        });
+    let read = |layout: BuildLayout<'_>| {
+        let calls = frames.iter().enumerate().map(|(depth, frame)| layout.calls(frame, depth > 0));
         calls.collect::<Option<Vec<_>>>()
     };
     // Code without a file is PyTorch's own, such as an operator's derivative.
-    readers.find_map(read).into_iter().flatten().flatten().filter(|it| it.file.is_some()).collect()
+    layouts.find_map(read).into_iter().flatten().flatten().filter(|it| it.file.is_some()).collect()
 }
 
-impl Reader<'_> {
+impl BuildLayout<'_> {
     /// The frame's function and those that were inlined into it there, innermost first.
     fn calls(&self, frame: &ScriptFrame, is_caller: bool) -> Option<Vec<Frame>> {
         let node = self.node(frame, frame.position.checked_sub(is_caller.into())?)?;
@@ -80,7 +81,7 @@ impl Reader<'_> {
             (calls.len() < MAX_INLINED).then_some(())?;
             // An `InlinedCallStack` has its optional callee, its function, that one's name, and
             // the place of the call.
-            let callee = self.pointer(link)?.wrapping_add(self.counted_bytes);
+            let callee = self.pointer(link)?.wrapping_add(self.refcount_header_bytes);
             let name = callee.wrapping_add(24);
             calls.push(self.frame(function, name.wrapping_add(self.string_bytes))?);
             (function, inlined) = (self.text(name)?, self.optional(callee, 8)?);
@@ -121,10 +122,15 @@ impl Reader<'_> {
         let first_line = file.wrapping_add(self.string_bytes + 8);
         let (starts, count) = self.words(first_line.wrapping_add(8))?;
         let start_of = |line: u64| self.memory.word(starts.wrapping_add(8 * line));
-        (start <= size && start_of(0) == 0 && start_of(count.checked_sub(1)?) <= size)
-            .then_some(())?;
+        // What cannot be read is zero, as only the start of the first line may be.
+        let last = start_of(count.checked_sub(1)?);
+        (start <= size && start_of(0) == 0 && (count - 1..=size).contains(&last)).then_some(())?;
         let Some(file) = self.optional(file, self.string_bytes)? else { return Some(unplaced) };
-        let above = (1..count).take_while(|&line| start_of(line) <= start).count() as u64;
+        let (mut above, mut below) = (0, count);
+        while below - above > 1 {
+            let middle = above.midpoint(below);
+            *(if start_of(middle) <= start { &mut above } else { &mut below }) = middle;
+        }
         let line = self.memory.word(first_line).checked_add(above)?.try_into().ok()?;
         Some(Frame { file: Some(self.text(file)?), line: Some(line), ..unplaced })
     }
@@ -158,5 +164,31 @@ impl Reader<'_> {
         let length = Some(self.memory.word(length)).filter(|&it| it <= MAX_TEXT_BYTES)?;
         let bytes = self.memory.bytes(start, length as usize + 1)?;
         Some(std::ffi::CStr::from_bytes_with_nul(&bytes).ok()?.to_str().ok()?.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn memory_that_points_into_itself_at_random_gives_no_frame(
+            targets in prop::collection::vec(0..300_u64, 256), position in 0..4_u32,
+        ) {
+            let mut words = vec![0_u64; targets.len()];
+            let code = words.as_ptr() as u64;
+            for (word, target) in words.iter_mut().zip(targets) {
+                *word = if target < 256 { code + 8 * target } else { target % 3 };
+            }
+            let memory = Remote::new(std::process::id());
+            let frame = ScriptFrame { code, position, fingerprint: fingerprint(&memory, code) };
+            prop_assert_eq!(describe(&memory, &[frame]), []);
+            std::hint::black_box(words);
+        }
     }
 }

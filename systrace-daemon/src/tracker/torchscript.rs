@@ -19,8 +19,8 @@ const FRAMES: u32 = 16 + size_of::<libc::pthread_mutex_t>() as u32 + 152;
 
 const IS_X86: bool = cfg!(target_arch = "x86_64");
 /// In glibc's `tcbhead_t`, and the size of its `dtv_t`.
-const STORAGE_TABLE: u32 = if IS_X86 { 8 } else { 0 };
-const STORAGE_ENTRY_BYTES: u32 = 16;
+const TLS_TABLE: u32 = if IS_X86 { 8 } else { 0 };
+const TLS_ENTRY_BYTES: u32 = 16;
 const MAX_MODULES: u64 = 1 << 16;
 
 /// What one build of the library says of itself.
@@ -39,7 +39,7 @@ impl Build {
     fn of(library: &Library) -> Option<Self> {
         let elf = Elf::open(&library.file).ok()?;
         let variable = elf.thread_local(|name| CURRENT_STATE.contains(&name))?.try_into().ok()?;
-        Some(Self { variable, relocation: elf.storage_relocation()? })
+        Some(Self { variable, relocation: elf.tls_relocation()? })
     }
 }
 
@@ -73,7 +73,12 @@ impl TorchScripts {
         // On aarch64 the slot is a descriptor, whose argument starts with the module's number.
         let module = memory.word(if IS_X86 { slot } else { memory.field(slot, 8) });
         let entry = (1..MAX_MODULES).contains(&module).then_some(module as u32)?;
-        let entry = entry * STORAGE_ENTRY_BYTES;
-        Some(Locator { table: STORAGE_TABLE, entry, variable, frames: FRAMES })
+        let entry = entry * TLS_ENTRY_BYTES;
+        Some(Locator {
+            tls_table: TLS_TABLE,
+            tls_entry: entry,
+            tls_offset: variable,
+            frames: FRAMES,
+        })
     }
 }

@@ -68,7 +68,7 @@ impl Gauge {
     }
 
     /// The gauge in percent that has this name, such as `SM activity`.
-    pub fn share(name: &str) -> Option<Self> {
+    pub fn percent_named(name: &str) -> Option<Self> {
         ALL.iter().find(|&&(_, its, unit)| (its, unit) == (name, "%")).map(|&(gauge, ..)| gauge)
     }
 

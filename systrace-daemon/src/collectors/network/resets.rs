@@ -6,19 +6,19 @@ use std::{
     net::{IpAddr, Ipv6Addr},
 };
 
-use systrace_common::event::{Kind, Reset};
+use systrace_common::event::{Kind, TcpReset};
 use systrace_recording::{End, fault, proto::Fault};
 
 use super::tcp::{self, MAX_PEERS};
 use crate::{
     catalog::Catalog,
     collectors::{Context, Handler, Output, Setup, Update},
-    kernel::{Hook, KernelEvent, Requirement},
+    kernel::{Hook, KernelEvent},
 };
 
+/// The rest of the collector needs no eBPF.
 pub static HOOK: Hook = Hook {
-    requires: Some(Requirement::Sockets),
-    tracepoints: &[
+    optional: &[
         ("tcp_destroy_sock", "tcp_destroy_sock"),
         ("tcp_receive_reset", "tcp_receive_reset"),
     ],
@@ -47,8 +47,8 @@ impl Resets {
 
 impl Handler for Resets {
     fn handle(&mut self, event: &KernelEvent<'_>, _: &mut Context<'_>, _: &mut Vec<Output>) {
-        if event.header.kind == Kind::RESET
-            && let Some(&Reset { reset_ns, peer, .. }) = event.read()
+        if event.header.kind == Kind::TCP_RESET
+            && let Some(&TcpReset { reset_ns, peer, .. }) = event.read()
             && let peer = Ipv6Addr::from(peer).to_canonical()
             && (self.pending.len() < MAX_PEERS || self.pending.contains_key(&peer))
         {

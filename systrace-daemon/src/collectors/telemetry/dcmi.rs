@@ -24,6 +24,8 @@ const MAX_ERRORS: usize = 128;
 /// The status of a call for a device that does not answer, and the health of one that is gone.
 const NOT_READY: i32 = -8012;
 const NOT_LISTED: u32 = u32::MAX;
+/// A device that is starting is not ready for a moment either.
+const MAX_SILENCES: u32 = 5;
 const AI_CORE_USE: i32 = 2;
 const HBM: u32 = 2;
 const CLOCK_NOW: u32 = 7;
@@ -105,8 +107,16 @@ macro_rules! ask {
 
 struct Dcmi {
     library: Library,
-    /// Each with the error codes that it last had.
-    devices: Vec<(Address, BTreeSet<u32>)>,
+    devices: Vec<Device>,
+}
+
+struct Device {
+    address: Address,
+    /// Those that it last had. What it has at the first reading, such as a port without a cable,
+    /// has no known time.
+    error_codes: Option<BTreeSet<u32>>,
+    /// How many readings in a row it has not answered.
+    silences: u32,
 }
 
 pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
@@ -125,7 +135,12 @@ pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
         };
         Vec::from_iter(ids.iter().take(count as usize).flat_map(on_card))
     } else {
-        ensure!(call!(library, dcmiv2_init()) == Some(0), "dcmi_init failed with status {status}");
+        let second = call!(library, dcmiv2_init());
+        let second = second.with_context(|| format!("dcmi_init failed with status {status}"))?;
+        ensure!(
+            second == 0,
+            "dcmi_init failed with status {status}, and dcmiv2_init with {second}"
+        );
         let status = call!(
             library,
             dcmiv2_get_device_list(ids.as_mut_ptr() => *mut i32, &raw mut count => *mut i32, room => i32)
@@ -133,7 +148,10 @@ pub fn open(root: &Path) -> Result<Option<Box<dyn Driver>>> {
         ensure!(status == Some(0), "DCMI lists no devices");
         ids.into_iter().take(count as usize).map(Address::Numbered).collect()
     };
-    let devices = addresses.into_iter().map(|address| (address, BTreeSet::new())).collect();
+    let devices = addresses
+        .into_iter()
+        .map(|address| Device { address, error_codes: None, silences: 0 })
+        .collect();
     Ok(Some(Box::new(Dcmi { library, devices })))
 }
 
@@ -205,12 +223,13 @@ fn processes(library: &Library, address: Address) -> BTreeMap<u32, Option<u64>> 
     listed.filter(|user| user.pid != 0).map(|user| (user.pid, Some(user.bytes))).collect()
 }
 
-fn is_lost(library: &Library, address: Address) -> bool {
+/// The call's status, and its answer.
+fn health(library: &Library, address: Address) -> (Option<i32>, u32) {
     let mut health = 0;
     let status = ask!(
         call, library, address, dcmi_get_device_health | dcmiv2_get_device_health(&raw mut health => *mut u32)
     );
-    status == Some(NOT_READY) || (status, health) == (Some(0), NOT_LISTED)
+    (status, health)
 }
 
 fn error_codes(library: &Library, address: Address) -> Option<BTreeSet<u32>> {
@@ -224,23 +243,30 @@ fn error_codes(library: &Library, address: Address) -> Option<BTreeSet<u32>> {
     (status == Some(0)).then(|| codes.into_iter().take(count as usize).collect())
 }
 
+impl Device {
+    fn read(&mut self, library: &Library, index: u32) -> Reading {
+        let mut reading = identify(library, index, self.address);
+        read_gauges(library, self.address, &mut reading);
+        reading.processes = processes(library, self.address);
+
+        let health = health(library, self.address);
+        reading.is_lost = health == (Some(0), NOT_LISTED);
+        self.silences =
+            if health.0 == Some(NOT_READY) { self.silences.saturating_add(1) } else { 0 };
+        if self.silences == MAX_SILENCES {
+            reading.report("not ready".into());
+        }
+        if let Some(codes) = error_codes(library, self.address) {
+            let new = self.error_codes.iter().flat_map(|before| codes.difference(before));
+            new.for_each(|code| reading.report(format!("error {code:#x}")));
+            self.error_codes = Some(codes);
+        }
+        reading
+    }
+}
+
 impl Driver for Dcmi {
     fn read(&mut self) -> Result<Vec<Reading>> {
-        let library = &self.library;
-        let read =
-            |(index, &mut (address, ref mut known)): (u32, &mut (Address, BTreeSet<u32>))| {
-                let mut reading = identify(library, index, address);
-                read_gauges(library, address, &mut reading);
-                (reading.processes, reading.is_lost) =
-                    (processes(library, address), is_lost(library, address));
-                if let Some(codes) = error_codes(library, address) {
-                    codes
-                        .difference(known)
-                        .for_each(|code| reading.report(format!("error {code:#x}")));
-                    *known = codes;
-                }
-                reading
-            };
-        Ok((0..).zip(&mut self.devices).map(read).collect())
+        Ok((0..).zip(&mut self.devices).map(|(index, it)| it.read(&self.library, index)).collect())
     }
 }

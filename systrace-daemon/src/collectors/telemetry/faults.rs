@@ -47,6 +47,7 @@ impl DeviceFaults {
             *best = reading.link.into_iter().chain(reading.best_link).fold(*best, Link::best);
         }
         let (mut faults, mut present) = (Vec::new(), Vec::new());
+        let is_any_ours = self.has_users();
         for reading in readings {
             let known = self.devices.entry(reading.number).or_default();
             let uses_it = |member: &&Member| reading.processes.contains_key(&member.pid);
@@ -67,7 +68,13 @@ impl DeviceFaults {
             }
             for (name, pid) in news {
                 let fault = Fault { count: 1, ..Fault::new(&name, &part, time_ns) };
-                faults.extend(known.spread(fault, pid));
+                // A lost device lists no processes. One that never did may be the job's.
+                let may_be_ours = known.users.is_empty() && !(known.has_answered && is_any_ours);
+                if known.is_lost && may_be_ours {
+                    faults.push(fault);
+                } else {
+                    faults.extend(known.spread(fault, pid));
+                }
             }
         }
         faults.extend(self.lasting.update(present));
@@ -88,7 +95,11 @@ impl DeviceFaults {
         let mut faults = Vec::from_iter(others.map(|it| Fault { detail: detail.into(), ..it }));
         faults.extend(blamed.map(|it| Fault { process: it.id, ..fault.clone() }));
         // No driver lists a device that was lost before the attach, so it may be the job's.
-        let may_be_ours = device.is_none() || fault.name == fault::DEVICE_LOST && !self.has_users();
+        let may_be_ours = match (device, name) {
+            (None, DeviceName::Bus(_)) => true,
+            (None, DeviceName::PhysicalId(_)) => !self.has_users(),
+            (Some(_), _) => fault.name == fault::DEVICE_LOST && !self.has_users(),
+        };
         if faults.is_empty() && may_be_ours {
             faults.push(fault);
         }
@@ -139,9 +150,6 @@ impl Known {
 
     /// `fault` for each of its users, or only for the one with `pid`.
     fn spread(&self, fault: Fault, pid: Option<u32>) -> Vec<Fault> {
-        if self.is_lost && !self.has_answered {
-            return vec![fault];
-        }
         let hit = self.users.iter().filter(|it| pid.is_none_or(|pid| pid == it.pid));
         hit.map(|it| Fault { process: it.id, ..fault.clone() }).collect()
     }
@@ -226,17 +234,17 @@ mod tests {
     }
 
     #[test]
-    fn another_jobs_device_that_is_lost_counts_only_if_it_was_so_from_the_start() {
-        let lost_from = |first: u64| {
+    fn a_lost_device_without_users_counts_unless_it_is_known_to_be_another_jobs() {
+        let lost_from = |first: u64, members: &[Member]| {
             let mut faults = DeviceFaults::default();
             let see = |second| {
                 let mut readings = readings(second);
                 readings[1].is_lost = second >= first;
-                faults.see(&readings, &MEMBERS, true)
+                faults.see(&readings, members, true)
             };
             (0..3).flat_map(see).count()
         };
-        assert_eq!([lost_from(0), lost_from(1)], [1, 0]);
+        assert_eq!([lost_from(0, &MEMBERS), lost_from(1, &MEMBERS), lost_from(1, &[])], [1, 0, 1]);
     }
 
     #[test]

@@ -46,7 +46,12 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
 }
 
 pub fn start_counters(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
-    run(COUNTERS, &[Source::NvidiaCounters], context)
+    let has_amd = context.driver_root.join(amd::KFD).exists();
+    let mut running = run(COUNTERS, &[Source::NvidiaCounters], context)?;
+    let limit =
+        "AMD's counters come only from a job that has the bridge and SYSTRACE_DEVICE_COUNTERS=1";
+    running.limit = has_amd.then(|| limit.into());
+    Ok(running)
 }
 
 /// The threads that read are never joined, as each may wait for ever: for a line, or for a driver.
