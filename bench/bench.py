@@ -10,6 +10,7 @@ from pathlib import Path
 
 import accuracy
 import allocations
+import burdens
 import bystander
 import cluster
 import comparisons
@@ -34,6 +35,7 @@ def main() -> None:
         "steps": lambda: steps.measure(max(arguments.rounds, 5), folders),
         "incidents": lambda: incidents.measure(max(arguments.rounds, 5), folders),
         "footprint": lambda: footprint.measure(folders),
+        "burdens": lambda: burdens.measure(max(arguments.rounds // 2, 5), folders),
         "throughput": lambda: throughput.measure(folders),
         "timing": lambda: timing.measure(folders),
         "bystander": lambda: bystander.measure(folders),

@@ -2,7 +2,8 @@
 
 `transformer` takes about 50 ms a step. `tiny` hits the same probes in a few milliseconds, so that
 what they add stands out from the noise. `raising` is `tiny` with as many caught exceptions in a
-step as 10,000 a second give in 50 ms. Other lines start and stop a profiler inside the job.
+step as 10,000 a second give in 50 ms. Each of `BURDENS` is `tiny` with what makes tracing costly,
+and a sleep for the device's time. Other lines start and stop a profiler inside the job.
 """
 
 import contextlib
@@ -11,13 +12,32 @@ import itertools
 import json
 import os
 import sys
+import threading
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+BURDENS = {"threads": 500, "ranges": 1000, "collectives": 135, "workers": 64}
+DEVICE_S = 0.045
+
+
+def carry(burden: str) -> None:
+    for _ in range(BURDENS[burden] if burden == "ranges" else 0):
+        with torch.profiler.record_function("layer"):
+            pass
+    for _ in range(BURDENS[burden] if burden == "collectives" else 0):
+        dist.all_reduce(torch.zeros(1))
+    time.sleep(DEVICE_S)
+
+
+def doze() -> None:
+    while True:
+        time.sleep(1)
 
 
 def build(size: str) -> tuple[nn.Module, torch.Tensor, float]:
@@ -56,11 +76,18 @@ def next_steps(stops: list[Callable[[], None]]) -> int:
 
 
 def main(size: str) -> None:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     dist.init_process_group("gloo")
     module, samples, bucket_mb = build(size)
     model = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=bucket_mb)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    batches = itertools.chain.from_iterable(itertools.repeat(DataLoader(TensorDataset(samples), 8)))
+    loader = DataLoader(TensorDataset(samples), 8)
+    if size == "workers":
+        loader = DataLoader(TensorDataset(samples[:512]), 8, num_workers=BURDENS[size])
+    for _ in range(BURDENS[size] if size == "threads" else 0):
+        threading.Thread(target=doze, daemon=True).start()
+        time.sleep(1 / BURDENS[size])
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
     leads = dist.get_rank() == 0
     stops: list[Callable[[], None]] = []
 
@@ -77,6 +104,8 @@ def main(size: str) -> None:
             for _ in range(500 if size == "raising" else 0):
                 with contextlib.suppress(KeyError):
                     raise KeyError
+            if size in BURDENS:
+                carry(size)
             ends.append(time.perf_counter())
         if leads:
             print(json.dumps([end - start for start, end in itertools.pairwise(ends)]), flush=True)

@@ -85,6 +85,8 @@ class Daemon:
     """Starts tracing `pid`, and returns once the probes are attached."""
 
     tolerated: tuple[str, ...] = ()
+    # The guard would shed what is magnified to be measured.
+    budget: tuple[str, ...] = ("--budget=off",)
 
     def __init__(
         self, pid: int | None, output: Path, *flags: str, before: tuple[str, ...] = ()
@@ -92,8 +94,7 @@ class Daemon:
         self.output, self.started_ns = output, time.time_ns()
         command = [*before, f"{BINARIES}/systrace-daemon", f"--output={output}"]
         command += [f"--pid={pid}"] if pid else []
-        # The guard would shed what is magnified to be measured.
-        command.append("--budget=off")
+        command += self.budget
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
         self.expect("tracing ")
 
@@ -144,6 +145,10 @@ class Daemon:
 
     def recorded_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.output.rglob("*.seg"))
+
+
+class GuardedDaemon(Daemon):
+    budget = ()
 
 
 class StandInDaemon(Daemon):
