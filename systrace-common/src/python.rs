@@ -180,13 +180,14 @@ impl RawFrame {
 }
 
 impl Interpreter {
-    /// The state of the thread whose thread pointer is given, or zero if it runs no frame.
+    /// The state of the thread whose thread pointer is given, or zero if it runs no frame or is not
+    /// among the `newest` states.
     ///
     /// Searching the list needs no knowledge of libc's thread-local storage.
     #[inline(always)]
-    pub fn thread(&self, memory: &impl Memory, thread_pointer: u64) -> u64 {
+    pub fn thread(&self, memory: &impl Memory, thread_pointer: u64, newest: usize) -> u64 {
         let mut thread = memory.word(self.threads);
-        for _ in 0..MAX_THREADS {
+        for _ in 0..newest {
             if thread == 0 || self.layout.is_running_on(memory, thread, thread_pointer) {
                 return thread;
             }

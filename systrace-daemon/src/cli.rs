@@ -19,8 +19,17 @@ use crate::{
     trace,
 };
 
+/// Left to itself, glibc keeps what was once needed to read a large symbol table, in each thread.
+#[expect(unsafe_code, reason = "no crate wraps mallopt")]
+fn give_back_large_blocks() {
+    const LARGE_BYTES: i32 = 256 << 10;
+    // SAFETY: it only sets a parameter, before any other thread runs.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE_BYTES) };
+}
+
 /// Runs the daemon with the arguments of this process.
 pub fn main() -> ExitCode {
+    give_back_large_blocks();
     systrace_manual::write_if_asked(Options::command);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {

@@ -35,6 +35,8 @@ pub enum ControlCommand {
     Metered {
         usages: Vec<(u32, [Usage; COUNTERS])>,
         elapsed_ns: u64,
+        /// Some process opens far more ranges than its steps need.
+        has_many_ranges: bool,
     },
     Stop,
 }
@@ -97,6 +99,8 @@ pub enum TrackerUpdate {
     DebugVariables(u32, Vec<String>),
     Counter(Event),
     Level(Level),
+    /// The probes for its ranges were disarmed by this time.
+    RangesEnded(u32, u64),
     /// `/proc` shows that the process has exited.
     Gone(u32),
 }
@@ -118,6 +122,8 @@ pub struct Selection {
     pub off: BTreeSet<String>,
     /// The pids of each collector that is on in some processes only.
     pub pids: BTreeMap<String, BTreeSet<u32>>,
+    /// Python functions are to mark the steps in place of ranges, wherever they can.
+    pub is_without_ranges: bool,
 }
 
 impl Selection {

@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use systrace_common::{
     event::{Header, Kind},
     process::{MAX_PROCESSES, STACKS_COUNTER},
-    python::{Interpreter, MAX_FRAMES, RawFrame},
+    python::{Interpreter, MAX_FRAMES, MAX_THREADS, RawFrame},
     stack::{
         FRAMES_PER_PIECE, MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState,
         extent,
@@ -205,7 +205,7 @@ verified_once! {
         if known != 0 && layout.is_running_on(&UserMemory, known, thread_pointer) {
             return known;
         }
-        match interpreter.thread(&UserMemory, thread_pointer) {
+        match interpreter.thread(&UserMemory, thread_pointer, MAX_THREADS) {
             0 if known != 0 && layout.is_of(&UserMemory, known, thread_pointer) => known,
             0 => 0,
             found => {

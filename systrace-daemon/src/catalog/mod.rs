@@ -67,6 +67,9 @@ pub struct Group {
     /// Whether it is also attached to a rank's workers, which come and go with each epoch.
     #[serde(default)]
     pub in_workers: bool,
+    /// It records ranges, which the guard takes off a job that opens very many.
+    #[serde(default)]
+    pub ranges: bool,
     /// Its functions are a vendor's plain C ones.
     pub runtime: Option<Runtime>,
     #[serde(rename = "probe")]
@@ -174,6 +177,7 @@ impl Catalog {
                 let (among, except) = (symbols.clone(), except.clone());
                 let place = Place::Selected { pattern: pattern.clone(), among, except };
                 self.add_group(Group {
+                    ranges: false,
                     collector: Some(API.into()),
                     sees: pattern.to_string(),
                     libraries: libraries.clone(),

@@ -61,7 +61,7 @@ impl Forward {
     }
 
     pub fn forget(&mut self) {
-        self.free_since_ns.clear();
+        (self.is_marked, self.free_since_ns) = Default::default();
     }
 
     fn ended(&mut self, span: &Event) {

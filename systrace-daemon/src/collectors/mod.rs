@@ -189,7 +189,7 @@ impl Collectors {
         [calls].into_iter().chain(self.handlers.iter_mut().map(|it| &mut **it as &mut dyn Handler))
     }
 
-    fn forget_stages(&mut self) {
+    pub fn forget_stages(&mut self) {
         self.forward.forget();
         self.stages.forget();
     }

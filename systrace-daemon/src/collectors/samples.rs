@@ -28,6 +28,8 @@ struct Run {
     wait: Arc<Wait>,
     /// The time of the first tick that is not recorded yet.
     start_ns: u64,
+    /// The time of the last tick that had it.
+    seen_ns: u64,
     count: u64,
 }
 
@@ -82,22 +84,26 @@ impl Samples {
 
     fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
         self.notice_lapse(tick.time_ns, out);
+        // A new wait also stands for the ticks that were not its process's turn.
+        let skipped_ns = u64::from(tick.periods.saturating_sub(1)) * self.period_ns;
+        let earliest_ns = self.ticked_ns.map_or(u64::MAX, |ns| ns + self.period_ns);
+        let start_ns = tick.time_ns.saturating_sub(skipped_ns).max(earliest_ns).min(tick.time_ns);
         self.ticked_ns = self.ticked_ns.max(Some(tick.time_ns));
-        let mut before = std::mem::take(&mut self.runs);
+
+        let mut ended = Vec::new();
         for (wait, _) in &tick.waits {
-            let mut run = match before.remove(&wait.tid) {
-                Some(run) if Arc::ptr_eq(&run.wait, wait) => run,
-                ended => {
-                    out.extend(ended.and_then(|run| self.record(&run)));
-                    Run { wait: wait.clone(), start_ns: tick.time_ns, count: 0 }
-                }
-            };
+            let new = || Run { wait: wait.clone(), start_ns, seen_ns: start_ns, count: 0 };
+            let run = self.runs.entry(wait.tid).or_insert_with(new);
+            if !Arc::ptr_eq(&run.wait, wait) {
+                ended.push(std::mem::replace(run, new()));
+            }
             // A tick that the daemon was too busy for would have found the same wait.
             run.count = (tick.time_ns + self.period_ns * 3 / 2).saturating_sub(run.start_ns)
                 / self.period_ns;
-            self.runs.insert(wait.tid, run);
+            run.seen_ns = tick.time_ns;
         }
-        out.extend(before.values().filter_map(|run| self.record(run)));
+        ended.extend(self.runs.extract_if(.., |_, run| run.seen_ns != tick.time_ns).map(|it| it.1));
+        out.extend(ended.iter().filter_map(|run| self.record(run)));
     }
 
     /// Records the waits that go on, as far as they have come.
@@ -132,6 +138,23 @@ mod tests {
     use crate::stacks::PendingStack;
 
     #[test]
+    fn a_worker_that_takes_turns_is_covered_without_a_gap_or_an_overlap() {
+        let (mut samples, mut out) = (Samples::new(1, 10), Vec::new());
+        for (time_ns, periods) in [(100, 4), (140, 4), (160, 4), (170, 1)] {
+            let wait = Arc::new(Wait { tid: 7, python: None, stack: PendingStack::missed() });
+            let waits = vec![(wait, true)];
+            samples.tick(
+                &Tick { pid: 1, process: 1, time_ns, periods, read_ns: time_ns, waits },
+                &mut out,
+            );
+        }
+        samples.flush(&mut out);
+        let run = |event: &Event| (event.start_ns, event.as_sample().unwrap().count);
+        let runs = Vec::from_iter(out.iter().filter_map(Output::event).map(run));
+        assert_eq!(runs, [(100, 1), (110, 4), (150, 2), (170, 1)]);
+    }
+
+    #[test]
     fn every_tick_of_a_wait_is_recorded_once() {
         let wait = || Arc::new(Wait { tid: 7, python: None, stack: PendingStack::missed() });
         let (long, short) = (wait(), wait());
@@ -141,7 +164,10 @@ mod tests {
             [(100, &long), (111, &long), (119, &long), (140, &long), (150, &short)]
         {
             let waits = vec![(wait.clone(), true)];
-            samples.tick(&Tick { pid: 1, process: 1, time_ns, read_ns: time_ns, waits }, &mut out);
+            samples.tick(
+                &Tick { pid: 1, process: 1, time_ns, periods: 1, read_ns: time_ns, waits },
+                &mut out,
+            );
             if time_ns == 111 {
                 samples.flush(&mut out);
                 samples.flush(&mut out);

@@ -10,6 +10,9 @@ use systrace_common::process::COUNTERS;
 const MAX_CREDIT_AGE_NS: f64 = 30e9;
 /// A collector that costs less than this share of the budget is never shed, as that would save little.
 const MIN_SHARE_TO_SHED: f64 = 0.25;
+/// Probes that cost this many budgets for this long are no burst, whatever credit is left.
+const STORM_BUDGETS: f64 = 3.0;
+const STORM_NS: f64 = 1e9;
 
 /// By collector, the nanoseconds that a process has paid.
 pub type Costs = [f64; COUNTERS];
@@ -19,6 +22,20 @@ pub struct Guard {
     pub budget: f64,
     /// The credit of each process.
     credit_ns: HashMap<u32, f64>,
+}
+
+/// For how long one collector's probes have cost far too much.
+#[derive(Default)]
+pub struct Storm(f64);
+
+impl Storm {
+    /// Takes its latest share of a CPU, and returns whether it is to be shed further. A storm that
+    /// has proved to be one lasts until it is within the budget.
+    pub fn update(&mut self, share: f64, budget: f64, elapsed_ns: f64) -> bool {
+        let limit = if self.0 >= STORM_NS { budget } else { STORM_BUDGETS * budget };
+        self.0 = if share > limit { self.0 + elapsed_ns } else { 0.0 };
+        self.0 >= STORM_NS
+    }
 }
 
 impl Guard {
@@ -62,6 +79,14 @@ mod tests {
             (!expensive.is_empty())
                 .then(|| (second, expensive.iter().map(|&(index, _)| index).collect()))
         })
+    }
+
+    #[test]
+    fn probes_that_go_on_costing_several_budgets_are_shed_until_they_fit() {
+        let mut storm = Storm::default();
+        let shares = [0.3, 0.3, 0.02, 0.04, 0.04, 0.04, 0.02, 0.005, 0.02];
+        let verdicts = shares.map(|share| u8::from(storm.update(share, 0.01, 0.4e9)));
+        assert_eq!(verdicts, [0, 0, 0, 0, 0, 1, 1, 0, 0]);
     }
 
     #[test]

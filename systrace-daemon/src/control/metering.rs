@@ -1,13 +1,24 @@
 //! Pricing what the programs have done, and acting on the guard's verdict.
 
 use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER};
-use systrace_recording::proto::{Cost, change::Author};
+use systrace_recording::proto::{
+    Cost,
+    change::{Author, Mode},
+};
 
 use super::{CollectorControl, guard::Costs, state::CollectorState};
-use crate::messages::{RecorderMessage, Usage};
+use crate::{
+    collectors::STAGES,
+    messages::{RecorderMessage, Usage},
+};
 
 impl CollectorControl {
-    pub(super) fn meter(&mut self, usages: &[(u32, [Usage; NUMBERS])], elapsed_ns: f64) {
+    pub(super) fn meter(
+        &mut self,
+        usages: &[(u32, [Usage; NUMBERS])],
+        elapsed_ns: f64,
+        has_many_ranges: bool,
+    ) {
         let is_needed = |it: &CollectorState| it.is_asked_for && it.is_on() && it.row.needs_sched();
         let is_sched_needed = self.collectors.iter().any(is_needed);
         let mut all_costs: Vec<(u32, Costs)> = Vec::new();
@@ -35,17 +46,36 @@ impl CollectorControl {
             }
         }
         let Some(guard) = &mut self.guard else { return };
-        let (budget, expensive) = (100.0 * guard.budget, guard.settle(&all_costs, elapsed_ns));
+        let mut expensive = Vec::new();
+        // A wait that makes a storm of tracepoints fire is often the very fault to be explained.
+        for (number, collector) in
+            self.collectors.iter_mut().enumerate().filter(|(_, it)| !it.row.is_trap_free)
+        {
+            let share =
+                all_costs.iter().map(|(_, costs)| costs[number]).fold(0.0, f64::max) / elapsed_ns;
+            let is_storm = collector.storm.update(share, guard.budget, elapsed_ns);
+            expensive.extend(is_storm.then_some((number, share)));
+        }
+        expensive.extend(guard.settle(&all_costs, elapsed_ns));
         let next = |&(number, share): &(usize, f64)| {
-            Some((number, share, self.collectors[number].when_shed()?))
+            let collector = &self.collectors[number];
+            let has_ranges = collector.name == STAGES && collector.mode != Mode::WithoutRanges;
+            let mode = (has_ranges && has_many_ranges).then_some(Mode::WithoutRanges);
+            Some((number, share, mode.or_else(|| collector.when_shed())?))
         };
+        let budget = 100.0 * guard.budget;
         let Some((number, share, mode)) = expensive.iter().find_map(next) else { return };
         let collector = &mut self.collectors[number];
         collector.note =
             format!("it cost {:.1}% of a CPU, and the budget is {budget}%", 100.0 * share);
         log::debug!("{} is now {mode:?}: {}", collector.name, collector.note);
         collector.mode = mode;
-        collector.plan_retry();
+        // A job goes on opening as many ranges, and each try would cost it a step's record.
+        if mode == Mode::WithoutRanges {
+            collector.retry = None;
+        } else {
+            collector.plan_retry();
+        }
         self.apply();
         self.announce(number, Author::Guard);
     }

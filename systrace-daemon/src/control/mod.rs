@@ -128,6 +128,7 @@ impl CollectorControl {
         Selection {
             off: off.map(|collector| collector.name.clone()).collect(),
             pids: self.collectors.iter().filter_map(pids).collect(),
+            is_without_ranges: self.collectors.iter().any(|it| it.mode == Mode::WithoutRanges),
         }
     }
 
@@ -165,8 +166,8 @@ impl CollectorControl {
                 Ok(ControlCommand::Attached { collector, outcomes, reply }) => {
                     drop(reply.send(self.confirm(collector, &outcomes)));
                 }
-                Ok(ControlCommand::Metered { usages, elapsed_ns }) => {
-                    self.meter(&usages, elapsed_ns as f64)
+                Ok(ControlCommand::Metered { usages, elapsed_ns, has_many_ranges }) => {
+                    self.meter(&usages, elapsed_ns as f64, has_many_ranges)
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(ControlCommand::Stop) | Err(RecvTimeoutError::Disconnected) => {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use systrace_control::State;
 use systrace_recording::proto::change::Mode;
 
+use super::guard::Storm;
 use crate::{
     collectors::{Collector, CollectorSettings, CollectorThread},
     messages::Usage,
@@ -46,6 +47,7 @@ pub struct CollectorState {
     cost: f64,
     /// Since it was last turned on, the time that it has cost, and that has passed.
     pub spent_ns: (f64, f64),
+    pub storm: Storm,
 }
 
 impl CollectorState {
@@ -70,6 +72,7 @@ impl CollectorState {
             lost: 0,
             cost: 0.0,
             spent_ns: (0.0, 0.0),
+            storm: Storm::default(),
         }
     }
 
@@ -121,7 +124,7 @@ impl CollectorState {
         let threads = || self.thread.iter().chain(&self.closing);
         let state = match self.mode {
             _ if lacks_sched => State::Off,
-            Mode::On | Mode::OverBudget => State::On,
+            Mode::On | Mode::OverBudget | Mode::WithoutRanges => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,
             Mode::Off if self.retry.is_some() => State::Shed,

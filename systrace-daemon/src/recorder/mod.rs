@@ -106,7 +106,12 @@ impl Recorder {
                     self.processes.take_usages(),
                     now_ns - mem::replace(&mut self.flushed_ns, now_ns),
                 );
-                let _ = self.inputs.control.send(ControlCommand::Metered { usages, elapsed_ns });
+                let has_many_ranges = self.processes.has_many_ranges();
+                let _ = self.inputs.control.send(ControlCommand::Metered {
+                    usages,
+                    elapsed_ns,
+                    has_many_ranges,
+                });
             }
         }
         let folder = self.finish()?;
@@ -139,7 +144,12 @@ impl Recorder {
         }
         loop {
             match self.inputs.updates.try_recv() {
-                Ok(update) => self.processes.apply(update),
+                Ok(update) => {
+                    if let TrackerUpdate::RangesEnded(_, time_ns) = update {
+                        self.drain(time_ns);
+                    }
+                    self.processes.apply(update)
+                }
                 Err(error) => return error == TryRecvError::Empty,
             }
         }

@@ -28,7 +28,7 @@ use crate::{
     collectors::{INCIDENTS, PYTHON, SCHED, Setup},
     kernel::KernelEvent,
     messages::{Identity, TrackerMessage, TrackerUpdate, Usage},
-    stacks::{Sampler, Tick},
+    stacks::{Sampler, Subject, Tick},
     target::{ProcessList, Target, tick_of},
 };
 
@@ -99,6 +99,10 @@ impl Processes {
 
     pub fn ranks(&self) -> usize {
         self.by_pid.values().filter(|traced| traced.process.part() == Part::Rank).count()
+    }
+
+    pub fn has_many_ranges(&self) -> bool {
+        self.by_pid.values().any(|traced| traced.ranges.are_many())
     }
 
     pub fn len(&self) -> usize {
@@ -176,6 +180,7 @@ impl Processes {
                 (process.name, process.part, process.lead, process.rank) =
                     (name, part.into(), lead, rank);
                 let process = process.clone();
+                self.tell_sampler(process.pid);
                 self.shared.stack_queue.process(process, &mut self.shared.batch);
             }
             TrackerUpdate::DebugVariables(id, names) => {
@@ -197,6 +202,12 @@ impl Processes {
                 let is_its = |traced: &&mut Traced| traced.process.id == id;
                 if let Some(traced) = self.by_pid.values_mut().find(is_its) {
                     traced.define(&functions, &mut self.shared);
+                }
+            }
+            TrackerUpdate::RangesEnded(id, time_ns) => {
+                let is_its = |it: &&mut Traced| it.process.id == id && !it.has_exited();
+                if let Some(traced) = self.by_pid.values_mut().find(is_its) {
+                    traced.end_ranges(time_ns, &mut self.shared);
                 }
             }
             TrackerUpdate::Counter(reading) => {
@@ -324,9 +335,6 @@ impl Processes {
                 *target.image() = image;
             }
             self.list.add(id, target);
-            self.sampler
-                .iter()
-                .for_each(|sampler| drop(sampler.processes.send((id, Arc::downgrade(target)))));
         }
         let parent = parent.map(|parent| &parent.process);
         let mut process =
@@ -344,6 +352,16 @@ impl Processes {
         self.shared.batch.facts.processes.push(process.clone());
         let setup = Setup { process: id, pid, ..self.shared.setup };
         self.by_pid.insert(pid, Traced::new(process, target, since_ns, setup));
+        self.tell_sampler(pid);
+    }
+
+    fn tell_sampler(&self, pid: u32) {
+        if let Some(sampler) = &self.sampler
+            && let Some(Traced { process, target: Some(target), .. }) = self.by_pid.get(&pid)
+        {
+            let (target, is_worker) = (Arc::downgrade(target), process.part() == Part::Worker);
+            let _ = sampler.processes.send(Subject { id: process.id, target, is_worker });
+        }
     }
 
     /// Forgets a process, ending it first if its exit was not seen.

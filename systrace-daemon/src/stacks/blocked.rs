@@ -2,8 +2,13 @@
 //!
 //! A stack at every switch would slow the job too much. So at each tick the daemon reads those that
 //! are blocked just then, from outside, and keeps a reading only if the thread has not run since.
+//!
+//! The work of a tick is bounded. In a crowd of workers or of threads, each is looked at only at
+//! some ticks, and what is read then stands for the others.
 
 use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
     io,
     sync::{
         Arc, Weak,
@@ -17,6 +22,7 @@ use std::{
 use foldhash::HashMap;
 use systrace_common::{
     probe::REGISTERS,
+    python::MAX_THREADS,
     stack::{Inspection, TaskState, UserState},
     torchscript::{self, ScriptFrame},
 };
@@ -32,6 +38,19 @@ use crate::{
 /// A library's own threads are most of those that keep waking. What is read of one stands for
 /// this many ticks.
 const TICKS_PER_HELPER_READING: u32 = 4;
+/// With more workers than this, or more threads in one process, they take turns.
+const WORKERS_PER_TICK: usize = 8;
+const THREADS_PER_TICK: usize = 32;
+/// Each has its turn at least this often.
+const LONGEST_TURN: Duration = Duration::from_millis(400);
+/// A thread in a crowd is busy if it has left a CPU once in this many ticks.
+const TICKS_PER_BUSY_SWITCH: u32 = 2;
+/// The others share one reading in this many ticks.
+const TICKS_PER_DOZING_READING: u32 = 2;
+/// One that has not run for this long may be stuck, so it does not wait for such a reading.
+const STILL_NS: u64 = 2_000_000_000;
+/// If a library's thread has begun to run Python since it was last read, its state is this new.
+const NEW_PYTHON_STATES: usize = 32;
 const MAX_PLACES: usize = 64;
 /// A larger argument is a pointer, which says nothing about where the kernel waits.
 const MAX_DESCRIPTOR: u64 = 1 << 20;
@@ -52,6 +71,8 @@ pub struct Tick {
     /// The process's id in the recording.
     pub process: u32,
     pub time_ns: u64,
+    /// How many periods it stands for, of which its own is the last.
+    pub periods: u32,
     /// When the last thread had been read.
     pub read_ns: u64,
     /// Each comes with whether this tick saw the thread in that wait.
@@ -60,20 +81,30 @@ pub struct Tick {
 
 /// The recorder's handle to the sampler's thread, which ends when this is dropped.
 pub struct Sampler {
-    pub processes: mpsc::Sender<(u32, Weak<Target>)>,
+    /// A process is sent again when it proves to be a worker, or none.
+    pub processes: mpsc::Sender<Subject>,
     /// In the order of their times.
     pub ticks: mpsc::Receiver<Tick>,
 }
 
+/// A process to be sampled.
+#[derive(Default)]
+pub struct Subject {
+    pub id: u32,
+    pub target: Weak<Target>,
+    pub is_worker: bool,
+}
+
 #[derive(Default)]
 struct Sampled {
-    id: u32,
-    target: Weak<Target>,
+    subject: Subject,
     /// The kernel's task for its main thread, or zero.
     leader: u64,
-    /// Whether its Python and its TorchScript were known at the last tick.
-    interpreters: [bool; 2],
+    has_python: bool,
+    has_torchscript: bool,
     ticks: u32,
+    /// The tick at which all its threads were last listed.
+    listed: u32,
     /// By tid.
     threads: HashMap<u32, Thread>,
 }
@@ -81,6 +112,16 @@ struct Sampled {
 #[derive(Default)]
 struct Thread {
     wait: Option<Reading>,
+    /// Its state when it was last looked at, and the tick of that.
+    state: TaskState,
+    looked: u32,
+    /// The tick of its last update.
+    updated: u32,
+    /// Its count of switches at the last listing, and when that was last seen to change.
+    listed_switches: u64,
+    switched_ns: u64,
+    /// It is looked at in every tick.
+    is_busy: bool,
     /// It has no Python frames, and is not the main thread.
     is_helper: bool,
     /// Where its `PyThreadState` was last found, or zero.
@@ -110,19 +151,30 @@ impl Sampler {
         let (processes, added) = mpsc::channel();
         let (send, ticks) = mpsc::channel();
         let period_ns = period.as_nanos() as u64;
-        let mut sampled = Vec::new();
+        let longest_turn = (LONGEST_TURN.as_nanos() as u64 / period_ns).max(1) as u32;
+        let (mut sampled, mut number) = (BTreeMap::<u32, Sampled>::new(), 0_u32);
         let run = move || loop {
             thread::sleep(Duration::from_nanos(period_ns - clock::now_ns() % period_ns));
             loop {
                 match added.try_recv() {
-                    Ok((id, target)) => sampled.push(Sampled { id, target, ..Sampled::default() }),
+                    Ok(subject @ Subject { id, .. }) => {
+                        sampled.entry(id).or_default().subject = subject
+                    }
                     Err(mpsc::TryRecvError::Empty) => break,
                     Err(mpsc::TryRecvError::Disconnected) => return,
                 }
             }
-            sampled.retain_mut(|process| {
-                let tick = process.tick(&tasks, &stacks, is_on.load(Ordering::Relaxed));
-                tick.is_some_and(|tick| send.send(tick).is_ok())
+            number = number.wrapping_add(1);
+            let workers = sampled.values().filter(|it| it.subject.is_worker).count();
+            let turn = (workers.div_ceil(WORKERS_PER_TICK) as u32).min(longest_turn);
+            sampled.retain(|id, process| {
+                let periods = if process.subject.is_worker { turn } else { 1 };
+                if !number.wrapping_add(*id).is_multiple_of(periods) {
+                    return true;
+                }
+                let is_on = is_on.load(Ordering::Relaxed);
+                let tick = process.tick(&tasks, &stacks, is_on, longest_turn / periods);
+                tick.is_some_and(|tick| send.send(Tick { periods, ..tick }).is_ok())
             });
         };
         thread::Builder::new().name("sample".into()).spawn(run)?;
@@ -131,34 +183,89 @@ impl Sampler {
 }
 
 impl Sampled {
-    /// `None` once the process is gone.
-    fn tick(&mut self, tasks: &Tasks, stacks: &Stacks, is_on: bool) -> Option<Tick> {
-        let target = self.target.upgrade()?;
+    /// `None` once the process is gone. `longest_turn` is in its own ticks.
+    fn tick(
+        &mut self,
+        tasks: &Tasks,
+        stacks: &Stacks,
+        is_on: bool,
+        longest_turn: u32,
+    ) -> Option<Tick> {
+        let target = self.subject.target.upgrade()?;
         let time_ns = clock::now_ns();
-        let states = if is_on { self.list(tasks, &target)? } else { Vec::new() };
         // A thread may never wake, so a reading from before an interpreter was known is not kept.
         let known = {
             let image = target.image();
-            [image.python.is_some(), image.torchscript.is_some()]
+            (image.python.is_some(), image.torchscript.is_some())
         };
-        if std::mem::replace(&mut self.interpreters, known) != known {
+        if !is_on || known != (self.has_python, self.has_torchscript) {
+            (self.has_python, self.has_torchscript) = known;
             self.threads.clear();
         }
         self.ticks = self.ticks.wrapping_add(1);
 
-        let mut before = std::mem::take(&mut self.threads);
-        let mut waits = Vec::new();
-        for state in states {
-            let mut thread = before.remove(&state.tid).unwrap_or_default();
-            if !thread.is_helper || self.ticks.is_multiple_of(TICKS_PER_HELPER_READING) {
-                thread.update(tasks, stacks, &target, &state);
-            }
-            if let Some(Reading { switches, wait, .. }) = &thread.wait {
-                waits.push((wait.clone(), *switches == state.switches && state.is_on_cpu == 0));
-            }
-            self.threads.insert(state.tid, thread);
+        let turn = (self.threads.len().div_ceil(THREADS_PER_TICK) as u32).min(longest_turn);
+        let since_listed = self.ticks.wrapping_sub(self.listed);
+        if is_on && since_listed >= turn {
+            let states = self.list(tasks, &target)?;
+            self.take_listing(&states, target.pid, time_ns, turn > 1);
+        } else {
+            self.look_at_the_busy(tasks);
         }
-        Some(Tick { pid: target.pid, process: self.id, time_ns, read_ns: clock::now_ns(), waits })
+
+        let (now, mut dozing) = (self.ticks, Vec::new());
+        for thread in self.threads.values_mut().filter(|thread| thread.looked == now) {
+            if thread.is_helper && now.wrapping_sub(thread.updated) < TICKS_PER_HELPER_READING {
+                continue;
+            }
+            if turn > 1 && thread.is_dozing(time_ns) {
+                dozing.push(thread);
+            } else {
+                thread.update(tasks, stacks, &target);
+            }
+        }
+        dozing.sort_unstable_by_key(|thread| Reverse(now.wrapping_sub(thread.updated)));
+        let readings = since_listed.min(turn).div_ceil(TICKS_PER_DOZING_READING) as usize;
+        dozing.into_iter().take(readings).for_each(|thread| thread.update(tasks, stacks, &target));
+
+        let wait = |thread: &Thread| {
+            Some((thread.wait.as_ref()?.wait.clone(), thread.looked == now && thread.is_as_read()))
+        };
+        let waits = self.threads.values().filter_map(wait).collect();
+        let (pid, process) = (target.pid, self.subject.id);
+        Some(Tick { pid, process, time_ns, periods: 1, read_ns: clock::now_ns(), waits })
+    }
+
+    fn take_listing(&mut self, states: &[TaskState], pid: u32, time_ns: u64, is_crowd: bool) {
+        let now = self.ticks;
+        let ticks = now.wrapping_sub(std::mem::replace(&mut self.listed, now));
+        let mut room = THREADS_PER_TICK;
+        for &state in states {
+            let thread = self.threads.entry(state.tid).or_default();
+            let before = std::mem::replace(&mut thread.listed_switches, state.switches);
+            let switches =
+                if thread.state.task == 0 { 0 } else { state.switches.wrapping_sub(before) };
+            if switches > 0 {
+                thread.switched_ns = time_ns;
+            }
+            let is_busy = switches >= ticks.div_ceil(TICKS_PER_BUSY_SWITCH).into();
+            // The main thread is listed first.
+            thread.is_busy = is_crowd && room > 0 && (is_busy || state.tid == pid);
+            room -= usize::from(thread.is_busy);
+            (thread.state, thread.looked) = (state, now);
+        }
+        self.threads.retain(|_, thread| thread.looked == now);
+    }
+
+    fn look_at_the_busy(&mut self, tasks: &Tasks) {
+        for thread in self.threads.values_mut().filter(|thread| thread.is_busy) {
+            match tasks.inspect(thread.state.task).filter(|it| it.state.tid == thread.state.tid) {
+                Some(Inspection { state, .. }) => {
+                    (thread.state, thread.looked) = (state, self.ticks)
+                }
+                None => (thread.wait, thread.is_busy) = (None, false),
+            }
+        }
     }
 
     fn list(&mut self, tasks: &Tasks, target: &Target) -> Option<Vec<TaskState>> {
@@ -177,7 +284,21 @@ impl Sampled {
 }
 
 impl Thread {
-    fn update(&mut self, tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>, state: &TaskState) {
+    fn is_as_read(&self) -> bool {
+        let TaskState { switches, is_on_cpu, .. } = self.state;
+        self.wait.as_ref().is_some_and(|it| it.switches == switches && is_on_cpu == 0)
+    }
+
+    /// It wakes now and then, and has blocked again since it was read.
+    fn is_dozing(&self, time_ns: u64) -> bool {
+        let is_blocked_anew =
+            self.state.is_blocked != 0 && self.wait.is_some() && !self.is_as_read();
+        is_blocked_anew && !self.is_busy && time_ns < self.switched_ns + STILL_NS
+    }
+
+    fn update(&mut self, tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>) {
+        let state = &self.state.clone();
+        self.updated = self.looked;
         let last = self.wait.take().filter(|last| last.switches == state.switches);
         if state.is_blocked == 0 || state.is_on_cpu != 0 {
             return;
@@ -190,9 +311,12 @@ impl Thread {
             return;
         }
 
+        let searched = if self.is_helper { NEW_PYTHON_STATES } else { MAX_THREADS };
         let (mut wait, mut is_borrowed) =
             (Wait { tid: state.tid, python: None, stack: PendingStack::missed() }, false);
-        if let Some((mut capture, place)) = capture(tasks, target, state, &mut self.python_state) {
+        if let Some((mut capture, place)) =
+            capture(tasks, target, state, &mut self.python_state, searched)
+        {
             // The kernel is slow to name its frames, so a brief wait takes those of the last.
             let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
             is_borrowed = known.is_some();
@@ -230,6 +354,7 @@ fn capture(
     target: &Target,
     thread: &TaskState,
     python_state: &mut u64,
+    searched: usize,
 ) -> Option<(Capture, Place)> {
     let (memory, Image { python, torchscript, .. }) = (target.memory(), target.image().clone());
     let user = if_still_there(tasks, thread)?;
@@ -238,8 +363,13 @@ fn capture(
     let mut frames = python.as_ref().map_or_else(Frames::default, |python| {
         let interpreter = python.interpreter();
         // A search takes a system call for each thread of the process.
-        if !interpreter.layout.is_running_on(&memory, *python_state, user.thread_pointer) {
-            *python_state = interpreter.thread(&memory, user.thread_pointer);
+        let (layout, known) = (interpreter.layout, *python_state);
+        if !layout.is_running_on(&memory, known, user.thread_pointer) {
+            *python_state = match interpreter.thread(&memory, user.thread_pointer, searched) {
+                // An autograd thread keeps its state between its calls of Python.
+                0 if layout.is_of(&memory, known, user.thread_pointer) => known,
+                found => found,
+            };
         }
         python.frames(&memory, *python_state)
     });

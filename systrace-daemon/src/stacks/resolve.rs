@@ -26,8 +26,8 @@ use crate::{
 const MAX_CODE_BYTES: usize = 16 << 20;
 const MAX_RECENT_FRAMES: usize = 32 << 10;
 
-/// A process's pid and start, and a code object's address and fingerprint.
-type CodeKey = (u32, u64, u64, u32);
+/// A code object's address and fingerprint, which are the same in all forks of its process.
+type CodeKey = (u64, u32);
 
 /// Captures with the same signature resolve to the same stack.
 #[derive(Eq, Hash, PartialEq)]
@@ -52,7 +52,10 @@ impl Resolver {
     }
 
     pub fn look_up(&mut self, target: &Target, lookup: Lookup) -> Vec<(Arc<str>, Value)> {
-        let process = Process { files: &mut self.files, target, code: target.current_code() };
+        // Reading a new process's mappings takes a millisecond.
+        let is_of_code = matches!(lookup, Lookup::Kernel(_));
+        let code = if is_of_code { target.current_code() } else { target.code() };
+        let process = Process { files: &mut self.files, target, code };
         self.lookups.look_up(process, lookup)
     }
 
@@ -72,7 +75,7 @@ impl Resolver {
         let traceback = capture.copies.iter().rev().filter_map(|it| python?.traceback_frame(it));
         capture.python.frames.extend(traceback);
         // Python's names first, since they last only as long as the process.
-        let code = |frame| self.code(target, python?, &memory, frame, &capture.copies);
+        let code = |frame| self.code(python?, &memory, frame, &capture.copies);
         let codes: Vec<_> = capture.python.frames.iter().map(code).collect();
 
         let mut process = Process { files: &mut self.files, target, code: image.code };
@@ -109,7 +112,6 @@ impl Resolver {
 
     fn code(
         &mut self,
-        target: &Target,
         python: &Python,
         memory: &Remote,
         frame: &RawFrame,
@@ -119,13 +121,16 @@ impl Resolver {
         // Without its own fingerprint, a frame is taken to be of the code that is there now.
         let own = Some(frame.fingerprint).filter(|&own| own != 0);
         let fingerprint = own.unwrap_or_else(|| python.fingerprint(memory, frame.code));
-        let key = (target.pid, target.start_ns, frame.code, fingerprint);
+        let key = (frame.code, fingerprint);
         if let Some(known) = self.codes.get(&key) {
             return Some(known.clone());
         }
         let copied = || Code::copied(copies.iter().find(|it| it.code == frame.code)?);
         let code = Rc::new(Code::read(python, memory, frame).or_else(copied)?);
-        Some(self.codes.insert(key, code.clone(), code.bytes()).clone())
+        if fingerprint != 0 {
+            self.codes.insert(key, code.clone(), code.bytes());
+        }
+        Some(code)
     }
 }
 

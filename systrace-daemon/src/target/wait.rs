@@ -6,6 +6,7 @@ use std::{
 };
 
 use procfs::process::{FDPermissions, FDTarget, Process, StatFlags, all_processes};
+use rustix::fs::getxattr;
 use systrace_common::python::Memory as _;
 use systrace_recording::{Value, arg, incident};
 
@@ -93,14 +94,20 @@ impl Target {
         in_call.or_else(|| (state == 'D').then(|| waits_for(incident::FILE))).unwrap_or_default()
     }
 
-    /// The inode of the socket that a thread waits on, if it does.
+    /// The inode of the TCP socket that a thread waits on, if it does.
     pub fn awaited_socket(&self, tid: u32) -> Option<u64> {
         let (number, arguments) = self.call_of(tid)?;
         let (descriptor, _) = self.awaited_descriptor(number, arguments)?;
         let FDTarget::Socket(inode) = self.process.fd_from_fd(descriptor).ok()?.target else {
             return None;
         };
-        Some(inode)
+        self.is_tcp(descriptor).then_some(inode)
+    }
+
+    /// Asking this first spares the kernel a walk over all of a network's connections.
+    fn is_tcp(&self, descriptor: i32) -> bool {
+        let (path, mut name) = (format!("/proc/{}/fd/{descriptor}", self.pid), [0; 32]);
+        getxattr(path, "system.sockprotoname", &mut name).is_ok() && name.starts_with(b"TCP")
     }
 
     /// The descriptor of a system call, and whether that writes.
@@ -150,7 +157,8 @@ impl Target {
                 [waits_for(incident::PIPE), end.unwrap_or_default()].concat()
             }
             FDTarget::Socket(inode) => {
-                let peer = self.peer_of(inode).map(|it| (incident::ADDRESS, Value::from(&*it)));
+                let peer = self.is_tcp(descriptor).then(|| self.peer_of(inode)).flatten();
+                let peer = peer.map(|it| (incident::ADDRESS, Value::from(&*it)));
                 waits_for(incident::SOCKET).into_iter().chain(peer).collect()
             }
             FDTarget::Path(path) => self.file(&path),

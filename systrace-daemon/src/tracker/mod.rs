@@ -12,7 +12,7 @@ mod readings;
 mod torchscript;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     num::NonZeroUsize,
     sync::{
         Arc,
@@ -35,7 +35,8 @@ use self::{
 use crate::{
     binary::Libraries,
     catalog::{Catalog, Pattern},
-    messages::{Functions, Identity, OutcomeCallback, TrackerMessage, TrackerUpdate},
+    clock,
+    messages::{Activity, Functions, Identity, OutcomeCallback, TrackerMessage, TrackerUpdate},
     target::{LiveEnvironment, Mapping, Target},
 };
 
@@ -48,6 +49,12 @@ const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
 const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after its code last changed a process is searched for a rank passed as an argument.
 const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
+/// When more processes than this start within `SETTLING_TIME`, a rank's forks are left alone until
+/// they are that old. Setting a probe holds up every fork on the host, and most of them end sooner.
+const CROWD: usize = 32;
+const SETTLING_TIME: Duration = Duration::from_secs(10);
+/// Meanwhile their names and counters are read this often.
+const SETTLING_POLL: Duration = Duration::from_secs(2);
 /// The number of entries in each cache of facts about files.
 const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -71,6 +78,10 @@ struct TrackedProcess {
     /// The resident memory that was last reported.
     resident_bytes: u64,
     due: Instant,
+    /// It is one of a crowd of new workers, and gets no probes before this time.
+    settles: Option<Instant>,
+    /// What was last asked of it, which [`ProbeState`] follows only if that is safe.
+    was_asked_to_shed_ranges: bool,
 }
 
 pub struct Tracker {
@@ -83,6 +94,8 @@ pub struct Tracker {
     processes: BTreeMap<u32, TrackedProcess>,
     tree: ProcessTree,
     tree_changed: bool,
+    /// When the latest processes appeared.
+    starts: VecDeque<Instant>,
     outcome_requests: Vec<(usize, OutcomeCallback)>,
 }
 
@@ -95,7 +108,7 @@ impl Tracker {
         torchscripts: TorchScripts,
         updates: Sender<TrackerUpdate>,
     ) -> Self {
-        let (processes, tree, tree_changed, outcome_requests) = Default::default();
+        let (processes, tree, tree_changed, starts, outcome_requests) = Default::default();
         Self {
             catalog,
             libraries,
@@ -106,6 +119,7 @@ impl Tracker {
             processes,
             tree,
             tree_changed,
+            starts,
             outcome_requests,
         }
     }
@@ -153,8 +167,16 @@ impl Tracker {
                 self.tree.add(id, parent);
                 let forker = parent.and_then(|parent| self.processes.get(&parent));
                 let state = forker.map(|parent| parent.python.forked()).unwrap_or_default();
-                self.processes
-                    .extend(target.map(|target| (id, TrackedProcess::new(target, parent, state))));
+                let is_a_ranks = forker.is_some_and(|parent| parent.part() == Part::Rank);
+                let Some(mut process) = target.map(|it| TrackedProcess::new(it, parent, state))
+                else {
+                    return;
+                };
+                if self.note_start() && is_a_ranks {
+                    process.settles = Some(process.due + SETTLING_TIME);
+                    process.due += SETTLING_POLL / 4;
+                }
+                self.processes.insert(id, process);
             }
             TrackerMessage::Execed(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
@@ -162,7 +184,7 @@ impl Tracker {
                     Default::default();
                 self.pythons.release(&process.target, &mut process.python);
                 self.torchscripts.release(&process.target);
-                process.probed.python = None;
+                (process.probed.python, process.settles) = (None, None);
                 let _ = self.updates.send(TrackerUpdate::Functions(id, Functions::default()));
                 (process.changed, process.due) = (Instant::now(), Instant::now());
             }
@@ -200,12 +222,20 @@ impl Tracker {
         }
     }
 
+    /// Returns whether the process that has just appeared is one of a crowd.
+    fn note_start(&mut self) -> bool {
+        self.starts.push_back(Instant::now());
+        let first = (self.starts.len() > CROWD).then(|| self.starts.pop_front()).flatten();
+        first.is_some_and(|first| first.elapsed() < SETTLING_TIME)
+    }
+
     /// `late` is false for the processes that were there when tracing began.
     fn poll(&mut self, late: bool) {
         let now = Instant::now();
         // Processes that are due soon are polled too, so that many processes share one wake-up.
-        let is_due =
-            |(&id, it): (_, &TrackedProcess)| (it.due <= now + it.interval(now) / 2).then_some(id);
+        let is_due = |(&id, it): (_, &TrackedProcess)| {
+            (it.due <= now + it.interval(now).min(SLOWEST_POLL) / 2).then_some(id)
+        };
         for id in Vec::from_iter(self.processes.iter().filter_map(is_due)) {
             self.inspect(id, now);
         }
@@ -231,18 +261,39 @@ impl Tracker {
             // A child that runs a program of its own may be a job in its own right.
             let is_worker = process.part() == Part::Worker && process.evidence.is_forked
                 || process.evidence.is_named_worker;
+            if process.settles.is_some() {
+                continue;
+            }
             let probe = |prober: &mut Prober, process: &mut TrackedProcess| {
                 let statuses = prober.update(id, &process.target, is_worker, &mut process.probed);
                 statuses.into_iter().map(TrackerUpdate::Status).for_each(send);
             };
+            let mut update_python = |prober: &Prober, process: &mut TrackedProcess, is_rescan| {
+                let (native_roles, selection) =
+                    (&process.probed.roles(&self.catalog), &prober.selection);
+                let context = UpdateContext { id, is_worker, is_rescan, native_roles, selection };
+                self.pythons.update(&process.target, &mut process.python, &context, send);
+            };
+            let is_asked = self.prober.selection.is_without_ranges
+                && process.evidence.activity == Activity::Steps;
+            if std::mem::replace(&mut process.was_asked_to_shed_ranges, is_asked) != is_asked {
+                // The functions are watched before the ranges go, and those stay if that fails.
+                process.probed.is_without_ranges = is_asked;
+                if is_asked {
+                    update_python(&self.prober, process, false);
+                    process.probed.is_without_ranges = process.python.watches_optimizer();
+                }
+                probe(&mut self.prober, process);
+                if process.probed.is_without_ranges {
+                    send(TrackerUpdate::RangesEnded(id, clock::now_ns()));
+                }
+                process.needs_python_update.get_or_insert(false);
+            }
             if std::mem::take(&mut process.needs_probing) {
                 probe(&mut self.prober, process);
             }
             if let Some(is_rescan) = process.needs_python_update.take() {
-                let native_roles = &process.probed.roles(&self.catalog);
-                let selection = &self.prober.selection;
-                let context = UpdateContext { id, is_worker, is_rescan, native_roles, selection };
-                self.pythons.update(&process.target, &mut process.python, &context, send);
+                update_python(&self.prober, process, is_rescan);
                 let to_probe = process.python.to_probe();
                 if std::mem::replace(&mut process.probed.python, to_probe) != to_probe {
                     probe(&mut self.prober, process);
@@ -273,8 +324,10 @@ impl Tracker {
             }
         }
 
-        let code_changed = process.code_size.replace(code_size) != Some(code_size);
-        let is_overdue = now - process.rescanned >= RESCAN_INTERVAL;
+        process.settles.take_if(|then| *then <= now);
+        let is_settled = process.settles.is_none();
+        let code_changed = is_settled && process.code_size.replace(code_size) != Some(code_size);
+        let is_overdue = is_settled && now - process.rescanned >= RESCAN_INTERVAL;
         process.needs_python_update = Some(is_overdue);
         if code_changed || is_overdue {
             let code = process.target.refresh_code();
@@ -348,6 +401,8 @@ impl TrackedProcess {
             counters_read: None,
             resident_bytes: 0,
             due: now,
+            settles: None,
+            was_asked_to_shed_ranges: false,
         }
     }
 
@@ -356,6 +411,9 @@ impl TrackedProcess {
     }
 
     fn interval(&self, now: Instant) -> Duration {
+        if self.settles.is_some() {
+            return SETTLING_POLL;
+        }
         ((now - self.changed) / 2).clamp(FASTEST_POLL, SLOWEST_POLL)
     }
 }

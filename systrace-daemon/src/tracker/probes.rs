@@ -22,7 +22,7 @@ use super::{
 use crate::{
     binary::{Libraries, LibraryId},
     catalog::{Catalog, Group, Pattern},
-    collectors::GC,
+    collectors::{GC, STAGES},
     kernel::{Trap, Uprobes},
     messages::{Outcome, Selection, status},
     target::Target,
@@ -33,6 +33,8 @@ use crate::{
 pub struct ProbeState {
     /// An address in its CPython's code, and whether garbage collections there need probes.
     pub python: Option<(u64, bool)>,
+    /// Python functions mark its steps, in place of its ranges.
+    pub is_without_ranges: bool,
     links: Links,
     armed: BTreeMap<u64, Site>,
     pub jump_targets: JumpTargets,
@@ -44,7 +46,12 @@ impl ProbeState {
     /// The stages that the attached probes record.
     pub fn roles(&self, catalog: &Catalog) -> BTreeSet<Role> {
         let attached = self.reported.iter().filter(|(_, (state, _))| *state == State::Attached);
+        let attached = attached.filter(|&(&group, _)| self.wants(&catalog.groups[group]));
         attached.flat_map(|(&group, _)| catalog.roles_of(group)).collect()
+    }
+
+    fn wants(&self, group: &Group) -> bool {
+        !(group.ranges && self.is_without_ranges)
     }
 
     pub fn outcomes(&self, collector: usize, catalog: &Catalog) -> impl Iterator<Item = Outcome> {
@@ -86,10 +93,13 @@ impl Prober {
         let mut placed = self.place(target, is_worker, probed, &mut outcomes);
 
         // If two groups want one trap, it is set for the collector that is not a short window.
-        let link_of = |it: &Placement| (it.library.id, self.catalog.owner(it.group));
+        // Ranges have a link of their own, so that they can be detached alone.
+        let link_of = |it: &Placement| {
+            (it.library.id, self.catalog.owner(it.group), self.catalog.groups[it.group].ranges)
+        };
         let is_window = |owner: usize| self.catalog.is_window(&self.catalog.collectors[owner]);
         placed.sort_by_key(|it| (link_of(it).1.is_some_and(is_window), link_of(it), it.trap));
-        let outdated = self.take_outdated(target.pid, &placed, &mut probed.links);
+        let outdated = self.take_outdated(target.pid, &placed, probed);
         let mut failed = BTreeSet::new();
         for placements in placed.chunk_by(|one, other| link_of(one) == link_of(other)) {
             if let Err(error) = self.attach(target, placements, &mut probed.links) {
@@ -142,16 +152,19 @@ impl Prober {
     }
 
     /// Removes the links that are no longer wanted, to be detached once the others are armed.
-    fn take_outdated(&self, pid: u32, placed: &[Placement], links: &mut Links) -> Vec<Link> {
+    fn take_outdated(&self, pid: u32, placed: &[Placement], probed: &mut ProbeState) -> Vec<Link> {
+        let (has_shed_ranges, stages) =
+            (probed.is_without_ranges, self.catalog.number_of(STAGES).ok());
         let wanted: BTreeSet<(LibraryId, Trap)> =
             placed.iter().map(|it| (it.library.id, it.trap)).collect();
         let count_wanted = |link: &Link| {
             link.traps.iter().filter(|&&trap| wanted.contains(&(link.library, trap))).count()
         };
-        let mut outdated = links.take_out(|link| {
+        let mut outdated = probed.links.take_out(|link| {
             let is_owned =
                 self.is_on(link.owner, pid) && (link.owner.is_some() || !placed.is_empty());
-            !is_owned && count_wanted(link) < link.traps.len()
+            (!is_owned || has_shed_ranges && link.owner == stages)
+                && count_wanted(link) < link.traps.len()
         });
         // A link with traps that are still wanted is detached now, before they are set again.
         outdated.retain(|link| count_wanted(link) == 0);
@@ -173,7 +186,7 @@ impl Prober {
             (suits_workers || !is_worker) && group.collector.as_ref().is_none_or(is_selected)
         };
         let groups = self.catalog.groups.iter().enumerate();
-        let on: Vec<_> = groups.filter(|(_, group)| is_on(group)).collect();
+        let on: Vec<_> = groups.filter(|(_, group)| is_on(group) && probed.wants(group)).collect();
         let code = target.code();
         let mut view = ProcessView::new(target, &code);
         let mut placed = Vec::new();

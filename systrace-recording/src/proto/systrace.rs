@@ -299,6 +299,8 @@ pub mod change {
         Stackless = 2,
         /// On, although it costs more than the budget, since it is not one that may be shed.
         OverBudget = 3,
+        /// On, but with Python functions in place of ranges wherever those can mark the steps.
+        WithoutRanges = 4,
     }
     impl Mode {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -311,6 +313,7 @@ pub mod change {
                 Self::On => "MODE_ON",
                 Self::Stackless => "MODE_STACKLESS",
                 Self::OverBudget => "MODE_OVER_BUDGET",
+                Self::WithoutRanges => "MODE_WITHOUT_RANGES",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -320,6 +323,7 @@ pub mod change {
                 "MODE_ON" => Some(Self::On),
                 "MODE_STACKLESS" => Some(Self::Stackless),
                 "MODE_OVER_BUDGET" => Some(Self::OverBudget),
+                "MODE_WITHOUT_RANGES" => Some(Self::WithoutRanges),
                 _ => None,
             }
         }

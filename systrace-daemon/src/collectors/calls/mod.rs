@@ -23,7 +23,7 @@ use self::{
     queue::Queue,
     ranges::Ranges,
 };
-use super::{COLLECTIVES, Context, Handler, MEMORY, Output, Reading, Update};
+use super::{COLLECTIVES, Context, Handler, MEMORY, Output, Reading, STAGES, Update};
 use crate::{
     catalog::{Action, Catalog, Place, Probe, Source},
     kernel::{KernelEvent, until_nul},
@@ -235,6 +235,7 @@ impl Calls {
         }
         match &*catalog.collectors[collector] {
             MEMORY => self.allocations.lose_track(),
+            STAGES => self.ranges.end_stages(out),
             COLLECTIVES => {
                 self.ranges.end_collectives(out);
                 self.communicators.lose_count();

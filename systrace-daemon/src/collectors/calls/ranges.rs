@@ -111,6 +111,15 @@ impl Ranges {
         out.extend(spans.map(ended(End::Exited, Some(time_ns))));
     }
 
+    /// Ends all but the collectives.
+    pub fn end_stages(&mut self, out: &mut Vec<Output>) {
+        let is_a_stage = |_: &_, (span, _): &mut Held| span.role() != Some(Role::Collective);
+        let held = self.handles.extract_if(.., is_a_stage).map(|(_, held)| held);
+        out.extend(held.map(closed(End::Lost, None)));
+        let pushed = std::mem::take(&mut self.pushed).into_values().flatten();
+        out.extend(pushed.map(ended(End::Lost, None)));
+    }
+
     pub fn end_all(&mut self, how: End, time_ns: Option<u64>, out: &mut Vec<Output>) {
         let Self { handles, pushed, .. } = std::mem::take(self);
         let pushed = pushed.into_values().flatten().map(|span| (span, None));

@@ -2,7 +2,7 @@
 
 pub mod flight_recorder;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use systrace_common::{
@@ -44,7 +44,7 @@ struct Incidents {
     resources_read_ns: u64,
     peer_read_ns: u64,
     /// By thread, its wait, and when that was first seen unless it has been recorded.
-    waits: HashMap<u32, (Arc<Wait>, Option<u64>)>,
+    waits: HashMap<u32, (Weak<Wait>, Option<u64>)>,
 }
 
 pub fn handler(setup: Setup) -> Box<dyn Handler> {
@@ -145,12 +145,15 @@ impl Incidents {
 
     /// A library's own threads sleep for long by design, so only Python's are looked at.
     fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
-        let mut before = std::mem::take(&mut self.waits);
-        let is_pythons = |wait: &&Arc<Wait>| {
-            wait.tid == tick.pid || wait.python.as_ref().is_some_and(|it| !it.frames.is_empty())
+        let is_pythons = |(wait, is_current): &&(Arc<Wait>, bool)| {
+            let has_frames = wait.python.as_ref().is_some_and(|it| !it.frames.is_empty());
+            *is_current && (wait.tid == tick.pid || has_frames)
         };
-        for wait in tick.waits.iter().map(|(wait, _)| wait).filter(is_pythons) {
-            let known = before.remove(&wait.tid).filter(|(known, _)| Arc::ptr_eq(known, wait));
+        // The sampler holds on to a wait for as long as it lasts.
+        self.waits.retain(|_, (wait, _)| wait.strong_count() > 0);
+        for (wait, _) in tick.waits.iter().filter(is_pythons) {
+            let known = self.waits.remove(&wait.tid);
+            let known = known.filter(|(known, _)| known.as_ptr() == Arc::as_ptr(wait));
             if known.is_none()
                 && wait.tid == tick.pid
                 && tick.time_ns >= self.peer_read_ns + PEER_INTERVAL_NS
@@ -164,7 +167,7 @@ impl Incidents {
                 let event = self.instant(wait.tid, tick.time_ns, incident::LONG_WAIT.into());
                 out.push(Output::LookedUp(event, Lookup::Wait { tid: wait.tid }));
             }
-            self.waits.insert(wait.tid, (wait.clone(), since_ns));
+            self.waits.insert(wait.tid, (Arc::downgrade(wait), since_ns));
         }
     }
 

@@ -3,6 +3,7 @@
 mod counts;
 mod model;
 mod outputs;
+mod ranges;
 
 use std::{ops::Range, sync::Arc};
 
@@ -17,7 +18,10 @@ use systrace_recording::{
     proto::{LedgerRow, Process, collector_status::State},
 };
 
-use self::model::{Decision, ModelSearch};
+use self::{
+    model::{Decision, ModelSearch},
+    ranges::RangeCounts,
+};
 use super::stack_queue::{STACK_TIMEOUT, StackQueue};
 use crate::{
     catalog::Catalog,
@@ -97,6 +101,7 @@ pub struct Traced {
     collectors: Collectors,
     thread_ids: ThreadIds,
     model: ModelSearch,
+    pub ranges: RangeCounts,
     pub ledger: Ledger,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
@@ -121,6 +126,7 @@ impl Traced {
             collectors: Collectors::new(setup),
             thread_ids: ThreadIds::default(),
             model: ModelSearch::default(),
+            ranges: RangeCounts::default(),
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
@@ -231,6 +237,13 @@ impl Traced {
         if (collector, is_on) == (SCHED, true) {
             self.adopt_threads(shared);
         }
+    }
+
+    /// The ends of the ranges that are open will not be seen, and one of them may end the step.
+    pub fn end_ranges(&mut self, time_ns: u64, shared: &mut Shared) {
+        self.interrupt_ledger(time_ns..time_ns, shared);
+        self.update(&Update::Switched { collector: STAGES, is_on: false }, shared);
+        self.collectors.forget_stages();
     }
 
     /// Brings the ledger up to `now_ns`, and returns the spans in flight.

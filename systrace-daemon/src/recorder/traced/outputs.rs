@@ -36,6 +36,7 @@ impl Traced {
                         Role::Collective => Activity::Communicates,
                         _ => Activity::None,
                     });
+                    self.ranges.count(role);
                     self.ledger.began(role, tid);
                 }
                 Output::Event(event) => {

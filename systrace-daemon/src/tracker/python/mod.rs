@@ -92,6 +92,10 @@ impl PythonState {
         self.functions.model = model.and_then(callable);
     }
 
+    pub fn watches_optimizer(&self) -> bool {
+        self.defined.by_code.values().any(|it| it.role == Role::Optimizer && it.is_watched)
+    }
+
     pub fn interpreter(&self) -> Option<&Python> {
         self.python.as_deref()
     }

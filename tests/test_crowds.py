@@ -1,0 +1,87 @@
+"""Jobs with so many ranges, threads or workers that the daemon cannot follow each closely."""
+
+import time
+
+import pytest
+from harness import (
+    assert_steps_match,
+    events,
+    line_with,
+    python_frames,
+    report,
+    select,
+    wait_for,
+)
+
+
+@pytest.fixture
+def job(rig):
+    job = rig.python("crowded.py", env={"RANK": "0"})
+    job.answer()
+    job.evaluate("train(2)")
+    return job
+
+
+def has_line(stack, text):
+    line = line_with("crowded.py", text)
+    return any("crowded" in (file or "") and its == line for file, _, its in python_frames(stack))
+
+
+def test_steps_go_on_exactly_when_the_guard_has_shed_ranges(rig, job):
+    daemon = rig.trace(job, "--budget=1%")
+
+    def has_shed_ranges():
+        since_ns = job.evaluate("train(10, ranges=2000)")[0][0]
+        late = [it for it in events(daemon.output) if it["start_ns"] > since_ns]
+        return select(late, role="step") and not select(late, name="layer")
+
+    wait_for(has_shed_ranges, "the guard")
+    edges = job.evaluate("train(12, ranges=2000, load_s=0.01)")
+    daemon.switch("enable", "stages")
+    since_ns = job.evaluate("train(3, ranges=1)")[0][0]
+    daemon.stop()
+
+    recorded = events(daemon.output)
+    is_between = lambda it: edges[0][0] < it["start_ns"] < edges[-1][0]  # noqa: E731
+    steps = list(filter(is_between, select(recorded, role="step")))
+    assert_steps_match(steps, edges)
+    assert all(step["args"]["data_ms"] > 0 for step in steps)
+    assert not list(filter(is_between, select(recorded, name="layer")))
+    assert len([it for it in select(recorded, name="layer") if it["start_ns"] > since_ns]) == 2
+    assert any("`stages` was without ranges" in it for it in report(daemon.output)["unseen"])
+
+
+def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
+    daemon = rig.trace(job, "--budget=1%", "--no-watchpoints")
+
+    def has_tried():
+        job.evaluate("train(10, ranges=2000)")
+        return "the budget is" in daemon.collector("stages")["note"]
+
+    wait_for(has_tried, "the guard")
+    edges = job.evaluate("train(5)")
+    daemon.stop()
+    steps = select(events(daemon.output), role="step")
+    assert_steps_match([it for it in steps if it["start_ns"] > edges[0][0]], edges)
+
+
+def test_a_thread_that_gets_stuck_in_a_crowd_is_read_where_it_is(rig, job):
+    tid = job.evaluate("start_threads(300)")
+    daemon = rig.trace(job)
+    daemon.blocked_sample(0, python_frames, tid=tid)
+    job.evaluate("is_stuck.set()")
+    daemon.blocked_sample(0, lambda stack: has_line(stack, "where it is stuck"), tid=tid)
+
+
+def test_workers_that_take_turns_have_samples_for_all_their_time(rig, job):
+    daemon = rig.trace(job)
+    since_ns = time.time_ns()
+    job.evaluate("train(80, load_s=2, workers=40)")
+    daemon.stop()
+
+    recorded = [it for it in events(daemon.output) if it["start_ns"] > since_ns]
+    samples = select(recorded, kind="sample", name="blocked")
+    loading = [it for it in samples if has_line(it.get("stack", []), "line that loads")]
+    assert len({it["pid"] for it in loading}) == 40 and {it["rank"] for it in loading} == {0}
+    seconds = sum(it["args"]["period_ns"] for it in loading) / 1e9
+    assert seconds == pytest.approx(80 * 2, rel=0.25)
