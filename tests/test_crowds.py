@@ -13,6 +13,8 @@ from harness import (
     wait_for,
 )
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.fixture
 def job(rig):
@@ -27,16 +29,16 @@ def has_line(stack, text):
     return any("crowded" in (file or "") and its == line for file, _, its in python_frames(stack))
 
 
+def has_steps_and_ranges(job, daemon):
+    since_ns = job.evaluate("train(40, ranges=500)")[0][0]
+    late = [it for it in events(daemon.output) if it["start_ns"] > since_ns]
+    return bool(select(late, role="step")), bool(select(late, name="layer"))
+
+
 def test_steps_go_on_exactly_when_the_guard_has_shed_ranges(rig, job):
     daemon = rig.trace(job, "--budget=1%")
-
-    def has_shed_ranges():
-        since_ns = job.evaluate("train(10, ranges=2000)")[0][0]
-        late = [it for it in events(daemon.output) if it["start_ns"] > since_ns]
-        return select(late, role="step") and not select(late, name="layer")
-
-    wait_for(has_shed_ranges, "the guard")
-    edges = job.evaluate("train(12, ranges=2000, load_s=0.01)")
+    wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
+    edges = job.evaluate("train(12, ranges=500, load_s=0.01)")
     daemon.switch("enable", "stages")
     since_ns = job.evaluate("train(3, ranges=1)")[0][0]
     daemon.stop()
@@ -48,14 +50,21 @@ def test_steps_go_on_exactly_when_the_guard_has_shed_ranges(rig, job):
     assert all(step["args"]["data_ms"] > 0 for step in steps)
     assert not list(filter(is_between, select(recorded, name="layer")))
     assert len([it for it in select(recorded, name="layer") if it["start_ns"] > since_ns]) == 2
-    assert any("`stages` was without ranges" in it for it in report(daemon.output)["unseen"])
+    assert any("`stages` was without the ranges" in it for it in report(daemon.output)["unseen"])
+
+
+def test_ranges_come_back_if_python_functions_are_turned_off(rig, job):
+    daemon = rig.trace(job, "--budget=1%")
+    wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
+    daemon.switch("disable", "python")
+    wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, True), "the ranges")
 
 
 def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
     daemon = rig.trace(job, "--budget=1%", "--no-watchpoints")
 
     def has_tried():
-        job.evaluate("train(10, ranges=2000)")
+        job.evaluate("train(10, ranges=500)")
         return "the budget is" in daemon.collector("stages")["note"]
 
     wait_for(has_tried, "the guard")
@@ -73,6 +82,7 @@ def test_a_thread_that_gets_stuck_in_a_crowd_is_read_where_it_is(rig, job):
     daemon.blocked_sample(0, lambda stack: has_line(stack, "where it is stuck"), tid=tid)
 
 
+@pytest.mark.slow
 def test_workers_that_take_turns_have_samples_for_all_their_time(rig, job):
     daemon = rig.trace(job)
     since_ns = time.time_ns()

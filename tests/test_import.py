@@ -43,6 +43,7 @@ def test_the_traces_of_ranks_are_held_against_each_other(tmp_path, slowdown):
         trace = traces.kineto(rank, slowdown if rank == 2 else 1, base_ns=BASE_NS + rank)
         output_of(SYSTRACE, "import", save(tmp_path / "trace.json", trace), "-o", tmp_path / "out")
     found = report(tmp_path / "out")
+    assert "GOODPUT" not in output_of(SYSTRACE, "report", tmp_path / "out")
     assert [rank["rank"] for rank in found["ranks"]] == [0, 1, 2, 3] and len(found["jobs"]) == 1
     verdict = [
         (it["cause"], it["ranks"], round(it["lost_ms_per_step"], 2)) for it in found["findings"]

@@ -59,7 +59,10 @@ impl Gathered {
             Sources { profiles: &profiles, timeline: &timeline, findings, stack_in: &stack_in };
         job.opportunities =
             if profiles.is_empty() { Vec::new() } else { opportunity::find(&sources) };
-        job.verdict.goodput = timeline.goodput(job.verdict.is_stalled());
+        // A profiler's trace has a few steps, and nothing of the time between them.
+        let is_recorded =
+            detailed.iter().any(|&it| recording.nodes[ranks[it].node].import.is_none());
+        job.verdict.goodput = timeline.goodput(job.verdict.is_stalled()).filter(|_| is_recorded);
         (job.breakdown, job.profiles, job.timeline) =
             (Breakdown::of(&profiles), profiles, timeline);
     }

@@ -201,7 +201,7 @@ fn changes(node: &NodeRecording) -> Vec<String> {
             Mode::On => "on",
             Mode::Off => "off",
             Mode::Stackless => "without stacks",
-            Mode::WithoutRanges => "without ranges",
+            Mode::WithoutRanges => "without the ranges that it could spare",
             Mode::OverBudget => "over the budget",
         };
         let seconds = change.time_ns.saturating_sub(node.origin.boottime_ns) as f64 / 1e9;

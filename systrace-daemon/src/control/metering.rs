@@ -47,9 +47,9 @@ impl CollectorControl {
         }
         let Some(guard) = &mut self.guard else { return };
         let mut expensive = Vec::new();
-        // A wait that makes a storm of tracepoints fire is often the very fault to be explained.
+        // The events of a collector with programs of its own may be the very fault to be explained.
         for (number, collector) in
-            self.collectors.iter_mut().enumerate().filter(|(_, it)| !it.row.is_trap_free)
+            self.collectors.iter_mut().enumerate().filter(|(_, it)| it.row.counter.is_none())
         {
             let share =
                 all_costs.iter().map(|(_, costs)| costs[number]).fold(0.0, f64::max) / elapsed_ns;

@@ -6,6 +6,8 @@
 //! The work of a tick is bounded. In a crowd of workers or of threads, each is looked at only at
 //! some ticks, and what is read then stands for the others.
 
+mod thread;
+
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
@@ -15,31 +17,23 @@ use std::{
         atomic::{AtomicBool, Ordering},
         mpsc,
     },
-    thread,
     time::Duration,
 };
 
 use foldhash::HashMap;
-use systrace_common::{
-    probe::REGISTERS,
-    python::MAX_THREADS,
-    stack::{Inspection, TaskState, UserState},
-    torchscript::{self, ScriptFrame},
-};
+use systrace_common::stack::{Inspection, TaskState};
 
-use super::{Cache, Capture, PendingStack, Stacks, capture::NativeStack};
-use crate::{
-    clock,
-    kernel::Tasks,
-    python::Frames,
-    target::{Image, KernelStack, Target},
-};
+use self::thread::Thread;
+use super::{PendingStack, Stacks};
+use crate::{clock, kernel::Tasks, python::Frames, target::Target};
 
 /// A library's own threads are most of those that keep waking. What is read of one stands for
 /// this many ticks.
 const TICKS_PER_HELPER_READING: u32 = 4;
-/// With more workers than this, or more threads in one process, they take turns.
+/// With more workers than this, they take turns.
 const WORKERS_PER_TICK: usize = 8;
+/// So do the threads of a process that has more than this.
+const CROWD_OF_THREADS: usize = 128;
 const THREADS_PER_TICK: usize = 32;
 /// Each has its turn at least this often.
 const LONGEST_TURN: Duration = Duration::from_millis(400);
@@ -47,14 +41,6 @@ const LONGEST_TURN: Duration = Duration::from_millis(400);
 const TICKS_PER_BUSY_SWITCH: u32 = 2;
 /// The others share one reading in this many ticks.
 const TICKS_PER_DOZING_READING: u32 = 2;
-/// One that has not run for this long may be stuck, so it does not wait for such a reading.
-const STILL_NS: u64 = 2_000_000_000;
-/// If a library's thread has begun to run Python since it was last read, its state is this new.
-const NEW_PYTHON_STATES: usize = 32;
-const MAX_PLACES: usize = 64;
-/// A larger argument is a pointer, which says nothing about where the kernel waits.
-const MAX_DESCRIPTOR: u64 = 1 << 20;
-
 /// One time that a thread blocked. All the ticks that find it there share this.
 #[derive(Debug)]
 pub struct Wait {
@@ -109,38 +95,6 @@ struct Sampled {
     threads: HashMap<u32, Thread>,
 }
 
-#[derive(Default)]
-struct Thread {
-    wait: Option<Reading>,
-    /// Its state when it was last looked at, and the tick of that.
-    state: TaskState,
-    looked: u32,
-    /// The tick of its last update.
-    updated: u32,
-    /// Its count of switches at the last listing, and when that was last seen to change.
-    listed_switches: u64,
-    switched_ns: u64,
-    /// It is looked at in every tick.
-    is_busy: bool,
-    /// It has no Python frames, and is not the main thread.
-    is_helper: bool,
-    /// Where its `PyThreadState` was last found, or zero.
-    python_state: u64,
-    /// The kernel's frames when it last blocked at each place.
-    kernel_stacks: Cache<Place, KernelStack, MAX_PLACES>,
-}
-
-struct Reading {
-    /// The reading is current for as long as the thread's count of switches stays at this.
-    switches: u64,
-    wait: Arc<Wait>,
-    /// Its kernel frames are those of an earlier wait.
-    is_borrowed: bool,
-}
-
-/// A thread's instruction and stack pointers, and the descriptor that it may be waiting on.
-type Place = [u64; 3];
-
 impl Sampler {
     pub fn start(
         tasks: Tasks,
@@ -154,7 +108,7 @@ impl Sampler {
         let longest_turn = (LONGEST_TURN.as_nanos() as u64 / period_ns).max(1) as u32;
         let (mut sampled, mut number) = (BTreeMap::<u32, Sampled>::new(), 0_u32);
         let run = move || loop {
-            thread::sleep(Duration::from_nanos(period_ns - clock::now_ns() % period_ns));
+            std::thread::sleep(Duration::from_nanos(period_ns - clock::now_ns() % period_ns));
             loop {
                 match added.try_recv() {
                     Ok(subject @ Subject { id, .. }) => {
@@ -177,7 +131,7 @@ impl Sampler {
                 tick.is_some_and(|tick| send.send(Tick { periods, ..tick }).is_ok())
             });
         };
-        thread::Builder::new().name("sample".into()).spawn(run)?;
+        std::thread::Builder::new().name("sample".into()).spawn(run)?;
         Ok(Self { processes, ticks })
     }
 }
@@ -204,7 +158,8 @@ impl Sampled {
         }
         self.ticks = self.ticks.wrapping_add(1);
 
-        let turn = (self.threads.len().div_ceil(THREADS_PER_TICK) as u32).min(longest_turn);
+        let crowd = Some(self.threads.len()).filter(|&count| count > CROWD_OF_THREADS);
+        let turn = (crowd.unwrap_or(1).div_ceil(THREADS_PER_TICK) as u32).min(longest_turn);
         let since_listed = self.ticks.wrapping_sub(self.listed);
         if is_on && since_listed >= turn {
             let states = self.list(tasks, &target)?;
@@ -281,114 +236,4 @@ impl Sampled {
             .is_alive()
             .then(|| leader.into_iter().flat_map(|leader| tasks.threads(leader.task)).collect())
     }
-}
-
-impl Thread {
-    fn is_as_read(&self) -> bool {
-        let TaskState { switches, is_on_cpu, .. } = self.state;
-        self.wait.as_ref().is_some_and(|it| it.switches == switches && is_on_cpu == 0)
-    }
-
-    /// It wakes now and then, and has blocked again since it was read.
-    fn is_dozing(&self, time_ns: u64) -> bool {
-        let is_blocked_anew =
-            self.state.is_blocked != 0 && self.wait.is_some() && !self.is_as_read();
-        is_blocked_anew && !self.is_busy && time_ns < self.switched_ns + STILL_NS
-    }
-
-    fn update(&mut self, tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>) {
-        let state = &self.state.clone();
-        self.updated = self.looked;
-        let last = self.wait.take().filter(|last| last.switches == state.switches);
-        if state.is_blocked == 0 || state.is_on_cpu != 0 {
-            return;
-        }
-        let is_lasting = last.is_some();
-        if let Some(last) =
-            last.filter(|last| !last.is_borrowed && !last.wait.stack.is_shed_or_missed())
-        {
-            self.wait = Some(last);
-            return;
-        }
-
-        let searched = if self.is_helper { NEW_PYTHON_STATES } else { MAX_THREADS };
-        let (mut wait, mut is_borrowed) =
-            (Wait { tid: state.tid, python: None, stack: PendingStack::missed() }, false);
-        if let Some((mut capture, place)) =
-            capture(tasks, target, state, &mut self.python_state, searched)
-        {
-            // The kernel is slow to name its frames, so a brief wait takes those of the last.
-            let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
-            is_borrowed = known.is_some();
-            capture.kernel = known
-                .or_else(|| self.read_kernel_stack(tasks, target, state, place))
-                .unwrap_or_default();
-            self.is_helper = capture.python.frames.is_empty() && state.tid != target.pid;
-            wait.python = Some(capture.python.clone());
-            wait.stack = stacks.resolve(target, capture, Default::default());
-        }
-        self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_borrowed });
-    }
-
-    fn read_kernel_stack(
-        &mut self,
-        tasks: &Tasks,
-        target: &Target,
-        state: &TaskState,
-        place: Place,
-    ) -> Option<KernelStack> {
-        let stack = target.kernel_stack(state.tid);
-        if_still_there(tasks, state)?;
-        Some(self.kernel_stacks.insert(place, stack, 1).clone())
-    }
-}
-
-fn if_still_there(tasks: &Tasks, then: &TaskState) -> Option<UserState> {
-    let Inspection { state, user } = tasks.inspect(then.task)?;
-    ((state.tid, state.switches, state.is_on_cpu) == (then.tid, then.switches, 0)).then_some(user)
-}
-
-/// What changes when the thread runs is read first, to keep that moment short.
-fn capture(
-    tasks: &Tasks,
-    target: &Target,
-    thread: &TaskState,
-    python_state: &mut u64,
-    searched: usize,
-) -> Option<(Capture, Place)> {
-    let (memory, Image { python, torchscript, .. }) = (target.memory(), target.image().clone());
-    let user = if_still_there(tasks, thread)?;
-    let mut native = NativeStack::new(user);
-    memory.read(native.start, &mut native.bytes);
-    let mut frames = python.as_ref().map_or_else(Frames::default, |python| {
-        let interpreter = python.interpreter();
-        // A search takes a system call for each thread of the process.
-        let (layout, known) = (interpreter.layout, *python_state);
-        if !layout.is_running_on(&memory, known, user.thread_pointer) {
-            *python_state = match interpreter.thread(&memory, user.thread_pointer, searched) {
-                // An autograd thread keeps its state between its calls of Python.
-                0 if layout.is_of(&memory, known, user.thread_pointer) => known,
-                found => found,
-            };
-        }
-        python.frames(&memory, *python_state)
-    });
-    let mut script = <[ScriptFrame; _]>::default();
-    if let Some(addresses) = torchscript.and_then(|it| it.frames(&memory, user.thread_pointer)) {
-        torchscript::read(&memory, addresses, &mut script);
-    }
-    if_still_there(tasks, thread)?;
-
-    if let Some(python) = python {
-        for frame in frames.frames.iter_mut().filter(|frame| !python.is_shim(frame)) {
-            frame.fingerprint = python.fingerprint(&memory, frame.code);
-        }
-    }
-    let [instruction, stack, argument] =
-        [REGISTERS.instruction, REGISTERS.stack, REGISTERS.arguments[0]]
-            .map(|index| user.registers[usize::from(index)]);
-    let place = [instruction, stack, argument.min(MAX_DESCRIPTOR)];
-    let mut capture = Capture { native: Some(native), python: frames, ..Capture::default() };
-    capture.set_script(&script);
-    Some((capture, place))
 }
