@@ -60,12 +60,20 @@ def test_ranges_come_back_if_python_functions_are_turned_off(rig, job):
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, True), "the ranges")
 
 
+def test_ranges_come_back_when_the_optimizers_function_no_longer_runs(rig, job):
+    daemon = rig.trace(job, "--budget=1%")
+    wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
+    job.evaluate("skip_the_wrapper()")
+    wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, True), "the ranges")
+
+
 def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
     daemon = rig.trace(job, "--budget=1%", "--no-watchpoints")
 
     def has_tried():
         job.evaluate("train(10, ranges=500)")
-        return "the budget is" in daemon.collector("stages")["note"]
+        unseen = " ".join(report(daemon.output)["unseen"])
+        return "over the budget" in unseen.partition("`stages` was without the ranges")[2]
 
     wait_for(has_tried, "the guard")
     edges = job.evaluate("train(5)")
@@ -95,3 +103,14 @@ def test_workers_that_take_turns_have_samples_for_all_their_time(rig, job):
     assert len({it["pid"] for it in loading}) == 40 and {it["rank"] for it in loading} == {0}
     seconds = sum(it["args"]["period_ns"] for it in loading) / 1e9
     assert seconds == pytest.approx(80 * 2, rel=0.25)
+
+
+@pytest.mark.slow
+def test_after_short_lived_workers_new_ones_get_their_probes_late(rig, job):
+    daemon = rig.trace(job)
+    job.evaluate("train(40, load_s=1, workers=40)")
+    since_ns = job.evaluate("time.time_ns()")
+    job.evaluate("train(32, load_s=0.5, workers=1)")
+    daemon.stop()
+    loads = [it for it in select(events(daemon.output), name="load") if it["start_ns"] > since_ns]
+    assert loads and loads[0]["start_ns"] > since_ns + 9e9

@@ -35,7 +35,7 @@ pub enum ControlCommand {
     Metered {
         usages: Vec<(u32, [Usage; COUNTERS])>,
         elapsed_ns: u64,
-        /// Some process opens far more ranges than its steps need.
+        /// Some process opens very many ranges, and could spare them.
         has_many_ranges: bool,
     },
     Stop,
@@ -76,6 +76,7 @@ pub enum TrackerMessage {
     Active(u32, Activity, Option<Membership>),
     /// Its model is to be watched, or no longer.
     Model(u32, Option<Model>),
+    CanSpareRanges(u32, bool),
     ThreadStarted(u32),
     /// The watched code object at this address was freed.
     CodeFreed(u32, u64),
@@ -99,8 +100,8 @@ pub enum TrackerUpdate {
     DebugVariables(u32, Vec<String>),
     Counter(Event),
     Level(Level),
-    /// The probes for its ranges were disarmed by this time.
-    RangesEnded(u32, u64),
+    /// By this time, Python functions have taken the place of its ranges, or the reverse.
+    StagesHandedOver(u32, u64),
     /// `/proc` shows that the process has exited.
     Gone(u32),
 }

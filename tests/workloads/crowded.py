@@ -23,7 +23,8 @@ class Samples:
         return self.count
 
     def __getitem__(self, index):
-        time.sleep(self.seconds)  # The line that loads.
+        with torch.profiler.record_function("load"):
+            time.sleep(self.seconds)  # The line that loads.
         return torch.ones(8)
 
 
@@ -41,6 +42,11 @@ def train(steps, ranges=0, load_s=0, workers=0):
         optimizer.zero_grad()
         time.sleep(0.02)
     return edges
+
+
+def skip_the_wrapper():
+    """As a compiled optimizer does."""
+    optimizer.step = lambda: None
 
 
 def doze(gets_stuck):

@@ -28,6 +28,9 @@ pub struct Function {
     /// Leave the function out where a native probe already gives its stage.
     #[serde(default)]
     pub fallback: bool,
+    /// It is such a fallback, and runs exactly where a range does, so the guard can swap the two.
+    #[serde(default)]
+    pub replaces_range: bool,
     /// Never spend a watchpoint on the function, as its calls are long or far too many.
     #[serde(default)]
     pub sampled: bool,
@@ -53,7 +56,15 @@ pub struct Spawner {
 
 impl Function {
     pub fn asked_for(entry: Entry, role: Option<Role>) -> Self {
-        Self { entry, role, fallback: false, sampled: false, iteration: false, is_asked_for: true }
+        Self {
+            entry,
+            role,
+            fallback: false,
+            replaces_range: false,
+            sampled: false,
+            iteration: false,
+            is_asked_for: true,
+        }
     }
 }
 

@@ -52,7 +52,7 @@ impl Stages {
     }
 
     pub fn forget(&mut self) {
-        (self.open, self.last_ended) = Default::default();
+        *self = Self::default();
     }
 
     fn ended(&mut self, tid: u32, role: Role) {

@@ -6,7 +6,11 @@ use systrace_recording::proto::{
     change::{Author, Mode},
 };
 
-use super::{CollectorControl, guard::Costs, state::CollectorState};
+use super::{
+    CollectorControl,
+    guard::{Costs, Storm},
+    state::CollectorState,
+};
 use crate::{
     collectors::STAGES,
     messages::{RecorderMessage, Usage},
@@ -59,7 +63,7 @@ impl CollectorControl {
         expensive.extend(guard.settle(&all_costs, elapsed_ns));
         let next = |&(number, share): &(usize, f64)| {
             let collector = &self.collectors[number];
-            let has_ranges = collector.name == STAGES && collector.mode != Mode::WithoutRanges;
+            let has_ranges = collector.name == STAGES && !collector.has_shed_ranges;
             let mode = (has_ranges && has_many_ranges).then_some(Mode::WithoutRanges);
             Some((number, share, mode.or_else(|| collector.when_shed())?))
         };
@@ -70,8 +74,11 @@ impl CollectorControl {
             format!("it cost {:.1}% of a CPU, and the budget is {budget}%", 100.0 * share);
         log::debug!("{} is now {mode:?}: {}", collector.name, collector.note);
         collector.mode = mode;
-        // A job goes on opening as many ranges, and each try would cost it a step's record.
         if mode == Mode::WithoutRanges {
+            (collector.has_shed_ranges, collector.storm) = (true, Storm::default());
+        }
+        // A job goes on opening as many ranges, and each try would cost it a step's record.
+        if collector.has_shed_ranges {
             collector.retry = None;
         } else {
             collector.plan_retry();

@@ -128,7 +128,7 @@ impl CollectorControl {
         Selection {
             off: off.map(|collector| collector.name.clone()).collect(),
             pids: self.collectors.iter().filter_map(pids).collect(),
-            is_without_ranges: self.collectors.iter().any(|it| it.mode == Mode::WithoutRanges),
+            is_without_ranges: self.collectors.iter().any(|it| it.has_shed_ranges),
         }
     }
 
@@ -220,7 +220,7 @@ impl CollectorControl {
             .collect::<Vec<_>>()
             .join(". ");
         (collector.mode, collector.thread, collector.is_broken) = (Mode::On, thread, false);
-        collector.spent_ns = (0.0, 0.0);
+        (collector.spent_ns, collector.has_shed_ranges) = ((0.0, 0.0), false);
         Ok(())
     }
 

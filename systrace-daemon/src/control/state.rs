@@ -48,6 +48,8 @@ pub struct CollectorState {
     /// Since it was last turned on, the time that it has cost, and that has passed.
     pub spent_ns: (f64, f64),
     pub storm: Storm,
+    /// It has been told to give up its ranges, whatever its mode has become since.
+    pub has_shed_ranges: bool,
 }
 
 impl CollectorState {
@@ -73,6 +75,7 @@ impl CollectorState {
             cost: 0.0,
             spent_ns: (0.0, 0.0),
             storm: Storm::default(),
+            has_shed_ranges: false,
         }
     }
 
@@ -83,7 +86,8 @@ impl CollectorState {
     /// The mode that the guard would put it in next, if there is one.
     pub fn when_shed(&self) -> Option<Mode> {
         let mut modes = [Mode::On].iter().chain(self.row.shedding);
-        modes.find(|&&mode| mode == self.mode).and(modes.next().copied())
+        let now = if self.mode == Mode::WithoutRanges { Mode::On } else { self.mode };
+        modes.find(|&&mode| mode == now).and(modes.next().copied())
     }
 
     pub fn forget_finished(&mut self) {

@@ -145,7 +145,7 @@ impl Recorder {
         loop {
             match self.inputs.updates.try_recv() {
                 Ok(update) => {
-                    if let TrackerUpdate::RangesEnded(_, time_ns) = update {
+                    if let TrackerUpdate::StagesHandedOver(_, time_ns) = update {
                         self.drain(time_ns);
                     }
                     self.processes.apply(update)

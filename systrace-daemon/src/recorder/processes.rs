@@ -102,7 +102,7 @@ impl Processes {
     }
 
     pub fn has_many_ranges(&self) -> bool {
-        self.by_pid.values().any(|traced| traced.ranges.are_many())
+        self.by_pid.values().any(|traced| traced.can_spare_ranges)
     }
 
     pub fn len(&self) -> usize {
@@ -204,10 +204,10 @@ impl Processes {
                     traced.define(&functions, &mut self.shared);
                 }
             }
-            TrackerUpdate::RangesEnded(id, time_ns) => {
+            TrackerUpdate::StagesHandedOver(id, time_ns) => {
                 let is_its = |it: &&mut Traced| it.process.id == id && !it.has_exited();
                 if let Some(traced) = self.by_pid.values_mut().find(is_its) {
-                    traced.end_ranges(time_ns, &mut self.shared);
+                    traced.hand_over_stages(time_ns, &mut self.shared);
                 }
             }
             TrackerUpdate::Counter(reading) => {
@@ -276,8 +276,8 @@ impl Processes {
     ) -> Vec<Event> {
         self.warnings.log_settled();
         for traced in self.by_pid.values_mut().filter(|traced| !traced.has_exited()) {
-            let message = traced.choose_model(&mut self.shared);
-            message.into_iter().for_each(|message| drop(self.tracker.send(message)));
+            let messages = [traced.choose_model(&mut self.shared), traced.weigh_ranges()];
+            messages.into_iter().flatten().for_each(|message| drop(self.tracker.send(message)));
         }
         let mut totals = std::mem::take(&mut self.shared.totals);
         totals.sort_unstable_by_key(|&(id, ..)| id);

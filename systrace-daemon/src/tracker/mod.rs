@@ -49,8 +49,8 @@ const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
 const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after its code last changed a process is searched for a rank passed as an argument.
 const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
-/// When more processes than this start within `SETTLING_TIME`, a rank's forks are left alone until
-/// they are that old. Setting a probe holds up every fork on the host, and most of them end sooner.
+/// Setting a probe holds up every fork on the host. So when this many workers have just ended before
+/// they were `SETTLING_TIME` old, new ones get no probes until they are.
 const CROWD: usize = 32;
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 /// Meanwhile their names and counters are read this often.
@@ -80,7 +80,9 @@ struct TrackedProcess {
     due: Instant,
     /// It is one of a crowd of new workers, and gets no probes before this time.
     settles: Option<Instant>,
-    /// What was last asked of it, which [`ProbeState`] follows only if that is safe.
+    appeared: Instant,
+    can_spare_ranges: bool,
+    /// Python functions have been asked to take the place of its ranges, whether or not they could.
     was_asked_to_shed_ranges: bool,
 }
 
@@ -94,8 +96,8 @@ pub struct Tracker {
     processes: BTreeMap<u32, TrackedProcess>,
     tree: ProcessTree,
     tree_changed: bool,
-    /// When the latest processes appeared.
-    starts: VecDeque<Instant>,
+    /// When the latest workers ended that had not settled, the last first.
+    early_ends: VecDeque<Instant>,
     outcome_requests: Vec<(usize, OutcomeCallback)>,
 }
 
@@ -108,7 +110,7 @@ impl Tracker {
         torchscripts: TorchScripts,
         updates: Sender<TrackerUpdate>,
     ) -> Self {
-        let (processes, tree, tree_changed, starts, outcome_requests) = Default::default();
+        let (processes, tree, tree_changed, early_ends, outcome_requests) = Default::default();
         Self {
             catalog,
             libraries,
@@ -119,7 +121,7 @@ impl Tracker {
             processes,
             tree,
             tree_changed,
-            starts,
+            early_ends,
             outcome_requests,
         }
     }
@@ -172,7 +174,7 @@ impl Tracker {
                 else {
                     return;
                 };
-                if self.note_start() && is_a_ranks {
+                if is_a_ranks && self.are_workers_short_lived() {
                     process.settles = Some(process.due + SETTLING_TIME);
                     process.due += SETTLING_POLL / 4;
                 }
@@ -199,6 +201,9 @@ impl Tracker {
                 process.python.watch_model(&process.target, model);
                 process.needs_python_update.get_or_insert(false);
             }
+            TrackerMessage::CanSpareRanges(id, can) => {
+                self.processes.entry(id).and_modify(|process| process.can_spare_ranges = can);
+            }
             TrackerMessage::ThreadStarted(id) => {
                 let Some(process) = self.processes.get_mut(&id) else { return };
                 if self.pythons.thread_started(&mut process.python) {
@@ -214,6 +219,11 @@ impl Tracker {
                 let process = self.processes.remove(&id);
                 self.tree.exited(id, process.as_ref().is_some_and(|it| it.part() == Part::Rank));
                 if let Some(mut process) = process {
+                    let is_a_worker = process.settles.is_some() || process.is_worker();
+                    if is_a_worker && process.appeared.elapsed() < SETTLING_TIME {
+                        self.early_ends.push_front(Instant::now());
+                        self.early_ends.truncate(CROWD);
+                    }
                     self.pythons.release(&process.target, &mut process.python);
                     self.torchscripts.release(&process.target);
                     self.prober.release(process.target.pid, process.probed);
@@ -222,11 +232,8 @@ impl Tracker {
         }
     }
 
-    /// Returns whether the process that has just appeared is one of a crowd.
-    fn note_start(&mut self) -> bool {
-        self.starts.push_back(Instant::now());
-        let first = (self.starts.len() > CROWD).then(|| self.starts.pop_front()).flatten();
-        first.is_some_and(|first| first.elapsed() < SETTLING_TIME)
+    fn are_workers_short_lived(&self) -> bool {
+        self.early_ends.get(CROWD - 1).is_some_and(|then| then.elapsed() < SETTLING_TIME)
     }
 
     /// `late` is false for the processes that were there when tracing began.
@@ -354,8 +361,15 @@ impl TrackedProcess {
             resident_bytes: 0,
             due: now,
             settles: None,
+            appeared: now,
+            can_spare_ranges: false,
             was_asked_to_shed_ranges: false,
         }
+    }
+
+    /// A child that runs a program of its own may be a job in its own right.
+    fn is_worker(&self) -> bool {
+        self.part() == Part::Worker && self.evidence.is_forked || self.evidence.is_named_worker
     }
 
     fn part(&self) -> Part {

@@ -43,10 +43,9 @@ pub struct ProbeState {
 }
 
 impl ProbeState {
-    /// The stages that the attached probes record.
+    /// The stages that its probes record, or did before its ranges were shed.
     pub fn roles(&self, catalog: &Catalog) -> BTreeSet<Role> {
         let attached = self.reported.iter().filter(|(_, (state, _))| *state == State::Attached);
-        let attached = attached.filter(|&(&group, _)| self.wants(&catalog.groups[group]));
         attached.flat_map(|(&group, _)| catalog.roles_of(group)).collect()
     }
 

@@ -101,7 +101,9 @@ pub struct Traced {
     collectors: Collectors,
     thread_ids: ThreadIds,
     model: ModelSearch,
-    pub ranges: RangeCounts,
+    ranges: RangeCounts,
+    /// As the tracker was last told.
+    pub can_spare_ranges: bool,
     pub ledger: Ledger,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
@@ -127,6 +129,7 @@ impl Traced {
             thread_ids: ThreadIds::default(),
             model: ModelSearch::default(),
             ranges: RangeCounts::default(),
+            can_spare_ranges: false,
             ledger: Ledger::new(process.id, process.pid, since_ns),
             outputs: Vec::new(),
             seen_until_ns: since_ns,
@@ -239,8 +242,15 @@ impl Traced {
         }
     }
 
-    /// The ends of the ranges that are open will not be seen, and one of them may end the step.
-    pub fn end_ranges(&mut self, time_ns: u64, shared: &mut Shared) {
+    /// What the tracker is to know, if that has changed.
+    pub fn weigh_ranges(&mut self) -> Option<TrackerMessage> {
+        let can = self.ranges.can_be_spared();
+        let has_changed = std::mem::replace(&mut self.can_spare_ranges, can) != can;
+        has_changed.then_some(TrackerMessage::CanSpareRanges(self.process.id, can))
+    }
+
+    /// The end of a stage that is open may go unseen, and with it the end of the step.
+    pub fn hand_over_stages(&mut self, time_ns: u64, shared: &mut Shared) {
         self.interrupt_ledger(time_ns..time_ns, shared);
         self.update(&Update::Switched { collector: STAGES, is_on: false }, shared);
         self.collectors.forget_stages();

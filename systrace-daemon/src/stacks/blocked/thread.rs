@@ -17,9 +17,9 @@ use crate::{
     target::{Image, KernelStack, Target},
 };
 
-/// One that has not run for this long may be stuck, so it is read without waiting for its turn.
+/// A thread that has not run for this long may be stuck, so it is read without waiting for its turn.
 const STILL_NS: u64 = 2_000_000_000;
-/// If a library's thread has begun to run Python since it was last read, its state is this new.
+/// A library's thread is looked for among so few of Python's newest states, unless its wait lasts.
 const NEW_PYTHON_STATES: usize = 32;
 const MAX_PLACES: usize = 64;
 /// A larger argument is a pointer, which says nothing about where the kernel waits.
@@ -50,8 +50,8 @@ pub struct Reading {
     /// The reading is current for as long as the thread's count of switches stays at this.
     switches: u64,
     pub wait: Arc<Wait>,
-    /// Its kernel frames are those of an earlier wait.
-    is_borrowed: bool,
+    /// Its kernel frames are those of an earlier wait, or the search for Python's was cut short.
+    is_hasty: bool,
 }
 
 /// A thread's instruction and stack pointers, and the descriptor that it may be waiting on.
@@ -79,21 +79,21 @@ impl Thread {
         }
         let is_lasting = last.is_some();
         if let Some(last) =
-            last.filter(|last| !last.is_borrowed && !last.wait.stack.is_shed_or_missed())
+            last.filter(|last| !last.is_hasty && !last.wait.stack.is_shed_or_missed())
         {
             self.wait = Some(last);
             return;
         }
 
-        let searched = if self.is_helper { NEW_PYTHON_STATES } else { MAX_THREADS };
-        let (mut wait, mut is_borrowed) =
+        let searched = if self.is_helper && !is_lasting { NEW_PYTHON_STATES } else { MAX_THREADS };
+        let (mut wait, mut is_hasty) =
             (Wait { tid: state.tid, python: None, stack: PendingStack::missed() }, false);
         if let Some((mut capture, place)) =
             capture(tasks, target, state, &mut self.python_state, searched)
         {
             // The kernel is slow to name its frames, so a brief wait takes those of the last.
             let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
-            is_borrowed = known.is_some();
+            is_hasty = known.is_some() || searched < MAX_THREADS;
             capture.kernel = known
                 .or_else(|| self.read_kernel_stack(tasks, target, state, place))
                 .unwrap_or_default();
@@ -101,7 +101,7 @@ impl Thread {
             wait.python = Some(capture.python.clone());
             wait.stack = stacks.resolve(target, capture, Default::default());
         }
-        self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_borrowed });
+        self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_hasty });
     }
 
     fn read_kernel_stack(

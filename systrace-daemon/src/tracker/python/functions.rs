@@ -66,7 +66,8 @@ impl FunctionSearch {
             role.is_some_and(|role| context.native_roles.contains(&role))
         };
         let role_of = |function: &Function| {
-            function.role.filter(|_| !(function.fallback && is_native(function.role)))
+            let stands_in = function.replaces_range && context.is_without_ranges;
+            function.role.filter(|_| stands_in || !(function.fallback && is_native(function.role)))
         };
         let applies = |function: &Function| {
             let is_suited = !context.is_worker && role_of(function) == function.role;

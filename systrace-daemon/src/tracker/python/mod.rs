@@ -46,6 +46,8 @@ pub struct UpdateContext<'a> {
     pub is_rescan: bool,
     /// The stages that native probes give.
     pub native_roles: &'a BTreeSet<Role>,
+    /// The functions that can take the place of its ranges are to do so.
+    pub is_without_ranges: bool,
     pub selection: &'a Selection,
 }
 
@@ -90,10 +92,6 @@ impl PythonState {
             Some((model.name, Callable::at(self.python.as_ref()?, &target.memory(), model.code)?))
         };
         self.functions.model = model.and_then(callable);
-    }
-
-    pub fn watches_optimizer(&self) -> bool {
-        self.defined.by_code.values().any(|it| it.role == Role::Optimizer && it.is_watched)
     }
 
     pub fn interpreter(&self) -> Option<&Python> {
@@ -183,6 +181,16 @@ impl Pythons {
         for ((collector, subject), outcome) in outcomes {
             send(TrackerUpdate::Status(status(context.id, collector, &subject, outcome)));
         }
+    }
+
+    /// Whether each function that can take the place of a range has a watchpoint.
+    pub fn stand_in_for_ranges(&self, state: &PythonState) -> bool {
+        let is_watched = |function: &Function| {
+            let name = function.entry.to_string();
+            let mut defined = state.defined.by_code.values();
+            defined.any(|it| *it.name == name && it.is_watched && Some(it.role) == function.role)
+        };
+        self.functions.iter().filter(|function| function.replaces_range).all(is_watched)
     }
 
     /// Notes that the process has a new thread. Returns whether that needs an update.
