@@ -22,8 +22,8 @@ def steady(ranks: int, folder: Path, *flags: str) -> None:
         size = daemon.recorded_bytes() - size
         daemon.stop()
     label = " ".join([f"{ranks} at {1e3 * seconds / STEPS:.0f} ms a step", *flags])
-    row(f"CPU per rank, of {label}", f"{cpu_s / seconds / ranks:.2%} of a core", "0.5%")
-    row("Recording, per rank and step", f"{size / STEPS / ranks:.0f} bytes", "1 KB")
+    row(f"CPU per rank, of {label}", f"{cpu_s / seconds / ranks:.2%} of a core", "0.3%")
+    row("Recording, per rank and step", f"{size / STEPS / ranks:.0f} bytes", "300 bytes")
 
 
 def measure(folders: Iterator[Path]) -> None:
@@ -35,5 +35,5 @@ def measure(folders: Iterator[Path]) -> None:
     with contextlib.closing(Job("transformer", CROWD)) as job:
         daemon = Daemon(job.pid, next(folders))
         job.train(CROWD_STEPS)
-        row(f"Peak memory, {CROWD} ranks", f"{daemon.peak_megabytes():.0f} MB", "150 MB")
+        row(f"Peak memory, {CROWD} ranks", f"{daemon.peak_megabytes():.0f} MB", "80 MB")
         daemon.stop()

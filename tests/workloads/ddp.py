@@ -1,5 +1,6 @@
 """A DDP job that logs the time around each stage. It trains on until a file tells it to finish."""
 
+import gc
 import itertools
 import json
 import os
@@ -52,6 +53,8 @@ def main(folder):
         optimizer.zero_grad()
         entry = {"iteration": iteration, "pid": os.getpid(), "times": times}
         print(json.dumps(entry | {"cpu_ns": time.thread_time_ns()}), file=log)
+        # Python would start one by itself only in some recordings.
+        gc.collect(0)
 
         finishing = torch.tensor(int((folder / "finish").exists()))
         dist.broadcast(finishing, 0)
