@@ -1,14 +1,17 @@
 """Jobs with so many ranges, threads or workers that the daemon cannot follow each closely."""
 
+import json
 import time
 
 import pytest
 from harness import (
+    SYSTRACE,
     assert_steps_match,
     events,
     line_with,
     python_frames,
     report,
+    run,
     select,
     wait_for,
 )
@@ -27,6 +30,15 @@ def job(rig):
 def has_line(stack, text):
     line = line_with("crowded.py", text)
     return any("crowded" in (file or "") and its == line for file, _, its in python_frames(stack))
+
+
+def last_stack(daemon, tid):
+    """An export of a crowd's samples grows faster than a test can parse it."""
+    text = run(SYSTRACE, "stacks", daemon.output, "--json").stdout
+    threads = (
+        [it for group in json.loads(text)["groups"] for it in group["threads"]] if text else []
+    )
+    return next((it["stack"] for it in threads if it["tid"] == tid), [])
 
 
 def has_steps_and_ranges(job, daemon):
@@ -85,9 +97,9 @@ def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
 def test_a_thread_that_gets_stuck_in_a_crowd_is_read_where_it_is(rig, job):
     tid = job.evaluate("start_threads(300)")
     daemon = rig.trace(job)
-    daemon.blocked_sample(0, python_frames, tid=tid)
+    wait_for(lambda: python_frames(last_stack(daemon, tid)), "a sample of the thread")
     job.evaluate("is_stuck.set()")
-    daemon.blocked_sample(0, lambda stack: has_line(stack, "where it is stuck"), tid=tid)
+    wait_for(lambda: has_line(last_stack(daemon, tid), "where it is stuck"), "its new place")
 
 
 @pytest.mark.slow
