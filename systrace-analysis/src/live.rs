@@ -7,7 +7,7 @@ use std::{
 };
 
 use systrace_recording::{
-    Batch, Event, History, Kind, Role,
+    Batch, DETAIL, Event, History, Kind, Role,
     ledger::total,
     proto::{Chunk, Facts, Header, LedgerRow, Level, Process},
 };
@@ -100,6 +100,7 @@ impl LiveDiagnosis {
         }
         derived.groups.extend(groups.into_values());
         let mut kept = batch.facts.clone();
+        kept.changes.retain(|it| it.collector != DETAIL);
         kept.levels.extend_from_slice(&derived.levels);
         kept.groups.extend_from_slice(&derived.groups);
         let is_judged = |name: &str| {

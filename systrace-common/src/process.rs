@@ -32,6 +32,11 @@ pub const INCIDENTS_COUNTER: u16 = 9;
 /// lost equals produced.
 pub const UNCOUNTED: u16 = u16::MAX;
 
+/// Why a brief recording has a thread's switches: the daemon follows it closely.
+pub const IN_FOCUS: u8 = 1;
+/// Or it has just started, or is in a wait that is recorded.
+pub const UNTIL_NEXT_SWITCH: u8 = 2;
+
 /// A followed process.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]

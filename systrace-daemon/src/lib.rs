@@ -12,6 +12,7 @@ mod clock;
 mod collectors;
 mod config;
 mod control;
+mod detail;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
 mod kernel;

@@ -24,6 +24,7 @@ use crate::{
     clock,
     collectors::{INCIDENTS, Setup, ftrace},
     control::{Channels, CollectorControl},
+    detail::Detail,
     kernel::{Kernel, Layout, calibrate, host},
     live::{Diagnosis, Investigator, LiveAnalysis},
     messages::{ControlCommand, TrackerMessage},
@@ -105,8 +106,17 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     host::check_kernel()?;
     let (_, most_descriptors) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_descriptors, most_descriptors)?;
-    let Kernel { ring, table, uprobes, hooks, interpreters, torchscripts, tasks, watchpoints } =
-        Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
+    let Kernel {
+        ring,
+        table,
+        focus,
+        uprobes,
+        hooks,
+        interpreters,
+        torchscripts,
+        tasks,
+        watchpoints,
+    } = Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
     let trap_ns = calibrate::trap_ns(&uprobes).unwrap_or(TYPICAL_TRAP_NS);
     log::debug!("a probe takes {trap_ns} ns");
     ftrace::remove_leftovers();
@@ -115,13 +125,14 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     let (from_tracker, updates) = mpsc::channel();
     let (to_control, commands) = mpsc::channel();
     let (to_recorder, messages) = mpsc::sync_channel(recorder::MAX_QUEUED_MESSAGES);
-    let (list, is_sampling) = <(ProcessList, Arc<AtomicBool>)>::default();
+    let (list, is_sampling, detail) = <(ProcessList, Arc<AtomicBool>, Detail)>::default();
     let channels = Channels {
         control: to_control.clone(),
         tracker: to_tracker.clone(),
         recorder: to_recorder,
         processes: list.clone(),
         is_sampling: is_sampling.clone(),
+        detail: detail.clone(),
         driver_root: options.driver_root.clone(),
     };
     let mut control =
@@ -141,8 +152,15 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     let (selection, link_counts) = (control.selection(), control.link_counts());
     let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, link_counts);
     let torchscripts = TorchScripts::new(torchscripts);
-    let tracker =
-        Tracker::new(catalog.clone(), libraries, prober, pythons, torchscripts, from_tracker);
+    let tracker = Tracker::new(
+        catalog.clone(),
+        libraries,
+        prober,
+        pythons,
+        torchscripts,
+        from_tracker,
+        detail.clone(),
+    );
 
     let overview = watch::Sender::new(Some(Overview::default()));
     let backend = LocalBackend { commands: to_control.clone(), overview: overview.subscribe() };
@@ -153,11 +171,11 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
     let with_incidents = control.selection().is_on(INCIDENTS);
     let setup = Setup { process: 0, pid: 0, with_sched, with_incidents, sample_period_ns };
     let (forbidden, opened) = (options.forbidden(&catalog)?, Default::default());
-    let mut shared = Shared::new(catalog, setup, stacks);
+    let mut shared = Shared::new(catalog, setup, stacks, detail.clone());
     shared.batch.facts.statuses = statuses;
     Ok(Prepared {
-        investigator: Investigator { control: to_control.clone(), forbidden, opened },
-        inputs: Inputs { ring, table, updates, messages, control: to_control },
+        investigator: Investigator { control: to_control.clone(), forbidden, detail, opened },
+        inputs: Inputs { ring, table, focus, updates, messages, control: to_control },
         processes: Processes::new(to_tracker, sampler, list, unmatched, shared),
         writer,
         overview,

@@ -30,6 +30,7 @@ const LAYERS: &[&str] = &[
     "python",
     "binary",
     "catalog",
+    "detail",
     "remote",
     "text",
     "logging",

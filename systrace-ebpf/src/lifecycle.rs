@@ -38,6 +38,7 @@ fn sched_process_exec(_: RawTracePointContext) {
 #[raw_tracepoint]
 fn sched_process_exit(ctx: RawTracePointContext) {
     let Some(thread) = Thread::current() else { return };
+    thread.leave_focus();
     if live_threads(Task(ctx.arg(0))) == Some(0) {
         let _ = INTERPRETERS.remove(thread.pid);
         let (task, layout) = (ctx.arg(0), TASK_LAYOUT.load());
@@ -60,6 +61,7 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
     let pid = child.pid()?;
     if child.tid()? != pid {
         let thread = Thread::of(child)?;
+        thread.send_switches_once();
         ring::send_now(&thread.header(Kind::THREAD_START), thread.process);
         return None;
     }
@@ -73,6 +75,7 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
         let _ = INTERPRETERS.insert(pid, interpreter, 0);
     }
     let thread = Thread::of(child)?;
+    thread.send_switches_once();
     let header = thread.header(Kind::FORK);
     ring::send_now(&Fork { header, start_ns, parent, _reserved: 0 }, thread.process);
     Some(())

@@ -7,6 +7,7 @@
 
 mod call;
 mod files;
+mod focus;
 mod incident;
 mod inspect;
 mod lifecycle;

@@ -18,6 +18,9 @@ use crate::{
     task::{Task, Thread},
 };
 
+/// What it takes to find that a thread is out of focus. Timing that would take as long again.
+const LOOKUPS_NS: u32 = 50;
+
 /// What interrupts have taken from the thread that has this CPU.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -45,7 +48,7 @@ fn sched_switch(ctx: RawTracePointContext) {
 #[raw_tracepoint]
 fn sched_wakeup(ctx: RawTracePointContext) {
     let task = Task(ctx.arg(0));
-    if let Some(thread) = Thread::of(task).filter(|_| !task.is_exiting()) {
+    if let Some(thread) = Thread::of(task).filter(|it| is_sent(*it, task)) {
         let header = thread.header(Kind::WOKEN);
         let event = Wakeup { header, is_throttled: task.is_throttled().into() };
         ring::send(&event, thread.process, SCHED_COUNTER);
@@ -74,8 +77,18 @@ fn interrupt_exit(_: RawTracePointContext) {
 }
 
 #[inline(always)]
+fn is_sent(thread: Thread, task: Task) -> bool {
+    if !thread.has_switches_sent() {
+        thread.process.count_hit(SCHED_COUNTER, LOOKUPS_NS);
+        return false;
+    }
+    !task.is_exiting()
+}
+
+#[inline(always)]
 fn switch_out(task: Task, next: Task, preempted: bool, interrupt_ns: u64) -> Option<()> {
-    let thread = Thread::current().filter(|_| !task.is_exiting())?;
+    let thread = Thread::current().filter(|it| is_sent(*it, task))?;
+    thread.note_switch_out();
     // A thread that yields, or is preempted on its way back to user space, is not flagged as
     // preempted, but its state shows that it can still run.
     let runnable = preempted || task.can_run();
@@ -94,7 +107,7 @@ fn switch_out(task: Task, next: Task, preempted: bool, interrupt_ns: u64) -> Opt
 
 #[inline(always)]
 fn switch_in(task: Task, previous: Task) -> Option<()> {
-    let thread = Thread::of(task).filter(|_| !task.is_exiting())?;
+    let thread = Thread::of(task).filter(|it| is_sent(*it, task))?;
     let mut event = SwitchIn { header: thread.header(Kind::SCHEDULED), ..SwitchIn::zeroed() };
     describe(previous, &mut event.previous);
     ring::send(&event, thread.process, UNCOUNTED);

@@ -99,7 +99,8 @@ fn locate_registers(ctx: RawTracePointContext) {
 fn sample(_: PerfEventContext) {
     if let Some(thread) = Thread::current().filter(|_| !Task(sys::current_task()).is_exiting()) {
         let header = thread.header(Kind::SAMPLE);
-        let stack = send(&header, Depth::Whole, STACKS_COUNTER);
+        let depth = if thread.takes_native_sample() { Depth::Whole } else { Depth::Lines };
+        let stack = send(&header, depth, STACKS_COUNTER);
         ring::send_after(stack, &header, thread.process, STACKS_COUNTER);
         thread.charge(STACKS_COUNTER, header.time_ns);
     }

@@ -76,6 +76,11 @@ pub fn now_ns() -> u64 {
     unsafe { generated::bpf_ktime_get_boot_ns() }
 }
 
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { generated::bpf_get_prandom_u32() }
+}
+
 pub fn current_task() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { generated::bpf_get_current_task() }

@@ -43,6 +43,7 @@ fn explain_wait(ctx: RawTracePointContext) {
     let counter = match files::subject(syscall.number) {
         _ if syscall.number < 0 && task.is_in_deep_sleep() => PAGING_COUNTER,
         Subject::NONE => return,
+        Subject::FUTEX if !thread.is_in_focus() => return,
         Subject::FUTEX => match futex(&syscall, &mut stall) {
             Some(counter) => counter,
             None => return,
@@ -51,6 +52,9 @@ fn explain_wait(ctx: RawTracePointContext) {
     };
     if !is_on(counter) || (counter == IO_COUNTER && files::is_on_a_file() == 0) {
         return;
+    }
+    if !thread.is_in_focus() && !thread.send_switches_once() {
+        return thread.process.count_drop(counter);
     }
     if counter == LOCKS_COUNTER {
         let _ = LOCK_WAITS.insert(task.0, stall.header.time_ns, 0);

@@ -54,6 +54,8 @@ pub const GAPS: &str = "gaps";
 pub const PEER: &str = "peer";
 /// On a wait: the stack of the thread that held the lock or the GIL.
 pub const HOLDER_STACK: &str = "holder_stack";
+/// Its stack has no native frames.
+pub const STACK_PYTHON_ONLY: &str = "stack_python_only";
 /// On a file call or a fault: the file.
 pub const PATH: &str = "path";
 /// On a span: what the thread holds exclusively meanwhile, such as the GIL.

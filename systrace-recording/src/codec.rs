@@ -1,8 +1,9 @@
 //! Between [`Event`]s and their protobuf form, which refers to the tables of one segment.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, fast::RandomState};
+use weak_table::PtrWeakKeyHashMap;
 
 use crate::{
     Event, Frame, Kind, Stack, Value,
@@ -22,8 +23,8 @@ pub struct Encoder {
     /// By their frames' references, which take a twentieth of the frames' memory.
     stacks: HashMap<Vec<u32>, u32>,
     stacked_frames: usize,
-    /// The stacks of the events in hand, which are often the same ones, by address.
-    seen: HashMap<usize, u32>,
+    /// Events often share the very same stack, which spares hashing its frames.
+    seen: PtrWeakKeyHashMap<Weak<[Frame]>, u32, RandomState>,
 }
 
 impl Encoder {
@@ -42,7 +43,6 @@ impl Encoder {
         chunk: &mut Chunk,
     ) -> Vec<proto::Event> {
         let mut previous_ns = 0;
-        self.seen.clear();
         let encode = |event: &Event| {
             let start_delta_ns = event.start_ns.wrapping_sub(previous_ns).cast_signed();
             previous_ns = event.start_ns;
@@ -97,8 +97,7 @@ impl Encoder {
     }
 
     fn stack(&mut self, stack: &Stack, chunk: &mut Chunk) -> u32 {
-        let address = Arc::as_ptr(stack).addr();
-        if let Some(&known) = self.seen.get(&address) {
+        if let Some(&known) = self.seen.get(stack) {
             return known;
         }
         let frames: Vec<_> = stack.iter().map(|frame| self.frame(frame, chunk)).collect();
@@ -107,7 +106,7 @@ impl Encoder {
             chunk.stacks.push(proto::Stack { frames: frames.clone() });
             append(&mut self.stacks, frames)
         });
-        *self.seen.entry(address).or_insert(reference)
+        *self.seen.entry(stack.clone()).or_insert(reference)
     }
 
     fn frame(&mut self, frame: &Frame, chunk: &mut Chunk) -> u32 {

@@ -14,6 +14,9 @@ pub const RESIDENT_MEMORY: &str = "resident memory";
 /// The name of the level of what a forked process no longer shares with its parent.
 pub const PRIVATE_MEMORY: &str = "private memory";
 
+/// In place of a collector's name, in the changes between a full and a brief recording.
+pub const DETAIL: &str = "detail";
+
 /// Something that happened in a traced process.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the names say it")]

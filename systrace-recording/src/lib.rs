@@ -31,7 +31,7 @@ pub mod proto {
 }
 
 pub use event::{
-    Event, Frame, Inside, Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, Sample, Stack, Value,
+    DETAIL, Event, Frame, Inside, Kind, PRIVATE_MEMORY, RESIDENT_MEMORY, Sample, Stack, Value,
 };
 pub use pattern::{FramePattern, Pattern};
 pub use proto::{Activity, Column, End, Language, Memory, Role, Space};

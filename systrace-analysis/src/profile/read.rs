@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use systrace_recording::{
     Column, Event, Frame, Inside, Language, NodeRecording, Role, Sample, arg, incident,
     ledger::COLUMNS,
@@ -11,7 +12,7 @@ use systrace_recording::{
 use super::{Moment, Profile, Span, Stage, WorkerTime};
 use crate::{
     Scope,
-    catalog::Labeller,
+    catalog::{Labeller, Labels},
     goodput::ordinary_steps,
     intervals::Intervals,
     lines::{ShortStacks, waits_on_queue},
@@ -41,6 +42,9 @@ struct Reader {
     tid: u32,
     labeller: Labeller,
     stacks: ShortStacks,
+    /// By its lines, the labels of the last running sample that had native frames. They stand for
+    /// those without, or a mistake that only native frames show would seem to cost far less.
+    running_labels: HashMap<*const Frame, Labels>,
     /// When another of the rank's threads was found waiting for the device.
     device_waits: Vec<Range<u64>>,
 }
@@ -102,8 +106,8 @@ impl Profile {
             workers: <_>::default(),
             peers: Vec::new(),
         };
-        let (labeller, stacks, device_waits) = Default::default();
-        let mut reader = Reader { profile, tid, labeller, stacks, device_waits };
+        let (labeller, stacks, running_labels, device_waits) = Default::default();
+        let mut reader = Reader { profile, tid, labeller, stacks, running_labels, device_waits };
         each_overlapping_event(node, rank, extent, |event| reader.add(&event));
         let mut profile = reader.profile;
         profile.moments.sort_by_key(|moment| moment.time_ns);
@@ -210,11 +214,19 @@ impl Reader {
             self.labeller.of_stack(frames.iter().take_while(|it| !it.is_users())).mistake;
         labels.wait = labels.wait.filter(|_| event.inside() != Some(Inside::PeerWait));
         labels.is_thread_pool = self.is_in_pool_runtime(frames);
+        let stack = self.stacks.intern(frames);
+        if let Some(lines) = stack.as_ref().filter(|_| !is_blocked) {
+            let known = self.running_labels.entry(lines.as_ptr()).or_insert(labels);
+            if event.arg(arg::STACK_PYTHON_ONLY).is_none() {
+                *known = labels;
+            }
+            labels = *known;
+        }
         let moment = Moment {
             time_ns: event.start_ns,
             ns: period_ns,
             progress: 0.0,
-            stack: self.stacks.intern(frames),
+            stack,
             labels,
             is_blocked,
             is_behind_backward: is_blocked && event.inside() == Some(Inside::Backward),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools as _;
 use systrace_recording::{
-    Column, NodeRecording, Recording,
+    Column, DETAIL, NodeRecording, Recording,
     ledger::total,
     proto::{
         Change, CollectorStatus, LedgerRow, Loss, Process,
@@ -195,10 +195,12 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
 
 /// A sentence for each collector that was switched.
 fn changes(node: &NodeRecording) -> Vec<String> {
-    let by_collector = node.changes.iter().into_group_map_by(|it| &*it.collector);
+    // A brief recording has all that a verdict goes by.
+    let changes = node.changes.iter().filter(|it| it.collector != DETAIL);
+    let by_collector = changes.into_group_map_by(|it| &*it.collector);
     let describe = |change: &&Change| {
         let what = match change.mode() {
-            Mode::On => "on",
+            Mode::On | Mode::Brief => "on",
             Mode::Off => "off",
             Mode::Stackless => "without stacks",
             Mode::WithoutRanges => "without the ranges that it could spare",

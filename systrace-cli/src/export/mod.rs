@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use foldhash::HashMap;
-use systrace_recording::Recording;
+use systrace_recording::{NodeRecording, Recording, proto::change::Mode};
 
 use self::sys_trace::SysTraceOptions;
 pub use self::{profile::ProfileOptions, time_profile::TimeProfiler};
@@ -93,6 +93,10 @@ pub fn run(recording: &Recording, options: Options) -> Result<Vec<String>> {
         "--json and --with-estimates are for sysTrace's files. Add --format systrace"
     );
     let mut gaps = Vec::from_iter(loss_in_words(recording));
+    let is_brief = |node: &NodeRecording| node.changes.iter().any(|it| it.mode() == Mode::Brief);
+    if format != Format::TorchMemory && recording.nodes.iter().any(is_brief) {
+        gaps.push(BRIEF.into());
+    }
     match format {
         Format::Systrace => gaps = sys_trace::run(recording, &output, &filter, sys_trace, gaps)?,
         Format::Parquet => parquet::run(recording, &output, &filter)?,
@@ -100,6 +104,8 @@ pub fn run(recording: &Recording, options: Options) -> Result<Vec<String>> {
     }
     Ok(gaps)
 }
+
+const BRIEF: &str = "while the job was steady, short waits and most native frames were not recorded. `systrace enable sched` keeps them";
 
 fn loss_in_words(recording: &Recording) -> Option<String> {
     let lost = systrace_analysis::report::lost_events(&recording.nodes);

@@ -36,6 +36,7 @@ use systrace_recording::{End, Event, ledger::InFlight};
 use self::{calls::Calls, forward::Forward, stage::Stages};
 use crate::{
     catalog::Catalog,
+    detail::Focus,
     kernel::KernelEvent,
     messages::Functions,
     python::Frames,
@@ -68,6 +69,8 @@ pub trait Handler: Send {
 pub enum Update<'a> {
     /// These threads were found in `/proc`, so their past was not seen.
     Adopted { threads: &'a [ThreadState], time_ns: u64 },
+    /// The scheduler's events of other threads will mostly be missing, until those are adopted.
+    Focused(&'a Focus),
     /// The Python functions to time have changed.
     Functions(&'a Functions),
     /// The sampler has read the blocked threads.
@@ -102,6 +105,8 @@ pub struct Context<'a> {
     /// By collector, how long a call must take to be recorded.
     pub shortest_ns: &'a [u64; MAX_COLLECTORS],
     pub stacks: &'a mut dyn StackSource,
+    /// Set while the recording is brief.
+    pub focus: Option<&'a Focus>,
 }
 
 /// The way to the thread that resolves stacks.

@@ -16,7 +16,7 @@ use systrace_recording::{
 
 use super::{
     CollectorSettings, CollectorThread, ThreadContext,
-    thread::{Processes, paced},
+    thread::{Poll, Processes, paced},
 };
 use crate::{
     clock,
@@ -28,6 +28,7 @@ pub const NAME: &str = "resources";
 
 /// A use is recorded again once it has changed by this fraction of what is left.
 const RESOLUTION: u64 = 1024;
+const BRIEF_INTERVAL: Duration = Duration::from_secs(4);
 const MAX_MOUNTS: usize = 16;
 /// Private memory grows only by page faults, and is read again after this many.
 const MIN_FAULTS: u64 = 256;
@@ -79,6 +80,14 @@ impl Recorded {
 
 pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let polls = [paced(counts()), paced(file_systems()), paced(address_spaces()), paced(cpus())];
+    let slower_while_brief = |mut poll: Poll| -> Poll {
+        let detail = context.detail.clone();
+        Box::new(move |processes| {
+            let (messages, interval) = poll(processes);
+            (messages, if detail.is_brief() { interval.max(BRIEF_INTERVAL) } else { interval })
+        })
+    };
+    let polls = polls.map(slower_while_brief);
     Ok(context.poll(NAME, polls.into())?)
 }
 

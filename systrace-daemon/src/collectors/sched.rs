@@ -10,6 +10,7 @@ use systrace_recording::{
 
 use super::{Context, Output};
 use crate::{
+    detail::{Focus, MIN_NEIGHBOUR_WAIT_NS},
     kernel::{Hook, KernelEvent, Requirement, until_nul},
     stacks::{Cache, Lookup, PendingStack},
     target::ThreadState,
@@ -39,8 +40,6 @@ const NOT_FROM_THE_THREAD: [Kind; 7] = [
     Kind::HOLDER,
     Kind::ACTIVITY,
 ];
-/// A shorter wait for a CPU is not put down to another task.
-const MIN_NEIGHBOUR_WAIT_NS: u64 = 200_000;
 /// A pid can go to another process, and a process to another cgroup.
 const NEIGHBOUR_TTL_NS: u64 = 5_000_000_000;
 const MAX_NEIGHBOURS: usize = 1024;
@@ -110,8 +109,15 @@ impl Sched {
     pub fn assume(&mut self, thread: &ThreadState, since_ns: u64) {
         let state = if thread.runnable { State::Running } else { State::Blocked };
         let current = Some(StateSpan { state, since_ns, assumed: true, ..Default::default() });
-        let name = thread.name.clone().into();
-        self.threads.entry(thread.tid).or_insert(Thread { current, name, ..Thread::default() });
+        let new = || Thread { name: thread.name.clone().into(), ..Thread::default() };
+        let known = self.threads.entry(thread.tid).or_insert_with(new);
+        known.current = known.current.or(current);
+    }
+
+    pub fn focus_on(&mut self, focus: &Focus) {
+        for (_, thread) in self.threads.iter_mut().filter(|(tid, _)| !focus.has(**tid)) {
+            *thread = Thread { name: mem::take(&mut thread.name), ..Thread::default() };
+        }
     }
 
     pub fn handle(
@@ -125,6 +131,15 @@ impl Sched {
             return;
         }
         let thread = self.threads.entry(tid).or_default();
+        let switch = [Kind::BLOCKED, Kind::PREEMPTED].contains(&kind).then(|| event.read());
+        let switch: Option<&SwitchOut> = switch.flatten();
+        if let Some(name) = switch.map(|it| until_nul(&it.name)).filter(|it| thread.name != *it) {
+            thread.name = name.into();
+            out.push(Output::ThreadNamed { tid, name: String::from_utf8_lossy(name).into() });
+        }
+        if kind != Kind::THREAD_EXIT && context.focus.is_some_and(|focus| !focus.has(tid)) {
+            return;
+        }
         let before =
             thread.current.filter(|current| !current.assumed || current.since_ns <= time_ns);
         let wait = before.filter(|current| current.state != State::Running);
@@ -154,20 +169,14 @@ impl Sched {
             _ => {}
         }
 
-        if let Kind::BLOCKED | Kind::PREEMPTED = kind
-            && let Some(switch) = event.read::<SwitchOut>()
-        {
-            let (runnable, name) = (kind == Kind::PREEMPTED, until_nul(&switch.name));
+        if let Some(switch) = switch {
             let (cpu_ns, amount) = (switch.cpu_ns, switch.interrupt_ns);
             out.push(Output::Total { name: total::INTERRUPT_TIME, amount, time_ns });
-            if thread.name != name {
-                thread.name = name.into();
-                out.push(Output::ThreadNamed { tid, name: String::from_utf8_lossy(name).into() });
-            }
             let ran_ns =
                 thread.cpu_ns.replace(cpu_ns).map(|before_ns| cpu_ns.saturating_sub(before_ns));
             self.spans.leave_cpu(tid, thread, time_ns, ran_ns, out);
-            let current = begin(if runnable { State::Queued } else { State::Blocked });
+            let current =
+                begin(if kind == Kind::PREEMPTED { State::Queued } else { State::Blocked });
             let (is_throttled, neighbour) = (switch.is_throttled != 0, switch.next);
             thread.current = Some(StateSpan { is_throttled, neighbour, ..current });
         } else if kind == Kind::THREAD_EXIT {

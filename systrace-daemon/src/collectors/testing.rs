@@ -23,7 +23,8 @@ impl StackSource for NoStacks {
 }
 
 pub fn context(catalog: &Catalog) -> Context<'_> {
-    Context { catalog, python: None, shortest_ns: &[0; _], stacks: Box::leak(Box::new(NoStacks)) }
+    let stacks = Box::leak(Box::new(NoStacks));
+    Context { catalog, python: None, shortest_ns: &[0; _], stacks, focus: None }
 }
 
 /// The header of an event in process 1.

@@ -14,6 +14,7 @@ use std::{
 
 use crate::{
     clock,
+    detail::Detail,
     messages::RecorderMessage,
     target::{ProcessList, Target},
 };
@@ -42,6 +43,7 @@ pub struct ThreadContext {
     pub processes: ProcessList,
     /// Where the host's drivers and `/sys` are.
     pub driver_root: PathBuf,
+    pub detail: Detail,
     progress: Arc<Progress>,
 }
 
@@ -67,8 +69,9 @@ impl ThreadContext {
         recorder: SyncSender<RecorderMessage>,
         processes: ProcessList,
         driver_root: PathBuf,
+        detail: Detail,
     ) -> Self {
-        Self { recorder, processes, driver_root, progress: Arc::default() }
+        Self { recorder, processes, driver_root, detail, progress: Arc::default() }
     }
 
     pub fn spawn(

@@ -32,6 +32,7 @@ use crate::{
     catalog::Catalog,
     clock,
     collectors::{CollectorSettings, CollectorThread, ThreadContext},
+    detail::Detail,
     kernel::Hooks,
     messages::{ControlCommand, RecorderMessage, Selection, TrackerMessage, status},
     target::ProcessList,
@@ -46,6 +47,7 @@ pub struct Channels {
     pub recorder: SyncSender<RecorderMessage>,
     pub processes: ProcessList,
     pub is_sampling: Arc<AtomicBool>,
+    pub detail: Detail,
     pub driver_root: PathBuf,
 }
 
@@ -186,6 +188,7 @@ impl CollectorControl {
             if collector.until.take_if(is_due).is_some() {
                 if collector.stays_on {
                     collector.is_asked_for = false;
+                    self.pin_detail();
                 } else {
                     self.turn_off(number, Author::Timer);
                 }
@@ -198,15 +201,19 @@ impl CollectorControl {
 
     /// Attaches a collector's hooks and starts its thread. [`Self::apply`] must follow.
     fn start(&mut self, number: usize) -> Result<()> {
-        let (has_sched, Channels { recorder, processes, driver_root, .. }) =
+        let (has_sched, Channels { recorder, processes, driver_root, detail, .. }) =
             (self.has_sched(), &self.channels);
         let collector = &mut self.collectors[number];
         let mut start = || {
             if has_sched || !collector.row.needs_sched() {
                 collector.row.hooks.iter().try_for_each(|hook| self.hooks.attach(hook))?;
             }
-            let context =
-                ThreadContext::new(recorder.clone(), processes.clone(), driver_root.clone());
+            let context = ThreadContext::new(
+                recorder.clone(),
+                processes.clone(),
+                driver_root.clone(),
+                detail.clone(),
+            );
             collector.row.thread.map(|start| start(&collector.settings, context)).transpose()
         };
         let thread = start().inspect_err(|error| {
@@ -263,7 +270,14 @@ impl CollectorControl {
         }
         let is_sampling = self.collectors[usize::from(STACKS_COUNTER)].is_on();
         self.channels.is_sampling.store(is_sampling, Ordering::Relaxed);
+        self.pin_detail();
         let _ = self.channels.tracker.send(TrackerMessage::Selected(self.selection()));
+    }
+
+    /// Whoever has asked for a collector wants to see what goes on around its events too.
+    fn pin_detail(&self) {
+        let is_asked_for = self.collectors.iter().any(|it| it.is_asked_for && it.is_on());
+        self.channels.detail.pin(self.guard.is_none() || is_asked_for);
     }
 
     /// Writes a collector's present mode to the recording.

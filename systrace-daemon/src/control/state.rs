@@ -128,7 +128,7 @@ impl CollectorState {
         let threads = || self.thread.iter().chain(&self.closing);
         let state = match self.mode {
             _ if lacks_sched => State::Off,
-            Mode::On | Mode::OverBudget | Mode::WithoutRanges => State::On,
+            Mode::On | Mode::Brief | Mode::OverBudget | Mode::WithoutRanges => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,
             Mode::Off if self.retry.is_some() => State::Shed,

@@ -14,6 +14,7 @@ macro_rules! loaded {
 
 mod btf;
 pub mod calibrate;
+mod focus;
 mod hooks;
 pub mod host;
 mod layout;
@@ -35,6 +36,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
+pub use focus::{FocusTables, Kept};
 pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
@@ -83,6 +85,7 @@ pub struct Settings {
 pub struct Kernel {
     pub ring: Ring,
     pub table: ProcessTable,
+    pub focus: FocusTables,
     pub uprobes: Uprobes,
     /// This also holds the tracepoints for forks, execs and exits.
     pub hooks: Hooks,
@@ -160,12 +163,23 @@ impl Kernel {
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
         let table = ProcessTable::new(&mut ebpf)?;
+        let focus = FocusTables::new(&mut ebpf)?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let torchscripts = Interpreters::new(take_map(&mut ebpf, "TORCHSCRIPTS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
         let hooks = Hooks::new(ebpf, lifecycle, unmet, settings.sample_period)?;
         let tasks = tasks.ok();
-        Ok(Self { ring, table, uprobes, hooks, interpreters, torchscripts, tasks, watchpoints })
+        Ok(Self {
+            ring,
+            table,
+            focus,
+            uprobes,
+            hooks,
+            interpreters,
+            torchscripts,
+            tasks,
+            watchpoints,
+        })
     }
 }
 

@@ -13,7 +13,7 @@ use systrace_recording::{
 };
 
 use super::{Analysis, overview};
-use crate::{collectors, logging::log_line, messages::ControlCommand};
+use crate::{collectors, detail::Detail, logging::log_line, messages::ControlCommand};
 
 /// A line in a log cannot be taken back, so a slowdown or a leak must hold for this long first.
 const CONFIRMATION_NS: u64 = 3_000_000_000;
@@ -56,6 +56,7 @@ pub struct Investigator {
     pub control: Sender<ControlCommand>,
     /// The collectors that the user has turned off.
     pub forbidden: BTreeSet<String>,
+    pub detail: Detail,
     pub opened: BTreeSet<(&'static str, u32)>,
 }
 
@@ -93,6 +94,10 @@ impl Analysis for Diagnosis {
         self.rules.has_just_slowed()
     }
 
+    fn is_steady(&self) -> bool {
+        self.investigator.detail.is_brief()
+    }
+
     fn judge(&mut self, now_ns: u64, is_last: bool) -> (Overview, bool) {
         let before_ns = std::mem::replace(&mut self.judged_ns, now_ns);
         let (history, verdicts) = self.rules.judge();
@@ -117,6 +122,9 @@ impl Analysis for Diagnosis {
                     continue;
                 }
                 let new = Known { first_ns: now_ns, last_ns: now_ns, logged: None };
+                if !self.known.contains_key(&key) && finding.until_step.is_none() {
+                    self.investigator.detail.look_closely(now_ns);
+                }
                 let known = self.known.entry(key.clone()).or_insert(new);
                 let is_urgent = is_last || warning.is_some_and(|it| it.seconds_left() < IMMINENT_S);
                 if known.is_due_to_log(finding, now_ns, is_urgent) {

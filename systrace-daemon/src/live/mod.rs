@@ -28,6 +28,8 @@ const MAX_QUEUED_BATCHES: usize = 1024;
 /// The interval is chosen so that judging takes `CPU_SHARE` of a CPU, within these bounds.
 const MIN_INTERVAL_NS: u64 = 1_000_000_000;
 const MAX_INTERVAL_NS: u64 = 2_500_000_000;
+/// The longest interval while the job is steady.
+const MAX_STEADY_INTERVAL_NS: u64 = 6_000_000_000;
 /// The interval while steps have just become much longer.
 const URGENT_INTERVAL_NS: u64 = 400_000_000;
 const CPU_SHARE: f64 = 0.001;
@@ -40,6 +42,11 @@ pub trait Analysis: Send + 'static {
 
     /// Whether a new finding is likely, so that the next verdict should not wait.
     fn is_urgent(&self) -> bool {
+        false
+    }
+
+    /// Whether nothing suggests one, so that it can wait longer.
+    fn is_steady(&self) -> bool {
         false
     }
 
@@ -130,9 +137,13 @@ impl<A: Analysis> Worker<A> {
                 latest = self.see(next);
             }
             let Batch { time_ns, is_last, .. } = latest.batch;
-            let has_panicked = interval_ns == RETRY_AFTER_PANIC_NS;
-            let is_urgent = !has_panicked && self.analysis.is_urgent();
-            let due_ns = judged_ns + if is_urgent { URGENT_INTERVAL_NS } else { interval_ns };
+            let due_ns = judged_ns
+                + match interval_ns {
+                    RETRY_AFTER_PANIC_NS => interval_ns,
+                    _ if self.analysis.is_urgent() => URGENT_INTERVAL_NS,
+                    _ if self.analysis.is_steady() => interval_ns,
+                    _ => interval_ns.min(MAX_INTERVAL_NS),
+                };
             if is_last || time_ns >= due_ns {
                 (judged_ns, interval_ns) = (time_ns, self.judge(&latest));
             }
@@ -166,6 +177,6 @@ impl<A: Analysis> Worker<A> {
         overview.lost_events += unwritten;
         self.overview.send_replace(Some(overview));
         (began.elapsed().div_f64(CPU_SHARE).as_nanos() as u64)
-            .clamp(MIN_INTERVAL_NS, MAX_INTERVAL_NS)
+            .clamp(MIN_INTERVAL_NS, MAX_STEADY_INTERVAL_NS)
     }
 }

@@ -29,7 +29,7 @@ pub use writer_thread::WriterThread;
 
 use crate::{
     clock,
-    kernel::{ProcessTable, Ring},
+    kernel::{FocusTables, ProcessTable, Ring},
     messages::{ControlCommand, RecorderMessage, TrackerUpdate},
     target::{Target, tree},
 };
@@ -49,6 +49,7 @@ const REORDER_SLACK_NS: u64 = 50_000_000;
 pub struct Inputs {
     pub ring: Ring,
     pub table: ProcessTable,
+    pub focus: FocusTables,
     pub updates: Receiver<TrackerUpdate>,
     pub messages: Receiver<RecorderMessage>,
     pub control: Sender<ControlCommand>,
@@ -102,6 +103,7 @@ impl Recorder {
             } else {
                 let now_ns = self.catch_up();
                 flush(&mut self.processes, &self.writer, now_ns);
+                self.processes.choose_detail(now_ns, |kept| self.inputs.focus.set(kept));
                 let (usages, elapsed_ns) = (
                     self.processes.take_usages(),
                     now_ns - mem::replace(&mut self.flushed_ns, now_ns),

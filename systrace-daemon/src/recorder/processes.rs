@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
+    mem,
     os::unix::process::ExitStatusExt as _,
     process::ExitStatus,
     sync::{Arc, mpsc::Sender},
@@ -26,7 +27,7 @@ use super::{
 };
 use crate::{
     collectors::{INCIDENTS, PYTHON, SCHED, Setup},
-    kernel::KernelEvent,
+    kernel::{Kept, KernelEvent},
     messages::{Identity, TrackerMessage, TrackerUpdate, Usage},
     stacks::{Sampler, Subject, Tick},
     target::{ProcessList, Target, tick_of},
@@ -269,6 +270,26 @@ impl Processes {
         self.shared.batch.facts.changes.push(change);
     }
 
+    /// Makes the recording brief if all ranks step steadily, and otherwise full.
+    pub fn choose_detail(&mut self, now_ns: u64, tell_programs: impl FnOnce(Option<Kept>)) {
+        let live = || self.by_pid.values().filter(|it| !it.has_exited());
+        let is_steady = live().filter_map(|it| it.overdue_ns).min().is_some_and(|ns| now_ns < ns);
+        let Shared { detail, batch, .. } = &mut self.shared;
+        batch.facts.changes.extend(detail.update(now_ns, is_steady));
+        let is_brief = detail.is_brief();
+        // This comes first, so that a thread which is found blocked is also seen to wake.
+        tell_programs(is_brief.then(|| Kept {
+            tids: live().flat_map(|it| it.threads_to_follow().0).collect(),
+            device_users: live().filter(|it| it.uses_device).map(|it| it.process.pid).collect(),
+        }));
+
+        let refocus = |(&pid, it): (_, &mut Traced)| {
+            (!it.has_exited() && it.refocus(is_brief, &mut self.shared)).then_some(pid)
+        };
+        let refocused = Vec::from_iter(self.by_pid.iter_mut().filter_map(refocus));
+        refocused.into_iter().for_each(|pid| self.tell_sampler(pid));
+    }
+
     /// Calls `each` on every process, and gathers the spans that it returns.
     pub fn gather(
         &mut self,
@@ -279,17 +300,20 @@ impl Processes {
             let messages = [traced.choose_model(&mut self.shared), traced.weigh_ranges()];
             messages.into_iter().flatten().for_each(|message| drop(self.tracker.send(message)));
         }
-        let mut totals = std::mem::take(&mut self.shared.totals);
+        let mut totals = mem::take(&mut self.shared.totals);
         totals.sort_unstable_by_key(|&(id, ..)| id);
         for its in totals.chunk_by(|one, other| one.0 == other.0) {
             let Some(traced) = self.by_id(its[0].0) else { continue };
             its.iter()
                 .for_each(|&(_, name, amount, time_ns)| traced.ledger.add(name, amount, time_ns));
         }
-        for (process, tid) in std::mem::take(&mut self.shared.stack_queue.backward_threads) {
+        for (process, tid) in mem::take(&mut self.shared.stack_queue.backward_threads) {
             self.by_id(process).into_iter().for_each(|it| it.ledger.add_helper(tid));
         }
-        for sample in std::mem::take(&mut self.shared.stack_queue.in_launches) {
+        for process in mem::take(&mut self.shared.stack_queue.device_users) {
+            self.by_id(process).into_iter().for_each(|it| it.uses_device = true);
+        }
+        for sample in mem::take(&mut self.shared.stack_queue.in_launches) {
             self.by_id(sample.process)
                 .into_iter()
                 .for_each(|it| it.ledger.sampled_in_launch(&sample));
@@ -357,10 +381,11 @@ impl Processes {
 
     fn tell_sampler(&self, pid: u32) {
         if let Some(sampler) = &self.sampler
-            && let Some(Traced { process, target: Some(target), .. }) = self.by_pid.get(&pid)
+            && let Some(Traced { process, target: Some(target), focus, .. }) = self.by_pid.get(&pid)
         {
             let (target, is_worker) = (Arc::downgrade(target), process.part() == Part::Worker);
-            let _ = sampler.processes.send(Subject { id: process.id, target, is_worker });
+            let (id, focus) = (process.id, focus.clone());
+            let _ = sampler.processes.send(Subject { id, target, is_worker, focus });
         }
     }
 

@@ -2,14 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
+use foldhash::fast::RandomState;
 use systrace_recording::{
-    Batch, Event, Inside, arg, incident,
+    Batch, Event, Frame, Inside, arg, incident,
     proto::{Loss, Process, loss::Cause},
 };
+use weak_table::PtrWeakKeyHashMap;
 
 use crate::{
     catalog::{Catalog, MatchCache},
@@ -23,6 +25,8 @@ pub const STACK_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct StackQueue {
     catalog: Arc<Catalog>,
     matches: MatchCache,
+    /// What stacks have been found to show.
+    verdicts: PtrWeakKeyHashMap<Weak<[Frame]>, Verdict, RandomState>,
     /// They leave in order, since a reader must get a free before its address is used again.
     waiting: VecDeque<(Event, PendingStack, Instant)>,
     /// The writer takes no events of a process after its exit.
@@ -31,14 +35,33 @@ pub struct StackQueue {
     pub in_launches: Vec<Event>,
     /// By process and tid, the threads whose samples show that they run backward for others.
     pub backward_threads: BTreeSet<(u32, u32)>,
+    /// The processes that samples have found in a device's runtime.
+    pub device_users: BTreeSet<u32>,
     /// By process and cause, those that are not recorded yet.
     losses: BTreeMap<(u32, i32), Loss>,
 }
 
+#[derive(Clone, Copy)]
+struct Verdict {
+    is_of_backward_thread: bool,
+    inside: Option<Inside>,
+}
+
 impl StackQueue {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        let (matches, waiting, exits, in_launches, backward_threads, losses) = Default::default();
-        Self { catalog, matches, waiting, exits, in_launches, backward_threads, losses }
+        let (matches, verdicts, waiting, exits, losses) = Default::default();
+        let (in_launches, backward_threads, device_users) = Default::default();
+        Self {
+            catalog,
+            matches,
+            verdicts,
+            waiting,
+            exits,
+            in_launches,
+            backward_threads,
+            device_users,
+            losses,
+        }
     }
 
     pub fn event(&mut self, event: Event, stack: PendingStack, batch: &mut Batch) {
@@ -103,10 +126,17 @@ impl StackQueue {
         }
         let patterns = &self.catalog.frame_patterns;
         if let Some((frames, sample)) = stack.frames().zip(event.as_sample()) {
-            if patterns.is_of_backward_thread(frames) {
+            let judge = || Verdict {
+                is_of_backward_thread: patterns.is_of_backward_thread(frames),
+                inside: patterns.inside(frames, sample.is_blocked, &mut self.matches),
+            };
+            let verdict = *self.verdicts.entry(frames.clone()).or_insert_with(judge);
+            if verdict.is_of_backward_thread {
                 self.backward_threads.insert((event.process, event.tid));
             }
-            if let Some(inside) = patterns.inside(frames, sample.is_blocked, &mut self.matches) {
+            if let Some(inside) = verdict.inside {
+                let is_in_runtime = matches!(inside, Inside::Launch | Inside::DeviceWait);
+                self.device_users.extend(is_in_runtime.then_some(event.process));
                 self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));
                 event.set(arg::INSIDE, inside.name());
             }

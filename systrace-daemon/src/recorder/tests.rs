@@ -41,6 +41,7 @@ fn processes() -> Processes {
         load_catalog(&[]).unwrap().into(),
         setup,
         Stacks::start(Arc::default()).unwrap(),
+        Default::default(),
     );
     Processes::new(mpsc::channel().0, None, Default::default(), Default::default(), shared)
 }

@@ -1,10 +1,14 @@
-//! Recognising the stack of a probed call or a wait without unwinding it.
+//! Recognising a stack without unwinding it.
 //!
 //! Training makes its calls from the same places again and again. A stack is one that was seen
 //! before if it has the same Python frames, start and depth, and each return address in its place.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    hash::BuildHasher as _,
+    sync::{Arc, OnceLock},
+};
 
+use foldhash::fast::FixedState;
 use systrace_common::probe::REGISTERS;
 
 use super::{Cache, Capture, PendingStack, capture::NativeStack, unwind::Unwound};
@@ -93,8 +97,7 @@ fn find<'a>(
     alike.iter().find(is_same).map(|(_, pending)| pending)
 }
 
-/// `None` for a sample, which seldom starts at the same instruction, and for a stack that has to
-/// be completed from the process.
+/// `None` for a stack that does not recur, and for one that has to be completed from the process.
 fn key(pid: u32, image: &Image, capture: &Capture) -> Option<Vec<u64>> {
     let Capture { native, python, is_recurring, .. } = capture;
     let is_read = python.are_whole() && python.frames.iter().all(|frame| frame.code != 0);
@@ -110,6 +113,7 @@ fn key(pid: u32, image: &Image, capture: &Capture) -> Option<Vec<u64>> {
         words.extend(if is_shim { [0; 3] } else { [frame.code, frame.instruction, marks] });
     }
     words.extend(bytemuck::cast_slice(&capture.script));
+    words.push(FixedState::default().hash_one(&capture.kernel));
     if let Some(NativeStack { user, bytes, start, .. }) = native {
         let register = |index: u8| user.registers[usize::from(index)];
         let depth = start.wrapping_add(bytes.len() as u64).wrapping_sub(register(REGISTERS.stack));

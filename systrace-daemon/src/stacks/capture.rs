@@ -21,7 +21,8 @@ pub struct Capture {
     pub copies: Vec<CodeCopy>,
     /// The innermost native frame is the probed function, which the event names already.
     pub is_at_probe: bool,
-    /// It is from a place where threads come again and again, which a sample is not.
+    /// It is from a place where threads come again and again, which a running one's native
+    /// frames are not.
     pub is_recurring: bool,
 }
 

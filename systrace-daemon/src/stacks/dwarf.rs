@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use gimli::{Dwarf, EndianSlice, LittleEndian};
 use memmap2::Mmap;
 use object::{CompressionFormat, Object as _, ObjectSection as _};
@@ -24,53 +24,56 @@ const MAX_INLINED: usize = 64;
 type Reader = EndianSlice<'static, LittleEndian>;
 type Object = object::read::elf::ElfFile64<'static>;
 
-pub struct DebugInfo {
-    context: addr2line::Context<Reader>,
-    /// The file behind the debug link, which also has a stripped library's symbol table.
-    pub separate_file: Option<File>,
+pub struct DebugInfo(addr2line::Context<Reader>);
+
+/// The file behind a stripped library's debug link, which also has its symbol table.
+pub fn separate_file(
+    library: &File,
+    folder: &Path,
+    open: impl FnMut(PathBuf) -> Option<File>,
+) -> Result<Option<File>> {
+    let object = map(library)?;
+    let link = object.gnu_debuglink()?.filter(|_| !object.has_debug_symbols());
+    let Some((name, checksum)) = link else { return Ok(None) };
+    let build_id = object.build_id()?;
+    let mut files = debug_paths(folder, name, build_id).filter_map(open).peekable();
+    if files.peek().is_none() {
+        return Ok(None);
+    }
+    let is_match = |debug: Object| {
+        build_id.is_some() && debug.build_id() == Ok(build_id)
+            || crc32fast::hash(debug.data()) == checksum
+    };
+    let found = files.find(|file| map(file).is_ok_and(is_match));
+    found.map(Some).context("its debug file is of another build")
 }
 
 impl DebugInfo {
-    /// Returns `None` if the library has no debug information and its debug link leads nowhere.
-    /// What this maps or inflates stays until the process ends.
+    /// Returns `None` if `file` has none. What this maps or inflates stays until the process ends.
     pub fn load(
-        library: &File,
-        path: &Path,
-        mut open: impl FnMut(PathBuf) -> Option<File>,
+        file: &File,
+        folder: &Path,
+        open: impl FnMut(PathBuf) -> Option<File>,
     ) -> Result<Option<Self>> {
-        let folder = path.parent().unwrap_or(path);
-        let (mut object, mut separate_file) = (map(library)?, None);
+        let object = map(file)?;
         if !object.has_debug_symbols() {
-            let Some((name, checksum)) = object.gnu_debuglink()? else { return Ok(None) };
-            let build_id = object.build_id()?;
-            let mut files = debug_paths(folder, name, build_id).filter_map(&mut open).peekable();
-            if files.peek().is_none() {
-                return Ok(None);
-            }
-            let is_match = |(debug, _): &(Object, File)| {
-                build_id.is_some() && debug.build_id() == Ok(build_id)
-                    || crc32fast::hash(debug.data()) == checksum
-            };
-            let found = files.filter_map(|file| Some((map(&file).ok()?, file))).find(is_match);
-            let Some((debug, file)) = found else { bail!("its debug file is of another build") };
-            (object, separate_file) = (debug, Some(file));
+            return Ok(None);
         }
-
         let mut dwarf = sections(&object)?;
         // dwz moves what several libraries have in common to a supplementary file.
         if let Some((name, build_id)) = object.gnu_debugaltlink()? {
-            let files = debug_paths(folder, name, Some(build_id)).filter_map(&mut open);
+            let files = debug_paths(folder, name, Some(build_id)).filter_map(open);
             let mut objects = files.filter_map(|file| map(&file).ok());
             if let Some(shared) = objects.find(|it| it.build_id() == Ok(Some(build_id))) {
                 dwarf.set_sup(sections(&shared)?);
             }
         }
-        Ok(Some(Self { context: addr2line::Context::from_dwarf(dwarf)?, separate_file }))
+        Ok(Some(Self(addr2line::Context::from_dwarf(dwarf)?)))
     }
 
     /// The functions at `address`, innermost first.
     pub fn symbols(&self, address: u64) -> Result<Vec<Symbol>> {
-        let mut frames = self.context.find_frames(address).skip_all_loads()?;
+        let mut frames = self.0.find_frames(address).skip_all_loads()?;
         let mut symbols = Vec::new();
         while let Some(addr2line::Frame { function, location, .. }) = frames.next()? {
             symbols.push(Symbol {

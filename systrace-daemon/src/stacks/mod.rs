@@ -35,7 +35,7 @@ use std::{
     time::Duration,
 };
 
-pub use blocked::{Sampler, Subject, Tick, Wait};
+pub use blocked::{Sampler, Sighting, Subject, Tick, Wait};
 pub use bounded::Cache;
 pub use cache::StackCache;
 pub use capture::Capture;

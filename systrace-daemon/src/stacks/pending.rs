@@ -57,7 +57,7 @@ impl PendingStack {
         Self { more: Some(more.outcome), ..self.clone() }
     }
 
-    pub fn frames(&self) -> Option<&[Frame]> {
+    pub fn frames(&self) -> Option<&Stack> {
         let Outcome::Resolved(resolved) = self.outcome.get()? else { return None };
         Some(&resolved.stack)
     }
@@ -113,7 +113,7 @@ impl PendingStack {
         };
         flag("stack_cut", resolved.is_cut);
         flag("stack_guessed", resolved.is_guessed);
-        flag("stack_python_only", resolved.is_python_only);
+        flag(arg::STACK_PYTHON_ONLY, resolved.is_python_only);
         event.stack = Some(match self.callers_of.and_then(|frame| resolved.callers.get(frame)) {
             Some(&first) => resolved.stack[first..].into(),
             None => resolved.stack.clone(),

@@ -9,14 +9,15 @@ use std::{
     fs::File,
     io::{self, Stdin},
     ops::Range,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Context as _, Result};
 use nix::unistd::alarm;
+use systrace_recording::Pattern;
 
 use super::{
-    dwarf::DebugInfo,
+    dwarf::{self, DebugInfo},
     names::demangle,
     sandbox,
     symbol_protocol::{
@@ -66,6 +67,14 @@ pub fn serve() -> Result<()> {
     }
 }
 
+/// The lines of the C library and of CPython say little about a job, and their DWARF would take
+/// half of all the daemon's memory.
+fn is_in_every_stack(library: &Path) -> bool {
+    let name = library.file_name().unwrap_or_default().as_encoded_bytes();
+    let patterns = ["libc.so*", "libc-*", "libm.so*", "libm-*", "libpython3*", "python3*"];
+    Pattern::any(&patterns.map(Pattern::new), name)
+}
+
 impl Daemon {
     fn warn(&self, warning: String) {
         let _ = self.0.send(&ServerMessage::Warning(warning), None);
@@ -86,14 +95,22 @@ impl Daemon {
 
 impl Library {
     fn open(file: File, request: &SymbolRequest, daemon: &mut Daemon) -> Self {
-        let mut debug_info = None;
-        if request.with_debug_info && Elf::open(&file).is_ok_and(|it| it.has_debug_information()) {
-            match DebugInfo::load(&file, &request.path, |path| daemon.open_debug_file(path)) {
-                Ok(loaded) => debug_info = loaded,
-                Err(error) => daemon.warn_of_debug_info(request, &error),
+        let (mut separate, mut debug_info) = (None, None);
+        let mut load = || {
+            let folder = request.path.parent().unwrap_or(&request.path);
+            let mut open = |path| daemon.open_debug_file(path);
+            separate = dwarf::separate_file(&file, folder, &mut open)?;
+            if !is_in_every_stack(&request.path) {
+                debug_info = DebugInfo::load(separate.as_ref().unwrap_or(&file), folder, open)?;
             }
+            Ok(())
+        };
+        if request.with_debug_info
+            && Elf::open(&file).is_ok_and(|it| it.has_debug_information())
+            && let Err(error) = load()
+        {
+            daemon.warn_of_debug_info(request, &error);
         }
-        let separate = debug_info.as_mut().and_then(|info| info.separate_file.take());
         let files = [file].into_iter().chain(separate);
         let tables = files.map(|file| SymbolTable { file, index: OnceCell::new() }).collect();
         Self { tables, debug_info, has_warned: false }

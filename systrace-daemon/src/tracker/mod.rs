@@ -36,6 +36,7 @@ use self::{
 use crate::{
     binary::Libraries,
     catalog::{Catalog, Pattern},
+    detail::Detail,
     messages::{Functions, Identity, OutcomeCallback, TrackerMessage, TrackerUpdate},
     target::{LiveEnvironment, Mapping, Target},
 };
@@ -44,8 +45,11 @@ use crate::{
 /// often just after a change, when more tend to follow, and less and less after that.
 const FASTEST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
+/// While the recording is brief, a process that has long been the same is polled this often.
+const BRIEF_POLL: Duration = Duration::from_secs(1);
 /// A rescan catches changes that leave the size of the code the same, such as a reloaded library.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
+const BRIEF_RESCAN_INTERVAL: Duration = Duration::from_secs(60);
 const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after its code last changed a process is searched for a rank passed as an argument.
 const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
@@ -93,6 +97,7 @@ pub struct Tracker {
     pythons: Pythons,
     torchscripts: TorchScripts,
     updates: Sender<TrackerUpdate>,
+    detail: Detail,
     processes: BTreeMap<u32, TrackedProcess>,
     tree: ProcessTree,
     tree_changed: bool,
@@ -109,6 +114,7 @@ impl Tracker {
         pythons: Pythons,
         torchscripts: TorchScripts,
         updates: Sender<TrackerUpdate>,
+        detail: Detail,
     ) -> Self {
         let (processes, tree, tree_changed, early_ends, outcome_requests) = Default::default();
         Self {
@@ -118,6 +124,7 @@ impl Tracker {
             pythons,
             torchscripts,
             updates,
+            detail,
             processes,
             tree,
             tree_changed,
@@ -236,12 +243,17 @@ impl Tracker {
         self.early_ends.get(CROWD - 1).is_some_and(|then| then.elapsed() < SETTLING_TIME)
     }
 
+    fn slowest_poll(&self) -> Duration {
+        if self.detail.is_brief() { BRIEF_POLL } else { SLOWEST_POLL }
+    }
+
     /// `late` is false for the processes that were there when tracing began.
     fn poll(&mut self, late: bool) {
         let now = Instant::now();
         // Processes that are due soon are polled too, so that many processes share one wake-up.
+        let slowest = self.slowest_poll();
         let is_due = |(&id, it): (_, &TrackedProcess)| {
-            (it.due <= now + it.interval(now).min(SLOWEST_POLL) / 2).then_some(id)
+            (it.due <= now + it.interval(now, slowest).min(slowest) / 2).then_some(id)
         };
         for id in Vec::from_iter(self.processes.iter().filter_map(is_due)) {
             self.inspect(id, now);
@@ -262,6 +274,7 @@ impl Tracker {
     }
 
     fn inspect(&mut self, id: u32, now: Instant) {
+        let slowest = self.slowest_poll();
         let parent =
             self.processes.get(&id).and_then(|process| self.processes.get(&process.parent?));
         let parents_code = parent.map(|parent| parent.target.code());
@@ -286,7 +299,8 @@ impl Tracker {
         process.settles.take_if(|then| *then <= now);
         let is_settled = process.settles.is_none();
         let code_changed = is_settled && process.code_size.replace(code_size) != Some(code_size);
-        let is_overdue = is_settled && now - process.rescanned >= RESCAN_INTERVAL;
+        let interval = if self.detail.is_brief() { BRIEF_RESCAN_INTERVAL } else { RESCAN_INTERVAL };
+        let is_overdue = is_settled && now - process.rescanned >= interval;
         process.needs_python_update = Some(is_overdue);
         if code_changed || is_overdue {
             let code = process.target.refresh_code();
@@ -331,7 +345,7 @@ impl Tracker {
         if code_changed {
             process.changed = now;
         }
-        process.due = now + process.interval(now);
+        process.due = now + process.interval(now, slowest);
         if evidence != process.evidence {
             process.evidence = evidence.clone();
             self.tree.update(id, evidence);
@@ -376,10 +390,10 @@ impl TrackedProcess {
         self.identity.as_ref().map_or(Part::Other, |(_, identity)| identity.part)
     }
 
-    fn interval(&self, now: Instant) -> Duration {
+    fn interval(&self, now: Instant, slowest: Duration) -> Duration {
         if self.settles.is_some() {
             return SETTLING_POLL;
         }
-        ((now - self.changed) / 2).clamp(FASTEST_POLL, SLOWEST_POLL)
+        ((now - self.changed) / 2).clamp(FASTEST_POLL, slowest)
     }
 }

@@ -97,6 +97,11 @@ impl Ledger {
         self.candidates.insert(tid);
     }
 
+    /// The threads whose time its rows may come to hold.
+    pub fn threads(&self) -> impl Iterator<Item = u32> {
+        self.candidates.iter().copied()
+    }
+
     /// Notes that a thread is gone, and its number free for another.
     pub fn thread_ended(&mut self, tid: u32) {
         self.helpers.remove(&tid);

@@ -301,6 +301,9 @@ pub mod change {
         OverBudget = 3,
         /// On, but with Python functions in place of ranges wherever those can mark the steps.
         WithoutRanges = 4,
+        /// Only for the name "detail", which is no collector's: short waits are left out, and fewer
+        /// stacks are taken, until that is on again. The ledger is not affected.
+        Brief = 5,
     }
     impl Mode {
         /// String value of the enum field names used in the ProtoBuf definition.
@@ -314,6 +317,7 @@ pub mod change {
                 Self::Stackless => "MODE_STACKLESS",
                 Self::OverBudget => "MODE_OVER_BUDGET",
                 Self::WithoutRanges => "MODE_WITHOUT_RANGES",
+                Self::Brief => "MODE_BRIEF",
             }
         }
         /// Creates an enum from field names used in the ProtoBuf definition.
@@ -324,6 +328,7 @@ pub mod change {
                 "MODE_STACKLESS" => Some(Self::Stackless),
                 "MODE_OVER_BUDGET" => Some(Self::OverBudget),
                 "MODE_WITHOUT_RANGES" => Some(Self::WithoutRanges),
+                "MODE_BRIEF" => Some(Self::Brief),
                 _ => None,
             }
         }

@@ -85,6 +85,8 @@ impl Handler for Incidents {
         match *update {
             Update::Switched { collector: super::INCIDENTS, is_on } => self.is_off = !is_on,
             Update::Tick(tick) if !self.is_off => self.tick(tick, out),
+            // The sampler holds on to a wait for as long as it lasts.
+            Update::Flush { .. } => self.waits.retain(|_, (wait, _)| wait.strong_count() > 0),
             _ => {}
         }
     }
@@ -145,13 +147,11 @@ impl Incidents {
 
     /// A library's own threads sleep for long by design, so only Python's are looked at.
     fn tick(&mut self, tick: &Tick, out: &mut Vec<Output>) {
-        let is_pythons = |(wait, is_current): &&(Arc<Wait>, bool)| {
+        let is_pythons = |wait: &&Arc<Wait>| {
             let has_frames = wait.python.as_ref().is_some_and(|it| !it.frames.is_empty());
-            *is_current && (wait.tid == tick.pid || has_frames)
+            wait.tid == tick.pid || has_frames
         };
-        // The sampler holds on to a wait for as long as it lasts.
-        self.waits.retain(|_, (wait, _)| wait.strong_count() > 0);
-        for (wait, _) in tick.waits.iter().filter(is_pythons) {
+        for wait in tick.current_waits().filter(is_pythons) {
             let known = self.waits.remove(&wait.tid);
             let known = known.filter(|(known, _)| known.as_ptr() == Arc::as_ptr(wait));
             if known.is_none()

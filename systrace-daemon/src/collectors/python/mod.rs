@@ -111,8 +111,8 @@ impl Handler for PythonCalls {
         match *update {
             Update::Functions(functions) => self.define(functions.clone(), out),
             Update::Tick(tick) => {
-                for (wait, is_current) in &tick.waits {
-                    if let Some(frames) = wait.python.as_ref().filter(|_| *is_current) {
+                for wait in tick.current_waits() {
+                    if let Some(frames) = &wait.python {
                         self.sample(wait.tid, tick.time_ns, frames, &wait.stack, out);
                     }
                 }

@@ -48,7 +48,7 @@ impl Locks {
                 Some(false) => {}
                 Some(true) => {
                     // In CPython, whatever waits on a semaphore is one of its own locks.
-                    let mut frames = stack.frames().unwrap_or_default().iter();
+                    let mut frames = stack.frames().into_iter().flat_map(|it| it.iter());
                     if &*span.name == SEMAPHORE && frames.any(is_pythons_lock) {
                         span.name = "Python lock".into();
                     }

@@ -116,6 +116,14 @@ impl Handler for Waits {
             Update::Adopted { threads, time_ns } if let Some(sched) = &mut self.sched => {
                 threads.iter().for_each(|thread| sched.assume(thread, time_ns));
             }
+            Update::Focused(focus) if let Some(sched) = &mut self.sched => {
+                sched.focus_on(focus);
+                // The programs were not told to send what ends these.
+                let is_unseen =
+                    |(tid, wait): &(&u32, &Wait)| !focus.has(**tid) && wait.woken_ns.is_none();
+                let unseen = Vec::from_iter(self.threads.iter().filter(is_unseen).map(|it| *it.0));
+                unseen.into_iter().for_each(|tid| self.finish(tid, End::Lost, None, catalog, out));
+            }
             Update::Switched { collector: SCHED, is_on: true } => {
                 self.sched.get_or_insert_with(|| Sched::new(self.process));
             }

@@ -1,6 +1,7 @@
 //! One process on its way into the recording: its collectors, its ledger and its losses.
 
 mod counts;
+mod focus;
 mod model;
 mod outputs;
 mod ranges;
@@ -29,6 +30,7 @@ use crate::{
     collectors::{
         Collectors, Context, OpenSpans, Output, PYTHON, SCHED, STAGES, Setup, StackSource, Update,
     },
+    detail::{Detail, Focus},
     kernel::KernelEvent,
     messages::{Activity, Functions, Membership, TrackerMessage, status},
     stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
@@ -43,6 +45,7 @@ const CAPTURE_TIMEOUT_NS: u64 = 10_000_000;
 pub struct Shared {
     pub catalog: Arc<Catalog>,
     pub setup: Setup,
+    pub detail: Detail,
     pub stacks: Stacks,
     stack_cache: StackCache,
     pub stack_queue: StackQueue,
@@ -57,10 +60,21 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(catalog: Arc<Catalog>, setup: Setup, stacks: Stacks) -> Self {
+    pub fn new(catalog: Arc<Catalog>, setup: Setup, stacks: Stacks, detail: Detail) -> Self {
         let (stack_queue, (stack_cache, batch, shortest_ns, totals, lost)) =
             (StackQueue::new(catalog.clone()), Default::default());
-        Self { catalog, setup, stacks, stack_cache, stack_queue, batch, shortest_ns, totals, lost }
+        Self {
+            catalog,
+            setup,
+            detail,
+            stacks,
+            stack_cache,
+            stack_queue,
+            batch,
+            shortest_ns,
+            totals,
+            lost,
+        }
     }
 }
 
@@ -105,6 +119,14 @@ pub struct Traced {
     /// As the tracker was last told.
     pub can_spare_ranges: bool,
     pub ledger: Ledger,
+    /// Set while the recording is brief.
+    pub focus: Option<Focus>,
+    /// Its next step is overdue after this time. `None` until it has stepped.
+    pub overdue_ns: Option<u64>,
+    /// Samples have found it in a device's runtime, which only native frames show.
+    pub uses_device: bool,
+    /// The thread of its last step.
+    stepping_tid: u32,
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
     seen_until_ns: u64,
@@ -131,6 +153,10 @@ impl Traced {
             ranges: RangeCounts::default(),
             can_spare_ranges: false,
             ledger: Ledger::new(process.id, process.pid, since_ns),
+            focus: None,
+            overdue_ns: None,
+            uses_device: false,
+            stepping_tid: 0,
             outputs: Vec::new(),
             seen_until_ns: since_ns,
             drops_seen: 0,
@@ -173,8 +199,10 @@ impl Traced {
         let is_at_probe = header.kind == EventKind::ENTER;
         let is_recurring = is_at_probe
             || [EventKind::STALL, EventKind::FILE_STALL, EventKind::HOLDER].contains(&header.kind);
-        let capture =
-            self.captures.remove(&key).map(|it| Capture { is_at_probe, is_recurring, ..it });
+        let capture = self.captures.remove(&key).map(|it| {
+            let is_a_line = header.kind == EventKind::SAMPLE && it.native.is_none();
+            Capture { is_at_probe, is_recurring: is_recurring || is_a_line, ..it }
+        });
         let python = capture
             .as_ref()
             .filter(|_| header.kind == EventKind::SAMPLE)
@@ -182,7 +210,8 @@ impl Traced {
         let Shared { catalog, stacks, stack_cache: cache, shortest_ns, .. } = shared;
         let stacks =
             &mut EventStack { target: self.target.as_ref(), stacks, cache, capture, pending: None };
-        let mut context = Context { catalog, python: python.as_ref(), shortest_ns, stacks };
+        let focus = self.focus.as_ref();
+        let mut context = Context { catalog, python: python.as_ref(), shortest_ns, stacks, focus };
         self.collectors.handle(event, &mut context, &mut self.outputs);
         if let Some(frames) = context.python.filter(|_| self.model.is_searching()) {
             self.model.add_sample(frames, context.stacks.stack());
@@ -321,6 +350,7 @@ impl Traced {
     }
 
     fn record_rows(&mut self, rows: Vec<LedgerRow>, shared: &mut Shared) {
+        rows.iter().filter(|row| row.is_whole_step()).for_each(|row| self.note_step(row, shared));
         let leads = self.process.lead == self.process.id;
         shared.batch.facts.rows.extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
         shared.batch.facts.addenda.extend(self.ledger.take_addenda());

@@ -11,6 +11,7 @@ use super::{Shared, Traced};
 use crate::{
     catalog::Pattern,
     collectors::{ACTIVITY, COLLECTIVES, Output},
+    detail,
     messages::{Activity, Membership, status},
 };
 
@@ -29,7 +30,9 @@ impl Traced {
                     |new: &Membership| Some(new.size) > self.membership.map(|it| it.size);
                 self.membership = membership(event).filter(is_larger).or(self.membership);
             }
+            let is_omitted = |event| self.focus.is_some() && detail::is_minor(event);
             match output {
+                Output::Event(ref span) if is_omitted(span) => self.ledger.ended(span),
                 Output::Began { role, tid, .. } => {
                     self.activity = self.activity.max(match role {
                         Role::Optimizer | Role::GradientReset => Activity::Steps,

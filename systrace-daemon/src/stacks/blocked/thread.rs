@@ -9,11 +9,11 @@ use systrace_common::{
     torchscript::{self, ScriptFrame},
 };
 
-use super::Wait;
+use super::{Reader, Wait};
 use crate::{
     kernel::Tasks,
     python::Frames,
-    stacks::{Cache, Capture, PendingStack, Stacks, capture::NativeStack},
+    stacks::{Cache, Capture, PendingStack, capture::NativeStack},
     target::{Image, KernelStack, Target},
 };
 
@@ -28,16 +28,14 @@ const MAX_DESCRIPTOR: u64 = 1 << 20;
 #[derive(Default)]
 pub struct Thread {
     pub wait: Option<Reading>,
-    /// Its state when it was last looked at, and the tick of that.
+    /// Its state when it was last looked at.
     pub state: TaskState,
-    pub looked: u32,
-    /// The tick of its last update.
+    /// The ticks of the last listing that had it, and of its last update.
+    pub listed: u32,
     pub updated: u32,
     /// Its count of switches at the last listing, and when that was last seen to change.
     pub listed_switches: u64,
     pub switched_ns: u64,
-    /// It is looked at in every tick.
-    pub is_busy: bool,
     /// It has no Python frames, and is not the main thread.
     pub is_helper: bool,
     /// Where its `PyThreadState` was last found, or zero.
@@ -67,12 +65,12 @@ impl Thread {
     pub fn is_dozing(&self, time_ns: u64) -> bool {
         let is_blocked_anew =
             self.state.is_blocked != 0 && self.wait.is_some() && !self.is_as_read();
-        is_blocked_anew && !self.is_busy && time_ns < self.switched_ns + STILL_NS
+        is_blocked_anew && time_ns < self.switched_ns + STILL_NS
     }
 
-    pub fn update(&mut self, tasks: &Tasks, stacks: &Stacks, target: &Arc<Target>) {
-        let state = &self.state.clone();
-        self.updated = self.looked;
+    pub(super) fn update(&mut self, reader: &mut Reader, target: &Arc<Target>, tick: u32) {
+        let (Reader { tasks, stacks, cache }, state) = (reader, &self.state.clone());
+        self.updated = tick;
         let last = self.wait.take().filter(|last| last.switches == state.switches);
         if state.is_blocked == 0 || state.is_on_cpu != 0 {
             return;
@@ -99,7 +97,7 @@ impl Thread {
                 .unwrap_or_default();
             self.is_helper = capture.python.frames.is_empty() && state.tid != target.pid;
             wait.python = Some(capture.python.clone());
-            wait.stack = stacks.resolve(target, capture, Default::default());
+            wait.stack = stacks.recognise(target, capture, cache);
         }
         self.wait = Some(Reading { switches: state.switches, wait: wait.into(), is_hasty });
     }
@@ -162,7 +160,8 @@ fn capture(
         [REGISTERS.instruction, REGISTERS.stack, REGISTERS.arguments[0]]
             .map(|index| user.registers[usize::from(index)]);
     let place = [instruction, stack, argument.min(MAX_DESCRIPTOR)];
-    let mut capture = Capture { native: Some(native), python: frames, ..Capture::default() };
+    let mut capture =
+        Capture { native: Some(native), python: frames, is_recurring: true, ..Capture::default() };
     capture.set_script(&script);
     Some((capture, place))
 }
