@@ -5,17 +5,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rig import ONLY_PROBES, RANKS, Daemon, Job, row
+from rig import RANKS, GuardedDaemon, Job, row
 
-# Names are looked up, and written, when they are first seen.
-WARM_UP_STEPS, STEPS = 300, 600
+STEPS = 600
 CROWD, CROWD_STEPS = 8, 100
 
 
 def steady(ranks: int, folder: Path, *flags: str) -> None:
     with contextlib.closing(Job("transformer", ranks)) as job:
-        daemon = Daemon(job.pid, folder, *flags)
-        job.train(WARM_UP_STEPS)
+        daemon = GuardedDaemon(job.pid, folder, *flags)
+        job.settle()
         began, cpu_s, size = time.monotonic(), daemon.cpu_seconds(), daemon.recorded_bytes()
         job.train(STEPS)
         seconds, cpu_s = time.monotonic() - began, daemon.cpu_seconds() - cpu_s
@@ -29,11 +28,9 @@ def steady(ranks: int, folder: Path, *flags: str) -> None:
 def measure(folders: Iterator[Path]) -> None:
     steady(1, next(folders))
     steady(RANKS, next(folders))
-    # What is left without the two dearest collectors shows how far tuning them could go.
-    steady(RANKS, next(folders), "--disable=stacks")
-    steady(RANKS, next(folders), *ONLY_PROBES)
+    steady(RANKS, next(folders), "--budget=off")
     with contextlib.closing(Job("transformer", CROWD)) as job:
-        daemon = Daemon(job.pid, next(folders))
+        daemon = GuardedDaemon(job.pid, next(folders))
         job.train(CROWD_STEPS)
         row(f"Peak memory, {CROWD} ranks", f"{daemon.peak_megabytes():.0f} MB", "80 MB")
         daemon.stop()

@@ -15,6 +15,8 @@ from typing import IO, Any, Protocol
 BINARIES = Path(os.environ["SYSTRACE_BIN"])
 RANKS = 2
 SAMPLE_RATE = 49
+# After this long the guard has acted, and the recording of a steady job is brief.
+SETTLING_S = 12
 ONLY_PROBES = ("--disable=stacks", "--disable=sched")
 # torch.profiler would otherwise log each start and stop amid the table.
 JOB_SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
@@ -49,12 +51,12 @@ class Tracer(Protocol):
 
 
 class Job:
-    def __init__(self, size: str, ranks: int = RANKS) -> None:
+    def __init__(self, size: str, ranks: int = RANKS, before: tuple[str, ...] = ()) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         launch = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "torch.distributed.run", *launch, "bench/job.py", size],
+            [*before, sys.executable, "-m", "torch.distributed.run", *launch, "bench/job.py", size],
             env=os.environ | JOB_SETTINGS,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -72,6 +74,11 @@ class Job:
     def train(self, steps: int) -> list[float]:
         self.begin(steps)
         return self.step_times()
+
+    def settle(self) -> None:
+        end = time.monotonic() + SETTLING_S
+        while time.monotonic() < end:
+            self.train(16)
 
     def obey(self, order: str) -> None:
         print(order, file=stream(self.process.stdin), flush=True)
@@ -97,6 +104,7 @@ class Daemon:
         command += self.budget
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
         self.expect("tracing ")
+        self.ready_ns = time.time_ns()
 
     def expect(self, start: str) -> None:
         line = stream(self.process.stderr).readline()
@@ -131,6 +139,12 @@ class Daemon:
         command = [f"{BINARIES}/systrace", "status", f"--socket={self.output}", "--json"]
         collectors = json.loads(subprocess.check_output(command))["collectors"]
         return float(sum(collector["cost_percent"] or 0 for collector in collectors))
+
+    def estimated_seconds(self) -> float:
+        """What the report says that tracing has taken from a rank so far."""
+        command = [f"{BINARIES}/systrace", "report", str(self.output), "--json"]
+        share = json.loads(subprocess.check_output(command))["cost_percent"] / 100
+        return float(share * (time.time_ns() - self.ready_ns) / 1e9)
 
     def stacks(self) -> list[list[dict[str, Any]]]:
         """The last stack of each thread so far."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import peers
-from rig import ONLY_PROBES, RANKS, SAMPLE_RATE, Daemon, Job, Tracer, interval, row
+from rig import ONLY_PROBES, SAMPLE_RATE, Daemon, Job, Tracer, interval, row
 
 REFERENCE_STEP_S = 0.050
 # Sampling this much faster makes its cost stand out from the noise.
@@ -62,7 +62,17 @@ def between_twins(size: str, rounds: int, arms: Arms) -> tuple[float, Added]:
     return step_s, added
 
 
-def with_a_core_to_spare(rounds: int, folders: Iterator[Path]) -> None:
+def reckoning(folder: Path) -> None:
+    with contextlib.closing(Job("transformer", 1)) as job:
+        daemon = Daemon(job.pid, folder)
+        step_s = statistics.fmean(job.train(200))
+        added_s = daemon.cost_percent() / 100 * step_s
+        daemon.stop()
+    result = f"{added_s * 1e6:+.0f} µs, {added_s / REFERENCE_STEP_S:+.2%}"
+    row("systrace: hits times their cost, as the guard reckons", result)
+
+
+def measure(rounds: int, folders: Iterator[Path]) -> None:
     """Probes cost by the step and sampling by the second, so each is magnified on its own."""
     same_probes = peers.SameProbes(next(folders))
     tiny_s, tiny = between_twins(
@@ -113,38 +123,3 @@ def with_a_core_to_spare(rounds: int, folders: Iterator[Path]) -> None:
         "control": "Untraced against untraced, likewise",
     }.items():
         row(label, in_words([it * REFERENCE_STEP_S / step_s for it in real[arm]]))
-
-
-def reckoning(folder: Path) -> None:
-    with contextlib.closing(Job("transformer", 1)) as job:
-        daemon = Daemon(job.pid, folder)
-        step_s = statistics.fmean(job.train(200))
-        added_s = daemon.cost_percent() / 100 * step_s
-        daemon.stop()
-    result = f"{added_s * 1e6:+.0f} µs, {added_s / REFERENCE_STEP_S:+.2%}"
-    row("systrace: hits times their cost, as the guard reckons", result)
-
-
-def with_every_core_busy(rounds: int, folders: Iterator[Path]) -> None:
-    """The job pays for the daemon too, which twins would share. So one job runs throughout."""
-    order, added = random.Random(1), collections.defaultdict(list)
-    with contextlib.closing(Job("transformer")) as job:
-        block = round(BLOCK_S / statistics.fmean(job.train(40)))
-        for _ in range(rounds):
-            means = {}
-            for arm in order.sample(["traced", "first", "second"], 3):
-                daemon = Daemon(job.pid, next(folders)) if arm == "traced" else None
-                job.train(block if daemon else 2)
-                means[arm] = statistics.fmean(job.train(block // 2))
-                if daemon:
-                    daemon.stop()
-            step_s = (means["first"] + means["second"]) / 2
-            added["traced"].append(REFERENCE_STEP_S * (means["traced"] / step_s - 1))
-            added["control"].append(REFERENCE_STEP_S * (means["first"] - means["second"]) / step_s)
-    row(f"systrace on {RANKS} ranks, by plain comparison", in_words(added["traced"]))
-    row("Untraced against untraced, likewise", in_words(added["control"]))
-
-
-def measure(rounds: int, folders: Iterator[Path]) -> None:
-    with_a_core_to_spare(rounds, folders)
-    with_every_core_busy(2 * rounds, folders)

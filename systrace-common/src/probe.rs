@@ -33,7 +33,9 @@ pub struct Site {
     /// [`UNCOUNTED`](crate::process::UNCOUNTED).
     pub counter: u16,
     /// The collector that is charged with its hits.
-    pub payer: u32,
+    pub payer: u16,
+    /// How much more a hit costs than one on an instruction that the kernel emulates.
+    pub surcharge_ns: u16,
     /// Numbers to send at the entry.
     pub values: [Fetch; MAX_VALUES],
     /// The address of a string to send at the entry.

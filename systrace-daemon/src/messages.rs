@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use systrace_common::process::COUNTERS;
 use systrace_control::{Reply, Settings};
 use systrace_recording::{
@@ -31,13 +32,7 @@ pub enum ControlCommand {
         outcomes: Vec<Outcome>,
         reply: oneshot::Sender<Reply>,
     },
-    /// What each collector has done in each process since the last flush.
-    Metered {
-        usages: Vec<(u32, [Usage; COUNTERS])>,
-        elapsed_ns: u64,
-        /// Some process opens very many ranges, and could spare them.
-        has_many_ranges: bool,
-    },
+    Metered(Metering),
     Stop,
 }
 
@@ -106,12 +101,26 @@ pub enum TrackerUpdate {
     Gone(u32),
 }
 
+/// What tracing has done since the last flush.
+#[derive(Default)]
+pub struct Metering {
+    /// By process and collector.
+    pub usages: HashMap<u32, [Usage; COUNTERS]>,
+    /// By process, for how long the daemon has kept the thread that steps from a CPU.
+    pub displaced_ns: HashMap<u32, u64>,
+    pub elapsed_ns: u64,
+    /// Some process opens very many ranges, and could spare them.
+    pub has_many_ranges: bool,
+}
+
 /// What a collector's programs have done for one process.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub hits: u32,
     pub spent_ns: u32,
     pub lost: u32,
+    /// The time that the ledger has given to its column of waits.
+    pub waited_ns: u64,
 }
 
 /// Whether something could be attached, and the reason if there is one.

@@ -25,7 +25,7 @@ use crate::{
     collectors::{INCIDENTS, Setup, ftrace},
     control::{Channels, CollectorControl},
     detail::Detail,
-    kernel::{Kernel, Layout, calibrate, host},
+    kernel::{Kernel, Layout, TrapCosts, host},
     live::{Diagnosis, Investigator, LiveAnalysis},
     messages::{ControlCommand, TrackerMessage},
     options::RecordingOptions,
@@ -39,9 +39,6 @@ use crate::{
 const NO_PYTHON: &str = "no process ran a Python that systrace can read";
 const NO_RUNTIME: &str = "no ACL, HIP, HSA or CUDA library that was loaded has one of that name";
 const NO_VERDICT: &str = "the live verdict has failed; see the daemon's log. Recording goes on, so use `systrace report`";
-
-/// What a probe is taken to cost where that cannot be measured.
-const TYPICAL_TRAP_NS: u64 = 4000;
 
 /// A recording that is set up as far as it can be before any process is touched or started.
 pub struct Prepared {
@@ -117,8 +114,8 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
         tasks,
         watchpoints,
     } = Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
-    let trap_ns = calibrate::trap_ns(&uprobes).unwrap_or(TYPICAL_TRAP_NS);
-    log::debug!("a probe takes {trap_ns} ns");
+    let trap_costs = TrapCosts::measure(&uprobes).unwrap_or(TrapCosts::TYPICAL);
+    log::debug!("{trap_costs:?}");
     ftrace::remove_leftovers();
 
     let (to_tracker, tracker_messages) = mpsc::channel();
@@ -136,7 +133,7 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
         driver_root: options.driver_root.clone(),
     };
     let mut control =
-        CollectorControl::new(catalog.clone(), hooks, options.budget.0, trap_ns, channels);
+        CollectorControl::new(catalog.clone(), hooks, options.budget.0, trap_costs, channels);
     let statuses = control.set_up(|name| disabled.contains(name), asked_for)?;
 
     let (libraries, sample_period) = (Arc::new(Libraries::default()), options.sample_period());
@@ -150,7 +147,14 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
         .map_err(|error| format!("{error:#}"));
     let pythons = Pythons::new(interpreters, watchpoints, functions, libraries.clone());
     let (selection, link_counts) = (control.selection(), control.link_counts());
-    let prober = Prober::new(uprobes, catalog.clone(), libraries.clone(), selection, link_counts);
+    let prober = Prober::new(
+        uprobes,
+        catalog.clone(),
+        libraries.clone(),
+        selection,
+        link_counts,
+        trap_costs,
+    );
     let torchscripts = TorchScripts::new(torchscripts);
     let tracker = Tracker::new(
         catalog.clone(),

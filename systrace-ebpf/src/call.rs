@@ -69,7 +69,7 @@ fn call(ctx: ProbeContext) {
         }
         ring::send(&call, thread.process, UNCOUNTED);
     }
-    thread.charge(site.payer as u16, call.header.time_ns);
+    thread.charge(site.payer, call.header.time_ns.wrapping_sub(site.surcharge_ns.into()));
 }
 
 #[inline(always)]

@@ -307,8 +307,7 @@ fn whole_recording(node: &NodeRecording) -> Vec<String> {
     );
     add(late > 0, &unprobed);
     if let Some(percent) = node.cost_percent().filter(|it| *it >= 100.0 * NOTABLE_SHARE) {
-        let cost = format!("tracing took an estimated {percent:.1}% of a rank's CPU");
-        add(true, &format!("{cost}, besides the daemon's own"));
+        add(true, &format!("tracing took an estimated {percent:.1}% of a rank's time"));
     }
     add(
         node.is_pruned,

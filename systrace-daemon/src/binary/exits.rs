@@ -51,6 +51,18 @@ pub fn unprobeable_start(code: &[u8]) -> u64 {
     if cfg!(target_arch = "x86_64") && first.has_lock_prefix() { first.len() as u64 } else { 0 }
 }
 
+/// Whether the kernel emulates the instruction that `code` starts with, and need not step through it.
+pub fn is_emulated(code: [u8; 16]) -> bool {
+    if cfg!(target_arch = "aarch64") {
+        let word = u128::from_le_bytes(code) as u32;
+        let (is_branch, is_address) = (word >> 26 & 7 == 0b101, word >> 24 & 31 == 0b1_0000);
+        let is_system = word >> 24 == 0xd5;
+        return is_branch && !is_system || is_address;
+    }
+    let first = Decoder::new(64, &code, DecoderOptions::NONE).decode();
+    matches!(first.code(), Code::Push_r64 | Code::Nopd) || first.op0_kind() == OpKind::NearBranch64
+}
+
 /// The target of a call instruction.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callee {
@@ -149,6 +161,15 @@ mod tests {
         // mov %rax,%rbx; je +1; ret; mov $0xc3,%eax; rep ret
         let code = [0x48, 0x89, 0xc3, 0x74, 0x01, 0xc3, 0xb8, 0xc3, 0, 0, 0, 0xf3, 0xc3];
         assert_eq!(x86_64(&code).map(edges), Some(vec![(5, Edge::RETURN), (11, Edge::RETURN)]));
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn pushes_and_jumps_are_emulated_and_returns_are_not() {
+        // push %r15; jmp; nop; ret; sub $8,%rsp; endbr64
+        let starts = [0x5741, 0x70eb, 0x90, 0xc3, 0x08ec_8348, 0xfa1e_0ff3_u128];
+        let emulated = starts.map(|code| is_emulated(code.to_le_bytes()));
+        assert_eq!(emulated, [true, true, true, false, false, false]);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use std::{
 use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::Elf;
+use super::{Elf, exits};
 
 /// Changes when the file is replaced or rewritten.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -47,6 +47,12 @@ impl Library {
     pub fn environ(&self) -> Option<u64> {
         let is_environ = |name: &[u8]| matches!(name, b"environ" | b"__environ");
         *self.environ.get_or_init(|| Elf::open(&self.file).ok()?.variable(is_environ))
+    }
+
+    /// Whether a probe at `offset` is of the cheap sort.
+    pub fn is_emulated(&self, offset: u64) -> bool {
+        let mut code = [0; 16];
+        self.file.read_at(&mut code, offset).is_ok() && exits::is_emulated(code)
     }
 
     /// False once the file has been written to.

@@ -67,6 +67,11 @@ pub enum Output {
     /// From now on, the sequence numbers of collectives may differ from those of other ranks.
     EstimatesSequence,
     Ran(OnCpu),
+    /// A thread has waited this long for a CPU that the daemon had.
+    Displaced {
+        tid: u32,
+        ns: u64,
+    },
     ThreadNamed {
         tid: u32,
         name: Arc<str>,

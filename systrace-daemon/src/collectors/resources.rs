@@ -32,6 +32,9 @@ const BRIEF_INTERVAL: Duration = Duration::from_secs(4);
 const MAX_MOUNTS: usize = 16;
 /// Private memory grows only by page faults, and is read again after this many.
 const MIN_FAULTS: u64 = 256;
+/// When more processes than this are young, most will be gone soon, and their memory is not walked.
+const MAX_YOUNG: usize = 16;
+const YOUTH_NS: u64 = 10_000_000_000;
 
 /// The uses that have been recorded, by resource and scope.
 #[derive(Default)]
@@ -169,7 +172,9 @@ fn address_spaces() -> impl FnMut(&Processes) -> Vec<RecorderMessage> {
         (Recorded::default(), BTreeMap::<u32, (u64, Option<Usage>)>::new());
     move |processes| {
         let (mut before, mut levels) = (mem::take(&mut walked), Vec::new());
-        for (id, target) in processes {
+        let is_old = |target: &Target| target.start_ns + YOUTH_NS < clock::now_ns();
+        let young = processes.iter().filter(|(_, target)| !is_old(target)).count();
+        for (id, target) in processes.iter().filter(|(_, it)| young <= MAX_YOUNG || is_old(it)) {
             let faults = target.faults().map_or(0, |[minor, _]| minor);
             let known = before.remove(id).filter(|(then, _)| faults < then + MIN_FAULTS);
             let walk = || {

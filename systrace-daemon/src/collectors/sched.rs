@@ -79,6 +79,7 @@ struct Thread {
 pub struct Sched {
     threads: BTreeMap<u32, Thread>,
     spans: Spans,
+    daemon_pid: u32,
     /// By pid and period of [`NEIGHBOUR_TTL_NS`].
     neighbours: Cache<(u32, u64), PendingStack, MAX_NEIGHBOURS>,
 }
@@ -93,7 +94,8 @@ struct Spans {
 impl Sched {
     pub fn new(process: u32) -> Self {
         let spans = Spans { process, off_cpu: "off CPU".into(), run_queue: "run queue".into() };
-        Self { threads: BTreeMap::new(), spans, neighbours: Default::default() }
+        let (threads, neighbours) = Default::default();
+        Self { threads, spans, daemon_pid: std::process::id(), neighbours }
     }
 
     pub fn knows(&self, tid: u32) -> bool {
@@ -157,6 +159,13 @@ impl Sched {
             }
             Kind::SCHEDULED if let Some(SwitchIn { previous, .. }) = event.read() => {
                 thread.current = Some(begin(State::Running));
+                let is_behind_daemon = |wait: &StateSpan| {
+                    let is_first = [0, self.daemon_pid].contains(&wait.neighbour.pid);
+                    wait.state == State::Queued && is_first && previous.pid == self.daemon_pid
+                };
+                if let Some(wait) = wait.filter(is_behind_daemon) {
+                    out.push(Output::Displaced { tid, ns: time_ns.saturating_sub(wait.since_ns) });
+                }
                 return out.extend(
                     wait.map(|wait| self.end_run_queue_wait(tid, wait, time_ns, previous, context)),
                 );

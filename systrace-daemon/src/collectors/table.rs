@@ -42,8 +42,7 @@ pub struct Collector {
     /// The counter that its eBPF programs name, which must also be its place in the table.
     pub counter: Option<u16>,
     pub hooks: &'static [&'static Hook],
-    /// Its programs run from tracepoints, which cost far less than a trap or an interrupt.
-    pub is_trap_free: bool,
+    pub entry: Entry,
     /// The modes that it goes through while a process is over its budget.
     pub shedding: &'static [Mode],
     /// The settings that it takes besides `duration`, if the catalog does not imply them.
@@ -58,6 +57,15 @@ pub struct Collector {
     pub thread: Option<fn(&CollectorSettings, ThreadContext) -> Result<CollectorThread>>,
 }
 
+/// How a thread gets to a collector's programs, which decides what that costs it.
+#[derive(Clone, Copy)]
+pub enum Entry {
+    Tracepoint,
+    Probe,
+    /// A timer or a watchpoint.
+    Interrupt,
+}
+
 /// A counter's name, unit and value.
 pub type Reading = (&'static str, &'static str, u64);
 
@@ -68,7 +76,7 @@ pub const PROBES: Collector = Collector {
     window: None,
     counter: None,
     hooks: &[],
-    is_trap_free: false,
+    entry: Entry::Probe,
     shedding: &[Mode::Stackless, Mode::Off],
     settings: &[],
     shortest_ns: None,
@@ -77,7 +85,7 @@ pub const PROBES: Collector = Collector {
     thread: None,
 };
 
-const TRACEPOINTS: Collector = Collector { is_trap_free: true, ..PROBES };
+const TRACEPOINTS: Collector = Collector { entry: Entry::Tracepoint, ..PROBES };
 
 pub static TABLE: &[Collector] = &[
     Collector {
@@ -94,6 +102,7 @@ pub static TABLE: &[Collector] = &[
         name: STACKS,
         sees: "samples of stacks",
         counter: Some(counter::STACKS_COUNTER),
+        entry: Entry::Interrupt,
         hooks: &[&samples::HOOK],
         shedding: &[Mode::Off],
         handler: Some(samples::handler),
@@ -103,6 +112,7 @@ pub static TABLE: &[Collector] = &[
         name: PYTHON,
         sees: "Python functions",
         counter: Some(counter::PYTHON_COUNTER),
+        entry: Entry::Interrupt,
         // A function may mark the steps, so it is never turned off.
         shedding: &[Mode::Stackless, Mode::OverBudget],
         handler: Some(python::handler),
@@ -112,6 +122,7 @@ pub static TABLE: &[Collector] = &[
         name: GC,
         sees: "garbage collections",
         counter: Some(counter::GC_COUNTER),
+        entry: Entry::Interrupt,
         handler: Some(gc::handler),
         ..PROBES
     },

@@ -1,6 +1,6 @@
 //! Pricing what the programs have done, and acting on the guard's verdict.
 
-use systrace_common::process::{COUNTERS as NUMBERS, SCHED_COUNTER};
+use systrace_common::process::SCHED_COUNTER;
 use systrace_recording::proto::{
     Cost,
     change::{Author, Mode},
@@ -13,35 +13,37 @@ use super::{
 };
 use crate::{
     collectors::STAGES,
-    messages::{RecorderMessage, Usage},
+    messages::{Metering, RecorderMessage},
 };
 
 impl CollectorControl {
-    pub(super) fn meter(
-        &mut self,
-        usages: &[(u32, [Usage; NUMBERS])],
-        elapsed_ns: f64,
-        has_many_ranges: bool,
-    ) {
+    pub(super) fn meter(&mut self, metering: &Metering) {
+        let (usages, elapsed_ns) = (&metering.usages, metering.elapsed_ns as f64);
         let is_needed = |it: &CollectorState| it.is_asked_for && it.is_on() && it.row.needs_sched();
         let is_sched_needed = self.collectors.iter().any(is_needed);
         let mut all_costs: Vec<(u32, Costs)> = Vec::new();
         for (process, usage) in usages {
             let price = |number: usize| {
-                self.collectors.get(number).map_or(0.0, |it| it.price(usage[number], self.trap_ns))
+                self.collectors
+                    .get(number)
+                    .map_or(0.0, |it| it.price(usage[number], self.trap_costs))
             };
             all_costs.push((*process, std::array::from_fn(price)));
         }
-        let paid_ns = all_costs.iter().map(|(_, costs)| costs.iter().sum()).fold(0.0, f64::max);
+        let paid = |(process, costs): &(u32, Costs)| {
+            costs.iter().sum::<f64>() + *metering.displaced_ns.get(process).unwrap_or(&0) as f64
+        };
+        let paid_ns = all_costs.iter().map(paid).fold(0.0, f64::max);
         let cost = Cost { paid_ns: paid_ns as u64, elapsed_ns: elapsed_ns as u64 };
         let _ = self.channels.recorder.try_send(RecorderMessage::Cost(cost));
         for (number, collector) in self.collectors.iter_mut().enumerate() {
-            for (_, usage) in usages {
+            for usage in usages.values() {
                 collector.events += u64::from(usage[number].hits);
                 collector.lost += u64::from(usage[number].lost);
             }
             collector.meter(
                 all_costs.iter().map(|(_, costs)| costs[number]).fold(0.0, f64::max),
+                usages.values().map(|usage| usage[number].waited_ns).max().unwrap_or(0) as f64,
                 elapsed_ns,
             );
             let is_needed = is_sched_needed && number == usize::from(SCHED_COUNTER);
@@ -61,11 +63,18 @@ impl CollectorControl {
             expensive.extend(is_storm.then_some((number, share)));
         }
         expensive.extend(guard.settle(&all_costs, elapsed_ns));
+        let has_telling_waits = self.collectors.iter().any(CollectorState::has_telling_waits);
         let next = |&(number, share): &(usize, f64)| {
             let collector = &self.collectors[number];
             let has_ranges = collector.name == STAGES && !collector.has_shed_ranges;
-            let mode = (has_ranges && has_many_ranges).then_some(Mode::WithoutRanges);
-            Some((number, share, mode.or_else(|| collector.when_shed())?))
+            let is_kept = collector.has_telling_waits()
+                || has_telling_waits && number == usize::from(SCHED_COUNTER);
+            let mode = match collector.when_shed() {
+                _ if has_ranges && metering.has_many_ranges => Mode::WithoutRanges,
+                Some(Mode::Off) if is_kept => Mode::OverBudget,
+                mode => mode?,
+            };
+            Some((number, share, mode))
         };
         let budget = 100.0 * guard.budget;
         let Some((number, share, mode)) = expensive.iter().find_map(next) else { return };

@@ -33,7 +33,7 @@ use crate::{
     clock,
     collectors::{CollectorSettings, CollectorThread, ThreadContext},
     detail::Detail,
-    kernel::Hooks,
+    kernel::{Hooks, TrapCosts},
     messages::{ControlCommand, RecorderMessage, Selection, TrackerMessage, status},
     target::ProcessList,
     tracker::LinkCount,
@@ -57,7 +57,7 @@ pub struct CollectorControl {
     /// Indexed by collector number.
     collectors: Vec<CollectorState>,
     guard: Option<Guard>,
-    trap_ns: u64,
+    trap_costs: TrapCosts,
     channels: Channels,
     pub folder: String,
     started: Instant,
@@ -69,13 +69,13 @@ impl CollectorControl {
         catalog: Arc<Catalog>,
         hooks: Hooks,
         budget: Option<f64>,
-        trap_ns: u64,
+        trap_costs: TrapCosts,
         channels: Channels,
     ) -> Self {
         let collector = |name: &String| CollectorState::new(name.clone(), catalog.is_window(name));
         let collectors = catalog.collectors.iter().map(collector).collect();
         let (guard, folder, now) = (budget.map(Guard::new), String::new(), Instant::now());
-        Self { catalog, hooks, collectors, guard, trap_ns, channels, folder, started: now }
+        Self { catalog, hooks, collectors, guard, trap_costs, channels, folder, started: now }
     }
 
     /// Turns on all but those that are `off`, and returns what then holds for all processes.
@@ -168,9 +168,7 @@ impl CollectorControl {
                 Ok(ControlCommand::Attached { collector, outcomes, reply }) => {
                     drop(reply.send(self.confirm(collector, &outcomes)));
                 }
-                Ok(ControlCommand::Metered { usages, elapsed_ns, has_many_ranges }) => {
-                    self.meter(&usages, elapsed_ns as f64, has_many_ranges)
-                }
+                Ok(ControlCommand::Metered(metering)) => self.meter(&metering),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(ControlCommand::Stop) | Err(RecvTimeoutError::Disconnected) => {
                     return self.hooks;

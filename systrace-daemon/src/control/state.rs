@@ -7,7 +7,8 @@ use systrace_recording::proto::change::Mode;
 
 use super::guard::Storm;
 use crate::{
-    collectors::{Collector, CollectorSettings, CollectorThread},
+    collectors::{Collector, CollectorSettings, CollectorThread, Entry},
+    kernel::TrapCosts,
     messages::Usage,
     tracker::LinkCount,
 };
@@ -16,6 +17,10 @@ const MIN_RETRY_DELAY: Duration = Duration::from_secs(15);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
 /// What a tracepoint takes to get to its program.
 const DISPATCH_NS: u64 = 200;
+/// Waits that take this share of a rank's time, and this many times what it costs to see them, are
+/// what a verdict is about.
+const TELLING_SHARE: f64 = 0.1;
+const TELLING_RATIO: f64 = 5.0;
 /// The weight of the latest reading in the cost that is shown.
 const SMOOTHING: f64 = 0.2;
 
@@ -45,6 +50,8 @@ pub struct CollectorState {
     pub lost: u64,
     /// A share of one CPU.
     cost: f64,
+    /// The share of a rank's time that is in its column.
+    explained: f64,
     /// Since it was last turned on, the time that it has cost, and that has passed.
     pub spent_ns: (f64, f64),
     pub storm: Storm,
@@ -73,6 +80,7 @@ impl CollectorState {
             events: 0,
             lost: 0,
             cost: 0.0,
+            explained: 0.0,
             spent_ns: (0.0, 0.0),
             storm: Storm::default(),
             has_shed_ranges: false,
@@ -106,13 +114,22 @@ impl CollectorState {
     }
 
     /// The nanoseconds that `usage` has cost a process.
-    pub fn price(&self, usage: Usage, trap_ns: u64) -> f64 {
-        let hit_ns = if self.row.is_trap_free { DISPATCH_NS } else { trap_ns };
+    pub fn price(&self, usage: Usage, traps: TrapCosts) -> f64 {
+        let hit_ns = match self.row.entry {
+            Entry::Tracepoint => DISPATCH_NS,
+            Entry::Probe => traps.emulated_ns,
+            Entry::Interrupt => traps.stepped_ns,
+        };
         (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
     }
 
-    /// Notes what the process that it cost most has paid in `elapsed_ns`.
-    pub fn meter(&mut self, paid_ns: f64, elapsed_ns: f64) {
+    pub fn has_telling_waits(&self) -> bool {
+        self.row.needs_sched() && self.explained >= TELLING_SHARE.max(TELLING_RATIO * self.cost)
+    }
+
+    /// Notes the most that a process has paid for it in `elapsed_ns`, and has spent in its waits.
+    pub fn meter(&mut self, paid_ns: f64, waited_ns: f64, elapsed_ns: f64) {
+        self.explained += SMOOTHING * (waited_ns / elapsed_ns - self.explained);
         self.cost += SMOOTHING * (paid_ns / elapsed_ns - self.cost);
         self.spent_ns = (self.spent_ns.0 + paid_ns, self.spent_ns.1 + elapsed_ns);
     }

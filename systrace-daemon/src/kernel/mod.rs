@@ -13,7 +13,7 @@ macro_rules! loaded {
 }
 
 mod btf;
-pub mod calibrate;
+mod calibrate;
 mod focus;
 mod hooks;
 pub mod host;
@@ -36,6 +36,7 @@ use aya::{
 };
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
+pub use calibrate::TrapCosts;
 pub use focus::{FocusTables, Kept};
 pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};

@@ -104,16 +104,9 @@ impl Recorder {
                 let now_ns = self.catch_up();
                 flush(&mut self.processes, &self.writer, now_ns);
                 self.processes.choose_detail(now_ns, |kept| self.inputs.focus.set(kept));
-                let (usages, elapsed_ns) = (
-                    self.processes.take_usages(),
-                    now_ns - mem::replace(&mut self.flushed_ns, now_ns),
-                );
-                let has_many_ranges = self.processes.has_many_ranges();
-                let _ = self.inputs.control.send(ControlCommand::Metered {
-                    usages,
-                    elapsed_ns,
-                    has_many_ranges,
-                });
+                let elapsed_ns = now_ns - mem::replace(&mut self.flushed_ns, now_ns);
+                let metering = self.processes.take_metering(elapsed_ns);
+                let _ = self.inputs.control.send(ControlCommand::Metered(metering));
             }
         }
         let folder = self.finish()?;

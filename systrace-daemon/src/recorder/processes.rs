@@ -11,7 +11,7 @@ use std::{
 use foldhash::HashMap;
 use systrace_common::{
     event::{self, CountChange, Fork, Kind},
-    process::{COUNTERS, Followed},
+    process::Followed,
 };
 use systrace_recording::{
     End, Event, Printable,
@@ -28,7 +28,7 @@ use super::{
 use crate::{
     collectors::{INCIDENTS, PYTHON, SCHED, Setup},
     kernel::{Kept, KernelEvent},
-    messages::{Identity, TrackerMessage, TrackerUpdate, Usage},
+    messages::{Identity, Metering, TrackerMessage, TrackerUpdate},
     stacks::{Sampler, Subject, Tick},
     target::{ProcessList, Target, tick_of},
 };
@@ -37,8 +37,6 @@ pub struct Processes {
     tracker: Sender<TrackerMessage>,
     sampler: Option<Sampler>,
     list: ProcessList,
-    /// By process id, since they were last taken.
-    usages: HashMap<u32, [Usage; COUNTERS]>,
     /// They wait for the events from before them.
     ticks: VecDeque<Tick>,
     by_pid: HashMap<u32, Traced>,
@@ -64,7 +62,6 @@ impl Processes {
             tracker,
             sampler,
             list,
-            usages: HashMap::default(),
             ticks,
             by_pid,
             last_id: 0,
@@ -100,10 +97,6 @@ impl Processes {
 
     pub fn ranks(&self) -> usize {
         self.by_pid.values().filter(|traced| traced.process.part() == Part::Rank).count()
-    }
-
-    pub fn has_many_ranges(&self) -> bool {
-        self.by_pid.values().any(|traced| traced.can_spare_ranges)
     }
 
     pub fn len(&self) -> usize {
@@ -237,10 +230,7 @@ impl Processes {
             self.ensure(pid, entry.start_ns, entry.parent, read_ns);
             let is_same = |traced: &&mut Traced| traced.process.start_ns == tick_of(entry.start_ns);
             let Some(traced) = self.by_pid.get_mut(&pid).filter(is_same) else { continue };
-            traced.meter(
-                &entry,
-                self.usages.entry(traced.process.id).or_insert([Usage::default(); _]),
-            );
+            traced.meter(&entry, &mut self.shared);
             traced.count_losses(&entry, read_ns, &mut self.shared);
             // An exit that is newer than the entry waits a round, for its last counts.
             if entry.exited != 0
@@ -253,8 +243,9 @@ impl Processes {
         }
     }
 
-    pub fn take_usages(&mut self) -> Vec<(u32, [Usage; COUNTERS])> {
-        self.usages.drain().collect()
+    pub fn take_metering(&mut self, elapsed_ns: u64) -> Metering {
+        let has_many_ranges = self.by_pid.values().any(|traced| traced.can_spare_ranges);
+        Metering { elapsed_ns, has_many_ranges, ..mem::take(&mut self.shared.metering) }
     }
 
     pub fn switch(&mut self, change: Change) {

@@ -23,7 +23,7 @@ use crate::{
     binary::{Libraries, LibraryId},
     catalog::{Catalog, Group, Pattern},
     collectors::{GC, STAGES},
-    kernel::{Trap, Uprobes},
+    kernel::{Trap, TrapCosts, Uprobes},
     messages::{Outcome, Selection, status},
     target::Target,
 };
@@ -66,6 +66,7 @@ pub struct Prober {
     /// By collector.
     link_counts: Vec<LinkCount>,
     placer: Placer,
+    trap_costs: TrapCosts,
 }
 
 impl Prober {
@@ -75,9 +76,10 @@ impl Prober {
         libraries: Arc<Libraries>,
         selection: Selection,
         link_counts: Vec<LinkCount>,
+        trap_costs: TrapCosts,
     ) -> Self {
         let placer = Placer::new(catalog.clone(), libraries);
-        Self { uprobes, catalog, selection, link_counts, placer }
+        Self { uprobes, catalog, selection, link_counts, placer, trap_costs }
     }
 
     /// Attaches and arms what the process's code calls for, and returns the changed statuses.
@@ -112,8 +114,10 @@ impl Prober {
         placed.sort_by_key(|placed| std::cmp::Reverse(placed.group));
         let sound = placed.iter().filter(|placed| !failed.contains(&placed.group));
         let site = |placed: &Placement| {
-            let payer = self.catalog.owner(placed.group).map_or(UNCOUNTED.into(), |it| it as u32);
-            (placed.address, Site { payer, ..placed.site })
+            let payer = self.catalog.owner(placed.group).map_or(UNCOUNTED, |it| it as u16);
+            let is_emulated = placed.library.is_emulated(placed.trap.offset);
+            let surcharge_ns = if is_emulated { 0 } else { self.trap_costs.surcharge_ns() };
+            (placed.address, Site { payer, surcharge_ns, ..placed.site })
         };
         if let Err(error) = self.arm(target.pid, sound.map(site).collect(), probed) {
             let attached = outcomes.values_mut().filter(|(state, _)| *state == State::Attached);

@@ -252,7 +252,8 @@ pub struct Level {
     #[prost(bool, tag = "6")]
     pub tensors: bool,
 }
-/// What the probes took from the process that paid most, by the guard's estimate.
+/// What tracing took from the process that paid most, by the guard's estimate: its probes, and its
+/// waits for a CPU that the daemon had.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Cost {
     #[prost(uint64, tag = "1")]

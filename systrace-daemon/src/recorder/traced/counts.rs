@@ -1,17 +1,18 @@
 //! What the kernel counts of a process: its dropped events, and what its probes cost.
 
-use systrace_common::process::{COUNTERS, Followed};
+use systrace_common::process::Followed;
 use systrace_recording::{
     End,
-    proto::{Loss, loss::Cause},
+    proto::{LedgerRow, Loss, loss::Cause},
 };
 
 use super::{Shared, Traced};
-use crate::{collectors::ACTIVITY, messages::Usage};
+use crate::collectors::ACTIVITY;
 
 impl Traced {
-    /// Adds to `usages` how much `counters` have grown since the last call.
-    pub fn meter(&mut self, counters: &Followed, usages: &mut [Usage; COUNTERS]) {
+    /// Notes how much `counters` have grown since the last call.
+    pub fn meter(&mut self, counters: &Followed, shared: &mut Shared) {
+        let usages = shared.metering.usages.entry(self.process.id).or_default();
         let before = std::mem::replace(&mut self.metered, *counters);
         for (number, usage) in usages.iter_mut().enumerate() {
             let add = |sum: &mut u32, now: &[u32], then: &[u32]| {
@@ -20,6 +21,16 @@ impl Traced {
             add(&mut usage.hits, &counters.hits, &before.hits);
             add(&mut usage.spent_ns, &counters.spent_ns, &before.spent_ns);
             add(&mut usage.lost, &counters.lost, &before.lost);
+        }
+    }
+
+    /// Notes the waits of `row`, for the collectors that have seen them.
+    pub(super) fn meter_waits(&self, row: &LedgerRow, shared: &mut Shared) {
+        let usages = shared.metering.usages.entry(self.process.id).or_default();
+        for share in row.shares.iter().filter(|it| it.column().role().is_some()) {
+            let number =
+                share.column().collector().and_then(|it| shared.catalog.number_of(it).ok());
+            number.into_iter().for_each(|number| usages[number].waited_ns += share.ns);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::{collectors::Update, detail::Focus};
 
 /// A step is overdue once it takes this many times as long as the last, and at least this long.
 const OVERDUE_STEPS: u64 = 3;
-const MIN_OVERDUE_NS: u64 = 1_000_000_000;
+const MIN_OVERDUE_NS: u64 = 2_000_000_000;
 
 impl Traced {
     pub(super) fn note_step(&mut self, row: &LedgerRow, shared: &Shared) {

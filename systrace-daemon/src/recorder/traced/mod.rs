@@ -32,7 +32,7 @@ use crate::{
     },
     detail::{Detail, Focus},
     kernel::KernelEvent,
-    messages::{Activity, Functions, Membership, TrackerMessage, status},
+    messages::{Activity, Functions, Membership, Metering, TrackerMessage, status},
     stacks::{Capture, Lookup, PendingStack, StackCache, Stacks, Tick},
     target::{Image, Target, ThreadIds, ThreadState},
 };
@@ -55,13 +55,14 @@ pub struct Shared {
     pub shortest_ns: [u64; COUNTERS],
     /// Amounts for ledgers: the process, the name of the total, the amount and its time.
     pub totals: Vec<(u32, &'static str, u64, u64)>,
+    pub metering: Metering,
     /// Records lost to a full ring so far.
     pub lost: u64,
 }
 
 impl Shared {
     pub fn new(catalog: Arc<Catalog>, setup: Setup, stacks: Stacks, detail: Detail) -> Self {
-        let (stack_queue, (stack_cache, batch, shortest_ns, totals, lost)) =
+        let (stack_queue, (stack_cache, batch, shortest_ns, totals, metering, lost)) =
             (StackQueue::new(catalog.clone()), Default::default());
         Self {
             catalog,
@@ -73,6 +74,7 @@ impl Shared {
             batch,
             shortest_ns,
             totals,
+            metering,
             lost,
         }
     }
@@ -351,6 +353,7 @@ impl Traced {
 
     fn record_rows(&mut self, rows: Vec<LedgerRow>, shared: &mut Shared) {
         rows.iter().filter(|row| row.is_whole_step()).for_each(|row| self.note_step(row, shared));
+        rows.iter().for_each(|row| self.meter_waits(row, shared));
         let leads = self.process.lead == self.process.id;
         shared.batch.facts.rows.extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
         shared.batch.facts.addenda.extend(self.ledger.take_addenda());

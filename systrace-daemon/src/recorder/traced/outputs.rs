@@ -130,6 +130,10 @@ impl Traced {
                     let status = status(self.process.id, COLLECTIVES, SEQUENCE_NUMBERS, outcome);
                     shared.batch.facts.statuses.push(status);
                 }
+                Output::Displaced { tid, ns } if tid == self.stepping_tid => {
+                    *shared.metering.displaced_ns.entry(self.process.id).or_default() += ns
+                }
+                Output::Displaced { .. } => {}
                 Output::Ran(on_cpu) => self.ledger.ran(on_cpu),
                 Output::ThreadNamed { tid, name } => {
                     if Pattern::any(&shared.catalog.backward_threads, name.as_bytes()) {
