@@ -104,7 +104,6 @@ class Daemon:
         command += self.budget
         self.process = subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True)
         self.expect("tracing ")
-        self.ready_ns = time.time_ns()
 
     def expect(self, start: str) -> None:
         line = stream(self.process.stderr).readline()
@@ -143,8 +142,8 @@ class Daemon:
     def estimated_seconds(self) -> float:
         """What the report says that tracing has taken from a rank so far."""
         command = [f"{BINARIES}/systrace", "report", str(self.output), "--json"]
-        share = json.loads(subprocess.check_output(command))["cost_percent"] / 100
-        return float(share * (time.time_ns() - self.ready_ns) / 1e9)
+        (job,) = json.loads(subprocess.check_output(command))["jobs"]
+        return float(job["cost_percent"] / 100 * job["seconds"])
 
     def stacks(self) -> list[list[dict[str, Any]]]:
         """The last stack of each thread so far."""

@@ -290,10 +290,7 @@ class Rig:
         number = len(self.processes)
         output, log = output or self.folder / f"out{number}", self.folder / f"daemon{number}.log"
         with log.open("w") as stderr:
-            # What the guard sheds depends on the machine's speed.
-            has_budget = any(str(word).startswith("--budget") for word in arguments)
-            budget = [] if has_budget else ["--budget=off"]
-            command = [*before, program, "--output", output, *budget, *arguments]
+            command = [*before, program, "--output", output, *arguments]
             return Daemon(self.start(*command, stderr=stderr, **options), output, log)
 
     def trace(self, job, *arguments, **options):

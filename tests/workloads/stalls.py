@@ -11,6 +11,7 @@ import json
 import mmap
 import os
 import queue
+import select
 import socket
 import sys
 import threading
@@ -203,6 +204,33 @@ def storm(seconds):
         end_step()
     is_over = True
     ping.release()
+
+
+def until_told(stall):
+    """Steps until there is more input."""
+    while not select.select([sys.stdin], [], [], 0)[0]:
+        stall()
+        end_step()
+
+
+def work():
+    spin(0.02)
+    time.sleep(0.002)
+
+
+def read_forever(name):
+    while True:
+        read_file(name)
+        time.sleep(0.05)  # The line that naps.
+
+
+def deadlock():
+    """The helper waits first, while this thread still steps."""
+    first, second = ((ctypes.c_long * 8)() for _ in range(2))
+    libc.pthread_mutex_lock(first)
+    chores.put(lambda: (libc.pthread_mutex_lock(second), libc.pthread_mutex_lock(first)))
+    train(off_cpu, work, steps=20)
+    libc.pthread_mutex_lock(second)
 
 
 def hand_over(count):

@@ -114,16 +114,14 @@ impl Thread<'_> {
 
     /// What it waits for, if it has not moved since that was looked up.
     fn wait(&self) -> Option<&Note> {
-        let wait =
-            self.events.long_wait(self.tid).filter(|it| it.start_ns >= self.stall.times.start)?;
-        let later = self
-            .samples(self.tid)
-            .map(|(sample, _)| sample)
-            .filter(|it| it.times.end > wait.start_ns);
-        later
-            .map(|it| (it.is_blocked(), &it.stack))
-            .all(|it| it == (true, &self.stack))
-            .then_some(wait)
+        self.wait_of(self.tid, &self.stack).filter(|it| it.start_ns >= self.stall.times.start)
+    }
+
+    fn wait_of(&self, tid: u32, stack: &Option<Stack>) -> Option<&Note> {
+        let wait = self.events.long_wait(tid)?;
+        let later =
+            self.samples(tid).map(|(sample, _)| sample).filter(|it| it.times.end > wait.start_ns);
+        later.map(|it| (it.is_blocked(), &it.stack)).all(|it| it == (true, stack)).then_some(wait)
     }
 
     fn waits_for(&self, what: &str) -> Option<&Note> {
@@ -198,6 +196,11 @@ impl Thread<'_> {
         {
             let holder = holders.entry(wait.tid).or_default();
             *holder = holder.or(wait.holder_tid);
+        }
+        // A wait whose beginning was not seen has no span.
+        for (&tid, holder) in holders.iter_mut().filter(|(_, holder)| holder.is_none()) {
+            let wait = self.wait_of(tid, &self.stack_of(tid));
+            *holder = wait.and_then(|it| it.number(arg::HOLDER_TID)?.try_into().ok());
         }
         (holders.contains_key(&self.tid) && !self.stack.as_ref().is_some_and(waits_on_queue))
             .then_some(())?;

@@ -7,7 +7,7 @@ use std::{
 
 use procfs::process::{FDPermissions, FDTarget, Process, StatFlags, all_processes};
 use rustix::fs::getxattr;
-use systrace_common::python::Memory as _;
+use systrace_common::{python::Memory as _, wait::Syscall};
 use systrace_recording::{Value, arg, incident};
 
 use super::{Target, mount_of};
@@ -111,7 +111,7 @@ impl Target {
     }
 
     /// The descriptor of a system call, and whether that writes.
-    fn awaited_descriptor(&self, number: i64, [first, second]: [u64; 2]) -> Option<(i32, bool)> {
+    fn awaited_descriptor(&self, number: i64, [first, second, _]: [u64; 3]) -> Option<(i32, bool)> {
         match number {
             _ if READS.contains(&number) => Some((first as i32, false)),
             _ if WRITES.contains(&number) => Some((first as i32, true)),
@@ -124,22 +124,28 @@ impl Target {
         }
     }
 
-    /// The number and the first two arguments of a thread's system call.
-    fn call_of(&self, tid: u32) -> Option<(i64, [u64; 2])> {
+    /// The number and the first three arguments of a thread's system call.
+    fn call_of(&self, tid: u32) -> Option<(i64, [u64; 3])> {
         let line = self.read(&format!("task/{tid}/syscall"), 256).ok()?;
         let mut words = str::from_utf8(&line).ok()?.split_whitespace();
         let number = words.next()?.parse().ok()?;
         let mut argument = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
-        Some((number, [argument()?, argument()?]))
+        Some((number, [argument()?, argument()?, argument()?]))
     }
 
-    fn subject(&self, tid: u32, number: i64, [first, second]: [u64; 2]) -> Option<Args> {
+    fn subject(&self, tid: u32, number: i64, arguments: [u64; 3]) -> Option<Args> {
+        let [first, second, _] = arguments;
         match number {
-            libc::SYS_futex => (second & FUTEX_PRIVATE_FLAG != 0 && self.is_fork())
-                .then(|| waits_for(incident::FUTEX_IN_FORK)),
-            _ if let Some((descriptor, writes)) =
-                self.awaited_descriptor(number, [first, second]) =>
-            {
+            libc::SYS_futex => {
+                let is_in_fork = second & FUTEX_PRIVATE_FLAG != 0 && self.is_fork();
+                let mut args = if is_in_fork { waits_for(incident::FUTEX_IN_FORK) } else { vec![] };
+                let owner = Syscall { arguments, number }.lock(&self.memory()).map(|it| it.1);
+                // In a container it is another namespace's number.
+                let owner = owner.filter(|&owner| owner != tid && self.has_thread(owner));
+                args.extend(owner.map(|owner| (arg::HOLDER_TID, u64::from(owner).into())));
+                Some(args)
+            }
+            _ if let Some((descriptor, writes)) = self.awaited_descriptor(number, arguments) => {
                 self.descriptor(tid, descriptor, writes)
             }
             _ if ON_PATHS.contains(&number) => Some(self.file(&self.path_at(second)?)),
