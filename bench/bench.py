@@ -7,6 +7,7 @@ import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import accuracy
 import allocations
@@ -31,6 +32,9 @@ LONG_RUNS = ["soak", "harass"]
 
 
 def main() -> None:
+    def trials() -> list[tuple[str, Any]]:
+        return accuracy.plan(arguments.repeats, arguments.seed)
+
     parts: dict[str, Callable[[], None]] = {
         "steps": lambda: steps.measure(max(arguments.rounds, 5), folders),
         "incidents": lambda: incidents.measure(max(arguments.rounds, 5), folders),
@@ -43,8 +47,9 @@ def main() -> None:
         "service": lambda: service.measure(folders),
         "device": lambda: device.measure(folders),
         "cluster": lambda: cluster.measure(folders),
-        "accuracy": lambda: accuracy.measure(
-            arguments.repeats, arguments.seed, arguments.keep or next(folders)
+        "accuracy": lambda: accuracy.measure(trials(), arguments.keep or next(folders)),
+        "settled": lambda: accuracy.measure(
+            accuracy.settled(trials()), arguments.keep or next(folders)
         ),
         "latency": lambda: accuracy.latency(next(folders)),
         "savings": lambda: savings.measure(folders),
@@ -66,7 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     print(f"Linux {platform.release()}, {platform.machine()}, {os.cpu_count()} CPUs\n")
-    if arguments.only not in ("accuracy", "simulation", "hangs"):
+    if arguments.only not in ("accuracy", "settled", "simulation", "hangs"):
         print("| Measure | Result | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folders = (Path(scratch, str(number)) for number in itertools.count())

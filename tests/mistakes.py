@@ -88,7 +88,7 @@ def record_with_checks(rig, level, steps):
 
 
 def record_run(rig, job):
-    daemon = rig.trace(job, "--budget=1%")
+    daemon = rig.trace(job)
     step_ms = float(job.ask())
     daemon.stop()
     return Run(daemon.output, report(daemon.output), step_ms)

@@ -154,7 +154,7 @@ def test_twenty_cycles_leak_nothing_and_record_each_call_once(rig, accelerated, 
 @pytest.mark.slow
 def test_a_storm_trips_the_guard_and_the_recording_says_so(rig, stalling):
     job = stalling()
-    daemon = rig.trace(job, "--budget=1%", "--enable=gc", "--ring-size=256MiB")
+    daemon = rig.trace(job, "--enable=gc", "--ring-size=256MiB")
 
     def is_shed():
         job.evaluate("storm(0.5)")

@@ -48,7 +48,7 @@ def has_steps_and_ranges(job, daemon):
 
 
 def test_steps_go_on_exactly_when_the_guard_has_shed_ranges(rig, job):
-    daemon = rig.trace(job, "--budget=1%")
+    daemon = rig.trace(job)
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
     edges = job.evaluate("train(12, ranges=500, load_s=0.01)")
     daemon.switch("enable", "stages")
@@ -66,21 +66,21 @@ def test_steps_go_on_exactly_when_the_guard_has_shed_ranges(rig, job):
 
 
 def test_ranges_come_back_if_python_functions_are_turned_off(rig, job):
-    daemon = rig.trace(job, "--budget=1%")
+    daemon = rig.trace(job)
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
     daemon.switch("disable", "python")
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, True), "the ranges")
 
 
 def test_ranges_come_back_when_the_optimizers_function_no_longer_runs(rig, job):
-    daemon = rig.trace(job, "--budget=1%")
+    daemon = rig.trace(job)
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, False), "the guard")
     job.evaluate("skip_the_wrapper()")
     wait_for(lambda: has_steps_and_ranges(job, daemon) == (True, True), "the ranges")
 
 
 def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
-    daemon = rig.trace(job, "--budget=1%", "--no-watchpoints")
+    daemon = rig.trace(job, "--no-watchpoints")
 
     def has_tried():
         job.evaluate("train(10, ranges=500)")

@@ -27,7 +27,7 @@ def record(rig, name):
         return all((rig.folder / f"ready{rank}").exists() for rank in (0, 1))
 
     wait_for(is_ready, "the first steps", timeout_s=400)
-    daemon = rig.daemon(*(f"--pid={job.pid}" for job in jobs), "--budget=1%").wait_until_tracing()
+    daemon = rig.daemon(*(f"--pid={job.pid}" for job in jobs)).wait_until_tracing()
     (rig.folder / "go").touch()
     for job in jobs:
         job.communicate(timeout=200)

@@ -31,7 +31,7 @@ def saving(tmp_path_factory):
 def test_goodput_is_what_the_jobs_own_clock_says(rig, name, fix):
     job = rig.python("trainers.py", name, cwd=rig.folder)
     job.answer()
-    daemon = rig.trace(job, "--budget=1%")
+    daemon = rig.trace(job)
     truth = job.evaluate("")
     daemon.stop()
     found = report(daemon.output)

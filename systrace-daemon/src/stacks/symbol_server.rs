@@ -68,7 +68,7 @@ pub fn serve() -> Result<()> {
 }
 
 /// The lines of the C library and of CPython say little about a job, and their DWARF would take
-/// half of all the daemon's memory.
+/// a third of the daemon's memory.
 fn is_in_every_stack(library: &Path) -> bool {
     let name = library.file_name().unwrap_or_default().as_encoded_bytes();
     let patterns = ["libc.so*", "libc-*", "libm.so*", "libm-*", "libpython3*", "python3*"];
