@@ -68,7 +68,7 @@ pub enum Effect {
 }
 
 /// What a frame, or any frame of a stack, is part of.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Labels {
     pub is_forward: bool,
     pub is_data_worker: bool,

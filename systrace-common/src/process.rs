@@ -32,9 +32,9 @@ pub const INCIDENTS_COUNTER: u16 = 9;
 /// lost equals produced.
 pub const UNCOUNTED: u16 = u16::MAX;
 
-/// Why a brief recording has a thread's switches: the daemon follows it closely.
+/// Marks a thread of which a brief recording has all switches.
 pub const IN_FOCUS: u8 = 1;
-/// Or it has just started, or is in a wait that is recorded.
+/// Marks a thread that has just started or is in a recorded wait, whose switches are sent for now.
 pub const UNTIL_NEXT_SWITCH: u8 = 2;
 
 /// A followed process.

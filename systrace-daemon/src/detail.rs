@@ -1,8 +1,8 @@
 //! Whether the recording is full or brief.
 //!
 //! A job that steps steadily repeats itself, and most of what the daemon would spend on it goes to
-//! native frames, idle threads and short waits. A brief recording has few of those. The ledger, and
-//! the Python frames of the threads that step, are the same in both.
+//! native frames, idle threads and short waits. A brief recording has few of those. The columns of
+//! steps, and the Python frames of the threads that step, are the same in both.
 
 use std::sync::{
     Arc,
@@ -19,7 +19,7 @@ use systrace_recording::{
 
 /// For how long the recording is full after a rank's first step, and after a new finding.
 const CLOSE_LOOK_NS: u64 = 10_000_000_000;
-/// A brief recording has the sleeps from this length on, and the waits that name who had the CPU.
+/// A brief recording leaves out shorter sleeps.
 const MIN_SLEEP_NS: u64 = 10_000_000;
 /// A shorter wait for a CPU is not put down to another task.
 pub const MIN_NEIGHBOUR_WAIT_NS: u64 = 200_000;
@@ -57,10 +57,11 @@ impl Detail {
     /// Decides anew, and returns the record of a change.
     pub fn update(&self, now_ns: u64, is_steady: bool) -> Option<Change> {
         let State { is_pinned, full_until_ns, is_brief } = &*self.0;
-        let is_wanted = is_pinned.load(Relaxed) || now_ns < full_until_ns.load(Relaxed);
-        let now = is_steady && !is_wanted;
-        let (mode, detail) = if now { (Mode::Brief, WHAT_IS_LEFT_OUT) } else { (Mode::On, "") };
-        (is_brief.swap(now, Relaxed) != now).then(|| Change {
+        let is_full_wanted = is_pinned.load(Relaxed) || now_ns < full_until_ns.load(Relaxed);
+        let will_be_brief = is_steady && !is_full_wanted;
+        let (mode, detail) =
+            if will_be_brief { (Mode::Brief, WHAT_IS_LEFT_OUT) } else { (Mode::On, "") };
+        (is_brief.swap(will_be_brief, Relaxed) != will_be_brief).then(|| Change {
             time_ns: now_ns,
             collector: DETAIL.into(),
             mode: mode.into(),

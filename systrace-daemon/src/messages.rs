@@ -119,8 +119,8 @@ pub struct Usage {
     pub hits: u32,
     pub spent_ns: u32,
     pub lost: u32,
-    /// The time that the ledger has given to its column of waits.
-    pub waited_ns: u64,
+    /// The share of the latest steps that is in its waits.
+    pub wait_share: f64,
 }
 
 /// Whether something could be attached, and the reason if there is one.

@@ -41,12 +41,12 @@ impl Thread {
     /// Has its switches sent until it next leaves a CPU. They end its wait, and carry its name.
     /// Returns false if there is no room to note that.
     #[inline(always)]
-    pub fn send_switches_once(self) -> bool {
+    pub fn follow_until_next_switch(self) -> bool {
         FOCUS.insert(self.tid, UNTIL_NEXT_SWITCH, BPF_NOEXIST).is_ok() || self.has_switches_sent()
     }
 
     #[inline(always)]
-    pub fn note_switch_out(self) {
+    pub fn stop_following_if_due(self) {
         if sys::get(&FOCUS, &self.tid) == Some(&UNTIL_NEXT_SWITCH) {
             self.leave_focus();
         }

@@ -61,7 +61,7 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
     let pid = child.pid()?;
     if child.tid()? != pid {
         let thread = Thread::of(child)?;
-        thread.send_switches_once();
+        thread.follow_until_next_switch();
         ring::send_now(&thread.header(Kind::THREAD_START), thread.process);
         return None;
     }
@@ -75,7 +75,7 @@ fn follow_child(ctx: &RawTracePointContext, child: Task) -> Option<()> {
         let _ = INTERPRETERS.insert(pid, interpreter, 0);
     }
     let thread = Thread::of(child)?;
-    thread.send_switches_once();
+    thread.follow_until_next_switch();
     let header = thread.header(Kind::FORK);
     ring::send_now(&Fork { header, start_ns, parent, _reserved: 0 }, thread.process);
     Some(())

@@ -48,7 +48,7 @@ fn sched_switch(ctx: RawTracePointContext) {
 #[raw_tracepoint]
 fn sched_wakeup(ctx: RawTracePointContext) {
     let task = Task(ctx.arg(0));
-    if let Some(thread) = Thread::of(task).filter(|it| is_sent(*it, task)) {
+    if let Some(thread) = Thread::of(task).filter(|it| admit(*it, task)) {
         let header = thread.header(Kind::WOKEN);
         let event = Wakeup { header, is_throttled: task.is_throttled().into() };
         ring::send(&event, thread.process, SCHED_COUNTER);
@@ -76,8 +76,9 @@ fn interrupt_exit(_: RawTracePointContext) {
     }
 }
 
+/// Returns whether its event is to be sent, and otherwise charges it for having got here.
 #[inline(always)]
-fn is_sent(thread: Thread, task: Task) -> bool {
+fn admit(thread: Thread, task: Task) -> bool {
     if !thread.has_switches_sent() {
         thread.process.count_hit(SCHED_COUNTER, LOOKUPS_NS);
         return false;
@@ -87,8 +88,8 @@ fn is_sent(thread: Thread, task: Task) -> bool {
 
 #[inline(always)]
 fn switch_out(task: Task, next: Task, preempted: bool, interrupt_ns: u64) -> Option<()> {
-    let thread = Thread::current().filter(|it| is_sent(*it, task))?;
-    thread.note_switch_out();
+    let thread = Thread::current().filter(|it| admit(*it, task))?;
+    thread.stop_following_if_due();
     // A thread that yields, or is preempted on its way back to user space, is not flagged as
     // preempted, but its state shows that it can still run.
     let runnable = preempted || task.can_run();
@@ -107,7 +108,7 @@ fn switch_out(task: Task, next: Task, preempted: bool, interrupt_ns: u64) -> Opt
 
 #[inline(always)]
 fn switch_in(task: Task, previous: Task) -> Option<()> {
-    let thread = Thread::of(task).filter(|it| is_sent(*it, task))?;
+    let thread = Thread::of(task).filter(|it| admit(*it, task))?;
     let mut event = SwitchIn { header: thread.header(Kind::SCHEDULED), ..SwitchIn::zeroed() };
     describe(previous, &mut event.previous);
     ring::send(&event, thread.process, UNCOUNTED);

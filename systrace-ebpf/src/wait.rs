@@ -53,7 +53,7 @@ fn explain_wait(ctx: RawTracePointContext) {
     if !is_on(counter) || (counter == IO_COUNTER && files::is_on_a_file() == 0) {
         return;
     }
-    if !thread.is_in_focus() && !thread.send_switches_once() {
+    if !thread.is_in_focus() && !thread.follow_until_next_switch() {
         return thread.process.count_drop(counter);
     }
     if counter == LOCKS_COUNTER {

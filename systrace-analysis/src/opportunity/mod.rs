@@ -180,7 +180,8 @@ impl Loss {
     /// The time of those moments, if they are enough to go by.
     fn at(profile: &Profile, is_it: impl Fn(&Moment) -> bool) -> Option<Self> {
         let moments = profile.moments.iter().filter(|it| is_it(it)).collect_vec();
-        let moments = Some(moments.iter().copied()).filter(|it| it.len() >= MIN_SAMPLES)?;
+        let seen = moments.iter().filter(|it| !it.has_borrowed_labels).count();
+        let moments = (seen >= MIN_SAMPLES).then(|| moments.iter().copied())?;
         Some(Self {
             ms: profile.ms_of(moments.clone()),
             stack: stack_of(moments),

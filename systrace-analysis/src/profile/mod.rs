@@ -38,6 +38,8 @@ pub struct Moment {
     /// Its Python frames, if it has any.
     pub stack: Option<Stack>,
     pub(crate) labels: Labels,
+    /// They are those of another sample, which had native frames.
+    pub(crate) has_borrowed_labels: bool,
     pub is_blocked: bool,
     /// It sleeps until another thread has run the backward pass.
     is_behind_backward: bool,

@@ -1,6 +1,6 @@
 //! Making a profile from a rank's events.
 
-use std::ops::Range;
+use std::{collections::VecDeque, ops::Range};
 
 use foldhash::HashMap;
 use systrace_recording::{
@@ -42,9 +42,9 @@ struct Reader {
     tid: u32,
     labeller: Labeller,
     stacks: ShortStacks,
-    /// By its lines, the labels of the last running sample that had native frames. They stand for
-    /// those without, or a mistake that only native frames show would seem to cost far less.
-    running_labels: HashMap<*const Frame, Labels>,
+    /// By its lines, the labels of the running samples that had native frames. They take turns to stand
+    /// for those without, or a mistake that only native frames show would seem to cost far less.
+    running_labels: HashMap<*const Frame, VecDeque<Labels>>,
     /// When another of the rank's threads was found waiting for the device.
     device_waits: Vec<Range<u64>>,
 }
@@ -215,12 +215,15 @@ impl Reader {
         labels.wait = labels.wait.filter(|_| event.inside() != Some(Inside::PeerWait));
         labels.is_thread_pool = self.is_in_pool_runtime(frames);
         let stack = self.stacks.intern(frames);
+        let own_labels = labels;
         if let Some(lines) = stack.as_ref().filter(|_| !is_blocked) {
-            let known = self.running_labels.entry(lines.as_ptr()).or_insert(labels);
+            let known = self.running_labels.entry(lines.as_ptr()).or_default();
             if event.arg(arg::STACK_PYTHON_ONLY).is_none() {
-                *known = labels;
+                known.push_back(labels);
+            } else if let Some(borrowed) = known.pop_front() {
+                known.push_back(borrowed);
+                labels = borrowed;
             }
-            labels = *known;
         }
         let moment = Moment {
             time_ns: event.start_ns,
@@ -228,6 +231,7 @@ impl Reader {
             progress: 0.0,
             stack,
             labels,
+            has_borrowed_labels: labels != own_labels,
             is_blocked,
             is_behind_backward: is_blocked && event.inside() == Some(Inside::Backward),
             stage: if labels.is_forward { Stage::Forward } else { Stage::Other },

@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use foldhash::HashMap;
-use systrace_recording::{NodeRecording, Recording, proto::change::Mode};
+use systrace_recording::Recording;
 
 use self::sys_trace::SysTraceOptions;
 pub use self::{profile::ProfileOptions, time_profile::TimeProfiler};
@@ -93,8 +93,7 @@ pub fn run(recording: &Recording, options: Options) -> Result<Vec<String>> {
         "--json and --with-estimates are for sysTrace's files. Add --format systrace"
     );
     let mut gaps = Vec::from_iter(loss_in_words(recording));
-    let is_brief = |node: &NodeRecording| node.changes.iter().any(|it| it.mode() == Mode::Brief);
-    if format != Format::TorchMemory && recording.nodes.iter().any(is_brief) {
+    if format != Format::TorchMemory && recording.nodes.iter().any(|node| node.was_brief()) {
         gaps.push(BRIEF.into());
     }
     match format {

@@ -16,6 +16,8 @@ use crate::{feed::feed, filter::Filter};
 
 /// A live thread is sampled many times a second, unless it never gets a CPU.
 const GONE_AFTER_NS: u64 = 1_000_000_000;
+/// A brief recording is this far behind with some threads, until it is finished.
+const GONE_FROM_BRIEF_AFTER_NS: u64 = 7_000_000_000;
 
 #[derive(Serialize)]
 pub struct Stacks {
@@ -63,6 +65,8 @@ struct Thread {
     stack_guessed: bool,
     #[serde(skip)]
     kind: String,
+    #[serde(skip)]
+    gone_after_ns: u64,
 }
 
 /// The last sample of each thread, by the start of its recording, its process and its tid.
@@ -82,6 +86,7 @@ impl Sink for Latest {
         if before.is_some_and(|before| before.seen_ns > seen_ns) {
             return Ok(());
         }
+        let is_behind = !node.finished && process.exit_ns.is_none() && node.was_brief();
         let thread = Thread {
             host: node.host.clone(),
             rank: process.rank_number(),
@@ -100,6 +105,7 @@ impl Sink for Latest {
             stack_cut: event.arg("stack_cut").is_some(),
             stack_guessed: event.arg("stack_guessed").is_some(),
             kind: labels::thread_kind(node, process, event.tid),
+            gone_after_ns: if is_behind { GONE_FROM_BRIEF_AFTER_NS } else { GONE_AFTER_NS },
         };
         self.0.insert(key, thread);
         Ok(())
@@ -144,7 +150,7 @@ impl Stacks {
             let key = GroupKey {
                 tier: (thread.part != Part::Rank, thread.part != Part::Worker),
                 is_helper: thread.tid != thread.pid,
-                has_ended: thread.age_ns > GONE_AFTER_NS && !filter.has_steps(),
+                has_ended: thread.age_ns > thread.gone_after_ns && !filter.has_steps(),
                 thread: thread.kind.clone(),
                 is_blocked: thread.state == BLOCKED,
                 lines: text::lines(&thread, is_full),

@@ -28,7 +28,7 @@ pub const NAME: &str = "resources";
 
 /// A use is recorded again once it has changed by this fraction of what is left.
 const RESOLUTION: u64 = 1024;
-const BRIEF_INTERVAL: Duration = Duration::from_secs(4);
+const INTERVAL_WHILE_BRIEF: Duration = Duration::from_secs(4);
 const MAX_MOUNTS: usize = 16;
 /// Private memory grows only by page faults, and is read again after this many.
 const MIN_FAULTS: u64 = 256;
@@ -87,7 +87,10 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
         let detail = context.detail.clone();
         Box::new(move |processes| {
             let (messages, interval) = poll(processes);
-            (messages, if detail.is_brief() { interval.max(BRIEF_INTERVAL) } else { interval })
+            (
+                messages,
+                if detail.is_brief() { interval.max(INTERVAL_WHILE_BRIEF) } else { interval },
+            )
         })
     };
     let polls = polls.map(slower_while_brief);

@@ -41,9 +41,10 @@ impl CollectorControl {
                 collector.events += u64::from(usage[number].hits);
                 collector.lost += u64::from(usage[number].lost);
             }
+            collector.wait_share =
+                usages.values().map(|it| it[number].wait_share).fold(0.0, f64::max);
             collector.meter(
                 all_costs.iter().map(|(_, costs)| costs[number]).fold(0.0, f64::max),
-                usages.values().map(|usage| usage[number].waited_ns).max().unwrap_or(0) as f64,
                 elapsed_ns,
             );
             let is_needed = is_sched_needed && number == usize::from(SCHED_COUNTER);
@@ -63,12 +64,13 @@ impl CollectorControl {
             expensive.extend(is_storm.then_some((number, share)));
         }
         expensive.extend(guard.settle(&all_costs, elapsed_ns));
-        let has_telling_waits = self.collectors.iter().any(CollectorState::has_telling_waits);
+        let sched = &self.collectors[usize::from(SCHED_COUNTER)];
+        let keeps_sched = self.collectors.iter().any(|it| it.explains_steps(sched));
         let next = |&(number, share): &(usize, f64)| {
             let collector = &self.collectors[number];
             let has_ranges = collector.name == STAGES && !collector.has_shed_ranges;
-            let is_kept = collector.has_telling_waits()
-                || has_telling_waits && number == usize::from(SCHED_COUNTER);
+            let is_kept = collector.explains_steps(sched)
+                || keeps_sched && number == usize::from(SCHED_COUNTER);
             let mode = match collector.when_shed() {
                 _ if has_ranges && metering.has_many_ranges => Mode::WithoutRanges,
                 Some(Mode::Off) if is_kept => Mode::OverBudget,

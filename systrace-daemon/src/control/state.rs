@@ -19,8 +19,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
 const DISPATCH_NS: u64 = 200;
 /// Waits that take this share of a rank's time, and this many times what it costs to see them, are
 /// what a verdict is about.
-const TELLING_SHARE: f64 = 0.1;
-const TELLING_RATIO: f64 = 5.0;
+const MIN_WAIT_SHARE: f64 = 0.1;
+const MIN_WAITS_PER_COST: f64 = 5.0;
 /// The weight of the latest reading in the cost that is shown.
 const SMOOTHING: f64 = 0.2;
 
@@ -50,8 +50,8 @@ pub struct CollectorState {
     pub lost: u64,
     /// A share of one CPU.
     cost: f64,
-    /// The share of a rank's time that is in its column.
-    explained: f64,
+    /// The largest share of a rank's steps that is in its waits.
+    pub wait_share: f64,
     /// Since it was last turned on, the time that it has cost, and that has passed.
     pub spent_ns: (f64, f64),
     pub storm: Storm,
@@ -80,7 +80,7 @@ impl CollectorState {
             events: 0,
             lost: 0,
             cost: 0.0,
-            explained: 0.0,
+            wait_share: 0.0,
             spent_ns: (0.0, 0.0),
             storm: Storm::default(),
             has_shed_ranges: false,
@@ -123,13 +123,14 @@ impl CollectorState {
         (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
     }
 
-    pub fn has_telling_waits(&self) -> bool {
-        self.row.needs_sched() && self.explained >= TELLING_SHARE.max(TELLING_RATIO * self.cost)
+    /// Whether a verdict is likely to be about its waits, which also need `sched` to be seen.
+    pub fn explains_steps(&self, sched: &Self) -> bool {
+        let least = MIN_WAIT_SHARE.max(MIN_WAITS_PER_COST * (self.cost + sched.cost));
+        self.row.needs_sched() && self.wait_share >= least
     }
 
-    /// Notes the most that a process has paid for it in `elapsed_ns`, and has spent in its waits.
-    pub fn meter(&mut self, paid_ns: f64, waited_ns: f64, elapsed_ns: f64) {
-        self.explained += SMOOTHING * (waited_ns / elapsed_ns - self.explained);
+    /// Notes what the process that it cost most has paid in `elapsed_ns`.
+    pub fn meter(&mut self, paid_ns: f64, elapsed_ns: f64) {
         self.cost += SMOOTHING * (paid_ns / elapsed_ns - self.cost);
         self.spent_ns = (self.spent_ns.0 + paid_ns, self.spent_ns.1 + elapsed_ns);
     }

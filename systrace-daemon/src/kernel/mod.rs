@@ -37,7 +37,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
 pub use calibrate::TrapCosts;
-pub use focus::{FocusTables, Kept};
+pub use focus::{FocusTables, InFocus};
 pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};

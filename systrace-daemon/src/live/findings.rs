@@ -94,7 +94,7 @@ impl Analysis for Diagnosis {
         self.rules.has_just_slowed()
     }
 
-    fn is_steady(&self) -> bool {
+    fn can_wait(&self) -> bool {
         self.investigator.detail.is_brief()
     }
 

@@ -45,8 +45,8 @@ pub trait Analysis: Send + 'static {
         false
     }
 
-    /// Whether nothing suggests one, so that it can wait longer.
-    fn is_steady(&self) -> bool {
+    /// Whether a new finding is unlikely, so that the next verdict can wait longer.
+    fn can_wait(&self) -> bool {
         false
     }
 
@@ -141,7 +141,7 @@ impl<A: Analysis> Worker<A> {
                 + match interval_ns {
                     RETRY_AFTER_PANIC_NS => interval_ns,
                     _ if self.analysis.is_urgent() => URGENT_INTERVAL_NS,
-                    _ if self.analysis.is_steady() => interval_ns,
+                    _ if self.analysis.can_wait() => interval_ns,
                     _ => interval_ns.min(MAX_INTERVAL_NS),
                 };
             if is_last || time_ns >= due_ns {

@@ -104,6 +104,9 @@ impl Recorder {
                 let now_ns = self.catch_up();
                 flush(&mut self.processes, &self.writer, now_ns);
                 self.processes.choose_detail(now_ns, |kept| self.inputs.focus.set(kept));
+                // What the programs sent before they knew is taken in as before.
+                self.drain(clock::now_ns());
+                self.processes.refocus();
                 let elapsed_ns = now_ns - mem::replace(&mut self.flushed_ns, now_ns);
                 let metering = self.processes.take_metering(elapsed_ns);
                 let _ = self.inputs.control.send(ControlCommand::Metered(metering));

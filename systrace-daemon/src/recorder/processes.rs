@@ -27,7 +27,8 @@ use super::{
 };
 use crate::{
     collectors::{INCIDENTS, PYTHON, SCHED, Setup},
-    kernel::{Kept, KernelEvent},
+    detail::Focus,
+    kernel::{InFocus, KernelEvent},
     messages::{Identity, Metering, TrackerMessage, TrackerUpdate},
     stacks::{Sampler, Subject, Tick},
     target::{ProcessList, Target, tick_of},
@@ -262,20 +263,22 @@ impl Processes {
     }
 
     /// Makes the recording brief if all ranks step steadily, and otherwise full.
-    pub fn choose_detail(&mut self, now_ns: u64, tell_programs: impl FnOnce(Option<Kept>)) {
+    pub fn choose_detail(&mut self, now_ns: u64, tell_programs: impl FnOnce(Option<InFocus>)) {
         let live = || self.by_pid.values().filter(|it| !it.has_exited());
-        let is_steady = live().filter_map(|it| it.overdue_ns).min().is_some_and(|ns| now_ns < ns);
+        let is_steady =
+            live().filter_map(|it| it.step_deadline_ns).min().is_some_and(|ns| now_ns < ns);
         let Shared { detail, batch, .. } = &mut self.shared;
         batch.facts.changes.extend(detail.update(now_ns, is_steady));
-        let is_brief = detail.is_brief();
-        // This comes first, so that a thread which is found blocked is also seen to wake.
-        tell_programs(is_brief.then(|| Kept {
+        tell_programs(detail.is_brief().then(|| InFocus {
             tids: live().flat_map(|it| it.threads_to_follow().0).collect(),
             device_users: live().filter(|it| it.uses_device).map(|it| it.process.pid).collect(),
         }));
+    }
 
+    /// Has the collectors and the sampler follow [`Self::choose_detail`].
+    pub fn refocus(&mut self) {
         let refocus = |(&pid, it): (_, &mut Traced)| {
-            (!it.has_exited() && it.refocus(is_brief, &mut self.shared)).then_some(pid)
+            (!it.has_exited() && it.refocus(&mut self.shared)).then_some(pid)
         };
         let refocused = Vec::from_iter(self.by_pid.iter_mut().filter_map(refocus));
         refocused.into_iter().for_each(|pid| self.tell_sampler(pid));
@@ -366,7 +369,9 @@ impl Processes {
         });
         self.shared.batch.facts.processes.push(process.clone());
         let setup = Setup { process: id, pid, ..self.shared.setup };
-        self.by_pid.insert(pid, Traced::new(process, target, since_ns, setup));
+        let mut traced = Traced::new(process, target, since_ns, setup);
+        traced.focus = self.shared.detail.is_brief().then(Focus::default);
+        self.by_pid.insert(pid, traced);
         self.tell_sampler(pid);
     }
 

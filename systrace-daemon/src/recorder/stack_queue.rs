@@ -26,7 +26,7 @@ pub struct StackQueue {
     catalog: Arc<Catalog>,
     matches: MatchCache,
     /// What stacks have been found to show.
-    verdicts: PtrWeakKeyHashMap<Weak<[Frame]>, Verdict, RandomState>,
+    known: PtrWeakKeyHashMap<Weak<[Frame]>, StackFacts, RandomState>,
     /// They leave in order, since a reader must get a free before its address is used again.
     waiting: VecDeque<(Event, PendingStack, Instant)>,
     /// The writer takes no events of a process after its exit.
@@ -42,19 +42,19 @@ pub struct StackQueue {
 }
 
 #[derive(Clone, Copy)]
-struct Verdict {
+struct StackFacts {
     is_of_backward_thread: bool,
     inside: Option<Inside>,
 }
 
 impl StackQueue {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        let (matches, verdicts, waiting, exits, losses) = Default::default();
+        let (matches, known, waiting, exits, losses) = Default::default();
         let (in_launches, backward_threads, device_users) = Default::default();
         Self {
             catalog,
             matches,
-            verdicts,
+            known,
             waiting,
             exits,
             in_launches,
@@ -126,15 +126,15 @@ impl StackQueue {
         }
         let patterns = &self.catalog.frame_patterns;
         if let Some((frames, sample)) = stack.frames().zip(event.as_sample()) {
-            let judge = || Verdict {
+            let judge = || StackFacts {
                 is_of_backward_thread: patterns.is_of_backward_thread(frames),
                 inside: patterns.inside(frames, sample.is_blocked, &mut self.matches),
             };
-            let verdict = *self.verdicts.entry(frames.clone()).or_insert_with(judge);
-            if verdict.is_of_backward_thread {
+            let facts = *self.known.entry(frames.clone()).or_insert_with(judge);
+            if facts.is_of_backward_thread {
                 self.backward_threads.insert((event.process, event.tid));
             }
-            if let Some(inside) = verdict.inside {
+            if let Some(inside) = facts.inside {
                 let is_in_runtime = matches!(inside, Inside::Launch | Inside::DeviceWait);
                 self.device_users.extend(is_in_runtime.then_some(event.process));
                 self.in_launches.extend((inside == Inside::Launch).then(|| event.clone()));

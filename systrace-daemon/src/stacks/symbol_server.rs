@@ -69,7 +69,7 @@ pub fn serve() -> Result<()> {
 
 /// The lines of the C library and of CPython say little about a job, and their DWARF would take
 /// a third of the daemon's memory.
-fn is_in_every_stack(library: &Path) -> bool {
+fn is_libc_or_python(library: &Path) -> bool {
     let name = library.file_name().unwrap_or_default().as_encoded_bytes();
     let patterns = ["libc.so*", "libc-*", "libm.so*", "libm-*", "libpython3*", "python3*"];
     Pattern::any(&patterns.map(Pattern::new), name)
@@ -100,7 +100,7 @@ impl Library {
             let folder = request.path.parent().unwrap_or(&request.path);
             let mut open = |path| daemon.open_debug_file(path);
             separate = dwarf::separate_file(&file, folder, &mut open)?;
-            if !is_in_every_stack(&request.path) {
+            if !is_libc_or_python(&request.path) {
                 debug_info = DebugInfo::load(separate.as_ref().unwrap_or(&file), folder, open)?;
             }
             Ok(())

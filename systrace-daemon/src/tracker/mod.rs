@@ -46,10 +46,10 @@ use crate::{
 const FASTEST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(200);
 /// While the recording is brief, a process that has long been the same is polled this often.
-const BRIEF_POLL: Duration = Duration::from_secs(1);
+const POLL_WHILE_BRIEF: Duration = Duration::from_secs(1);
 /// A rescan catches changes that leave the size of the code the same, such as a reloaded library.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
-const BRIEF_RESCAN_INTERVAL: Duration = Duration::from_secs(60);
+const RESCAN_INTERVAL_WHILE_BRIEF: Duration = Duration::from_secs(60);
 const COUNTER_INTERVAL: Duration = Duration::from_millis(500);
 /// How long after its code last changed a process is searched for a rank passed as an argument.
 const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
@@ -244,7 +244,7 @@ impl Tracker {
     }
 
     fn slowest_poll(&self) -> Duration {
-        if self.detail.is_brief() { BRIEF_POLL } else { SLOWEST_POLL }
+        if self.detail.is_brief() { POLL_WHILE_BRIEF } else { SLOWEST_POLL }
     }
 
     /// `late` is false for the processes that were there when tracing began.
@@ -299,7 +299,8 @@ impl Tracker {
         process.settles.take_if(|then| *then <= now);
         let is_settled = process.settles.is_none();
         let code_changed = is_settled && process.code_size.replace(code_size) != Some(code_size);
-        let interval = if self.detail.is_brief() { BRIEF_RESCAN_INTERVAL } else { RESCAN_INTERVAL };
+        let interval =
+            if self.detail.is_brief() { RESCAN_INTERVAL_WHILE_BRIEF } else { RESCAN_INTERVAL };
         let is_overdue = is_settled && now - process.rescanned >= interval;
         process.needs_python_update = Some(is_overdue);
         if code_changed || is_overdue {

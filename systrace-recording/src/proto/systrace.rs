@@ -303,7 +303,7 @@ pub mod change {
         /// On, but with Python functions in place of ranges wherever those can mark the steps.
         WithoutRanges = 4,
         /// Only for the name "detail", which is no collector's: short waits are left out, and fewer
-        /// stacks are taken, until that is on again. The ledger is not affected.
+        /// stacks are taken, until that is on again. The columns of steps are not affected.
         Brief = 5,
     }
     impl Mode {

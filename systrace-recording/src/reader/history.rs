@@ -140,6 +140,11 @@ impl History {
         from_id.take_while(move |((id, _), _)| *id == process).map(|(_, levels)| &**levels)
     }
 
+    /// Whether the recording has been brief at any time.
+    pub fn was_brief(&self) -> bool {
+        self.changes.iter().any(|change| change.mode() == Mode::Brief)
+    }
+
     /// The last stretch for which `collector` was turned on during the recording.
     pub fn last_window(&self, collector: &str) -> Option<Range<u64>> {
         let its = self.changes.iter().filter(|change| change.collector == collector);

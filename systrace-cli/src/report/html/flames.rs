@@ -87,7 +87,7 @@ fn graph(
     has_workers: bool,
     times: Range<u64>,
 ) -> Result<Option<String>> {
-    let mut profiler = TimeProfiler::default();
+    let (mut profiler, was_brief) = (TimeProfiler::default(), node.was_brief());
     // Idle threads would take most of the width.
     let is_shown = |process: &Process, event: &Event| {
         let mut frames = event.stack.iter().flat_map(|stack| stack.iter());
@@ -102,6 +102,9 @@ fn graph(
             let inner = stack.iter().take_while(|frame| frame.lang != Language::Python);
             let native =
                 inner.filter(|it| it.lang == Language::Native).find(|it| it.function.is_some());
+            // Where few running samples have a native function, it would seem to take little time.
+            let is_blocked = event.as_sample().is_some_and(|it| it.is_blocked);
+            let native = native.filter(|_| is_blocked || !was_brief || python.clone().count() == 0);
             if times.contains(&event.start_ns) && is_shown(process, &event) {
                 event.stack = Some(native.into_iter().chain(python).cloned().collect());
                 let _ = profiler.event(Place { node, process, step: None }, &event);

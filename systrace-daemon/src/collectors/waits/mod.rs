@@ -119,9 +119,8 @@ impl Handler for Waits {
             Update::Focused(focus) if let Some(sched) = &mut self.sched => {
                 sched.focus_on(focus);
                 // The programs were not told to send what ends these.
-                let is_unseen =
-                    |(tid, wait): &(&u32, &Wait)| !focus.has(**tid) && wait.woken_ns.is_none();
-                let unseen = Vec::from_iter(self.threads.iter().filter(is_unseen).map(|it| *it.0));
+                let unseen =
+                    Vec::from_iter(self.threads.keys().copied().filter(|&it| !focus.has(it)));
                 unseen.into_iter().for_each(|tid| self.finish(tid, End::Lost, None, catalog, out));
             }
             Update::Switched { collector: SCHED, is_on: true } => {
@@ -200,6 +199,10 @@ impl Waits {
             _ => return,
         };
         let mut span = Event::open_span(self.process, tid, time_ns, name.into(), role);
+        // It began just as the recording became brief, and nothing will end it.
+        if role != Role::Paging && context.focus.is_some_and(|focus| !focus.has(tid)) {
+            return;
+        }
         if role == Role::LockWait {
             span.set("address", stall.address);
             // In a container it is another namespace's number.

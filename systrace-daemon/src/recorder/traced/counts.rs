@@ -3,11 +3,15 @@
 use systrace_common::process::Followed;
 use systrace_recording::{
     End,
+    ledger::COLUMNS,
     proto::{LedgerRow, Loss, loss::Cause},
 };
 
 use super::{Shared, Traced};
-use crate::collectors::ACTIVITY;
+use crate::{catalog::Catalog, collectors::ACTIVITY};
+
+/// The share of each sort of wait is averaged over about this long.
+const SMOOTHING_NS: f64 = 2e9;
 
 impl Traced {
     /// Notes how much `counters` have grown since the last call.
@@ -21,16 +25,19 @@ impl Traced {
             add(&mut usage.hits, &counters.hits, &before.hits);
             add(&mut usage.spent_ns, &counters.spent_ns, &before.spent_ns);
             add(&mut usage.lost, &counters.lost, &before.lost);
+            usage.wait_share = self.wait_shares[number];
         }
     }
 
-    /// Notes the waits of `row`, for the collectors that have seen them.
-    pub(super) fn meter_waits(&self, row: &LedgerRow, shared: &mut Shared) {
-        let usages = shared.metering.usages.entry(self.process.id).or_default();
-        for share in row.shares.iter().filter(|it| it.column().role().is_some()) {
-            let number =
-                share.column().collector().and_then(|it| shared.catalog.number_of(it).ok());
-            number.into_iter().for_each(|number| usages[number].waited_ns += share.ns);
+    /// Notes the waits of a step, for the collectors that have seen them.
+    pub(super) fn meter_waits(&mut self, row: &LedgerRow, catalog: &Catalog) {
+        let length_ns = (row.end_ns - row.start_ns).max(1) as f64;
+        for column in COLUMNS.into_iter().filter(|it| it.role().is_some()) {
+            let Some(Ok(number)) = column.collector().map(|it| catalog.number_of(it)) else {
+                continue;
+            };
+            let (share, known) = (row.ns(column) as f64 / length_ns, &mut self.wait_shares[number]);
+            *known += (length_ns / SMOOTHING_NS).min(1.0) * (share - *known);
         }
     }
 

@@ -124,11 +124,14 @@ pub struct Traced {
     /// Set while the recording is brief.
     pub focus: Option<Focus>,
     /// Its next step is overdue after this time. `None` until it has stepped.
-    pub overdue_ns: Option<u64>,
+    pub step_deadline_ns: Option<u64>,
     /// Samples have found it in a device's runtime, which only native frames show.
     pub uses_device: bool,
     /// The thread of its last step.
     stepping_tid: u32,
+    usual_step_ns: u64,
+    /// By collector, the share of its latest steps that is in that collector's waits.
+    wait_shares: [f64; COUNTERS],
     outputs: Vec<Output>,
     /// Nothing before this time was dropped unnoticed.
     seen_until_ns: u64,
@@ -156,9 +159,11 @@ impl Traced {
             can_spare_ranges: false,
             ledger: Ledger::new(process.id, process.pid, since_ns),
             focus: None,
-            overdue_ns: None,
+            step_deadline_ns: None,
             uses_device: false,
             stepping_tid: 0,
+            usual_step_ns: u64::MAX,
+            wait_shares: [0.0; _],
             outputs: Vec::new(),
             seen_until_ns: since_ns,
             drops_seen: 0,
@@ -175,10 +180,12 @@ impl Traced {
 
     /// Reads from `/proc` what the threads are doing, for those that events have not shown.
     pub fn adopt_threads(&mut self, shared: &mut Shared) {
-        let threads = self.target.as_deref().map(Target::threads).unwrap_or_default();
+        let mut threads = self.target.as_deref().map(Target::threads).unwrap_or_default();
         let named =
             |it: &ThreadState| Output::ThreadNamed { tid: it.tid, name: it.name.as_str().into() };
         self.outputs.extend(threads.iter().map(named));
+        // No event would end what the others are found in.
+        threads.retain(|it| self.focus.as_ref().is_none_or(|focus| focus.has(it.tid)));
         self.update(&Update::Adopted { threads: &threads, time_ns: clock::now_ns() }, shared);
     }
 
@@ -202,8 +209,8 @@ impl Traced {
         let is_recurring = is_at_probe
             || [EventKind::STALL, EventKind::FILE_STALL, EventKind::HOLDER].contains(&header.kind);
         let capture = self.captures.remove(&key).map(|it| {
-            let is_a_line = header.kind == EventKind::SAMPLE && it.native.is_none();
-            Capture { is_at_probe, is_recurring: is_recurring || is_a_line, ..it }
+            let is_python_sample = header.kind == EventKind::SAMPLE && it.native.is_none();
+            Capture { is_at_probe, is_recurring: is_recurring || is_python_sample, ..it }
         });
         let python = capture
             .as_ref()
@@ -352,8 +359,10 @@ impl Traced {
     }
 
     fn record_rows(&mut self, rows: Vec<LedgerRow>, shared: &mut Shared) {
-        rows.iter().filter(|row| row.is_whole_step()).for_each(|row| self.note_step(row, shared));
-        rows.iter().for_each(|row| self.meter_waits(row, shared));
+        for row in rows.iter().filter(|row| row.is_whole_step()) {
+            self.note_step(row, shared);
+            self.meter_waits(row, &shared.catalog);
+        }
         let leads = self.process.lead == self.process.id;
         shared.batch.facts.rows.extend(rows.into_iter().filter(|row| leads || row.step.is_some()));
         shared.batch.facts.addenda.extend(self.ledger.take_addenda());

@@ -65,7 +65,7 @@ pub struct Sighting {
 
 /// The recorder's handle to the sampler's thread, which ends when this is dropped.
 pub struct Sampler {
-    /// A process is sent again whenever this changes.
+    /// A process is sent again when its part or its focus changes.
     pub processes: mpsc::Sender<Subject>,
     /// In the order of their times.
     pub ticks: mpsc::Receiver<Tick>,

@@ -89,7 +89,7 @@ impl Thread {
         if let Some((mut capture, place)) =
             capture(tasks, target, state, &mut self.python_state, searched)
         {
-            // The kernel is slow to name its frames, so a brief wait takes those of the last.
+            // The kernel is slow to name its frames, so a short wait takes those of the last.
             let known = self.kernel_stacks.get(&place).filter(|_| !is_lasting).cloned();
             is_hasty = known.is_some() || searched < MAX_THREADS;
             capture.kernel = known
