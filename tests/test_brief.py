@@ -44,7 +44,7 @@ def test_a_steady_job_keeps_its_ledger_lines_and_file_waits_and_loses_short_wait
     job.evaluate("make_file('data', MIB)")
     job.evaluate("chores.put(lambda: read_forever('data'))")
     helper = job.evaluate("helper.native_id")
-    daemon = rig.trace(job, "--budget=5%")
+    daemon = rig.trace(job)
     job.tell("until_told(work)")
     brief = wait_until_brief(daemon, steps=100)
 
@@ -80,7 +80,7 @@ def test_a_steady_job_keeps_its_ledger_lines_and_file_waits_and_loses_short_wait
 @pytest.mark.slow
 def test_a_deadlock_that_begins_out_of_focus_is_followed_to_both_threads(rig, stalling):
     job = stalling()
-    daemon = rig.trace(job, "--budget=5%")
+    daemon = rig.trace(job)
     job.tell("until_told(work)")
     wait_until_brief(daemon, steps=1)
     job.tell("deadlock()")

@@ -128,6 +128,8 @@ impl Pythons {
             let build = self.builds.get_or_insert(library.id, || Build::of(&library).map(Arc::new));
             Some(Runtime { build: build.clone()?, load_bias: mapping.bias(&library)? })
         });
+        // Samples then have Python's frames while probes are still being placed. `update` reports errors.
+        let _ = self.start(target, &target.memory(), state);
     }
 
     /// Reads the process again, and sends what has changed.
