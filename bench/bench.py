@@ -39,7 +39,7 @@ def main() -> None:
         "steps": lambda: steps.measure(max(arguments.rounds, 5), folders),
         "incidents": lambda: incidents.measure(max(arguments.rounds, 5), folders),
         "footprint": lambda: footprint.measure(folders),
-        "burdens": lambda: burdens.measure(max(arguments.rounds // 2, 3), folders),
+        "burdens": lambda: burdens.measure(folders),
         "throughput": lambda: throughput.measure(folders),
         "timing": lambda: timing.measure(folders),
         "bystander": lambda: bystander.measure(folders),

@@ -1,7 +1,8 @@
 """What the defaults cost an ordinary job and those that are hardest to trace, in the long run.
 
-Two like jobs run side by side, each on a core of its own, so that both meet the machine's moods.
-The daemon shares the core of the one that it traces, and each has that turn equally often.
+Two like jobs take turns on one core, so that both meet the machine's moods. The daemon has another
+core, and traces each of them equally often. With no core to spare, a job would also lose the
+daemon's time whenever it does not sleep.
 """
 
 import contextlib
@@ -15,54 +16,63 @@ from rig import SETTLING_S, GuardedDaemon, Job, interval, row
 
 # Each job's label, and the targets for what is added to its step and for the daemon's CPU.
 JOBS = {
-    "transformer": ("A transformer", "1%", ""),
+    "large": ("A transformer", "0.4%", ""),
     "threads": ("500 threads that each wake once a second", "", "1%"),
     "ranges": ("1,000 ranges in each step", "1%", ""),
     "collectives": ("135 collectives in each step", "1%", ""),
     "workers": ("64 workers that start in each epoch", "1%", "3%"),
 }
-# An epoch of the job with workers.
-STEPS = 64
-BLOCK_S = 10
+EPOCH_STEPS = 64
+# One period of a collector that the guard has record only some steps.
+BLOCK_S = 16
 
 
-def side_by_side(jobs: list[Job], seconds: float) -> list[float]:
-    """The seconds that each job has taken for the same steps."""
-    totals, end = [0.0, 0.0], time.monotonic() + seconds
+def leads(traced: Job, other: Job, turn: int, seconds: float) -> list[float]:
+    """By what share each turn of `traced` is longer."""
+    shares, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
-        for job in jobs:
-            job.begin(STEPS)
-        totals = [total + sum(job.step_times()) for total, job in zip(totals, jobs, strict=True)]
-    return totals
+        shares.append(sum(traced.train(turn)) / sum(other.train(turn)) - 1)
+    return shares
 
 
-def compare(burden: str, rounds: int, folders: Iterator[Path]) -> None:
-    pins = [("taskset", "-c", str(cpu)) for cpu in sorted(os.sched_getaffinity(0))[:2]]
-    added, estimated, cpu = [], [], []
+def without_outliers(shares: list[float]) -> list[float]:
+    """A step in which the host took the core away says nothing of tracing."""
+    ordered, count = sorted(shares), len(shares) // 50
+    return [min(max(it, ordered[count]), ordered[-1 - count]) for it in shares]
+
+
+def compare(burden: str, folders: Iterator[Path]) -> None:
+    turn = EPOCH_STEPS if burden == "workers" else 1
+    cpus = sorted(os.sched_getaffinity(0))
+    halves, estimated = [], []
     with contextlib.ExitStack() as stack:
-        jobs = [stack.enter_context(contextlib.closing(Job(burden, 1, pin))) for pin in pins]
-        step_s = statistics.fmean(jobs[0].train(STEPS))
-        for _ in range(rounds):
-            ratios = []
-            for traced, pin in enumerate(pins):
-                daemon = GuardedDaemon(jobs[traced].pid, next(folders), before=pin)
-                side_by_side(jobs, SETTLING_S)
-                estimate_s = daemon.estimated_seconds()
+        pin = ("taskset", "-c", str(cpus[0]))
+        jobs = [stack.enter_context(contextlib.closing(Job(burden, 1, pin))) for _ in range(2)]
+        os.sched_setaffinity(0, cpus[1:])
+        stack.callback(os.sched_setaffinity, 0, cpus)
+        step_s = statistics.fmean(jobs[0].train(EPOCH_STEPS))
+        for traced, other in (jobs, jobs[::-1]):
+            daemon = GuardedDaemon(traced.pid, next(folders))
+            leads(traced, other, turn, SETTLING_S)
+            began, estimate_s = time.monotonic(), daemon.estimated_seconds()
+            shares = leads(traced, other, turn, BLOCK_S)
+            # The traced job has run for half of that time.
+            estimated.append(
+                2 * (daemon.estimated_seconds() - estimate_s) / (time.monotonic() - began)
+            )
+            halves.append([it / 2 for it in without_outliers(shares)])
+            if traced is jobs[1]:
                 began, cpu_s = time.monotonic(), daemon.cpu_seconds()
-                totals = side_by_side(jobs, BLOCK_S)
-                seconds = time.monotonic() - began
-                cpu.append((daemon.cpu_seconds() - cpu_s) / seconds)
-                estimated.append((daemon.estimated_seconds() - estimate_s) / seconds)
-                ratios.append(totals[traced] / totals[1 - traced])
-                daemon.stop()
-            added.append(statistics.geometric_mean(ratios) - 1)
+                traced.settle()
+                cpu = (daemon.cpu_seconds() - cpu_s) / (time.monotonic() - began)
+            daemon.stop()
     label, step_target, cpu_target = JOBS[burden]
-    mean, margin = interval(added)
-    row(f"{label}: added to {1e3 * step_s:.0f} ms", f"{mean:.1%} ± {margin:.1%}", step_target)
-    row("The report's estimate of that", f"{statistics.fmean(estimated):.1%}")
-    row("The daemon meanwhile", f"{statistics.fmean(cpu):.1%} of a core", cpu_target)
+    mean, margin = interval(*halves)
+    row(f"{label}: added to {1e3 * step_s:.0f} ms", f"{mean:.2%} ± {margin:.2%}", step_target)
+    row("The report's estimate of that", f"{statistics.fmean(estimated):.2%}")
+    row("The daemon, while the job runs alone", f"{cpu:.2%} of a core", cpu_target)
 
 
-def measure(rounds: int, folders: Iterator[Path]) -> None:
+def measure(folders: Iterator[Path]) -> None:
     for burden in JOBS:
-        compare(burden, rounds, folders)
+        compare(burden, folders)

@@ -31,6 +31,10 @@ def measure(folders: Iterator[Path]) -> None:
     steady(RANKS, next(folders), "--budget=off")
     with contextlib.closing(Job("transformer", CROWD)) as job:
         daemon = GuardedDaemon(job.pid, next(folders))
-        job.train(CROWD_STEPS)
-        row(f"Peak memory, {CROWD} ranks", f"{daemon.peak_megabytes():.0f} MB", "80 MB")
+        sizes = []
+        for _ in range(CROWD_STEPS // 5):
+            job.train(5)
+            sizes.append(daemon.megabytes())
+        row(f"Peak memory, {CROWD} ranks", f"{max(sizes):.0f} MB", "80 MB")
+        row("The same, with shared pages counted twice", f"{daemon.peak_megabytes():.0f} MB")
         daemon.stop()

@@ -134,6 +134,11 @@ class Daemon:
         statuses = [Path(f"/proc/{pid}/status").read_text() for pid in self.family()]
         return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in statuses) * 1024 / 1e6
 
+    def megabytes(self) -> float:
+        """Resident now, with each page counted once however often they map it."""
+        totals = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.family()]
+        return sum(int(text.partition("\nPss:")[2].split()[0]) for text in totals) * 1024 / 1e6
+
     def cost_percent(self) -> float:
         command = [f"{BINARIES}/systrace", "status", f"--socket={self.output}", "--json"]
         collectors = json.loads(subprocess.check_output(command))["collectors"]

@@ -63,6 +63,20 @@ def test_the_rank_that_departs_is_named_with_the_line_where_it_did(rig, kind):
     assert finding["evidence"][0].startswith("the ranks first differ at collective")
 
 
+@pytest.mark.parametrize("kind", ["missing_collective", slow("wrong_order"), slow("wrong_group")])
+def test_a_mismatch_is_found_also_in_a_step_whose_collectives_were_not_recorded(rig, kind):
+    job = rig.torchrun("mishaps.py", kind, 150)
+    job.answer()
+    daemon = rig.trace(job, "--budget=0.2%")
+    job.tell()
+    wait_for(lambda: "HUNG" in daemon.messages() or job.poll() is not None, "the job to stop")
+    daemon.stop()
+    found = report(daemon.output)
+    assert any(re.match("`collectives` was .*off from.* s in every", it) for it in found["unseen"])
+    finding = found["findings"][0]
+    assert finding["kind"] in (kind, "mismatch") and finding["ranks"] == [1], finding
+
+
 def test_a_job_that_was_hung_before_the_attach_is_dumped_and_nothing_is_left(rig, tmp_path):
     job, scratch = rig.torchrun("mishaps.py", "sleeps"), tmp_path / "scratch"
     job.answer()

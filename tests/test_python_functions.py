@@ -24,6 +24,8 @@ def unseen(daemon):
 def test_a_list_is_served_in_order_and_the_rest_is_estimated(rig, scripted):
     listing = rig.folder / "PyFuncList"
     lines = ["# mine", "GC", "__main__@work ", "", "__main__@work", "__main__@spin"]
+    # This takes the last watchpoint.
+    lines += ["__main__@collections"]
     lines += ["__main__@nap", "__main__@Trainer@batches", "__main__@typo", "absent@f", "os@getpid"]
     listing.write_text("\ufeff" + "\r\n".join(lines))
     job = scripted()

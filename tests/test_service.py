@@ -72,6 +72,30 @@ def test_ranks_are_grouped_into_jobs_and_labelled(rig, node, launch):
     assert {"team": "vision", "uid": "0", "slurm_job": "812"} in labels
 
 
+def programs_on_switches(pid):
+    links = output_of("sh", "-c", f"cat /proc/{pid}/fdinfo/* || true")
+    return len(re.findall(r"tp_name:\s+sched_switch\b", links))
+
+
+def test_jobs_share_one_set_of_programs_on_the_scheduler(rig, node, launch):
+    jobs = [launch(port=1)]
+    service = rig.discover(node)
+    for_one = programs_on_switches(service.process.pid)
+    jobs += [launch(port=2), launch(port=3)]
+    service.wait_until_traced(*jobs)
+    assert programs_on_switches(service.process.pid) == for_one > 0
+    assert not any(map(programs_on_switches, recorders(service)))
+    for job in jobs:
+        job.ask("train 20")
+        job.finish()
+    wait_for(lambda: not programs_on_switches(service.process.pid), "the programs to go")
+    for folder in service.recordings():
+        sleeps = select(events(folder), role="off_cpu")
+        assert len({it["pid"] for it in sleeps}) == 1
+        assert [it for it in sleeps if it["end_ns"] and not it["estimated"]]
+        assert select(events(folder), role="run_queue")
+
+
 def test_a_job_cannot_pose_as_another_slurm_job(rig, node, launch, puppet_program, public_folder):
     program = shutil.copytree(puppet_program.parent, public_folder / "job") / "puppet"
     program.parent.chmod(0o755)

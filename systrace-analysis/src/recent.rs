@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools as _;
 use systrace_recording::{
     History,
     proto::{Process, process::Part},
@@ -14,7 +15,9 @@ const FIRST_ROWS: usize = 64;
 pub const LATEST_ROWS: usize = 600;
 const MAX_LEVELS: usize = 256;
 const MAX_THREADS: usize = 4096;
-const MAX_CHANGES: usize = 64;
+/// As with rows, the first changes are kept, and the latest of each collector.
+const FIRST_CHANGES: usize = 16;
+const LATEST_CHANGES: usize = 64;
 const MAX_FAULTS: usize = 4096;
 /// How long a process is remembered after its exit.
 const RANK_RETENTION_NS: u64 = 600_000_000_000;
@@ -57,7 +60,13 @@ pub fn trim(history: &mut History) {
     }
     history.faults.drain(..history.faults.len().saturating_sub(MAX_FAULTS));
     history.levels.retain(|(id, _), _| is_known(id));
-    history.changes.drain(..history.changes.len().saturating_sub(MAX_CHANGES));
+    let mut later = history.changes.iter().map(|it| it.collector.clone()).counts();
+    let mut index = 0..;
+    history.changes.retain(|change| {
+        let later = later.entry(change.collector.clone()).or_default();
+        *later -= 1;
+        index.next() < Some(FIRST_CHANGES) || *later < LATEST_CHANGES
+    });
 
     for rows in history.ledgers.values_mut() {
         if let Some(is_inference) =

@@ -3,6 +3,7 @@
 #![no_std]
 
 pub mod activity;
+pub mod dispatch;
 pub mod event;
 pub mod incident;
 pub mod kernel;

@@ -189,7 +189,7 @@ pub struct Collector {
     /// What it has lately cost the process that it costs most, as a share of one CPU. `None` if
     /// that cannot be measured.
     pub cost_percent: Option<f64>,
-    /// Until it is turned off, or until the guard tries it again.
+    /// Until it is turned off, or until the guard opens or closes a window of it.
     pub seconds_left: Option<f64>,
     /// The reason for its state, or its settings.
     pub note: String,
@@ -203,7 +203,7 @@ pub enum State {
     On,
     /// It records, but the guard has shed its stacks.
     Stackless,
-    /// The guard has turned it off for a while.
+    /// The guard has it record only some steps, and not the present one.
     Shed,
     /// It has stopped, and the job still pays for some of its probes.
     Detaching,

@@ -53,8 +53,8 @@ async fn start() -> Result<ExitCode> {
     if let Some(source) = options.telemetry_reader {
         return Ok(telemetry::read(source, &options.recording.driver_root));
     }
-    if let Some(instance) = &options.ftrace_cleaner {
-        crate::collectors::ftrace::clean_up(instance)?;
+    if let Some(name) = &options.tracefs_cleaner {
+        crate::kernel::tracefs::clean_up(name)?;
         return Ok(ExitCode::SUCCESS);
     }
     logging::init();
@@ -74,7 +74,7 @@ async fn start() -> Result<ExitCode> {
 async fn run(options: &Options, caller: &Caller) -> Result<ExitCode> {
     let named = options.pid.iter().map(|&pid| tree::open_named(pid)).collect::<Result<Vec<_>>>()?;
     let signals = options.command.is_empty().then(|| Signals::listen(false)).transpose()?;
-    let prepared = trace::prepare(&options.recording, caller.owner)?;
+    let prepared = trace::prepare(&options.recording, caller.owner, None)?;
     let server = match Server::start(options, caller.owner, prepared.backend.clone()) {
         Ok(server) => server,
         Err(error) => {

@@ -44,7 +44,7 @@ pub fn load() -> Result<Options> {
     if let Some(arg) = command.get_arguments().find(is_misplaced).filter(|_| !flags.discover) {
         bail!("--{} is for the service. Add --discover, or leave it out", long(arg));
     }
-    let is_helper = flags.telemetry_reader.is_some() || flags.ftrace_cleaner.is_some();
+    let is_helper = flags.telemetry_reader.is_some() || flags.tracefs_cleaner.is_some();
     if is_helper || flags.recorder || flags.symbol_server {
         return Ok(flags);
     }

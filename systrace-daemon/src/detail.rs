@@ -17,7 +17,7 @@ use systrace_recording::{
     },
 };
 
-/// For how long the recording is full after a rank's first step, and after a new finding.
+/// For how long the recording is full after a rank's first step, and after a sign of trouble.
 const CLOSE_LOOK_NS: u64 = 10_000_000_000;
 /// A brief recording leaves out shorter sleeps.
 const MIN_SLEEP_NS: u64 = 10_000_000;
@@ -34,6 +34,7 @@ struct State {
     is_pinned: AtomicBool,
     full_until_ns: AtomicU64,
     is_brief: AtomicBool,
+    lacks_collectives: AtomicBool,
 }
 
 /// The threads of a process that a brief recording follows closely: those of its ledger.
@@ -50,13 +51,22 @@ impl Detail {
         self.0.is_pinned.store(is_pinned, Relaxed);
     }
 
+    /// Whether the collectives of some steps have gone unrecorded.
+    pub fn lacks_collectives(&self) -> bool {
+        self.0.lacks_collectives.load(Relaxed)
+    }
+
+    pub fn note_lack_of_collectives(&self) {
+        self.0.lacks_collectives.store(true, Relaxed);
+    }
+
     pub fn look_closely(&self, now_ns: u64) {
         self.0.full_until_ns.fetch_max(now_ns + CLOSE_LOOK_NS, Relaxed);
     }
 
     /// Decides anew, and returns the record of a change.
     pub fn update(&self, now_ns: u64, is_steady: bool) -> Option<Change> {
-        let State { is_pinned, full_until_ns, is_brief } = &*self.0;
+        let State { is_pinned, full_until_ns, is_brief, .. } = &*self.0;
         let is_full_wanted = is_pinned.load(Relaxed) || now_ns < full_until_ns.load(Relaxed);
         let will_be_brief = is_steady && !is_full_wanted;
         let (mode, detail) =

@@ -15,6 +15,7 @@ mod control;
 mod detail;
 #[cfg(any(test, feature = "fuzz"))]
 pub mod fuzz;
+mod helper;
 mod kernel;
 mod live;
 mod logging;

@@ -109,6 +109,8 @@ pub struct Metering {
     /// By process, for how long the daemon has kept the thread that steps from a CPU.
     pub displaced_ns: HashMap<u32, u64>,
     pub elapsed_ns: u64,
+    /// How long the slowest rank's steps take, or 0.
+    pub step_ns: u64,
     /// Some process opens very many ranges, and could spare them.
     pub has_many_ranges: bool,
 }

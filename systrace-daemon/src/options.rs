@@ -18,7 +18,7 @@ use systrace_recording::{MIN_DISK_CAP, Role};
 use crate::{
     catalog::{API, Catalog, Entry, Function, Pattern},
     collectors::{self, CollectorSettings, PYTHON, telemetry},
-    kernel::{KERNEL_BTF, Settings},
+    kernel::{KERNEL_BTF, Settings, tracefs},
     stacks::symbol_server,
     sys_trace,
 };
@@ -68,8 +68,8 @@ pub struct Options {
     #[arg(long = telemetry::OPTION, group = "target", hide = true)]
     pub telemetry_reader: Option<telemetry::Source>,
 
-    #[arg(long = collectors::ftrace::CLEANER_OPTION, group = "target", hide = true)]
-    pub ftrace_cleaner: Option<String>,
+    #[arg(long = tracefs::CLEANER_OPTION, group = "target", hide = true)]
+    pub tracefs_cleaner: Option<String>,
 
     #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
     pub symbol_server: bool,
@@ -153,7 +153,7 @@ pub struct RecordingOptions {
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = ring_size)]
     ring_size: u32,
 
-    /// Attach probes one by one, as on kernels without uprobe_multi. They detach slowly
+    /// Attach probes as on kernels without uprobe_multi, where they detach more slowly
     #[arg(long, value_parser = boolean)]
     classic_uprobes: bool,
 
@@ -233,6 +233,7 @@ impl RecordingOptions {
             with_patterns: !self.api.is_empty(),
             classic_uprobes: self.classic_uprobes,
             with_messages: self.exception_messages,
+            slot: None,
         }
     }
 

@@ -11,7 +11,7 @@ use tokio::{
     net::unix::{OwnedReadHalf, OwnedWriteHalf},
 };
 
-use crate::options::RecordingOptions;
+use crate::{kernel::DispatcherSlot, options::RecordingOptions};
 
 /// The first message to a recorder.
 #[derive(Deserialize, Serialize)]
@@ -21,6 +21,8 @@ pub struct Start {
     /// The user and group that own the recording.
     pub owner: Option<(u32, u32)>,
     pub roots: Vec<ProcessId>,
+    /// Without one, the recorder attaches to the scheduler itself.
+    pub slot: Option<DispatcherSlot>,
 }
 
 #[derive(Deserialize, Serialize)]

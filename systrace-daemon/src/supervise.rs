@@ -141,7 +141,7 @@ pub async fn record_for_service() -> Result<ExitCode> {
     socket.set_nonblocking(true)?;
     let (reader, mut writer) = UnixStream::from_std(socket)?.into_split();
     let mut reader = BufReader::new(reader);
-    let Some(Start { options, owner, roots }) = protocol::receive(&mut reader).await else {
+    let Some(Start { options, owner, roots, slot }) = protocol::receive(&mut reader).await else {
         return Ok(ExitCode::SUCCESS);
     };
     let open =
@@ -152,7 +152,7 @@ pub async fn record_for_service() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let mut signals = Signals::listen(false)?;
-    let mut prepared = trace::prepare(&options, owner.map(|(uid, gid)| Owner { uid, gid }))?;
+    let mut prepared = trace::prepare(&options, owner.map(|(uid, gid)| Owner { uid, gid }), slot)?;
     prepared.writer.share_the_cap();
     let (backend, overview) = (prepared.backend.clone(), prepared.backend.overview.clone());
     let (queue, mut queued) = mpsc::unbounded_channel();

@@ -22,10 +22,10 @@ use crate::{
     binary::Libraries,
     catalog::{Catalog, Function},
     clock,
-    collectors::{INCIDENTS, Setup, ftrace},
+    collectors::{INCIDENTS, Setup},
     control::{Channels, CollectorControl},
     detail::Detail,
-    kernel::{Kernel, Layout, TrapCosts, host},
+    kernel::{DispatcherSlot, Kernel, Layout, Settings, TrapCosts, host, tracefs},
     live::{Diagnosis, Investigator, LiveAnalysis},
     messages::{ControlCommand, TrackerMessage},
     options::RecordingOptions,
@@ -94,7 +94,11 @@ impl Backend for LocalBackend {
     }
 }
 
-pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepared> {
+pub fn prepare(
+    options: &RecordingOptions,
+    owner: Option<Owner>,
+    slot: Option<DispatcherSlot>,
+) -> Result<Prepared> {
     let catalog = Arc::new(options.load_catalog()?);
     let disabled = options.disabled(&catalog)?;
     let functions = options.functions(&catalog, &disabled)?;
@@ -113,10 +117,10 @@ pub fn prepare(options: &RecordingOptions, owner: Option<Owner>) -> Result<Prepa
         torchscripts,
         tasks,
         watchpoints,
-    } = Kernel::load(Layout::read(&options.btf)?, options.kernel_settings())?;
+    } = Kernel::load(Layout::read(&options.btf)?, Settings { slot, ..options.kernel_settings() })?;
     let trap_costs = TrapCosts::measure(&uprobes).unwrap_or(TrapCosts::TYPICAL);
     log::debug!("{trap_costs:?}");
-    ftrace::remove_leftovers();
+    tracefs::remove_leftovers();
 
     let (to_tracker, tracker_messages) = mpsc::channel();
     let (from_tracker, updates) = mpsc::channel();

@@ -32,6 +32,7 @@ const LAYERS: &[&str] = &[
     "catalog",
     "detail",
     "remote",
+    "helper",
     "text",
     "logging",
     "clock",

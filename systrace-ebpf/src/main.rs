@@ -21,9 +21,3 @@ mod sys;
 mod task;
 mod wait;
 mod watch;
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses any program that can get here.
-    loop {}
-}

@@ -7,9 +7,11 @@ use core::{
 };
 
 use aya_ebpf::{
-    Global,
+    EbpfContext, Global,
     helpers::{bpf_probe_read_kernel, generated},
-    maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf, ring_buf::RingBufEntry},
+    maps::{
+        Array, HashMap, LruHashMap, PerCpuArray, ProgramArray, RingBuf, ring_buf::RingBufEntry,
+    },
     programs::PerfEventContext,
 };
 use bytemuck::Pod;
@@ -315,4 +317,18 @@ impl Process {
             add(spent, spent_ns);
         }
     }
+}
+
+/// Goes on in the program at `index`, and returns only if there is none.
+#[inline(always)]
+#[allow(dead_code, reason = "only the dispatcher uses it")]
+pub fn tail_call(ctx: &impl EbpfContext, programs: &ProgramArray, index: u32) {
+    // SAFETY: the kernel admits only programs of the caller's type to the array.
+    unsafe { programs.tail_call(ctx, index) };
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses any program that can get here.
+    loop {}
 }

@@ -1,4 +1,7 @@
-"""A DDP job whose rank 1 meets the mishap that the argument names, soon after a line of input."""
+"""A DDP job whose rank 1 meets the mishap that the argument names, soon after a line of input.
+
+A second argument is the step at which it does.
+"""
 
 import os
 import resource
@@ -11,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 MISHAP, RANK = sys.argv[1], int(os.environ["RANK"])
-ONSET, LONG = 30, 100_000
+ONSET, LONG = int(sys.argv[2]) if sys.argv[2:] else 30, 100_000
 kept = []
 
 

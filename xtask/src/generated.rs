@@ -29,6 +29,7 @@ const EBPF: Generated = Generated {
         "systrace-ebpf/Cargo.lock",
         "systrace-daemon/objects/x86_64.o",
         "systrace-daemon/objects/aarch64.o",
+        "systrace-daemon/objects/dispatcher.o",
     ],
     hash_file: "systrace-daemon/objects/sources.sha256",
 };
@@ -99,16 +100,21 @@ pub fn build_ebpf(workspace: &Workspace) -> Result<()> {
     let inherited = env::var_os("PATH").unwrap_or_default();
     let path = [setup::bpf_linker(workspace)?].into_iter().chain(env::split_paths(&inherited));
     let path = env::join_paths(path)?;
-    for architecture in ARCHITECTURES {
-        ebpf_cargo(workspace, "build", architecture)?.env("PATH", &path).run()?;
+    let strip = |architecture, program, object: &str| {
         let built =
-            ebpf_target(workspace, architecture).join("bpfel-unknown-none/release/systrace-ebpf");
+            ebpf_target(workspace, architecture).join("bpfel-unknown-none/release").join(program);
         cmd!(
             workspace.shell,
-            "llvm-strip --strip-debug {built} -o systrace-daemon/objects/{architecture}.o"
+            "llvm-strip --strip-debug {built} -o systrace-daemon/objects/{object}.o"
         )
-        .run()?;
+        .run()
+    };
+    for architecture in ARCHITECTURES {
+        ebpf_cargo(workspace, "build", architecture)?.env("PATH", &path).run()?;
+        strip(architecture, "systrace-ebpf", architecture)?;
     }
+    // It reads no registers, so one build serves all hosts.
+    strip(ARCHITECTURES[0], "dispatcher", "dispatcher")?;
     EBPF.stamp(workspace)
 }
 

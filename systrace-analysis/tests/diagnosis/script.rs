@@ -1,8 +1,8 @@
 //! Recording a made-up job. A line of its script is a verb, a number, and words like `rank=1`.
 //!
 //! `job` has `ranks`, `steps`, and optionally `world`, `device`, `no_sched`, `watched` to have
-//! the daemon judge it as it runs, and `io_off`, the step
-//! after which that collector is off. Then comes what each step does
+//! the daemon judge it as it runs, `io_off`, the step after which that collector is off, and
+//! `sampled`, the steps of which `collectives` records the first 20. Then comes what each step does
 //! before its collective, in milliseconds: `running`, `sleep`, or a span's role. `network` is the
 //! collective's own time, `slow_cpu` a factor, and `grow` kilobytes. After the last step, `stuck`
 //! is a time and `exit` a delay. `rank`, `from`, `until`, `every` and `moving` say where a line
@@ -203,6 +203,7 @@ impl<'a> Script<'a> {
             now_ns
         };
 
+        let sees_waits = |step: u64| job.number("sampled").is_none_or(|period| step % period < 20);
         for step in 0..steps {
             let lines =
                 |rank: usize| self.0.iter().filter(move |it| it.applies(rank as u32, step, ranks));
@@ -214,17 +215,26 @@ impl<'a> Script<'a> {
             let network_ns = (1e6 * find(0, "network").unwrap_or(3.0)) as u64;
             let until_ns = players.iter().map(|it| it.now_ns).max().unwrap() + network_ns;
             for (rank, player) in players.iter_mut().enumerate() {
-                player.wait(until_ns, on_device, End::Returned);
+                match sees_waits(step) {
+                    true => player.wait(until_ns, on_device, End::Returned),
+                    false => player.pass(until_ns - player.now_ns, true, "train:11", None),
+                }
                 player.end_step(speed(rank));
             }
-            if job.number("io_off") == Some(step) {
-                let (time_ns, mode) = (players[0].now_ns, Mode::Off.into());
+            let mut switch = |collector: &str, mode: Mode| {
+                let (time_ns, collector, mode) = (players[0].now_ns, collector.into(), mode.into());
                 writer.facts().changes.push(Change {
                     time_ns,
-                    collector: "io".into(),
+                    collector,
                     mode,
                     ..Change::default()
                 });
+            };
+            if job.number("io_off") == Some(step) {
+                switch("io", Mode::Off);
+            }
+            if sees_waits(step) != sees_waits(step + 1) {
+                switch("collectives", if sees_waits(step) { Mode::Off } else { Mode::On });
             }
             if step % 8 == 0 {
                 flush(&mut players, &mut writer);

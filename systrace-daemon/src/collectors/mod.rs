@@ -7,7 +7,7 @@ mod calls;
 mod counters;
 mod device;
 mod forward;
-pub mod ftrace;
+mod ftrace;
 mod gc;
 mod incidents;
 mod lasting;

@@ -16,7 +16,7 @@ use systrace_recording::{
 
 use super::{
     CollectorSettings, CollectorThread, ThreadContext,
-    thread::{Poll, Processes, paced},
+    thread::{Processes, paced},
 };
 use crate::{
     clock,
@@ -83,17 +83,7 @@ impl Recorded {
 
 pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let polls = [paced(counts()), paced(file_systems()), paced(address_spaces()), paced(cpus())];
-    let slower_while_brief = |mut poll: Poll| -> Poll {
-        let detail = context.detail.clone();
-        Box::new(move |processes| {
-            let (messages, interval) = poll(processes);
-            (
-                messages,
-                if detail.is_brief() { interval.max(INTERVAL_WHILE_BRIEF) } else { interval },
-            )
-        })
-    };
-    let polls = polls.map(slower_while_brief);
+    let polls = polls.map(|poll| context.slower_while_brief(poll, INTERVAL_WHILE_BRIEF));
     Ok(context.poll(NAME, polls.into())?)
 }
 

@@ -113,6 +113,15 @@ impl ThreadContext {
         Ok(running)
     }
 
+    /// While the recording is brief, `poll` is repeated at most once in `least`.
+    pub fn slower_while_brief(&self, mut poll: Poll, least: Duration) -> Poll {
+        let detail = self.detail.clone();
+        Box::new(move |processes| {
+            let (messages, interval) = poll(processes);
+            (messages, if detail.is_brief() { interval.max(least) } else { interval })
+        })
+    }
+
     pub fn is_open(&self) -> bool {
         !self.progress.is_closed.load(Relaxed)
     }

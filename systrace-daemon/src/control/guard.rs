@@ -9,7 +9,9 @@ use systrace_common::process::COUNTERS;
 /// Credit is saved up for this long at most.
 const MAX_CREDIT_AGE_NS: f64 = 30e9;
 /// A collector that costs less than this share of the budget is never shed, as that would save little.
-const MIN_SHARE_TO_SHED: f64 = 0.25;
+pub const MIN_SHARE_TO_SHED: f64 = 0.25;
+/// A steady job has no bursts to allow for, so it may be over the budget only this long.
+const MAX_STEADY_EXCESS_NS: f64 = 1.5e9;
 /// Probes that cost this many budgets for this long are no burst, whatever credit is left.
 const STORM_BUDGETS: f64 = 3.0;
 const STORM_NS: f64 = 1e9;
@@ -20,8 +22,28 @@ pub type Costs = [f64; COUNTERS];
 pub struct Guard {
     /// A share of one CPU.
     pub budget: f64,
-    /// The credit of each process.
-    credit_ns: HashMap<u32, f64>,
+    accounts: HashMap<u32, Account>,
+}
+
+/// What a process has paid for tracing.
+pub struct Bill {
+    pub process: u32,
+    pub collectors: Costs,
+    /// For how long the daemon has kept it from a CPU.
+    pub displaced_ns: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Account {
+    credit_ns: f64,
+    /// For how long it has been over the budget without a break.
+    excess_ns: f64,
+}
+
+impl Bill {
+    pub fn total_ns(&self) -> f64 {
+        self.collectors.iter().sum::<f64>() + self.displaced_ns
+    }
 }
 
 /// For how long one collector's probes have cost far too much.
@@ -40,22 +62,32 @@ impl Storm {
 
 impl Guard {
     pub fn new(budget: f64) -> Self {
-        Self { budget, credit_ns: HashMap::default() }
+        Self { budget, accounts: HashMap::default() }
     }
 
-    /// Takes what each process has paid in `elapsed_ns`. For the one that is furthest over, if any
-    /// has run out of credit, returns the collectors that matter, the most expensive first, with their
-    /// shares of a CPU.
-    pub fn settle(&mut self, all_costs: &[(u32, Costs)], elapsed_ns: f64) -> Vec<(usize, f64)> {
+    /// Takes what each process has paid in `elapsed_ns`. For the one that pays most of those that are
+    /// over the budget, returns the collectors that matter, the most expensive first, with their shares
+    /// of a CPU.
+    pub fn settle(
+        &mut self,
+        bills: &[Bill],
+        elapsed_ns: f64,
+        is_steady: bool,
+    ) -> Vec<(usize, f64)> {
         let (before, most_ns) =
-            (std::mem::take(&mut self.credit_ns), self.budget * MAX_CREDIT_AGE_NS);
+            (std::mem::take(&mut self.accounts), self.budget * MAX_CREDIT_AGE_NS);
         let mut worst: (f64, Option<&Costs>) = (0.0, None);
-        for (process, costs) in all_costs {
-            let credit_ns = before.get(process).unwrap_or(&most_ns) + self.budget * elapsed_ns
-                - costs.iter().sum::<f64>();
-            self.credit_ns.insert(*process, credit_ns.clamp(0.0, most_ns));
-            if credit_ns < worst.0 {
-                worst = (credit_ns, Some(costs));
+        for bill in bills {
+            let new = Account { credit_ns: most_ns, excess_ns: 0.0 };
+            let Account { credit_ns, excess_ns } = *before.get(&bill.process).unwrap_or(&new);
+            let overspent_ns = bill.total_ns() - self.budget * elapsed_ns;
+            let credit_ns = credit_ns - overspent_ns;
+            let excess_ns =
+                if is_steady && overspent_ns > 0.0 { excess_ns + elapsed_ns } else { 0.0 };
+            let account = Account { credit_ns: credit_ns.clamp(0.0, most_ns), excess_ns };
+            self.accounts.insert(bill.process, account);
+            if (credit_ns < 0.0 || excess_ns >= MAX_STEADY_EXCESS_NS) && overspent_ns > worst.0 {
+                worst = (overspent_ns, Some(&bill.collectors));
             }
         }
         let shares = worst.1.into_iter().flatten().map(|ns| ns / elapsed_ns).enumerate();
@@ -71,11 +103,15 @@ mod tests {
     use super::*;
 
     /// The seconds until a process that pays these shares is over the budget, and who is blamed.
-    fn first_verdict(shares: &[f64]) -> Option<(usize, Vec<usize>)> {
-        let costs = std::array::from_fn(|index| 1e9 * shares.get(index).unwrap_or(&0.0));
+    fn first_verdict(shares: &[f64], daemon: f64, is_steady: bool) -> Option<(usize, Vec<usize>)> {
+        let collectors = std::array::from_fn(|index| 1e9 * shares.get(index).unwrap_or(&0.0));
+        let bills = [
+            Bill { process: 1, collectors: [0.0; _], displaced_ns: 0.0 },
+            Bill { process: 2, collectors, displaced_ns: 1e9 * daemon },
+        ];
         let mut guard = Guard::new(0.01);
         (1..1000).find_map(|second| {
-            let expensive = guard.settle(&[(1, [0.0; _]), (2, costs)], 1e9);
+            let expensive = guard.settle(&bills, 1e9, is_steady);
             (!expensive.is_empty())
                 .then(|| (second, expensive.iter().map(|&(index, _)| index).collect()))
         })
@@ -91,8 +127,13 @@ mod tests {
 
     #[test]
     fn a_storm_is_cut_short_and_a_job_within_the_budget_left_alone() {
-        assert_eq!(first_verdict(&[0.1, 0.001, 0.3]), Some((1, vec![2, 0])));
-        assert_eq!(first_verdict(&[0.0501]), Some((8, vec![0])));
-        assert_eq!(first_verdict(&[0.005, 0.0049]), None);
+        assert_eq!(first_verdict(&[0.1, 0.001, 0.3], 0.0, false), Some((1, vec![2, 0])));
+        assert_eq!(first_verdict(&[0.0501], 0.0, false), Some((8, vec![0])));
+        assert_eq!(first_verdict(&[0.005, 0.0049], 0.0, true), None);
+    }
+
+    #[test]
+    fn a_steady_job_is_held_to_the_budget_in_two_seconds_with_the_daemons_time() {
+        assert_eq!(first_verdict(&[0.006, 0.001], 0.004, true), Some((2, vec![0])));
     }
 }

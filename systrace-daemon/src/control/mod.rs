@@ -5,6 +5,8 @@
 mod guard;
 mod metering;
 mod requests;
+mod sampling;
+mod shedding;
 mod state;
 
 use std::{
@@ -31,7 +33,7 @@ use self::{guard::Guard, state::CollectorState};
 use crate::{
     catalog::Catalog,
     clock,
-    collectors::{CollectorSettings, CollectorThread, ThreadContext},
+    collectors::{COLLECTIVES, CollectorSettings, CollectorThread, ThreadContext},
     detail::Detail,
     kernel::{Hooks, TrapCosts},
     messages::{ControlCommand, RecorderMessage, Selection, TrackerMessage, status},
@@ -58,6 +60,9 @@ pub struct CollectorControl {
     collectors: Vec<CollectorState>,
     guard: Option<Guard>,
     trap_costs: TrapCosts,
+    /// As of the last metering: how long a step takes, and whether the recording was brief.
+    step: Duration,
+    was_brief: bool,
     channels: Channels,
     pub folder: String,
     started: Instant,
@@ -75,7 +80,19 @@ impl CollectorControl {
         let collector = |name: &String| CollectorState::new(name.clone(), catalog.is_window(name));
         let collectors = catalog.collectors.iter().map(collector).collect();
         let (guard, folder, now) = (budget.map(Guard::new), String::new(), Instant::now());
-        Self { catalog, hooks, collectors, guard, trap_costs, channels, folder, started: now }
+        let (step, was_brief) = Default::default();
+        Self {
+            catalog,
+            hooks,
+            collectors,
+            guard,
+            trap_costs,
+            step,
+            was_brief,
+            channels,
+            folder,
+            started: now,
+        }
     }
 
     /// Turns on all but those that are `off`, and returns what then holds for all processes.
@@ -150,8 +167,7 @@ impl CollectorControl {
             self.collectors[number].until = deadline(limit);
         }
         loop {
-            let due =
-                self.collectors.iter().flat_map(|it| it.until.into_iter().chain(it.retry)).min();
+            let due = self.collectors.iter().filter_map(CollectorState::due).min();
             let timeout =
                 due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             match commands.recv_timeout(timeout) {
@@ -190,9 +206,8 @@ impl CollectorControl {
                 } else {
                     self.turn_off(number, Author::Timer);
                 }
-            } else if collector.retry.take_if(is_due).is_some() && self.start(number).is_ok() {
-                self.apply();
-                self.announce(number, Author::Guard);
+            } else if collector.shed.is_some_and(|mut it| is_due(&mut it.due)) {
+                self.open_or_close_window(number);
             }
         }
     }
@@ -231,7 +246,7 @@ impl CollectorControl {
 
     fn turn_off(&mut self, number: usize, author: Author) {
         let collector = &mut self.collectors[number];
-        (collector.mode, collector.until, collector.retry) = (Mode::Off, None, None);
+        (collector.mode, collector.until, collector.shed) = (Mode::Off, None, None);
         collector.thread.iter_mut().for_each(CollectorThread::close);
         collector.closing.extend(collector.thread.take());
         let (paid_ns, elapsed_ns) = collector.spent_ns;
@@ -268,6 +283,9 @@ impl CollectorControl {
         }
         let is_sampling = self.collectors[usize::from(STACKS_COUNTER)].is_on();
         self.channels.is_sampling.store(is_sampling, Ordering::Relaxed);
+        if !self.selection().is_on(COLLECTIVES) {
+            self.channels.detail.note_lack_of_collectives();
+        }
         self.pin_detail();
         let _ = self.channels.tracker.send(TrackerMessage::Selected(self.selection()));
     }

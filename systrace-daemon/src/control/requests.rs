@@ -103,7 +103,7 @@ impl CollectorControl {
             self.turn_off(number, Author::User);
         }
         let collector = &mut self.collectors[number];
-        let is_default = collector.retry.is_some()
+        let is_default = collector.shed.is_some()
             || collector.is_on() && (collector.until.is_none() || collector.stays_on);
         collector.stays_on = is_default && !collector.is_window;
         (collector.until, collector.settings) = (None, settings);
@@ -111,7 +111,7 @@ impl CollectorControl {
         let collector = &mut self.collectors[number];
         // This deadline closes the window even if the tracker never confirms it.
         collector.until = deadline(collector.settings.duration).map(|until| until + DEFAULT_WINDOW);
-        (collector.is_asked_for, collector.retry) = (true, None);
+        (collector.is_asked_for, collector.shed) = (true, None);
         self.apply();
         self.announce(number, author);
         Ok(number)
@@ -121,7 +121,7 @@ impl CollectorControl {
         let number = self.catalog.find_collector(name)?;
         let name = &self.collectors[number].name.clone();
         let collector = &self.collectors[number];
-        if !collector.is_on() && collector.retry.is_none() {
+        if !collector.is_on() && collector.shed.is_none() {
             return Ok(Reply::Done(vec![format!("`{name}` was off already")]));
         }
         self.turn_off(number, Author::User);

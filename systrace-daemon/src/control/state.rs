@@ -1,11 +1,11 @@
 //! What the control thread knows of one collector.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use systrace_control::State;
 use systrace_recording::proto::change::Mode;
 
-use super::guard::Storm;
+use super::{guard::Storm, sampling::Schedule};
 use crate::{
     collectors::{Collector, CollectorSettings, CollectorThread, Entry},
     kernel::TrapCosts,
@@ -13,8 +13,9 @@ use crate::{
     tracker::LinkCount,
 };
 
-const MIN_RETRY_DELAY: Duration = Duration::from_secs(15);
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
+/// A job pays this many times what a trap takes in a loop, as each also costs it some of its caches.
+/// That holds for a few probes in a step and for thousands.
+const INDIRECT_FACTOR: f64 = 2.0;
 /// What a tracepoint takes to get to its program.
 const DISPATCH_NS: u64 = 200;
 /// Waits that take this share of a rank's time, and this many times what it costs to see them, are
@@ -23,6 +24,15 @@ const MIN_WAIT_SHARE: f64 = 0.1;
 const MIN_WAITS_PER_COST: f64 = 5.0;
 /// The weight of the latest reading in the cost that is shown.
 const SMOOTHING: f64 = 0.2;
+
+/// A collector that the guard has shed takes turns between its lesser mode and windows of being on.
+#[derive(Clone, Copy)]
+pub struct Shed {
+    pub mode: Mode,
+    /// When the next window opens, or the present one closes.
+    pub due: Instant,
+    pub window: Duration,
+}
 
 pub struct CollectorState {
     pub name: String,
@@ -36,9 +46,9 @@ pub struct CollectorState {
     pub until: Option<Instant>,
     /// It was on by default, so when that time is over it stays on, under the guard again.
     pub stays_on: bool,
-    /// When the guard turns a collector that it has shed fully on again.
-    pub retry: Option<Instant>,
-    retry_delay: Duration,
+    /// Set once the guard has shed it, until it fits the budget again.
+    pub shed: Option<Shed>,
+    times_shed: u32,
     /// The reason for its mode, for the user.
     pub note: String,
     pub is_broken: bool,
@@ -49,7 +59,7 @@ pub struct CollectorState {
     pub events: u64,
     pub lost: u64,
     /// A share of one CPU.
-    cost: f64,
+    pub cost: f64,
     /// The largest share of a rank's steps that is in its waits.
     pub wait_share: f64,
     /// Since it was last turned on, the time that it has cost, and that has passed.
@@ -69,8 +79,8 @@ impl CollectorState {
             is_window,
             settings: CollectorSettings::default(),
             until: None,
-            retry: None,
-            retry_delay: MIN_RETRY_DELAY,
+            shed: None,
+            times_shed: 0,
             note: String::new(),
             is_broken: false,
             link_count: LinkCount::default(),
@@ -91,6 +101,11 @@ impl CollectorState {
         self.mode != Mode::Off
     }
 
+    /// When its state is next to change by the clock.
+    pub fn due(&self) -> Option<Instant> {
+        self.until.or(self.shed.map(|it| it.due))
+    }
+
     /// The mode that the guard would put it in next, if there is one.
     pub fn when_shed(&self) -> Option<Mode> {
         let mut modes = [Mode::On].iter().chain(self.row.shedding);
@@ -105,12 +120,22 @@ impl CollectorState {
         }
     }
 
-    /// The delay doubles each time.
-    pub fn plan_retry(&mut self) {
-        if self.retry.is_none() {
-            self.retry = Some(Instant::now() + self.retry_delay);
-            self.retry_delay = MAX_RETRY_DELAY.min(2 * self.retry_delay);
-        }
+    /// Whether it is on only for a window, after which the guard judges it.
+    pub fn is_in_window(&self) -> bool {
+        self.shed.is_some() && self.mode == Mode::On
+    }
+
+    /// Puts it in a lesser `mode`. When it is fully on, it costs `overshoot` times what it may.
+    pub fn shed_to(&mut self, mode: Mode, overshoot: f64, step: Duration) -> Schedule {
+        self.times_shed += u32::from(self.is_in_window());
+        // Nothing needs a window of one that goes on recording, so those only become rarer.
+        let overshoot = if mode == Mode::Off { overshoot } else { f64::INFINITY };
+        let schedule = Schedule::new(overshoot, step, self.times_shed);
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let due = Instant::now() + schedule.until_next_window(now);
+        let window = Duration::from_secs(schedule.window_s);
+        (self.mode, self.shed) = (mode, Some(Shed { mode, due, window }));
+        schedule
     }
 
     /// The nanoseconds that `usage` has cost a process.
@@ -120,7 +145,7 @@ impl CollectorState {
             Entry::Probe => traps.emulated_ns,
             Entry::Interrupt => traps.stepped_ns,
         };
-        (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
+        INDIRECT_FACTOR * (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
     }
 
     /// Whether a verdict is likely to be about its waits, which also need `sched` to be seen.
@@ -149,14 +174,13 @@ impl CollectorState {
             Mode::On | Mode::Brief | Mode::OverBudget | Mode::WithoutRanges => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,
-            Mode::Off if self.retry.is_some() => State::Shed,
+            Mode::Off if self.shed.is_some() => State::Shed,
             Mode::Off if is_attached || !self.closing.iter().all(CollectorThread::is_finished) => {
                 State::Detaching
             }
             Mode::Off => State::Off,
         };
-        let left =
-            self.until.or(self.retry).map(|then| then.saturating_duration_since(Instant::now()));
+        let left = self.due().map(|then| then.saturating_duration_since(Instant::now()));
         systrace_control::Collector {
             name: self.name.clone(),
             state,

@@ -14,7 +14,7 @@ use aya::{
 use bytemuck::cast;
 use systrace_common::process::Switches;
 
-use super::take_map;
+use super::{DispatcherSlot, Settings, take_map};
 
 /// Programs that are attached and detached together. Several collectors may share one hook.
 ///
@@ -56,6 +56,7 @@ pub struct Hooks {
     /// Why each of these cannot be met.
     unmet: BTreeMap<Requirement, String>,
     sample_period: Duration,
+    slot: Option<DispatcherSlot>,
 }
 
 impl Hooks {
@@ -63,10 +64,10 @@ impl Hooks {
         mut ebpf: Ebpf,
         _lifecycle: Vec<Link>,
         unmet: BTreeMap<Requirement, String>,
-        sample_period: Duration,
+        Settings { sample_period, slot, .. }: Settings,
     ) -> Result<Self> {
         let switches = take_map(&mut ebpf, "SWITCHES")?.try_into()?;
-        Ok(Self { ebpf, _lifecycle, switches, attached: Vec::new(), unmet, sample_period })
+        Ok(Self { ebpf, _lifecycle, switches, attached: Vec::new(), unmet, sample_period, slot })
     }
 
     pub fn switch(&mut self, switches: Switches) -> Result<()> {
@@ -92,7 +93,10 @@ impl Hooks {
             links = self.on_each_cpu(name, event, period)?;
         }
         for (name, tracepoint) in hook.tracepoints {
-            links.push(tracepoint_link(&mut self.ebpf, name, tracepoint)?);
+            let dispatched = self.slot.map_or(Ok(None), |slot| slot.link(&mut self.ebpf, name))?;
+            links.push(
+                dispatched.map_or_else(|| tracepoint_link(&mut self.ebpf, name, tracepoint), Ok)?,
+            );
         }
         for (name, tracepoint) in hook.optional {
             links.extend(tracepoint_link(&mut self.ebpf, name, tracepoint).ok());

@@ -14,6 +14,7 @@ macro_rules! loaded {
 
 mod btf;
 mod calibrate;
+mod dispatcher;
 mod focus;
 mod hooks;
 pub mod host;
@@ -24,6 +25,7 @@ mod sys;
 pub mod syscalls;
 mod table;
 mod tasks;
+pub mod tracefs;
 mod uprobes;
 mod watchpoints;
 
@@ -37,6 +39,7 @@ use aya::{
 use aya_log::EbpfLogger;
 use bytemuck::{Zeroable as _, bytes_of, cast};
 pub use calibrate::TrapCosts;
+pub use dispatcher::{Dispatcher, DispatcherSlot};
 pub use focus::{FocusTables, InFocus};
 pub use hooks::{Hook, Hooks, Requirement};
 pub use layout::{KERNEL_BTF, Layout};
@@ -80,6 +83,8 @@ pub struct Settings {
     pub classic_uprobes: bool,
     /// The messages of exceptions are copied too.
     pub with_messages: bool,
+    /// Set for a recorder of the service.
+    pub slot: Option<DispatcherSlot>,
 }
 
 /// The loaded programs. They ignore every process that is not in the table.
@@ -163,12 +168,12 @@ impl Kernel {
         let unmet: BTreeMap<_, _> = errors.into_iter().filter_map(describe).collect();
 
         let ring = Ring::new(take_map(&mut ebpf, "EVENTS")?, EbpfLogger::init(&mut ebpf)?)?;
-        let table = ProcessTable::new(&mut ebpf)?;
+        let table = ProcessTable::new(&mut ebpf, settings.slot)?;
         let focus = FocusTables::new(&mut ebpf)?;
         let interpreters = Interpreters::new(take_map(&mut ebpf, "INTERPRETERS")?)?;
         let torchscripts = Interpreters::new(take_map(&mut ebpf, "TORCHSCRIPTS")?)?;
         let uprobes = Uprobes::new(take_map(&mut ebpf, "SITES")?, method)?;
-        let hooks = Hooks::new(ebpf, lifecycle, unmet, settings.sample_period)?;
+        let hooks = Hooks::new(ebpf, lifecycle, unmet, settings)?;
         let tasks = tasks.ok();
         Ok(Self {
             ring,

@@ -5,21 +5,25 @@ use aya::maps::{Array, HashMap, Map, MapData};
 use bytemuck::{Pod, Zeroable as _, cast};
 use systrace_common::process::{Followed, MAX_PROCESSES};
 
+use super::DispatcherSlot;
+
 const BPF_NOEXIST: u64 = 1;
 
 pub struct ProcessTable {
     processes: HashMap<MapData, u32, [u8; size_of::<Followed>()]>,
     unfollowed: Array<MapData, u64>,
+    slot: Option<DispatcherSlot>,
 }
 
 impl ProcessTable {
-    pub(super) fn new(ebpf: &mut aya::Ebpf) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut aya::Ebpf, slot: Option<DispatcherSlot>) -> Result<Self> {
         let processes = super::take_map(ebpf, "PROCESSES")?.try_into()?;
-        Ok(Self { processes, unfollowed: super::take_map(ebpf, "UNFOLLOWED")?.try_into()? })
+        Ok(Self { processes, unfollowed: super::take_map(ebpf, "UNFOLLOWED")?.try_into()?, slot })
     }
 
     /// Starts following a process, unless the programs already do.
     pub fn follow(&mut self, pid: u32, start_ns: u64, parent: u32) -> Result<()> {
+        self.slot.map_or(Ok(()), |slot| slot.add_process(pid))?;
         let entry = Followed { start_ns, parent, ..Followed::zeroed() };
         let inserted = self.processes.insert(pid, cast::<_, [u8; _]>(entry), BPF_NOEXIST);
         inserted.or_else(|error| self.get(pid).map(drop).ok_or(error)).with_context(|| {

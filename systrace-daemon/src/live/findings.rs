@@ -87,7 +87,11 @@ impl Analysis for Diagnosis {
         if !is_whole {
             self.rules.skip_events();
         }
-        self.rules.ingest(batch)
+        let facts = self.rules.ingest(batch);
+        if self.rules.has_just_slowed() {
+            self.investigator.detail.look_closely(batch.time_ns);
+        }
+        facts
     }
 
     fn is_urgent(&self) -> bool {

@@ -246,7 +246,8 @@ impl Processes {
 
     pub fn take_metering(&mut self, elapsed_ns: u64) -> Metering {
         let has_many_ranges = self.by_pid.values().any(|traced| traced.can_spare_ranges);
-        Metering { elapsed_ns, has_many_ranges, ..mem::take(&mut self.shared.metering) }
+        let step_ns = self.by_pid.values().filter_map(Traced::step_ns).max().unwrap_or(0);
+        Metering { elapsed_ns, has_many_ranges, step_ns, ..mem::take(&mut self.shared.metering) }
     }
 
     pub fn switch(&mut self, change: Change) {

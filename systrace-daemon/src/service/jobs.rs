@@ -15,8 +15,10 @@ use super::{
     scanner::Candidate,
 };
 use crate::{
+    collectors::SCHED,
+    kernel::{Dispatcher, DispatcherSlot, Layout},
     logging::log_line,
-    options::Options,
+    options::{Options, RecordingOptions},
     protocol::{ProcessId, Start},
 };
 
@@ -26,6 +28,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 pub struct Jobs {
     recorders: Vec<Recorder>,
+    /// It is attached only while there are jobs.
+    dispatcher: Option<Dispatcher>,
     /// When to try a process again, and the delay that led to that time.
     retries: BTreeMap<ProcessId, (Instant, Duration)>,
     /// The summaries of the jobs that were there at the start, until all of those are ready.
@@ -41,8 +45,16 @@ impl Jobs {
         aggregator: Aggregator,
         events: UnboundedSender<Event>,
     ) -> Self {
-        let (recorders, retries) = Default::default();
-        Self { recorders, retries, held_back: Some(Vec::new()), owner, aggregator, events }
+        let (recorders, dispatcher, retries) = Default::default();
+        Self {
+            recorders,
+            dispatcher,
+            retries,
+            held_back: Some(Vec::new()),
+            owner,
+            aggregator,
+            events,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -96,6 +108,7 @@ impl Jobs {
                 options: options.recording.clone(),
                 owner: self.owner.map(|owner| (owner.uid, owner.gid)),
                 roots: roots.iter().map(|root| root.id).collect(),
+                slot: self.free_slot(&options.recording),
             };
             let labels = roots[0].labels.iter().map(|(&name, value)| (name.into(), value.clone()));
             start.options.label.extend(labels);
@@ -121,6 +134,7 @@ impl Jobs {
             }
             Event::Exited { pid, status, last_overview } => {
                 let exited = self.recorders.extract_if(.., |it| it.pid == pid);
+                let exited = exited.inspect(|it| drop(it.slot.map(DispatcherSlot::clear)));
                 let roots: Vec<_> = exited.flat_map(|recorder| recorder.roots).collect();
                 self.aggregator.add_finished(last_overview);
                 match status {
@@ -139,6 +153,18 @@ impl Jobs {
         self.recorders.iter_mut().filter(is_affected).for_each(Recorder::stop);
     }
 
+    fn free_slot(&mut self, options: &RecordingOptions) -> Option<DispatcherSlot> {
+        let is_wanted = !options.forbidden(&options.load_catalog().ok()?).ok()?.contains(SCHED);
+        if self.dispatcher.is_none() && is_wanted {
+            self.dispatcher = Layout::read(&options.btf)
+                .and_then(|layout| Dispatcher::attach(&layout))
+                .inspect_err(|error| log::debug!("there is no dispatcher: {error:#}"))
+                .ok();
+        }
+        let is_free = |slot: &_| self.recorders.iter().all(|it| it.slot.as_ref() != Some(slot));
+        self.dispatcher.as_ref().filter(|_| is_wanted)?.slots().find(is_free)
+    }
+
     fn failed(&mut self, roots: &[Candidate], why: &str) {
         for root in roots {
             let before = self.retries.get(&root.id);
@@ -152,6 +178,7 @@ impl Jobs {
     }
 
     fn publish(&mut self) {
+        self.dispatcher.take_if(|_| self.recorders.iter().all(|it| it.slot.is_none()));
         let mut state = self.aggregator.state();
         state.recorders = self.recorders.iter().map(|it| it.client.clone()).collect();
         if let Some(lines) = self.held_back.take_if(|_| self.recorders.iter().all(|it| it.is_ready))

@@ -21,7 +21,10 @@ use tokio::{
 };
 
 use super::scanner::Candidate;
-use crate::protocol::{self, FromRecorder, Start, ToRecorder};
+use crate::{
+    kernel::DispatcherSlot,
+    protocol::{self, FromRecorder, Start, ToRecorder},
+};
 
 const MAX_QUEUED_MESSAGES: usize = 64;
 
@@ -35,6 +38,7 @@ pub struct Recorder {
     pub pid: u32,
     pub roots: Vec<Candidate>,
     pub is_ready: bool,
+    pub slot: Option<DispatcherSlot>,
     pub client: Client,
     /// `None` once the recorder has been asked to stop.
     socket: Option<net::UnixStream>,
@@ -64,7 +68,7 @@ impl Recorder {
             .process_group(0)
             .stdin(OwnedFd::from(its_end))
             .spawn()?;
-        let pid = child.id().unwrap_or_default();
+        let (pid, slot) = (child.id().unwrap_or_default(), start.slot);
 
         let (queue, mut queued) = mpsc::channel(MAX_QUEUED_MESSAGES);
         tokio::spawn(async move {
@@ -91,7 +95,7 @@ impl Recorder {
             let _ = replies.awaited.lock().map(|mut awaited| awaited.clear());
             events.send(Event::Exited { pid, status: child.wait().await, last_overview })
         });
-        Ok(Self { pid, roots, is_ready: false, client, socket: Some(socket) })
+        Ok(Self { pid, roots, is_ready: false, slot, client, socket: Some(socket) })
     }
 
     /// Whether `candidate` is of this recorder's job.

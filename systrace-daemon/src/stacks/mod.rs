@@ -24,8 +24,6 @@ mod unwind;
 
 use std::{
     io,
-    os::unix::process::CommandExt as _,
-    process::{Command, Stdio},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -59,15 +57,6 @@ type Task = Box<dyn FnOnce(&mut Resolver) + Send>;
 pub struct Stacks {
     tasks: mpsc::Sender<Task>,
     queued_bytes: Arc<AtomicUsize>,
-}
-
-/// This program again, as the helper that the hidden `option` selects. It has its own process
-/// group, because a helper must outlive the Ctrl-C that stops the daemon.
-pub fn helper_command(option: &str) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(env!("CARGO_PKG_NAME")).arg(format!("--{option}")).process_group(0);
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    command
 }
 
 impl Stacks {

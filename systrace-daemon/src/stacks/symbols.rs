@@ -101,7 +101,7 @@ impl Server {
         socket.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         socket.set_write_timeout(Some(REQUEST_TIMEOUT))?;
         let child =
-            super::helper_command(OPTION).env_clear().stdin(OwnedFd::from(its_end)).spawn()?;
+            crate::helper::command(OPTION).env_clear().stdin(OwnedFd::from(its_end)).spawn()?;
         Ok(Self { child, channel: Channel::new(socket) })
     }
 

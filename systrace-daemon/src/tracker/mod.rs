@@ -57,8 +57,8 @@ const SPAWN_INDEX_TIMEOUT: Duration = Duration::from_secs(60);
 /// they were `SETTLING_TIME` old, new ones get no probes until they are.
 const CROWD: usize = 32;
 const SETTLING_TIME: Duration = Duration::from_secs(10);
-/// Meanwhile their names and counters are read this often.
-const SETTLING_POLL: Duration = Duration::from_secs(2);
+/// Meanwhile their names and counters are read once, at this age.
+const FIRST_LOOK_AT_A_CROWD: Duration = Duration::from_millis(500);
 /// The number of entries in each cache of facts about files.
 const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -183,7 +183,7 @@ impl Tracker {
                 };
                 if is_a_ranks && self.are_workers_short_lived() {
                     process.settles = Some(process.due + SETTLING_TIME);
-                    process.due += SETTLING_POLL / 4;
+                    process.due += FIRST_LOOK_AT_A_CROWD;
                 }
                 self.processes.insert(id, process);
             }
@@ -392,9 +392,7 @@ impl TrackedProcess {
     }
 
     fn interval(&self, now: Instant, slowest: Duration) -> Duration {
-        if self.settles.is_some() {
-            return SETTLING_POLL;
-        }
-        ((now - self.changed) / 2).clamp(FASTEST_POLL, slowest)
+        let usual = ((now - self.changed) / 2).clamp(FASTEST_POLL, slowest);
+        self.settles.map_or(usual, |then| then - now)
     }
 }

@@ -31,8 +31,8 @@ use crate::{
 /// The probes of one process.
 #[derive(Default)]
 pub struct ProbeState {
-    /// An address in its CPython's code, and whether garbage collections there need probes.
-    pub python: Option<(u64, bool)>,
+    /// An address in its CPython's code.
+    pub python: Option<u64>,
     /// Python functions mark its steps, in place of its ranges.
     pub is_without_ranges: bool,
     links: Links,
@@ -133,7 +133,8 @@ impl Prober {
         probed.reported.extend(outcomes.clone());
         let status = |(group, outcome): (usize, Outcome)| {
             let Group { collector, sees, .. } = &self.catalog.groups[group];
-            Some(status(id, collector.as_ref()?, sees, outcome))
+            // A watchpoint may yet take the place of the garbage collector's probes.
+            Some(status(id, collector.as_ref().filter(|it| *it != GC)?, sees, outcome))
         };
         outcomes.into_iter().filter_map(status).collect()
     }
@@ -194,12 +195,10 @@ impl Prober {
         let mut view = ProcessView::new(target, &code);
         let mut placed = Vec::new();
         for mapping in code.iter() {
-            let python = probed.python.filter(|(address, _)| mapping.addresses.contains(address));
+            let is_python = probed.python.is_some_and(|it| mapping.addresses.contains(&it));
             let is_in_file = |(_, group): &&(usize, &Group)| {
-                let is_needed =
-                    |(_, probes_gc)| probes_gc || group.collector.as_deref() != Some(GC);
                 Pattern::any(&group.libraries, mapping.file_name().as_bytes())
-                    || group.in_python && python.is_some_and(is_needed)
+                    || group.in_python && is_python
             };
             let groups: Vec<_> = on.iter().filter(is_in_file).map(|&(index, _)| index).collect();
             if !groups.is_empty() {

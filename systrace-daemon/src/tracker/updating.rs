@@ -2,64 +2,80 @@
 
 use std::mem;
 
-use super::{Prober, TrackedProcess, Tracker, python::UpdateContext};
-use crate::{clock, messages::TrackerUpdate};
+use super::{Prober, Pythons, TrackedProcess, Tracker, python::UpdateContext};
+use crate::{catalog::Catalog, clock, collectors::GC, messages::TrackerUpdate};
+
+struct Updater<'a, Send> {
+    catalog: &'a Catalog,
+    prober: &'a mut Prober,
+    pythons: &'a mut Pythons,
+    send: Send,
+}
 
 impl Tracker {
     /// `late` marks the statuses that this sends.
     pub(super) fn update_all(&mut self, late: bool) {
+        let Self { catalog, prober, pythons, updates, processes, .. } = self;
         let send = |mut update| {
             if let TrackerUpdate::Status(status) = &mut update {
                 status.late = late;
             }
-            let _ = self.updates.send(update);
+            let _ = updates.send(update);
         };
-        for (&id, process) in self.processes.iter_mut().filter(|(_, it)| it.settles.is_none()) {
-            let is_worker = process.is_worker();
-            let probe = |prober: &mut Prober, process: &mut TrackedProcess| {
-                let statuses = prober.update(id, &process.target, is_worker, &mut process.probed);
-                statuses.into_iter().map(TrackerUpdate::Status).for_each(send);
-            };
-            let mut watch = |prober: &mut Prober, process: &mut TrackedProcess, is_rescan| {
-                let context = UpdateContext {
-                    id,
-                    is_worker,
-                    is_rescan,
-                    native_roles: &process.probed.roles(&self.catalog),
-                    is_without_ranges: process.probed.is_without_ranges,
-                    selection: &prober.selection,
-                };
-                self.pythons.update(&process.target, &mut process.python, &context, send);
-                let to_probe = process.python.to_probe();
-                if mem::replace(&mut process.probed.python, to_probe) != to_probe {
-                    probe(prober, process);
-                }
-                process.probed.is_without_ranges
-                    && self.pythons.stand_in_for_ranges(&process.python)
-            };
+        let mut updater = Updater { catalog, prober, pythons, send };
+        for (&id, process) in processes.iter_mut().filter(|(_, it)| it.settles.is_none()) {
+            updater.update(id, process);
+        }
+    }
+}
 
-            let was_without_ranges = process.probed.is_without_ranges;
-            let is_asked = self.prober.selection.is_without_ranges && process.can_spare_ranges;
-            if mem::replace(&mut process.was_asked_to_shed_ranges, is_asked) != is_asked {
-                process.probed.is_without_ranges = is_asked;
-                process.needs_python_update.get_or_insert(false);
-            } else if mem::take(&mut process.needs_probing) {
-                probe(&mut self.prober, process);
-            }
-            // The functions are watched before the ranges go, and those are back if that ever fails.
-            if let Some(is_rescan) = process.needs_python_update.take()
-                && !watch(&mut self.prober, process, is_rescan)
-                && mem::take(&mut process.probed.is_without_ranges)
+impl<Send: Fn(TrackerUpdate)> Updater<'_, Send> {
+    fn update(&mut self, id: u32, process: &mut TrackedProcess) {
+        let python = process.python.code_address();
+        process.needs_probing |= mem::replace(&mut process.probed.python, python) != python;
+        if mem::take(&mut process.needs_probing) {
+            self.probe(id, process);
+        }
+
+        let was_without_ranges = process.probed.is_without_ranges;
+        let is_asked = self.prober.selection.is_without_ranges && process.can_spare_ranges;
+        if mem::replace(&mut process.was_asked_to_shed_ranges, is_asked) != is_asked {
+            process.probed.is_without_ranges = is_asked;
+            process.needs_python_update.get_or_insert(false);
+        }
+        // The functions are watched before the ranges go, and those are back if that ever fails.
+        if let Some(is_rescan) = process.needs_python_update.take() {
+            self.watch(id, process, is_rescan);
+            if process.probed.is_without_ranges
+                && !self.pythons.stand_in_for_ranges(&process.python)
             {
-                watch(&mut self.prober, process, false);
-            }
-            let has_changed = process.probed.is_without_ranges != was_without_ranges;
-            if mem::take(&mut process.needs_probing) || has_changed {
-                probe(&mut self.prober, process);
-            }
-            if has_changed {
-                send(TrackerUpdate::StagesHandedOver(id, clock::now_ns()));
+                process.probed.is_without_ranges = false;
+                self.watch(id, process, false);
             }
         }
+        if process.probed.is_without_ranges != was_without_ranges {
+            self.probe(id, process);
+            (self.send)(TrackerUpdate::StagesHandedOver(id, clock::now_ns()));
+        }
+    }
+
+    fn probe(&mut self, id: u32, process: &mut TrackedProcess) {
+        let is_worker = process.is_worker();
+        let statuses = self.prober.update(id, &process.target, is_worker, &mut process.probed);
+        statuses.into_iter().map(TrackerUpdate::Status).for_each(&self.send);
+    }
+
+    fn watch(&mut self, id: u32, process: &mut TrackedProcess, is_rescan: bool) {
+        let gc = self.catalog.number_of(GC).ok();
+        let context = UpdateContext {
+            id,
+            is_worker: process.is_worker(),
+            is_rescan,
+            native_roles: &process.probed.roles(self.catalog),
+            is_without_ranges: process.probed.is_without_ranges,
+            gc_probes: gc.and_then(|it| process.probed.outcomes(it, self.catalog).next()),
+            selection: &self.prober.selection,
+        };
+        self.pythons.update(&process.target, &mut process.python, &context, &self.send);
     }
 }

@@ -132,6 +132,9 @@ impl<'a> Judge<'a> {
                 (false, None)
             }
             Metric::Column(Column::Unexplained) if table.hides_waits => (false, None),
+            Metric::Column(Column::Unexplained) if table.ranks.len() > 1 => {
+                (true, Gap::of(job, table, Column::PeerWait))
+            }
             Metric::Column(Column::Running) => (true, None),
             Metric::Column(column) => {
                 (table.ranks.iter().any(|it| job.measures(it, column)), Gap::of(job, table, column))

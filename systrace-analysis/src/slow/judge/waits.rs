@@ -18,7 +18,8 @@ impl Judge<'_> {
     pub(super) fn find_longer_waits(&mut self) {
         let table = self.table;
         let series = table.waits();
-        for mut episode in detect::job::changes(table, Metric::Waiting, &series, |_| true) {
+        let is_measured = |step| table.runs_ahead || !table.has_unseen_waits(step);
+        for mut episode in detect::job::changes(table, Metric::Waiting, &series, is_measured) {
             if episode.period.is_some() {
                 continue;
             }

@@ -43,6 +43,7 @@ impl Table<'_> {
     pub fn value(&self, metric: Metric, rank: usize, step: usize) -> f64 {
         let row = self.row(rank, step);
         match metric {
+            Metric::Column(Column::Unexplained) if self.has_unseen_waits(step) => 0.0,
             Metric::Column(column) => in_column(row, column),
             Metric::Busy => self.busy(rank, step),
             Metric::Waiting => row.length_ms() - self.busy(rank, step),
@@ -73,8 +74,14 @@ impl Table<'_> {
 
     pub fn busy(&self, rank: usize, step: usize) -> f64 {
         let row = self.row(rank, step);
-        let hidden = if self.hides_waits { in_column(row, Column::Unexplained) } else { 0.0 };
+        let hides_waits = self.hides_waits || self.has_unseen_waits(step);
+        let hidden = if hides_waits { in_column(row, Column::Unexplained) } else { 0.0 };
         row.length_ms() - waiting(row) - hidden
+    }
+
+    /// Whether `collectives` was off in `step`, so that waits for peers look like sleeps.
+    pub fn has_unseen_waits(&self, step: usize) -> bool {
+        self.unseen_waits.as_ref().is_some_and(|gap| gap.contains(step))
     }
 
     /// Without `sched`, running is not told from being blocked, and all such time counts as running.

@@ -62,6 +62,8 @@ pub struct Table<'a> {
     everyone: PeerGroups,
     /// Nothing shows the ranks waiting, so they may do that in `unexplained`.
     pub hides_waits: bool,
+    /// The steps of which that is true, because `collectives` was off in them.
+    unseen_waits: Option<Gap>,
     /// Its hosts only put work on their devices' queues.
     pub runs_ahead: bool,
     /// The bridge has timed the kernels of all ranks, in most steps.
@@ -121,6 +123,7 @@ impl<'a> Table<'a> {
         let mut table = Self {
             everyone: PeerGroups::of(&ranks, None),
             hides_waits: ranks.len() > 1 && waiting_ms < LEAST_WAITING * all_ms,
+            unseen_waits: None,
             runs_ahead: device_ms > LEAST_WAITING * all_ms
                 || all().any(|it| it.enqueued_ns().is_some()),
             is_timed: rows.iter().all(has_kernels),
@@ -138,6 +141,8 @@ impl<'a> Table<'a> {
             is_by_seconds,
         };
         routine::set_aside(&mut table);
+        table.unseen_waits =
+            Gap::of(job, &table, Column::PeerWait).filter(|_| table.ranks.len() > 1);
         table.usual_step_ms = median(table.lengths[table.judged.clone()].iter().copied());
         if let Some(last) = table.rows[0].last().filter(|_| table.runs_ahead) {
             let times = last.start_ns.saturating_sub(SAMPLED_NS)..last.end_ns();

@@ -3,33 +3,25 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File, OpenOptions},
-    io::{self, BufReader, Write as _},
-    os::{
-        fd::{AsRawFd as _, OwnedFd},
-        unix::fs::OpenOptionsExt as _,
-    },
+    io::{self, BufReader},
+    os::unix::fs::OpenOptionsExt as _,
     path::PathBuf,
-    process::{Child, Stdio},
-    thread,
-    time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use super::{Settings, Tracer};
-use crate::{catalog::Pattern, clock, kernel::host, stacks::helper_command};
+use crate::{
+    catalog::Pattern,
+    kernel::{
+        host,
+        tracefs::{self, Reservation, append},
+    },
+};
 
-/// The hidden option that makes this program the cleaner of an instance.
-pub const CLEANER_OPTION: &str = "ftrace-cleaner";
-const CLEANER_TIMEOUT: Duration = Duration::from_secs(60);
-const PREFIX: &str = "systrace-";
 const OPTIONS: &str = "disable_on_free event-fork function-fork context-info nolatency-format norecord-tgid noraw nohex \
     nobin nosym-offset nosym-addr nostacktrace nouserstacktrace";
 const MAX_BUFFERS_KB: u64 = 2 << 20;
-
-/// A mount that is attached nowhere, so the host's own stay as they are.
-struct Tracefs(OwnedFd);
 
 /// It is removed when this is dropped.
 pub struct Instance {
@@ -37,67 +29,18 @@ pub struct Instance {
     pub pipe: Option<BufReader<File>>,
     /// While this is open, no one can remove the instance. When it is closed, however the daemon
     /// ends, the kernel stops recording and frees the buffers.
-    free_buffer: Option<File>,
-    /// Removes the instance if the daemon is killed, which takes its probes out of the kernel.
-    cleaner: Child,
-    _mount: Tracefs,
-}
-
-impl Tracefs {
-    fn mount() -> io::Result<Self> {
-        let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_create(&context)?;
-        Ok(Self(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?))
-    }
-
-    fn instances(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/instances", self.0.as_raw_fd()).into()
-    }
-}
-
-/// Removes the instances of daemons that were killed along with their cleaners. The kernel refuses
-/// to remove those in use.
-pub fn remove_leftovers() {
-    let Ok(mount) = Tracefs::mount() else { return };
-    for entry in mount.instances().read_dir().into_iter().flatten().flatten() {
-        if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
-            let _ = fs::remove_dir(entry.path());
-        }
-    }
-}
-
-/// Waits for the daemon to close standard input or die, and then removes its instance.
-pub fn clean_up(name: &str) -> io::Result<()> {
-    io::copy(&mut io::stdin(), &mut io::sink())?;
-    let (mount, began) = (Tracefs::mount()?, Instant::now());
-    loop {
-        match fs::remove_dir(mount.instances().join(name)) {
-            // A dying process closes its files one after another.
-            Err(error)
-                if error.kind() == io::ErrorKind::ResourceBusy
-                    && began.elapsed() < CLEANER_TIMEOUT =>
-            {
-                thread::sleep(Duration::from_millis(20));
-            }
-            result => return result,
-        }
-    }
-}
-
-pub fn append(path: PathBuf, text: &str) -> io::Result<()> {
-    OpenOptions::new().append(true).open(path)?.write_all(text.as_bytes())
+    _free_buffer: File,
+    /// This is dropped last, when nothing holds the instance any more.
+    _reservation: Reservation,
 }
 
 impl Instance {
     pub fn create() -> io::Result<Self> {
-        let mount = Tracefs::mount()?;
-        let name = format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns());
-        let cleaner = helper_command(CLEANER_OPTION).arg(&name).stdin(Stdio::piped()).spawn()?;
-        let path = mount.instances().join(name);
-        let mut instance = Self { path, pipe: None, free_buffer: None, cleaner, _mount: mount };
-        fs::create_dir(&instance.path)?;
-        instance.free_buffer =
-            Some(OpenOptions::new().write(true).open(instance.path.join("free_buffer"))?);
+        let _reservation = Reservation::new()?;
+        let path = _reservation.instance();
+        fs::create_dir(&path)?;
+        let _free_buffer = OpenOptions::new().write(true).open(path.join("free_buffer"))?;
+        let mut instance = Self { path, pipe: None, _free_buffer, _reservation };
         instance.open_pipe()?;
         Ok(instance)
     }
@@ -166,7 +109,9 @@ impl Instance {
         for text in patterns {
             let pattern = Pattern::new(text);
             let is_wanted = |event: &&str| {
-                event.split(':').chain([*event]).any(|name| pattern.matches(name.as_bytes()))
+                let mut names = event.split(':').chain([*event]);
+                !event.starts_with(tracefs::PREFIX)
+                    && names.any(|name| pattern.matches(name.as_bytes()))
             };
             let mut chosen = available.lines().filter(is_wanted).peekable();
             ensure!(
@@ -179,19 +124,6 @@ impl Instance {
             }
         }
         Ok(())
-    }
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        (self.pipe, self.free_buffer) = (None, None);
-        // This closes its input, on which it removes the instance.
-        let _ = self.cleaner.wait();
-        if self.path.exists()
-            && let Err(error) = fs::remove_dir(&self.path)
-        {
-            log::warn!("a tracefs instance is left until the next daemon starts: {error}");
-        }
     }
 }
 

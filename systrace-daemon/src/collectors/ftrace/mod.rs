@@ -7,19 +7,22 @@ use std::{collections::BTreeSet, io::BufRead as _, thread, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::stacks::Cache;
-pub use instance::{CLEANER_OPTION, clean_up, remove_leftovers};
 use systrace_recording::{
     End, Event, Kind, Role, arg,
     proto::{Loss, loss::Cause},
 };
 
 use self::{
-    instance::{Instance, append},
+    instance::Instance,
     line::{Line, Record},
 };
 use super::{CollectorSettings, CollectorThread, FTRACE, ThreadContext};
-use crate::{clock, kernel::host, messages::RecorderMessage};
+use crate::{
+    clock,
+    kernel::{host, tracefs::append},
+    messages::RecorderMessage,
+    stacks::Cache,
+};
 
 const POLL_PERIOD: Duration = Duration::from_millis(20);
 const BATCH_LINES: usize = 2048;

@@ -25,6 +25,7 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
+const POLL_INTERVAL_WHILE_BRIEF: Duration = Duration::from_secs(2);
 /// A recorder is read once its last entry is this old.
 const QUIET_NS: u64 = 1_000_000_000;
 const LIBRARIES: [&str; 3] = ["libtorch_cpu.so", "libtorch_cuda.so", "libtorch_hip.so"];
@@ -88,7 +89,7 @@ struct Watched {
 
 pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorThread> {
     let (libraries, mut symbols) = (Libraries::default(), BTreeMap::new());
-    let mut watched = BTreeMap::<u32, Watched>::new();
+    let (mut watched, detail) = (BTreeMap::<u32, Watched>::new(), context.detail.clone());
     let poll = move |processes: &[(u32, Arc<Target>)]| {
         watched.retain(|id, _| processes.iter().any(|(its, _)| its == id));
         let look = |(id, target): &(u32, Arc<Target>)| {
@@ -97,11 +98,13 @@ pub fn start(_: &CollectorSettings, context: ThreadContext) -> Result<CollectorT
                 let find = |mapping| instances(target, mapping, &libraries, &mut symbols);
                 known.instances = (code.iter().filter_map(find).flatten().collect(), code.len());
             }
-            Some(RecorderMessage::Events(snapshot(*id, clock::now_ns(), &known.read(target)?)))
+            let entries = known.read(target, detail.lacks_collectives())?;
+            Some(RecorderMessage::Events(snapshot(*id, clock::now_ns(), &entries)))
         };
         (Vec::from_iter(processes.iter().filter_map(look)), POLL_INTERVAL)
     };
-    Ok(context.poll(INCIDENTS, vec![Box::new(poll)])?)
+    let poll = context.slower_while_brief(Box::new(poll), POLL_INTERVAL_WHILE_BRIEF);
+    Ok(context.poll(INCIDENTS, vec![poll])?)
 }
 
 /// `symbols` has what was found in each file so far.
@@ -131,7 +134,7 @@ fn instances(
 
 impl Watched {
     /// The entries, if the process has been quiet for a while and they have changed.
-    fn read(&mut self, target: &Target) -> Option<Vec<(usize, Entry)>> {
+    fn read(&mut self, target: &Target, lacks_collectives: bool) -> Option<Vec<(usize, Entry)>> {
         let memory = &target.memory();
         let rings = self.instances.0.iter().filter_map(|&it| Ring::at(memory, memory.word(it)));
         let rings = Vec::from_iter(rings);
@@ -149,8 +152,9 @@ impl Watched {
         let flags = &mut self.sent.insert((total, Vec::new())).1;
         // A fork has a copy of its parent's.
         (has_grown || !target.is_fork()).then_some(())?;
+        let with_history = lacks_collectives || !has_grown;
         let mut entries =
-            Vec::from_iter(rings.iter().flat_map(|ring| ring.entries(flags, !has_grown)));
+            Vec::from_iter(rings.iter().flat_map(|ring| ring.entries(flags, with_history)));
         entries.sort_by_key(|entry| entry.created_unix_ns);
         Some(telling(&entries))
     }
@@ -184,7 +188,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Those that a snapshot can keep, in order. `flags` gets where the pending ones will be marked.
-    /// The earlier ones are read only `with_history`, for a job whose steps the daemon has not seen.
+    /// The earlier ones are read only `with_history`, for a job whose collectives were not all recorded.
     fn entries(&self, flags: &mut Vec<u64>, with_history: bool) -> Vec<Entry> {
         let (memory, members, mut settled) = (self.memory, self.members(), BTreeSet::new());
         let mut entries = Vec::new();

@@ -52,7 +52,7 @@ fn start(source: Source, root: &Path) -> io::Result<(Child, BufReader<UnixStream
     socket.set_read_timeout(Some(READ_TIMEOUT))?;
     let inherited = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let folders = inherited.iter().flat_map(env::split_paths).chain(source.library_path(root));
-    let child = crate::stacks::helper_command(OPTION)
+    let child = crate::helper::command(OPTION)
         .args(source.to_possible_value().map(|value| value.get_name().to_owned()))
         .arg("--driver-root")
         .arg(root)

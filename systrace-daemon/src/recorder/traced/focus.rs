@@ -24,6 +24,10 @@ impl Traced {
         }
     }
 
+    pub fn step_ns(&self) -> Option<u64> {
+        self.step_deadline_ns.map(|_| self.usual_step_ns)
+    }
+
     pub fn threads_to_follow(&self) -> Focus {
         let has_ledger = self.process.part() == Part::Rank || self.step_deadline_ns.is_some();
         Focus(self.ledger.threads().filter(|_| has_ledger).collect())

@@ -24,7 +24,7 @@ use crate::{
     catalog::Function,
     collectors::{GC, GIL, STACKS},
     kernel::{Interpreters, Watchpoints},
-    messages::{Functions, Model, Selection, TrackerUpdate, status},
+    messages::{Functions, Model, Outcome, Selection, TrackerUpdate, status},
     python::{Build, Callable, Python, Runtime},
     remote::Remote,
     target::{Mapping, Target},
@@ -32,11 +32,10 @@ use crate::{
 
 const FRAMES: &str = "Python's frames, functions and garbage collections";
 const GIL_WAITS: &str = "Python's waits for its GIL";
-/// This must match the catalog's group for `gc`, whose status replaces this one.
 const COLLECTIONS: &str = "garbage collections";
 
 /// A state and its reason, by collector and subject.
-type Outcomes = BTreeMap<(&'static str, String), (State, String)>;
+type Outcomes = BTreeMap<(&'static str, String), Outcome>;
 
 /// What an update of one process takes into account.
 pub struct UpdateContext<'a> {
@@ -48,6 +47,8 @@ pub struct UpdateContext<'a> {
     pub native_roles: &'a BTreeSet<Role>,
     /// The functions that can take the place of its ranges are to do so.
     pub is_without_ranges: bool,
+    /// What has come of probing the garbage collector.
+    pub gc_probes: Option<Outcome>,
     pub selection: &'a Selection,
 }
 
@@ -61,8 +62,6 @@ pub struct PythonState {
     functions: FunctionSearch,
     watches: ProcessWatchpoints,
     defined: Functions,
-    /// Its garbage collector cannot have a watchpoint, so it needs probes.
-    probes_gc: bool,
     /// What was last reported.
     reported: Outcomes,
 }
@@ -82,9 +81,9 @@ impl PythonState {
         Self { functions: self.functions.forked(), ..Self::default() }
     }
 
-    /// An address in CPython's code, and whether its garbage collector needs probes.
-    pub fn to_probe(&self) -> Option<(u64, bool)> {
-        Some((self.runtime.as_ref()?.code_address()?, self.probes_gc))
+    /// An address in CPython's code.
+    pub fn code_address(&self) -> Option<u64> {
+        self.runtime.as_ref()?.code_address()
     }
 
     pub fn watch_model(&mut self, target: &Target, model: Option<Model>) {
@@ -260,7 +259,9 @@ impl Pythons {
         // From 3.13 the flag is swapped atomically. On aarch64, a trap between an exclusive load
         // and its store would make that store fail for ever.
         let is_safe = !cfg!(target_arch = "aarch64") || python.minor < 13;
-        let flag = python.collecting.filter(|_| with_gc && is_safe && !state.probes_gc);
+        // Probes come first: in a virtual machine, a watchpoint makes each context switch slower.
+        let is_probed = matches!(context.gc_probes, Some((State::Attached, _)));
+        let flag = python.collecting.filter(|_| with_gc && is_safe && !is_probed);
         let gc =
             flag.map(|flag| (flag, Watch { subject: Subject::COLLECTING, ..Watch::default() }));
         let settings: Vec<_> = gc.into_iter().chain(state.functions.watchable(functions)).collect();
@@ -271,16 +272,14 @@ impl Pythons {
             }
         };
 
-        let mut report = |state, reason: &str| {
-            drop(outcomes.insert((GC, COLLECTIONS.into()), (state, reason.into())))
-        };
         let unusual = "this build of Python keeps its collector in an unusual place";
-        match (flag, python.collecting) {
-            _ if !with_gc => {}
-            (Some(flag), _) if attached[&flag].is_ok() => report(State::Attached, ""),
-            (_, None) => report(State::Broken, unusual),
-            _ => state.probes_gc = true,
-        }
+        let outcome = match (flag, python.collecting) {
+            _ if !with_gc => None,
+            (Some(flag), _) if attached[&flag].is_ok() => Some((State::Attached, String::new())),
+            (_, None) => Some((State::Broken, unusual.into())),
+            _ => context.gc_probes.clone(),
+        };
+        outcomes.extend(outcome.map(|it| ((GC, COLLECTIONS.into()), it)));
         state.functions.define(python, functions, &attached, with_samples, outcomes)
     }
 }
