@@ -16,7 +16,7 @@ from rig import SETTLING_S, GuardedDaemon, Job, interval, row
 
 # Each job's label, and the targets for what is added to its step and for the daemon's CPU.
 JOBS = {
-    "large": ("A transformer", "0.4%", ""),
+    "transformer": ("A transformer", "0.4%", ""),
     "threads": ("500 threads that each wake once a second", "", "1%"),
     "ranges": ("1,000 ranges in each step", "1%", ""),
     "collectives": ("135 collectives in each step", "1%", ""),
