@@ -1,6 +1,6 @@
 """A DDP job that trains on demand: a number on its input is answered with that many step times.
 
-`transformer` takes about 25 ms a step, and `large` twice that. `tiny` hits the same probes in a few milliseconds, so that
+`transformer` takes about 25 ms a step. `tiny` hits the same probes in a few milliseconds, so that
 what they add stands out from the noise. `raising` is `tiny` with as many caught exceptions in a
 step as 10,000 a second give in 50 ms. Each of `BURDENS` is `tiny` with what makes tracing costly,
 and a sleep for the device's time. Other lines start and stop a profiler inside the job.
@@ -42,7 +42,7 @@ def doze() -> None:
 
 def build(size: str) -> tuple[nn.Module, torch.Tensor, float]:
     """The model, its samples, and a bucket size that gives three all-reduces."""
-    if size not in ("transformer", "large"):
+    if size != "transformer":
         return (
             nn.Sequential(*[nn.Linear(64, 64, bias=False) for _ in range(3)]),
             torch.randn(4096, 64),
@@ -81,7 +81,7 @@ def main(size: str) -> None:
     module, samples, bucket_mb = build(size)
     model = nn.parallel.DistributedDataParallel(module, bucket_cap_mb=bucket_mb)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    loader = DataLoader(TensorDataset(samples), 20 if size == "large" else 8)
+    loader = DataLoader(TensorDataset(samples), 8)
     if size == "workers":
         loader = DataLoader(TensorDataset(samples[:512]), 8, num_workers=BURDENS[size])
     for _ in range(BURDENS[size] if size == "threads" else 0):
