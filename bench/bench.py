@@ -27,8 +27,9 @@ import steps
 import sturdiness
 import throughput
 import timing
+import watch
 
-LONG_RUNS = ["soak", "harass"]
+LONG_RUNS = ["soak", "harass", "huge-cluster"]
 
 
 def main() -> None:
@@ -47,6 +48,8 @@ def main() -> None:
         "service": lambda: service.measure(folders),
         "device": lambda: device.measure(folders),
         "cluster": lambda: cluster.measure(folders),
+        "watch": lambda: watch.measure(folders),
+        "huge-cluster": lambda: cluster.measure_huge(next(folders)),
         "accuracy": lambda: accuracy.measure(trials(), arguments.keep or next(folders)),
         "settled": lambda: accuracy.measure(
             accuracy.settled(trials()), arguments.keep or next(folders)

@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 
-from harness import CACHE, PATIENCE_S, free_port, get, wait_for
+from harness import CACHE, PATIENCE_S, free_port, output_of, wait_for
 
 BUCKET = "traces"
 KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "secret"}
@@ -24,8 +24,19 @@ def environment(port, **changes):
     return inherited | KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"} | changes
 
 
+def certify(folder, address):
+    """Makes `store.key` and `store.pem`, and returns the certificate of their authority."""
+    new = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-days", "2"]
+    output_of(*new, "-subj", "/CN=tests", "-keyout", "ca.key", "-out", "ca.pem", cwd=folder)
+    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-keyout", "store.key", "-out", "store.pem"]
+    uses = ["-addext", f"subjectAltName=IP:{address}", "-addext", "basicConstraints=CA:FALSE"]
+    output_of(*new, "-subj", "/CN=store", *signed, *uses, cwd=folder)
+    return folder / "ca.pem"
+
+
 class Store:
-    def __init__(self, rig):
+    def __init__(self, rig, tls_address=None):
+        """With `tls_address`, which must be in a private network, S3 is served there."""
         self.rig, self.folder = rig, rig.folder / "store"
         self.folder.mkdir()
         self.ports = {name: free_port() for name in PORTS}
@@ -37,12 +48,18 @@ class Store:
             "actions": ["Read", "List", "Write"],
         }
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.address, self.flags = tls_address or "127.0.0.1", []
+        if tls_address:
+            self.flags = ["-s3.key.file=store.key", "-s3.cert.file=store.pem"]
+            self.env["AWS_ENDPOINT_URL"] = f"https://{tls_address}:{self.port}"
+            self.env["SSL_CERT_FILE"] = str(certify(self.folder, tls_address))
         self.start()
 
     def start(self):
         self.process = self.rig.start(
             *(CACHE / "operations/conda/bin/weed", "server", "-dir=.", "-s3", "-s3.config=s3.json"),
-            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.ip.bind={self.address}", *self.flags),
+            "-s3.port.iceberg=0",
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=64"),
             *(
                 "-volume.preStopSeconds=0",
@@ -55,7 +72,11 @@ class Store:
             stderr=sys.stderr,
         )
         wait_for(self.make_bucket, "the store")
-        wait_for(lambda: get(self.port, "/status") is not None, "its S3 gateway")
+        wait_for(self.is_listening, "its S3 gateway")
+
+    def is_listening(self):
+        with contextlib.suppress(ConnectionError):
+            return socket.create_connection((self.address, self.port)).close() is None
 
     def make_bucket(self):
         assert self.process.poll() is None, "the store has exited"
@@ -69,6 +90,12 @@ class Store:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def put(self, key, content):
+        client = http.client.HTTPConnection("127.0.0.1", self.ports["filer.port"])
+        with contextlib.closing(client):
+            client.request("PUT", f"/buckets/{BUCKET}/{key}", content)
+            assert client.getresponse().status == 201
 
     def objects(self, prefix):
         """By path under `prefix`, read without S3."""
@@ -86,6 +113,20 @@ class Store:
 
         root = f"/buckets/{BUCKET}/{prefix}"
         return {path.removeprefix(f"{root}/"): content for path, content in walk(root)}
+
+    def assert_has_copy(self, prefix, *outputs):
+        """Each segment is there whole, and nothing else. Returns the share that was sent twice."""
+        local = {str(it.relative_to(out)): it for out in outputs for it in out.rglob("*.seg")}
+        local = {name: path.read_bytes() for name, path in local.items()}
+        lengths, objects = {}, self.objects(prefix)
+        for key, content in sorted(objects.items()):
+            name, _, piece = re.sub("-[0-9a-f]{8}/", "/", key).partition(".pieces/")
+            start = int(piece.partition("-")[2] or 0)
+            assert content == local[name][start : start + len(content)], key
+            if start <= lengths.get(name, 0):
+                lengths[name] = start + len(content)
+        assert lengths == {name: len(content) for name, content in local.items()}
+        return sum(map(len, objects.values())) / sum(lengths.values()) - 1
 
 
 class Relay:

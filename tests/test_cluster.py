@@ -141,13 +141,6 @@ def store(tmp_path_factory):
         rig.close()
 
 
-def assert_is_copied(folder, objects):
-    """Each segment is there once, whole, and nothing else is."""
-    local = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.seg")}
-    assert len(objects) == len(local)
-    assert {re.sub("-[0-9a-f]{8}/", "/", key): it for key, it in objects.items()} == local
-
-
 def test_a_store_gives_what_the_folders_do_and_only_what_is_needed_is_fetched(
     nodes, store, public_folder
 ):
@@ -205,7 +198,27 @@ def test_killing_the_uploader_or_the_store_midway_loses_and_doubles_nothing(rig,
     daemon.stop()
     shipper.send_signal(signal.SIGTERM)
     assert shipper.wait(PATIENCE_S) == 0, log.read_text()
-    assert_is_copied(daemon.output, store.objects("live"))
+    store.assert_has_copy("live", daemon.output)
+
+
+def test_a_plain_copy_of_an_open_segment_is_read_and_then_continued(nodes, store, tmp_path):
+    """That is what the shipper of format version 1 left."""
+    url, copy = f"s3://{BUCKET}/plain", shutil.copytree(nodes.folders[0], tmp_path / "out")
+    output_of(SYSTRACE, "ship", copy, url, "--once", env=store.env)
+    key, whole = next(it for it in store.objects("plain").items() if "/ledger-" in it[0])
+    end = 12
+    while end < len(whole) // 2:
+        end += 8 + int.from_bytes(whole[end : end + 4], "little")
+    store.put(f"plain/{key}", whole[:end])
+
+    def steps():
+        found = json.loads(output_of(SYSTRACE, "report", url, "--json", env=store.env))
+        return found["ranks"][0]["steps"]
+
+    assert 0 < steps() < report(copy)["ranks"][0]["steps"]
+    assert "shipped 1 " in output_of(SYSTRACE, "ship", copy, url, "--once", env=store.env)
+    assert steps() == report(copy)["ranks"][0]["steps"]
+    assert store.assert_has_copy("plain", copy) == 0
 
 
 @pytest.mark.parametrize(
@@ -219,7 +232,7 @@ def test_killing_the_uploader_or_the_store_midway_loses_and_doubles_nothing(rig,
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(nodes, store, bucket, changes, cause):
-    for command in (["report"], ["ship", nodes.folders[0]]):
+    for command in (["report"], ["watch"], ["ship", nodes.folders[0]]):
         result = run(SYSTRACE, *command, f"s3://{bucket}/both", env=store.env | changes)
         assert result.returncode == 2 and cause in result.stderr, result.stderr
         assert len(result.stderr.splitlines()) == 1

@@ -2,19 +2,16 @@
 
 import contextlib
 import http.client
-import json
 import os
 import re
 import shutil
 import socket
-import urllib.parse
 from pathlib import Path
 
 import pytest
-from harness import CACHE, DAEMON, TESTS, free_port, get, output_of, run, wait_for
+from harness import DAEMON, get, output_of, run, wait_for
+from prometheus import PROGRAMS, SHIPPED, Prometheus
 
-PROMETHEUS = CACHE / "operations/prometheus/usr/bin"
-SHIPPED = TESTS.parent / "deploy/prometheus"
 ON_LOOPBACK = "--metrics=127.0.0.1:0"
 
 
@@ -91,40 +88,15 @@ def test_prometheus_scrapes_it_and_the_hang_alert_fires(rig, node, launch, puppe
     folder = shutil.copytree(puppet_program.parent, rig.folder / "job")
     job = launch(program=(folder / "puppet").rename(folder / name))
     service = rig.discover(node, ON_LOOPBACK)
-    target = {
-        "job_name": "systrace",
-        "static_configs": [{"targets": [f"127.0.0.1:{port_of(service)}"]}],
-    }
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(SHIPPED / "alerts.yaml")],
-        "scrape_configs": [target],
-    }
-    (rig.folder / "prometheus.yml").write_text(json.dumps(config))
-    output_of(PROMETHEUS / "promtool", "check", "rules", "--lint-fatal", SHIPPED / "alerts.yaml")
-    port = free_port()
-    flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--log.level=error"]
-    rig.start(
-        PROMETHEUS / "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}", cwd=rig.folder
-    )
-
-    def query(expression):
-        text = get(port, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
-        return text and json.loads(text)["data"]["result"]
-
+    prometheus = Prometheus(rig, port_of(service))
     job.ask("train 30")
     job.ask("hang stuck")
-    (alert,) = wait_for(lambda: query('ALERTS{alertstate="firing"}'), "an alert")
-    expected = {"alertname": "TrainingHung", "rank": "0", "script": name}
-    assert alert["metric"].items() >= expected.items()
+    assert prometheus.alert("TrainingHung").items() >= {"rank": "0", "script": name}.items()
     text = get(port_of(service), "/metrics")
-    output_of(PROMETHEUS / "promtool", "check", "metrics", input=text)
+    output_of(PROGRAMS / "promtool", "check", "metrics", input=text)
 
-    panels = json.loads((SHIPPED / "dashboard.json").read_text())["panels"]
-    for expression in (target["expr"] for panel in panels for target in panel["targets"]):
-        filled = expression.replace("$script", ".*").replace("$__rate_interval", "1m")
-        wait_for(lambda: query(filled), f"a result for {expression}")  # noqa: B023
-    used = set(re.findall(r"systrace_\w+", (SHIPPED / "alerts.yaml").read_text()))
+    prometheus.assert_draws(SHIPPED / "dashboard.json")
+    used = set(re.findall(r"systrace_(?!watch)\w+", (SHIPPED / "alerts.yaml").read_text()))
     # These are only there while something runs out or has a fault.
     absent = {"systrace_leak_seconds_until_full", "systrace_warning_seconds_left"}
     absent.add("systrace_machine_fault")

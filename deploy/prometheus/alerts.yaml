@@ -60,3 +60,45 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} has more jobs than max-jobs"
+  # These are for `systrace watch`, which sees all nodes of a job. With it, the first four above can go.
+  - name: systrace-watch
+    rules:
+      - alert: ClusterJobHung
+        expr: systrace_watch_finding{cause="hang"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.run }} is hung. Culprit: rank {{ or $labels.rank "not known" }} {{ $labels.node }}'
+      - alert: ClusterJobFailed
+        expr: systrace_watch_finding{cause="rank_exit"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.run }} has failed. First to die: rank {{ or $labels.rank "not known" }} {{ $labels.node }}'
+      - alert: ClusterNodeIsFaulty
+        expr: max by (node, cause, kind) (systrace_watch_finding{action="drain_node", node!=""}) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.node }} should be drained: {{ or $labels.kind $labels.cause }}'
+      - alert: ClusterJobSlow
+        expr: systrace_watch_finding{cause!~"hang|rank_exit|leak"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.run }} is slow: {{ $labels.cause }} on rank {{ or $labels.rank "not known" }} {{ $labels.node }}'
+      - alert: SystraceNodeIsSilent
+        expr: systrace_watch_node_silent == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Nothing comes from {{ $labels.node }}. Check the node, its daemon and its shipper"
+      - alert: SystraceWatchIsBlind
+        expr: systrace_watch_source_up == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "systrace watch cannot read {{ $labels.source }}, so it judges no job there"

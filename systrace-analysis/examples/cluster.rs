@@ -27,6 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         },
         stuck: None,
         saw_groups: true,
+        disk_cap: 1 << 30,
     };
     let edges = &job.edges();
     let record = |first| {

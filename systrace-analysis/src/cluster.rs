@@ -5,14 +5,13 @@ use std::{borrow::Cow, ops::Range};
 use systrace_recording::{
     Event, History, Kind, NodeRecording,
     cluster::{Basis, Cluster},
+    in_parallel,
     proto::Process,
     words,
 };
 
 use super::{
-    Cause, Verdict,
     evidence::EvidenceSet,
-    job_view::JobView,
     source::{EventSource, each_overlapping_event},
     usage::Usage,
 };
@@ -77,22 +76,6 @@ impl ClusterSource<'_> {
     }
 }
 
-/// Says which ranks' recordings stop early. If nothing else explains a hang, their node may be down.
-pub fn mention_silent(job: &JobView<'_>, silent: &[&Process], verdict: &mut Verdict) {
-    let Some(last_ns) = silent.iter().map(|rank| job.recorded_until(rank)).max() else { return };
-    let (who, clock) = (job.introduce(silent), job.clock(last_ns));
-    let sentence =
-        format!("{who}: recorded only until {clock}, so a hang or an exit there is not seen");
-    let is_unexplained =
-        |it: &&mut super::Finding| it.culprits.is_empty() && it.cause >= Cause::Hang;
-    let is_cut_off = silent.iter().any(|rank| !job.home(rank.id).0.finished);
-    if let Some(finding) = verdict.findings.iter_mut().find(is_unexplained).filter(|_| is_cut_off) {
-        finding.evidence.insert(0, format!("the recording of {who} breaks off at {clock}"));
-        finding.advice = format!("see whether that node is down. If not, {}", finding.advice);
-    }
-    verdict.unseen.push(sentence);
-}
-
 impl EventSource for ClusterSource<'_> {
     fn evidence(&self, rank: &Process, times: Range<u64>) -> Cow<'_, EvidenceSet> {
         let mut events = EvidenceSet::default();
@@ -120,6 +103,11 @@ impl EventSource for ClusterSource<'_> {
             }
         }
         Cow::Owned(events)
+    }
+
+    fn evidence_of_each(&self, wanted: &[(&Process, Range<u64>)]) -> Vec<Cow<'_, EvidenceSet>> {
+        let is_remote = wanted.iter().any(|(rank, _)| self.original(rank.id).0.is_remote());
+        in_parallel(wanted, is_remote, |_, (rank, times)| self.evidence(rank, times.clone()))
     }
 
     fn launcher_evidence(

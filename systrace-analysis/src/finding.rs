@@ -1,6 +1,6 @@
 //! What a diagnosis says.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use systrace_recording::{Frame, Printable, Stack, proto::Resource, words};
@@ -293,6 +293,29 @@ impl Finding {
     /// The share of each step that it takes.
     pub fn share(&self) -> f64 {
         if self.step_ms > 0.0 { self.lost_ms_per_step / self.step_ms } else { 0.0 }
+    }
+
+    /// Whether it may have begun before [`Self::since_ns`].
+    pub fn may_be_older(&self) -> bool {
+        self.began_unseen || self.shape.is_none() && !self.is_fatal()
+    }
+
+    /// Whether it is a hang or a death.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self.cause, Cause::Hang | Cause::RankExit)
+    }
+
+    /// The Unix time at which it was over, if it is.
+    pub fn end_ns(&self) -> Option<u64> {
+        self.until_step.map(|_| self.until_ns)
+    }
+
+    /// For a log.
+    pub fn in_one_line(&self, script: &str, labels: &BTreeMap<String, String>) -> String {
+        let Self { headline, summary, evidence, advice, .. } = self;
+        let evidence = evidence.first().map(|first| format!("; {first}")).unwrap_or_default();
+        let labels: String = labels.iter().map(|(name, it)| format!(" {name}={it}")).collect();
+        format!("{script}{labels} {headline}. {summary}{evidence}. Try: {advice}")
     }
 
     /// The status that this finding gives its job.

@@ -56,6 +56,8 @@ pub enum FailureKind {
 
     /// A part of the machine has failed. This is a kind of hang and of death.
     MachineFault,
+    /// Nothing has come from a node since the job stopped. This is a kind of hang and of death.
+    SilentNode,
 
     /// A device has stopped one of the job's kernels for an error in it.
     KernelError,
@@ -91,6 +93,7 @@ impl FailureKind {
             | KernelError | Exception | CxxException | FatalSignal | OutOfMemory
             | DeviceOutOfMemory | Exhausted | EarlyExit => Action::FixCode,
             Worker | Device | AllWaiting | Killed => Action::Restart,
+            SilentNode => Action::DrainNode,
             Pipe | Socket | Polling | Debugger | Suspended | BlockedIo | Busy | Stuck
             | MachineFault | JobStopped | Exit => Action::None,
         }

@@ -26,6 +26,7 @@ pub mod report;
 pub mod sink;
 mod usage;
 
+mod latest;
 mod layout;
 mod leak;
 mod lines;
@@ -36,6 +37,7 @@ mod past;
 pub mod profile;
 mod recent;
 mod roles;
+mod silence;
 mod slow;
 mod source;
 mod statistics;
@@ -51,9 +53,11 @@ pub use finding::{
 };
 pub use goodput::Goodput;
 pub use kind::FailureKind;
+pub use latest::LatestVerdict;
 pub use layout::{Axis, Layout, Parallelism, Source};
 pub use live::LiveDiagnosis;
 pub use opportunity::Opportunity;
+pub use recent::Depth;
 
 use self::{cluster::ClusterSource, job_view::JobView};
 use systrace_recording::{History, NodeRecording, cluster::Cluster, proto::LedgerRow};
@@ -158,7 +162,7 @@ fn of_ranks_together(job: &JobView<'_>) -> Verdict {
         let fatal = hang::find(&recorded, !silent.is_empty(), &mut verdict)
             .or_else(|| death::find(&recorded, &mut verdict));
         verdict.findings.extend(fatal);
-        cluster::mention_silent(job, &silent, &mut verdict);
+        silence::explain(job, &silent, &mut verdict);
     }
     slow::find(job, &mut verdict);
     slow::imports::find(job, &mut verdict);

@@ -8,7 +8,7 @@ use std::{
 
 use systrace_recording::{
     Batch, DETAIL, Event, History, Kind, Role,
-    ledger::total,
+    ledger::StepSummary,
     proto::{Chunk, Facts, Header, LedgerRow, Level, Process},
 };
 
@@ -20,7 +20,7 @@ use super::{
     job_view::JobView,
     of_growth, of_ranks_together,
     past::PastFindings,
-    recent::trim,
+    recent::Depth,
     source::{EventSource, GrowingSite},
     usage::Usage,
 };
@@ -103,13 +103,7 @@ impl LiveDiagnosis {
         kept.changes.retain(|it| it.collector != DETAIL);
         kept.levels.extend_from_slice(&derived.levels);
         kept.groups.extend_from_slice(&derived.groups);
-        let is_judged = |name: &str| {
-            [total::KERNELS, total::KERNEL_TIME, total::RUNNING_IN_LAUNCH, total::BLOCKED_IN_LAUNCH]
-                .contains(&name)
-        };
-        for row in &mut kept.rows {
-            row.totals = row.totals.extract_if(.., |name, _| is_judged(name)).collect();
-        }
+        kept.rows.iter_mut().for_each(StepSummary::drop_other_totals);
         self.history.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
         derived.pauses = self.pauses.see(batch, &self.history);
         let pauses = Facts { pauses: derived.pauses.clone(), ..Facts::default() };
@@ -137,7 +131,7 @@ impl LiveDiagnosis {
 
     /// The latest part of the recording, and the verdicts on it.
     pub fn judge(&mut self) -> (History, Vec<Verdict>) {
-        trim(&mut self.history);
+        Depth::FULL.trim(&mut self.history);
         let processes = &self.history.processes;
         self.events.retain(|id, _| processes.contains_key(id));
         self.optimizer_ends.retain(|id, _| processes.contains_key(id));

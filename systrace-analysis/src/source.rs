@@ -17,6 +17,11 @@ pub trait EventSource {
     /// The events of `rank` and its workers: at least the ones in `times` that are still there.
     fn evidence(&self, rank: &Process, times: Range<u64>) -> Cow<'_, EvidenceSet>;
 
+    /// The same for several ranks, which a source may fetch side by side.
+    fn evidence_of_each(&self, wanted: &[(&Process, Range<u64>)]) -> Vec<Cow<'_, EvidenceSet>> {
+        wanted.iter().map(|(rank, times)| self.evidence(rank, times.clone())).collect()
+    }
+
     /// The events of a launcher on the node of `rank`. `lead` is its lead's id there.
     fn launcher_evidence(
         &self,
@@ -85,6 +90,8 @@ impl EventSource for NodeRecording {
     }
 
     fn growing_site(&self, process: &Process, pool: &str) -> Option<GrowingSite> {
+        // It takes all of a process's events.
+        (!self.is_followed()).then_some(())?;
         let mut heap = Heap::new(Window::of(self, process, |_| true), Grouping::Lines);
         self.each_event(process.lead, 0..u64::MAX, |event| {
             if event.process == process.id {
@@ -122,7 +129,7 @@ pub fn each_device_event(
     times: Range<u64>,
     mut visit: impl FnMut(&Event),
 ) {
-    for stream in node.streams.iter().filter(|it| it.lead() == Some(rank.lead)) {
+    for stream in node.streams_of(rank.lead) {
         stream.each_event(times.start..times.end.saturating_add(LATENESS_NS), |it| {
             if it.process == rank.id && Usage::takes(&it) && times.contains(&it.origin_ns()) {
                 visit(&it);

@@ -17,7 +17,8 @@ use crate::{
     export::flamegraph,
     json_name,
     output::write_whole,
-    store::{Access, HELD_BYTES, Sources},
+    sources::{HELD_BYTES, Sources},
+    store::Access,
 };
 
 /// A part that has changed by less than this share of a step is not printed.

@@ -1,27 +1,24 @@
 //! `systrace status`, `enable` and `disable`: talking to a running daemon.
 
 use std::{
-    collections::BTreeSet,
     fmt,
-    fs::{self, File},
-    io::{self, BufRead as _, BufReader, Read as _, Write as _},
-    os::{fd::AsRawFd as _, unix::net::UnixStream},
-    path::{Path, PathBuf},
-    time::Duration,
+    io::{self, Write as _},
+    path::PathBuf,
 };
 
-use anyhow::{Context as _, Result, bail};
-use systrace_control::{ABSTRACT_PREFIX, Collector, Overview, Reply, Request, SOCKET_NAME, Status};
+use anyhow::{Result, bail, ensure};
+use systrace_control::{Collector, Overview, Reply, Request, Status};
 use systrace_recording::Printable;
 
-use crate::json_name;
+use crate::{json_name, socket::Socket};
 
-/// Probes can take long to attach.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_REPLY_BYTES: u64 = 1 << 20;
+pub const UNEXPECTED_REPLY: &str = "the daemon sent an unexpected reply";
 
-#[derive(clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Daemon {
+    /// Only this job of the service's: a Slurm id, a pod, or a name from `systrace jobs`
+    #[arg(long, value_name = "ID")]
+    pub job: Option<String>,
     /// The daemon's socket, or its --output. A lone daemon is found without
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
@@ -29,101 +26,44 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn status(&self) -> Result<Status> {
-        match self.ask(&Request::Status {})? {
+        match self.ask(Request::Status {})? {
             Reply::Status(status) => Ok(status),
-            _ => bail!("the daemon sent an unexpected reply"),
+            _ => bail!(UNEXPECTED_REPLY),
         }
     }
 
     pub fn overview(&self) -> Result<Overview> {
-        match self.ask(&Request::Top {})? {
-            Reply::Top(overview) => Ok(overview),
-            _ => bail!("the daemon sent an unexpected reply"),
+        let Reply::Top(overview) = self.ask(Request::Top {})? else { bail!(UNEXPECTED_REPLY) };
+        if let Some(id) = self.job.as_ref().filter(|_| overview.jobs.is_empty()) {
+            bail!("no job `{}` is being traced. See `systrace jobs`", Printable(id));
         }
+        Ok(overview)
     }
 
-    pub fn change(&self, request: &Request) -> Result<()> {
-        let Reply::Done(sentences) = self.ask(request)? else {
-            bail!("the daemon sent an unexpected reply")
-        };
+    pub fn change(&self, request: Request) -> Result<()> {
+        let Reply::Done(sentences) = self.ask(request)? else { bail!(UNEXPECTED_REPLY) };
         Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
     }
 
-    fn ask(&self, request: &Request) -> Result<Reply> {
-        let mut stream = match &self.socket {
-            Some(path) => connect(path)?,
-            None => connect_to_the_lone_daemon()?,
-        };
-        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
-        // A refusal can come before the request is through.
-        let _ = writeln!(stream, "{}", serde_json::to_string(request)?);
-        let mut line = String::new();
-        let reply = BufReader::new(stream.take(MAX_REPLY_BYTES))
-            .read_line(&mut line)
-            .map_err(anyhow::Error::from)
-            .and_then(|_| Ok(serde_json::from_str(&line)?))
-            .context("the daemon did not answer. It may be stopped, or on its way out")?;
-        match reply {
-            Reply::Error(reason) => bail!(reason),
-            reply => Ok(reply),
-        }
+    /// The one that the user has named, or else all.
+    pub fn sockets(&self) -> Vec<Socket> {
+        self.socket.clone().map_or_else(Socket::all, |path| vec![Socket::Path(path)])
     }
-}
 
-fn connect(path: &Path) -> Result<UnixStream> {
-    let path = if path.is_dir() { &path.join(SOCKET_NAME) } else { path };
-    // A socket's address holds only 107 bytes.
-    let through_its_folder = |error: io::Error| match path.parent().zip(path.file_name()) {
-        Some((folder, name)) if error.kind() == io::ErrorKind::InvalidInput => {
-            let folder = File::open(folder)?;
-            let short = format!("/proc/self/fd/{}", folder.as_raw_fd());
-            UnixStream::connect(Path::new(&short).join(name))
+    fn ask(&self, request: Request) -> Result<Reply> {
+        let (mut sockets, job) = (self.sockets(), self.job.as_deref());
+        let count = sockets.len();
+        ensure!(count > 0, "no daemon is running here. If it runs in a container, give --socket");
+        if count > 1 && (job.is_some() || !rustix::process::geteuid().is_root()) {
+            let has_any = |reply| matches!(reply, Reply::Status(status) if status.processes > 0);
+            sockets.retain(|socket| socket.ask(job, Request::Status {}).is_ok_and(has_any));
         }
-        _ => Err(error),
-    };
-    UnixStream::connect(path).or_else(through_its_folder).map_err(|error| {
-        let remedy = if error.kind() == io::ErrorKind::PermissionDenied {
-            "Run this as the user who started the daemon, or with sudo"
-        } else {
-            "No daemon is running there: check --socket"
-        };
-        anyhow::anyhow!("cannot reach {}: {error}. {remedy}", path.display())
-    })
-}
-
-fn connect_to_the_lone_daemon() -> Result<UnixStream> {
-    let sockets = fs::read("/proc/net/unix").unwrap_or_default();
-    let sockets = String::from_utf8_lossy(&sockets);
-    let names: BTreeSet<_> = sockets
-        .lines()
-        .filter_map(|line| line.split_whitespace().nth(7)?.strip_prefix('@'))
-        .filter(|name| name.starts_with(ABSTRACT_PREFIX))
-        .collect();
-    let mut daemons: Vec<_> = names.into_iter().filter_map(connect_to_roots).collect();
-    match (daemons.pop(), daemons.len()) {
-        (None, _) => bail!("no daemon is running here. If it runs in a container, give --socket"),
-        (Some(daemon), 0) => Ok(daemon),
-        (_, others) => bail!(
-            "{} daemons are running. Give --socket the --output of the one that you mean",
-            others + 1
-        ),
+        ensure!(
+            sockets.len() == 1,
+            "{count} daemons are running. Give --socket the --output of the one that you mean"
+        );
+        sockets[0].ask(job, request)
     }
-}
-
-/// Any user can bind an abstract name, so only a socket of root's is trusted.
-#[cfg(target_os = "linux")]
-fn connect_to_roots(name: &str) -> Option<UnixStream> {
-    use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
-    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok()?;
-    net::sockopt::socket_peercred(&socket).ok().filter(|peer| peer.uid.is_root())?;
-    Some(UnixStream::from(socket)).filter(|stream| stream.set_nonblocking(false).is_ok())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn connect_to_roots(_: &str) -> Option<UnixStream> {
-    None
 }
 
 pub fn write_status(out: &mut fmt::Formatter<'_>, status: &Status) -> fmt::Result {

@@ -6,22 +6,28 @@ mod dump;
 mod export;
 mod feed;
 mod filter;
-
 mod import;
-
+mod jobs;
 mod memory;
 mod output;
 mod report;
+mod service;
+mod ship;
+mod socket;
+mod sources;
 mod stacks;
+mod stop;
 mod store;
 mod table;
 mod top;
+mod watch;
 
 use std::{
     fmt,
     io::{self, IsTerminal as _, Write as _},
     path::PathBuf,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
@@ -32,15 +38,15 @@ use systrace_analysis::{
     memory::{MemoryReport, MemorySink},
     report::Report,
 };
-use systrace_control::{Request, parse_setting};
+use systrace_control::{Request, parse_duration, parse_setting};
 use systrace_recording::{Printable, Recording};
 
 use crate::{
     control::Daemon,
     filter::Filter,
     report::ScopeOptions,
+    sources::{HELD_BYTES, Sources, Stores},
     stacks::Stacks,
-    store::{HELD_BYTES, Sources, Stores, ship},
 };
 
 /// Reading is mostly small allocations on several threads.
@@ -56,10 +62,10 @@ enum Command {
     Read(Reading),
     /// Say whether a change has made a job slower, by how much, and at which lines
     Compare(compare::Options),
-    /// Print where every rank of a running job is now, and if it is stuck, why. This needs root
+    /// Print where every rank of a running job is now, and if it is stuck, why
     Dump {
-        /// The job's launcher, or a rank. Its descendants are included. Repeatable
-        #[arg(long, short, required = true, value_delimiter = ',')]
+        /// The job's launcher, or a rank. Its descendants are included. Repeatable. Without the service this needs root [default: your latest job]
+        #[arg(long, short, conflicts_with = "job", value_delimiter = ',')]
         pid: Vec<u32>,
         /// Print every native and kernel frame, not only the innermost
         #[arg(long)]
@@ -67,11 +73,23 @@ enum Command {
         /// Print JSON: a report, with the stacks in it
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        daemon: Daemon,
+    },
+    /// List your jobs that the service has recorded on this node
+    Jobs {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        daemon: Daemon,
     },
     /// Add a vendor's trace to a recording, or make one of it or of a Flight Recorder's dumps
     Import(import::Options),
     /// Copy recordings to S3-compatible storage as they grow
     Ship(ship::Options),
+    /// Follow the recordings of all nodes, and say at once what goes wrong in any job
+    Watch(watch::Options),
     /// Show a running daemon's ranks, where their time goes, and which is the culprit
     Top {
         /// Print once and exit, as is done where there is no terminal
@@ -91,7 +109,7 @@ enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Turn a collector of a running daemon on. This needs root
+    /// Turn a collector of a running daemon on. This needs root, but for a window on your own job under the service
     Enable {
         /// As `systrace status` lists them
         #[arg(value_name = "NAME")]
@@ -102,7 +120,7 @@ enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Turn a collector of a running daemon off. This needs root
+    /// Turn a collector of a running daemon off. This needs root, but for a window on your own job under the service
     Disable {
         /// As `systrace status` lists them
         #[arg(value_name = "NAME")]
@@ -189,7 +207,11 @@ fn run(command: Command) -> Result<ExitCode> {
             print_verdict(&comparison, options.json, compare::write)?;
             return Ok(u8::from(options.check && comparison.outcome == Outcome::Slower).into());
         }
-        Command::Dump { pid, full, json } => print(&dump::Dump::of(&pid, full)?, json, dump::write),
+        Command::Dump { pid, full, json, daemon } => {
+            print(&dump::Dump::of(&pid, &daemon, full)?, json, dump::write)
+        }
+        Command::Jobs { json, daemon } => print(&jobs::Jobs::of(&daemon)?, json, jobs::write),
+        Command::Watch(options) => watch::run(&options),
         Command::Import(options) => {
             let sentences = import::run(&options)?;
             Ok(sentences.iter().try_for_each(|it| writeln!(io::stdout(), "{}", Printable(it)))?)
@@ -203,9 +225,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Top { daemon, .. } => top::watch(&daemon),
         Command::Status { json, daemon } => print(&daemon.status()?, json, control::write_status),
         Command::Enable { collector, settings, daemon } => {
-            daemon.change(&Request::Enable { collector, settings: settings.into_iter().collect() })
+            daemon.change(Request::Enable { collector, settings: settings.into_iter().collect() })
         }
-        Command::Disable { collector, daemon } => daemon.change(&Request::Disable { collector }),
+        Command::Disable { collector, daemon } => daemon.change(Request::Disable { collector }),
     }
     .map(|()| ExitCode::SUCCESS)
 }
@@ -290,6 +312,10 @@ fn print_verdict<T: serde::Serialize>(
 
 fn say(level: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{level}: {}", Printable(message));
+}
+
+fn period(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text).filter(|it| !it.is_zero()).ok_or("write a time above zero, such as 10s")
 }
 
 /// The name that an enumeration of the schema has in JSON, such as `peer_wait`.

@@ -1,7 +1,7 @@
-//! The daemon's control protocol. A client connects to a Unix socket and sends a [`Request`] as
+//! The daemon's control protocol. A client connects to a Unix socket and sends an [`Envelope`] as
 //! one line of JSON. It gets a [`Reply`] in the same way, and the connection ends.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,17 @@ pub const MAX_REQUEST_BYTES: u64 = 16 << 10;
 /// Keys and their values, such as `duration`.
 pub type Settings = BTreeMap<String, String>;
 
+/// A request, and which of the service's jobs it is about.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Envelope {
+    /// What the job [is named](is_named). Without it, all jobs that the client may see are meant.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// Its fields stand beside `job`.
+    #[serde(flatten)]
+    pub request: Request,
+}
+
 /// What a client wants.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
@@ -24,7 +35,7 @@ pub enum Request {
     Status {},
     /// An [`Overview`].
     Top {},
-    /// Turn a collector on. Only root may.
+    /// Turn a collector on. Root may, and a job's owner within limits.
     Enable {
         /// The collector's name.
         collector: String,
@@ -32,10 +43,22 @@ pub enum Request {
         #[serde(default)]
         settings: Settings,
     },
-    /// Turn a collector off. Only root may.
+    /// Turn a collector off. Root may, and a job's owner within limits.
     Disable {
         /// The collector's name.
         collector: String,
+    },
+    /// The service's recordings.
+    Jobs {},
+    /// What is in a folder of one of those.
+    List {
+        /// It is relative to the output folder.
+        path: PathBuf,
+    },
+    /// A segment of one of those. Its descriptor comes with the reply, as `SCM_RIGHTS`.
+    Open {
+        /// It is relative to the output folder.
+        path: PathBuf,
     },
 }
 
@@ -51,6 +74,38 @@ pub enum Reply {
     Status(Status),
     /// The answer to [`Request::Top`].
     Top(Overview),
+    /// The answer to [`Request::Jobs`], the oldest first.
+    Jobs(Vec<RecordedJob>),
+    /// The answer to [`Request::List`]: each path, and whether it is a folder.
+    Entries(Vec<(PathBuf, bool)>),
+    /// There is no such file or folder that the client may see.
+    NotFound,
+}
+
+/// One of the service's recordings.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct RecordedJob {
+    /// The name of its folder.
+    pub recording: String,
+    /// Such as `uid` and `slurm_job`.
+    pub labels: BTreeMap<String, String>,
+    /// The Unix time at which it began.
+    pub start_ns: u64,
+    /// It is still being written.
+    pub is_running: bool,
+}
+
+/// Whether `id` is a job's Slurm id, pod or container, or the name of its `recording`.
+pub fn is_named(recording: &str, labels: &BTreeMap<String, String>, id: &str) -> bool {
+    let label = |name: &str| labels.get(name).cloned();
+    let in_namespace = label("namespace").zip(label("pod")).map(|(it, pod)| format!("{it}/{pod}"));
+    let names = ["slurm_job", "pod", "pod_uid", "container"].into_iter().filter_map(label);
+    names.chain(in_namespace).chain([recording.into()]).any(|it| it.eq_ignore_ascii_case(id.trim()))
+}
+
+/// Whether the service has labelled a job as that of `user`.
+pub fn is_owned_by(labels: &BTreeMap<String, String>, user: u32) -> bool {
+    labels.get("uid") == Some(&user.to_string())
 }
 
 /// How the jobs that a daemon traces are doing, as of a moment ago.

@@ -74,7 +74,7 @@ async fn start() -> Result<ExitCode> {
 async fn run(options: &Options, caller: &Caller) -> Result<ExitCode> {
     let named = options.pid.iter().map(|&pid| tree::open_named(pid)).collect::<Result<Vec<_>>>()?;
     let signals = options.command.is_empty().then(|| Signals::listen(false)).transpose()?;
-    let prepared = trace::prepare(&options.recording, caller.owner, None)?;
+    let prepared = trace::prepare(&options.recording, caller.owner, None, None)?;
     let server = match Server::start(options, caller.owner, prepared.backend.clone()) {
         Ok(server) => server,
         Err(error) => {

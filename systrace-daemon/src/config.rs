@@ -87,6 +87,7 @@ fn parse(base: &Command, settings: &[Setting]) -> Result<Options> {
     if !options.check {
         options.recording.validate()?;
         Rules::of(&options.service)?;
+        options.service.user_windows(&options.recording.load_catalog()?)?;
     }
     Ok(options)
 }

@@ -17,13 +17,14 @@ use systrace_recording::{MIN_DISK_CAP, Role};
 
 use crate::{
     catalog::{API, Catalog, Entry, Function, Pattern},
-    collectors::{self, CollectorSettings, PYTHON, telemetry},
+    collectors::{self, CollectorSettings, FTRACE, PYTHON, telemetry},
     kernel::{KERNEL_BTF, Settings, tracefs},
     stacks::symbol_server,
     sys_trace,
 };
 
 const MAX_RING_BYTES: u64 = 1 << 30;
+const USER_WINDOWS: &str = "api,tensors,io-calls,gil-handover,pthread";
 
 /// Records a running training job from outside, with eBPF. Read the recording with `systrace`.
 #[derive(Debug, Parser)]
@@ -210,9 +211,44 @@ pub struct ServiceOptions {
     /// How long to keep what is recorded, such as 12h or 30d
     #[arg(long, value_name = "TIME", default_value = "14d", value_parser = max_age)]
     pub max_age: Duration,
+
+    /// Let only root and the group systrace see jobs. Recordings then name other users' processes too
+    #[arg(long, value_parser = boolean)]
+    pub no_user_access: bool,
+
+    /// The windows that users may open on their own jobs, or none
+    #[arg(long, value_name = "A,B", value_delimiter = ',', default_value = USER_WINDOWS)]
+    user_windows: Vec<String>,
+
+    /// The longest that a user may open a window for
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    pub max_user_window: Duration,
+
+    /// Name scripts to anyone who reads the metrics, not only to root and their owners on loopback
+    #[arg(long, value_parser = boolean)]
+    pub scripts_in_metrics: bool,
+}
+
+impl ServiceOptions {
+    pub fn user_windows(&self, catalog: &Catalog) -> Result<BTreeSet<String>> {
+        let is_named = |name: &&String| !name.trim().eq_ignore_ascii_case("none");
+        let named = Vec::from_iter(self.user_windows.iter().filter(is_named).cloned());
+        let windows = names(&named, catalog)?;
+        match windows.iter().find(|it| !catalog.is_window(it) || *it == FTRACE) {
+            Some(name) => {
+                bail!("`{name}` is no window that a user can have. Take it out of --user-windows")
+            }
+            None => Ok(windows),
+        }
+    }
 }
 
 impl RecordingOptions {
+    /// Whether they turn on what records other users' processes.
+    pub fn has_ftrace(&self) -> bool {
+        self.enable.iter().any(|name| name.trim().eq_ignore_ascii_case(FTRACE))
+    }
+
     /// Fails as starting to record with these options would.
     pub fn validate(&self) -> Result<()> {
         let catalog = self.load_catalog()?;

@@ -20,6 +20,8 @@ pub struct Start {
     pub options: RecordingOptions,
     /// The user and group that own the recording.
     pub owner: Option<(u32, u32)>,
+    /// The user who may read it through the service.
+    pub user: Option<u32>,
     pub roots: Vec<ProcessId>,
     /// Without one, the recorder attaches to the scheduler itself.
     pub slot: Option<DispatcherSlot>,
@@ -36,6 +38,8 @@ pub enum ToRecorder {
 pub enum FromRecorder {
     /// The probes are attached. The summary is for the log.
     Ready {
+        /// The name of its folder.
+        recording: String,
         summary: String,
     },
     Reply(u64, Reply),

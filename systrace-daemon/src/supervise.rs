@@ -141,7 +141,8 @@ pub async fn record_for_service() -> Result<ExitCode> {
     socket.set_nonblocking(true)?;
     let (reader, mut writer) = UnixStream::from_std(socket)?.into_split();
     let mut reader = BufReader::new(reader);
-    let Some(Start { options, owner, roots, slot }) = protocol::receive(&mut reader).await else {
+    let Some(Start { options, owner, user, roots, slot }) = protocol::receive(&mut reader).await
+    else {
         return Ok(ExitCode::SUCCESS);
     };
     let open =
@@ -152,13 +153,15 @@ pub async fn record_for_service() -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let mut signals = Signals::listen(false)?;
-    let mut prepared = trace::prepare(&options, owner.map(|(uid, gid)| Owner { uid, gid }), slot)?;
+    let mut prepared =
+        trace::prepare(&options, owner.map(|(uid, gid)| Owner { uid, gid }), user, slot)?;
     prepared.writer.share_the_cap();
     let (backend, overview) = (prepared.backend.clone(), prepared.backend.overview.clone());
     let (queue, mut queued) = mpsc::unbounded_channel();
     let (ready, replies) = (queue.clone(), queue.clone());
-    let tracing =
-        prepared.start(roots, move |summary| drop(ready.send(FromRecorder::Ready { summary })))?;
+    let recording = prepared.writer.path().file_name().unwrap_or_default().to_string_lossy().into();
+    let on_ready = move |summary| drop(ready.send(FromRecorder::Ready { recording, summary }));
+    let tracing = prepared.start(roots, on_ready)?;
 
     let (stop, new_roots) = (tracing.stop.clone(), tracing.new_roots.clone());
     tokio::spawn(async move {

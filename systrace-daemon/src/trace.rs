@@ -30,7 +30,7 @@ use crate::{
     messages::{ControlCommand, TrackerMessage},
     options::RecordingOptions,
     recorder::{self, Inputs, Processes, Recorder, Shared, WriterThread},
-    server::Backend,
+    server::{Backend, NOT_THE_SERVICE},
     stacks::{Sampler, Stacks},
     target::{ProcessList, Target, tree},
     tracker::{Prober, Pythons, TorchScripts, Tracker},
@@ -85,6 +85,9 @@ impl Backend for LocalBackend {
                 ControlCommand::Enable(collector, settings, reply)
             }
             Request::Disable { collector } => ControlCommand::Disable(collector, reply),
+            Request::Jobs {} | Request::List { .. } | Request::Open { .. } => {
+                return Reply::Error(NOT_THE_SERVICE.into());
+            }
         });
         replied.await.unwrap_or_else(|_| Reply::Error("the recording has ended".into()))
     }
@@ -94,9 +97,11 @@ impl Backend for LocalBackend {
     }
 }
 
+/// `user` is one whom the service lets read the recording, besides its `owner`.
 pub fn prepare(
     options: &RecordingOptions,
     owner: Option<Owner>,
+    user: Option<u32>,
     slot: Option<DispatcherSlot>,
 ) -> Result<Prepared> {
     let catalog = Arc::new(options.load_catalog()?);
@@ -172,7 +177,7 @@ pub fn prepare(
 
     let overview = watch::Sender::new(Some(Overview::default()));
     let backend = LocalBackend { commands: to_control.clone(), overview: overview.subscribe() };
-    let writer = create_writer(options, owner)?;
+    let writer = create_writer(options, owner, user)?;
     control.folder = writer.path().to_string_lossy().into();
 
     let (with_sched, sample_period_ns) = (control.has_sched(), sample_period.as_nanos() as u64);
@@ -203,7 +208,11 @@ fn unmatched(catalog: &Catalog, functions: &[Function]) -> BTreeMap<String, Stri
         .collect()
 }
 
-fn create_writer(options: &RecordingOptions, owner: Option<Owner>) -> Result<Writer> {
+fn create_writer(
+    options: &RecordingOptions,
+    owner: Option<Owner>,
+    user: Option<u32>,
+) -> Result<Writer> {
     let (output, labels) = (&options.output, options.label.iter().cloned().collect());
     let own_name = nix::unistd::gethostname()?.to_string_lossy().into_owned();
     let host = options.host.clone().unwrap_or(own_name);
@@ -214,7 +223,8 @@ fn create_writer(options: &RecordingOptions, owner: Option<Owner>) -> Result<Wri
         host.replace(|letter: char| !letter.is_alphanumeric() && letter != '.', "-")
     );
     let writer = concat!(env!("CARGO_PKG_NAME"), " ", env!("CARGO_PKG_VERSION")).into();
-    let header = Header { host, writer, origin: Some(clock::snapshot()), labels, import: None };
+    let header =
+        Header { host, writer, origin: Some(clock::snapshot()), labels, import: None, user };
     Writer::create(output, &name, header, options.max_disk, owner)
         .map_err(|error| unwritable(output, &error))
 }

@@ -82,3 +82,5 @@ pub const NEIGHBOUR_PROCESS: &str = "neighbour_process";
 pub const NEIGHBOUR_TID: &str = "neighbour_tid";
 /// On a wait for a CPU: the name of the thread that had it last.
 pub const NEIGHBOUR_THREAD: &str = "neighbour_thread";
+/// On a wait for a CPU: the cgroup of the process that had it last.
+pub const NEIGHBOUR_CGROUP: &str = "neighbour_cgroup";

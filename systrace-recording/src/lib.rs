@@ -36,10 +36,10 @@ pub use event::{
 pub use pattern::{FramePattern, Pattern};
 pub use proto::{Activity, Column, End, Language, Memory, Role, Space};
 pub use reader::{
-    Damage, Disk, Entry, History, Imported, JobFiles, NodeRecording, OpenError, Recording,
-    SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream,
+    Damage, Disk, Entry, Extent, Followed, History, Imported, JobFiles, NodeRecording, OpenError,
+    Recording, SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream, Tail, in_parallel,
 };
 pub use redact::redact;
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};
 pub use text::{Printable, decode_text};
-pub use writer::{Batch, MIN_DISK_CAP, Owner, Retention, Writer};
+pub use writer::{Batch, MIN_DISK_CAP, OutputFolder, Owner, Retention, Writer};

@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read, Take},
+    ops::Range,
     os::unix::fs::FileExt as _,
     path::Path,
 };
@@ -21,6 +22,8 @@ pub const SEAL: &[u8; 8] = b"\0\0\0\0SEAL";
 /// What the segments of the two kinds of run are called.
 pub const LEDGER: &str = "ledger";
 pub const EVENTS: &str = "events";
+/// How the name of a folder of events starts.
+pub const STREAM: &str = "pid-";
 /// How the empty files that mark findings start.
 pub const FINDING: &str = "finding-";
 /// The empty file that marks a recording that has lost segments to retention.
@@ -35,6 +38,11 @@ const COMPRESSION_LEVEL: i32 = 1;
 
 pub fn file_name(run: &str, number: u32) -> String {
     format!("{run}-{number:06}.seg")
+}
+
+/// The folder for the events of the process with this `id`, and of those that it leads.
+pub fn folder_name(pid: u32, id: u32) -> String {
+    format!("{STREAM}{pid}-{id}")
 }
 
 /// The inverse of [`file_name`].
@@ -62,14 +70,15 @@ pub fn is_sealed(file: &File, length: u64) -> bool {
     file.read_exact_at(&mut tail, length.saturating_sub(SEAL.len() as u64)).is_ok() && tail == *SEAL
 }
 
-/// The `bytes` of a segment, without a last frame that is still being written.
-pub fn whole_frames(bytes: &[u8]) -> &[u8] {
-    let mut whole = 0;
+/// `bytes` without a last frame that is still being written. They are those of a segment from
+/// `offset`, which is 0 or where a frame starts.
+pub fn whole_frames(bytes: &[u8], offset: u64) -> &[u8] {
+    let (mut whole, first) = (0, if offset == 0 { PREAMBLE_BYTES } else { 0 });
     let frame_at = |start: usize| {
         let length = u32::from_le_bytes(*bytes.get(start..)?.first_chunk()?);
         Some(start + 8 + length as usize).filter(|&end| end <= bytes.len())
     };
-    while let Some(end) = frame_at(whole.max(PREAMBLE_BYTES)) {
+    while let Some(end) = frame_at(whole.max(first)) {
         whole = end;
     }
     &bytes[..whole]
@@ -111,9 +120,14 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    /// Will read no further than `length`, so a file that grows meanwhile gives a steady view.
-    pub fn new(input: Box<dyn Read + Send>, length: u64) -> Result<Self, Fault> {
-        let mut chunks = Self { input: input.take(length), length, inflater: Decompressor::new()? };
+    /// `input` has these `bytes` of a segment, from its start or from that of a frame. No more is
+    /// read, so a file that grows meanwhile gives a steady view.
+    pub fn new(input: Box<dyn Read + Send>, bytes: Range<u64>) -> Result<Self, Fault> {
+        let input = input.take(bytes.end - bytes.start);
+        let mut chunks = Self { input, length: bytes.end, inflater: Decompressor::new()? };
+        if bytes.start > 0 {
+            return Ok(chunks);
+        }
         let preamble = chunks.up_to(PREAMBLE_BYTES as u64)?;
         let (magic, version) = preamble.split_at(preamble.len().min(MAGIC.len()));
         if !MAGIC.starts_with(magic) {
@@ -182,7 +196,7 @@ impl Chunks {
         limits::has_few_facts(&chunk, payload.len()).then_some(chunk).ok_or(Fault::Oversized)
     }
 
-    /// Bytes read so far.
+    /// The offset in the segment of the next byte to be read.
     pub fn position(&self) -> u64 {
         self.length - self.input.limit()
     }

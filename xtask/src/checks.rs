@@ -21,9 +21,12 @@ const PACKAGES: &[&str] = &[
 const SLOW_PACKAGES: &[&str] = &[
     "chromium",
     "cpio",
+    "curl",
     "g++-aarch64-linux-gnu",
     "default-jre-headless",
     "golang-go",
+    "iproute2",
+    "jq",
     "libamdhip64-5",
     "openssl",
     "qemu-system-arm",

@@ -66,7 +66,9 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(&workspace),
         Task::Test(options) => checks::run(&workspace, &options),
         Task::Bench { mut arguments } => {
-            setup::debian_packages(&workspace, &["bpftrace", "chromium", "g++", "time"])?;
+            let packages = ["bpftrace", "chromium", "g++", "iproute2", "openssl", "time"];
+            setup::debian_packages(&workspace, &packages)?;
+            operations::install_servers(&workspace)?;
             xshell::cmd!(workspace.shell, "cargo build --locked --release --examples").run()?;
             arguments.insert(0, "bench/bench.py".into());
             workspace.run_as_root(

@@ -25,10 +25,14 @@ const DEBIAN: [&str; 10] = [
     "systemd",
 ];
 
+pub fn install_servers(workspace: &Workspace) -> Result<()> {
+    setup::conda_packages(workspace, &workspace.cache.join("operations/conda"), &CONDA_PACKAGES)
+}
+
 /// Leaves `conda`, `debian`, `prometheus` and `dist` in `operations` in the cache.
 pub fn prepare(workspace: &Workspace) -> Result<()> {
     let folder = workspace.cache.join("operations");
-    setup::conda_packages(workspace, &folder.join("conda"), &CONDA_PACKAGES)?;
+    install_servers(workspace)?;
     let (root, prometheus) = (folder.join("debian"), folder.join("prometheus"));
     setup::once(workspace, &root, &DEBIAN.join(" "), || {
         let archive = Archive::open("bookworm", "amd64")?;

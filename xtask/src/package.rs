@@ -17,13 +17,18 @@ const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
 /// The tarball has only this copy, so that unpacking it never replaces the operator's settings.
 const DEFAULT_CONFIG: &str = "usr/share/systrace/config.toml";
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 14] = [
     ("deploy/config.toml", DEFAULT_CONFIG),
     ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
     ("deploy/systemd/systrace-ship.service", "usr/lib/systemd/system/systrace-ship.service"),
+    ("deploy/systemd/systrace-watch.service", "usr/lib/systemd/system/systrace-watch.service"),
     ("deploy/systemd/sysusers.conf", "usr/lib/sysusers.d/systrace.conf"),
     ("deploy/prometheus/alerts.yaml", "usr/share/systrace/alerts.yaml"),
     ("deploy/prometheus/dashboard.json", "usr/share/systrace/dashboard.json"),
+    ("deploy/prometheus/watch-dashboard.json", "usr/share/systrace/watch-dashboard.json"),
+    ("deploy/on-finding/chat-webhook", "usr/share/systrace/on-finding/chat-webhook"),
+    ("deploy/on-finding/kubernetes-drain", "usr/share/systrace/on-finding/kubernetes-drain"),
+    ("deploy/on-finding/slurm-drain", "usr/share/systrace/on-finding/slurm-drain"),
     ("LICENSE-APACHE", "usr/share/doc/systrace/LICENSE-APACHE"),
     ("LICENSE-MIT", "usr/share/doc/systrace/LICENSE-MIT"),
     ("systrace-ebpf/LICENSE-GPL2", "usr/share/doc/systrace/LICENSE-GPL2"),
@@ -76,7 +81,9 @@ pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<(
     }
     cmd!(shell, "gzip --recursive --no-name {root}/usr/share/man").quiet().run()?;
     cmd!(shell, "chmod -R u=rwX,go=rX {root}").quiet().run()?;
-    cmd!(shell, "chmod -R a+x {root}/usr/bin").quiet().run()?;
+    cmd!(shell, "chmod -R a+x {root}/usr/bin {root}/usr/share/systrace/on-finding")
+        .quiet()
+        .run()?;
 
     let output = shell.create_dir(output)?;
     let tarball = output.join(format!("systrace-{VERSION}-{architecture}.tar.gz"));

@@ -30,6 +30,8 @@ const MINUTE: u64 = 60_000_000_000;
 /// Work that keeps the job from stepping is a hang only after this long, which is gloo's timeout.
 const MAX_LONG_TASK_NS: u64 = 30 * MINUTE;
 const MAX_EXAMINED_NS: u64 = 60 * MINUTE;
+/// The events of so many ranks are fetched and held together.
+const RANKS_AT_ONCE: usize = 64;
 const LISTED_PLACES: usize = 4;
 /// The file calls of a rank that goes round a loop are recorded for this long.
 const POLL_WINDOW: Duration = Duration::from_secs(5);
@@ -38,12 +40,18 @@ const POLL_WINDOW: Duration = Duration::from_secs(5);
 pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Option<Finding> {
     let stall = Stall::of(job)?;
     let (mut states, mut calls) = (Vec::new(), Comparison::default());
-    for &rank in job.ranks {
-        let events = job.evidence(rank, examined_since_ns(job, rank, &stall)..stall.times.end);
-        let state = State::of(rank, job.thread_of(rank), &events, stall.times.start, &stall.window);
-        (!stall.is_brief || state.is_waiting()).then_some(())?;
-        calls.add(job, rank, &events, stall.times.clone());
-        states.push(state);
+    // In a job with long steps, the first rank mostly shows that nothing is wrong.
+    let (first, others) = job.ranks.split_at_checked(1)?;
+    for ranks in [first].into_iter().chain(others.chunks(RANKS_AT_ONCE)) {
+        let times = |&rank| (rank, examined_since_ns(job, rank, &stall)..stall.times.end);
+        let each = job.source.evidence_of_each(&Vec::from_iter(ranks.iter().map(times)));
+        for (&rank, events) in ranks.iter().zip(each) {
+            let tid = job.thread_of(rank);
+            let state = State::of(rank, tid, &events, stall.times.start, &stall.window);
+            (!stall.is_brief || state.is_waiting()).then_some(())?;
+            calls.add(job, rank, &events, stall.times.clone());
+            states.push(state);
+        }
     }
     let departure = calls.departure(job);
     if departure.as_ref().is_some_and(|it| it.is_certain) && states.iter().any(State::is_waiting) {

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod followed;
 mod simulation;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ const HEALTHY: Job = Job {
     fault: |_, _, _| 0,
     stuck: None,
     saw_groups: true,
+    disk_cap: 1 << 30,
 };
 const RANK_21: Job =
     Job { fault: |_, rank, step| 50 * MS * u64::from(rank == 21 && step >= 40), ..HEALTHY };

@@ -33,6 +33,8 @@ pub struct Job {
     pub stuck: Option<u32>,
     /// The daemons saw the communicators made, so their names agree.
     pub saw_groups: bool,
+    /// Segments are a sixteenth of it at most.
+    pub disk_cap: u64,
 }
 
 #[derive(Clone)]
@@ -115,7 +117,7 @@ impl Job {
         let origin = Some(ClockSnapshot { boottime_ns, realtime_ns, ..ClockSnapshot::default() });
         let host = format!("node{}", node.number);
         let header = Header { host: host.clone(), origin, ..Header::default() };
-        let mut writer = Writer::create(folder, &host, header, 1 << 30, None)?;
+        let mut writer = Writer::create(folder, &host, header, self.disk_cap, None)?;
         let ranks = || (1..=RANKS_PER_NODE).zip(node.number * RANKS_PER_NODE..);
         ranks().for_each(|(id, rank)| self.introduce(id, rank, node.restarts, &mut writer));
         // A real rank always has events, and readers warn of one that has lost them.

@@ -1,12 +1,18 @@
 //! One prefix of a bucket, with errors in words.
 
-use std::{env, ops::Range, sync::Arc, time::Duration};
+use std::{
+    env,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context as _, Result, ensure};
-use futures_util::{StreamExt as _, TryStreamExt as _, future};
+use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use object_store::{
-    ClientConfigKey, ObjectStore as _, ObjectStoreExt as _, RetryConfig,
+    ClientConfigKey, ObjectStoreExt as _, RetryConfig,
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey},
+    list::{PaginatedListOptions, PaginatedListStore as _},
     path::Path,
 };
 use tokio::runtime::{self, Runtime};
@@ -18,6 +24,7 @@ const ENDPOINTS: [&str; 3] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_EN
 const BAD_CREDENTIALS: [&str; 4] =
     ["InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"];
 const RETRIES: usize = 4;
+const REQUESTS_AT_ONCE: usize = 16;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, clap::Args)]
@@ -39,6 +46,14 @@ pub struct Bucket {
     /// With no slash at either end.
     pub prefix: String,
     endpoint: String,
+}
+
+/// A key, as a listing gives it.
+#[derive(Clone, Debug)]
+pub struct Object {
+    pub key: String,
+    pub size: u64,
+    pub modified: SystemTime,
 }
 
 /// Why a request failed.
@@ -115,28 +130,69 @@ impl Bucket {
         format!("{}/{path}", self.prefix).trim_start_matches('/').into()
     }
 
-    /// The keys that begin with `start`, with their sizes. At most `limit`.
-    pub fn list(&self, start: &str, limit: usize) -> Result<Vec<(String, u64)>, Failure> {
-        let (folder, rest) = start.rsplit_once('/').unwrap_or(("", start));
-        self.request(async {
-            let folder = Path::parse(folder)?;
-            let objects = match rest {
-                "" => self.store.list(Some(&folder)),
-                _ => self.store.list_with_offset(Some(&folder), &Path::parse(start)?),
-            };
-            let all = objects.map_ok(|object| (object.location.to_string(), object.size));
-            let wanted = all.try_take_while(|(key, _)| future::ok(key.starts_with(start)));
-            wanted.take(limit).try_collect().await
-        })
+    /// The inverse of [`Self::url`].
+    pub fn key_at(&self, url: &std::path::Path) -> String {
+        url.strip_prefix(self.url("")).unwrap_or(url).to_string_lossy().into()
     }
 
-    pub fn get(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>, Failure> {
-        self.request(async { Ok(self.store.get_range(&Path::parse(key)?, range).await?.into()) })
+    /// Fails if the settings are wrong. An outage may pass, and is no failure.
+    pub fn check_settings(&self) -> Result<(), Failure> {
+        let options = PaginatedListOptions { max_keys: Some(1), ..<_>::default() };
+        match self.request(self.store.list_paginated(Some(&self.key("")), options)) {
+            Err(failure) if failure.is_permanent => Err(failure),
+            _ => Ok(()),
+        }
     }
 
-    /// An object is there whole or not at all.
-    pub fn put(&self, key: &str, bytes: Vec<u8>) -> Result<(), Failure> {
-        self.request(async { self.store.put(&Path::parse(key)?, bytes.into()).await.map(drop) })
+    /// The keys that begin with `start`, and sort after `after`.
+    pub fn list(&self, start: &str, after: Option<String>) -> Result<Vec<Object>, Failure> {
+        Ok(self.list_pages(start, PaginatedListOptions { offset: after, ..<_>::default() })?.0)
+    }
+
+    /// The objects and the folders that are directly in `folder`.
+    pub fn list_folder(&self, folder: &str) -> Result<(Vec<Object>, Vec<String>), Failure> {
+        let options = PaginatedListOptions { delimiter: Some("/".into()), ..<_>::default() };
+        self.list_pages(
+            format!("{}/", folder.trim_end_matches('/')).trim_start_matches('/'),
+            options,
+        )
+    }
+
+    /// These bytes of these keys.
+    pub fn get(&self, parts: &[(String, Range<u64>)]) -> Result<Vec<Vec<u8>>, Failure> {
+        let get = async |(key, bytes): (String, Range<u64>)| {
+            Ok(self.store.get_range(&Path::parse(key)?, bytes).await?.into())
+        };
+        self.request(stream::iter(parts.to_vec()).map(get).buffered(REQUESTS_AT_ONCE).try_collect())
+    }
+
+    /// Each object is there whole or not at all.
+    pub fn put(&self, objects: Vec<(String, Vec<u8>)>) -> Result<(), Failure> {
+        let put = async |(key, bytes): (String, Vec<u8>)| {
+            self.store.put(&Path::parse(key)?, bytes.into()).await.map(drop)
+        };
+        self.request(stream::iter(objects).map(put).buffered(REQUESTS_AT_ONCE).try_collect())
+    }
+
+    fn list_pages(
+        &self,
+        start: &str,
+        mut options: PaginatedListOptions,
+    ) -> Result<(Vec<Object>, Vec<String>), Failure> {
+        let (mut objects, mut folders) = (Vec::new(), Vec::new());
+        loop {
+            let page = self.request(self.store.list_paginated(Some(start), options.clone()))?;
+            objects.extend(page.result.objects.into_iter().map(|it| Object {
+                key: it.location.into(),
+                size: it.size,
+                modified: it.last_modified.into(),
+            }));
+            folders.extend(page.result.common_prefixes.into_iter().map(String::from));
+            options.page_token = page.page_token;
+            if options.page_token.is_none() {
+                return Ok((objects, folders));
+            }
+        }
     }
 
     pub fn wait_for<T>(&self, future: impl Future<Output = T>) -> T {
@@ -165,6 +221,11 @@ impl Bucket {
             ))
         } else if has(&["redirect", "AuthorizationHeaderMalformed"]) {
             Some(format!("the bucket `{name}` is in another region. Set AWS_REGION"))
+        } else if has(&["invalid peer certificate"]) {
+            Some(format!(
+                "the certificate of {endpoint} is not trusted for that name. Check --endpoint, or \
+                 set SSL_CERT_FILE to the certificate of your authority"
+            ))
         } else {
             None
         };

@@ -21,6 +21,7 @@ use std::{
 };
 
 use anyhow::Result;
+pub use requests::DEFAULT_WINDOW;
 use systrace_common::process::{SCHED_COUNTER, STACKS_COUNTER, Switches};
 use systrace_control::Reply;
 use systrace_recording::proto::{

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How long a window stays open by default, so that a forgotten one closes.
-const DEFAULT_WINDOW: Duration = Duration::from_secs(10);
+pub const DEFAULT_WINDOW: Duration = Duration::from_secs(10);
 
 pub fn refusal(error: anyhow::Error) -> Reply {
     Reply::Error(format!("{error:#}"))

@@ -5,10 +5,10 @@ use std::{
     sync::mpsc::Sender,
 };
 
-use systrace_analysis::{Cause, Finding, Investigation, LiveDiagnosis, Verdict};
+use systrace_analysis::{Cause, Finding, Investigation, LiveDiagnosis};
 use systrace_control::Overview;
 use systrace_recording::{
-    Batch, History, Printable, Writer,
+    Batch, Printable, Writer,
     proto::{Facts, Resource},
 };
 
@@ -136,7 +136,7 @@ impl Analysis for Diagnosis {
                     let label = if warning.is_some() { "warning" } else { "finding" };
                     log_line(format_args!(
                         "{label}: {}",
-                        Printable(&line(&history, verdict, finding))
+                        Printable(&finding.in_one_line(&verdict.name, &history.labels))
                     ));
                 }
                 let is_done = finding.until_step.is_some() && known.logged.is_some();
@@ -170,11 +170,4 @@ impl Known {
         self.logged.get_or_insert_default().extend(&mut pids);
         true
     }
-}
-
-fn line(history: &History, verdict: &Verdict, finding: &Finding) -> String {
-    let Finding { headline, summary, evidence, advice, .. } = finding;
-    let evidence = evidence.first().map(|first| format!("; {first}")).unwrap_or_default();
-    let labels: String = history.labels.iter().map(|(name, it)| format!(" {name}={it}")).collect();
-    format!("{}{labels} {headline}. {summary}{evidence}. Try: {advice}", verdict.name)
 }

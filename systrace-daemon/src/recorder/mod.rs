@@ -2,6 +2,7 @@
 //!
 //! It never waits for the job, the tracker or the analysis.
 
+mod privacy;
 mod processes;
 mod stack_queue;
 mod traced;

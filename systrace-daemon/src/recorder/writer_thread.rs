@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use systrace_recording::{Batch, Writer};
 
+use super::privacy::Privacy;
 use crate::live::{Feedback, LiveAnalysis};
 
 /// While the disk is further behind than this, events wait in the ring, which counts what it drops.
@@ -65,7 +66,9 @@ impl WriterThread {
 fn run(mut writer: Writer, mut analysis: LiveAnalysis, queue: &Receiver<Batch>) -> Result<PathBuf> {
     // The user is told of each kind of failure once, not at every write.
     let mut reported = Vec::new();
+    let mut privacy = writer.header().user.map(Privacy::new);
     for mut batch in queue {
+        privacy.iter_mut().for_each(|it| it.apply(&mut batch));
         let mut timeout = Duration::ZERO;
         if batch.is_last {
             // There is no later batch, so wait for the analysis and write its results into this one.

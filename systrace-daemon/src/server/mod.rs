@@ -1,23 +1,27 @@
 //! The control socket. Anyone may reach it, so it checks who asks before it reads anything.
 
-mod connections;
 mod metrics;
 mod socket_file;
 mod sys_trace;
 
 use std::{
-    io,
+    collections::HashMap,
+    fs::File,
+    io::{self, IoSlice},
+    mem::{MaybeUninit, discriminant},
     os::{
-        fd::AsRawFd as _,
+        fd::{AsFd as _, AsRawFd as _},
         linux::net::SocketAddrExt as _,
         unix::net::{self, SocketAddr},
     },
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
-use systrace_control::{ABSTRACT_PREFIX, MAX_REQUEST_BYTES, Reply, Request, SOCKET_NAME};
+use anyhow::{Result, anyhow, bail, ensure};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use systrace_control::{ABSTRACT_PREFIX, Envelope, MAX_REQUEST_BYTES, Reply, Request, SOCKET_NAME};
+use systrace_metrics::{ACCEPT_RETRY_DELAY, Activity, Connections};
 use systrace_recording::Owner;
 use tokio::{
     io::{AsyncBufReadExt as _, AsyncReadExt as _, AsyncWriteExt as _, BufReader},
@@ -27,21 +31,44 @@ use tokio::{
 };
 
 use self::{
-    connections::{Activity, Connections},
+    metrics::Metrics,
     socket_file::{SocketFile, reader_group},
 };
-use crate::{clock, options::Options};
+use crate::{clock, logging::log_line, options::Options};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A failed `accept` most likely means that no descriptor is free just now.
-const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 const NOT_OWNER: &str = "this daemon is another user's. Run this as that user, or with sudo";
 const NOT_ROOT: &str = "only root may switch collectors. Run this with sudo";
+pub const NOT_THE_SERVICE: &str = "this daemon is not the service, and has only one recording. Name its folder, and leave out --job";
 
 /// What answers requests: this process's own recorder, or all those of the service.
 pub trait Backend: Clone + Send + Sync + 'static {
     fn answer(&self, request: Request) -> impl Future<Output = Reply> + Send;
     fn is_healthy(&self) -> bool;
+
+    /// Whether any user may ask about jobs of their own.
+    fn serves_users(&self) -> bool {
+        false
+    }
+
+    /// A backend that knows only the jobs in `view`.
+    fn restrict(&self, view: View) -> Result<Self> {
+        if view == View::default() { Ok(self.clone()) } else { bail!(NOT_THE_SERVICE) }
+    }
+
+    /// Opens the segment that a [`Request::Open`] names.
+    fn open(&self, _path: PathBuf) -> impl Future<Output = Option<File>> + Send {
+        async { None }
+    }
+}
+
+/// The jobs that a request is about. By default those are all.
+#[derive(Clone, Default, PartialEq)]
+pub struct View {
+    /// Only this user's.
+    pub user: Option<u32>,
+    /// Only those of this name.
+    pub job: Option<String>,
 }
 
 /// Listens until it is dropped.
@@ -61,6 +88,9 @@ enum Protocol {
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
     None,
+    /// Read this user's jobs, and open windows on them.
+    Own(u32),
+    /// Read all jobs.
     Read,
     Root,
 }
@@ -75,7 +105,11 @@ impl Server {
     pub fn start(options: &Options, owner: Option<Owner>, backend: impl Backend) -> Result<Self> {
         let mut server = Self::default();
         if let Some(address) = &options.metrics {
-            server.tasks.spawn(metrics::listen(address, backend.clone())?);
+            let hides_scripts = options.discover && !options.service.scripts_in_metrics;
+            let metrics = Metrics { backend: backend.clone(), hides_scripts };
+            let (url, task) = systrace_metrics::listen(address, metrics)?;
+            log_line(format_args!("metrics at {url}"));
+            server.tasks.spawn(task);
         }
         let clients = Clients { owner, backend };
         let name = format!("{ABSTRACT_PREFIX}{}-{}", std::process::id(), clock::now_ns());
@@ -115,7 +149,7 @@ impl<B: Backend> Clients<B> {
         let listener = UnixListener::from_std(listener)?;
         Ok(async move {
             // Each kind of client has its own cap, so that no user keeps root from closing a window.
-            let mut connections: [Connections; 3] = Default::default();
+            let mut connections = HashMap::<_, Connections>::new();
             loop {
                 let Ok((stream, _)) = listener.accept().await else {
                     sleep(ACCEPT_RETRY_DELAY).await;
@@ -123,7 +157,7 @@ impl<B: Backend> Clients<B> {
                 };
                 let access = self.access(&stream);
                 let answer = |activity| self.clone().answer(stream, protocol, access, activity);
-                connections[access as usize].add(answer).await;
+                connections.entry(discriminant(&access)).or_default().add(answer).await;
             }
         })
     }
@@ -135,6 +169,7 @@ impl<B: Backend> Clients<B> {
             0 => Access::Root,
             uid if self.owner.is_some_and(|owner| owner.uid == uid) => Access::Read,
             _ if reader_group(self.owner).is_some_and(is_member) => Access::Read,
+            uid if self.backend.serves_users() => Access::Own(uid),
             _ => Access::None,
         }
     }
@@ -174,7 +209,7 @@ impl<B: Backend> Clients<B> {
     ) -> Result<Reply> {
         ensure!(access != Access::None, NOT_OWNER);
         let mut line = Vec::new();
-        let mut reader = BufReader::new(stream.take(MAX_REQUEST_BYTES + 1));
+        let mut reader = BufReader::new((&mut *stream).take(MAX_REQUEST_BYTES + 1));
         timeout(CLIENT_TIMEOUT, reader.read_until(b'\n', &mut line))
             .await
             .map_err(|_| anyhow!("no request came. Send one line of JSON"))??;
@@ -182,13 +217,37 @@ impl<B: Backend> Clients<B> {
             line.len() as u64 <= MAX_REQUEST_BYTES,
             "the request is too long. It may have {MAX_REQUEST_BYTES} bytes"
         );
-        let request = serde_json::from_slice(&line).map_err(|error| {
+        let Envelope { job, request } = serde_json::from_slice(&line).map_err(|error| {
             anyhow!(r#"that is no request: {error}. Send a line like {{"command": "status"}}"#)
         })?;
-        let is_a_question = matches!(request, Request::Top {} | Request::Status {});
-        ensure!(access == Access::Root || is_a_question, NOT_ROOT);
-        Ok(activity.while_answering(sys_trace::answer(&self.backend, request)).await)
+        let is_a_change = matches!(request, Request::Enable { .. } | Request::Disable { .. });
+        let user = match access {
+            Access::Own(user) => Some(user),
+            Access::Read if is_a_change => {
+                ensure!(self.backend.serves_users(), NOT_ROOT);
+                Some(stream.peer_cred()?.uid())
+            }
+            _ => None,
+        };
+        let backend = self.backend.restrict(View { user, job })?;
+        let Request::Open { path } = request else {
+            return Ok(activity.while_answering(sys_trace::answer(&backend, request)).await);
+        };
+        let Some(file) = activity.while_answering(backend.open(path)).await else {
+            return Ok(Reply::NotFound);
+        };
+        send_descriptor(stream, &file)?;
+        Ok(Reply::Done(Vec::new()))
     }
+}
+
+/// A descriptor needs a byte to travel with. A space leaves the JSON that follows as it is.
+fn send_descriptor(stream: &UnixStream, file: &File) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (descriptors, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    sendmsg(stream, &[IoSlice::new(b" ")], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
 }
 
 /// The supplementary groups that the client had when it connected. Unlike a read of its files in

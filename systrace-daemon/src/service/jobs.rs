@@ -20,6 +20,7 @@ use crate::{
     logging::log_line,
     options::{Options, RecordingOptions},
     protocol::{ProcessId, Start},
+    server::Backend as _,
 };
 
 /// The wait for a new recorder after one has failed. It doubles with each failure.
@@ -104,9 +105,11 @@ impl Jobs {
             );
         }
         for roots in new.into_iter().take(room) {
+            let user = roots[0].labels.get("uid").and_then(|uid| uid.parse().ok());
             let mut start = Start {
                 options: options.recording.clone(),
                 owner: self.owner.map(|owner| (owner.uid, owner.gid)),
+                user: user.filter(|&uid| uid != 0 && self.aggregator.serves_users()),
                 roots: roots.iter().map(|root| root.id).collect(),
                 slot: self.free_slot(&options.recording),
             };
@@ -122,21 +125,22 @@ impl Jobs {
 
     pub fn handle(&mut self, event: Event) {
         match event {
-            Event::Ready { pid, summary } => {
-                self.recorders
-                    .iter_mut()
-                    .filter(|it| it.pid == pid)
-                    .for_each(|it| it.is_ready = true);
+            Event::Ready { pid, recording, summary } => {
+                if let Some(recorder) = self.recorders.iter_mut().find(|it| it.pid == pid) {
+                    (recorder.is_ready, recorder.identity.recording) = (true, recording);
+                }
                 match &mut self.held_back {
                     Some(lines) => lines.push(summary),
                     None => log_line(format_args!("{summary}")),
                 }
             }
             Event::Exited { pid, status, last_overview } => {
-                let exited = self.recorders.extract_if(.., |it| it.pid == pid);
-                let exited = exited.inspect(|it| drop(it.slot.map(DispatcherSlot::clear)));
-                let roots: Vec<_> = exited.flat_map(|recorder| recorder.roots).collect();
-                self.aggregator.add_finished(last_overview);
+                let Some(index) = self.recorders.iter().position(|it| it.pid == pid) else {
+                    return;
+                };
+                let Recorder { roots, identity, slot, .. } = self.recorders.remove(index);
+                drop(slot.map(DispatcherSlot::clear));
+                self.aggregator.add_finished(identity, last_overview);
                 match status {
                     Ok(status) if status.success() => {}
                     Ok(status) => self.failed(&roots, &status.to_string()),
@@ -180,7 +184,8 @@ impl Jobs {
     fn publish(&mut self) {
         self.dispatcher.take_if(|_| self.recorders.iter().all(|it| it.slot.is_none()));
         let mut state = self.aggregator.state();
-        state.recorders = self.recorders.iter().map(|it| it.client.clone()).collect();
+        state.recorders =
+            self.recorders.iter().map(|it| (it.identity.clone(), it.client.clone())).collect();
         if let Some(lines) = self.held_back.take_if(|_| self.recorders.iter().all(|it| it.is_ready))
         {
             log_line(format_args!(

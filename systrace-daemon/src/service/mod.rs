@@ -8,9 +8,11 @@ mod jobs;
 mod labels;
 mod proc_reader;
 mod recorder;
+mod recordings;
 mod retention;
 mod rules;
 mod scanner;
+mod users;
 
 use std::{
     process::ExitCode,
@@ -34,6 +36,7 @@ use self::{
     jobs::Jobs,
     proc_reader::ProcReader,
     scanner::{Criteria, Scan, Scanner},
+    users::UserLimits,
 };
 use crate::{
     kernel::{Layout, host},
@@ -94,7 +97,8 @@ pub async fn run(
                 let reloaded = load().and_then(|new| {
                     check_reloadable(&options, &new)?;
                     scans = configure(&new, &jobs, &aggregator, &reader)?;
-                    jobs.stop(|_| new.recording != options.recording);
+                    let has_new_access = new.service.no_user_access != options.service.no_user_access;
+                    jobs.stop(|_| new.recording != options.recording || has_new_access);
                     options = new;
                     Ok(())
                 });
@@ -136,7 +140,9 @@ fn configure(
     reader: &ProcReader,
 ) -> Result<mpsc::Receiver<Scan>> {
     let (catalog, rules) = (options.recording.load_catalog()?, Rules::of(&options.service)?);
+    let user_limits = UserLimits::of(options, &catalog)?;
     let mut state = aggregator.state();
+    state.user_limits = user_limits;
     state.folder = options.recording.output.to_string_lossy().into();
     state.budget_percent = options.recording.budget.0.map(|share| (1e6 * share).round() / 1e4);
     Ok(Scanner::start(Criteria { catalog, rules }, reader.clone(), jobs.roots().collect()))
@@ -145,7 +151,8 @@ fn configure(
 fn check_reloadable(old: &Options, new: &Options) -> Result<()> {
     ensure!(
         (&new.recording.output, &new.socket, &new.compat_socket, &new.metrics)
-            == (&old.recording.output, &old.socket, &old.compat_socket, &old.metrics),
+            == (&old.recording.output, &old.socket, &old.compat_socket, &old.metrics)
+            && new.service.scripts_in_metrics == old.service.scripts_in_metrics,
         "output, sockets and metrics change only with a restart"
     );
     Ok(())

@@ -20,7 +20,7 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use super::scanner::Candidate;
+use super::{scanner::Candidate, users::Identity};
 use crate::{
     kernel::DispatcherSlot,
     protocol::{self, FromRecorder, Start, ToRecorder},
@@ -30,13 +30,14 @@ const MAX_QUEUED_MESSAGES: usize = 64;
 
 /// What has become of the recorder with this pid.
 pub enum Event {
-    Ready { pid: u32, summary: String },
+    Ready { pid: u32, recording: String, summary: String },
     Exited { pid: u32, status: io::Result<ExitStatus>, last_overview: Overview },
 }
 
 pub struct Recorder {
     pub pid: u32,
     pub roots: Vec<Candidate>,
+    pub identity: Identity,
     pub is_ready: bool,
     pub slot: Option<DispatcherSlot>,
     pub client: Client,
@@ -69,6 +70,8 @@ impl Recorder {
             .stdin(OwnedFd::from(its_end))
             .spawn()?;
         let (pid, slot) = (child.id().unwrap_or_default(), start.slot);
+        let labels = start.options.label.iter().cloned().collect();
+        let identity = Identity { labels, user: start.user, ..Identity::default() };
 
         let (queue, mut queued) = mpsc::channel(MAX_QUEUED_MESSAGES);
         tokio::spawn(async move {
@@ -84,8 +87,8 @@ impl Recorder {
             let (mut reader, mut last_overview) = (BufReader::new(reader), Overview::default());
             while let Some(message) = protocol::receive(&mut reader).await {
                 match message {
-                    FromRecorder::Ready { summary } => {
-                        events.send(Event::Ready { pid, summary })?
+                    FromRecorder::Ready { recording, summary } => {
+                        events.send(Event::Ready { pid, recording, summary })?
                     }
                     FromRecorder::Reply(number, reply) => drop(replies.deliver(number, reply)),
                     FromRecorder::Finished(overview) => last_overview = overview,
@@ -95,7 +98,7 @@ impl Recorder {
             let _ = replies.awaited.lock().map(|mut awaited| awaited.clear());
             events.send(Event::Exited { pid, status: child.wait().await, last_overview })
         });
-        Ok(Self { pid, roots, is_ready: false, slot, client, socket: Some(socket) })
+        Ok(Self { pid, roots, identity, is_ready: false, slot, client, socket: Some(socket) })
     }
 
     /// Whether `candidate` is of this recorder's job.

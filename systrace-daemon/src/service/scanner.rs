@@ -60,7 +60,9 @@ impl Candidate {
         let is_related = |root: &Self| {
             root.ancestors.contains(&self.id.pid) || root.pool.is_some() && root.pool == self.pool
         };
-        shares_a_job || roots.iter().any(is_related)
+        // A recording is its user's to read, so another's process never joins it.
+        let is_same_user = roots.iter().all(|it| it.labels.get("uid") == self.labels.get("uid"));
+        is_same_user && (shares_a_job || roots.iter().any(is_related))
     }
 }
 

@@ -105,7 +105,7 @@ fn neighbour(pid: u32) -> Vec<(&'static str, Value)> {
     let (name, cgroups) = (read("comm"), read("cgroup"));
     let found = [
         (arg::NEIGHBOUR_PROCESS, name.as_deref()),
-        ("neighbour_cgroup", cgroups.as_deref().and_then(cpu_cgroup)),
+        (arg::NEIGHBOUR_CGROUP, cgroups.as_deref().and_then(cpu_cgroup)),
     ];
     found.into_iter().filter_map(|(name, text)| Some((name, text?.into()))).collect()
 }

@@ -55,6 +55,17 @@ impl StepSummary {
         }
     }
 
+    /// Leaves `row` only the totals that go into its summary, as the others take much memory.
+    pub fn drop_other_totals(row: &mut LedgerRow) {
+        let kept = [
+            total::KERNELS,
+            total::KERNEL_TIME,
+            total::RUNNING_IN_LAUNCH,
+            total::BLOCKED_IN_LAUNCH,
+        ];
+        row.totals = row.totals.extract_if(.., |name, _| kept.contains(&&**name)).collect();
+    }
+
     /// The step's number.
     pub fn step(&self) -> Option<u64> {
         (self.step != NO_STEP).then_some(self.step.into())

@@ -52,6 +52,9 @@ pub struct Header {
     /// Absent if the daemon wrote it.
     #[prost(message, optional, tag = "5")]
     pub import: ::core::option::Option<Import>,
+    /// The user whom the service lets read it. It then names no process of another user's.
+    #[prost(uint32, optional, tag = "6")]
+    pub user: ::core::option::Option<u32>,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Import {

@@ -9,7 +9,7 @@ use super::{Damage, JobFiles, NodeRecording, SegmentFile, files::lead_of};
 use crate::{
     RESIDENT_MEMORY,
     proto::{Chunk, LedgerRow, collector_status::State, loss::Cause},
-    segment::{self, EVENTS, LEDGER},
+    segment::{self, EVENTS, LEDGER, folder_name},
 };
 
 /// The ledger and the events of an unfinished recording can be this far apart, since they are
@@ -85,7 +85,7 @@ impl Expected {
         if node.is_pruned {
             return;
         }
-        let (mut unfound, is_locked) = (self.first_ns.clone(), files.is_locked());
+        let (mut unfound, is_locked) = (self.first_ns.clone(), files.is_being_written());
         unfound.extend(node.processes.keys().filter(|_| node.import.is_some()).map(|&id| (id, 0)));
         for (name, run) in
             files.streams.iter().map(|it| (EVENTS, it)).chain([(LEDGER, &files.ledger)])
@@ -121,8 +121,4 @@ impl Expected {
 /// `lead` is 0 for the ledger.
 pub fn has_lost(node: &NodeRecording, lead: u32, cause: Cause) -> bool {
     node.losses.iter().any(|loss| loss.process == lead && loss.cause() == cause)
-}
-
-fn folder_name(pid: u32, id: u32) -> String {
-    format!("pid-{pid}-{id}")
 }

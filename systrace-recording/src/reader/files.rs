@@ -1,7 +1,7 @@
 //! Finding the segments under a folder.
 
 use std::{
-    fs::{File, TryLockError},
+    io::Read as _,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -11,11 +11,11 @@ use itertools::Itertools as _;
 use super::{Entry, OpenError, Storage};
 use crate::{
     proto::{Chunk, Header},
-    segment::{self, Chunks, EVENTS, FINDING, Fault, IMPORT, LEDGER, PRUNED},
+    segment::{self, Chunks, EVENTS, Fault, IMPORT, LEDGER, PRUNED, SEAL, STREAM},
 };
 
 /// A folder may hold the outputs of several nodes, each with its recordings.
-const MAX_DEPTH: usize = 2;
+pub const MAX_DEPTH: usize = 2;
 
 /// A segment as long as it was when it was found.
 #[derive(Clone, Debug)]
@@ -30,14 +30,21 @@ pub struct SegmentFile {
 }
 
 impl SegmentFile {
+    /// `None` if it is not there, as when retention has just deleted it.
+    pub(super) fn measure(storage: &Arc<dyn Storage>, number: u32, path: PathBuf) -> Option<Self> {
+        let length = storage.measure(&path).ok()?.length;
+        Some(Self { path, number, length, storage: storage.clone() })
+    }
+
     pub(super) fn open(&self) -> Result<Chunks, Fault> {
-        Chunks::new(self.storage.open(&self.path, self.length)?, self.length)
+        Chunks::new(self.storage.open(&self.path, 0..self.length)?, 0..self.length)
     }
 
     /// Whether it is on this host, and ends in a seal.
     pub fn is_sealed(&self) -> bool {
-        !self.is_remote()
-            && File::open(&self.path).is_ok_and(|it| segment::is_sealed(&it, self.length))
+        let (mut tail, bytes) = (*SEAL, self.length.saturating_sub(SEAL.len() as u64)..self.length);
+        let mut read = || self.storage.open(&self.path, bytes.clone())?.read_exact(&mut tail);
+        !self.is_remote() && read().is_ok() && tail == *SEAL
     }
 
     /// The last whole chunk, and what is wrong with the segment.
@@ -61,8 +68,6 @@ pub struct JobFiles {
     pub streams: Vec<Vec<SegmentFile>>,
     /// The service has deleted some of its segments.
     pub is_pruned: bool,
-    /// How many findings its daemon has marked.
-    pub findings: usize,
 }
 
 impl JobFiles {
@@ -77,10 +82,9 @@ impl JobFiles {
         self.segments().find_map(|segment| segment.open().ok()?.next().ok()??.header)
     }
 
-    /// Whether a daemon on this host still writes it. That holds a shared lock on the folder.
-    pub(super) fn is_locked(&self) -> bool {
-        let is_held = |folder: File| matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
-        File::open(&self.folder).is_ok_and(is_held)
+    /// Whether a daemon on this host still writes it.
+    pub fn is_being_written(&self) -> bool {
+        self.segments().next().is_some_and(|it| it.storage.is_being_written(&self.folder))
     }
 
     pub(super) fn is_remote(&self) -> bool {
@@ -116,7 +120,7 @@ fn search(
     refusal.filter(|_| nodes.is_empty()).map_or(Ok(nodes), Err)
 }
 
-fn is_named(path: &Path, start: &str) -> bool {
+pub(super) fn is_named(path: &Path, start: &str) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }
 
@@ -126,9 +130,9 @@ fn list_recording(
     storage: &Arc<dyn Storage>,
     folder: &Path,
 ) -> Result<(JobFiles, Vec<PathBuf>), OpenError> {
-    let folders = entries(storage, folder)?.into_iter().filter(|entry| entry.length.is_none());
+    let folders = entries(storage, folder)?.into_iter().filter(|entry| entry.is_folder);
     let (mut named, others): (Vec<_>, Vec<_>) =
-        folders.map(|entry| entry.path).partition(|path| is_named(path, "pid-"));
+        folders.map(|entry| entry.path).partition(|path| is_named(path, STREAM));
     // A process that turns out to be a rank moves to its own stream from that of an older one.
     named.sort_by_cached_key(|path| lead_of(path));
     let mut streams = Vec::new();
@@ -137,10 +141,9 @@ fn list_recording(
     }
     streams.retain(|segments| !segments.is_empty());
     let own = entries(storage, folder)?;
-    let count = |start| own.iter().filter(|entry| is_named(&entry.path, start)).count();
-    let (is_pruned, findings) = (count(PRUNED) > 0, count(FINDING));
+    let is_pruned = own.iter().any(|entry| is_named(&entry.path, PRUNED));
     let ledger = segments(storage, &own, LEDGER);
-    Ok((JobFiles { folder: folder.into(), streams, ledger, is_pruned, findings }, others))
+    Ok((JobFiles { folder: folder.into(), streams, ledger, is_pruned }, others))
 }
 
 /// The id of the process that a stream's folder is named after.
@@ -149,11 +152,14 @@ pub fn lead_of(folder: &Path) -> Option<u32> {
 }
 
 fn segments(storage: &Arc<dyn Storage>, entries: &[Entry], run: &str) -> Vec<SegmentFile> {
-    let segment = |Entry { path, length }: &Entry| {
-        let (number, storage) = (segment::number(run, path)?, storage.clone());
-        Some(SegmentFile { path: path.clone(), number, length: (*length)?, storage })
-    };
-    entries.iter().filter_map(segment).sorted_by_key(|segment| segment.number).collect()
+    let measure = |(number, path)| SegmentFile::measure(storage, number, path);
+    numbered(entries, run).into_iter().filter_map(measure).collect()
+}
+
+/// The segments of `run` that are among `entries`, in order.
+pub(super) fn numbered(entries: &[Entry], run: &str) -> Vec<(u32, PathBuf)> {
+    let numbered = |it: &Entry| Some((segment::number(run, &it.path)?, it.path.clone()));
+    entries.iter().filter(|it| !it.is_folder).filter_map(numbered).sorted().collect()
 }
 
 fn entries(storage: &Arc<dyn Storage>, path: &Path) -> Result<Vec<Entry>, OpenError> {

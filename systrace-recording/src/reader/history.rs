@@ -30,6 +30,8 @@ pub struct History {
     pub end_ns: u64,
     /// False while the daemon runs, and if it was killed.
     pub finished: bool,
+    /// It has stopped growing unfinished, while the recordings of other nodes go on arriving.
+    pub has_fallen_silent: bool,
     /// The latest record of each process, by id.
     pub processes: BTreeMap<u32, Process>,
     /// Names by process id and tid.

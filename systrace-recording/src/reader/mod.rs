@@ -3,6 +3,7 @@
 mod damage;
 mod expected;
 mod files;
+mod followed;
 mod helpers;
 mod history;
 mod imports;
@@ -11,6 +12,7 @@ mod node;
 mod sequences;
 mod storage;
 mod stream;
+mod tail;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,14 +23,16 @@ use std::{
 
 pub use damage::Damage;
 pub use files::{JobFiles, SegmentFile};
+pub use followed::Followed;
 pub use history::History;
 pub use imports::Imported;
 pub(crate) use line_up::{partner, shifts};
 pub use node::NodeRecording;
 use rayon::prelude::*;
 pub use sequences::{SEQUENCE_NUMBERS, Sequences};
-pub use storage::{Disk, Entry, Storage};
+pub use storage::{Disk, Entry, Extent, Storage};
 pub use stream::Stream;
+pub use tail::Tail;
 
 use crate::cluster::{Cluster, StepSummaries};
 
@@ -114,7 +118,7 @@ impl Recording {
 
     /// What `work` makes of each node, [loaded](NodeRecording::loaded), and its index.
     pub fn map_nodes<R: Send>(&self, work: impl Fn(usize, &NodeRecording) -> R + Sync) -> Vec<R> {
-        let is_remote = self.nodes.iter().flat_map(|node| &node.streams).any(Stream::is_remote);
+        let is_remote = self.nodes.iter().any(NodeRecording::is_remote);
         in_parallel(&self.nodes, is_remote, |index, node| work(index, &node.loaded()))
     }
 
@@ -137,7 +141,7 @@ impl Recording {
 }
 
 /// What `work` makes of each of `items` and its index, in their order.
-fn in_parallel<T: Sync, R: Send>(
+pub fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     is_remote: bool,
     work: impl Fn(usize, &T) -> R + Sync,

@@ -6,13 +6,15 @@ use std::{
     mem,
     ops::{Range, RangeInclusive},
     path::PathBuf,
+    sync::Arc,
 };
 
 use derive_more::{Deref, DerefMut};
 
 use super::{
-    Damage, History, Imported, JobFiles, SegmentFile, Stream,
+    Damage, History, Imported, JobFiles, SegmentFile, Storage, Stream,
     expected::{Expected, MAX_LAG_NS, has_lost},
+    followed::latest_stream,
     line_up::renumber,
 };
 use crate::{
@@ -51,6 +53,8 @@ pub struct NodeRecording {
     step_shifts: BTreeMap<u32, Vec<i64>>,
     /// The files to read the ledger from again, after [`Self::unload`].
     unloaded: Option<JobFiles>,
+    /// Where its events are, if it is being followed. It then has no `streams`.
+    pub(super) followed_in: Option<Arc<dyn Storage>>,
 }
 
 impl NodeRecording {
@@ -71,12 +75,27 @@ impl NodeRecording {
         (elapsed_ns > 0).then(|| 100.0 * paid_ns as f64 / elapsed_ns as f64)
     }
 
+    /// Whether only its latest part is at hand.
+    pub fn is_followed(&self) -> bool {
+        self.followed_in.is_some()
+    }
+
+    /// Whether its events take long to fetch.
+    pub fn is_remote(&self) -> bool {
+        self.followed_in.iter().any(|it| it.is_remote())
+            || self.streams.iter().any(Stream::is_remote)
+    }
+
+    /// The events of `lead` and its workers.
+    pub fn streams_of(&self, lead: u32) -> impl Iterator<Item = Cow<'_, Stream>> {
+        let latest = self.followed_in.as_ref().and_then(|it| latest_stream(it, self, lead));
+        let held = self.streams.iter().filter(move |it| it.lead() == Some(lead));
+        held.map(Cow::Borrowed).chain(latest.map(Cow::Owned))
+    }
+
     /// Visits the events of `lead` and its workers in the segments around `times`, except a profiler's.
     pub fn each_event(&self, lead: u32, times: Range<u64>, mut visit: impl FnMut(Event)) {
-        let streams = self
-            .streams
-            .iter()
-            .filter(|it| it.lead() == Some(lead) && (!it.is_imported() || self.is_of_dumps()));
+        let streams = self.streams_of(lead).filter(|it| !it.is_imported() || self.is_of_dumps());
         streams.for_each(|stream| stream.each_event(times.clone(), &mut visit));
     }
 
@@ -92,23 +111,29 @@ impl NodeRecording {
         Cow::Owned(node)
     }
 
-    /// Keeps only the last row of each ledger, the last level of each pool and resource, and no files.
+    /// Keeps only the latest facts and no files, until it is [loaded](Self::loaded).
     pub(super) fn unload(&mut self, files: JobFiles) {
-        self.ledgers.values_mut().for_each(|rows| *rows = Vec::from_iter(rows.pop()));
-        self.levels.values_mut().for_each(|levels| *levels = Vec::from_iter(levels.pop()));
-        self.resources.values_mut().for_each(|uses| *uses = Vec::from_iter(uses.pop()));
+        self.keep_only_latest();
         (self.files, self.unloaded) = (<_>::default(), Some(files));
     }
 
+    /// Keeps only the last row of each ledger, and the last level of each pool and resource.
+    pub(super) fn keep_only_latest(&mut self) {
+        self.ledgers.values_mut().for_each(|rows| *rows = Vec::from_iter(rows.pop()));
+        self.levels.values_mut().for_each(|levels| *levels = Vec::from_iter(levels.pop()));
+        self.resources.values_mut().for_each(|uses| *uses = Vec::from_iter(uses.pop()));
+    }
+
     pub(crate) fn renumber(&mut self, process: u32, shifts: Vec<i64>) {
-        let rows = self.history.ledgers.get_mut(&process).filter(|_| self.unloaded.is_none());
+        let is_whole = self.unloaded.is_none() && !self.is_followed();
+        let rows = self.history.ledgers.get_mut(&process).filter(|_| is_whole);
         rows.into_iter().for_each(|rows| renumber(rows, &shifts));
         self.step_shifts.insert(process, shifts);
     }
 
     /// Verifies up to `verified_bytes` of the event files.
     pub(super) fn read(files: &JobFiles, verified_bytes: u64, damage: &Damage) -> Option<Self> {
-        let is_locked = files.is_locked();
+        let is_locked = files.is_being_written();
         let (mut node, expected) = Self::read_ledger(files, damage)?;
         expected.note_missing(files, &node, damage);
         for segments in &files.streams {
@@ -124,7 +149,7 @@ impl NodeRecording {
         let JobFiles { folder, ledger, streams, is_pruned, .. } = files;
         let mut node = Self { is_pruned: *is_pruned, folder: folder.clone(), ..Self::default() };
         let (mut has_header, mut expected) = (false, Expected::default());
-        let is_locked = files.is_locked();
+        let is_locked = files.is_being_written();
         // Event segments repeat the facts, so they can fill whatever hole the ledger has.
         let mut holes: Vec<RangeInclusive<u64>> = Vec::new();
         let lacks_start = ledger.first().is_none_or(|first| first.number > 1);

@@ -27,6 +27,7 @@ pub struct Owner {
     pub gid: u32,
 }
 
+#[derive(Debug)]
 pub struct Folder {
     descriptor: File,
     owner: Option<Owner>,

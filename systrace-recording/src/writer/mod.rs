@@ -2,6 +2,7 @@
 
 mod current_facts;
 mod folder;
+mod output;
 mod retention;
 mod store;
 mod stream;
@@ -14,6 +15,7 @@ use std::{
 
 pub use folder::Owner;
 use nix::unistd::{AccessFlags, access};
+pub use output::OutputFolder;
 use prost::Message as _;
 pub use retention::Retention;
 

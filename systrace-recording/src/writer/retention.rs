@@ -15,7 +15,7 @@ use bytesize::ByteSize;
 use super::{folder::Folder, store::RESERVES};
 use crate::{
     Printable,
-    segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED},
+    segment::{self, EVENTS, FINDING, LEDGER, MAGIC, PRUNED, STREAM},
 };
 
 const KEEP_BEFORE_FINDING: Duration = Duration::from_secs(300);
@@ -128,7 +128,7 @@ fn survey(output: &Folder, recording: &str) -> io::Result<Vec<Segment>> {
         .collect();
 
     let mut segments = Vec::new();
-    let streams = names.iter().filter(|name| name.starts_with("pid-"));
+    let streams = names.iter().filter(|name| name.starts_with(STREAM));
     for stream in [None].into_iter().chain(streams.map(Some)) {
         let Ok(folder) = stream.map_or_else(|| output.folder(recording), |it| folder.folder(it))
         else {

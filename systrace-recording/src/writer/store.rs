@@ -19,7 +19,8 @@ use crate::{
 /// full: one is given up when that first happens, and the other at the end.
 pub const RESERVES: [&str; 2] = ["reserve-1", "reserve-2"];
 const RESERVE_BYTES: usize = 8 << 10;
-const MAX_SEGMENT_BYTES: u64 = 16 << 20;
+/// Who wants only the latest events must read a segment from its start, perhaps from a bucket.
+const MAX_SEGMENT_BYTES: u64 = 2 << 20;
 /// So that one deletion takes only a small part of the recording.
 const MIN_SEGMENTS: u64 = 16;
 /// Open segments cannot be deleted, so those of many ranks and jobs must be smaller still.
@@ -36,7 +37,7 @@ impl Run {
     fn folder_name(self) -> Option<String> {
         match self {
             Self::Ledger => None,
-            Self::Events { lead, pid } => Some(format!("pid-{pid}-{lead}")),
+            Self::Events { lead, pid } => Some(segment::folder_name(pid, lead)),
         }
     }
 

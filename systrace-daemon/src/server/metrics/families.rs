@@ -1,35 +1,17 @@
 //! The metrics. No label holds a step, a pid, a path or a stack, so their number is bounded.
 
 use anyhow::Result;
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use systrace_control::{JobOverview, Overview, State, Status};
+use systrace_metrics::{Families, Family, PLACE_LABELS, places};
 
 use super::own_cost::OwnCost;
 
 const MAX_JOBS: usize = 64;
 const MAX_RANKS: usize = 64;
 const MAX_POOLS: usize = 8;
-const MAX_LABEL_CHARS: usize = 100;
-const PLACES: [&str; 4] = ["container", "namespace", "pod", "slurm_job"];
-/// Prometheus gives a target labels of those names too.
-const PLACE_LABELS: [&str; 4] = ["job_container", "job_namespace", "job_pod", "slurm_job"];
-
-struct Families(Registry);
-
-impl Families {
-    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
-        let family = GaugeVec::new(Opts::new(name, help).namespace("systrace"), labels)?;
-        Ok(self.0.register(Box::new(family.clone())).map(|()| family)?)
-    }
-
-    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<CounterVec> {
-        let family = CounterVec::new(Opts::new(name, help).namespace("systrace"), labels)?;
-        Ok(self.0.register(Box::new(family.clone())).map(|()| family)?)
-    }
-}
 
 pub fn text(overview: &Overview, status: &Status, cost: OwnCost) -> Result<String> {
-    let families = Families(Registry::new());
+    let families = Families::default();
     of_jobs(&families, &overview.jobs[..overview.jobs.len().min(MAX_JOBS)])?;
 
     let probes = families.gauge(
@@ -43,11 +25,9 @@ pub fn text(overview: &Overview, status: &Status, cost: OwnCost) -> Result<Strin
         &["collector"],
     )?;
     for collector in &status.collectors {
-        probes
-            .with_label_values(&[&collector.name])
-            .set(collector.cost_percent.unwrap_or(0.0) / 100.0);
+        probes.set(&[&collector.name], collector.cost_percent.unwrap_or(0.0) / 100.0);
         let is_shed = matches!(collector.state, State::Shed | State::Stackless);
-        shed.with_label_values(&[&collector.name]).set(u8::from(is_shed).into());
+        shed.set(&[&collector.name], u8::from(is_shed).into());
     }
     let live = overview.jobs.iter().filter(|job| !job.has_ended).count();
     for (name, help, value) in [
@@ -59,7 +39,7 @@ pub fn text(overview: &Overview, status: &Status, cost: OwnCost) -> Result<Strin
             cost.resident_bytes as f64,
         ),
     ] {
-        families.gauge(name, help, &[])?.with_label_values::<&str>(&[]).set(value);
+        families.gauge(name, help, &[])?.set(&[], value);
     }
     for (name, help, value) in [
         (
@@ -69,9 +49,9 @@ pub fn text(overview: &Overview, status: &Status, cost: OwnCost) -> Result<Strin
         ),
         ("daemon_cpu_seconds_total", "Of all the daemon's processes.", cost.cpu_seconds),
     ] {
-        families.counter(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(value);
+        families.counter(name, help, &[])?.set(&[], value);
     }
-    Ok(TextEncoder::new().encode_to_string(&families.0.gather())?)
+    families.text()
 }
 
 fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
@@ -102,17 +82,10 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
         families.counter("steps_total", "Steps since the attach.", &["script", "run", "rank"])?;
 
     for job in jobs {
-        let labels = |more: &[&str]| -> Vec<String> {
-            let all = [&*job.name, &job.run].into_iter().chain(more.iter().copied());
-            all.map(|text| {
-                text.chars().filter(|it| !it.is_control()).take(MAX_LABEL_CHARS).collect()
-            })
-            .collect()
+        let set = |family: &Family, more: &[&str], value: f64| {
+            family.set(&[&[&*job.name, &job.run], more].concat(), value)
         };
-        let set = |family: &GaugeVec, more: &[&str], value: f64| {
-            family.with_label_values(&labels(more)).set(value)
-        };
-        set(&info, &PLACES.map(|name| job.labels.get(name).map_or("", |value| value)), 1.0);
+        set(&info, &places(&job.labels), 1.0);
         set(&hung, &[], u8::from(job.status == "hung" && !job.has_ended).into());
         set(&failed, &[], u8::from(job.status == "failed").into());
         for it in job.findings.iter().filter(|it| !job.has_ended || it.cause == "rank_exit") {
@@ -141,7 +114,7 @@ fn of_jobs(families: &Families, jobs: &[JobOverview]) -> Result<()> {
             }
             let (Some(mean_ms), Some(last)) = (it.step_ms_mean, it.step) else { continue };
             set(&step, &[rank], mean_ms / 1e3);
-            steps.with_label_values(&labels(&[rank])).inc_by(last as f64 + 1.0);
+            set(&steps, &[rank], last as f64 + 1.0);
             it.ledger_ms.iter().for_each(|(column, ms)| set(&ledger, &[rank, column], ms / 1e3));
         }
     }

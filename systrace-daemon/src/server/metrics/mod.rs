@@ -1,84 +1,59 @@
-//! `--metrics`: `/metrics` for Prometheus, and `/healthz`.
+//! The daemon's metrics, and who may see the names of scripts in them.
 
 mod families;
 mod own_cost;
 
-use std::{io, time::Duration};
+use std::net::SocketAddr;
 
-use anyhow::{Result, anyhow, bail};
-use hyper::{
-    Method, Response, StatusCode, body::Incoming, header::CONTENT_TYPE, server::conn::http1,
-    service::service_fn,
-};
-use hyper_util::rt::TokioIo;
-use systrace_control::{Reply, Request};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    time::{sleep, timeout},
-};
+use anyhow::{Result, bail};
+use systrace_control::{JobOverview, Reply, Request, is_owned_by};
+use systrace_metrics::{Client, Source};
 
-use super::{
-    ACCEPT_RETRY_DELAY, Backend,
-    connections::{Activity, Connections},
-};
+use super::Backend;
 
-const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HEAD_BYTES: usize = 8 << 10;
+#[derive(Clone)]
+pub struct Metrics<B> {
+    pub backend: B,
+    /// A script is named only to root and to its job's owner.
+    pub hides_scripts: bool,
+}
 
-/// Binds `address`, and returns the task that serves it.
-pub fn listen<B: Backend>(address: &str, backend: B) -> Result<impl Future<Output = ()> + use<B>> {
-    // Unlike a socket address, this takes an IPv6 one without brackets, as a pod is given it.
-    let parts = address
-        .rsplit_once(':')
-        .and_then(|(host, port)| Some((host.trim_matches(['[', ']']), port.parse::<u16>().ok()?)));
-    let listener = parts.ok_or(io::ErrorKind::InvalidInput.into()).and_then(std::net::TcpListener::bind).map_err(|error: io::Error| {
-        anyhow!("cannot serve metrics at {address}: {error}. Give --metrics a free address and port, such as 127.0.0.1:9464")
-    })?;
-    listener.set_nonblocking(true)?;
-    crate::logging::log_line(format_args!("metrics at http://{}/metrics", listener.local_addr()?));
-    let (listener, mut connections) = (TcpListener::from_std(listener)?, Connections::default());
-    Ok(async move {
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => connections.add(|it| serve(stream, backend.clone(), it)).await,
-                Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
+impl<B: Backend> Source for Metrics<B> {
+    async fn scrape(&self, client: Client) -> Result<String> {
+        let ask = |request| self.backend.answer(request);
+        match tokio::join!(ask(Request::Top {}), ask(Request::Status {})) {
+            (Reply::Top(mut overview), Reply::Status(status)) => {
+                if self.hides_scripts {
+                    let user = tokio::task::spawn_blocking(move || user_of(client)).await?;
+                    overview.jobs.iter_mut().for_each(|job| hide_script(job, user));
+                }
+                families::text(&overview, &status, own_cost::measure())
             }
+            (Reply::Error(reason), _) | (_, Reply::Error(reason)) => bail!(reason),
+            _ => bail!("the recorder sent an unexpected reply"),
         }
-    })
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.backend.is_healthy()
+    }
 }
 
-async fn serve(stream: TcpStream, backend: impl Backend, activity: Activity) {
-    let service = service_fn(|request| activity.while_answering(respond(request, &backend)));
-    let mut http = http1::Builder::new();
-    http.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD_BYTES);
-    let _ = timeout(CONNECTION_TIMEOUT, http.serve_connection(TokioIo::new(stream), service)).await;
+/// It is known only on loopback, where the client's socket is one of this host's.
+fn user_of(Client { from, to }: Client) -> Option<u32> {
+    let plain = |it: SocketAddr| (it.ip().to_canonical(), it.port());
+    plain(from).0.is_loopback().then_some(())?;
+    let sockets = [procfs::net::tcp, procfs::net::tcp6].into_iter().flat_map(|it| it()).flatten();
+    // A socket that its process has let go of reads as root's.
+    let mut open = sockets.filter(|it| it.inode != 0);
+    let ends = [from, to].map(plain);
+    open.find(|it| [it.local_address, it.remote_address].map(plain) == ends).map(|it| it.uid)
 }
 
-async fn respond(
-    request: hyper::Request<Incoming>,
-    backend: &impl Backend,
-) -> hyper::http::Result<Response<String>> {
-    let is_get = matches!(*request.method(), Method::GET | Method::HEAD);
-    let (status, body) = match request.uri().path() {
-        _ if !is_get => (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into()),
-        "/metrics" => match scrape(backend).await {
-            Ok(text) => (StatusCode::OK, text),
-            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
-        },
-        "/healthz" if backend.is_healthy() => (StatusCode::OK, "ok\n".into()),
-        "/healthz" => (StatusCode::SERVICE_UNAVAILABLE, "stuck\n".into()),
-        _ => (StatusCode::NOT_FOUND, "there are /metrics and /healthz\n".into()),
-    };
-    let content_type = "text/plain; version=0.0.4; charset=utf-8";
-    Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body)
-}
-
-async fn scrape(backend: &impl Backend) -> Result<String> {
-    match tokio::join!(backend.answer(Request::Top {}), backend.answer(Request::Status {})) {
-        (Reply::Top(overview), Reply::Status(status)) => {
-            families::text(&overview, &status, own_cost::measure())
-        }
-        (Reply::Error(reason), _) | (_, Reply::Error(reason)) => bail!(reason),
-        _ => bail!("the recorder sent an unexpected reply"),
+fn hide_script(job: &mut JobOverview, user: Option<u32>) {
+    if !user.is_some_and(|user| user == 0 || is_owned_by(&job.labels, user)) {
+        let ids = [("slurm_job", "job"), ("pod", "pod"), ("uid", "a job of user")];
+        let name = |(label, what): (&str, _)| Some(format!("{what} {}", job.labels.get(label)?));
+        job.name = ids.into_iter().find_map(name).unwrap_or_default();
     }
 }
