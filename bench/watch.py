@@ -47,8 +47,10 @@ def real_nodes(folder: Path) -> None:
             began = time.monotonic()
             job.nodes[1].unplug()
             watcher.finding(kind="silent_node")
-            row("From cutting a node off to `drain_node`", f"{time.monotonic() - began:.1f} s")
-            row("Findings in all", str(len(watcher.findings())), str(2 * TRIALS + 1))
+            row("From cutting a node off to its finding", f"{time.monotonic() - began:.1f} s")
+            harness.wait_for(lambda: watcher.findings(action="drain_node"), "drain_node", 180)
+            row("And to `drain_node`", f"{time.monotonic() - began:.1f} s")
+            row("Findings in all", str(len(watcher.findings())), str(2 * TRIALS + 2))
     finally:
         rig.close()
 

@@ -17,12 +17,14 @@ SCRIPTS = {ALICE: "alices_model", BOB: "bobs_secret"}
 # The system's Python can be run by any user.
 PYTHON = "/usr/bin/python3"
 ASK = """
-import socket, sys
+import contextlib, socket, sys
 client = socket.socket(socket.AF_UNIX)
 client.connect("\\0" + sys.argv[1])
-client.sendall(sys.argv[2].encode() + b"\\n")
+with contextlib.suppress(BrokenPipeError):
+    client.sendall(sys.argv[2].encode() + b"\\n")
 reply, descriptors, *_ = socket.recv_fds(client, 1 << 20, 1)
-print(len(descriptors), (reply + client.recv(1 << 20)).decode().strip())
+rest = b"" if reply.endswith(b"\\n") else client.recv(1 << 20)
+print(len(descriptors), (reply + rest).decode().strip())
 """
 SCRAPE = """
 import http.client, sys
@@ -50,6 +52,7 @@ def host(rig, node, launch, puppet_program, public_folder):
         def enter():
             (cgroup / "cgroup.procs").write_text("0")
             os.sched_setaffinity(0, [cpu])
+            os.nice(10)
             os.setuid(uid)
 
         program = shutil.copy(folder / "puppet", folder / SCRIPTS[uid])
@@ -82,13 +85,13 @@ def test_an_owner_needs_no_sudo_and_no_path_and_learns_no_name_of_anothers(
     os.sched_setaffinity(hog.pid, [host.cpu])
     export = ["export", "--format=jsonl", "--output=-"]
 
-    def has_waited_for_bob():
-        for job in host.jobs.values():
-            job.ask("train 20")
-        return f'"neighbour_pid":{hog.pid}' in host.output(ALICE, *export)
+    def has_waited_for_the_hog(uid):
+        host.jobs[uid].ask("train 20")
+        return f'"neighbour_pid":{hog.pid}' in host.output(uid, *export)
 
-    wait_for(has_waited_for_bob, "a wait for the CPU")
-    wait_for(lambda: "bobs_hog" in host.output(BOB, *export), "Bob's own process to be named")
+    wait_for(lambda: all(map(has_waited_for_the_hog, SCRIPTS)), "waits for the CPU")
+    hog.kill()
+    assert "bobs_hog" in host.output(BOB, *export)
     for words in (["top"], ["report"], ["stacks"], ["dump"], ["jobs"], export):
         for uid, other in [(ALICE, "bobs_"), (BOB, "alices_")]:
             text = host.output(uid, *words)
@@ -135,6 +138,10 @@ def test_files_the_socket_and_the_metrics_keep_one_user_from_anothers_job(host):
     assert ask("open", f"{hers}/{ledger}").startswith("1 ") and ledger in ask("list", hers)
     for path in (his, f"{hers}/../{his}", f"{service.output}/{his}", ""):
         assert ask("open", f"{path}/{ledger}") == ask("list", path) == '0 "not_found"', path
+
+    become = ["setpriv", f"--reuid={ALICE}", f"--regid={ALICE}", "--clear-groups"]
+    request = [PYTHON, "-c", ASK, address, json.dumps({"command": "jobs"})]
+    assert "another user's" in run("unshare", "--pid", "--fork", *become, *request).stdout
 
     port = int(re.search(r"127.0.0.1:(\d+)/metrics", service.messages())[1])
     for job in host.jobs.values():

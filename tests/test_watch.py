@@ -97,12 +97,12 @@ def test_a_hang_that_begins_while_the_watcher_is_dead_is_said_once_and_alerts(cl
 
 
 @pytest.mark.slow
-def test_a_node_that_is_cut_off_is_to_be_drained_and_all_that_was_recorded_is_shipped(cluster):
+def test_a_node_that_is_cut_off_is_named_and_all_that_was_recorded_is_shipped(cluster):
     job, watcher = cluster.job, cluster.watcher
     wait_for(lambda: not watcher.series('finding{.*"hang"'), "the hang to be over")
     job.nodes[1].unplug()
-    finding = watcher.finding(**DRAIN)
-    assert (finding["nodes"], finding["ranks"]) == (["n1"], [1])
+    finding = watcher.finding(kind="silent_node")
+    assert (finding["nodes"], finding["ranks"], finding["action"]) == (["n1"], [1], "none")
     assert [it["ranks"] for it in watcher.findings(cause="hang")] == [[3], [1]]
 
     job.nodes[1].plug_in()
@@ -122,7 +122,7 @@ def test_a_store_whose_certificate_is_not_trusted_is_refused(cluster):
 
 def test_a_program_that_fails_gets_its_finding_again_and_no_shell_sees_it(rig, puppet):
     daemon = rig.trace(puppet, "--host=$(touch injected)")
-    puppet.ask("train 30")
+    puppet.ask("train 4")
     puppet.kill()
     daemon.wait()
     program, inbox = rig.folder / "a program", rig.folder / "inbox"

@@ -93,9 +93,8 @@ impl FailureKind {
             | KernelError | Exception | CxxException | FatalSignal | OutOfMemory
             | DeviceOutOfMemory | Exhausted | EarlyExit => Action::FixCode,
             Worker | Device | AllWaiting | Killed => Action::Restart,
-            SilentNode => Action::DrainNode,
             Pipe | Socket | Polling | Debugger | Suspended | BlockedIo | Busy | Stuck
-            | MachineFault | JobStopped | Exit => Action::None,
+            | MachineFault | SilentNode | JobStopped | Exit => Action::None,
         }
     }
 }

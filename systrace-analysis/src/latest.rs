@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use systrace_recording::{Followed, NodeRecording, Recording, ledger::StepSummary, proto::Process};
+use systrace_recording::{
+    Contact, Followed, NodeRecording, Recording, ledger::StepSummary, proto::Process,
+};
 
 use crate::{
     Scope, Verdict, diagnose_cluster, job_view::JobView, of_growth, of_ranks_together, statistics,
@@ -98,7 +100,7 @@ impl LatestVerdict {
         let end_ns = ends.max()?;
         let running = ranks.iter().filter(|(node, it)| it.exit_ns.is_none() && !node.finished);
         let (silent, heard): (Vec<_>, Vec<_>) =
-            running.map(|(node, _)| *node).partition(|node| node.has_fallen_silent);
+            running.map(|(node, _)| *node).partition(|node| node.contact != Contact::Heard);
         let mut pids: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         for (node, rank) in ranks {
             pids.entry(node.host.clone()).or_default().insert(rank.pid);

@@ -57,7 +57,7 @@ pub use latest::LatestVerdict;
 pub use layout::{Axis, Layout, Parallelism, Source};
 pub use live::LiveDiagnosis;
 pub use opportunity::Opportunity;
-pub use recent::Depth;
+pub use recent::HistoryLimit;
 
 use self::{cluster::ClusterSource, job_view::JobView};
 use systrace_recording::{History, NodeRecording, cluster::Cluster, proto::LedgerRow};

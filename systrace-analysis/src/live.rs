@@ -20,7 +20,7 @@ use super::{
     job_view::JobView,
     of_growth, of_ranks_together,
     past::PastFindings,
-    recent::Depth,
+    recent::HistoryLimit,
     source::{EventSource, GrowingSite},
     usage::Usage,
 };
@@ -131,7 +131,7 @@ impl LiveDiagnosis {
 
     /// The latest part of the recording, and the verdicts on it.
     pub fn judge(&mut self) -> (History, Vec<Verdict>) {
-        Depth::FULL.trim(&mut self.history);
+        HistoryLimit::FULL.trim(&mut self.history);
         let processes = &self.history.processes;
         self.events.retain(|id, _| processes.contains_key(id));
         self.optimizer_ends.retain(|id, _| processes.contains_key(id));

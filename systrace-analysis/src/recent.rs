@@ -28,12 +28,12 @@ const OTHER_RETENTION_NS: u64 = 15_000_000_000;
 
 /// How much of each process's past is kept.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub struct Depth {
+pub struct HistoryLimit {
     rows: usize,
     levels: usize,
 }
 
-impl Depth {
+impl HistoryLimit {
     pub(crate) const FULL: Self = Self { rows: LATEST_ROWS, levels: MAX_LEVELS };
 
     /// What there is room for if so many ranks are held at once.

@@ -1,8 +1,8 @@
 //! What follows if the recordings of some of a job's nodes stop before the others.
 
-use systrace_recording::{ledger::StepSummary, proto::Process};
+use systrace_recording::{Contact, ledger::StepSummary, proto::Process};
 
-use crate::{FailureKind, Finding, Verdict, explanation::Explanation, job_view::JobView};
+use crate::{Action, FailureKind, Finding, Verdict, explanation::Explanation, job_view::JobView};
 
 /// A node that goes down takes so much of its recording with it, for not having shipped that yet.
 const UNSHIPPED_NS: u64 = 8_000_000_000;
@@ -39,7 +39,7 @@ fn gone_down<'a>(job: &JobView<'_>, silent: &[&'a Process]) -> Option<Vec<&'a Pr
     let step_ns = last.end_ns() - last.start_ns;
     let times = last.end_ns().saturating_sub(UNSHIPPED_NS + step_ns)
         ..last.end_ns().saturating_add(OUTLASTED_NS + 2 * step_ns);
-    let is_silent = |rank: &&Process| job.home(rank.id).0.has_fallen_silent;
+    let is_silent = |rank: &&Process| job.home(rank.id).0.contact != Contact::Heard;
     let is_in_time = |rank: &&Process| times.contains(&job.recorded_until(rank));
     let ranks = Vec::from_iter(silent.iter().copied().filter(is_in_time));
     // If most are gone, the fault is more likely on the way to the store.
@@ -50,7 +50,11 @@ fn gone_down<'a>(job: &JobView<'_>, silent: &[&'a Process]) -> Option<Vec<&'a Pr
 fn blame(job: &JobView<'_>, ranks: &[&Process], finding: &mut Finding) {
     let last_ns = ranks.iter().map(|rank| job.recorded_until(rank)).max().unwrap_or(0);
     let what = format!("fell silent at {}, as the job stopped stepping", job.clock(last_ns));
-    let advice = "see whether that node is down or cut off, and start the job again without it";
+    let is_lost = ranks.iter().all(|rank| job.home(rank.id).0.contact == Contact::Lost);
+    let (action, advice) = match is_lost {
+        true => (Action::DrainNode, "start the job again without that node"),
+        false => (Action::None, "see whether that node is down or cut off, or only busy saving"),
+    };
     let evidence = ["nothing has come from it since, while other nodes' recordings arrive".into()];
     let explanation = Explanation::new(FailureKind::SilentNode, what, advice)
         .with(evidence.into_iter().chain(std::mem::take(&mut finding.evidence)));
@@ -59,6 +63,6 @@ fn blame(job: &JobView<'_>, ranks: &[&Process], finding: &mut Finding) {
     let mut nodes = Vec::from_iter(culprits.iter().map(|it| it.host.clone()));
     nodes.dedup();
     let stack = Default::default();
-    *finding =
-        explanation.complete(Finding { ranks, culprits, nodes, summary, stack, ..finding.clone() });
+    let blamed = Finding { ranks, culprits, nodes, summary, stack, ..finding.clone() };
+    *finding = Finding { action, ..explanation.complete(blamed) };
 }

@@ -77,7 +77,7 @@ impl Sources {
 }
 
 impl Stores {
-    /// A verdict from what happened to arrive would pass for a whole one.
+    /// Fails if any read has, since a verdict on part of the data would mislead.
     pub fn check(&self) -> Result<()> {
         self.0.iter().find_map(|it| it.failure()).map_or(Ok(()), |failure| Err(failure.into()))
     }

@@ -34,6 +34,9 @@ struct State {
     is_pinned: AtomicBool,
     full_until_ns: AtomicU64,
     is_brief: AtomicBool,
+    /// It would be brief if it were not pinned.
+    is_calm: AtomicBool,
+    wants_all: AtomicBool,
     lacks_collectives: AtomicBool,
 }
 
@@ -64,11 +67,18 @@ impl Detail {
         self.0.full_until_ns.fetch_max(now_ns + CLOSE_LOOK_NS, Relaxed);
     }
 
+    /// Whether trouble has begun since the last call, or the recording has turned full.
+    pub fn take_wish_for_all_collectors(&self) -> bool {
+        self.0.wants_all.swap(false, Relaxed)
+    }
+
     /// Decides anew, and returns the record of a change.
     pub fn update(&self, now_ns: u64, is_steady: bool) -> Option<Change> {
-        let State { is_pinned, full_until_ns, is_brief, .. } = &*self.0;
-        let is_full_wanted = is_pinned.load(Relaxed) || now_ns < full_until_ns.load(Relaxed);
-        let will_be_brief = is_steady && !is_full_wanted;
+        let State { is_pinned, full_until_ns, is_brief, is_calm, wants_all, .. } = &*self.0;
+        let will_be_calm = is_steady && now_ns >= full_until_ns.load(Relaxed);
+        let will_be_brief = will_be_calm && !is_pinned.load(Relaxed);
+        let has_trouble = is_calm.swap(will_be_calm, Relaxed) && !will_be_calm;
+        wants_all.fetch_or(has_trouble || self.is_brief() && !will_be_brief, Relaxed);
         let (mode, detail) =
             if will_be_brief { (Mode::Brief, WHAT_IS_LEFT_OUT) } else { (Mode::On, "") };
         (is_brief.swap(will_be_brief, Relaxed) != will_be_brief).then(|| Change {
@@ -115,5 +125,16 @@ mod tests {
         detail.pin(false);
         assert_eq!(mode_at(CLOSE_LOOK_NS + 3, true), Some(Mode::Brief));
         assert!(detail.is_brief());
+    }
+
+    #[test]
+    fn trouble_calls_for_all_collectors_once_also_in_a_recording_that_is_full_anyway() {
+        let detail = Detail::default();
+        detail.pin(true);
+        let wishes = [true, false, false].map(|is_steady| {
+            detail.update(0, is_steady);
+            detail.take_wish_for_all_collectors()
+        });
+        assert_eq!(wishes, [false, true, false]);
     }
 }

@@ -36,8 +36,9 @@ pub use event::{
 pub use pattern::{FramePattern, Pattern};
 pub use proto::{Activity, Column, End, Language, Memory, Role, Space};
 pub use reader::{
-    Damage, Disk, Entry, Extent, Followed, History, Imported, JobFiles, NodeRecording, OpenError,
-    Recording, SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream, Tail, in_parallel,
+    Contact, Damage, Disk, Entry, Extent, Followed, Found, History, Imported, JobFiles,
+    NodeRecording, OpenError, Recording, SEQUENCE_NUMBERS, SegmentFile, Sequences, Storage, Stream,
+    Tail, in_parallel,
 };
 pub use redact::redact;
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};

@@ -2,8 +2,8 @@
 
 use std::{fs, io::Write as _, path::Path, sync::Arc};
 
-use systrace_analysis::{Action, Cause, Depth, FailureKind, LatestVerdict, Scope};
-use systrace_recording::{Disk, Followed, JobFiles, Storage, Tail};
+use systrace_analysis::{Action, Cause, FailureKind, HistoryLimit, LatestVerdict, Scope};
+use systrace_recording::{Contact, Disk, Followed, JobFiles, Storage, Tail};
 
 use crate::{HEALTHY, RANK_21, blamed, judge, open, record, simulation::Job};
 
@@ -15,7 +15,7 @@ fn follow(folder: &Path) -> Vec<Followed> {
 
 fn latest(nodes: &mut [Followed]) -> Vec<LatestVerdict> {
     for node in nodes.iter_mut() {
-        node.catch_up(|history| Depth::among(100_000).trim(history)).unwrap();
+        node.catch_up(|history| HistoryLimit::among(100_000).trim(history)).unwrap();
     }
     LatestVerdict::all(&Vec::from_iter(&*nodes), &Scope::default())
 }
@@ -56,20 +56,22 @@ fn a_long_recording_keeps_its_step_numbers_although_its_middle_is_not_read() {
 
 #[test]
 fn a_silent_node_is_blamed_only_if_the_job_stopped_when_it_did() {
-    let finding = |last_step, is_silent| {
+    let finding = |last_step, contact| {
         let folder = record(&Job { stuck: Some(21), ..HEALTHY }, |nodes| {
             (nodes[2].steps.end, nodes[2].is_cut_off) = (last_step, true);
         });
         let mut nodes = follow(folder.path());
-        nodes[2].history.has_fallen_silent = is_silent;
+        nodes[2].history.contact = contact;
         let job = latest(&mut nodes).remove(0);
-        assert_eq!(job.is_incomplete, !is_silent);
+        assert_eq!(job.is_incomplete, contact == Contact::Heard);
         job.verdict.findings[0].clone()
     };
-    let down = finding(95, true);
+    let silent = finding(95, Contact::Silent);
+    assert_eq!((silent.kind, silent.action), (Some(FailureKind::SilentNode), Action::None));
+    let down = finding(95, Contact::Lost);
     assert_eq!((down.kind, down.action), (Some(FailureKind::SilentNode), Action::DrainNode));
     assert_eq!((down.nodes, down.ranks), (vec!["node2".into()], (16..24).collect()));
-    for unexplained in [finding(95, false), finding(30, true)] {
+    for unexplained in [finding(95, Contact::Heard), finding(30, Contact::Lost)] {
         assert!(unexplained.culprits.is_empty() && unexplained.action != Action::DrainNode);
     }
 }

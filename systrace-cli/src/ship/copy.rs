@@ -24,7 +24,7 @@ const LATEST_SEGMENTS: usize = 2;
 /// So much is read and sent together.
 const BATCH_BYTES: u64 = 16 << 20;
 /// A store that has crashed may lack what it had confirmed within this time.
-const DOUBTED: Duration = Duration::from_secs(300);
+const RECHECK_WITHIN: Duration = Duration::from_secs(300);
 
 pub struct RemoteCopy {
     pub files: JobFiles,
@@ -45,7 +45,7 @@ struct Shipped {
     /// How long the file was when it was last dealt with. It may end in a frame that is not whole.
     seen_bytes: u64,
     sent: Option<Instant>,
-    is_doubted: bool,
+    needs_recheck: bool,
 }
 
 impl RemoteCopy {
@@ -86,9 +86,9 @@ impl RemoteCopy {
     }
 
     /// Has the bucket asked again what it has of all that was sent lately.
-    pub fn doubt(&mut self) {
+    pub fn recheck_recent(&mut self) {
         for shipped in self.segments.values_mut() {
-            shipped.is_doubted |= shipped.sent.is_some_and(|it| it.elapsed() < DOUBTED);
+            shipped.needs_recheck |= shipped.sent.is_some_and(|it| it.elapsed() < RECHECK_WITHIN);
         }
     }
 
@@ -140,7 +140,7 @@ impl RemoteCopy {
 
     fn lacks(&self, segment: &SegmentFile) -> bool {
         let shipped = self.segments.get(&self.key_of(segment));
-        shipped.is_none_or(|it| it.is_doubted || it.seen_bytes < segment.length)
+        shipped.is_none_or(|it| it.needs_recheck || it.seen_bytes < segment.length)
     }
 
     fn send(&mut self, mut segments: Vec<SegmentFile>) -> Result<()> {
@@ -152,8 +152,9 @@ impl RemoteCopy {
             {
                 let key = self.key_of(&segment);
                 let shipped = self.segments.entry(key.clone()).or_default();
-                if shipped.is_doubted {
-                    *shipped = Shipped { sent: shipped.sent, is_doubted: true, ..<_>::default() };
+                if shipped.needs_recheck {
+                    *shipped =
+                        Shipped { sent: shipped.sent, needs_recheck: true, ..<_>::default() };
                     shipped.pieces.learn(&key, &self.bucket.list(&key, None)?);
                 }
                 let (start, bytes) = match read_more(&segment, &shipped.pieces) {
@@ -176,7 +177,7 @@ impl RemoteCopy {
             for (key, piece, length) in done {
                 let shipped = self.segments.entry(key).or_default();
                 shipped.pieces.add(piece);
-                (shipped.seen_bytes, shipped.is_doubted) = (length, false);
+                (shipped.seen_bytes, shipped.needs_recheck) = (length, false);
             }
         }
         Ok(())

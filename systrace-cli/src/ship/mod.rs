@@ -102,7 +102,7 @@ impl Shipper<'_> {
         self.update(is_last)?;
         let outcome = self.ship(is_last);
         if outcome.as_ref().is_err_and(|error| error.is::<Failure>()) {
-            self.copies().for_each(RemoteCopy::doubt);
+            self.copies().for_each(RemoteCopy::recheck_recent);
         }
         outcome
     }

@@ -58,8 +58,8 @@ impl Fetcher {
         locked(&self.failure).clone()
     }
 
-    pub fn forget_failure(&self) {
-        locked(&self.failure).take();
+    pub fn take_failure(&self) -> Option<Failure> {
+        locked(&self.failure).take()
     }
 
     /// Reads `parts` one after another.

@@ -36,6 +36,13 @@ impl GrowingBucket {
         Self { fetcher: Fetcher::new(bucket, CACHE_BYTES), segments }
     }
 
+    /// Allows requests again after one has failed. A store that has crashed may have lost pieces.
+    pub fn recover(&self) {
+        if self.fetcher.take_failure().is_some() {
+            locked(&self.segments).clear();
+        }
+    }
+
     fn update(&self, key: &str) -> io::Result<Pieces> {
         let mut pieces = locked(&self.segments).get(key).cloned().unwrap_or_default();
         let (start, after) = pieces.listing(key);

@@ -8,9 +8,9 @@ use std::{
 };
 
 use serde::Serialize;
-use systrace_analysis::{Cause, Finding, LatestVerdict, Shortage, Status, Warning};
+use systrace_analysis::{Action, Cause, Finding, LatestVerdict, Shortage, Status, Warning};
 
-use super::notes::{Notes, Said};
+use super::notes::{Notes, Recalled, Said};
 use crate::{json_name, say};
 
 /// Ranks that die together must be seen together, and one verdict on a slowdown can be noise.
@@ -23,7 +23,7 @@ const WAIT_FOR_NODES: Duration = Duration::from_secs(60);
 const IMMINENT_S: f64 = 120.0;
 
 pub struct Announcer {
-    is_hasty: bool,
+    skips_confirmation: bool,
     has_program: bool,
     /// Since when each finding that has not been said has held, by its [`Item::subject`].
     held: BTreeMap<String, Instant>,
@@ -55,9 +55,8 @@ struct Message<'a> {
 }
 
 impl Announcer {
-    /// If it `is_hasty`, no finding has to hold first.
-    pub fn new(is_hasty: bool, has_program: bool) -> Self {
-        Self { is_hasty, has_program, held: BTreeMap::new(), confirmed: BTreeSet::new() }
+    pub fn new(skips_confirmation: bool, has_program: bool) -> Self {
+        Self { skips_confirmation, has_program, held: BTreeMap::new(), confirmed: BTreeSet::new() }
     }
 
     pub fn consider<'a>(
@@ -66,21 +65,20 @@ impl Announcer {
         horizon_ns: u64,
         notes: &mut Notes,
     ) {
-        let (held, before) = (std::mem::take(&mut self.held), std::mem::take(&mut self.confirmed));
+        let held = std::mem::take(&mut self.held);
+        self.confirmed.clear();
         let is_recent = |it: &Item<'_>| it.until_ns() >= horizon_ns;
         for item in jobs.flat_map(|job| Item::all(job)).filter(is_recent) {
             let (subject, said) = (item.subject(), item.as_said());
             match notes.recall(&said, item.finding) {
-                // Who starts it by hand must not take its silence for health.
-                Some(is_from_before)
-                    if is_from_before && item.is_ongoing() && !before.contains(&subject) =>
-                {
+                // After a restart, an empty log must not look like a healthy cluster.
+                Recalled::FromBeforeRestart if item.is_ongoing() => {
                     say("note", &format!("as was said before the restart: {}", item.line()))
                 }
-                Some(_) => {}
-                None => {
+                Recalled::FromBeforeRestart | Recalled::Said => {}
+                Recalled::New => {
                     let since = held.get(&subject).copied().unwrap_or_else(Instant::now);
-                    if !self.is_hasty && since.elapsed() < item.confirmation() {
+                    if !self.skips_confirmation && since.elapsed() < item.confirmation() {
                         self.held.insert(subject, since);
                         continue;
                     }
@@ -116,6 +114,10 @@ impl<'a> Item<'a> {
 
     pub fn shortage(&self) -> Option<Shortage> {
         self.warning?.shortage
+    }
+
+    fn drained(&self) -> impl Iterator<Item = &String> {
+        self.finding.nodes.iter().filter(|_| self.finding.action == Action::DrainNode)
     }
 
     fn until_ns(&self) -> u64 {
@@ -155,6 +157,7 @@ impl<'a> Item<'a> {
             topic: self.topic(),
             ranks: Cow::Borrowed(&self.job.ranks),
             culprits: self.finding.culprits.iter().map(|it| (it.host.clone(), it.pid)).collect(),
+            drained: self.drained().cloned().collect(),
             until_ns: self.until_ns(),
         }
     }
@@ -163,7 +166,9 @@ impl<'a> Item<'a> {
         let &Self { job, finding, .. } = self;
         let step = finding.since_step.map(|step| format!("/{step}")).unwrap_or_default();
         let message = Message {
-            id: self.subject() + &step,
+            id: self.subject()
+                + &step
+                + &String::from_iter(self.drained().map(|it| format!("/drain:{it}"))),
             sort: self.sort(),
             script: &job.verdict.name,
             run: &job.run,

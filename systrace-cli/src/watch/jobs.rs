@@ -2,7 +2,8 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
@@ -27,7 +28,7 @@ const REST_AFTER_PANIC: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Jobs(BTreeMap<Launch, Judged>);
 
-/// The jobs of the nodes that have one [`Launch`].
+/// The jobs of one [`group`] of nodes.
 #[derive(Default)]
 struct Judged {
     verdicts: Vec<Arc<LatestVerdict>>,
@@ -41,13 +42,8 @@ impl Jobs {
         self.0.values().flat_map(|it| &it.verdicts)
     }
 
-    pub fn update(&mut self, sources: &[Source], has_time: bool) {
-        let mut groups: BTreeMap<Launch, Vec<(&Source, &Node)>> = BTreeMap::new();
-        for source in sources {
-            for node in source.nodes().filter(|it| !it.followed.history.processes.is_empty()) {
-                groups.entry(node.launch()).or_default().push((source, node));
-            }
-        }
+    pub fn update(&mut self, sources: &[Source], ignores_time_limit: bool) {
+        let groups = group(sources);
         self.0.retain(|launch, _| groups.contains_key(launch));
         let waited = |(launch, nodes): (Launch, Vec<_>)| {
             let waited = self.0.get(&launch).map_or(Some(Duration::MAX), |it| it.waited(&nodes))?;
@@ -57,11 +53,32 @@ impl Jobs {
         due.sort_by_key(|(waited, ..)| Reverse(*waited));
         let began = Instant::now();
         for (_, launch, nodes) in due {
-            if has_time || began.elapsed() < JUDGING_TIME {
+            if ignores_time_limit || began.elapsed() < JUDGING_TIME {
                 self.0.entry(launch).or_default().judge(&nodes);
             }
         }
     }
+}
+
+/// The nodes that are linked by launches which they share, by the least of those.
+fn group(sources: &[Source]) -> BTreeMap<Launch, Vec<(&Source, &Node)>> {
+    let nodes = sources.iter().flat_map(|source| source.nodes().map(move |node| (source, node)));
+    let nodes = Vec::from_iter(nodes.filter(|(_, it)| !it.followed.history.processes.is_empty()));
+    let launches = Vec::from_iter(nodes.iter().map(|(_, node)| node.launches()));
+    let mut links: BTreeMap<Launch, Launch> = BTreeMap::new();
+    let least = |links: &BTreeMap<Launch, Launch>, launch: &Launch| {
+        successors(Some(launch), |it| links.get(it)).last().unwrap_or(launch).clone()
+    };
+    for its in launches.iter().filter(|its| its.len() > 1) {
+        let mut heads = BTreeSet::from_iter(its.iter().map(|it| least(&links, it)));
+        let first = heads.pop_first().unwrap_or_default();
+        links.extend(heads.into_iter().map(|head| (head, first.clone())));
+    }
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (node, launch) in nodes.into_iter().zip(launches.iter().filter_map(BTreeSet::first)) {
+        groups.entry(least(&links, launch)).or_default().push(node);
+    }
+    groups
 }
 
 impl Judged {
@@ -78,7 +95,7 @@ impl Judged {
     }
 
     fn judge(&mut self, nodes: &[(&Source, &Node)]) {
-        // A verdict from what happened to arrive would pass for a whole one.
+        // After a failed read, a rank would be judged without its events.
         let is_whole = || nodes.iter().all(|(source, _)| source.is_up());
         if !is_whole() {
             return;

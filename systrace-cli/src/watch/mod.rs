@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::Result;
 use rayon::ThreadPoolBuilder;
-use systrace_analysis::Depth;
+use systrace_analysis::HistoryLimit;
 
 use self::{
     findings::Announcer,
@@ -129,8 +129,8 @@ impl Watcher {
     }
 
     fn read(&mut self) {
-        let depth = Depth::among(self.nodes().map(Node::ranks).sum());
-        self.sources.iter_mut().for_each(|source| source.read(self.horizon, depth));
+        let limit = HistoryLimit::among(self.nodes().map(Node::ranks).sum());
+        self.sources.iter_mut().for_each(|source| source.read(self.horizon, limit));
         let readable = self.sources.iter_mut().filter(|source| source.is_up());
         self.traffic.update(readable.flat_map(Source::nodes_mut).collect());
     }

@@ -1,16 +1,18 @@
 //! One node's recording, and whether it has fallen silent.
 
 use std::{
+    collections::BTreeSet,
     io,
     time::{Duration, Instant},
 };
 
-use systrace_analysis::Depth;
-use systrace_recording::{Followed, Tail, proto::process::Part};
+use systrace_analysis::HistoryLimit;
+use systrace_recording::{Contact, Followed, Tail, proto::process::Part};
 
 /// A node is silent once nothing has come from it for this long, and for so many of its longest gaps.
 const MIN_SILENCE: Duration = Duration::from_secs(12);
 const GAPS_PER_SILENCE: u32 = 3;
+/// After this long it counts as lost.
 const MAX_SILENCE: Duration = Duration::from_secs(120);
 /// If nothing at all has come for this long, the fault is not any one node's.
 const OUTAGE: Duration = Duration::from_secs(7);
@@ -55,9 +57,9 @@ impl Node {
         }
     }
 
-    pub fn catch_up(&mut self, depth: Depth) {
+    pub fn catch_up(&mut self, limit: HistoryLimit) {
         let end_ns = self.followed.history.end_ns;
-        self.error = self.followed.catch_up(|history| depth.trim(history)).err();
+        self.error = self.followed.catch_up(|history| limit.trim(history)).err();
         if self.followed.history.end_ns > end_ns {
             (self.grown, self.changed, self.has_just_grown) =
                 (Instant::now(), Instant::now(), true);
@@ -68,11 +70,12 @@ impl Node {
         self.followed.history.processes.values().filter(|it| it.part() == Part::Rank).count()
     }
 
-    /// That of its latest rank.
-    pub fn launch(&self) -> Launch {
-        let mut processes = self.followed.history.processes.values().rev();
-        let rank = processes.find_map(|it| it.rank.as_ref().filter(|_| it.part() == Part::Rank));
-        rank.map(|it| (it.job.clone(), it.world_size)).unwrap_or_default()
+    /// Those of its ranks. It is never empty.
+    pub fn launches(&self) -> BTreeSet<Launch> {
+        let ranks = self.followed.history.processes.values().filter(|it| it.part() == Part::Rank);
+        let ranks = ranks.filter_map(|it| it.rank.as_ref());
+        let all = BTreeSet::from_iter(ranks.map(|it| (it.job.clone(), it.world_size)));
+        if all.is_empty() { [Launch::default()].into() } else { all }
     }
 
     pub fn may_be_in_trouble(&self) -> bool {
@@ -98,19 +101,22 @@ impl Traffic {
         }
         for node in nodes {
             let history = &mut node.followed.history;
-            let was_silent = history.has_fallen_silent;
+            let before = history.contact;
             if std::mem::take(&mut node.has_just_grown) {
                 node.longest_gap = node.longest_gap.max(node.quiet);
-                (node.quiet, history.has_fallen_silent) = (Duration::ZERO, false);
+                (node.quiet, history.contact) = (Duration::ZERO, Contact::Heard);
             } else if !was_flowing || node.error.is_some() {
                 node.quiet = Duration::ZERO;
             } else if !history.finished {
                 // A round that was held up says nothing of the time in between.
                 node.quiet += elapsed.min(OUTAGE);
-                let limit = (GAPS_PER_SILENCE * node.longest_gap).clamp(MIN_SILENCE, MAX_SILENCE);
-                history.has_fallen_silent |= node.quiet >= limit && self.last_growth == Some(now);
+                let least = (GAPS_PER_SILENCE * node.longest_gap).clamp(MIN_SILENCE, MAX_SILENCE);
+                if node.quiet >= least && self.last_growth == Some(now) {
+                    let is_lost = node.quiet >= MAX_SILENCE || before == Contact::Lost;
+                    history.contact = if is_lost { Contact::Lost } else { Contact::Silent };
+                }
             }
-            if history.has_fallen_silent != was_silent {
+            if history.contact != before {
                 node.changed = now;
             }
         }
@@ -125,8 +131,8 @@ mod tests {
 
     use super::*;
 
-    /// The first second in which the second of two nodes is silent. Each grows when its rule says.
-    fn first_silence(grows: [fn(u64) -> bool; 2]) -> Option<u64> {
+    /// The first second in which the second of two nodes has that `contact`. Each grows by its rule.
+    fn first(contact: Contact, grows: [fn(u64) -> bool; 2]) -> Option<u64> {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("ledger-000001.seg"), "").unwrap();
         let tail = Tail::of(&(Arc::new(Disk) as Arc<dyn Storage>), folder.path()).unwrap().unwrap();
@@ -135,16 +141,17 @@ mod tests {
         (0..300).find(|&second| {
             nodes.iter_mut().zip(grows).for_each(|(node, it)| node.has_just_grown = it(second));
             traffic.update_at(start + Duration::from_secs(second), nodes.iter_mut().collect());
-            nodes[1].followed.history.has_fallen_silent
+            nodes[1].followed.history.contact == contact
         })
     }
 
     #[test]
     fn a_node_is_silent_only_while_others_are_heard_and_for_longer_than_it_usually_takes() {
-        assert_eq!(first_silence([|it| it % 2 == 0, |it| it <= 20]), Some(32));
-        assert_eq!(first_silence([|_| true, |it| it <= 50 && it % 10 == 0]), Some(77));
+        assert_eq!(first(Contact::Silent, [|it| it % 2 == 0, |it| it <= 20]), Some(32));
+        assert_eq!(first(Contact::Silent, [|_| true, |it| it <= 50 && it % 10 == 0]), Some(77));
+        assert_eq!(first(Contact::Lost, [|_| true, |it| it <= 20]), Some(140));
         let outage: [fn(u64) -> bool; 2] =
             [|it| !(20..100).contains(&it), |it| !(20..108).contains(&it)];
-        assert_eq!(first_silence(outage), None);
+        assert_eq!(first(Contact::Silent, outage), None);
     }
 }

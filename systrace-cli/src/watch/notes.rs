@@ -32,6 +32,8 @@ pub struct Said<'a> {
     /// The pids of its job's ranks, by host.
     pub ranks: Cow<'a, BTreeMap<String, BTreeSet<u32>>>,
     pub culprits: BTreeSet<(String, u32)>,
+    /// The nodes that it says to drain.
+    pub drained: BTreeSet<String>,
     /// The Unix time up to which it is known to have lasted.
     pub until_ns: u64,
 }
@@ -59,6 +61,13 @@ pub struct Notes {
 pub struct Delivery {
     pub message: String,
     pub failures: u32,
+}
+
+pub enum Recalled {
+    New,
+    Said,
+    /// It has been said, and this process meets it for the first time.
+    FromBeforeRestart,
 }
 
 impl Notes {
@@ -125,16 +134,20 @@ impl Notes {
         }
     }
 
-    /// `None` if `finding` is new. Otherwise, whether this watcher meets it for the first time.
-    pub fn recall(&mut self, new: &Said<'_>, finding: &Finding) -> Option<bool> {
-        let (old, seen_ns) = self.said.iter_mut().rfind(|(old, _)| old.covers(new, finding))?;
+    pub fn recall(&mut self, new: &Said<'_>, finding: &Finding) -> Recalled {
+        let Some((old, seen_ns)) = self.said.iter_mut().rfind(|(old, _)| old.covers(new, finding))
+        else {
+            return Recalled::New;
+        };
         old.until_ns = old.until_ns.max(new.until_ns);
-        Some(std::mem::replace(seen_ns, unix_ns(SystemTime::now())) < self.opened_ns)
+        let last_seen_ns = std::mem::replace(seen_ns, unix_ns(SystemTime::now()));
+        if last_seen_ns < self.opened_ns { Recalled::FromBeforeRestart } else { Recalled::Said }
     }
 
     pub fn add(&mut self, said: Said<'_>, message: Option<String>) {
-        let Said { topic, ranks, culprits, until_ns } = said;
-        let said = Said { topic, ranks: Cow::Owned(ranks.into_owned()), culprits, until_ns };
+        let Said { topic, ranks, culprits, drained, until_ns } = said;
+        let said =
+            Said { topic, ranks: Cow::Owned(ranks.into_owned()), culprits, drained, until_ns };
         self.said.push((said, unix_ns(SystemTime::now())));
         self.undelivered.extend(message.map(|message| Delivery { message, failures: 0 }));
         self.save();
@@ -177,8 +190,38 @@ impl Said<'_> {
             || !self.culprits.is_disjoint(&new.culprits)
             || finding.is_fatal() && !self.culprits.is_empty();
         self.topic == new.topic
+            && new.drained.is_subset(&self.drained)
             && is_same_time
             && has_no_new_culprit
             && new.ranks.iter().any(has_rank)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hang(pid: u32, culprit: Option<&str>, drained: Option<&str>) -> Said<'static> {
+        Said {
+            topic: "hang".into(),
+            ranks: Cow::Owned([("n1".into(), [pid].into())].into()),
+            culprits: culprit.map(|host| (host.into(), 1)).into_iter().collect(),
+            drained: drained.map(String::from).into_iter().collect(),
+            until_ns: 100,
+        }
+    }
+
+    #[test]
+    fn a_hang_is_said_again_only_with_a_first_culprit_a_node_to_drain_or_in_another_job_or_time() {
+        let is_new = |old: Said<'_>, new: Said<'_>, since_ns| {
+            let mut finding = Finding::default();
+            (finding.cause, finding.since_ns) = (Cause::Hang, since_ns);
+            !old.covers(&new, &finding)
+        };
+        let named = || hang(7, Some("n1"), None);
+        assert!(!is_new(named(), named(), 50) && !is_new(named(), hang(7, None, None), 50));
+        assert!(is_new(hang(7, None, None), named(), 50));
+        assert!(is_new(named(), hang(7, Some("n1"), Some("n1")), 50));
+        assert!(is_new(named(), hang(8, Some("n1"), None), 50) && is_new(named(), named(), 101));
     }
 }

@@ -5,18 +5,18 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use rayon::prelude::*;
-use systrace_analysis::Depth;
-use systrace_recording::{Disk, Storage, Tail};
+use systrace_analysis::HistoryLimit;
+use systrace_recording::{Disk, Found, Storage, Tail};
 
 use super::node::Node;
 use crate::{
     say,
-    store::{self, Access, Bucket, Fetcher, GrowingBucket},
+    store::{self, Access, Bucket, GrowingBucket},
 };
 
 /// New recordings are looked for this often, or less if that takes more than a tenth of the time.
@@ -38,7 +38,7 @@ pub struct Source {
     /// How the names in the `root` must start.
     start: String,
     storage: Arc<dyn Storage>,
-    fetcher: Option<Arc<Fetcher>>,
+    bucket: Option<Arc<GrowingBucket>>,
     nodes: BTreeMap<PathBuf, Node>,
     /// The other recordings: when to look at each again, and the time that it must have grown after.
     resting: BTreeMap<PathBuf, Option<(Instant, SystemTime)>>,
@@ -47,15 +47,9 @@ pub struct Source {
     error: Option<String>,
 }
 
-/// What a folder has proved to be.
-enum Found {
-    Recording(Tail, SystemTime),
-    Folders(Vec<PathBuf>),
-}
-
 impl Source {
     pub fn open(path: &Path, access: &Access) -> Result<Self> {
-        let (storage, fetcher, root, start): (Arc<dyn Storage>, _, PathBuf, _) =
+        let (storage, bucket, root, start): (Arc<dyn Storage>, _, PathBuf, _) =
             match store::url(path) {
                 Some(url) => {
                     let bucket = Bucket::at(url, access)?;
@@ -65,9 +59,8 @@ impl Source {
                         None => (&*bucket.prefix, ""),
                     };
                     let (root, start) = (bucket.url(folder).into(), start.to_owned());
-                    let storage = GrowingBucket::new(bucket);
-                    let fetcher = storage.fetcher.clone();
-                    (Arc::new(storage), Some(fetcher), root, start)
+                    let bucket = Arc::new(GrowingBucket::new(bucket));
+                    (bucket.clone(), Some(bucket), root, start)
                 }
                 None => {
                     let root = path.canonicalize().and_then(|it| it.read_dir().map(|_| it));
@@ -88,7 +81,7 @@ impl Source {
             root,
             start,
             storage,
-            fetcher,
+            bucket,
             nodes,
             resting,
             next_search,
@@ -115,23 +108,28 @@ impl Source {
     }
 
     fn problem(&self) -> Option<String> {
-        let failure = self.fetcher.as_ref().and_then(|it| it.failure());
+        let failure = self.bucket.as_ref().and_then(|it| it.fetcher.failure());
         failure.map(|it| it.to_string()).or_else(|| self.error.clone())
     }
 
     /// Takes up the recordings that have grown since the `horizon`, and reads what is new in all.
-    pub fn read(&mut self, horizon: SystemTime, depth: Depth) {
+    pub fn read(&mut self, horizon: SystemTime, limit: HistoryLimit) {
         let had_error = self.error.take().is_some();
-        self.fetcher.iter().for_each(|it| it.forget_failure());
+        // This one has come up while a job was judged.
+        if let Some(why) = self.problem().filter(|_| !had_error) {
+            say("warning", &format!("{why}. A job is judged later"));
+        }
+        self.bucket.iter().for_each(|it| it.recover());
         let (began, before) = (Instant::now(), self.nodes.len());
         let mut outcome = Ok(());
         if had_error || began >= self.next_search {
             outcome = self.search(horizon);
             self.next_search = began + SEARCH_INTERVAL.max(10 * began.elapsed());
         }
-        // New ones are not counted in `depth` yet.
-        let depth = depth.min(Depth::among(USUAL_RANKS * self.nodes.len().saturating_sub(before)));
-        self.nodes.par_iter_mut().for_each(|(_, node)| node.catch_up(depth));
+        // New ones are not counted in `limit` yet.
+        let limit =
+            limit.min(HistoryLimit::among(USUAL_RANKS * self.nodes.len().saturating_sub(before)));
+        self.nodes.par_iter_mut().for_each(|(_, node)| node.catch_up(limit));
         self.error = self.problem().or(outcome.err().map(|it| format!("{it:#}")));
         match &self.error {
             Some(why) if !had_error => {
@@ -161,9 +159,9 @@ impl Source {
             let found: Vec<_> = folders.par_iter().map(|it| self.inspect(it, depth)).collect();
             for (path, found) in std::mem::take(&mut folders).into_iter().zip(found) {
                 match found {
-                    Ok(Found::Recording(tail, modified)) => self.take_up(tail, modified, horizon),
-                    Ok(Found::Folders(more)) => folders.extend(more),
-                    Err(error) => self.refuse(&path, &error, depth)?,
+                    Ok((Found::Ledger(tail), modified)) => self.take_up(tail, modified, horizon),
+                    Ok((Found::Folders(more), _)) => folders.extend(more),
+                    Err(error) => self.skip_unreadable(&path, &error, depth)?,
                 }
             }
             let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string();
@@ -174,11 +172,11 @@ impl Source {
         Ok(())
     }
 
-    fn inspect(&self, path: &Path, depth: usize) -> io::Result<Found> {
-        match Tail::search(&self.storage, path, depth)? {
-            Ok(tail) => tail.modified().map(|modified| Found::Recording(tail, modified)),
-            Err(folders) => Ok(Found::Folders(folders)),
-        }
+    /// For a ledger, also says when it has last grown.
+    fn inspect(&self, path: &Path, depth: usize) -> io::Result<(Found, SystemTime)> {
+        let found = Tail::search(&self.storage, path, depth)?;
+        let modified = if let Found::Ledger(tail) = &found { tail.modified()? } else { UNIX_EPOCH };
+        Ok((found, modified))
     }
 
     fn take_up(&mut self, tail: Tail, modified: SystemTime, horizon: SystemTime) {
@@ -193,7 +191,7 @@ impl Source {
     }
 
     /// One folder that cannot be read, as `lost+found`, does not keep the others from being watched.
-    fn refuse(&mut self, path: &Path, error: &io::Error, depth: usize) -> Result<()> {
+    fn skip_unreadable(&mut self, path: &Path, error: &io::Error, depth: usize) -> Result<()> {
         let why = format!("cannot read {}: {error}", path.display());
         ensure!(depth > 0 && self.is_up(), why);
         if error.kind() != io::ErrorKind::NotFound && self.unreadable.insert(path.into()) {

@@ -1,6 +1,6 @@
 //! Pricing what the programs have done, and asking the guard whether that is too much.
 
-use std::{mem, time::Duration};
+use std::time::Duration;
 
 use systrace_common::process::SCHED_COUNTER;
 use systrace_recording::proto::Cost;
@@ -29,7 +29,7 @@ impl CollectorControl {
 
         let is_brief = self.channels.detail.is_brief();
         self.step = Duration::from_nanos(metering.step_ns);
-        if mem::replace(&mut self.was_brief, is_brief) && !is_brief {
+        if self.channels.detail.take_wish_for_all_collectors() {
             self.restore_all();
         }
         for bill in &mut bills {

@@ -61,9 +61,8 @@ pub struct CollectorControl {
     collectors: Vec<CollectorState>,
     guard: Option<Guard>,
     trap_costs: TrapCosts,
-    /// As of the last metering: how long a step takes, and whether the recording was brief.
+    /// How long a step takes, as of the last metering.
     step: Duration,
-    was_brief: bool,
     channels: Channels,
     pub folder: String,
     started: Instant,
@@ -81,19 +80,8 @@ impl CollectorControl {
         let collector = |name: &String| CollectorState::new(name.clone(), catalog.is_window(name));
         let collectors = catalog.collectors.iter().map(collector).collect();
         let (guard, folder, now) = (budget.map(Guard::new), String::new(), Instant::now());
-        let (step, was_brief) = Default::default();
-        Self {
-            catalog,
-            hooks,
-            collectors,
-            guard,
-            trap_costs,
-            step,
-            was_brief,
-            channels,
-            folder,
-            started: now,
-        }
+        let step = Duration::ZERO;
+        Self { catalog, hooks, collectors, guard, trap_costs, step, channels, folder, started: now }
     }
 
     /// Turns on all but those that are `off`, and returns what then holds for all processes.
@@ -208,7 +196,7 @@ impl CollectorControl {
                     self.turn_off(number, Author::Timer);
                 }
             } else if collector.shed.is_some_and(|mut it| is_due(&mut it.due)) {
-                self.open_or_close_window(number);
+                self.toggle_sampling(number);
             }
         }
     }

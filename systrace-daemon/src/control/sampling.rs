@@ -1,7 +1,7 @@
 //! When a collector that the guard has shed records all the same.
 //!
 //! Periods and windows are powers of two in seconds, and start at their multiples on the wall clock.
-//! So daemons that never speak to each other record the same steps.
+//! So the windows of daemons that never speak to each other overlap.
 
 use std::time::Duration;
 

@@ -29,7 +29,7 @@ impl CollectorControl {
         }
     }
 
-    pub(super) fn open_or_close_window(&mut self, number: usize) {
+    pub(super) fn toggle_sampling(&mut self, number: usize) {
         let collector = &mut self.collectors[number];
         let (is_open, (paid_ns, elapsed_ns)) = (collector.is_in_window(), collector.spent_ns);
         let Some(shed @ Shed { mode, window, .. }) = collector.shed else { return };

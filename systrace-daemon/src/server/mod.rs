@@ -8,7 +8,7 @@ use std::{
     collections::HashMap,
     fs::File,
     io::{self, IoSlice},
-    mem::{MaybeUninit, discriminant},
+    mem::MaybeUninit,
     os::{
         fd::{AsFd as _, AsRawFd as _},
         linux::net::SocketAddrExt as _,
@@ -37,6 +37,8 @@ use self::{
 use crate::{clock, logging::log_line, options::Options};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Users share so many caps on connections, since one user can have thousands of uids.
+const USER_GROUPS: u32 = 16;
 const NOT_OWNER: &str = "this daemon is another user's. Run this as that user, or with sudo";
 const NOT_ROOT: &str = "only root may switch collectors. Run this with sudo";
 pub const NOT_THE_SERVICE: &str = "this daemon is not the service, and has only one recording. Name its folder, and leave out --job";
@@ -85,7 +87,7 @@ enum Protocol {
 }
 
 /// What a client may do.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
 enum Access {
     None,
     /// Read this user's jobs, and open windows on them.
@@ -157,7 +159,11 @@ impl<B: Backend> Clients<B> {
                 };
                 let access = self.access(&stream);
                 let answer = |activity| self.clone().answer(stream, protocol, access, activity);
-                connections.entry(discriminant(&access)).or_default().add(answer).await;
+                let kind = match access {
+                    Access::Own(user) => Access::Own(user % USER_GROUPS),
+                    other => other,
+                };
+                connections.entry(kind).or_default().add(answer).await;
             }
         })
     }
@@ -169,7 +175,9 @@ impl<B: Backend> Clients<B> {
             0 => Access::Root,
             uid if self.owner.is_some_and(|owner| owner.uid == uid) => Access::Read,
             _ if reader_group(self.owner).is_some_and(is_member) => Access::Read,
-            uid if self.backend.serves_users() => Access::Own(uid),
+            uid if self.backend.serves_users() && peer.pid().is_some_and(shares_pid_namespace) => {
+                Access::Own(uid)
+            }
             _ => Access::None,
         }
     }
@@ -239,6 +247,12 @@ impl<B: Backend> Clients<B> {
         send_descriptor(stream, &file)?;
         Ok(Reply::Done(Vec::new()))
     }
+}
+
+/// The containers of different tenants often have the same uid.
+fn shares_pid_namespace(pid: i32) -> bool {
+    let of = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/pid")).ok();
+    of(&pid.to_string()).is_some_and(|its| Some(its) == of("self"))
 }
 
 /// A descriptor needs a byte to travel with. A space leaves the JSON that follows as it is.

@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use systrace_control::{Overview, Reply, Request, Status};
 use systrace_recording::Printable;
 use tokio::{
+    sync::Semaphore,
     task::{JoinSet, spawn_blocking},
     time::timeout,
 };
@@ -29,6 +30,8 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(50);
 /// A job that has failed must still be there for a scrape or two.
 const FAILED_JOB_RETENTION: Duration = Duration::from_secs(600);
+/// So many threads may read recordings for clients.
+const MAX_READERS: usize = 4;
 const MAX_FAILED_JOBS: usize = 16;
 /// The service is unhealthy if no scan has finished for this long.
 const SCAN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -155,7 +158,13 @@ impl Aggregator {
         read: impl FnOnce(Recordings) -> T + Send + 'static,
     ) -> Result<T> {
         let (folder, view) = (self.state().folder.clone(), self.view.clone());
-        let opened = spawn_blocking(move || Recordings::open(folder.as_ref(), view).map(read));
+        static READERS: Semaphore = Semaphore::const_new(MAX_READERS);
+        // The thread holds the permit, since it goes on if the client leaves.
+        let permit = READERS.acquire().await?;
+        let opened = spawn_blocking(move || {
+            let _permit = permit;
+            Recordings::open(folder.as_ref(), view).map(read)
+        });
         opened.await?.context("the service cannot read its output folder")
     }
 

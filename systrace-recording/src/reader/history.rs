@@ -17,6 +17,18 @@ use crate::{
     },
 };
 
+/// Whether an unfinished recording still grows, while those of other nodes do.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Contact {
+    /// It does, or nothing else does.
+    #[default]
+    Heard,
+    /// It has not for some seconds. A busy disk or link can do that too.
+    Silent,
+    /// It has not for minutes.
+    Lost,
+}
+
 /// The facts that the rules judge, whether they come from files or from a running daemon.
 #[derive(Clone, Debug, Default)]
 pub struct History {
@@ -30,8 +42,8 @@ pub struct History {
     pub end_ns: u64,
     /// False while the daemon runs, and if it was killed.
     pub finished: bool,
-    /// It has stopped growing unfinished, while the recordings of other nodes go on arriving.
-    pub has_fallen_silent: bool,
+    /// Only a watcher can tell that it is anything but [`Contact::Heard`].
+    pub contact: Contact,
     /// The latest record of each process, by id.
     pub processes: BTreeMap<u32, Process>,
     /// Names by process id and tid.

@@ -24,7 +24,7 @@ use std::{
 pub use damage::Damage;
 pub use files::{JobFiles, SegmentFile};
 pub use followed::Followed;
-pub use history::History;
+pub use history::{Contact, History};
 pub use imports::Imported;
 pub(crate) use line_up::{partner, shifts};
 pub use node::NodeRecording;
@@ -32,7 +32,7 @@ use rayon::prelude::*;
 pub use sequences::{SEQUENCE_NUMBERS, Sequences};
 pub use storage::{Disk, Entry, Extent, Storage};
 pub use stream::Stream;
-pub use tail::Tail;
+pub use tail::{Found, Tail};
 
 use crate::cluster::{Cluster, StepSummaries};
 

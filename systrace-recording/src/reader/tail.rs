@@ -33,28 +33,33 @@ pub struct Tail {
     is_finished: bool,
 }
 
+/// What is in a folder.
+#[derive(Debug)]
+pub enum Found {
+    /// It is a recording.
+    Ledger(Tail),
+    /// It is none, but these may be or may hold some.
+    Folders(Vec<PathBuf>),
+}
+
 impl Tail {
     /// At the start of the ledger in `folder`, if there is one.
     pub fn of(storage: &Arc<dyn Storage>, folder: &Path) -> io::Result<Option<Self>> {
-        Ok(Self::search(storage, folder, MAX_DEPTH)?.ok())
+        let found = Self::search(storage, folder, MAX_DEPTH)?;
+        Ok(if let Found::Ledger(tail) = found { Some(tail) } else { None })
     }
 
-    /// Like [`Self::of`] for a `folder` that is `depth` levels below one that the user has named.
-    /// Where it has no ledger, this gives the folders in it that may have one.
-    pub fn search(
-        storage: &Arc<dyn Storage>,
-        folder: &Path,
-        depth: usize,
-    ) -> io::Result<Result<Self, Vec<PathBuf>>> {
+    /// Looks in a `folder` that is `depth` levels below one that the user has named.
+    pub fn search(storage: &Arc<dyn Storage>, folder: &Path, depth: usize) -> io::Result<Found> {
         let entries = storage.list(folder)?;
         let segments = Vec::from_iter(numbered(&entries, LEDGER).into_iter().map(|it| it.0));
         let Some(&number) = segments.first() else {
             let folders = entries.into_iter().filter(|it| it.is_folder && depth < MAX_DEPTH);
             let is_other =
                 |path: &PathBuf| ![".", STREAM, IMPORT].iter().any(|it| is_named(path, it));
-            return Ok(Err(folders.map(|it| it.path).filter(is_other).collect()));
+            return Ok(Found::Folders(folders.map(|it| it.path).filter(is_other).collect()));
         };
-        Ok(Ok(Self {
+        Ok(Found::Ledger(Self {
             storage: storage.clone(),
             folder: folder.into(),
             segments,

@@ -19,7 +19,7 @@ use crate::{
 /// full: one is given up when that first happens, and the other at the end.
 pub const RESERVES: [&str; 2] = ["reserve-1", "reserve-2"];
 const RESERVE_BYTES: usize = 8 << 10;
-/// Who wants only the latest events must read a segment from its start, perhaps from a bucket.
+/// It is small, since a reader must fetch a segment from its start to get at the latest events.
 const MAX_SEGMENT_BYTES: u64 = 2 << 20;
 /// So that one deletion takes only a small part of the recording.
 const MIN_SEGMENTS: u64 = 16;
