@@ -6,7 +6,6 @@ import json
 import os
 import re
 import socket
-import sys
 import threading
 
 from harness import CACHE, PATIENCE_S, free_port, output_of, wait_for
@@ -39,6 +38,7 @@ class Store:
         """With `tls_address`, which must be in a private network, S3 is served there."""
         self.rig, self.folder = rig, rig.folder / "store"
         self.folder.mkdir()
+        self.log = (self.folder / "log").open("w")
         self.ports = {name: free_port() for name in PORTS}
         self.port, self.env = self.ports["s3.port"], environment(self.ports["s3.port"])
         credentials = [dict(zip(["accessKey", "secretKey"], KEYS.values(), strict=True))]
@@ -68,8 +68,8 @@ class Store:
             ),
             *(f"-{name}={port}" for name, port in self.ports.items()),
             cwd=self.folder,
-            stdout=sys.stderr,
-            stderr=sys.stderr,
+            stdout=self.log,
+            stderr=self.log,
         )
         wait_for(self.make_bucket, "the store")
         wait_for(self.is_listening, "its S3 gateway")
@@ -79,7 +79,7 @@ class Store:
             return socket.create_connection((self.address, self.port)).close() is None
 
     def make_bucket(self):
-        assert self.process.poll() is None, "the store has exited"
+        assert self.process.poll() is None, f"the store has exited: see {self.log.name}"
         client = http.client.HTTPConnection(
             "127.0.0.1", self.ports["filer.port"], timeout=PATIENCE_S
         )
