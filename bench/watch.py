@@ -50,6 +50,10 @@ def real_nodes(folder: Path) -> None:
             row("From cutting a node off to its finding", f"{time.monotonic() - began:.1f} s")
             harness.wait_for(lambda: watcher.findings(action="drain_node"), "drain_node", 180)
             row("And to `drain_node`", f"{time.monotonic() - began:.1f} s")
+            for other in watcher.findings():
+                is_planted = other["kind"] == "silent_node" or other["stack"] and other["ranks"]
+                if not is_planted:
+                    row(f"Also said: {other['headline']}", other["summary"])
             row("Findings in all", str(len(watcher.findings())), str(2 * TRIALS + 2))
     finally:
         rig.close()
@@ -75,7 +79,8 @@ def simulated(folder: Path) -> None:
         os.sched_setaffinity(0, [min(cpus)])
         watcher = nodes.Watcher(rig, folder, "--since=100y")
         os.sched_setaffinity(0, cpus - {min(cpus)})
-        began, rounds, found_s = time.monotonic(), [], None
+        rounds: list[float] = []
+        began, found_s = time.monotonic(), None
         while (seconds := time.monotonic() - began) < len(REPLAYED_STEPS):
             while first < min(last, (REPLAYED_STEPS.start + seconds) / STEPS_PER_FRAME):
                 for path, its in ledgers.items():
