@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 
 import pytest
 import virtual
@@ -85,6 +86,61 @@ def test_the_package_runs_the_main_job_outside_the_checkout(rig, public_folder):
     (public_folder / "stop0").touch()
     assert job.finish() == 0
     daemon.wait()
+
+
+def test_the_rpm_traces_a_job_in_a_clean_root_and_keeps_its_config(rig, puppet_program):
+    root = debian_root(rig.folder / "root")
+    shutil.copytree(puppet_program.parent, root / "job")
+    (root / "etc/group").write_text("root:x:0:\n")
+    for name in ("dev", "proc", "sys"):
+        (root / name).mkdir(exist_ok=True)
+    install = ["rpm", "--root", root, "--nodeps", "--upgrade", "--replacepkgs", package("*.rpm")]
+    output_of(*install)
+    (root / "etc/systrace/config.toml").write_text('max-age = "90d"\n')
+    output_of(*install)
+    assert (root / "etc/systrace/config.toml").read_text() == 'max-age = "90d"\n'
+    assert "systrace:" in (root / "etc/group").read_text()
+
+    mounts = "".join(f"mount --rbind /{name} {name}; " for name in ("dev", "proc", "sys"))
+    inside = ["unshare", "--mount", "sh", "-ec", mounts + 'exec chroot . "$@"', "-"]
+    recorder = rig.start(*inside, "systrace", "record", "--", "/job/puppet", cwd=root)
+
+    def has_steps():
+        recorder.ask("train 4")
+        found = run(SYSTRACE, "report", "--json", root / "systrace-out").stdout
+        return any(rank["steps"] for rank in json.loads(found or "{}").get("ranks", []))
+
+    wait_for(has_steps, "steps")
+    assert recorder.finish() == 0 and "puppet  1 rank" in recorder.stdout.read()
+
+
+def test_the_wheel_gives_a_user_a_verdict_in_one_command(rig, puppet_program, public_folder):
+    """Real sudo, in a mount namespace whose own sudoers lets `nobody` run this one daemon."""
+    environment, job = public_folder / "venv", public_folder / "job"
+    output_of("/usr/bin/python3", "-m", "venv", "--without-pip", environment)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
+    output_of(*pip, "install", "--no-index", package("*.whl"))
+    assert (environment / "lib/systrace/libsystrace_bridge.so").is_file()
+    shutil.copytree(puppet_program.parent, job).chmod(0o755)
+    rule = f"nobody ALL=NOPASSWD: {environment}/bin/systrace-daemon\n"
+    (public_folder / "sudoers").write_text(f"Defaults secure_path=/usr/bin\n{rule}")
+    (public_folder / "sudoers").chmod(0o440)
+    script = f"""
+        mount --bind sudoers /etc/sudoers
+        exec setpriv --reuid=65534 --regid=65534 --clear-groups \\
+            env -i PATH={environment}/bin:{job}:/usr/bin RANK=3 systrace record -o out -- puppet
+    """
+    recorder = rig.start("unshare", "--mount", "sh", "-ec", script, cwd=public_folder)
+    recorder.ask()
+    (rank,) = wait_for(lambda: report(public_folder / "out")["ranks"], "the rank")
+    assert os.stat(f"/proc/{rank['pid']}").st_uid == 65534
+    wait_for(
+        lambda: (recorder.ask("train 4"), report(public_folder / "out"))[1]["ranks"][0]["steps"],
+        "steps",
+    )
+    os.kill(rank["pid"], signal.SIGSEGV)
+    verdict = recorder.stdout.read()
+    assert recorder.wait() == 128 + signal.SIGSEGV and "FAILED" in verdict and "rank 3" in verdict
 
 
 def unit_settings():
@@ -228,9 +284,15 @@ def test_set_up_as_the_daemonset_says_it_traces_another_container(rig, node, pup
         "privileged": True,
         "readOnlyRootFilesystem": True,
     }
-    image = debian_root(rig.folder / "image")
     added = re.search(r"ADD (\S+) /", (DEPLOY / "Containerfile").read_text())[1]
-    output_of("tar", "-C", image, "-xf", package(added.replace("${ARCH}", "x86_64")))
+    assert package(added.replace("${ARCH}", "x86_64"))
+    layout, image = rig.folder / "layout", rig.folder / "image/rootfs"
+    layout.mkdir()
+    output_of("tar", "-C", layout, "-xf", package("*.oci.tar"))
+    output_of("umoci", "unpack", "--image", f"{layout}:{wanted['image']}", image.parent)
+    usual = json.loads((image.parent / "config.json").read_text())["process"]["args"]
+    assert usual == [*wanted["command"], "--discover"]
+    assert "BEGIN CERTIFICATE" in (image / "etc/ssl/certs/ca-certificates.crt").read_text()
 
     # What the kubelet would make, in this test's folder.
     sources = {}

@@ -46,7 +46,7 @@ spec:
           effect: NoSchedule
       containers:
         - name: systrace
-          # Built from deploy/Containerfile, and pushed to a registry of yours.
+          # Made by `cargo xtask package`, and pushed to a registry of yours.
           image: systrace:0.1.0
           command: [/usr/bin/systrace-daemon]
           args: [--discover, --config=/etc/systrace/config.toml, "--metrics=$(POD_IP):9464"]

@@ -16,11 +16,11 @@ use systrace_recording::{Printable, Recording, proto::Process};
 use crate::{
     control::Daemon,
     filter::Filter,
+    record::find_daemon,
     service::{Service, files_of},
     stacks::{self, Stacks},
 };
 
-const DAEMON: &str = "systrace-daemon";
 /// Long enough for the daemon to look up what a thread has waited for for a second.
 const DURATION: &str = "1600ms";
 /// What shows nothing of a job that is stuck, and takes time to start and to stop.
@@ -53,8 +53,7 @@ impl Dump {
             signal_hook::flag::register(signal, Arc::default())?;
         }
         let folder = tempfile::tempdir().context("cannot make a temporary folder. Set TMPDIR")?;
-        let beside = env::current_exe()?.with_file_name(DAEMON);
-        let mut daemon = Command::new(if beside.exists() { beside } else { DAEMON.into() });
+        let mut daemon = Command::new(find_daemon()?);
         daemon
             .args(pids.iter().map(|pid| format!("--pid={pid}")))
             .arg("--output")
@@ -67,9 +66,7 @@ impl Dump {
             daemon.env_remove(name);
         }
         let outcome = daemon.stdin(Stdio::null()).output();
-        let outcome = outcome.with_context(|| {
-            format!("cannot start {DAEMON}. Put it beside this program, or in the PATH")
-        })?;
+        let outcome = outcome.context("cannot start systrace-daemon")?;
         let log = String::from_utf8_lossy(&outcome.stderr);
         ensure!(
             outcome.status.success(),

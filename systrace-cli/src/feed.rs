@@ -2,7 +2,6 @@
 
 use std::{borrow::Cow, io};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use systrace_analysis::sink::{Place, Sink};
 use systrace_recording::{
     End, Event, Kind, NodeRecording, Recording, Role, Sequences, Stream, Value,
@@ -11,17 +10,14 @@ use systrace_recording::{
 
 use crate::{
     filter::{Filter, NO_MATCH},
-    json_name,
+    json_name, progress,
 };
 
 /// Returns the number of events that passed the filter.
 pub fn feed<S: Sink>(recording: &Recording, filter: &Filter, sink: &mut S) -> io::Result<u64> {
     let nodes = &recording.nodes;
-    // It draws only on a terminal.
-    let style = ProgressStyle::with_template("reading {wide_bar} {percent}%, {eta} left");
     let bytes = nodes.iter().flat_map(|node| &node.streams).map(Stream::bytes).sum();
-    let progress = ProgressBar::new(bytes).with_style(style.map_err(io::Error::other)?);
-    let progress = progress.with_finish(ProgressFinish::AndClear);
+    let progress = progress::bar("reading", bytes);
     let mut count = 0;
     let splits_samples = S::SPLITS_SAMPLES || filter.has_steps();
     let sequences = Sequences::of(if S::NUMBERS_COLLECTIVES { nodes } else { &[] });

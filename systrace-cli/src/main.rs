@@ -10,6 +10,8 @@ mod import;
 mod jobs;
 mod memory;
 mod output;
+mod progress;
+mod record;
 mod report;
 mod service;
 mod ship;
@@ -58,6 +60,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "systrace", version)]
 enum Command {
+    /// Run a job, trace it, and print the verdict when it ends. This asks for sudo
+    Record(record::Options),
     #[command(flatten)]
     Read(Reading),
     /// Say whether a change has made a job slower, by how much, and at which lines
@@ -201,6 +205,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
+        Command::Record(options) => return record::run(&options),
         Command::Read(reading) => return read(reading),
         Command::Compare(options) => {
             let comparison = compare::run(&options)?;
@@ -238,7 +243,7 @@ fn read(command: Reading) -> Result<ExitCode> {
     | Reading::Memory { sources, .. }
     | Reading::Export { sources, .. }) = &command;
     let held_bytes = if let Reading::Memory { .. } = command { u64::MAX } else { HELD_BYTES };
-    let (mut recording, stores) = sources.open(held_bytes)?;
+    let (mut recording, stores) = progress::during("opening", || sources.open(held_bytes))?;
     stores.check()?;
     let outcome = render(command, &mut recording, &stores);
     stores.check()?;
@@ -259,7 +264,7 @@ fn render(command: Reading, recording: &mut Recording, stores: &Stores) -> Resul
     match command {
         Reading::Report { json, html, check, scope, .. } => {
             let scope = scope.apply(recording)?;
-            let report = Report::of(recording, scope);
+            let report = progress::during("judging", || Report::of(recording, scope));
             let mut layouts = report.jobs.iter().filter_map(|it| it.verdict.layout);
             ensure!(
                 report.scope.parallelism.is_none() || layouts.any(|it| it.source == Source::Given),

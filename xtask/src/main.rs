@@ -41,10 +41,17 @@ enum Task {
         #[arg(last = true)]
         arguments: Vec<String>,
     },
-    /// Make a .deb and a tarball that run on old distributions too
+    /// Make a tarball, a wheel, a .deb, an .rpm and a container image. They run on old distributions too
     Package {
         #[arg(long, default_value = std::env::consts::ARCH, value_parser = generated::ARCHITECTURES)]
         arch: String,
+        #[arg(
+            long,
+            value_delimiter = ',',
+            default_value = "tar,wheel,deb,rpm,image",
+            ignore_case = true
+        )]
+        format: Vec<package::Format>,
         #[arg(long, value_name = "DIR", default_value = "dist")]
         output: PathBuf,
     },
@@ -81,7 +88,7 @@ fn run(task: Task) -> Result<()> {
             let arguments = [vec!["-m".into(), "device_check".into()], arguments].concat();
             workspace.run_as_root(&workspace.build_release()?, &python, &arguments)
         }
-        Task::Package { arch, output } => package::run(&workspace, &arch, &output),
+        Task::Package { arch, format, output } => package::run(&workspace, &arch, &format, &output),
         Task::BuildEbpf => generated::build_ebpf(&workspace),
         Task::Codegen => generated::generate_protobuf(&workspace)
             .and_then(|()| pythons::generate_layouts(&workspace)),

@@ -1,6 +1,7 @@
 //! The real programs that the tests try `deploy/`, the packages and shipping on.
 
 use anyhow::Result;
+use clap::ValueEnum as _;
 
 use crate::{debian::Archive, package, setup, workspace::Workspace};
 
@@ -43,5 +44,5 @@ pub fn prepare(workspace: &Workspace) -> Result<()> {
         Archive::open("bookworm", "amd64")?.unpack(&["prometheus"], &prometheus)
     })?;
     workspace.shell.remove_path(folder.join("dist"))?;
-    package::run(workspace, "x86_64", &folder.join("dist"))
+    package::run(workspace, "x86_64", package::Format::value_variants(), &folder.join("dist"))
 }

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use flate2::bufread::MultiGzDecoder;
+use indicatif::ProgressBarIter;
 use systrace_recording::decode_text;
+
+use crate::progress;
 
 pub const TRUNCATED: &str = "it is truncated. Wait for the profiler to finish, or copy it again";
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -51,7 +54,7 @@ struct Limits {
 }
 
 /// The file, with a limit that only serves to count what has been read.
-type Counted = io::Take<io::Chain<Cursor<Vec<u8>>, BufReader<File>>>;
+type Counted = io::Take<io::Chain<Cursor<Vec<u8>>, BufReader<ProgressBarIter<File>>>>;
 
 enum Source {
     Plain(Counted),
@@ -67,6 +70,7 @@ pub fn open(path: &Path) -> Result<Box<dyn BufRead>> {
     let file = File::open(path).context("it cannot be opened. Check its name")?;
     let limits = Limits { file_bytes: file.metadata()?.len(), ..Limits::default() };
     ensure!(limits.file_bytes <= MAX_BYTES, OverLimit::Size);
+    let file = progress::bar("reading", limits.file_bytes).wrap_read(file);
     let (mut file, mut start) = (BufReader::with_capacity(BUFFER_BYTES, file), Vec::new());
     file.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut start).map_err(explain)?;
     let is_gzip = start == GZIP_MAGIC;

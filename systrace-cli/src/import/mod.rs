@@ -83,7 +83,9 @@ pub fn run(Options { paths, output, rank }: &Options) -> Result<Vec<String>> {
         );
         let beside = || (info.tool == chrome::MSPROF).then(|| folder::rank_beside(file)).flatten();
         info.rank = rank.or(info.rank).or_else(beside);
-        all.push((write::write(spool, &info, file, &draft).with_context(unwritable)?, info));
+        let written =
+            crate::progress::during("writing", || write::write(spool, &info, file, &draft));
+        all.push((written.with_context(unwritable)?, info));
     }
 
     let mut sentences = Vec::new();

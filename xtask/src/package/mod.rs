@@ -1,18 +1,25 @@
-//! `cargo xtask package`: a .deb and a tarball, both laid out from the root of the file system.
+//! `cargo xtask package`: the same programs and files, packed in each of several formats.
+
+mod deb;
+mod image;
+mod rpm;
+mod wheel;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use xshell::cmd;
 
-use crate::{debian, setup, workspace::Workspace};
+use crate::{setup, workspace::Workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const SUMMARY: &str = "Says which rank of a training job is slow, stuck, dead or leaking";
+const LICENSE: &str = env!("CARGO_PKG_LICENSE");
 /// That of RHEL 8. openEuler 22.03 has 2.34.
 const GLIBC: &str = "2.28";
 const PROGRAMS: [&str; 2] = ["systrace-daemon", "systrace"];
 /// zig is only the linker and C compiler here: it can link against any version of glibc.
-const TOOLS: [&str; 2] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
+const TOOLS: [&str; 3] = ["cargo-zigbuild==0.24.1", "ziglang==0.15.2", "wheel==0.45.1"];
 const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
 /// The tarball has only this copy, so that unpacking it never replaces the operator's settings.
@@ -33,6 +40,25 @@ const FILES: [(&str, &str); 14] = [
     ("LICENSE-MIT", "usr/share/doc/systrace/LICENSE-MIT"),
     ("systrace-ebpf/LICENSE-GPL2", "usr/share/doc/systrace/LICENSE-GPL2"),
 ];
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Tar,
+    Wheel,
+    Deb,
+    Rpm,
+    /// An OCI archive. It takes a Debian host to make
+    Image,
+}
+
+/// The files that all formats have, laid out from the root of the file system.
+struct Contents<'a> {
+    workspace: &'a Workspace,
+    architecture: &'a str,
+    root: PathBuf,
+    /// Where the packages go.
+    output: PathBuf,
+}
 
 /// Builds both programs and the bridge for an old glibc, and returns their folder.
 pub fn build(workspace: &Workspace, architecture: &str) -> Result<PathBuf> {
@@ -61,9 +87,13 @@ pub fn build_only(workspace: &Workspace, architecture: &str, crates: &[&str]) ->
     Ok(workspace.target.join(target).join("release"))
 }
 
-pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<()> {
+pub fn run(
+    workspace: &Workspace,
+    architecture: &str,
+    formats: &[Format],
+    output: &Path,
+) -> Result<()> {
     let shell = &workspace.shell;
-    ensure!(cmd!(shell, "dpkg-deb --version").read().is_ok(), "this needs dpkg-deb: install dpkg");
     let (binaries, native) =
         (build(workspace, architecture)?, build(workspace, std::env::consts::ARCH)?);
     let scratch = shell.create_temp_dir()?;
@@ -85,24 +115,31 @@ pub fn run(workspace: &Workspace, architecture: &str, output: &Path) -> Result<(
         .quiet()
         .run()?;
 
-    let output = shell.create_dir(output)?;
-    let tarball = output.join(format!("systrace-{VERSION}-{architecture}.tar.gz"));
-    cmd!(shell, "tar -C {root} --owner=0 --group=0 --sort=name -czf {tarball} usr").run()?;
+    let contents = Contents { workspace, architecture, root, output: shell.create_dir(output)? };
+    for format in formats {
+        let work = shell.create_temp_dir()?;
+        match format {
+            Format::Tar => contents.pack_tarball(),
+            Format::Wheel => wheel::pack(&contents, work.path()),
+            Format::Deb => deb::pack(&contents, work.path()),
+            Format::Rpm => rpm::pack(&contents, work.path()),
+            Format::Image => image::pack(&contents, work.path()),
+        }?;
+    }
+    Ok(())
+}
 
-    cmd!(shell, "install -D -m 644 {root}/{DEFAULT_CONFIG} {root}/{CONFIG}").quiet().run()?;
-    let debians = debian::architecture(architecture);
-    let control = format!(
-        "Package: systrace\nVersion: {VERSION}\nArchitecture: {debians}\nSection: admin\n\
-         Priority: optional\nMaintainer: The systrace project\nDepends: libc6 (>= {GLIBC}), passwd\n\
-         Description: says which rank of a training job is slow, stuck or leaking\n"
-    );
-    shell.write_file(root.join("DEBIAN/control"), control)?;
-    shell.write_file(root.join("DEBIAN/conffiles"), format!("/{CONFIG}\n"))?;
-    cmd!(shell, "install deploy/debian/postinst deploy/debian/prerm {root}/DEBIAN")
-        .quiet()
-        .run()?;
-    cmd!(shell, "chmod 755 {root}/DEBIAN").quiet().run()?;
-    let package = output.join(format!("systrace_{VERSION}_{debians}.deb"));
-    // Older dpkgs know no zstd.
-    Ok(cmd!(shell, "dpkg-deb --root-owner-group -Zgzip --build {root} {package}").run()?)
+impl Contents<'_> {
+    fn pack_tarball(&self) -> Result<()> {
+        let Self { workspace: Workspace { shell, .. }, architecture, root, output } = self;
+        let tarball = output.join(format!("systrace-{VERSION}-{architecture}.tar.gz"));
+        Ok(cmd!(shell, "tar -C {root} --owner=0 --group=0 --sort=name -czf {tarball} usr").run()?)
+    }
+
+    /// Copies them to `folder`, with the config file in its place.
+    fn install(&self, folder: &Path) -> Result<()> {
+        let Self { workspace: Workspace { shell, .. }, root, .. } = self;
+        cmd!(shell, "install -D -m 644 {root}/{DEFAULT_CONFIG} {folder}/{CONFIG}").quiet().run()?;
+        Ok(cmd!(shell, "cp --archive {root}/usr {folder}").quiet().run()?)
+    }
 }

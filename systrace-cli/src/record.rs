@@ -1,0 +1,109 @@
+//! `systrace record`: runs a job under the daemon, and reports on it when it ends.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    ffi::OsString,
+    os::unix::process::ExitStatusExt as _,
+    path::{Path, PathBuf},
+    process::{self, Command, ExitCode},
+    sync::Arc,
+    thread,
+    time::SystemTime,
+};
+
+use anyhow::{Context as _, Result};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use signal_hook::{
+    consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
+    iterator::Signals,
+};
+use systrace_analysis::{Scope, report::Report};
+use systrace_recording::{Disk, JobFiles, Recording, Storage};
+
+use crate::{print_verdict, progress, report, say, sources::HELD_BYTES};
+
+const DAEMON: &str = "systrace-daemon";
+const OUTPUTS: &str = "systrace-out";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the recording goes [default: a new folder in systrace-out]
+    #[arg(long, short, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// A TOML file with any options of systrace-daemon
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The job, such as torchrun with its arguments. It runs as you, with your environment
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+/// The daemon beside this program, or else in the PATH. The path is absolute, since sudo has
+/// another PATH.
+pub fn find_daemon() -> Result<PathBuf> {
+    let beside = env::current_exe()?.with_file_name(DAEMON);
+    let search = env::var_os("PATH").unwrap_or_default();
+    let mut places =
+        [beside].into_iter().chain(env::split_paths(&search).map(|it| it.join(DAEMON)));
+    let found = places.find(|path| path.is_absolute() && path.is_file());
+    found.with_context(|| {
+        format!("cannot find {DAEMON}. Put it beside this program, or in the PATH")
+    })
+}
+
+/// Returns the job's own status.
+pub fn run(Options { output, config, command }: &Options) -> Result<ExitCode> {
+    let output = output.clone().unwrap_or_else(|| {
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        Path::new(OUTPUTS).join(format!("{}-{}", time.replace(['-', ':'], ""), process::id()))
+    });
+    let before = BTreeSet::from_iter(recordings(&output).into_iter().map(|it| it.folder));
+    let mut daemon = Command::new(find_daemon()?);
+    if !geteuid().is_root() {
+        let program = daemon.get_program().to_owned();
+        daemon = Command::new("sudo");
+        daemon.arg("--prompt=Tracing needs root. Password of %p: ").arg("--").arg(program);
+    }
+    daemon.arg("--output").arg(&output);
+    daemon.args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
+    daemon.arg("--").args(command);
+
+    let mut child = daemon.spawn().with_context(|| {
+        format!(
+            "cannot start {}. Run this as root, or install sudo",
+            daemon.get_program().display()
+        )
+    })?;
+    // A terminal and a scheduler send these to the job too, and the verdict is still to come.
+    let (mut signals, pid) =
+        (Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?, Pid::from_child(&child));
+    let listening = signals.handle();
+    let relay = thread::spawn(move || {
+        for _ in signals.forever().filter(|&signal| signal == SIGTERM) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    });
+    let status = child.wait()?;
+    listening.close();
+    let _ = relay.join();
+
+    let mut new = recordings(&output);
+    new.retain(|files| !before.contains(&files.folder));
+    // Without one, the daemon or sudo has said why.
+    if !new.is_empty()
+        && let Err(error) = print_report(new)
+    {
+        say("error", &format!("{error:#}"));
+    }
+    Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
+}
+
+fn recordings(output: &Path) -> Vec<JobFiles> {
+    JobFiles::find(&(Arc::new(Disk) as Arc<dyn Storage>), output).unwrap_or_default()
+}
+
+fn print_report(files: Vec<JobFiles>) -> Result<()> {
+    let judge = || anyhow::Ok(Report::of(&Recording::of(files, HELD_BYTES)?, Scope::default()));
+    print_verdict(&progress::during("judging", judge)?, false, report::write)
+}

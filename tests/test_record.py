@@ -1,0 +1,45 @@
+"""`systrace record`, and what the reader shows on a terminal while it works."""
+
+import os
+import pty
+import signal
+
+from harness import SYSTRACE, TESTS, run, wait_for
+
+RECORD = [SYSTRACE, "record", "--output=out", "--"]
+
+
+def test_it_has_the_jobs_status_and_reports_only_on_this_run(tmp_path):
+    def record(script):
+        return run(*RECORD, "sh", "-c", script, cwd=tmp_path)
+
+    assert record("exit 7").returncode == 7
+    result = record("echo own output")
+    assert result.returncode == 0 and result.stdout.startswith("own output\nsh  1 rank  NO VERDICT")
+    assert "FAILED" not in result.stdout
+    result = run(*RECORD, "no-such-program", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (127, "") and "cannot start" in result.stderr
+
+
+def test_a_job_that_is_told_to_stop_still_gets_its_verdict(rig, puppet_program):
+    with (log := rig.folder / "log").open("w") as stderr:
+        recorder = rig.start(*RECORD, puppet_program, cwd=rig.folder, stderr=stderr)
+    wait_for(lambda: "tracing" in log.read_text(), "the daemon")
+    recorder.ask("train 4")
+    os.killpg(recorder.pid, signal.SIGTERM)
+    assert "puppet  1 rank" in recorder.stdout.read() and recorder.wait() == 128 + signal.SIGTERM
+
+
+def test_progress_is_shown_only_on_a_terminal(tmp_path):
+    trace = TESTS.parent / "systrace-cli/tests/traces/kineto.json"
+    for words, word in [
+        (["import", trace, "-o", tmp_path], b"reading"),
+        (["report", tmp_path], b"judging"),
+    ]:
+        screen, terminal = pty.openpty()
+        options = {"capture_output": False, "stderr": terminal, "env": {"TERM": "xterm"}}
+        assert run(SYSTRACE, *words, **options).returncode == 0
+        os.close(terminal)
+        assert word in os.read(screen, 1 << 16)
+        os.close(screen)
+        assert run(SYSTRACE, *words).stderr == ""
