@@ -14,6 +14,7 @@ import sys
 import time
 from pathlib import Path
 
+import jsonschema
 import stand_ins
 
 TESTS = Path(__file__).parent
@@ -66,12 +67,20 @@ def get(port, path):
         return answer.read().decode() if answer.status == 200 else None
 
 
-def report(folder):
-    return json.loads(output_of(SYSTRACE, "report", folder, "--json"))
+def checked_json(command, *arguments):
+    """What a command prints with --json, once that has met its published schema."""
+    printed = json.loads(output_of(SYSTRACE, command, *arguments, "--json"))
+    schema = json.loads((TESTS.parent / f"docs/reference/{command}.schema.json").read_text())
+    jsonschema.Draft202012Validator(schema).validate(printed)
+    return printed
+
+
+def report(folder, *options):
+    return checked_json("report", folder, *options)
 
 
 def memory_report(folder, *filters):
-    return json.loads(output_of(SYSTRACE, "memory", folder, "--json", "--top=100", *filters))
+    return checked_json("memory", folder, "--top=100", *filters)
 
 
 def line_with(workload, text):

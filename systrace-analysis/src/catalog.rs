@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::LazyLock};
 
 use foldhash::HashMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use systrace_recording::{Activity, Frame, FramePattern, Pattern};
 
@@ -19,7 +20,7 @@ static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
 });
 
 /// What a thread is blocked on, where no collector times that.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum Wait {
@@ -210,4 +211,11 @@ mod tests {
         );
         assert_eq!(fix(&[("torch/cuda/memory.py", "memory_allocated")]), None);
     }
+}
+
+#[test]
+fn the_reference_is_current() {
+    let rows = mistakes().iter().map(|it| [&it.fix, &it.what, &it.advice].map(String::clone));
+    let table = systrace_manual::table(["`fix`", "The time goes to", "The advice"], rows);
+    expect_test::expect_file!["../../docs/reference/mistakes.md"].assert_eq(&format!("# Known mistakes\n{table}"));
 }

@@ -3,11 +3,12 @@
 //! Two runs can differ in everything by a few percent, as their machines' speeds do. That leaves
 //! each line's share of the samples as it is, so shares show a far smaller change than times do.
 
-#![expect(missing_docs, reason = "docs/goodput.md describes these as JSON")]
+#![expect(missing_docs, reason = "a field has a comment where its name does not say it all")]
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{Column, Frame, Stack, ledger::COLUMNS, words};
 
@@ -32,7 +33,7 @@ const LINE_RATIO: f64 = 1.4;
 const LINE_SHARE: f64 = 0.01;
 const LINES: usize = 5;
 
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Slower,
@@ -41,20 +42,21 @@ pub enum Outcome {
 }
 
 /// Milliseconds per step.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, JsonSchema, Serialize)]
 pub struct Change {
     pub before: f64,
     pub after: f64,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct LineChange {
     /// With the machines' speeds made equal.
     pub change_ms: f64,
     pub stack: Stack,
 }
 
-#[derive(Serialize)]
+/// What `systrace compare --json` prints.
+#[derive(JsonSchema, Serialize)]
 pub struct Comparison {
     pub outcome: Outcome,
     /// How much longer a step has become, as a fraction.
@@ -68,6 +70,7 @@ pub struct Comparison {
     pub ledger_ms: BTreeMap<Column, Change>,
     /// Those whose share has changed beyond chance, the largest change first.
     pub lines: Vec<LineChange>,
+    /// What could make the comparison wrong.
     pub unseen: Vec<String>,
 }
 

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use systrace_recording::{Frame, Printable, Stack, proto::Resource, words};
 
 use super::{FailureKind, Goodput, Layout};
 
 /// How a job is doing. The later ones are worse.
-#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     /// Nothing was found in what was checked.
@@ -27,7 +28,7 @@ pub enum Status {
 }
 
 /// What a finding blames.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "`title` says what each is")]
 pub enum Cause {
@@ -86,7 +87,7 @@ impl Cause {
 }
 
 /// What would help, for a program that acts on findings.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
     /// Someone has to look.
@@ -101,7 +102,7 @@ pub enum Action {
 }
 
 /// A part of a machine that has gone wrong.
-#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 pub struct FaultyPart {
     /// The node that has it.
     pub host: String,
@@ -112,7 +113,7 @@ pub struct FaultyPart {
 }
 
 /// How a slowdown is spread over the ranks.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
     /// Always the same rank.
@@ -126,7 +127,7 @@ pub enum Shape {
 }
 
 /// A process to blame.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 #[expect(missing_docs, reason = "as in the report's ranks")]
 pub struct Culprit {
     pub rank: Option<u32>,
@@ -134,8 +135,8 @@ pub struct Culprit {
     pub pid: u32,
 }
 
-/// The figures of a [`Cause::Leak`].
-#[derive(Clone, Debug, Serialize)]
+/// The figures of a leak.
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Leak {
     /// Such as `resident memory`.
     pub pool: String,
@@ -146,13 +147,14 @@ pub struct Leak {
 }
 
 /// One thing that is wrong.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, JsonSchema, Serialize)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Finding {
     pub cause: Cause,
     /// What kind of hang or death it is.
     pub kind: Option<FailureKind>,
-    /// The culprits' numbers. Empty if they are not known, or not in the recording.
+    /// The culprits' numbers. Empty if they are not known or not in the recording, and for an
+    /// opportunity that all ranks have.
     pub ranks: Vec<u32>,
     /// The culprits' processes, including those that have no number.
     pub culprits: Vec<Culprit>,
@@ -160,7 +162,8 @@ pub struct Finding {
     pub nodes: Vec<String>,
     /// The faults of the machine that explain it.
     pub parts: Vec<FaultyPart>,
-    /// The mean over the steps that it affects. For a job without steps, per second.
+    /// The mean over the steps that it affects. For a job without steps, per second. For an
+    /// opportunity, the saving.
     pub lost_ms_per_step: f64,
     /// What has become of the job, such as `SLOW since step 30`.
     pub headline: String,
@@ -201,7 +204,7 @@ pub struct Finding {
 }
 
 /// Something that will end the job if it goes on, or a fault of the machine that has cost nothing yet.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Warning {
     /// Who or what it is about, and what to do.
     #[serde(flatten)]
@@ -212,7 +215,7 @@ pub struct Warning {
 }
 
 /// A resource that is running out.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, JsonSchema, Serialize)]
 pub struct Shortage {
     /// What runs out.
     pub resource: Resource,

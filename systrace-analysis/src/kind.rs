@@ -1,11 +1,12 @@
 //! The kinds of hangs and deaths.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::Action;
 
-/// Divides [`Cause::Hang`](crate::Cause::Hang) and [`Cause::RankExit`](crate::Cause::RankExit) further.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+/// Divides the causes `hang` and `rank_exit` further.
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     /// A rank has left out a collective.

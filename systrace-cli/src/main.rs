@@ -327,3 +327,9 @@ fn period(text: &str) -> Result<Duration, &'static str> {
 fn json_name(value: impl serde::Serialize) -> &'static str {
     serde_variant::to_variant_name(&value).unwrap_or_default()
 }
+
+#[test]
+fn the_reference_is_current() {
+    let page = systrace_manual::reference(Command::command());
+    expect_test::expect_file!["../../docs/reference/systrace.md"].assert_eq(&page);
+}

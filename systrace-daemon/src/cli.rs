@@ -108,3 +108,17 @@ async fn run(options: &Options, caller: &Caller) -> Result<ExitCode> {
         .and_then(|target| prepared.start(vec![target], on_ready));
     supervise(tracing, server, signals, options.duration, Some(job)).await
 }
+
+#[test]
+fn the_reference_is_current() {
+    use crate::collectors::TABLE;
+
+    let (windows, defaults): (Vec<_>, Vec<_>) = TABLE.iter().partition(|it| it.window.is_some());
+    let defaults = defaults.iter().map(|it| [it.name, it.sees].map(String::from));
+    let windows = windows.iter().filter_map(|it| Some([it.name, it.sees, it.window?].map(String::from)));
+    let page = systrace_manual::reference(Options::command())
+        + "\n## Collectors\n"
+        + &systrace_manual::table(["On by default", "Records"], defaults)
+        + &systrace_manual::table(["Window", "Records", "While it is open"], windows);
+    expect_test::expect_file!["../../docs/reference/systrace-daemon.md"].assert_eq(&page);
+}

@@ -1,9 +1,14 @@
-//! Man pages and shell completions, from a program's own definition of its command line.
+//! Man pages, shell completions and the manual's reference, from a program's own definition of its
+//! command line.
+
+mod markdown;
 
 use std::{env, fs, io, path::Path, process};
 
 use clap::Command;
 use clap_complete::{Shell, generate};
+
+pub use crate::markdown::{reference, table};
 
 /// If the arguments are `--write-manual FOLDER`, fills that as `/usr/share` is laid out, and exits.
 pub fn write_if_asked(command: impl FnOnce() -> Command) {

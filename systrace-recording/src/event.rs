@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use derive_more::From;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::value::StrDeserializer};
 use serde_variant::to_variant_name;
 
@@ -109,7 +110,7 @@ const PERIOD: &str = "period_ns";
 const COUNT: &str = "count";
 
 /// The value of one of an event's `args`.
-#[derive(Clone, Debug, From, PartialEq, Serialize)]
+#[derive(Clone, Debug, From, JsonSchema, PartialEq, Serialize)]
 #[serde(untagged)]
 #[expect(missing_docs, reason = "the variants are their types")]
 pub enum Value {
@@ -139,8 +140,8 @@ impl Space {
 /// Frames, innermost first.
 pub type Stack = Arc<[Frame]>;
 
-/// One function in a [`Stack`]. What is unknown is `None`.
-#[derive(Clone, Debug, Default, Eq, Hash, PartialEq, Serialize)]
+/// One function in a stack, whose innermost frame comes first.
+#[derive(Clone, Debug, Default, Eq, Hash, JsonSchema, PartialEq, Serialize)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Frame {
     /// Its demangled name.

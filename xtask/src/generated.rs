@@ -123,13 +123,14 @@ pub fn generate_protobuf(workspace: &Workspace) -> Result<()> {
     let mut config = prost_build::Config::new();
     config.out_dir(workspace.shell.create_dir("systrace-recording/src/proto")?);
     config.btree_map(["."]);
-    config.type_attribute("systrace.Exit", "#[derive(serde::Serialize)]");
+    config.type_attribute("systrace.Exit", "#[derive(schemars::JsonSchema, serde::Serialize)]");
     let outer = ["Role", "End", "Column", "Space", "Language", "Resource", "Activity"];
     let nested = ["Process.Part", "Loss.Cause", "Change.Mode", "Change.Author"];
     for name in outer.into_iter().chain(nested) {
         config.type_attribute(
             format!("systrace.{name}"),
-            "#[derive(serde::Deserialize, serde::Serialize)] #[serde(rename_all = \"snake_case\")]",
+            "#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)] \
+             #[serde(rename_all = \"snake_case\")]",
         );
     }
     config.compile_fds(protox::compile(["recording.proto"], [root.join("proto")])?)?;

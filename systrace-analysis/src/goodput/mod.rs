@@ -6,6 +6,7 @@ pub mod timeline;
 use std::{collections::BTreeMap, fmt};
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_variant::to_variant_name;
 use systrace_recording::{
@@ -33,7 +34,7 @@ const ACTIVITIES: [Activity; 10] = [
 pub const PAUSED_SHARE: f64 = 0.25;
 
 /// The wall time of a job, over all its restarts.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Goodput {
     /// All of it.
     pub seconds: f64,

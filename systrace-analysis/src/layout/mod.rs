@@ -4,6 +4,7 @@ mod found;
 
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::words;
 
@@ -18,8 +19,8 @@ const EXAMPLE: &str =
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parallelism(Vec<(String, u32)>);
 
-/// Where a [`Layout`] is from.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+/// Where a layout is from.
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     /// The user gave it.
@@ -31,7 +32,7 @@ pub enum Source {
 }
 
 /// Ranks that are `stride` apart, `size` at a time.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[expect(missing_docs, reason = "said above")]
 pub struct Axis {
     pub stride: u32,
@@ -39,7 +40,7 @@ pub struct Axis {
 }
 
 /// Ranks that have the same place on both axes are a data-parallel group, and do the same work.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, PartialEq, Serialize)]
 #[expect(missing_docs, reason = "said above")]
 pub struct Layout {
     pub source: Source,

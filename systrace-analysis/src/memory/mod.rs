@@ -1,6 +1,6 @@
 //! `systrace memory`: who holds memory, who held the peak, and what keeps growing.
 
-#![expect(missing_docs, reason = "docs/memory.md describes these as JSON")]
+#![expect(missing_docs, reason = "a field has a comment where its name does not say it all")]
 
 mod caveats;
 mod gather;
@@ -11,6 +11,7 @@ use std::{
 };
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     History, Recording, Space, Stack, Value,
@@ -26,13 +27,15 @@ use crate::{
 
 pub use self::gather::MemorySink;
 
-#[derive(Serialize)]
+/// What `systrace memory --json` prints.
+#[derive(JsonSchema, Serialize)]
 pub struct MemoryReport {
     pub processes: Vec<ProcessMemory>,
+    /// What the figures leave out.
     pub unseen: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct ProcessMemory {
     pub host: String,
     pub rank: Option<u32>,
@@ -47,13 +50,15 @@ pub struct ProcessMemory {
     /// The fastest first, and tensors before the memory that they lie in.
     pub growing: Vec<Growing>,
     pub failed_allocations: u64,
+    /// The first and the last two of those.
     pub failures: Vec<Failure>,
     /// Why growth may be no more than frees that were not seen.
     #[serde(rename = "doubts")]
     pub caveats: Vec<String>,
 }
 
-#[derive(Serialize)]
+/// One device's memory, the pinned memory, or the tensors of a device or the host.
+#[derive(JsonSchema, Serialize)]
 pub struct PoolMemory {
     pub name: String,
     pub space: Space,
@@ -65,11 +70,12 @@ pub struct PoolMemory {
     pub peak_ns: u64,
     pub peak_step: Option<u64>,
     pub growth_bytes: f64,
+    /// Who holds it at the end.
     pub holders: Vec<Holder>,
     pub peak_holders: Vec<Holder>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, JsonSchema, Serialize)]
 pub struct Holder {
     pub pool: String,
     pub bytes: u64,
@@ -80,7 +86,7 @@ pub struct Holder {
     pub stack: Option<Stack>,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct Growing {
     pub verdict: Verdict,
     pub growth_bytes: f64,
@@ -90,7 +96,7 @@ pub struct Growing {
     pub holder: Holder,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, JsonSchema, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Leak,
@@ -99,7 +105,7 @@ pub enum Verdict {
     Doubtful,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct Failure {
     pub call: String,
     pub pool: String,
@@ -114,7 +120,7 @@ pub struct Failure {
     pub holders: Vec<Holder>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, JsonSchema, Serialize)]
 pub struct Resident {
     pub bytes: u64,
     pub peak_bytes: u64,

@@ -6,6 +6,7 @@ mod device;
 mod steps;
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use systrace_recording::{
     Activity, Column, Stack,
@@ -59,7 +60,7 @@ pub enum Measure {
 }
 
 /// A change that would make the job faster.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Opportunity {
     /// What it would save, where, and how.
     #[serde(flatten)]

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{Column, Stack, words};
 
@@ -13,7 +14,7 @@ const LINES: usize = 5;
 const LEAST_SHARE: f64 = 0.01;
 
 /// Milliseconds per step, as the mean of some ranks.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, JsonSchema, Serialize)]
 pub struct Breakdown {
     /// These add up to the step.
     pub stages_ms: BTreeMap<Stage, f64>,
@@ -21,7 +22,7 @@ pub struct Breakdown {
     pub top_lines: Vec<Line>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Line {
     pub ms_per_step: f64,
     /// What it mostly waits for, if it mostly waits.

@@ -1,6 +1,6 @@
 //! Where the thread that steps spends its time, moment by moment.
 
-#![expect(missing_docs, reason = "docs/goodput.md describes these as JSON")]
+#![expect(missing_docs, reason = "a field has a comment where its name does not say it all")]
 
 mod breakdown;
 mod forward;
@@ -8,6 +8,7 @@ mod read;
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     Column, Role, Stack,
@@ -18,7 +19,7 @@ pub use self::breakdown::{Breakdown, Line};
 use crate::{Wait, catalog::Labels, intervals::Intervals, lines::heaviest};
 
 /// Where stages nest, as a pass does in an optimizer's closure, the first counts.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Data,

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use derive_more::From;
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_variant::to_variant_name;
 use systrace_recording::{
@@ -19,7 +20,7 @@ const MAX_FILES: usize = 20;
 
 /// What has a part of a rank's mean step: a column, or a wait that samples have found in
 /// `unexplained`.
-#[derive(Clone, Copy, Eq, From, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Eq, From, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(untagged)]
 pub enum Owner {
     Column(Column),
@@ -50,7 +51,7 @@ impl Owner {
 }
 
 /// The calls of a rank and its workers on one file.
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct File {
     pub path: String,
     pub calls: u64,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     cluster::{Cluster, Member},
@@ -13,13 +14,17 @@ use crate::{Layout, Verdict};
 
 const LISTED_HOSTS: usize = 3;
 
-#[derive(Serialize)]
+/// A job that spans several recordings.
+#[derive(JsonSchema, Serialize)]
 pub struct ClusterReport {
     name: String,
     world_size: Option<u32>,
+    /// Its parallel groups.
     layout: Option<Layout>,
     missing_ranks: BTreeSet<u32>,
+    /// Those that were recorded only from a tenth of the way in.
     late_ranks: BTreeSet<u32>,
+    /// Those that are in several recordings. The process that stepped last is judged.
     duplicate_ranks: BTreeSet<u32>,
     #[serde(rename = "nodes")]
     members: Vec<Member>,

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     NodeRecording, Role,
@@ -21,7 +22,9 @@ use crate::{
 const EXAMINED_NS: u64 = 60_000_000_000;
 const TOP_KERNELS: usize = 10;
 
-#[derive(Serialize)]
+/// What a rank's devices have run.
+#[derive(JsonSchema, Serialize)]
+#[schemars(rename = "DeviceActivity")]
 pub struct Activity {
     /// `bridge`, or the tool of an import.
     pub source: String,
@@ -29,8 +32,10 @@ pub struct Activity {
     pub span_ms: f64,
     pub busy_ms: f64,
     pub idle_ms: f64,
+    /// What the time from the first kernel or collective to the last went to.
     pub use_ms: BTreeMap<DeviceUse, f64>,
-    /// Only an import has it, and for its busiest device.
+    /// The outermost operators and annotations that the host was in while its busiest device was
+    /// `idle`. Only an import has them.
     pub host_while_idle: Vec<HostWork>,
     pub kernels: Sum,
     pub copies: Sum,
@@ -41,23 +46,26 @@ pub struct Activity {
     pub devices: usize,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct Sum {
     pub count: u64,
+    /// For collectives this includes the wait for other ranks.
     pub ms: f64,
     /// The bytes of the work whose size is known.
     pub bytes: Option<u64>,
+    /// The bytes that the rank passed over that time, with no factor for a collective's algorithm.
+    /// The highest rate of all ranks is nearest to the network's.
     pub bytes_per_second: Option<f64>,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct Kernel {
     pub name: String,
     pub count: u64,
     pub ms: f64,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct Telemetry {
     pub device: u32,
     pub model: String,
@@ -69,7 +77,7 @@ pub struct Telemetry {
     pub incidents: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, JsonSchema, Serialize)]
 pub struct Reading {
     pub mean: f64,
     pub max: f64,

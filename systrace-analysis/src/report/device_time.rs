@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{Event, NodeRecording, Role, arg, proto::Process};
 
@@ -15,7 +16,7 @@ const STEP_RANGE: &str = "ProfilerStep#";
 const NO_RANGE: &str = "(outside any operator)";
 
 /// The columns of a ledger that comes from a trace alone.
-#[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceUse {
     Compute,
@@ -25,7 +26,7 @@ pub enum DeviceUse {
     Idle,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct HostWork {
     pub name: String,
     pub ms: f64,

@@ -1,6 +1,6 @@
 //! `systrace report`: the verdict, and the step times and ledgers that it rests on.
 
-#![expect(missing_docs, reason = "docs/reader.md describes these as JSON")]
+#![expect(missing_docs, reason = "a field has a comment where its name does not say it all")]
 
 mod amounts;
 mod cluster;
@@ -14,6 +14,7 @@ pub mod unseen;
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{NodeRecording, Recording, words};
 
@@ -37,26 +38,41 @@ pub use self::{
 /// Of more jobs, only the worst have their events read for a profile.
 const MAX_PROFILED_JOBS: usize = 8;
 
-#[derive(Serialize)]
+/// What `systrace report --json` prints.
+#[derive(JsonSchema, Serialize)]
 pub struct Report {
+    /// That of the job that is worst off.
     pub status: Status,
     pub ranks: Vec<RankReport>,
+    /// What is wrong, the worst first.
     pub findings: Vec<FindingReport>,
+    /// What will run out, the nearest first, and faults of the machine that have cost nothing yet.
     pub warnings: Vec<Warning>,
-    /// These three are of the first job that has steps.
+    /// What would make the first job that has steps faster, the largest gain first.
     pub opportunities: Vec<Opportunity>,
+    /// What the wall time of that job went to.
     pub goodput: Option<Goodput>,
     #[serde(flatten)]
     pub breakdown: Breakdown,
+    /// Only with `--step`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<StepReport>,
+    /// The causes that were looked for throughout, and not found.
     pub checked: Vec<Cause>,
+    /// The smallest slowdown of one rank that would nearly always have been found, as a fraction of
+    /// a step. It holds for waits, and for code that the peers do not run. Null if speed was not
+    /// judged.
     pub sensitivity: Option<f64>,
+    /// The same for a CPU or a device that is slower at everything.
     pub uniform_sensitivity: Option<f64>,
+    /// A sentence for each loss, guess, blind spot and damaged file.
     pub unseen: Vec<String>,
+    /// Events that were dropped, not written, or deleted by the disk cap.
     pub lost_events: u64,
+    /// The recordings that were read.
     #[serde(rename = "jobs")]
     pub nodes: Vec<NodeReport>,
+    /// The jobs that span several recordings.
     pub clusters: Vec<ClusterReport>,
     /// The worst first.
     #[serde(skip)]
@@ -65,23 +81,27 @@ pub struct Report {
     pub scope: Scope,
 }
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct FindingReport {
     #[serde(flatten)]
     finding: Finding,
-    /// An index into the report's nodes.
+    /// An index into the report's `jobs`.
     #[serde(rename = "job")]
     node: usize,
 }
 
-#[derive(Serialize)]
+/// One daemon's recording of one job.
+#[derive(JsonSchema, Serialize)]
 pub struct NodeReport {
     pub folder: String,
     pub host: String,
     pub labels: BTreeMap<String, String>,
+    /// A UTC time.
     pub started: String,
     pub seconds: f64,
+    /// False while it is being written, and if its daemon was killed.
     pub finished: bool,
+    /// An estimate of the share of a CPU that tracing cost the process that it cost most.
     pub cost_percent: Option<f64>,
 }
 

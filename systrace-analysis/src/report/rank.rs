@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     Column, History, NodeRecording,
@@ -12,35 +13,48 @@ use systrace_recording::{
 use super::{Owner, amounts, device};
 use crate::{Scope, goodput::ordinary_steps, profile::Profile};
 
-#[derive(Serialize)]
+#[derive(JsonSchema, Serialize)]
 pub struct RankReport {
+    /// Null if it is not known.
     pub rank: Option<u32>,
     pub rank_guessed: bool,
     pub host: String,
     pub pid: u32,
+    /// Its script or program.
     pub name: String,
     /// `training`, or `inference` for a process that only runs a model.
     pub role: &'static str,
-    /// An index into the report's nodes.
+    /// An index into the report's `jobs`.
     #[serde(rename = "job")]
     pub node: usize,
+    /// How often its launcher had restarted the job.
     pub restarts: u32,
     pub steps: usize,
     /// Those of them that are in none of the figures, as they have an evaluation or another pause.
     pub paused_steps: usize,
+    /// This and the next three are null without steps.
     pub step_ms_mean: Option<f64>,
     pub step_ms_median: Option<f64>,
     pub step_ms_p99: Option<f64>,
     pub step_ms_max: Option<f64>,
     /// `step`, or `second` for a rank that had no steps.
     pub ledger_per: &'static str,
-    /// A column that was not measured is left out, as a zero would say that it was looked for.
+    /// The mean time of each column. One that was not measured is left out, as a zero would say
+    /// that it was looked for.
     pub ledger_ms: BTreeMap<Owner, f64>,
-    /// Per step or second, like the ledger.
+    /// Per step or second, like the ledger. They include `io_calls`, `io_bytes` and `io_ns` of the
+    /// rank and its workers, `interrupt_ns`, `soft_faults` for page faults that need no disk,
+    /// `system_ns` for time in the kernel, `launch_wait_ns`, the bridge's kernels, and performance
+    /// counters.
     pub totals: BTreeMap<String, f64>,
+    /// The 20 that took longest in `io-calls` windows.
     pub files: Vec<amounts::File>,
+    /// Null if it was not seen to end.
     pub exit: Option<Exit>,
+    /// Of its last import, or else of its last minute. With `--steps`, that is the last of those
+    /// steps.
     pub device_activity: Option<device::Activity>,
+    /// The telemetry of its devices.
     pub devices: Vec<device::Telemetry>,
     /// With `--compare`, the same for the first range.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools as _;
+use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     Activity, Column, NodeRecording, Recording,
@@ -27,12 +28,14 @@ const SLOW: f64 = 1.1;
 /// A column is named if it has this share of what the step lost.
 const NOTABLE: f64 = 0.2;
 
-#[derive(Serialize)]
+/// Why one step took as long as it did.
+#[derive(JsonSchema, Serialize)]
 pub struct StepReport {
     pub number: u64,
     pub headline: String,
     pub summary: String,
     pub ms: f64,
+    /// The median of the 100 steps around it.
     pub usual_ms: f64,
     /// The rank that the others waited for: the one that was busy for longest beyond its usual.
     pub rank: Option<u32>,

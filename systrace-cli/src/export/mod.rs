@@ -48,7 +48,7 @@ enum Format {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
+    /// What to write [default: perfetto, unless the output's name ends in .jsonl, .pprof, .svg or .pickle]
     #[arg(long, short, ignore_case = true)]
     format: Option<Format>,
     /// The file or folder to write, or - for standard output. sysTrace's files go to

@@ -3,6 +3,7 @@
 //! Ranks leave a collective together. The time from one step's last collective to the next varies,
 //! and all ranks see the same variations, so those pair the steps whatever the clocks say.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::ledger::StepSummary;
@@ -21,7 +22,7 @@ const AS_GOOD: f64 = 1.5;
 const MAX_DRIFT: f64 = 500e-6;
 
 /// What a node's times and steps were lined up by.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Basis {
     /// The other nodes are lined up with this one.

@@ -6,6 +6,7 @@ mod launches;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 pub use self::clocks::{Basis, Correction};
@@ -50,10 +51,10 @@ pub struct Cluster {
     pub rows: StepSummaries,
 }
 
-/// One recording in a [`Cluster`].
-#[derive(Clone, Debug, Serialize)]
+/// One of the recordings of a job that has several.
+#[derive(Clone, Debug, JsonSchema, Serialize)]
 pub struct Member {
-    /// An index into the nodes' recordings.
+    /// An index into the recordings, which a report calls `jobs`.
     #[serde(rename = "job")]
     pub node: usize,
     /// What it was lined up by.

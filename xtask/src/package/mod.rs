@@ -24,7 +24,7 @@ const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
 /// The tarball has only this copy, so that unpacking it never replaces the operator's settings.
 const DEFAULT_CONFIG: &str = "usr/share/systrace/config.toml";
-const FILES: [(&str, &str); 14] = [
+const FILES: [(&str, &str); 17] = [
     ("deploy/config.toml", DEFAULT_CONFIG),
     ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
     ("deploy/systemd/systrace-ship.service", "usr/lib/systemd/system/systrace-ship.service"),
@@ -36,6 +36,9 @@ const FILES: [(&str, &str); 14] = [
     ("deploy/on-finding/chat-webhook", "usr/share/systrace/on-finding/chat-webhook"),
     ("deploy/on-finding/kubernetes-drain", "usr/share/systrace/on-finding/kubernetes-drain"),
     ("deploy/on-finding/slurm-drain", "usr/share/systrace/on-finding/slurm-drain"),
+    ("docs/reference/compare.schema.json", "usr/share/systrace/compare.schema.json"),
+    ("docs/reference/memory.schema.json", "usr/share/systrace/memory.schema.json"),
+    ("docs/reference/report.schema.json", "usr/share/systrace/report.schema.json"),
     ("LICENSE-APACHE", "usr/share/doc/systrace/LICENSE-APACHE"),
     ("LICENSE-MIT", "usr/share/doc/systrace/LICENSE-MIT"),
     ("systrace-ebpf/LICENSE-GPL2", "usr/share/doc/systrace/LICENSE-GPL2"),
