@@ -67,16 +67,17 @@ def get(port, path):
         return answer.read().decode() if answer.status == 200 else None
 
 
-def checked_json(command, *arguments):
+def checked_json(command, *arguments, status=0):
     """What a command prints with --json, once that has met its published schema."""
-    printed = json.loads(output_of(SYSTRACE, command, *arguments, "--json"))
+    result = run(SYSTRACE, command, *arguments, "--json")
+    assert result.returncode == status, result.stderr
     schema = json.loads((TESTS.parent / f"docs/reference/{command}.schema.json").read_text())
-    jsonschema.Draft202012Validator(schema).validate(printed)
+    jsonschema.Draft202012Validator(schema).validate(printed := json.loads(result.stdout))
     return printed
 
 
-def report(folder, *options):
-    return checked_json("report", folder, *options)
+def report(*arguments):
+    return checked_json("report", *arguments)
 
 
 def memory_report(folder, *filters):

@@ -73,7 +73,7 @@ def nodes(tmp_path_factory):
     finally:
         rig.close()
     folders = [first.output, second.output]
-    found = json.loads(output_of(SYSTRACE, "report", *folders, "--json"))
+    found = report(*folders)
     return SimpleNamespace(root=rig.folder, folders=folders, report=found)
 
 

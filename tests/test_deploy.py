@@ -125,12 +125,16 @@ def test_the_wheel_gives_a_user_a_verdict_in_one_command(rig, puppet_program, pu
     rule = f"nobody ALL=NOPASSWD: {environment}/bin/systrace-daemon\n"
     (public_folder / "sudoers").write_text(f"Defaults secure_path=/usr/bin\n{rule}")
     (public_folder / "sudoers").chmod(0o440)
-    script = f"""
-        mount --bind sudoers /etc/sudoers
-        exec setpriv --reuid=65534 --regid=65534 --clear-groups \\
-            env -i PATH={environment}/bin:{job}:/usr/bin RANK=3 systrace record -o out -- puppet
-    """
-    recorder = rig.start("unshare", "--mount", "sh", "-ec", script, cwd=public_folder)
+
+    def as_nobody(command):
+        script = f"""
+            mount --bind sudoers /etc/sudoers
+            exec setpriv --reuid=65534 --regid=65534 --clear-groups \\
+                env -i PATH={environment}/bin:{job}:/usr/bin {command}
+        """
+        return rig.start("unshare", "--mount", "sh", "-ec", script, cwd=public_folder)
+
+    recorder = as_nobody("RANK=3 systrace record -o out -- puppet")
     recorder.ask()
     (rank,) = wait_for(lambda: report(public_folder / "out")["ranks"], "the rank")
     assert os.stat(f"/proc/{rank['pid']}").st_uid == 65534
@@ -138,6 +142,8 @@ def test_the_wheel_gives_a_user_a_verdict_in_one_command(rig, puppet_program, pu
         lambda: (recorder.ask("train 4"), report(public_folder / "out"))[1]["ranks"][0]["steps"],
         "steps",
     )
+    dump = as_nobody(f"systrace dump --pid {rank['pid']}")
+    assert "rank 3" in dump.stdout.read() and dump.wait() == 0
     os.kill(rank["pid"], signal.SIGSEGV)
     verdict = recorder.stdout.read()
     assert recorder.wait() == 128 + signal.SIGSEGV and "FAILED" in verdict and "rank 3" in verdict

@@ -142,9 +142,7 @@ def test_check_since_and_steps(collecting):
     assert run(SYSTRACE, "report", folder, "--check", "--steps=:10").returncode == 0
 
     def steps(*flags):
-        return json.loads(output_of(SYSTRACE, "report", folder, "--json", *flags))["ranks"][0][
-            "steps"
-        ]
+        return report(folder, *flags)["ranks"][0]["steps"]
 
     assert steps("--steps=10:20") == 10
     assert 0 < steps("--since=2s") < steps("--since=2020-01-01 00:00:00") == steps()

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from faults import line_to_blame
-from harness import SYSTRACE, enter_private_network, events, output_of, report, select, wait_for
+from harness import enter_private_network, events, report, select, wait_for
 from marks import slow
 
 pytestmark = pytest.mark.alone
@@ -95,7 +95,7 @@ def test_a_heavy_stage_of_a_pipeline_is_uneven_work(rig):
         transfers = select(recorded, rank=rank, role="collective", step=10)
         names = collections.Counter((it["name"], it["args"]["peer"]) for it in transfers)
         assert names == {("send", 1 - rank): 4, ("recv", 1 - rank): 4}
-    given = json.loads(output_of(SYSTRACE, "report", folder, "--json", "--parallel=pp=2"))
+    given = report(folder, "--parallel=pp=2")
     for found in (report(folder), given):
         (finding,) = own_findings(found)
         assert (finding["cause"], finding["ranks"]) == ("imbalance", [1])

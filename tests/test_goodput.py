@@ -1,13 +1,12 @@
 """Where a job's wall time goes, why one step was slow, and how two runs compare."""
 
-import json
 import os
 import signal
 
 import mistakes
 import pytest
 from faults import line_to_blame
-from harness import SYSTRACE, Rig, output_of, report, run, wait_for
+from harness import SYSTRACE, Rig, checked_json, output_of, report, run, wait_for
 from perfetto_ui import browser_page
 
 pytestmark = pytest.mark.alone
@@ -62,9 +61,7 @@ def test_every_report_has_goodput_stages_and_lines(saving):
 
 def test_a_slow_step_is_explained_with_its_line(saving):
     def step(number):
-        return json.loads(
-            output_of(SYSTRACE, "report", saving[0].recording, "--json", "--step", number)
-        )["step"]
+        return report(saving[0].recording, "--step", number)["step"]
 
     found = max(map(step, range(72, 78)), key=lambda it: it["ms"])
     assert found["headline"].startswith("SLOW in step") and "for checkpoint" in found["summary"]
@@ -94,9 +91,8 @@ def test_the_page_leads_from_a_step_to_its_lines(saving, tmp_path):
 def test_compare_finds_a_regression_at_its_line(rig):
     slower, faster = (it.recording for it in mistakes.record(rig, "host_work", steps=200))
     graph = rig.folder / "change.svg"
-    result = run(SYSTRACE, "compare", faster, slower, "--json", "--check", "--flamegraph", graph)
-    found = json.loads(result.stdout)
-    assert (result.returncode, found["outcome"]) == (1, "slower")
+    found = checked_json("compare", faster, slower, "--check", "--flamegraph", graph, status=1)
+    assert found["outcome"] == "slower"
     assert found["lines"][0]["stack"][0]["line"] == line_to_blame("host_work", "wasteful.py")
     assert "spin (wasteful.py)" in graph.read_text()
     assert output_of(SYSTRACE, "compare", slower, faster, "--check").startswith("FASTER")

@@ -61,7 +61,7 @@ def test_a_heavy_stage_in_traces_is_no_slow_device(tmp_path, flags):
     for rank in range(4):
         trace = traces.kineto(rank, 1 + rank // 2, base_ns=BASE_NS + rank, collective="SendRecv")
         output_of(SYSTRACE, "import", save(tmp_path / "trace.json", trace), "-o", tmp_path / "out")
-    found = json.loads(output_of(SYSTRACE, "report", tmp_path / "out", "--json", *flags))
+    found = report(tmp_path / "out", *flags)
     assert [(it["cause"], it["ranks"]) for it in found["findings"]] == [("imbalance", [2, 3])]
 
 

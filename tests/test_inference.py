@@ -1,6 +1,7 @@
 """Jobs that are not one training loop: servers, reinforcement learning and Ray."""
 
 import json
+import time
 
 import pytest
 from faults import line_to_blame
@@ -110,6 +111,26 @@ def test_a_long_rollout_is_no_hang_and_a_stuck_worker_is_the_culprit(rig, job, m
     for finding in findings:
         assert [culprit["pid"] for culprit in finding["culprits"]] == [worker]
         assert finding["stack"][0]["line"] == line_to_blame("sticks", "serving.py")
+
+
+@pytest.mark.slow
+def test_a_long_rollout_is_no_hang_of_trainers_on_several_nodes(rig):
+    launch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    jobs = [rig.python("serving.py", env=launch | {"RANK": str(rank)}) for rank in (0, 1)]
+    daemons = [job.answer() and rig.trace(job) for job in jobs]
+    for job in jobs:
+        job.ask("start_rollout_worker('fork')")
+    for job in jobs:
+        job.tell("learn(30, 0.05)")
+    for job in jobs:
+        job.answer()
+        job.tell("learn(1, 1000)")
+    time.sleep(STALL_S + 2)
+    for daemon in daemons:
+        daemon.stop()
+    found = report(*(daemon.output for daemon in daemons))
+    assert len(found["clusters"]) == 1 and found["status"] not in ("hung", "failed")
+    assert "as in a rollout" in " ".join(found["unseen"])
 
 
 def test_a_rollout_worker_that_its_job_dismisses_has_not_failed(rig, job):

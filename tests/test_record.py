@@ -30,6 +30,17 @@ def test_a_job_that_is_told_to_stop_still_gets_its_verdict(rig, puppet_program):
     assert "puppet  1 rank" in recorder.stdout.read() and recorder.wait() == 128 + signal.SIGTERM
 
 
+def test_a_running_job_gets_its_verdict_on_ctrl_c_and_runs_on(rig, puppet):
+    with (log := rig.folder / "log").open("w") as stderr:
+        recorder = rig.start(SYSTRACE, "record", "-p", puppet.pid, cwd=rig.folder, stderr=stderr)
+    wait_for(lambda: "tracing" in log.read_text(), "the daemon")
+    puppet.ask("train 4")
+    os.killpg(recorder.pid, signal.SIGINT)
+    assert "puppet  1 rank" in recorder.stdout.read() and recorder.wait() == 0
+    timed = run(SYSTRACE, "record", "-p", puppet.pid, "--duration=0.5s", cwd=rig.folder)
+    assert "puppet  1 rank" in timed.stdout and puppet.poll() is None
+
+
 def test_progress_is_shown_only_on_a_terminal(tmp_path):
     trace = TESTS.parent / "systrace-cli/tests/traces/kineto.json"
     for words, word in [

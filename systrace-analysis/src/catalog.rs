@@ -20,7 +20,9 @@ static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
 });
 
 /// What a thread is blocked on, where no collector times that.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Deserialize, Eq, Hash, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum Wait {
@@ -217,5 +219,6 @@ mod tests {
 fn the_reference_is_current() {
     let rows = mistakes().iter().map(|it| [&it.fix, &it.what, &it.advice].map(String::clone));
     let table = systrace_manual::table(["`fix`", "The time goes to", "The advice"], rows);
-    expect_test::expect_file!["../../docs/reference/mistakes.md"].assert_eq(&format!("# Known mistakes\n{table}"));
+    expect_test::expect_file!["../../docs/reference/mistakes.md"]
+        .assert_eq(&format!("# Known mistakes\n{table}"));
 }

@@ -110,7 +110,7 @@ impl EventSource for ClusterSource<'_> {
         in_parallel(wanted, is_remote, |_, (rank, times)| self.evidence(rank, times.clone()))
     }
 
-    fn launcher_evidence(
+    fn neighbour_evidence(
         &self,
         rank: &Process,
         lead: &Process,
@@ -118,7 +118,7 @@ impl EventSource for ClusterSource<'_> {
     ) -> Cow<'_, EvidenceSet> {
         let ((node, _), mut events) = (self.original(rank.id), EvidenceSet::default());
         each_overlapping_event(node, lead, node.own_times(times), |event| {
-            if let Kind::Instant { .. } = event.kind {
+            if let Kind::Instant { .. } | Kind::Sample = event.kind {
                 events.add(&Event { start_ns: node.unix_ns(event.start_ns), ..event });
             }
         });
@@ -133,10 +133,6 @@ impl EventSource for ClusterSource<'_> {
     fn home(&self, id: u32) -> (&History, u32) {
         let (index, own) = self.cluster.home(id);
         (&self.nodes[index], own)
-    }
-
-    fn is_cluster(&self) -> bool {
-        true
     }
 
     fn unix_ns(&self, time_ns: u64) -> u64 {

@@ -28,7 +28,9 @@ pub enum Status {
 }
 
 /// What a finding blames.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "`title` says what each is")]
 pub enum Cause {

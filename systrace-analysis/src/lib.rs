@@ -1,7 +1,7 @@
 //! Which rank is slow, stuck, dead or leaking, why, and at which line.
 //!
 //! The rules decide from a [`History`]'s ledgers. Only for the evidence of what they suspect do they
-//! ask an `EventSource` for events. `docs/diagnosis.md` gives the method and its parameters.
+//! ask an `EventSource` for events. `docs/diagnosis.md` gives the method.
 
 #![forbid(unsafe_code)]
 

@@ -22,8 +22,8 @@ pub trait EventSource {
         wanted.iter().map(|(rank, times)| self.evidence(rank, times.clone())).collect()
     }
 
-    /// The events of a launcher on the node of `rank`. `lead` is its lead's id there.
-    fn launcher_evidence(
+    /// The instants and samples of any `lead` on the node of `rank`, with that node's own ids.
+    fn neighbour_evidence(
         &self,
         _rank: &Process,
         lead: &Process,
@@ -42,11 +42,6 @@ pub trait EventSource {
 
     /// The history of the node that has a process, and its id there.
     fn home(&self, id: u32) -> (&History, u32);
-
-    /// Whether it joins several recordings.
-    fn is_cluster(&self) -> bool {
-        false
-    }
 
     /// Converts a time of the source's own clock to Unix time.
     fn unix_ns(&self, time_ns: u64) -> u64;

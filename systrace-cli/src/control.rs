@@ -19,7 +19,7 @@ pub struct Daemon {
     /// Only this job of the service's: a Slurm id, a pod, or a name from `systrace jobs`
     #[arg(long, value_name = "ID")]
     pub job: Option<String>,
-    /// The daemon's socket, or its --output. A lone daemon is found without
+    /// The daemon's socket, or its --output. It is needed only if several daemons run
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
 }

@@ -1,11 +1,7 @@
 //! `systrace dump`: the last moment of the service's recording of a job, or a moment's recording
 //! that is shown and thrown away.
 
-use std::{
-    env, fmt,
-    process::{Command, Stdio},
-    sync::Arc,
-};
+use std::{env, fmt, process::Stdio, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
 use serde::Serialize;
@@ -16,7 +12,7 @@ use systrace_recording::{Printable, Recording, proto::Process};
 use crate::{
     control::Daemon,
     filter::Filter,
-    record::find_daemon,
+    record::{cannot_start, daemon_command},
     service::{Service, files_of},
     stacks::{self, Stacks},
 };
@@ -53,11 +49,7 @@ impl Dump {
             signal_hook::flag::register(signal, Arc::default())?;
         }
         let folder = tempfile::tempdir().context("cannot make a temporary folder. Set TMPDIR")?;
-        let mut daemon = Command::new(find_daemon()?);
-        daemon
-            .args(pids.iter().map(|pid| format!("--pid={pid}")))
-            .arg("--output")
-            .arg(folder.path());
+        let mut daemon = daemon_command(pids, folder.path())?;
         daemon.args(["--duration", DURATION, "--disable", UNNEEDED, "--enable", "io-calls"]);
         for (name, _) in
             env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SYSTRACE_"))
@@ -66,7 +58,7 @@ impl Dump {
             daemon.env_remove(name);
         }
         let outcome = daemon.stdin(Stdio::null()).output();
-        let outcome = outcome.context("cannot start systrace-daemon")?;
+        let outcome = outcome.with_context(|| cannot_start(&daemon))?;
         let log = String::from_utf8_lossy(&outcome.stderr);
         ensure!(
             outcome.status.success(),

@@ -12,7 +12,7 @@ pub struct Filter {
     /// Only these ranks and their workers, such as 0-3,8
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = ranks)]
     ranks: Vec<RangeInclusive<u32>>,
-    /// Only these steps: 20:40 is 20 to 39. Also 20:, :40 and 20
+    /// Only these steps: 20:40 is 20 to 39. You can also write 20:, :40 or 20
     #[arg(long, value_name = "FROM:TO", value_parser = steps)]
     pub steps: Option<Range<u64>>,
 }

@@ -60,7 +60,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "systrace", version)]
 enum Command {
-    /// Run a job, trace it, and print the verdict when it ends. This asks for sudo
+    /// Trace a job, and print the verdict at the end. This asks for sudo
     Record(record::Options),
     #[command(flatten)]
     Read(Reading),
@@ -68,7 +68,7 @@ enum Command {
     Compare(compare::Options),
     /// Print where every rank of a running job is now, and if it is stuck, why
     Dump {
-        /// The job's launcher, or a rank. Its descendants are included. Repeatable. Without the service this needs root [default: your latest job]
+        /// The job's launcher, or a rank. Its descendants are included. Repeatable. Without the service this asks for sudo [default: your latest job]
         #[arg(long, short, conflicts_with = "job", value_delimiter = ',')]
         pid: Vec<u32>,
         /// Print every native and kernel frame, not only the innermost
@@ -113,20 +113,20 @@ enum Command {
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Turn a collector of a running daemon on. This needs root, but for a window on your own job under the service
+    /// Turn a collector of a running daemon on. This needs root, except for a window on your own job under the service
     Enable {
-        /// As `systrace status` lists them
+        /// The collector, as `systrace status` lists it
         #[arg(value_name = "NAME")]
         collector: String,
-        /// duration=SECONDS, which is 10 for a window and 0 for no limit, and the collector's own
+        /// The collector's settings, and duration=TIME. That is 10s for a window unless given, and 0 means no limit
         #[arg(value_name = "KEY=VALUE", value_parser = parse_setting)]
         settings: Vec<(String, String)>,
         #[command(flatten)]
         daemon: Daemon,
     },
-    /// Turn a collector of a running daemon off. This needs root, but for a window on your own job under the service
+    /// Turn a collector of a running daemon off. This needs root, except for a window on your own job under the service
     Disable {
-        /// As `systrace status` lists them
+        /// The collector, as `systrace status` lists it
         #[arg(value_name = "NAME")]
         collector: String,
         #[command(flatten)]
@@ -144,7 +144,7 @@ enum Reading {
         /// Also write a page with charts and flame graphs, which works offline
         #[arg(long, value_name = "FILE")]
         html: Option<PathBuf>,
-        /// Exit with status 1 if there is a finding
+        /// Exit with status 1 if there is no verdict, or a finding other than that the job was told to stop
         #[arg(long)]
         check: bool,
         #[command(flatten)]

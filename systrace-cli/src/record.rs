@@ -1,4 +1,4 @@
-//! `systrace record`: runs a job under the daemon, and reports on it when it ends.
+//! `systrace record`: has the daemon trace a job, and reports on it at the end.
 
 use std::{
     collections::BTreeSet,
@@ -9,7 +9,7 @@ use std::{
     process::{self, Command, ExitCode},
     sync::Arc,
     thread,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{Context as _, Result};
@@ -21,12 +21,13 @@ use signal_hook::{
 use systrace_analysis::{Scope, report::Report};
 use systrace_recording::{Disk, JobFiles, Recording, Storage};
 
-use crate::{print_verdict, progress, report, say, sources::HELD_BYTES};
+use crate::{period, print_verdict, progress, report, say, sources::HELD_BYTES};
 
 const DAEMON: &str = "systrace-daemon";
 const OUTPUTS: &str = "systrace-out";
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("job").required(true))]
 pub struct Options {
     /// Where the recording goes [default: a new folder in systrace-out]
     #[arg(long, short, value_name = "DIR")]
@@ -34,14 +35,36 @@ pub struct Options {
     /// A TOML file with any options of systrace-daemon
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The job, such as torchrun with its arguments. It runs as you, with your environment
-    #[arg(last = true, required = true)]
+    /// Trace a job that is running: its launcher, or a rank. Ctrl-C then ends only the recording. Repeatable
+    #[arg(long, short, value_delimiter = ',', group = "job")]
+    pid: Vec<u32>,
+    /// Stop recording after this long, such as 30s or 5min
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    duration: Option<Duration>,
+    /// The job to start, such as torchrun with its arguments. It runs as you, with your environment
+    #[arg(last = true, group = "job")]
     command: Vec<OsString>,
+}
+
+/// The daemon for these `pids`, under sudo unless this is root already.
+pub fn daemon_command(pids: &[u32], output: &Path) -> Result<Command> {
+    let program = find_daemon()?;
+    let mut daemon = Command::new(&program);
+    if !geteuid().is_root() {
+        daemon = Command::new("sudo");
+        daemon.arg("--prompt=Tracing needs root. Password of %p: ").arg("--").arg(program);
+    }
+    daemon.args(pids.iter().map(|pid| format!("--pid={pid}"))).arg("--output").arg(output);
+    Ok(daemon)
+}
+
+pub fn cannot_start(daemon: &Command) -> String {
+    format!("cannot start {}. Run this as root, or install sudo", daemon.get_program().display())
 }
 
 /// The daemon beside this program, or else in the PATH. The path is absolute, since sudo has
 /// another PATH.
-pub fn find_daemon() -> Result<PathBuf> {
+fn find_daemon() -> Result<PathBuf> {
     let beside = env::current_exe()?.with_file_name(DAEMON);
     let search = env::var_os("PATH").unwrap_or_default();
     let mut places =
@@ -53,28 +76,18 @@ pub fn find_daemon() -> Result<PathBuf> {
 }
 
 /// Returns the job's own status.
-pub fn run(Options { output, config, command }: &Options) -> Result<ExitCode> {
+pub fn run(Options { output, config, pid, duration, command }: &Options) -> Result<ExitCode> {
     let output = output.clone().unwrap_or_else(|| {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         Path::new(OUTPUTS).join(format!("{}-{}", time.replace(['-', ':'], ""), process::id()))
     });
     let before = BTreeSet::from_iter(recordings(&output).into_iter().map(|it| it.folder));
-    let mut daemon = Command::new(find_daemon()?);
-    if !geteuid().is_root() {
-        let program = daemon.get_program().to_owned();
-        daemon = Command::new("sudo");
-        daemon.arg("--prompt=Tracing needs root. Password of %p: ").arg("--").arg(program);
-    }
-    daemon.arg("--output").arg(&output);
+    let mut daemon = daemon_command(pid, &output)?;
     daemon.args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
+    daemon.args(duration.map(|it| format!("--duration={}ms", it.as_millis())));
     daemon.arg("--").args(command);
 
-    let mut child = daemon.spawn().with_context(|| {
-        format!(
-            "cannot start {}. Run this as root, or install sudo",
-            daemon.get_program().display()
-        )
-    })?;
+    let mut child = daemon.spawn().with_context(|| cannot_start(&daemon))?;
     // A terminal and a scheduler send these to the job too, and the verdict is still to come.
     let (mut signals, pid) =
         (Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?, Pid::from_child(&child));

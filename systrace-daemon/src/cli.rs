@@ -115,7 +115,8 @@ fn the_reference_is_current() {
 
     let (windows, defaults): (Vec<_>, Vec<_>) = TABLE.iter().partition(|it| it.window.is_some());
     let defaults = defaults.iter().map(|it| [it.name, it.sees].map(String::from));
-    let windows = windows.iter().filter_map(|it| Some([it.name, it.sees, it.window?].map(String::from)));
+    let windows =
+        windows.iter().filter_map(|it| Some([it.name, it.sees, it.window?].map(String::from)));
     let page = systrace_manual::reference(Options::command())
         + "\n## Collectors\n"
         + &systrace_manual::table(["On by default", "Records"], defaults)

@@ -1,6 +1,6 @@
 //! `systrace-daemon`: records a running training job from outside, with eBPF.
 //!
-//! `docs/architecture.md` shows how the parts fit together, and `tests/layers.rs` says which
+//! `ARCHITECTURE.md` shows how the parts fit together, and `tests/layers.rs` says which
 //! module may use which.
 
 mod binary;

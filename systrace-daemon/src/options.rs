@@ -46,19 +46,19 @@ pub struct Options {
     #[arg(long, group = "target")]
     pub check: bool,
 
-    /// A TOML file with any of the other options. $SYSTRACE_MAX_DISK and so on beat it, and flags beat those
+    /// A TOML file with any of the other options. Variables such as $SYSTRACE_MAX_DISK override it, and flags override those
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
     /// Stop recording after this long, such as 30s or 5min
-    #[arg(long, value_parser = duration)]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
     pub duration: Option<Duration>,
 
     /// Where to listen for `systrace status`, `enable` and `disable` [default: control.sock in the output folder]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
 
-    /// A folder in which to listen for openEuler sysTrace's client too. That looks in /tmp
+    /// Also listen for openEuler sysTrace's client in this folder. The client expects /tmp
     #[arg(long, value_name = "DIR")]
     pub compat_socket: Option<PathBuf>,
 
@@ -97,7 +97,7 @@ pub struct RecordingOptions {
     #[arg(long, short, value_name = "DIR", default_value = "systrace-out")]
     pub output: PathBuf,
 
-    #[arg(help = format!("Windows to open: {}. A default collector that is named here is never shed", collectors::names(true)))]
+    #[arg(help = format!("Windows to open: {}. A default collector that is named here records everything, whatever the budget", collectors::names(true)))]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     enable: Vec<String>,
 
@@ -142,7 +142,7 @@ pub struct RecordingOptions {
     #[arg(long, value_parser = boolean)]
     exception_messages: bool,
 
-    /// Stack samples a second, for each thread
+    /// Stack samples a second for each thread, up to 1000
     #[arg(long, value_name = "HZ", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=1000))]
     sample_rate: u32,
 
@@ -150,7 +150,7 @@ pub struct RecordingOptions {
     #[arg(long, value_name = "SIZE", default_value = "10GiB", value_parser = disk_cap)]
     pub max_disk: u64,
 
-    /// The kernel's buffer for events, rounded up to a power of two
+    /// The kernel's buffer for events, rounded up to a power of two. Raise it if events are lost
     #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = ring_size)]
     ring_size: u32,
 
@@ -180,27 +180,27 @@ pub const SERVICE_HEADING: &str = "With --discover";
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = SERVICE_HEADING)]
 pub struct ServiceOptions {
-    /// Only processes in or below this cgroup: its folder, or its path with * for any text. Repeatable
+    /// Trace only processes in or below this cgroup: its folder, or its path with * for any text. Repeatable
     #[arg(long, value_name = "PATH")]
     pub cgroup: Vec<String>,
 
-    /// Only this user's, by name or number. Repeatable
+    /// Trace only this user's processes, by name or number. Repeatable
     #[arg(long)]
     pub user: Vec<String>,
 
-    /// Only those whose command line has this in it, with * for any text. Repeatable
+    /// Trace only processes whose command line has this in it, with * for any text. Repeatable
     #[arg(long = "command", value_name = "TEXT")]
     pub command_pattern: Vec<String>,
 
-    /// None in or below this cgroup. Repeatable
+    /// Trace no process in or below this cgroup. Repeatable
     #[arg(long, value_name = "PATH")]
     pub exclude_cgroup: Vec<String>,
 
-    /// None of this user's. Repeatable
+    /// Trace no process of this user's. Repeatable
     #[arg(long, value_name = "USER")]
     pub exclude_user: Vec<String>,
 
-    /// None whose command line has this in it. Repeatable
+    /// Trace no process whose command line has this in it. Repeatable
     #[arg(long, value_name = "TEXT")]
     pub exclude_command: Vec<String>,
 

@@ -23,25 +23,28 @@ pub fn table<const N: usize>(
 ) -> String {
     let mut table = format!("\n| {} |\n{}|\n", headings.join(" | "), "|---".repeat(N));
     for row in rows {
-        let plain = row[1..].iter().map(|it| it.replace('*', "\\*").replace('$', "\\$"));
+        let plain = row[1..].iter().map(|it| escaped(it));
         table += &format!("| `{}` | {} |\n", row[0], Vec::from_iter(plain).join(" | "));
     }
     table
 }
 
 fn section(title: &str, command: &Command, explained: &mut BTreeSet<[String; 2]>) -> String {
-    let is_shown = |it: &&Arg| !it.is_hide_set() && !["help", "version"].contains(&it.get_id().as_str());
-    let (new, shared): (Vec<_>, Vec<_>) =
-        command.get_arguments().filter(is_shown).map(row).partition(|it| explained.insert(it.clone()));
+    let is_shown =
+        |it: &&Arg| !it.is_hide_set() && !["help", "version"].contains(&it.get_id().as_str());
+    let shown = command.get_arguments().filter(is_shown);
+    let (new, shared): (Vec<_>, Vec<_>) = shown.partition(|it| explained.insert(row(it)));
     let about = command.get_about().map(ToString::to_string).unwrap_or_default();
     let mut section = format!("{title}\n\n{}.", about.trim_end_matches('.'));
     if !shared.is_empty() {
-        let names = shared.iter().filter_map(|[usage, _]| usage.split(' ').next());
+        let name = |it: &&Arg| it.get_long().map_or_else(|| usage(it), |long| format!("--{long}"));
+        let names = shared.iter().map(name);
         section += &format!(" It takes `{}`, as above.", Vec::from_iter(names).join("`, `"));
     }
     section += "\n";
-    if !new.is_empty() {
-        section += &table(["Argument", "Meaning"], new);
+    for alike in new.chunk_by(|it, next| it.get_help_heading() == next.get_help_heading()) {
+        let heading = alike[0].get_help_heading().unwrap_or("Argument");
+        section += &table([&escaped(heading), "Meaning"], alike.iter().copied().map(row));
     }
     section
 }
@@ -49,7 +52,9 @@ fn section(title: &str, command: &Command, explained: &mut BTreeSet<[String; 2]>
 fn row(argument: &Arg) -> [String; 2] {
     let mut help = argument.get_help().map(ToString::to_string).unwrap_or_default();
     if argument.get_action().takes_values() {
-        let values = Vec::from_iter(argument.get_possible_values().iter().map(|it| it.get_name().to_owned()));
+        let values = Vec::from_iter(
+            argument.get_possible_values().iter().map(|it| it.get_name().to_owned()),
+        );
         if !values.is_empty() {
             help += &format!(" [one of: {}]", values.join(", "));
         }
@@ -57,5 +62,13 @@ fn row(argument: &Arg) -> [String; 2] {
             help += &format!(" [default: {}]", default.display());
         }
     }
-    [argument.to_string().replace(['<', '>'], ""), help]
+    [usage(argument), help]
+}
+
+fn usage(argument: &Arg) -> String {
+    argument.to_string().replace(['<', '>'], "")
+}
+
+fn escaped(text: &str) -> String {
+    text.replace('*', "\\*").replace('$', "\\$")
 }

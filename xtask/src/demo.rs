@@ -1,11 +1,6 @@
-//! `cargo xtask demo`: traces a running job that has a fault, and reports on it.
+//! `cargo xtask demo`: traces a job that has a fault, and reports on it.
 
-use std::{
-    io::{self, BufRead as _, BufReader},
-    net::TcpListener,
-    process::{Command, Stdio},
-    thread,
-};
+use std::{net::TcpListener, path::PathBuf, process::Command};
 
 use anyhow::{Context as _, Result, ensure};
 use xshell::cmd;
@@ -18,10 +13,13 @@ const TIMELINE: &str = "systrace-out/demo.pftrace";
 
 pub fn run(workspace: &Workspace) -> Result<()> {
     let shell = &workspace.shell;
-    let python = setup::python_with_torch(workspace)?;
-    let binaries = workspace.build_release()?;
+    let build =
+        cmd!(shell, "cargo build --locked --profile demo -p systrace-daemon -p systrace-cli");
+    let mut build = Command::from(build).spawn()?;
+    let python = python_with_torch(workspace);
+    ensure!(build.wait()?.success(), "the build failed; see above");
+    let (python, binaries) = (python?, workspace.target.join("demo"));
     let (daemon, systrace) = (binaries.join("systrace-daemon"), binaries.join("systrace"));
-    // This also gets sudo's password out of the way before the job starts.
     workspace
         .privileged()?
         .arg(&daemon)
@@ -30,29 +28,30 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         .context("this host cannot trace yet")?;
     shell.remove_path(RECORDING)?;
 
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-    let torchrun = cmd!(
-        shell,
-        "{python} -m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port} demo/train.py"
-    );
-    eprintln!("$ {torchrun} &");
-    let torchrun = torchrun.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
-    let mut job = Command::from(torchrun).stdout(Stdio::piped()).spawn()?;
-    let mut progress = BufReader::new(job.stdout.take().context("the job has no output")?);
-    let mut first_step = String::new();
-    ensure!(progress.read_line(&mut first_step)? > 0, "the job did not start training; see above");
-    print!("{first_step}");
-    thread::spawn(move || io::copy(&mut progress, &mut io::stdout()));
-
-    let traced = workspace
-        .privileged()?
-        .arg(&daemon)
-        .args(["--pid", &job.id().to_string(), "--output", RECORDING])
-        .run();
-    ensure!(job.wait()?.success(), "the job failed; see above");
-    traced?;
-    cmd!(shell, "{systrace} report {RECORDING} --html {PAGE}").run()?;
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let record = cmd!(shell, "{systrace} record --output {RECORDING} -- {python}")
+        .args(["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"])
+        .args([&format!("--master-port={port}"), "demo/train.py"])
+        .envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
+    record.run()?;
+    cmd!(shell, "{systrace} report {RECORDING} --html {PAGE}").ignore_stdout().run()?;
     cmd!(shell, "{systrace} export {RECORDING} --output {TIMELINE}").run()?;
     println!("Open {PAGE} in a browser, and {TIMELINE} at https://ui.perfetto.dev");
     Ok(())
+}
+
+/// The user's own Python if it has PyTorch, else one that is given it. PyPI's PyTorch does not load
+/// without gigabytes of CUDA, so conda-forge's build for CPUs is taken where it can be had.
+fn python_with_torch(workspace: &Workspace) -> Result<PathBuf> {
+    let shell = &workspace.shell;
+    let script = "import sys, torch.distributed; print(sys.executable)";
+    if let Ok(python) = cmd!(shell, "python3 -c {script}").ignore_stderr().read() {
+        return Ok(python.into());
+    }
+    if !setup::succeeds(cmd!(shell, "micromamba --version")) {
+        return setup::virtual_environment(workspace, "demo/requirements.txt");
+    }
+    let folder = workspace.cache.join("demo");
+    setup::conda_packages(workspace, &folder, &["pytorch=*=cpu_generic*", "python=3.12", "numpy"])?;
+    Ok(folder.join("bin/python"))
 }

@@ -70,15 +70,6 @@ pub fn once(
     Ok(())
 }
 
-/// The user's own Python if it has PyTorch, else one that is given it.
-pub fn python_with_torch(workspace: &Workspace) -> Result<PathBuf> {
-    let script = "import sys, torch.distributed; print(sys.executable)";
-    match cmd!(workspace.shell, "python3 -c {script}").ignore_stderr().read() {
-        Ok(python) => Ok(python.into()),
-        Err(_) => virtual_environment(workspace, "demo/requirements.txt"),
-    }
-}
-
 /// A Python with all that the tests and benchmarks import.
 pub fn test_python(workspace: &Workspace) -> Result<PathBuf> {
     virtual_environment(workspace, "tests/requirements.txt")
@@ -151,6 +142,6 @@ pub fn rust_source(workspace: &Workspace) -> Result<PathBuf> {
     }
 }
 
-fn succeeds(command: Cmd<'_>) -> bool {
+pub fn succeeds(command: Cmd<'_>) -> bool {
     command.quiet().ignore_stdout().ignore_stderr().run().is_ok()
 }

@@ -254,7 +254,7 @@ fn launcher_ending<'a>(
         let lead = node.processes.get(&node.processes.get(&id)?.lead)?;
         Some(Ending::of(
             launcher,
-            job.source.launcher_evidence(rank, lead, times.clone()).notes(id),
+            job.source.neighbour_evidence(rank, lead, times.clone()).notes(id),
             0,
         ))
     };

@@ -1,6 +1,6 @@
 //! A process that makes no step may only have nothing to do, or wait for one that has.
 
-use std::{ops::Range, slice};
+use std::{ops::Range, ptr, slice};
 
 use systrace_recording::{
     Inside, Role,
@@ -10,7 +10,7 @@ use systrace_recording::{
 use super::state::State;
 use crate::{
     catalog::Labeller,
-    evidence::Evidence,
+    evidence::{Evidence, EvidenceSet},
     job_view::JobView,
     lines::{Tally, waits_on_queue},
 };
@@ -44,46 +44,54 @@ pub fn are_idle(states: &[State<'_>]) -> bool {
     states.iter().all(is_idle)
 }
 
-/// A process of the recording that runs a model in `window`, and trains nothing.
+/// A process on one of the job's nodes that runs a model in `window`, and trains nothing.
 pub fn other_role_at_work<'a>(job: &JobView<'a>, window: &Range<u64>) -> Option<&'a Process> {
-    let (node, _) = job.home(job.ranks[0].id);
-    // A cluster numbers its processes anew, and has only the ranks of one role.
-    (!job.source.is_cluster()).then_some(())?;
-    let is_other = |it: &&Process| {
-        it.exit_ns.is_none_or(|ns| ns > window.start)
-            && job.ranks.iter().all(|rank| rank.id != it.id)
-    };
-    let mut others = job.processes.values().filter(is_other);
+    let by_node = job.ranks.chunk_by(|it, next| ptr::eq(job.home(it.id).0, job.home(next.id).0));
+    let mut unexamined = MAX_EXAMINED;
+    by_node.into_iter().find_map(|ranks| at_work_beside(job, ranks, window, &mut unexamined))
+}
+
+/// `ranks` are those of one node. The events of at most `unexamined` more processes are read.
+fn at_work_beside<'a>(
+    job: &JobView<'a>,
+    ranks: &[&Process],
+    window: &Range<u64>,
+    unexamined: &mut usize,
+) -> Option<&'a Process> {
+    let (node, _) = job.home(ranks[0].id);
+    let own = Vec::from_iter(ranks.iter().map(|rank| job.home(rank.id).1));
+    let is_in_window = |ns| job.source.shared_time(ranks[0], ns) > window.start;
+    let is_other = |it: &&Process| it.exit_ns.is_none_or(is_in_window) && !own.contains(&it.id);
+    let others = node.processes.values().filter(is_other);
     let has_stepped = |it: &&Process| {
         node.inferring.contains(&it.id)
-            && job.rows_of(it).last().is_some_and(|row| row.end_ns() > window.start)
+            && node.ledger(it.id).last().is_some_and(|row| is_in_window(row.end_ns))
     };
     others.clone().find(has_stepped).or_else(|| {
         let is_untrained = |it: &&Process| {
             it.lead == it.id && (it.part() != Part::Rank || node.inferring.contains(&it.id))
         };
-        let leads = others.by_ref().filter(is_untrained).chain(job.ranks.iter().copied());
-        leads.take(MAX_EXAMINED).find_map(|lead| running_a_model(job, lead, window))
+        let trainers = own.iter().filter_map(|id| node.processes.get(id));
+        others.filter(is_untrained).chain(trainers).take(*unexamined).find_map(|lead| {
+            *unexamined -= 1;
+            let events = job.source.neighbour_evidence(ranks[0], lead, window.clone());
+            node.processes.get(&running_a_model(&events, &own, window)?)
+        })
     })
 }
 
-/// Of `lead` and its descendants, one that runs a model and is none of the job's ranks.
-fn running_a_model<'a>(
-    job: &JobView<'a>,
-    lead: &Process,
-    window: &Range<u64>,
-) -> Option<&'a Process> {
-    let (events, mut labeller) = (job.evidence(lead, window.clone()), Labeller::default());
+/// The id of a process that `events` show to run a model, and that is none of the `trainers`.
+fn running_a_model(events: &EvidenceSet, trainers: &[u32], window: &Range<u64>) -> Option<u32> {
+    let mut labeller = Labeller::default();
     let mut is_in_model = |it: &Evidence| {
         let labels = labeller.of_stack(it.stack.as_deref().unwrap_or_default());
         labels.is_forward && !labels.is_data_worker
     };
     let running =
         events.iter().filter(|it| it.is_sample() && !it.is_blocked() && it.inside().is_none());
-    let running =
-        running.filter(|it| job.ranks.iter().all(|rank| rank.id != it.process) && is_in_model(it));
+    let running = running.filter(|it| !trainers.contains(&it.process) && is_in_model(it));
     let times: Tally<_> =
         running.map(|it| (it.process, it.ns_in(slice::from_ref(window)))).collect();
     (times.total() as f64 >= WORKING_SHARE * (window.end - window.start) as f64).then_some(())?;
-    job.processes.get(&times.top()?)
+    times.top()
 }

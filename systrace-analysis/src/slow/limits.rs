@@ -1,4 +1,4 @@
-//! The parameters that decide what is a finding. `docs/diagnosis.md` explains each.
+//! The parameters that decide what is a finding. `docs/diagnosis.md` gives the method.
 
 /// How often chance alone may give a finding in a recording, over all its ranks, metrics and steps.
 const FALSE_ALARM_RATE: f64 = 1e-3;

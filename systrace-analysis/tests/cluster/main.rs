@@ -146,8 +146,9 @@ fn a_fault_on_a_whole_node_is_that_nodes() {
 
 #[test]
 fn a_pause_that_is_rare_on_each_rank_is_found_in_all_steps() {
-    let fault =
-        |_: &Job, rank: u32, step| 80 * MS * u64::from(chance(step as u64, 9, 64) == rank.into());
+    let fault = |_: &Job, rank: u32, step| {
+        80 * MS * u64::from(chance(step as u64, 9, 64) == u64::from(rank))
+    };
     let finding = &verdict(&Job { fault, ..HEALTHY }, |_| {}).findings[0];
     assert_eq!((finding.cause, finding.shape), (Cause::Gc, Some(Shape::Moving)));
     assert!(finding.lost_ms_per_step > 50.0 && finding.nodes.is_empty());

@@ -60,9 +60,9 @@ fn a_baseline_shows_what_no_rank_or_earlier_step_does() {
         let (verdicts, _) = verdicts(script, &Scope { steps, baseline, ..Scope::default() });
         verdicts[0].findings.iter().map(|it| it.lost_ms_per_step.round()).collect::<Vec<_>>()
     };
-    assert_eq!(lost(Some(0..40), None), []);
+    assert_eq!(lost(Some(0..40), None), [0.0; 0]);
     assert_eq!(lost(Some(0..40), Some(50..90)), [12.0]);
-    assert_eq!(lost(Some(50..90), Some(0..40)), []);
+    assert_eq!(lost(Some(50..90), Some(0..40)), [0.0; 0]);
 }
 
 #[test]

@@ -53,7 +53,7 @@ impl Line<'_> {
             && (self.number("from").unwrap_or(0)..self.number("until").unwrap_or(u64::MAX))
                 .contains(&step)
             && (step + 1).is_multiple_of(self.number("every").unwrap_or(1))
-            && (!self.words.contains_key("moving") || step % ranks == rank.into())
+            && (!self.words.contains_key("moving") || step % ranks == u64::from(rank))
     }
 }
 

@@ -34,13 +34,13 @@ enum Format {
     Perfetto,
     /// One JSON object a line
     Jsonl,
-    /// Sampled stacks or memory, for `pprof` and its kin
+    /// Sampled stacks or memory, for `pprof` and similar tools
     Pprof,
     /// Sampled stacks or memory, as an interactive SVG
     Flamegraph,
     /// Allocations, for PyTorch's memory viewer
     TorchMemory,
-    /// A folder of tables, for DuckDB, Spark and their kin
+    /// A folder of tables, for DuckDB, Spark and similar tools
     Parquet,
     /// A folder of openEuler sysTrace's files, for its analysers
     Systrace,

@@ -24,7 +24,7 @@ pub struct ScopeOptions {
     /// 2026-01-31T03:00:00
     #[arg(long, value_name = "WHEN", value_parser = since)]
     since: Option<Since>,
-    /// Only these steps: 20:40 is 20 to 39. Also 20: and :40
+    /// Only these steps: 20:40 is 20 to 39. You can also write 20:, :40 or 20
     #[arg(long, value_name = "FROM:TO", value_parser = filter::steps)]
     steps: Option<Range<u64>>,
     /// Say why this step took as long as it did, and at which lines
@@ -34,7 +34,7 @@ pub struct ScopeOptions {
     #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], value_parser = filter::steps)]
     #[arg(conflicts_with_all = ["since", "steps"], action = clap::ArgAction::Set)]
     compare: Vec<Range<u64>>,
-    /// The job's parallel groups, such as tp=8,pp=4. With dp too, the innermost first
+    /// The job's parallel groups, such as tp=8,pp=4. For another order than tp, dp, pp, give all three, the innermost first
     #[arg(long, value_name = "SIZES")]
     parallel: Option<Parallelism>,
 }

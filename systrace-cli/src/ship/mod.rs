@@ -35,7 +35,7 @@ pub struct Options {
     /// A daemon's --output
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// Such as s3://traces/cluster-a. All nodes can share it
+    /// The bucket and prefix, such as s3://traces/cluster-a. All nodes can share it
     #[arg(value_name = "URL")]
     url: String,
     /// Ship what is there, and exit

@@ -117,6 +117,16 @@ pub enum Action {
     Retain {
         handle: Source,
     },
+    /// Adds a reference to an allocation for as long as it is mapped at an address.
+    Map {
+        handle: Field,
+        address: Field,
+    },
+    /// Drops the references of the mappings in a range of addresses.
+    Unmap {
+        address: Field,
+        size: Field,
+    },
     /// Sets the thread's current device.
     UseDevice {
         device: Field,
@@ -362,6 +372,7 @@ impl Probe {
                 | Action::Connect(_)
                 | Action::Disconnect { .. }
                 | Action::Retain { .. }
+                | Action::Map { .. }
                 | Action::UseDevice { .. }
                 | Action::NameKernel { .. }
         )

@@ -74,6 +74,8 @@ enum ActionName {
     Alloc,
     Free,
     Retain,
+    Map,
+    Unmap,
     UseDevice,
     NameKernel,
     Acquire,
@@ -238,6 +240,8 @@ impl ProbeSpec {
                 })
             }
             ActionName::Retain => Action::Retain { handle: output_or!(handle) },
+            ActionName::Map => Action::Map { handle: field!(handle), address: field!(address) },
+            ActionName::Unmap => Action::Unmap { address: field!(address), size: field!(size) },
             ActionName::UseDevice => Action::UseDevice { device: field!(device) },
             ActionName::NameKernel => Action::NameKernel {
                 handle: output_or!(handle),
@@ -297,7 +301,8 @@ fn takes_text(action: &Action) -> bool {
 fn report(action: &Action) -> Report {
     match action {
         Action::Alloc(Alloc { is_tensor: true, .. })
-        | Action::Free(Free { is_tensor: true, .. }) => Report::CALL_AND_STACK,
+        | Action::Free(Free { is_tensor: true, .. })
+        | Action::Unmap { .. } => Report::CALL_AND_STACK,
         Action::Alloc(_) | Action::Free(_) => Report::LAYER,
         Action::Call { role: Role::DeviceWait }
         | Action::Copy { role: Role::DeviceWait, .. }

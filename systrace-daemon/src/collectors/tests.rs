@@ -252,6 +252,22 @@ fn a_second_reference_is_no_allocation_and_dropping_it_no_free() {
 }
 
 #[test]
+fn virtual_memory_is_held_until_it_is_both_released_and_unmapped() {
+    let mut player = Player::new(false);
+    let mut call = |symbol, values: &[u64], output| {
+        player.play(player.call(MAIN, symbol, 1, values)).leave(symbol, 1, [0, output]);
+        player.memory()
+    };
+    for handle in [1, 2] {
+        call("cuMemCreate", &[8, 1, 0], handle);
+        call("cuMemMap", &[handle, 8 * handle], 0);
+    }
+    assert_eq!(call("cuMemRelease", &[1], 0), [(8, 1), (8, 2)]);
+    assert_eq!(call("cuMemUnmap", &[8, 16], 0)[2..], [(-8, 1)]);
+    assert_eq!(call("cuMemRelease", &[2], 0)[3..], [(-8, 2)]);
+}
+
+#[test]
 fn the_device_outlasts_a_loss_and_an_exec_frees_everything() {
     let mut player = Player::new(false);
     player.enter(MAIN, "hipSetDevice", 1, 3).leave("hipSetDevice", 1, [0, 0]);

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Event, Kind, arg};
 
 /// A gauge is recorded as a counter with a name such as `device 0 power`.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Deserialize, Eq, JsonSchema, Ord, PartialEq, PartialOrd, Serialize,
+)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "the names say it")]
 pub enum Gauge {

@@ -282,7 +282,7 @@ pub struct Change {
 }
 /// Nested message and enum types in `Change`.
 pub mod change {
-    #[derive(serde::Deserialize, serde::Serialize)]
+    #[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
     #[serde(rename_all = "snake_case")]
     #[derive(
         Clone,
@@ -337,7 +337,7 @@ pub mod change {
             }
         }
     }
-    #[derive(serde::Deserialize, serde::Serialize)]
+    #[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
     #[serde(rename_all = "snake_case")]
     #[derive(
         Clone,
@@ -444,7 +444,7 @@ pub struct Process {
 }
 /// Nested message and enum types in `Process`.
 pub mod process {
-    #[derive(serde::Deserialize, serde::Serialize)]
+    #[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
     #[serde(rename_all = "snake_case")]
     #[derive(
         Clone,
@@ -488,7 +488,7 @@ pub mod process {
         }
     }
 }
-#[derive(serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Serialize)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Exit {
     /// One of the two is there.
@@ -628,7 +628,7 @@ pub struct Loss {
 }
 /// Nested message and enum types in `Loss`.
 pub mod loss {
-    #[derive(serde::Deserialize, serde::Serialize)]
+    #[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
     #[serde(rename_all = "snake_case")]
     #[derive(
         Clone,
@@ -890,7 +890,7 @@ pub struct Frame {
     pub offset: ::core::option::Option<u64>,
 }
 /// What a job's time goes to. Where pauses overlap, the higher number wins.
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -950,7 +950,7 @@ impl Activity {
     }
 }
 /// Something that a job can run out of.
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -994,7 +994,7 @@ impl Resource {
     }
 }
 /// Owners of time. Where several apply, the lowest number wins; unexplained comes last.
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -1050,7 +1050,7 @@ impl Column {
     }
 }
 /// What a span means, whichever framework or vendor it came from.
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -1141,7 +1141,7 @@ impl Role {
         }
     }
 }
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -1182,7 +1182,7 @@ impl End {
         }
     }
 }
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -1213,7 +1213,7 @@ impl Space {
         }
     }
 }
-#[derive(serde::Deserialize, serde::Serialize)]
+#[derive(schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]

@@ -6,7 +6,7 @@
 //! An address is the job's from the return of its allocation to the entry of its free. With those
 //! times, one that is reused by another thread stays in order.
 
-use std::{mem, sync::Arc};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
 use foldhash::HashMap;
 use systrace_common::event::Call;
@@ -51,6 +51,8 @@ pub struct Allocations {
     releases: HashMap<Key, Release>,
     /// By address, how many frees are to come before the one that counts.
     references: HashMap<u64, u32>,
+    /// By address, the handle that is mapped there.
+    mappings: BTreeMap<u64, u64>,
     /// By thread.
     devices: HashMap<u32, u32>,
     pools: HashMap<u64, (i32, Option<u32>)>,
@@ -71,6 +73,41 @@ impl Allocations {
         }
     }
 
+    /// Returns false if it had no reference but the last.
+    fn drop_reference(&mut self, address: u64) -> bool {
+        let Some(count) = self.references.remove(&address) else { return false };
+        self.references.extend((count > 1).then_some((address, count - 1)));
+        true
+    }
+
+    pub fn map(&mut self, handle: Option<u64>, address: Option<u64>) {
+        let has_room = self.mappings.len().max(self.references.len()) < MAX_LIVE;
+        if let Some((handle, address)) = handle.zip(address).filter(|_| has_room) {
+            self.mappings.insert(address, handle);
+            self.retain(Some(handle));
+        }
+    }
+
+    /// Memory whose handle was released while it was mapped is freed only now.
+    pub fn unmap(
+        &mut self,
+        address: Option<u64>,
+        size: Option<u64>,
+        frame: &Frame,
+        out: &mut Vec<Output>,
+    ) {
+        let Some((start, size)) = address.zip(size) else { return };
+        let unmapped = self.mappings.extract_if(start..start.saturating_add(size), |_, _| true);
+        for (_, handle) in Vec::from_iter(unmapped) {
+            if !self.drop_reference(handle)
+                && let Some(Some(memory)) = self.live.remove(&(false, handle))
+            {
+                let event = Event { kind: Kind::Free(memory), ..frame.span.clone() };
+                out.push(Output::Stacked(event, stack_of(frame)));
+            }
+        }
+    }
+
     /// Keeps only what lost events cannot have changed.
     pub fn lose_track(&mut self) {
         let Self { mut devices, pools, .. } = mem::take(self);
@@ -81,6 +118,8 @@ impl Allocations {
     }
 
     pub fn free_all(&mut self, free: impl Fn(Memory) -> Event, out: &mut Vec<Output>) {
+        self.references.clear();
+        self.mappings.clear();
         for ((is_tensor, _), memory) in self.live.drain() {
             let Some(mut event) = memory.map(&free) else { continue };
             if is_tensor {
@@ -141,10 +180,7 @@ impl Allocations {
                 _ => {}
             }
         }
-        if !free.is_tensor
-            && let Some(count) = self.references.remove(&key.1)
-        {
-            self.references.extend((count > 1).then_some((key.1, count - 1)));
+        if !free.is_tensor && self.drop_reference(key.1) {
             return frame.work = Work::Nothing;
         }
         let was_live = self.live.remove(&key);

@@ -278,6 +278,8 @@ impl Calls {
             }
             Action::UseDevice { .. }
             | Action::Retain { .. }
+            | Action::Map { .. }
+            | Action::Unmap { .. }
             | Action::Disconnect { .. }
             | Action::Acquire => {
                 frame.work = Work::Nothing;
@@ -331,6 +333,12 @@ impl Calls {
                 self.communicators.disconnect(communicator.number(&entry));
             }
             Action::Retain { handle } => self.allocations.retain(handle.read(&entry, returned)),
+            Action::Map { handle, address } => {
+                self.allocations.map(handle.number(&entry), address.number(&entry));
+            }
+            Action::Unmap { address, size } => {
+                self.allocations.unmap(address.number(&entry), size.number(&entry), &frame, out);
+            }
             Action::UseDevice { device } => self.allocations.use_device(&entry, device),
             Action::NameKernel { handle, name } => {
                 self.kernels.name(handle.read(&entry, returned), name, &frame, context);
