@@ -1,4 +1,4 @@
-"""How often the report names the right rank, cause, line and cost. See docs/diagnosis.md."""
+"""How often the report names the right rank, cause, line and cost. See README.md."""
 
 import collections
 import dataclasses

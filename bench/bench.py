@@ -1,4 +1,4 @@
-"""What tracing costs, and how often it is right. docs/performance.md explains the methods."""
+"""What tracing costs, and how often it is right. README.md explains the methods."""
 
 import argparse
 import itertools

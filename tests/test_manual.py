@@ -1,4 +1,4 @@
-"""Runs each command of the tutorial and the how-to guides, and looks for the output shown."""
+"""Runs each command of the tutorial and the how-to guides, and follows the manual's links."""
 
 import os
 import re
@@ -8,7 +8,6 @@ import sys
 import pytest
 from harness import BINARIES, PATIENCE_S, TESTS, enter_private_network, run, wait_for
 
-pytestmark = [pytest.mark.alone, pytest.mark.slow]
 DOCS = TESTS.parent / "docs"
 GUIDES = {"tutorial": (DOCS / "tutorial.md").read_text()} | {
     section.partition("\n")[0]: section
@@ -31,6 +30,8 @@ def missing(shown, output):
     return [line for line in shown if not re.search(f"^{pattern(line)}$", output, re.M)]
 
 
+@pytest.mark.alone
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GUIDES)
 def test_a_guide_does_what_it_says(rig, name):
     shutil.copytree(TESTS.parent / "demo", rig.folder / "demo")
@@ -39,8 +40,6 @@ def test_a_guide_does_what_it_says(rig, name):
     options = {"cwd": rig.folder, "preexec_fn": enter_private_network}
     assert commands(GUIDES[name])
     for command, *shown in commands(GUIDES[name]):
-        # The tests are root already, and sudo would change the PATH.
-        command = command.removeprefix("sudo ")
         if command.endswith("&"):
             job = rig.start(*command.split()[:-1], env=env, **options)
             wait_for(lambda: "step 40" in job.answer(), "the job to train")  # noqa: B023
@@ -57,3 +56,19 @@ def test_a_guide_does_what_it_says(rig, name):
             wait_for(lambda: not missing(shown, attempt()), f"the output of {command}")  # noqa: B023
         else:
             assert not missing(shown, output := attempt()), output
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall("^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    places = ["*.md", "docs/**/*.md", "*/README.md", "*/catalog/README.md"]
+    pages = [page for place in places for page in TESTS.parent.glob(place)]
+    broken = []
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or anchor and anchor not in anchors(target):
+                broken.append(f"{page}: {path}#{anchor}")
+    assert len(pages) > 20 and not broken
