@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-STEPS, BATCH, TOKENS, WIDTH = 180, 8, 32, 128
 FAULTS = ["slow", "hang", "crash", "leak", "waste", "none"]
 FAULT, FAULT_FROM_STEP = (sys.argv[1:] or FAULTS)[0], 60
+STEPS, BATCH, TOKENS, WIDTH = 500 if FAULT == "leak" else 180, 8, 32, 128
 kept: list[torch.Tensor] = []
 history: deque[list[object]] = deque(maxlen=8)
 
@@ -34,7 +34,7 @@ def misbehave(batch: torch.Tensor) -> None:
     elif FAULT == "crash":
         batch.reshape(7, -1)
     elif FAULT == "leak":
-        kept.append(batch.repeat(16, 1, 1))
+        kept.append(batch.repeat(8, 1, 1))
 
 
 def upload_metrics() -> None:

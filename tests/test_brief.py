@@ -90,14 +90,17 @@ def test_a_deadlock_that_begins_out_of_focus_is_followed_to_both_threads(rig, st
     assert hang["evidence"][0].startswith(f"a lock cycle: thread {job.pid} ")
 
 
-def test_the_guard_keeps_the_collectors_that_explain_the_steps(rig, stalling):
+@pytest.mark.parametrize(
+    ("stall", "kept"), [("python_lock", ["sched", "locks"]), ("__import__('gc').collect", ["gc"])]
+)
+def test_the_guard_keeps_the_collectors_that_explain_the_steps(rig, stalling, stall, kept):
     job = stalling()
-    job.tell("until_told(python_lock)")
+    job.tell(f"until_told({stall})")
     daemon = rig.trace(job, "--budget=0.01%")
 
     def changes():
         return {it["name"] for it in select(events(daemon.output), kind="instant")}
 
-    wait_for(lambda: "systrace: sched over_budget" in changes(), "the guard")
+    wait_for(lambda: f"systrace: {kept[0]} over_budget" in changes(), "the guard")
     daemon.stop()
-    assert not changes() & {"systrace: sched off", "systrace: locks off"}
+    assert not changes() & {f"systrace: {name} off" for name in kept}

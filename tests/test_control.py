@@ -84,7 +84,7 @@ def test_a_default_collector_records_only_while_it_is_on(rig, stalling, collecto
 
 def test_a_default_collector_outlasts_the_time_that_it_is_asked_for(rig, puppet):
     daemon = rig.trace(puppet)
-    assert "the guard spares it for 100ms" in daemon.switch("enable", "sched", "duration=0.1")
+    assert "whatever the budget, for 100ms" in daemon.switch("enable", "sched", "duration=0.1")
     wait_for(lambda: daemon.collector("sched")["seconds_left"] is None, "its time to pass")
     assert daemon.collector("sched")["state"] == "on"
 
@@ -169,7 +169,7 @@ def test_a_storm_trips_the_guard_and_the_recording_says_so(rig, stalling):
     daemon.stop()
 
     (rank,) = (result := report(daemon.output))["ranks"]
-    assert any("`sched` was off" in line and "The guard" in line for line in result["unseen"])
+    assert any("`sched` was off" in line and "raise --budget" in line for line in result["unseen"])
     assert not any("`gc` was" in line for line in result["unseen"])
     recorded = events(daemon.output, f"--steps={rank['steps'] - 1}:")
     assert [step for step in select(recorded, role="step") if step["end_ns"] > since_ns]

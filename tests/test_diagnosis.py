@@ -32,7 +32,7 @@ def training(tmp_path_factory):
 @pytest.fixture(scope="module")
 def collecting(training):
     """The truth of a job whose rank 1 collects garbage from step 20, and its daemon."""
-    return training.record(Trial("gc-full", onset=20, steps=50)), training.daemon
+    return training.record(Trial("gc-full", onset=20, steps=90)), training.daemon
 
 
 def assert_found(truth, status="degraded"):
@@ -157,10 +157,10 @@ def test_check_since_and_steps(collecting):
 
 
 def test_two_ranges_of_steps_are_compared(collecting):
-    command = [SYSTRACE, "report", collecting[0].recording, "--compare", "0:15", "25:45"]
+    command = [SYSTRACE, "report", collecting[0].recording, "--compare", "0:15", "25:85"]
     found = json.loads(output_of(*command, "--json"))
     rank = found["ranks"][1]
-    assert (rank["baseline"]["steps"], rank["steps"]) == (15, 20)
+    assert (rank["baseline"]["steps"], rank["steps"]) == (15, 60)
     assert found["findings"][0]["cause"] == "gc"
     change = rank["ledger_ms"]["gc"] - rank["baseline"]["ledger_ms"]["gc"]
     assert f"{change:+.1f}" in output_of(*command).partition("The change")[2]

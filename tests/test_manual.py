@@ -36,7 +36,8 @@ def missing(shown, output):
 def test_a_guide_does_what_it_says(rig, name):
     shutil.copytree(TESTS.parent / "demo", rig.folder / "demo")
     path = f"{BINARIES}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    env = {"PATH": path, "PET_MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    env = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": "29500"}
     options = {"cwd": rig.folder, "preexec_fn": enter_private_network}
     assert commands(GUIDES[name])
     for command, *shown in commands(GUIDES[name]):

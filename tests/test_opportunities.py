@@ -58,6 +58,7 @@ def test_blocking_launches_are_named_while_their_variable_is_on(rig, accelerated
     assert ("no_launch_blocking" in fixes(daemon)) == (value == "1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_far", [True, False])
 def test_a_rank_is_told_to_move_to_the_cpus_of_its_device(rig, runtimes, accelerated, is_far):
     host, job = Host(rig.folder / "root", "nvidia", runtimes), accelerated("cuda")

@@ -42,7 +42,9 @@ def test_stacks_equal_the_programs_own(rig, scripted, python):
     # One stack is read by the daemon from outside, and one by eBPF as the collection begins.
     recorded = events(daemon.output)
     collection = select(recorded, role="gc")[0]
-    for event in (sample, collection):
+    assert python_frames(collection["stack"]) == traceback
+    assert collection["args"].get("stack_python_only", False) != python.is_stripped
+    for event in (sample, collection) if python.is_stripped else (sample,):
         assert python_frames(event["stack"]) == traceback
         assert not [name for name in event["args"] if name.startswith("stack_")]
         names = [name.rpartition(".")[2] if name else None for name in functions(event["stack"])]
@@ -79,7 +81,10 @@ def test_collections_match_the_callbacks(rig, scripted, python):
     assert [counts(span) for span in spans] == [row[:3] for row in seen]
     assert len({span["tid"] for span in spans}) == 2 and len(spans) > 4
     for span, (*_, started, stopped), following in zip(spans, seen, seen[1:], strict=False):
-        assert span["start_ns"] <= started <= stopped <= span["end_ns"] <= following[3]
+        if python.is_stripped:
+            assert span["start_ns"] <= started <= stopped <= span["end_ns"] <= following[3]
+        else:
+            assert started <= span["start_ns"] <= span["end_ns"] <= stopped
         assert not span["estimated"]
         assert python_frames(span["stack"])[0][1].endswith(("make_cycles", "collections"))
     assert report(daemon.output)["ranks"][0]["ledger_ms"]["gc"] > 0

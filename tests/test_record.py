@@ -15,8 +15,8 @@ def test_it_has_the_jobs_status_and_reports_only_on_this_run(tmp_path):
 
     assert record("exit 7").returncode == 7
     result = record("echo own output")
-    assert result.returncode == 0 and result.stdout.startswith("own output\nsh  1 rank  NO VERDICT")
-    assert "FAILED" not in result.stdout
+    assert result.returncode == 0 and result.stdout.startswith("own output\n")
+    assert "1 rank  NO VERDICT" in result.stdout and "FAILED" not in result.stdout
     result = run(*RECORD, "no-such-program", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (127, "") and "cannot start" in result.stderr
 

@@ -203,13 +203,14 @@ def test_threads_that_were_blocked_at_the_attach_are_shown_and_alike_ranks_group
 
 
 def names_at_the_collection(daemon):
+    """The job is Debian's Python, since a collection has native frames only in a stripped one."""
     (collection,) = select(events(daemon.output), role="gc")
-    assert is_in_order(["gc_collect", "Py_RunMain", "_start"], functions(collection["stack"]))
+    assert is_in_order(["PyEval_EvalCode", "Py_RunMain", "_start"], functions(collection["stack"]))
     return [name for _, name, _ in python_frames(collection["stack"])]
 
 
 def test_a_stack_that_was_read_before_a_kill_keeps_its_names(rig, scripted):
-    job = scripted()
+    job = scripted("/usr/bin/python3")
     daemon = rig.trace(job)
     job.tell("setattr(os, 'kill', lambda *_: os.read(0, 1)), die_in_new_code()")
     wait_for(
@@ -223,7 +224,7 @@ def test_a_stack_that_was_read_before_a_kill_keeps_its_names(rig, scripted):
 
 
 def test_a_stack_that_is_read_after_a_kill_names_only_code_that_was_known(rig, scripted):
-    job = scripted()
+    job = scripted("/usr/bin/python3")
     daemon = rig.trace(job)
     daemon.blocked_sample(0, python_frames)
     with daemon.frozen():

@@ -1,4 +1,7 @@
 //! One rank's step times and ledger.
+//!
+//! A rank that is known only from an import has its devices' time as its ledger. That can add up to
+//! more than a step, if the device lags behind the host.
 
 use std::collections::BTreeMap;
 

@@ -167,7 +167,7 @@ fn losses<'a>(losses: impl Iterator<Item = &'a Loss>) -> Vec<String> {
             format!("{count} processes were not followed, because there were too many")
         }
         Cause::StackShed => format!(
-            "{count} events have no stack, as there were too many at once (raise --ring-size or --budget, or lower --sample-rate)"
+            "the stack is missing from {count} of the events, as there were too many at once (raise --ring-size or --budget, or lower --sample-rate)"
         ),
         Cause::Unwatched => {
             format!("{count} garbage collections were missed, on threads that had just started")
@@ -204,7 +204,7 @@ fn changes(node: &NodeRecording) -> Vec<String> {
             Mode::Off => "off",
             Mode::Stackless => "without stacks",
             Mode::WithoutRanges => "without the ranges that it could spare",
-            Mode::OverBudget => "over the budget",
+            Mode::OverBudget => "kept on despite the budget",
         };
         let seconds = change.time_ns.saturating_sub(node.origin.boottime_ns) as f64 / 1e9;
         let detail = Some(&change.detail).filter(|it| !it.is_empty()).map(|it| format!(" ({it})"));
@@ -216,7 +216,7 @@ fn changes(node: &NodeRecording) -> Vec<String> {
         parts.extend((more > 0).then(|| format!("and so on, {more} more times")));
         let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
         let remedy = match changes.iter().any(|change| change.author() == Author::Diagnosis) {
-            _ if is_guarded => ". The guard did that: raise --budget to prevent it",
+            _ if is_guarded => ". To record everything, raise --budget",
             true => {
                 ". The daemon did that to explain a finding, and those steps' speed is not judged"
             }

@@ -1,4 +1,7 @@
 //! The CSV files of rocprofv3. One run writes several, and they are imported together.
+//!
+//! These files number a device as an agent, which need not be the number that the job or telemetry
+//! has for it.
 
 use std::{
     collections::BTreeMap,

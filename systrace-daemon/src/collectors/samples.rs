@@ -1,6 +1,9 @@
 //! The `stacks` collector: a sample for each tick that finds a thread running or blocked.
 //!
 //! Most threads of a job sleep in one place for long, so ticks in one wait share a record.
+//!
+//! The timers are set on the CPUs that are online as the collector starts, so a CPU that comes
+//! online later takes no samples.
 
 use std::{collections::BTreeMap, sync::Arc};
 

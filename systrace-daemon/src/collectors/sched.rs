@@ -1,4 +1,8 @@
 //! The `sched` collector: when each thread was blocked, when it waited for a CPU, and who had it.
+//!
+//! Whether the cgroup is throttled is read only as a wait begins, so a quota that runs out later is
+//! not noticed. On x86-64, the time of interrupts leaves out the timer's own interrupt and those
+//! between CPUs.
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 

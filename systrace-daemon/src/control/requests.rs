@@ -66,7 +66,7 @@ impl CollectorControl {
         let how_long = limit.map_or("until it is disabled".into(), |limit| {
             format!("for {}", humantime::format_duration(limit))
         });
-        let spared = if collector.stays_on { ", and the guard spares it" } else { "" };
+        let spared = if collector.stays_on { ", whatever the budget," } else { "" };
         let mut sentences = vec![format!("`{name}` is on{spared} {how_long}")];
         let costs = self.catalog.descriptions.get(&name).and_then(|it| it.costs.as_ref());
         sentences.extend(costs.map(|costs| {

@@ -82,7 +82,9 @@ impl CollectorControl {
     fn explains_steps(&self, number: usize) -> bool {
         let sched = &self.collectors[usize::from(SCHED_COUNTER)];
         match number == usize::from(SCHED_COUNTER) {
-            true => self.collectors.iter().any(|it| it.explains_steps(sched)),
+            true => {
+                self.collectors.iter().any(|it| it.row.needs_sched() && it.explains_steps(sched))
+            }
             false => self.collectors[number].explains_steps(sched),
         }
     }
@@ -90,8 +92,10 @@ impl CollectorControl {
     fn shed(&mut self, number: usize, share: f64, mode: Mode) {
         let (overshoot, budget) = (share / self.room_for(number), 100.0 * self.budget());
         let collector = &mut self.collectors[number];
-        collector.note =
-            format!("it cost {:.1}% of a CPU, and the budget is {budget}%", 100.0 * share);
+        collector.note = format!(
+            "it cost {:.1}% of a CPU, and the budget is {budget}% for all collectors together",
+            100.0 * share
+        );
         let Schedule { window_s, period_s } = collector.shed_to(mode, overshoot, self.step);
         if mode == Mode::Off {
             collector.note += &format!(", so it records for {window_s} s in every {period_s}");

@@ -7,7 +7,7 @@ use systrace_recording::proto::change::Mode;
 
 use super::{guard::Storm, sampling::Schedule};
 use crate::{
-    collectors::{Collector, CollectorSettings, CollectorThread, Entry},
+    collectors::{Collector, CollectorSettings, CollectorThread, Entry, GC},
     kernel::TrapCosts,
     messages::Usage,
     tracker::LinkCount,
@@ -148,10 +148,11 @@ impl CollectorState {
         INDIRECT_FACTOR * (u64::from(usage.hits) * hit_ns + u64::from(usage.spent_ns)) as f64
     }
 
-    /// Whether a verdict is likely to be about its waits, which also need `sched` to be seen.
+    /// Whether a verdict is likely to be about its waits or its collections.
     pub fn explains_steps(&self, sched: &Self) -> bool {
-        let least = MIN_WAIT_SHARE.max(MIN_WAITS_PER_COST * (self.cost + sched.cost));
-        self.row.needs_sched() && self.wait_share >= least
+        let cost = self.cost + if self.row.needs_sched() { sched.cost } else { 0.0 };
+        (self.row.needs_sched() || self.name == GC)
+            && self.wait_share >= MIN_WAIT_SHARE.max(MIN_WAITS_PER_COST * cost)
     }
 
     /// Notes what the process that it cost most has paid in `elapsed_ns`.

@@ -1,4 +1,7 @@
 //! What an event needs looked up in `/proc` or in the job, which the recorder cannot wait for.
+//!
+//! A page fault's file is looked up a moment later. A mapping that is gone by then gives no file,
+//! and one that has been replaced gives its successor's.
 
 use std::{fs, ops::Range, sync::Arc};
 

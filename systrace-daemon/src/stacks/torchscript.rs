@@ -3,6 +3,8 @@
 //! A frame's code has the graph's node for each instruction, and a node has its place in the source
 //! and the calls that it was inlined through. The offsets are those of PyTorch's headers under
 //! libstdc++. They differ between builds, which say nothing of it, so each reading is checked.
+//!
+//! Only a thread's innermost interpreter is read, so the outer of two nested ones has no frames.
 
 use std::sync::Arc;
 

@@ -8,6 +8,9 @@
 //! gradients then takes its place.
 //!
 //! A job that has a step function needs none of that: each of its calls ends a step.
+//!
+//! Which optimizer step was the last can take up to 30 s to decide, so a daemon that is killed
+//! meanwhile has not written that step's end.
 
 use std::mem;
 

@@ -35,7 +35,7 @@ pub fn explain(case: &Case<'_>) -> Option<Explanation> {
         found
             .evidence
             .insert(0, "`sched` was off, so what it may have waited for is not known".into());
-        found.advice = "`sudo systrace enable sched`, which the guard then spares".into();
+        found.advice = "`sudo systrace enable sched` records that, whatever the budget".into();
     }
     Some(found)
 }

@@ -3,6 +3,9 @@
 //! The queue between them exports nothing, so tasks are paired by their order, and are estimates.
 //! They fall in line again at each collective, which is recognised by its name, and at each wait for the
 //! device, before which the queue is emptied.
+//!
+//! An operator that torch_npu queues in another way shifts the pairs until then. Without the `api`
+//! window nothing is paired, and a call on `acl_thread` belongs to the step in which it runs.
 
 use std::{collections::VecDeque, sync::Arc};
 

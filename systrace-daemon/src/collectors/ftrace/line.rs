@@ -1,4 +1,6 @@
 //! One line of ftrace's text.
+//!
+//! The text has its times only to the microsecond.
 
 #[derive(Debug, PartialEq)]
 pub enum Line<'a> {

@@ -1,4 +1,7 @@
 //! Calls from samples. Each edge is put half a period before the sample that shows it.
+//!
+//! Such calls have their stage's role, but never end a step or count in the ledger. With the
+//! `stacks` collector off there are none, and a watched call whose end was not seen can stay open.
 
 use foldhash::HashMap;
 use systrace_common::python::RawFrame;

@@ -1,4 +1,8 @@
 //! Waits for locks, held back until their stacks show whether the threads were merely idle.
+//!
+//! In a stripped Python the frames cannot show that a lock is Python's, so it keeps the name
+//! `semaphore`. If such a build has its `_queue` module built in, `SimpleQueue.get` looks like a
+//! lock.
 
 use std::collections::VecDeque;
 

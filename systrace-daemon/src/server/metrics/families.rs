@@ -21,7 +21,7 @@ pub fn text(overview: &Overview, status: &Status, cost: OwnCost) -> Result<Strin
     )?;
     let shed = families.gauge(
         "collector_shed",
-        "1 if the guard has turned a collector or its stacks off.",
+        "1 if a collector or its stacks are off to stay within the budget.",
         &["collector"],
     )?;
     for collector in &status.collectors {
