@@ -85,7 +85,7 @@ def test_ranges_stay_where_no_watchpoint_can_take_their_place(rig, job):
     def has_tried():
         job.evaluate("train(10, ranges=500)")
         unseen = " ".join(report(daemon.output)["unseen"])
-        return "over the budget" in unseen.partition("`stages` was without the ranges")[2]
+        return "despite the budget" in unseen.partition("`stages` was without the ranges")[2]
 
     wait_for(has_tried, "the guard")
     edges = job.evaluate("train(5)")

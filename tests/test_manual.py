@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from harness import BINARIES, PATIENCE_S, TESTS, enter_private_network, run, wait_for
+from harness import BINARIES, PATIENCE_S, TESTS, enter_private_network, report, run, wait_for
 
 DOCS = TESTS.parent / "docs"
 GUIDES = {"tutorial": (DOCS / "tutorial.md").read_text()} | {
@@ -14,7 +14,7 @@ GUIDES = {"tutorial": (DOCS / "tutorial.md").read_text()} | {
     for section in (DOCS / "how-to.md").read_text().split("\n## ")[1:]
 }
 # What differs from run to run: figures with their units, the host, and what is left out.
-VARYING = r"(\s*\d[\d.:,-]*(?: [KMG]i?B| s| min| h| days)?|\bnode7\b|…)"
+VARYING = r"((?:\s*-?\d[\d.:,-]*(?: of the)?)+(?: (?:[KMG]iB|s|min|h)\b)?|\bnode7\b|…)"
 
 
 def commands(guide):
@@ -57,6 +57,9 @@ def test_a_guide_does_what_it_says(rig, name):
             wait_for(lambda: not missing(shown, attempt()), f"the output of {command}")  # noqa: B023
         else:
             assert not missing(shown, output := attempt()), output
+    if name == "Memory grows":
+        leak = report(rig.folder / "leak")["findings"][0]["leak"]
+        assert leak["bytes_per_step"] == pytest.approx(1 << 20, rel=0.25)
 
 
 def test_every_link_leads_somewhere():

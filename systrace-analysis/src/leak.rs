@@ -64,8 +64,12 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         else {
             continue;
         };
-        let lengths = steps.iter().map(|row| row.length_ms() / 1e3);
-        let step_s = lengths.sum::<f64>() / steps.len() as f64;
+        let mean_step_s = |times: Range<u64>| {
+            let inside = steps.iter().filter(|row| times.contains(&row.end_ns()));
+            let lengths = Vec::from_iter(inside.map(|row| row.length_ms() / 1e3));
+            (!lengths.is_empty()).then(|| lengths.iter().sum::<f64>() / lengths.len() as f64)
+        };
+        let step_s = mean_step_s(0..u64::MAX).unwrap_or_default();
         let family = job.processes.values().filter(|process| process.lead == rank.id);
         let mut trends = Vec::new();
         for (process, levels) in
@@ -102,7 +106,10 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         };
         let Some(best) = trends.into_iter().max_by_key(score) else { continue };
         let room_bytes = room_bytes.filter(|_| !is_on_device(best.last));
-        leaks.push((*rank, Growth { room_bytes, ..best }));
+        // A window on tensors slows the very steps in which their growth is measured.
+        let Trend { since_ns, span_ns, .. } = best.trend;
+        let step_s = mean_step_s(since_ns..since_ns + span_ns).unwrap_or(step_s);
+        leaks.push((*rank, Growth { room_bytes, step_s, ..best }));
     }
 
     leaks.sort_by(|(_, one), (_, other)| other.trend.per_second.total_cmp(&one.trend.per_second));
