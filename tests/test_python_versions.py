@@ -81,7 +81,7 @@ def test_collections_match_the_callbacks(rig, scripted, python):
     assert [counts(span) for span in spans] == [row[:3] for row in seen]
     assert len({span["tid"] for span in spans}) == 2 and len(spans) > 4
     for span, (*_, started, stopped), following in zip(spans, seen, seen[1:], strict=False):
-        if python.is_stripped:
+        if python.is_stripped or python.minor >= 13:
             assert span["start_ns"] <= started <= stopped <= span["end_ns"] <= following[3]
         else:
             assert started <= span["start_ns"] <= span["end_ns"] <= stopped

@@ -8,6 +8,8 @@ is_traced() { [ "$(journalctl --unit systrace | busybox grep -c 'tracing 1 proce
 cd /job
 dpkg --force-depends --install systrace.deb
 systemd-analyze verify --man=no systrace.service
+# ftrace is refused on a job that its owner can read.
+echo 'no-user-access = true' >>/etc/systrace/config.toml
 systemctl start systrace
 [ "$(state ActiveState)" = active ]
 
@@ -22,6 +24,7 @@ wait_until 'systrace report --json /var/lib/systrace | busybox grep "steps.: 4"'
 systemctl reload systrace
 wait_until 'journalctl --unit systrace | busybox grep reloaded'
 
+busybox cp /usr/share/systrace/config.toml /etc/systrace
 first=$(state MainPID)
 kill -KILL "$first"
 wait_until "is_traced 2"
@@ -30,6 +33,7 @@ wait_until "is_traced 2"
 wait_until '[ -n "$(state WatchdogTimestamp)" ]'
 echo "train 8" >&3
 wait_until '[ "$(wc -l <answers)" = 2 ]'
+wait_until 'busybox su nobody -s /bin/sh -c "/usr/bin/systrace report" | busybox grep puppet'
 
 systemctl stop systrace
 [ "$(state Result) $(state ExecMainStatus)" = "success 0" ]

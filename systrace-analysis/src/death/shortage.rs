@@ -175,10 +175,9 @@ fn holders(
     let shared_time = |time_ns| job.source.shared_time(ending.process, time_ns);
     let held = node.levels.iter().filter(|((_, pool), _)| is_pool(pool)).filter_map(
         |((id, _), levels)| {
-            let process = node
-                .processes
-                .get(id)
-                .filter(|it| it.exit_ns.is_none_or(|ns| shared_time(ns) >= ending.time_ns))?;
+            // The OOM killer can take the holder first, and another process before that is gone.
+            let was_there = |ns| shared_time(ns).saturating_add(SLACK_NS) >= ending.time_ns;
+            let process = node.processes.get(id).filter(|it| it.exit_ns.is_none_or(was_there))?;
             Some((
                 levels.iter().rfind(|it| shared_time(it.time_ns) <= ending.time_ns)?.bytes,
                 process,
