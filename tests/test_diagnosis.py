@@ -79,7 +79,7 @@ def test_a_leak_has_its_rate_its_line_and_its_deadline(training):
 
 @pytest.mark.slow
 def test_checkpoints_are_no_finding(training):
-    truth = training.record(Trial("checkpoint", onset=10, steps=70))
+    truth = training.record(Trial("checkpoint", onset=10, steps=200))
     found = report(truth.recording)
     assert select(events(truth.recording), role="io", name="fsync"), "it saved no checkpoint"
     assert {"io", "compute", "gc", "leak"} <= set(found["checked"])

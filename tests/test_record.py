@@ -39,6 +39,11 @@ def test_a_running_job_gets_its_verdict_on_ctrl_c_and_runs_on(rig, puppet):
     assert "puppet  1 rank" in recorder.stdout.read() and recorder.wait() == 0
     timed = run(SYSTRACE, "record", "-p", puppet.pid, "--duration=0.5s", cwd=rig.folder)
     assert "puppet  1 rank" in timed.stdout and puppet.poll() is None
+    for flag, remedy in [
+        ("--budget=much", "write a percentage"),
+        ("--enable=nothing", "`nothing`"),
+    ]:
+        assert remedy in run(SYSTRACE, "record", "-p", puppet.pid, flag, cwd=rig.folder).stderr
 
 
 def test_progress_is_shown_only_on_a_terminal(tmp_path):

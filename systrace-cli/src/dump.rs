@@ -3,7 +3,7 @@
 
 use std::{env, fmt, process::Stdio, sync::Arc};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use systrace_analysis::{Scope, report::Report};
@@ -20,7 +20,7 @@ use crate::{
 /// Long enough for the daemon to look up what a thread has waited for for a second.
 const DURATION: &str = "1600ms";
 /// What shows nothing of a job that is stuck, and takes time to start and to stop.
-const UNNEEDED: &str = "gc,memory,paging,telemetry,device,resources";
+const DISABLED_COLLECTORS: &str = "gc,memory,paging,telemetry,device,resources";
 /// Of a longer recording, only so much is judged.
 const MOMENT_NS: u64 = 3_000_000_000;
 
@@ -50,7 +50,14 @@ impl Dump {
         }
         let folder = tempfile::tempdir().context("cannot make a temporary folder. Set TMPDIR")?;
         let mut daemon = daemon_command(pids, folder.path())?;
-        daemon.args(["--duration", DURATION, "--disable", UNNEEDED, "--enable", "io-calls"]);
+        daemon.args([
+            "--duration",
+            DURATION,
+            "--disable",
+            DISABLED_COLLECTORS,
+            "--enable",
+            "io-calls",
+        ]);
         for (name, _) in
             env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SYSTRACE_"))
         {
@@ -60,11 +67,12 @@ impl Dump {
         let outcome = daemon.stdin(Stdio::null()).output();
         let outcome = outcome.with_context(|| cannot_start(&daemon))?;
         let log = String::from_utf8_lossy(&outcome.stderr);
-        ensure!(
-            outcome.status.success(),
-            "{}",
-            log.rsplit("error: ").next().unwrap_or_default().trim()
-        );
+        if !outcome.status.success() {
+            match log.split_once("error: ") {
+                Some((_, cause)) => bail!("{}", cause.trim()),
+                None => bail!("the daemon did not run ({}). {}", outcome.status, log.trim()),
+            }
+        }
 
         Self::of_recording(&Recording::open(&[folder.path()])?, is_full)
     }

@@ -41,6 +41,12 @@ pub struct Options {
     /// Stop recording after this long, such as 30s or 5min
     #[arg(long, value_name = "TIME", value_parser = period)]
     duration: Option<Duration>,
+    /// Windows to open, or default collectors that are to record everything
+    #[arg(long, value_name = "A,B")]
+    enable: Vec<String>,
+    /// The share of a CPU that tracing may cost a process, such as 5%, or off
+    #[arg(long, value_name = "PERCENT")]
+    budget: Option<String>,
     /// The job to start, such as torchrun with its arguments. It runs as you, with your environment
     #[arg(last = true, group = "job")]
     command: Vec<OsString>,
@@ -76,7 +82,8 @@ fn find_daemon() -> Result<PathBuf> {
 }
 
 /// Returns the job's own status.
-pub fn run(Options { output, config, pid, duration, command }: &Options) -> Result<ExitCode> {
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let Options { output, config, pid, duration, enable, budget, command } = options;
     let output = output.clone().unwrap_or_else(|| {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         Path::new(OUTPUTS).join(format!("{}-{}", time.replace(['-', ':'], ""), process::id()))
@@ -85,16 +92,18 @@ pub fn run(Options { output, config, pid, duration, command }: &Options) -> Resu
     let mut daemon = daemon_command(pid, &output)?;
     daemon.args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
     daemon.args(duration.map(|it| format!("--duration={}ms", it.as_millis())));
+    daemon.args(enable.iter().map(|names| format!("--enable={names}")));
+    daemon.args(budget.iter().map(|share| format!("--budget={share}")));
     daemon.arg("--").args(command);
 
     let mut child = daemon.spawn().with_context(|| cannot_start(&daemon))?;
     // A terminal and a scheduler send these to the job too, and the verdict is still to come.
-    let (mut signals, pid) =
+    let (mut signals, daemon_pid) =
         (Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?, Pid::from_child(&child));
     let listening = signals.handle();
     let relay = thread::spawn(move || {
         for _ in signals.forever().filter(|&signal| signal == SIGTERM) {
-            let _ = kill_process(pid, Signal::TERM);
+            let _ = kill_process(daemon_pid, Signal::TERM);
         }
     });
     let status = child.wait()?;

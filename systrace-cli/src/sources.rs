@@ -19,6 +19,7 @@ use crate::{
 pub const HELD_BYTES: u64 = 8 << 20;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = None)]
 pub struct Sources {
     /// A daemon's --output, one job's folder in it, or s3://BUCKET/PREFIX. Those of several nodes are joined [default: your latest job, from the service]
     #[arg(value_name = "DIR")]

@@ -133,7 +133,9 @@ def train(model, is_fixed, helpers):
     torch.autograd.set_detect_anomaly(has("anomalies"))
     is_confined = has("confined") or MISTAKE == "costly_batches"
     for tid in map(int, os.listdir("/proc/self/task")):
-        os.sched_setaffinity(tid, helpers["cpus"][:1] if is_confined else helpers["cpus"])
+        # The threads of the last run's loader may be ending.
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(tid, helpers["cpus"][:1] if is_confined else helpers["cpus"])
     if not has("page_faults"):
         keep_freed_memory()
     scale = (

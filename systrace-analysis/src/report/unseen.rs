@@ -214,7 +214,10 @@ fn changes(node: &NodeRecording) -> Vec<String> {
         let mut parts: Vec<_> = changes.iter().take(MAX_CHANGES).map(describe).collect();
         let more = changes.len() - parts.len();
         parts.extend((more > 0).then(|| format!("and so on, {more} more times")));
-        let is_guarded = changes.iter().any(|change| change.author() == Author::Guard);
+        let is_guarded = changes.iter().any(|change| {
+            change.author() == Author::Guard
+                && !matches!(change.mode(), Mode::On | Mode::OverBudget)
+        });
         let remedy = match changes.iter().any(|change| change.author() == Author::Diagnosis) {
             _ if is_guarded => ". To record everything, raise --budget",
             true => {

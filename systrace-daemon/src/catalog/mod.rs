@@ -37,7 +37,7 @@ use self::{field::Tables, spec::ProbeSpec, symbols::Symbols};
 /// The collector that `--api` adds probes to.
 pub const API: &str = "api";
 
-const BUILT_IN: [&str; 11] = [
+const BUILT_IN: &[&str] = &[
     include_str!("../../catalog/cpython.toml"),
     include_str!("../../catalog/cxx.toml"),
     include_str!("../../catalog/functions.toml"),
@@ -162,7 +162,7 @@ impl Catalog {
                 .and_then(|text| catalog.add(&text))
                 .with_context(|| format!("cannot use the catalog file {}", path.display()))?;
         }
-        BUILT_IN.into_iter().try_for_each(|text| catalog.add(text))?;
+        BUILT_IN.iter().try_for_each(|text| catalog.add(text))?;
         catalog.describe(collectors);
         Ok(catalog)
     }

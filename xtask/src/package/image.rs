@@ -17,10 +17,10 @@ const USERS: &str = "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n";
 
 pub fn pack(contents: &Contents<'_>, work: &Path) -> Result<()> {
     let Contents { workspace, architecture, root, output } = contents;
-    let (shell, debians) = (&workspace.shell, debian::architecture(architecture));
+    let (shell, debian_architecture) = (&workspace.shell, debian::architecture(architecture));
     setup::debian_packages(workspace, &["umoci"])?;
     let [base, layout] = ["base", "layout"].map(|name| work.join(name));
-    let archive = Archive::open("bookworm", debians).context(
+    let archive = Archive::open("bookworm", debian_architecture).context(
         "cannot fetch the image's base. Leave it out with --format, and build deploy/Containerfile",
     )?;
     archive.unpack(&[archive.closure(&BASE)?, vec!["ca-certificates".into()]].concat(), &base)?;
@@ -38,7 +38,7 @@ pub fn pack(contents: &Contents<'_>, work: &Path) -> Result<()> {
     for layer in [&base, root] {
         cmd!(shell, "umoci insert --rootless --image {image} {layer} /").quiet().run()?;
     }
-    cmd!(shell, "umoci config --image {image} --os linux --architecture {debians}")
+    cmd!(shell, "umoci config --image {image} --os linux --architecture {debian_architecture}")
         .args(["--config.entrypoint=/usr/bin/systrace-daemon", "--config.cmd=--discover"])
         .arg("--config.env=PATH=/usr/bin:/bin")
         .quiet()

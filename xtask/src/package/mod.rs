@@ -24,7 +24,7 @@ const BRIDGE: &str = "libsystrace_bridge.so";
 const CONFIG: &str = "etc/systrace/config.toml";
 /// The tarball has only this copy, so that unpacking it never replaces the operator's settings.
 const DEFAULT_CONFIG: &str = "usr/share/systrace/config.toml";
-const FILES: [(&str, &str); 17] = [
+const FILES: &[(&str, &str)] = &[
     ("deploy/config.toml", DEFAULT_CONFIG),
     ("deploy/systemd/systrace.service", "usr/lib/systemd/system/systrace.service"),
     ("deploy/systemd/systrace-ship.service", "usr/lib/systemd/system/systrace-ship.service"),
@@ -54,7 +54,7 @@ pub enum Format {
     Image,
 }
 
-/// The files that all formats have, laid out from the root of the file system.
+/// The staged files, laid out from the root of the file system.
 struct Contents<'a> {
     workspace: &'a Workspace,
     architecture: &'a str,
