@@ -52,7 +52,8 @@ def compare(burden: str, folders: Iterator[Path]) -> None:
         stack.callback(os.sched_setaffinity, 0, cpus)
         step_s = statistics.fmean(jobs[0].train(EPOCH_STEPS))
         for traced, other in (jobs, jobs[::-1]):
-            daemon = GuardedDaemon(traced.pid, next(folders))
+            # The job runs for half of the time, so this is the default share of its own time.
+            daemon = GuardedDaemon(traced.pid, next(folders), "--budget=0.5%")
             leads(traced, other, turn, SETTLING_S)
             began, estimate_s = time.monotonic(), daemon.estimated_seconds()
             shares = leads(traced, other, turn, BLOCK_S)
@@ -61,11 +62,13 @@ def compare(burden: str, folders: Iterator[Path]) -> None:
                 2 * (daemon.estimated_seconds() - estimate_s) / (time.monotonic() - began)
             )
             halves.append([it / 2 for it in without_outliers(shares)])
-            if traced is jobs[1]:
-                began, cpu_s = time.monotonic(), daemon.cpu_seconds()
-                traced.settle()
-                cpu = (daemon.cpu_seconds() - cpu_s) / (time.monotonic() - began)
             daemon.stop()
+        daemon = GuardedDaemon(jobs[0].pid, next(folders))
+        jobs[0].settle()
+        began, cpu_s = time.monotonic(), daemon.cpu_seconds()
+        jobs[0].settle()
+        cpu = (daemon.cpu_seconds() - cpu_s) / (time.monotonic() - began)
+        daemon.stop()
     label, step_target, cpu_target = JOBS[burden]
     mean, margin = interval(*halves)
     row(f"{label}: added to {1e3 * step_s:.0f} ms", f"{mean:.2%} ± {margin:.2%}", step_target)

@@ -100,10 +100,11 @@ def test_a_hang_that_begins_while_the_watcher_is_dead_is_said_once_and_alerts(cl
 def test_a_node_that_is_cut_off_is_named_and_all_that_was_recorded_is_shipped(cluster):
     job, watcher = cluster.job, cluster.watcher
     wait_for(lambda: not watcher.series('finding{.*"hang"'), "the hang to be over")
+    earlier = [it["ranks"] for it in watcher.findings(cause="hang")]
     job.nodes[1].unplug()
     finding = watcher.finding(kind="silent_node")
     assert (finding["nodes"], finding["ranks"], finding["action"]) == (["n1"], [1], "none")
-    assert [it["ranks"] for it in watcher.findings(cause="hang")] == [[3], [1]]
+    assert [it["ranks"] for it in watcher.findings(cause="hang")] == [*earlier, [1]]
 
     job.nodes[1].plug_in()
     for node in job.nodes:
