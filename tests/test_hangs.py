@@ -65,9 +65,9 @@ def test_the_rank_that_departs_is_named_with_the_line_where_it_did(rig, kind):
 
 @pytest.mark.parametrize("kind", ["missing_collective", slow("wrong_order"), slow("wrong_group")])
 def test_a_mismatch_is_found_also_in_a_step_whose_collectives_were_not_recorded(rig, kind):
-    job = rig.torchrun("mishaps.py", kind, 150)
+    job = rig.torchrun("mishaps.py", kind, 250)
     job.answer()
-    daemon = rig.trace(job, "--budget=0.2%")
+    daemon = rig.trace(job, "--budget=0.1%")
     job.tell()
     wait_for(lambda: "HUNG" in daemon.messages() or job.poll() is not None, "the job to stop")
     daemon.stop()
