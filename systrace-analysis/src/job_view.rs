@@ -6,7 +6,7 @@ use itertools::Itertools as _;
 use systrace_recording::{
     Activity, History,
     cluster::StepSummaries,
-    ledger::StepSummary,
+    ledger::{StepSummary, Steps},
     proto::{Change, Process, change::Author},
     words,
 };
@@ -87,7 +87,7 @@ impl<'a> JobView<'a> {
         self.source.unix_ns(time_ns)
     }
 
-    pub fn is_row_in_scope(&self, row: &StepSummary) -> bool {
+    pub fn is_row_in_scope(&self, row: StepSummary<'_>) -> bool {
         self.scope.has_step(self.unix_ns(row.end_ns()), row.step())
     }
 
@@ -173,20 +173,19 @@ impl<'a> JobView<'a> {
         self.ranks.iter().flat_map(of_rank).collect()
     }
 
-    pub fn rows_of(&self, rank: &Process) -> &'a [StepSummary] {
-        self.rows.get(&rank.id).map_or(&[], Vec::as_slice)
+    pub fn rows_of(&self, rank: &Process) -> &'a Steps {
+        self.rows.get(&rank.id).unwrap_or(Steps::none())
     }
 
     /// The last step of each rank, whole or not.
-    pub fn last_steps(&self) -> impl Iterator<Item = &'a StepSummary> {
+    pub fn last_steps(&self) -> impl Iterator<Item = StepSummary<'a>> {
         let last = |rank: &&Process| self.rows_of(rank).iter().rfind(|it| it.step().is_some());
         self.ranks.iter().filter_map(last)
     }
 
     /// The steps of `rank` that are whole and in scope.
-    pub fn steps_of(&self, rank: &Process) -> impl Iterator<Item = &'a StepSummary> + Clone {
-        let rows = self.rows_of(rank).iter();
-        rows.filter(|row| row.is_whole_step() && self.is_row_in_scope(row))
+    pub fn steps_of(&self, rank: &Process) -> impl Iterator<Item = StepSummary<'a>> + Clone {
+        self.rows_of(rank).whole().filter(|&row| self.is_row_in_scope(row))
     }
 
     /// The thread that steps, or else the main thread.

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use systrace_recording::{
-    Contact, Followed, NodeRecording, Recording, ledger::StepSummary, proto::Process,
+    Contact, Followed, NodeRecording, Recording,
+    ledger::{StepSummary, Steps},
+    proto::Process,
 };
 
 use crate::{
@@ -58,7 +60,7 @@ impl LatestVerdict {
             let verdict = diagnose_cluster(cluster, nodes, scope, &Vec::from_iter(partial));
             let ranks = cluster.rank_processes().map(|it| cluster.home(it.id));
             let ranks = ranks.map(|(node, id)| (&nodes[node], &nodes[node].processes[&id]));
-            let rows = cluster.ranks.keys().next().map_or(&[][..], |&it| cluster.rows_of(it));
+            let rows = cluster.ranks.keys().next().map_or(Steps::none(), |&it| cluster.rows_of(it));
             all.extend(verdict.and_then(|it| Self::new(it, &Vec::from_iter(ranks), rows)));
         }
         for (followed, joined) in followed.iter().zip(nodes) {
@@ -83,17 +85,13 @@ impl LatestVerdict {
         let complete = |verdict: Verdict| {
             let processes = verdict.processes.iter().filter_map(|id| node.processes.get(id));
             let ranks = Vec::from_iter(processes.map(|it| (node, it)));
-            let rows = Vec::from_iter(node.ledger(ranks.first()?.1.id).iter().map(StepSummary::of));
+            let rows = Steps::of(node.ledger(ranks.first()?.1.id));
             Self::new(verdict, &ranks, &rows)
         };
         verdicts.into_iter().filter(|it| !it.is_partial).filter_map(complete).collect()
     }
 
-    fn new(
-        verdict: Verdict,
-        ranks: &[(&NodeRecording, &Process)],
-        rows: &[StepSummary],
-    ) -> Option<Self> {
+    fn new(verdict: Verdict, ranks: &[(&NodeRecording, &Process)], rows: &Steps) -> Option<Self> {
         let (first_node, first) = ranks.first()?;
         let end_of = |node: &NodeRecording| node.unix_ns(node.end_ns);
         let ends = ranks.iter().map(|(node, it)| node.unix_ns(it.exit_ns.unwrap_or(node.end_ns)));
@@ -105,7 +103,7 @@ impl LatestVerdict {
         for (node, rank) in ranks {
             pids.entry(node.host.clone()).or_default().insert(rank.pid);
         }
-        let recent = rows.iter().rev().filter(|row| row.is_whole_step()).take(RECENT_STEPS);
+        let recent = rows.whole().rev().take(RECENT_STEPS);
         let lengths = Vec::from_iter(recent.map(StepSummary::length_ms));
         Some(Self {
             verdict,

@@ -75,7 +75,7 @@ pub fn find(job: &JobView<'_>, history: &History, verdict: &mut Verdict) {
         for (process, levels) in
             family.flat_map(|it| history.levels_of(it.id).map(move |l| (it, l)))
         {
-            let mut times = first.start_ns..last.end_ns();
+            let mut times = first.start_ns()..last.end_ns();
             if let Some(window) = history.last_window(TENSORS).filter(|_| levels[0].tensors) {
                 times = times.start.max(window.start)..times.end.min(window.end);
             }

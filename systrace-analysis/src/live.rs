@@ -8,7 +8,7 @@ use std::{
 
 use systrace_recording::{
     Batch, DETAIL, Event, History, Kind, Role,
-    ledger::StepSummary,
+    ledger::Steps,
     proto::{Chunk, Facts, Header, LedgerRow, Level, Process},
 };
 
@@ -103,7 +103,7 @@ impl LiveDiagnosis {
         kept.changes.retain(|it| it.collector != DETAIL);
         kept.levels.extend_from_slice(&derived.levels);
         kept.groups.extend_from_slice(&derived.groups);
-        kept.rows.iter_mut().for_each(StepSummary::drop_other_totals);
+        kept.rows.iter_mut().for_each(Steps::drop_other_totals);
         self.history.absorb(Chunk { time_ns: now_ns, facts: Some(kept), ..Chunk::default() });
         derived.pauses = self.pauses.see(batch, &self.history);
         let pauses = Facts { pauses: derived.pauses.clone(), ..Facts::default() };

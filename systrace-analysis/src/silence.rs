@@ -1,6 +1,6 @@
 //! What follows if the recordings of some of a job's nodes stop before the others.
 
-use systrace_recording::{Contact, ledger::StepSummary, proto::Process};
+use systrace_recording::{Contact, proto::Process};
 
 use crate::{Action, FailureKind, Finding, Verdict, explanation::Explanation, job_view::JobView};
 
@@ -34,9 +34,9 @@ pub fn explain(job: &JobView<'_>, silent: &[&Process], verdict: &mut Verdict) {
 /// The ranks whose node fell silent just as the job stopped stepping. If the job went on without
 /// its recording, only its daemon or its shipper has died.
 fn gone_down<'a>(job: &JobView<'_>, silent: &[&'a Process]) -> Option<Vec<&'a Process>> {
-    let whole = |rank: &&Process| job.rows_of(rank).iter().rfind(|it| it.is_whole_step());
-    let last = job.ranks.iter().filter_map(whole).max_by_key(|it| StepSummary::end_ns(it))?;
-    let step_ns = last.end_ns() - last.start_ns;
+    let whole = |rank: &&Process| job.rows_of(rank).whole().next_back();
+    let last = job.ranks.iter().filter_map(whole).max_by_key(|it| it.end_ns())?;
+    let step_ns = last.end_ns() - last.start_ns();
     let times = last.end_ns().saturating_sub(UNSHIPPED_NS + step_ns)
         ..last.end_ns().saturating_add(OUTLASTED_NS + 2 * step_ns);
     let is_silent = |rank: &&Process| job.home(rank.id).0.contact != Contact::Heard;

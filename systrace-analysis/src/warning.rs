@@ -86,7 +86,7 @@ pub fn keep_nearest(warnings: &mut Vec<Warning>) {
 fn stepping_times(job: &JobView<'_>) -> Option<(Range<u64>, f64)> {
     let steps = job.steps_of(job.ranks[0]).collect_vec();
     let step_s = steps.iter().map(|row| row.length_ms() / 1e3).sum::<f64>() / steps.len() as f64;
-    Some((steps.first()?.start_ns..steps.last()?.end_ns(), step_s))
+    Some((steps.first()?.start_ns()..steps.last()?.end_ns(), step_s))
 }
 
 fn of_uses(

@@ -20,6 +20,7 @@ mod pattern;
 mod reader;
 mod redact;
 mod segment;
+mod series;
 mod text;
 pub mod words;
 mod writer;
@@ -42,5 +43,6 @@ pub use reader::{
 };
 pub use redact::redact;
 pub use segment::{IMPORT as IMPORT_PREFIX, PRUNED, VERSION as FORMAT_VERSION, whole_frames};
+pub use series::Series;
 pub use text::{Printable, decode_text};
 pub use writer::{Batch, MIN_DISK_CAP, OutputFolder, Owner, Retention, Writer};

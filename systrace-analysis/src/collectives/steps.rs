@@ -76,8 +76,7 @@ struct Difference<'a> {
 impl Sequences {
     /// The time from which the events of `rank` are needed.
     pub fn since_ns(job: &JobView<'_>, rank: &Process) -> Option<u64> {
-        let steps = job.rows_of(rank).iter().rev().filter(|row| row.is_whole_step());
-        Some(steps.take(STEPS).last()?.start_ns)
+        Some(job.rows_of(rank).whole().rev().take(STEPS).last()?.start_ns())
     }
 
     pub fn add(&mut self, job: &JobView<'_>, rank: &Process, events: &EvidenceSet, end_ns: u64) {
@@ -99,10 +98,7 @@ impl Sequences {
         };
         let collectives = own(Role::Collective).sorted_by_key(|it| it.times.start).collect_vec();
         let whole_since_ns = whole_since_ns(job, rank, &collectives, end_ns)?;
-        let rows = job
-            .rows_of(rank)
-            .iter()
-            .filter(|row| row.is_whole_step() && row.start_ns >= whole_since_ns);
+        let rows = job.rows_of(rank).whole().filter(|row| row.start_ns() >= whole_since_ns);
         let rows = rows.collect_vec();
         let mut calls = Calls { first_step: rows.first()?.step()?, ..Calls::default() };
         calls.steps.resize(rows.len() + 1, Vec::new());
@@ -110,7 +106,7 @@ impl Sequences {
         let backwards: Vec<&Range<u64>> = own(Role::Backward).map(|it| &it.times).collect();
         let groups = collectives.iter().filter_map(|it| it.collective.as_ref()?.group.as_ref());
         let has_one_group = groups.dedup().count() == 1;
-        for event in collectives.iter().filter(|it| it.times.start >= rows[0].start_ns) {
+        for event in collectives.iter().filter(|it| it.times.start >= rows[0].start_ns()) {
             let (Some(args), start_ns) = (&event.collective, event.times.start) else { continue };
             let is_world = match args.group_size {
                 Some(size) => Some(size) == job.world_size_of(rank),
@@ -482,8 +478,10 @@ fn whole_since_ns(
         None => 0,
     };
     let end_ns = end_ns.min(rank.exit_ns.unwrap_or(u64::MAX));
-    let cuts =
-        job.rows_of(rank).iter().filter(|row| row.partial && row.end_ns() + CUT_SLACK_NS < end_ns);
+    let cuts = job
+        .rows_of(rank)
+        .iter()
+        .filter(|row| row.is_partial() && row.end_ns() + CUT_SLACK_NS < end_ns);
     let is_lost = |it: &&&Evidence| it.kind == EvidenceKind::Span(Role::Collective, End::Lost);
     let times = [
         Sequences::since_ns(job, rank),

@@ -180,8 +180,7 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
 impl<'a> Casualty<'a> {
     fn of(job: &JobView<'a>, rank: &'a Process, first: &Process, since_ns: u64) -> Self {
         let events = job.evidence(rank, since_ns..rank.exit_ns.unwrap_or(job.end_ns));
-        let stepped_ns =
-            job.rows_of(rank).iter().rfind(|row| row.is_whole_step()).map_or(0, |row| row.end_ns());
+        let stepped_ns = job.rows_of(rank).whole().next_back().map_or(0, |row| row.end_ns());
         let own =
             Ending::of(rank, events.notes(rank.id), stepped_ns).with_last_sample(job, &events);
         let workers = job
@@ -346,7 +345,7 @@ fn to_finding(
         .rows_of(stepper)
         .iter()
         .rev()
-        .find_map(|row| row.step()?.checked_add(u64::from(!row.partial)));
+        .find_map(|row| row.step()?.checked_add(u64::from(!row.is_partial())));
     let in_step = step.map(|step| format!(" in step {step}")).unwrap_or_default();
     let outcome = if explanation.kind == FailureKind::JobStopped { "STOPPED" } else { "FAILED" };
     let finding = Finding {

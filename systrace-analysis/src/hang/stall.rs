@@ -36,15 +36,15 @@ pub struct Stall {
 
 impl Stall {
     pub fn of(job: &JobView<'_>) -> Option<Self> {
-        let ends = job.last_steps().filter_map(|row| match (row.step()?, row.partial) {
-            (step, true) => Some((row.start_ns, step)),
+        let ends = job.last_steps().filter_map(|row| match (row.step()?, row.is_partial()) {
+            (step, true) => Some((row.start_ns(), step)),
             (step, false) => Some((row.end_ns(), step.saturating_add(1))),
         });
         let last = ends.max();
         let born_ns = job.ranks.iter().map(|rank| rank.start_ns).max()?;
         let mut since_ns = last.map_or(born_ns.max(job.start_ns) + ATTACH_NS, |(ns, _)| ns);
-        let recent = job.rows_of(job.ranks[0]).iter().rev().filter(|row| row.is_whole_step());
-        let lengths = recent.take(20).map(|it| it.end_ns() - it.start_ns).sorted().collect_vec();
+        let recent = job.rows_of(job.ranks[0]).whole().rev();
+        let lengths = recent.take(20).map(|it| it.end_ns() - it.start_ns()).sorted().collect_vec();
         let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
 
         let first_out = death::first_out(job);

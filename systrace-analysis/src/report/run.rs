@@ -6,7 +6,7 @@ use std::{
     ops::Range,
 };
 
-use systrace_recording::{Activity, Recording, ledger::StepSummary};
+use systrace_recording::{Activity, Recording, ledger::Steps};
 
 use super::{RankReport, unseen};
 use crate::{
@@ -88,18 +88,14 @@ impl Job {
     }
 
     /// The rows of a rank, in Unix time.
-    pub fn rows_of<'a>(
-        &self,
-        recording: &'a Recording,
-        rank: &RankReport,
-    ) -> Cow<'a, [StepSummary]> {
+    pub fn rows_of<'a>(&self, recording: &'a Recording, rank: &RankReport) -> Cow<'a, Steps> {
         if let Some((cluster, number)) = self.cluster.zip(rank.rank) {
-            return recording.clusters[cluster].rows_of(number).into();
+            return Cow::Borrowed(recording.clusters[cluster].rows_of(number));
         }
         let node = recording.nodes[rank.node].loaded();
-        let mut rows = Vec::from_iter(node.ledger(rank.process).iter().map(StepSummary::of));
-        rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
-        rows.into()
+        let mut rows = Steps::of(node.ledger(rank.process));
+        rows.convert_times(|time_ns| node.unix_ns(time_ns));
+        Cow::Owned(rows)
     }
 
     /// The number and the Unix times of each step.

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use systrace_recording::{
     Activity, Column, NodeRecording, Recording,
-    ledger::{COLUMNS, StepSummary},
+    ledger::{COLUMNS, Steps},
     proto::{LedgerRow, Process},
     words::{self, ms},
 };
@@ -115,10 +115,10 @@ impl StepReport {
 }
 
 impl Excess {
-    fn of(rows: &[StepSummary], number: u64) -> Option<Self> {
-        let whole = || rows.iter().filter(|row| row.is_whole_step());
-        let own = whole().find(|row| row.step() == Some(number))?;
-        let around = whole()
+    fn of(rows: &Steps, number: u64) -> Option<Self> {
+        let own = rows.whole().find(|row| row.step() == Some(number))?;
+        let around = rows
+            .whole()
             .filter(|row| row.step().is_some_and(|it| it.abs_diff(number) <= NEIGHBOURS))
             .collect_vec();
         Some(Self {

@@ -107,8 +107,9 @@ impl<'a> Trace<'a> {
 
     /// The mean of the steps that it touches.
     fn step_ms(&self, job: &JobView<'_>) -> Option<f64> {
-        let touches =
-            |row: &&StepSummary| row.start_ns < self.times.end && row.end_ns() > self.times.start;
+        let touches = |row: &StepSummary<'_>| {
+            row.start_ns() < self.times.end && row.end_ns() > self.times.start
+        };
         Some(mean(job.steps_of(self.rank).filter(touches).map(|row| row.length_ms())))
             .filter(|&ms| ms > 0.0)
     }

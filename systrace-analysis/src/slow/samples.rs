@@ -60,7 +60,7 @@ impl<'a> RankSteps<'a> {
         let steps = Self::latest(table, index, steps);
         let end_ns = table.row(index, *steps.last()?).end_ns();
         let rows = steps.iter().map(|&step| table.row(index, step));
-        let times = Vec::from_iter(rows.map(|row| row.start_ns..row.end_ns()));
+        let times = Vec::from_iter(rows.map(|row| row.start_ns()..row.end_ns()));
         let rank = table.ranks[index];
         let (events, tid) = (job.evidence(rank, times[0].start..end_ns), job.thread_of(rank));
         let own =

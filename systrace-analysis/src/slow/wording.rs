@@ -51,7 +51,7 @@ pub fn finding(
     let waiting = waiting_ranks(table, episode, culprits, cost_ms);
     let waiting_in = waiting.first().and_then(|&rank| {
         let start_ns =
-            table.row(rank, steps.end.saturating_sub(MIN_STEPS).max(steps.start)).start_ns;
+            table.row(rank, steps.end.saturating_sub(MIN_STEPS).max(steps.start)).start_ns();
         let events =
             job.evidence(table.ranks[rank], start_ns..table.row(rank, steps.end - 1).end_ns());
         let spans = events.iter().filter(|event| event.is(Role::Collective) && !event.is_open());
@@ -68,7 +68,7 @@ pub fn finding(
         shape: Some(shape),
         since_step,
         until_step,
-        since_ns: job.unix_ns(first.start_ns),
+        since_ns: job.unix_ns(first.start_ns()),
         until_ns: job.unix_ns(table.row(0, steps.end - 1).end_ns()),
         step_ms: table.step_ms(steps.clone()),
         lost_ms: cost_ms * steps.len() as f64,

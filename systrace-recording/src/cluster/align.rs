@@ -7,18 +7,19 @@ use super::{
     clocks::{Basis, Fit, median},
     launches::{Part, number},
 };
-use crate::{NodeRecording, ledger::StepSummary, reader};
+use crate::{
+    NodeRecording,
+    ledger::{Anchor, StepSummary, Steps},
+    reader,
+};
 
-/// The reference's steps are numbered from here, as other parts may have earlier ones.
-const FIRST_STEP_OFFSET: i64 = 1 << 30;
 /// At most this many parts vote on whose clock is the common one.
 const MAX_CLOCK_VOTERS: usize = 31;
 
 /// Corrects the clocks of `nodes`, and puts `rows` into Unix time. Returns a fit for each part.
 pub fn align(nodes: &mut [NodeRecording], parts: &[Part], rows: &mut [StepSummaries]) -> Vec<Fit> {
-    let parts_steps = Vec::from_iter(
-        parts.iter().map(|part| whole_steps(&nodes[part.node], part, &rows[part.node])),
-    );
+    let parts_steps =
+        Vec::from_iter(parts.iter().map(|part| anchors(&nodes[part.node], part, &rows[part.node])));
     let mut order = Vec::from_iter(0..parts.len());
     order.sort_by_key(|&it| {
         (std::cmp::Reverse(parts_steps[it].len()), number(&parts[it].processes[0]))
@@ -40,16 +41,16 @@ pub fn align(nodes: &mut [NodeRecording], parts: &[Part], rows: &mut [StepSummar
         node.correction.get_or_insert(fit.correction);
         for process in &part.processes {
             let Some(rows) = rows[part.node].get_mut(&process.id) else { continue };
-            rows.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
+            rows.convert_times(|time_ns| node.unix_ns(time_ns));
             if fit.basis == Basis::Nothing {
                 continue;
             }
             let its = reader::shifts(
                 &reference,
-                stretches(rows).map(|it| it.iter().copied()),
-                fit.shift + FIRST_STEP_OFFSET,
+                rows.stretches().map(|it| it.filter_map(StepSummary::anchor)),
+                fit.shift,
             );
-            let firsts = stretches(rows).map(|it| it.iter().find_map(StepSummary::step));
+            let firsts = rows.stretches().map(|mut it| it.find_map(StepSummary::step));
             let shifted =
                 firsts.zip(&its).filter_map(|(step, it)| Some(it.saturating_add_unsigned(step?)));
             lowest = shifted.fold(lowest, i64::min);
@@ -58,56 +59,40 @@ pub fn align(nodes: &mut [NodeRecording], parts: &[Part], rows: &mut [StepSummar
     }
     for ((node, id), mut its) in shifts {
         its.iter_mut().for_each(|shift| *shift = shift.saturating_sub(lowest));
-        let rows = rows[node].get_mut(&id).map_or(&mut [][..], |rows| rows);
-        for (stretch, &shift) in rows.chunk_by_mut(|_, next| !next.after_loss).zip(&its) {
-            stretch.iter_mut().for_each(|row| row.renumber(shift));
-        }
+        rows[node].entry(id).and_modify(|rows| rows.renumber(&its));
         nodes[node].renumber(id, its);
     }
     fits
 }
 
-fn stretches(rows: &[StepSummary]) -> impl Iterator<Item = &[StepSummary]> {
-    rows.chunk_by(|_, next| !next.after_loss)
-}
-
-/// The whole steps of the rank that has most, in Unix time. A node's ranks are lined up already.
-fn whole_steps(node: &NodeRecording, part: &Part, rows: &StepSummaries) -> Vec<StepSummary> {
-    let whole = |process: &crate::proto::Process| {
-        rows.get(&process.id).into_iter().flatten().filter(|row| row.is_whole_step())
-    };
-    let best = part.processes.iter().rev().max_by_key(|process| whole(process).count());
-    let mut whole_steps = Vec::from_iter(best.into_iter().flat_map(whole).copied());
-    whole_steps.iter_mut().for_each(|row| row.start_ns = node.unix_ns(row.start_ns));
-    whole_steps
+/// Those of the rank that has most, in Unix time. A node's ranks are lined up already.
+fn anchors(node: &NodeRecording, part: &Part, rows: &StepSummaries) -> Vec<Anchor> {
+    let ranks = part.processes.iter().filter_map(|process| rows.get(&process.id));
+    let best = ranks.rev().max_by_key(|rows| rows.whole().count()).unwrap_or(Steps::none());
+    let in_unix_time = |it: Anchor| Anchor { time_ns: node.unix_ns(it.time_ns), ..it };
+    best.iter().filter_map(StepSummary::anchor).map(in_unix_time).collect()
 }
 
 /// Fits each part to the clock of `first`. Also returns the steps of all parts as one sequence.
-fn fit_all(
-    parts_steps: &[Vec<StepSummary>],
-    first: usize,
-    order: &[usize],
-) -> (Vec<Fit>, Vec<StepSummary>) {
+fn fit_all(parts_steps: &[Vec<Anchor>], first: usize, order: &[usize]) -> (Vec<Fit>, Vec<Anchor>) {
     let mut fits = vec![Fit::unchanged(Basis::Nothing); parts_steps.len()];
     fits[first] = Fit::unchanged(Basis::Reference);
     let mut reference = parts_steps[first].clone();
-    reference.iter_mut().for_each(|row| row.renumber(FIRST_STEP_OFFSET));
     // A part may overlap only with one that comes later.
     for &index in order.iter().chain(order) {
         let is_open = fits[index].basis == Basis::Nothing;
         let Some(fit) = is_open.then(|| Fit::of(&reference, &parts_steps[index])).flatten() else {
             continue;
         };
-        fits[index] = Fit { shift: fit.shift - FIRST_STEP_OFFSET, ..fit };
+        fits[index] = fit;
         let (count, known) =
-            (reference.len(), reference[0].step()..=reference[reference.len() - 1].step());
+            (reference.len(), reference[0].step..=reference[reference.len() - 1].step);
         for mut row in parts_steps[index].iter().copied() {
-            row.renumber(fit.shift);
-            row.start_ns = fit.correction.apply(row.start_ns);
-            reference.extend((!known.contains(&row.step())).then_some(row));
+            (row.step, row.time_ns) = (row.step + fit.shift, fit.correction.apply(row.time_ns));
+            reference.extend((!known.contains(&row.step)).then_some(row));
         }
         if reference.len() > count {
-            reference.sort_by_key(StepSummary::step);
+            reference.sort_by_key(|it| it.step);
         }
     }
     (fits, reference)

@@ -6,7 +6,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::ledger::StepSummary;
+use crate::ledger::Anchor;
 
 /// Clocks that are further apart are not looked for.
 pub const MAX_SKEW_NS: u64 = 900_000_000_000;
@@ -78,35 +78,31 @@ impl Fit {
         Self { basis, correction: Correction::default(), shift: 0, spread_ns: None }
     }
 
-    /// Both arguments hold only whole steps, in order.
-    pub fn of(reference: &[StepSummary], own: &[StepSummary]) -> Option<Self> {
+    /// Both arguments are in order.
+    pub fn of(reference: &[Anchor], own: &[Anchor]) -> Option<Self> {
         let by_clocks = pair_by_clocks(reference, own);
         let wander = |pair| wander_ns(reference, own, pair);
         // Among thousands of pairings, a fault that comes every few steps can make a wrong one alike.
         let alike = pair_by_variations(reference, own)
             .filter(|&pair| by_clocks.is_none_or(|other| wander(pair) <= AS_GOOD * wander(other)));
         let (theirs, ours) = alike.or(by_clocks)?;
-        let shift = reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed();
-        let is_coupled =
-            [&reference[theirs], &own[ours]].iter().all(|it| it.synchronised_ns().is_some());
+        let shift = reference[theirs].step - own[ours].step;
+        let is_coupled = reference[theirs].is_synchronised && own[ours].is_synchronised;
 
         // Numbers after a loss are estimates.
         let begin = own[..=ours].iter().rposition(|row| row.after_loss).unwrap_or(0);
         let stretch = own[begin..].chunk_by(|_, next| !next.after_loss).next()?;
-        let gap = |row: &StepSummary| {
-            let number = row.step()?.checked_add_signed(shift);
-            let partner =
-                &reference[reference.binary_search_by_key(&number, StepSummary::step).ok()?];
-            let is_comparable =
-                partner.synchronised_ns().is_some() == row.synchronised_ns().is_some();
-            is_comparable.then(|| (row.anchor_ns(), between(row, partner)))
+        let gap = |row: &Anchor| {
+            let number = row.step + shift;
+            let partner = &reference[reference.binary_search_by_key(&number, |it| it.step).ok()?];
+            (partner.is_synchronised == row.is_synchronised)
+                .then(|| (row.time_ns, between(row, partner)))
         };
         let gaps = Vec::from_iter(stretch.iter().filter_map(gap));
         let mut correction = through(&gaps)?;
         if !is_coupled {
             // Steps end at different times on different ranks, and that must not be hidden.
-            let is_off =
-                correction.offset_ns.unsigned_abs() > own[ours].end_ns() - own[ours].start_ns;
+            let is_off = correction.offset_ns.unsigned_abs() > own[ours].length_ns as u64;
             correction = Correction {
                 offset_ns: correction.offset_ns * i64::from(is_off),
                 ..<_>::default()
@@ -122,17 +118,13 @@ impl Fit {
     }
 }
 
-fn between(earlier: &StepSummary, later: &StepSummary) -> i64 {
-    later.anchor_ns().wrapping_sub(earlier.anchor_ns()).cast_signed()
+fn between(earlier: &Anchor, later: &Anchor) -> i64 {
+    later.time_ns.wrapping_sub(earlier.time_ns).cast_signed()
 }
 
 /// How far the gap between paired steps strays from its median, on average. With the right pairing,
 /// a long step moves both sides alike.
-fn wander_ns(
-    reference: &[StepSummary],
-    own: &[StepSummary],
-    (theirs, ours): (usize, usize),
-) -> f64 {
+fn wander_ns(reference: &[Anchor], own: &[Anchor], (theirs, ours): (usize, usize)) -> f64 {
     let before = theirs.min(ours).min(CONFIRMED / 2);
     let pairs = own[ours - before..].iter().zip(&reference[theirs - before..]).take(CONFIRMED);
     let gaps = Vec::from_iter(pairs.map(|(row, partner)| between(row, partner)));
@@ -141,10 +133,9 @@ fn wander_ns(
 }
 
 /// The positions of one step in both.
-fn pair_by_variations(reference: &[StepSummary], own: &[StepSummary]) -> Option<(usize, usize)> {
-    let intervals = |rows: &[StepSummary]| {
-        Vec::from_iter(rows.windows(2).map(|it| between(&it[0], &it[1]) as f32))
-    };
+fn pair_by_variations(reference: &[Anchor], own: &[Anchor]) -> Option<(usize, usize)> {
+    let intervals =
+        |rows: &[Anchor]| Vec::from_iter(rows.windows(2).map(|it| between(&it[0], &it[1]) as f32));
     let (theirs, ours) = (intervals(reference), intervals(own));
     let starts = (0..theirs.len()).map(|it| (it, 0)).chain((1..ours.len()).map(|it| (0, it)));
     let likeness = |(their_start, our_start): (usize, usize)| {
@@ -188,10 +179,10 @@ fn mismatch(theirs: &[f32], ours: &[f32]) -> Option<f64> {
     median(fours().map(|(((_, partner), _), own)| (partner - own).abs() as i64)).map(|ns| ns as f64)
 }
 
-fn pair_by_clocks(reference: &[StepSummary], own: &[StepSummary]) -> Option<(usize, usize)> {
+fn pair_by_clocks(reference: &[Anchor], own: &[Anchor]) -> Option<(usize, usize)> {
     let pairs = Vec::from_iter((0..own.len()).filter_map(|ours| {
-        let theirs = crate::reader::partner(reference, &own[ours])?;
-        let shift = reference[theirs].step()?.wrapping_sub(own[ours].step()?).cast_signed();
+        let theirs = own[ours].partner(reference)?;
+        let shift = reference[theirs].step - own[ours].step;
         Some((shift, theirs, ours))
     }));
     let usual = median(pairs.iter().map(|(shift, ..)| *shift))?;
@@ -244,20 +235,14 @@ mod tests {
     const EPOCH_NS: i64 = 1_800_000_000_000_000_000;
 
     /// The steps from `first` on, as a node with that clock has them.
-    fn rows(lengths_ns: &[i64], first: usize, clock: impl Fn(i64) -> i64) -> Vec<StepSummary> {
+    fn rows(lengths_ns: &[i64], first: usize, clock: impl Fn(i64) -> i64) -> Vec<Anchor> {
         let mut now_ns = 0;
         let mut row = |(index, length_ns): (usize, &i64)| {
             now_ns += length_ns;
             let [start_ns, end_ns] =
                 [now_ns - length_ns, now_ns].map(|it| (EPOCH_NS + clock(it)) as u64);
             let (step, synchronised_ns) = (Some(index.checked_sub(first)? as u64), Some(end_ns));
-            Some(StepSummary::of(&LedgerRow {
-                start_ns,
-                end_ns,
-                step,
-                synchronised_ns,
-                ..<_>::default()
-            }))
+            Anchor::of(&LedgerRow { start_ns, end_ns, step, synchronised_ns, ..<_>::default() })
         };
         lengths_ns.iter().enumerate().filter_map(&mut row).collect()
     }
@@ -287,9 +272,9 @@ mod tests {
             let fit = Fit::of(&reference, &own).unwrap();
             prop_assert_eq!((fit.basis, fit.shift), (Basis::Collectives, first as i64));
             for (theirs, ours) in reference[first..].iter().zip(&own) {
-                let common_ns = fit.correction.apply(ours.end_ns());
-                prop_assert!(common_ns.abs_diff(theirs.end_ns()) < 300_000);
-                prop_assert!(fit.correction.undo(common_ns).abs_diff(ours.end_ns()) < 10);
+                let common_ns = fit.correction.apply(ours.time_ns);
+                prop_assert!(common_ns.abs_diff(theirs.time_ns) < 300_000);
+                prop_assert!(fit.correction.undo(common_ns).abs_diff(ours.time_ns) < 10);
             }
         }
 

@@ -14,10 +14,14 @@ use self::{
     clocks::{Fit, median},
     launches::{Part, identity, number},
 };
-use crate::{NodeRecording, ledger::StepSummary, proto::Process};
+use crate::{
+    NodeRecording,
+    ledger::{StepSummary, Steps},
+    proto::Process,
+};
 
 /// The rows of each rank, by process id.
-pub type StepSummaries = BTreeMap<u32, Vec<StepSummary>>;
+pub type StepSummaries = BTreeMap<u32, Steps>;
 
 /// A recording that ends longer before the others has stopped. It is not just behind.
 const MAX_LAG_NS: u64 = 60_000_000_000;
@@ -90,8 +94,8 @@ impl Cluster {
             let fits = align::align(nodes, &parts, &mut rows);
             // Steps that line up with no others are worth more on their own.
             let is_apart = |(part, fit): &(&Part, Fit)| {
-                let its = part.processes.iter().filter_map(|it| rows[part.node].get(&it.id));
-                fit.basis == Basis::Nothing && its.flatten().any(StepSummary::is_whole_step)
+                let mut its = part.processes.iter().filter_map(|it| rows[part.node].get(&it.id));
+                fit.basis == Basis::Nothing && its.any(|rows| rows.whole().next().is_some())
             };
             let (apart, together): (Vec<_>, Vec<_>) = parts.iter().zip(fits).partition(is_apart);
             (together.len() > 1).then_some(())?;
@@ -121,8 +125,8 @@ impl Cluster {
     }
 
     /// The steps of the rank with that number, in Unix time.
-    pub fn rows_of(&self, rank: u32) -> &[StepSummary] {
-        self.ranks.get(&rank).and_then(|ids| self.rows.get(&ids[0])).map_or(&[], Vec::as_slice)
+    pub fn rows_of(&self, rank: u32) -> &Steps {
+        self.ranks.get(&rank).and_then(|ids| self.rows.get(&ids[0])).unwrap_or(Steps::none())
     }
 
     /// The process of each rank, in the order of their numbers.
@@ -143,9 +147,11 @@ impl Cluster {
         for process in &part.processes {
             let id = process.id.saturating_add(first_id);
             self.ranks.entry(number(process)).or_default().push(id);
-            let mut its = rows.remove(&process.id).unwrap_or_default();
+            let mut its = rows.remove(&process.id).unwrap_or_else(|| Steps::of(&[]));
             // Step numbers that were not lined up would be mistaken for the common ones.
-            its.retain(|row| fit.basis != Basis::Nothing || row.step().is_none());
+            if fit.basis == Basis::Nothing {
+                its = its.iter().filter(|row| row.step().is_none()).collect();
+            }
             self.rows.insert(id, its);
         }
         let (correction, end_ns) = (node.correction.unwrap_or_default(), node.unix_ns(node.end_ns));
@@ -185,8 +191,7 @@ impl Cluster {
         let members = || self.members.iter().map(|member| &nodes[member.node]);
         let ends = || members().map(|node| node.unix_ns(node.end_ns));
         let latest_ns = ends().max().unwrap_or(0);
-        let stepped =
-            self.rows.values().filter_map(|rows| rows.iter().rfind(|it| it.is_whole_step()));
+        let stepped = self.rows.values().filter_map(|rows| rows.whole().next_back());
         let quiet_ns =
             latest_ns.saturating_sub(stepped.map(StepSummary::end_ns).max().unwrap_or(0));
         let is_current = |end_ns: &u64| latest_ns - end_ns <= MAX_LAG_NS.min(quiet_ns / 2);
@@ -212,14 +217,14 @@ impl Cluster {
         });
         let who = |id: &u32| identity(original(id).0, original(id).1);
         let (ids, _): (Vec<u32>, Vec<u32>) = ids.iter().partition(|id| who(id) == who(&ids[0]));
-        let mut all = self.rows.remove(&ids[0]).unwrap_or_default();
-        for id in &ids[1..] {
-            let first = all.iter().filter(|row| row.is_whole_step()).find_map(StepSummary::step);
-            let earlier = self.rows.remove(id).into_iter().flatten();
-            all.splice(..0, earlier.filter(|row| row.is_whole_step() && row.step() < first));
+        let recorded = Vec::from_iter(ids.iter().filter_map(|id| self.rows.remove(id)));
+        let mut all = Vec::from_iter(recorded[0].iter());
+        for earlier in &recorded[1..] {
+            let first = all.iter().filter(|row| row.is_whole_step()).find_map(|row| row.step());
+            all.splice(..0, earlier.whole().filter(|row| row.step() < first));
         }
-        all.sort_by_key(|row| row.start_ns);
-        self.rows.insert(ids[0], all);
+        all.sort_by_key(|row| row.start_ns());
+        self.rows.insert(ids[0], all.into_iter().collect());
         self.ranks.insert(rank, ids);
     }
 }

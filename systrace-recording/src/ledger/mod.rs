@@ -1,5 +1,6 @@
 //! The step ledger: every nanosecond of a step goes to exactly one column.
 
+mod anchor;
 mod boundary;
 mod columns;
 mod graphs;
@@ -12,10 +13,11 @@ pub mod total;
 
 use std::{collections::BTreeSet, mem};
 
+pub(crate) use anchor::Anchor;
 pub use columns::{COLUMNS, has_column};
 pub use inference::ModelCall;
 pub(crate) use launches::move_launch_waits;
-pub use summary::StepSummary;
+pub use summary::{StepSummary, Steps};
 
 use self::{
     boundary::{Boundaries, Boundary},

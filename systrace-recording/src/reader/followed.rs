@@ -13,7 +13,7 @@ use super::{
 use crate::{
     DETAIL,
     cluster::Cluster,
-    ledger::StepSummary,
+    ledger::Steps,
     proto::Chunk,
     segment::{EVENTS, folder_name},
 };
@@ -92,7 +92,7 @@ impl Followed {
         facts.changes.retain(|change| change.collector != DETAIL);
         for row in &mut facts.rows {
             row.after_loss |= self.interrupted.remove(&row.process);
-            StepSummary::drop_other_totals(row);
+            Steps::drop_other_totals(row);
         }
         let count = facts.rows.len();
         if !self.is_import {

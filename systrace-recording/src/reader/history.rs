@@ -9,7 +9,7 @@ use super::{helpers::demote_helpers, line_up::line_up};
 use crate::{
     Activity, Column,
     cluster::{Correction, StepSummaries},
-    ledger::{self, StepSummary},
+    ledger::{self, Steps},
     proto::{
         Affinity, Change, Chunk, ClockSnapshot, CollectorStatus, Device, Fault, Group, LedgerRow,
         Level, Pause, Process, Resource, ResourceUse, change::Mode, collector_status::State,
@@ -112,7 +112,7 @@ impl History {
 
     /// The rows of all ranks in their compact form.
     pub fn summaries(&self) -> StepSummaries {
-        let of = |id| (id, self.ledger(id).iter().map(StepSummary::of).collect());
+        let of = |id| (id, Steps::of(self.ledger(id)));
         self.ranks().into_iter().map(|process| of(process.id)).collect()
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{ledger::StepSummary, proto::LedgerRow};
+use crate::{ledger::Anchor, proto::LedgerRow};
 
 /// Only the first steps vote, so that numbers do not change as a recording grows.
 const VOTERS: usize = 16;
@@ -23,16 +23,12 @@ pub fn line_up(mut ranks: Vec<&mut [LedgerRow]>) {
         (rows.iter().filter(|row| row.after_loss).count(), first_step(rows))
     });
     let Some(reference) = ranks.first() else { return };
-    let reference: Vec<_> =
-        reference.iter().filter(|row| row.is_whole_step()).map(StepSummary::of).collect();
+    let reference = Vec::from_iter(reference.iter().filter_map(Anchor::of));
 
     let (mut all, mut lowest) = (Vec::new(), 0);
     for rows in &ranks {
-        let its = shifts(
-            &reference,
-            rows.chunk_by(is_unbroken).map(|it| it.iter().map(StepSummary::of)),
-            0,
-        );
+        let stretches = rows.chunk_by(is_unbroken).map(|it| it.iter().filter_map(Anchor::of));
+        let its = shifts(&reference, stretches, 0);
         let firsts = rows.chunk_by(is_unbroken).map(first_step).zip(&its);
         let shifted =
             firsts.filter_map(|(first, shift)| Some(shift.saturating_add_unsigned(first?.1)));
@@ -59,8 +55,8 @@ pub fn renumber(rows: &mut [LedgerRow], shifts: &[i64]) {
 
 /// For each stretch between losses, what gives its steps the numbers of the `reference`'s.
 pub fn shifts(
-    reference: &[StepSummary],
-    stretches: impl Iterator<Item = impl Iterator<Item = StepSummary>>,
+    reference: &[Anchor],
+    stretches: impl Iterator<Item = impl Iterator<Item = Anchor>>,
     mut likely: i64,
 ) -> Vec<i64> {
     Vec::from_iter(stretches.map(|stretch| {
@@ -69,31 +65,17 @@ pub fn shifts(
     }))
 }
 
-fn vote(
-    reference: &[StepSummary],
-    stretch: impl Iterator<Item = StepSummary>,
-    current: i64,
-) -> Option<i64> {
-    let whole = stretch.filter(StepSummary::is_whole_step);
-    let pairs = whole.filter_map(|row| Some((row, reference[partner(reference, &row)?])));
+fn vote(reference: &[Anchor], stretch: impl Iterator<Item = Anchor>, current: i64) -> Option<i64> {
+    let pairs = stretch.filter_map(|own| Some((own, reference[own.partner(reference)?])));
     let mut votes: BTreeMap<i64, usize> = BTreeMap::new();
     let mut coupled = false;
-    for (row, partner) in pairs.take(VOTERS) {
-        coupled |= row.synchronised_ns().is_some() && partner.synchronised_ns().is_some();
-        *votes.entry(partner.step()?.wrapping_sub(row.step()?).cast_signed()).or_default() += 1;
+    for (own, partner) in pairs.take(VOTERS) {
+        coupled |= own.is_synchronised && partner.is_synchronised;
+        *votes.entry(partner.step - own.step).or_default() += 1;
     }
     let (&shift, _) = votes.iter().max_by_key(|&(_, count)| count)?;
     (coupled || (votes.len() == 1 && shift.abs_diff(current) <= MAX_UNCOUPLED_SHIFT))
         .then_some(shift)
-}
-
-/// The position of the reference's step that reached the same point at nearly the same time.
-pub fn partner(reference: &[StepSummary], row: &StepSummary) -> Option<usize> {
-    let after = reference.partition_point(|other| other.anchor_ns() < row.anchor_ns());
-    let distance = |position: &usize| reference[*position].anchor_ns().abs_diff(row.anchor_ns());
-    let nearest = (after.saturating_sub(1)..reference.len()).take(2).min_by_key(distance)?;
-    let shorter_ms = reference[nearest].length_ms().min(row.length_ms());
-    ((distance(&nearest) as f64) < shorter_ms * 1e6 / 2.0).then_some(nearest)
 }
 
 #[cfg(test)]

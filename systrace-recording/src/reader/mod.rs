@@ -26,7 +26,7 @@ pub use files::{JobFiles, SegmentFile};
 pub use followed::Followed;
 pub use history::{Contact, History};
 pub use imports::Imported;
-pub(crate) use line_up::{partner, shifts};
+pub(crate) use line_up::shifts;
 pub use node::NodeRecording;
 use rayon::prelude::*;
 pub use sequences::{SEQUENCE_NUMBERS, Sequences};

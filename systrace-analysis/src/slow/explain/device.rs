@@ -44,7 +44,7 @@ fn usage_in(case: &Case<'_>, rank: usize, steps: impl Iterator<Item = usize> + C
     let rows = steps.map(|step| case.table.row(rank, step));
     let end_ns = rows.clone().map(|row| row.end_ns()).max().unwrap_or(0);
     let latest = rows.filter(|row| row.end_ns().saturating_add(MAX_EXAMINED_NS) >= end_ns);
-    let start_ns = latest.map(|row| row.start_ns).min().unwrap_or(end_ns);
+    let start_ns = latest.map(|row| row.start_ns()).min().unwrap_or(end_ns);
     case.job.source.usage(case.table.ranks[rank], start_ns..end_ns)
 }
 

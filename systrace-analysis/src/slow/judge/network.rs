@@ -38,7 +38,7 @@ impl Judge<'_> {
             return;
         }
         let has_loss = |&step: &usize| {
-            let [start_ns, end_ns] = [table.row(0, step).start_ns, table.row(0, step).end_ns()]
+            let [start_ns, end_ns] = [table.row(0, step).start_ns(), table.row(0, step).end_ns()]
                 .map(|it| job.unix_ns(it));
             times
                 .get(times.partition_point(|&it| it < start_ns))

@@ -34,8 +34,7 @@ impl Gap {
         for (index, rank) in table.ranks.iter().enumerate().unique_by(node) {
             let step_at = |time_ns| {
                 let time_ns = job.source.shared_time(rank, time_ns);
-                let rows = &table.rows[index][table.judged.clone()];
-                table.judged.start + rows.partition_point(|row| row.end_ns() <= time_ns)
+                table.grid.first_ending_after(time_ns, index, table.judged.clone())
             };
             let history = job.home(rank.id).0;
             for name in [own].into_iter().chain(needs_sched.then_some("sched")) {

@@ -55,7 +55,7 @@ impl Table<'_> {
                     Moment::Synchronised => row.synchronised_ns(),
                     Moment::End => Some(row.end_ns()),
                 };
-                let origin_ns = self.row(0, step).start_ns;
+                let origin_ns = self.row(0, step).start_ns();
                 time_ns.map_or(f64::NAN, |it| it.wrapping_sub(origin_ns).cast_signed() as f64 / 1e6)
             }
         }
@@ -90,11 +90,11 @@ impl Table<'_> {
     }
 }
 
-pub fn waiting(row: &StepSummary) -> f64 {
+pub fn waiting(row: StepSummary<'_>) -> f64 {
     row.ms(Column::PeerWait) + row.ms(Column::DeviceWait)
 }
 
-fn in_column(row: &StepSummary, column: Column) -> f64 {
+fn in_column(row: StepSummary<'_>, column: Column) -> f64 {
     match column {
         Column::Running if row.ms(Column::Running) == 0.0 => row.ms(Column::Unexplained),
         Column::Unexplained if row.ms(Column::Running) == 0.0 => 0.0,

@@ -1,19 +1,20 @@
 //! A job's steps side by side, without those that every healthy job has out of the ordinary.
 
 mod coverage;
+mod grid;
 mod metric;
 mod peers;
 mod routine;
 
 use std::ops::Range;
 
-use foldhash::HashMap;
 use systrace_recording::{
-    Activity, Column,
+    Column,
     ledger::{COLUMNS, StepSummary},
     proto::Process,
 };
 
+use self::grid::Grid;
 pub use self::{
     coverage::Gap,
     metric::{Metric, Moment},
@@ -23,8 +24,6 @@ pub use self::{
 use crate::{
     Layout,
     evidence::Evidence,
-    goodput::PAUSED_SHARE,
-    intervals::Intervals,
     job_view::JobView,
     statistics::{mean, median},
 };
@@ -33,16 +32,13 @@ use crate::{
 const LEAST_WAITING: f64 = 0.01;
 /// Ranks whose steps differ by more than this do not wait for each other.
 const LOCKSTEP: f64 = 0.05;
-/// A step is judged if this share of the ranks have it. Of thousands, some always lack it.
-const QUORUM: f64 = 0.75;
 /// A rank has a sample in this much time, if it has any.
 const SAMPLED_NS: u64 = 2_000_000_000;
 
 /// Ranks and steps are known by their indexes here, and not by their numbers.
 pub struct Table<'a> {
     pub ranks: Vec<&'a Process>,
-    /// By rank and step.
-    rows: Vec<Vec<&'a StepSummary>>,
+    grid: Grid<'a>,
     /// The steps to judge. Any before them are those that the user has named to compare with.
     pub judged: Range<usize>,
     /// Each step's milliseconds, as the mean of the ranks'.
@@ -90,7 +86,7 @@ impl<'a> Table<'a> {
                 means.fold((f64::MAX, 0.0_f64), |(least, most), ms| (least.min(ms), most.max(ms)));
             longest <= least * (1.0 + LOCKSTEP)
         };
-        let mut rows = job.ranks.iter().flat_map(|rank| job.rows_of(rank));
+        let mut rows = job.ranks.iter().flat_map(|rank| job.rows_of(rank).iter());
         let is_coupled = rows.any(|row| row.synchronised_ns().or(row.enqueued_ns()).is_some());
         if most > 0 && (is_coupled || is_in_lockstep()) {
             let together = Self::of(job, those(true).collect(), layout);
@@ -101,33 +97,28 @@ impl<'a> Table<'a> {
 
     fn of(job: &JobView<'a>, ranks: Vec<&'a Process>, layout: Option<Layout>) -> Self {
         let peers = PeerGroups::of(&ranks, layout);
-        let first = job.rows_of(ranks[0]);
-        let is_by_seconds = first.iter().all(|row| row.step().is_none());
-        let (rows, baseline) = if is_by_seconds {
-            let seconds = first.iter().filter(|row| !row.partial && job.is_row_in_scope(row));
-            (vec![seconds.collect()], 0)
+        let is_by_seconds = job.rows_of(ranks[0]).iter().all(|row| row.step().is_none());
+        let (grid, baseline) = if is_by_seconds {
+            (Grid::of_seconds(job, ranks[0]), 0)
         } else {
-            side_by_side(job, &ranks, &peers)
+            Grid::of_steps(job, &ranks, &peers)
         };
-        let all = || rows.iter().flatten();
         let mut totals_ms = [0.0; COLUMNS.len()];
-        all().for_each(|row| {
-            COLUMNS.into_iter().for_each(|it| totals_ms[it as usize] += row.ms(it))
-        });
+        COLUMNS.into_iter().for_each(|it| totals_ms[it as usize] = grid.total_ms(it));
         let (device_ms, all_ms) =
             (totals_ms[Column::DeviceWait as usize], totals_ms.iter().sum::<f64>());
         let waiting_ms = device_ms + totals_ms[Column::PeerWait as usize];
-        let has_kernels = |rows: &Vec<&StepSummary>| {
-            2 * rows.iter().filter(|row| row.kernels().is_some()).count() > rows.len()
+        let enqueues = |rank| grid.rows_of(rank).any(|row| row.enqueued_ns().is_some());
+        let has_kernels = |rank| {
+            2 * grid.rows_of(rank).filter_map(StepSummary::kernels).count() > grid.step_count()
         };
         let mut table = Self {
             everyone: PeerGroups::of(&ranks, None),
             hides_waits: ranks.len() > 1 && waiting_ms < LEAST_WAITING * all_ms,
             unseen_waits: None,
-            runs_ahead: device_ms > LEAST_WAITING * all_ms
-                || all().any(|it| it.enqueued_ns().is_some()),
-            is_timed: rows.iter().all(has_kernels),
-            judged: baseline..rows[0].len(),
+            runs_ahead: device_ms > LEAST_WAITING * all_ms || (0..ranks.len()).any(enqueues),
+            is_timed: (0..ranks.len()).all(has_kernels),
+            judged: baseline..grid.step_count(),
             lengths: Vec::new(),
             usual_step_ms: 0.0,
             sample_period_ms: 0.0,
@@ -135,7 +126,7 @@ impl<'a> Table<'a> {
             long_steps: Vec::new(),
             totals_ms,
             ranks,
-            rows,
+            grid,
             layout,
             peers,
             is_by_seconds,
@@ -144,8 +135,8 @@ impl<'a> Table<'a> {
         table.unseen_waits =
             Gap::of(job, &table, Column::PeerWait).filter(|_| table.ranks.len() > 1);
         table.usual_step_ms = median(table.lengths[table.judged.clone()].iter().copied());
-        if let Some(last) = table.rows[0].last().filter(|_| table.runs_ahead) {
-            let times = last.start_ns.saturating_sub(SAMPLED_NS)..last.end_ns();
+        if let Some(last) = table.grid.rows_of(0).last().filter(|_| table.runs_ahead) {
+            let times = last.start_ns().saturating_sub(SAMPLED_NS)..last.end_ns();
             let period_ns =
                 job.evidence(table.ranks[0], times).iter().find_map(Evidence::period_ns);
             table.sample_period_ms = period_ns.unwrap_or(0) as f64 / 1e6;
@@ -158,8 +149,9 @@ impl<'a> Table<'a> {
         table
     }
 
-    pub fn row(&self, rank: usize, step: usize) -> &'a StepSummary {
-        self.rows[rank][step]
+    #[inline]
+    pub fn row(&self, rank: usize, step: usize) -> StepSummary<'a> {
+        self.grid.row(rank, step)
     }
 
     pub fn processes(&self, ranks: &[usize]) -> Vec<&'a Process> {
@@ -201,71 +193,7 @@ impl<'a> Table<'a> {
 
     /// Whether the hosts wait for their devices to finish in most of `steps`.
     pub fn synchronises(&self, rank: usize, steps: Range<usize>) -> bool {
-        let rows = &self.rows[rank][steps];
-        2 * rows.iter().filter(|row| row.synchronised_ns().is_some()).count() > rows.len()
+        let synchronised = steps.clone().filter_map(|step| self.row(rank, step).synchronised_ns());
+        2 * synchronised.count() > steps.len()
     }
-}
-
-/// Returns each rank's rows, and how many of them are the user's baseline. A rank that lacks a step
-/// is taken to have been like a usual one of its peers. If it has none, the step is left out.
-fn side_by_side<'a>(
-    job: &JobView<'a>,
-    ranks: &[&'a Process],
-    peers: &PeerGroups,
-) -> (Vec<Vec<&'a StepSummary>>, usize) {
-    let whole = |rank: usize| job.rows_of(ranks[rank]).iter().filter(|row| row.is_whole_step());
-    let mut counts: HashMap<_, (usize, &StepSummary)> = HashMap::default();
-    for row in (0..ranks.len()).flat_map(whole) {
-        counts.entry(row.step()).or_insert((0, row)).0 += 1;
-    }
-    let has_quorum = |(count, row)| (count as f64 >= QUORUM * ranks.len() as f64).then_some(row);
-    let mut common = Vec::from_iter(counts.into_values().filter_map(has_quorum));
-    common.sort_by_key(|row| row.step());
-    let is_baseline = |row: &&&StepSummary| {
-        job.scope.baseline.as_ref().zip(row.step()).is_some_and(|(it, step)| it.contains(&step))
-    };
-    let baseline = Vec::from_iter(common.iter().filter(is_baseline));
-    let investigated = job.investigated_times();
-    // The goodput accounts for these. A pause in most steps is part of a step, unless it compiles.
-    let mut paused =
-        job.paused_times(&[Activity::Compile, Activity::Evaluation, Activity::Generation]);
-    let is_paused = |row: &StepSummary, paused: &Intervals| {
-        paused.ns_in(row.start_ns..row.end_ns()) as f64 > PAUSED_SHARE * 1e6 * row.length_ms()
-    };
-    if 2 * common.iter().filter(|row| is_paused(row, &paused)).count() > common.len() {
-        paused = job.paused_times(&[Activity::Compile]);
-    }
-    let is_judged = |row: &&&StepSummary| {
-        job.is_row_in_scope(row)
-            && !is_paused(row, &paused)
-            && investigated.iter().all(|it| row.end_ns() < it.start || it.end < row.start_ns)
-    };
-    let judged = Vec::from_iter(common.iter().filter(is_judged));
-
-    let mut rows = vec![Vec::new(); ranks.len()];
-    let mut missing = Vec::new();
-    for (rank, its) in rows.iter_mut().enumerate() {
-        let mut own = Vec::from_iter(whole(rank));
-        own.sort_by_key(|row| row.step());
-        its.reserve_exact(baseline.len() + judged.len());
-        for (step, &&any) in baseline.iter().chain(&judged).enumerate() {
-            let position = own.binary_search_by_key(&any.step(), |row| row.step());
-            missing.extend(position.is_err().then_some((rank, step)));
-            its.push(position.map_or(any, |it| own[it]));
-        }
-    }
-    let mut is_kept = vec![true; rows[0].len()];
-    for &(rank, step) in &missing {
-        let is_present = |&peer: &usize| missing.binary_search(&(peer, step)).is_err();
-        let present = peers.sample_beside(rank).filter(is_present);
-        let mut present = Vec::from_iter(present.map(|peer| rows[peer][step]));
-        // One that waited more than most peers is no culprit, and is not the luckiest either.
-        present.sort_by(|one, other| metric::waiting(other).total_cmp(&metric::waiting(one)));
-        match present.get(present.len() / 3) {
-            Some(row) => rows[rank][step] = row,
-            None => is_kept[step] = false,
-        }
-    }
-    rows.iter_mut().for_each(|its| routine::retain(its, &is_kept));
-    (rows, is_kept[..baseline.len()].iter().filter(|&&it| it).count())
 }

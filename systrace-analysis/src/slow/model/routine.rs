@@ -3,10 +3,7 @@
 use std::ops::Range;
 
 use itertools::Itertools as _;
-use systrace_recording::{
-    Column,
-    ledger::{COLUMNS, StepSummary},
-};
+use systrace_recording::{Column, ledger::COLUMNS};
 
 use super::{Metric, Table};
 use crate::{
@@ -60,11 +57,10 @@ pub fn period_of(steps: impl Iterator<Item = u64>) -> Option<u64> {
 /// Takes the odd steps out of `table`, and gives it the lengths of the rest.
 pub fn set_aside(table: &mut Table<'_>) {
     let mut lengths = vec![0.0; table.judged.end];
-    for rows in &table.rows {
-        let share = |(sum, row): (&mut f64, &&StepSummary)| {
-            *sum += row.length_ms() / table.ranks.len() as f64
-        };
-        lengths.iter_mut().zip(rows).for_each(share);
+    for rank in 0..table.ranks.len() {
+        for (sum, row) in lengths.iter_mut().zip(table.grid.rows_of(rank)) {
+            *sum += row.length_ms() / table.ranks.len() as f64;
+        }
     }
     let mut is_kept = vec![true; table.judged.end];
     // Steps that the user has compared with earlier ones are no warm-up.
@@ -109,7 +105,7 @@ pub fn set_aside(table: &mut Table<'_>) {
 
     let kept = |end| is_kept[..end].iter().filter(|&&it| it).count();
     table.judged = kept(table.judged.start)..kept(table.judged.end);
-    table.rows.iter_mut().for_each(|rows| retain(rows, &is_kept));
+    table.grid.retain(&is_kept);
     if table.runs_ahead {
         even_out_drains(&mut lengths);
     }

@@ -7,7 +7,7 @@ use maud::{Markup, html};
 use systrace_analysis::{Scope, profile::Line};
 use systrace_recording::{
     Column, Printable, Recording,
-    ledger::{COLUMNS, StepSummary},
+    ledger::{COLUMNS, StepSummary, Steps},
     words::ms,
 };
 
@@ -35,7 +35,7 @@ struct Cell {
 }
 
 impl Cell {
-    fn add(&mut self, row: &StepSummary) {
+    fn add(&mut self, row: StepSummary<'_>) {
         self.steps += 1.0;
         self.ms.iter_mut().zip(COLUMNS).for_each(|(ms, column)| *ms += row.ms(column));
     }
@@ -63,15 +63,15 @@ pub fn draw(recording: &Recording, scope: &Scope, job: &Job, ranks: &[RankReport
     ranks.dedup_by(|(one, _), (other, _)| {
         job.cluster.is_some() && all[*one].rank == all[*other].rank
     });
-    let step_of = |row: &StepSummary| {
-        row.step().filter(|_| !row.partial && scope.has_step(row.end_ns(), row.step()))
+    let step_of = |row: StepSummary<'_>| {
+        row.step().filter(|_| !row.is_partial() && scope.has_step(row.end_ns(), row.step()))
     };
     let numbers = || ranks.iter().flat_map(|(_, rows)| rows.iter().filter_map(step_of));
     let Some((first, last)) = numbers().min().zip(numbers().max()) else { return html! {} };
     let width = (last - first) / MAX_COLUMNS + 1;
     let columns = (last - first) / width + 1;
 
-    let row = |group: &[(usize, Cow<'_, [StepSummary]>)]| {
+    let row = |group: &[(usize, Cow<'_, Steps>)]| {
         let mut worst = vec![Cell::default(); columns as usize];
         for &(rank, ref rows) in group {
             let mut cells = vec![Cell { rank, ..Cell::default() }; columns as usize];
