@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import Daemon, interval, row
+from probes import EmptyPrograms
+from rig import Daemon, Tracer, interval, row
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import cgroups  # noqa: E402
@@ -46,8 +47,9 @@ def measure(folders: Iterator[Path]) -> None:
     program = next(folders)
     subprocess.run(["cc", "-O2", "bench/bystander.c", "-o", program], check=True)
     with idle_jobs() as (pid, cgroup):
-        arms: dict[str, Callable[[], Daemon | None]] = {
+        arms: dict[str, Callable[[], Tracer | None]] = {
             "none": lambda: None,
+            "empty": lambda: EmptyPrograms("sched_switch", "sched_wakeup"),
             "one": lambda: Daemon(pid, next(folders)),
             "io-calls": lambda: Daemon(pid, next(folders), "--enable=io-calls"),
             "service": lambda: Service(None, next(folders), "--discover", f"--cgroup={cgroup}"),
@@ -56,10 +58,10 @@ def measure(folders: Iterator[Path]) -> None:
         order = random.Random(1)
         for _ in range(ROUNDS):
             for arm in order.sample(list(arms), len(arms)):
-                daemon = arms[arm]()
+                tracer = arms[arm]()
                 times[arm].append(list(map(float, subprocess.check_output(program).split())))
-                if daemon:
-                    daemon.stop()
+                if tracer:
+                    tracer.stop()
 
     def added(arm: str, kind: int) -> str:
         base = statistics.fmean(each[kind] for each in times["none"])
@@ -71,3 +73,4 @@ def measure(folders: Iterator[Path]) -> None:
     row("The same, in an `io-calls` window", added("io-calls", 0))
     row("Two untraced processes: a wake-up and a switch through a pipe", added("one", 1))
     row(f"The same, while the service traces {JOBS} jobs", added("service", 1), "5%")
+    row("The same, with an empty program on each of the two", added("empty", 1))

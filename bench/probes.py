@@ -13,7 +13,10 @@ from pathlib import Path
 
 from rig import stream
 
-BREAKPOINT, PERF_EVENT_OPEN = {"x86_64": (0xCC, 298), "aarch64": (0xA0, 241)}[platform.machine()]
+BY_MACHINE = {"x86_64": (0xCC, 298, 321), "aarch64": (0xA0, 241, 280)}
+BREAKPOINT, PERF_EVENT_OPEN, BPF = BY_MACHINE[platform.machine()]
+PROG_LOAD, RAW_TRACEPOINT_OPEN, RAW_TRACEPOINT_PROGRAM = 5, 17, 17
+RETURN_ZERO = bytes.fromhex("b700000000000000 9500000000000000")
 PAGE = 4096
 # bpftrace finds tracepoints there. The mount is its own, and ends with it.
 MOUNT = 'mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing; exec "$@"'
@@ -56,6 +59,23 @@ class EmptyProbes:
     def stop(self) -> None:
         for event in self.events:
             os.close(event)
+
+
+class EmptyPrograms(EmptyProbes):
+    """A program that returns at once, on each of some tracepoints."""
+
+    def __init__(self, *tracepoints: str) -> None:
+        def bpf(command: int, layout: str, *fields: int | bytes) -> int:
+            buffers = {it: ctypes.create_string_buffer(it) for it in fields if type(it) is bytes}
+            words = [it if isinstance(it, int) else ctypes.addressof(buffers[it]) for it in fields]
+            attributes = struct.pack(layout, *words)
+            descriptor: int = ctypes.CDLL(None).syscall(BPF, command, attributes, len(attributes))
+            assert descriptor >= 0, "cannot attach an empty program"
+            return descriptor
+
+        program = bpf(PROG_LOAD, "IIQQ", RAW_TRACEPOINT_PROGRAM, 2, RETURN_ZERO, b"GPL")
+        self.events = [bpf(RAW_TRACEPOINT_OPEN, "QI", it.encode(), program) for it in tracepoints]
+        os.close(program)
 
 
 class Bpftrace(EmptyProbes):

@@ -11,8 +11,8 @@ use systrace_recording::{Printable, Recording, proto::Process};
 
 use crate::{
     control::Daemon,
+    daemon,
     filter::Filter,
-    record::{cannot_start, daemon_command},
     service::{Service, files_of},
     stacks::{self, Stacks},
 };
@@ -49,7 +49,7 @@ impl Dump {
             signal_hook::flag::register(signal, Arc::default())?;
         }
         let folder = tempfile::tempdir().context("cannot make a temporary folder. Set TMPDIR")?;
-        let mut daemon = daemon_command(pids, folder.path())?;
+        let mut daemon = daemon::command(pids, folder.path())?;
         daemon.args([
             "--duration",
             DURATION,
@@ -65,7 +65,7 @@ impl Dump {
             daemon.env_remove(name);
         }
         let outcome = daemon.stdin(Stdio::null()).output();
-        let outcome = outcome.with_context(|| cannot_start(&daemon))?;
+        let outcome = outcome.with_context(|| daemon::cannot_start(&daemon))?;
         let log = String::from_utf8_lossy(&outcome.stderr);
         if !outcome.status.success() {
             match log.split_once("error: ") {

@@ -2,6 +2,7 @@
 
 mod compare;
 mod control;
+mod daemon;
 mod dump;
 mod export;
 mod feed;

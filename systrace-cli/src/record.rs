@@ -2,18 +2,17 @@
 
 use std::{
     collections::BTreeSet,
-    env,
     ffi::OsString,
     os::unix::process::ExitStatusExt as _,
     path::{Path, PathBuf},
-    process::{self, Command, ExitCode},
+    process::{self, ExitCode},
     sync::Arc,
     thread,
     time::{Duration, SystemTime},
 };
 
 use anyhow::{Context as _, Result};
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::{
     consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
     iterator::Signals,
@@ -21,9 +20,8 @@ use signal_hook::{
 use systrace_analysis::{Scope, report::Report};
 use systrace_recording::{Disk, JobFiles, Recording, Storage};
 
-use crate::{period, print_verdict, progress, report, say, sources::HELD_BYTES};
+use crate::{daemon, period, print_verdict, progress, report, say, sources::HELD_BYTES};
 
-const DAEMON: &str = "systrace-daemon";
 const OUTPUTS: &str = "systrace-out";
 
 #[derive(clap::Args)]
@@ -52,35 +50,6 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-/// The daemon for these `pids`, under sudo unless this is root already.
-pub fn daemon_command(pids: &[u32], output: &Path) -> Result<Command> {
-    let program = find_daemon()?;
-    let mut daemon = Command::new(&program);
-    if !geteuid().is_root() {
-        daemon = Command::new("sudo");
-        daemon.arg("--prompt=Tracing needs root. Password of %p: ").arg("--").arg(program);
-    }
-    daemon.args(pids.iter().map(|pid| format!("--pid={pid}"))).arg("--output").arg(output);
-    Ok(daemon)
-}
-
-pub fn cannot_start(daemon: &Command) -> String {
-    format!("cannot start {}. Run this as root, or install sudo", daemon.get_program().display())
-}
-
-/// The daemon beside this program, or else in the PATH. The path is absolute, since sudo has
-/// another PATH.
-fn find_daemon() -> Result<PathBuf> {
-    let beside = env::current_exe()?.with_file_name(DAEMON);
-    let search = env::var_os("PATH").unwrap_or_default();
-    let mut places =
-        [beside].into_iter().chain(env::split_paths(&search).map(|it| it.join(DAEMON)));
-    let found = places.find(|path| path.is_absolute() && path.is_file());
-    found.with_context(|| {
-        format!("cannot find {DAEMON}. Put it beside this program, or in the PATH")
-    })
-}
-
 /// Returns the job's own status.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let Options { output, config, pid, duration, enable, budget, command } = options;
@@ -89,14 +58,14 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         Path::new(OUTPUTS).join(format!("{}-{}", time.replace(['-', ':'], ""), process::id()))
     });
     let before = BTreeSet::from_iter(recordings(&output).into_iter().map(|it| it.folder));
-    let mut daemon = daemon_command(pid, &output)?;
+    let mut daemon = daemon::command(pid, &output)?;
     daemon.args(config.iter().flat_map(|path| ["--config".as_ref(), path.as_os_str()]));
     daemon.args(duration.map(|it| format!("--duration={}ms", it.as_millis())));
     daemon.args(enable.iter().map(|names| format!("--enable={names}")));
     daemon.args(budget.iter().map(|share| format!("--budget={share}")));
     daemon.arg("--").args(command);
 
-    let mut child = daemon.spawn().with_context(|| cannot_start(&daemon))?;
+    let mut child = daemon.spawn().with_context(|| daemon::cannot_start(&daemon))?;
     // A terminal and a scheduler send these to the job too, and the verdict is still to come.
     let (mut signals, daemon_pid) =
         (Signals::new([SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?, Pid::from_child(&child));

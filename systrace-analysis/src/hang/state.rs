@@ -171,9 +171,11 @@ impl<'a> State<'a> {
     pub fn how(&self) -> String {
         match (self.activity, self.inside, &self.blocked_in) {
             (Activity::Waiting(Role::DeviceWait), ..) => "waiting for its device".into(),
-            (Activity::Waiting(_), ..) => {
-                format!("waiting in {}", self.entered.1.as_deref().unwrap_or("a collective"))
-            }
+            (Activity::Waiting(_), ..) => match &self.entered.1 {
+                Some(collective) => format!("waiting in {collective}"),
+                // It may also be in a rendezvous or a store.
+                None => "waiting for other ranks".into(),
+            },
             (Activity::Unseen, ..) => "not sampled".into(),
             (_, Some(Inside::Stopped), _) => {
                 "stopped by a signal, a debugger or the freezer".into()
