@@ -150,17 +150,17 @@ def test_a_program_that_fails_gets_its_finding_again_and_no_shell_sees_it(rig, p
     ],
 )
 def test_an_example_drains_only_the_nodes_that_it_is_told_to(tmp_path, example, program, arguments):
-    (tmp_path / program).write_text('#!/bin/sh\necho "$*"\n')
+    (tmp_path / program).write_text('#!/bin/sh\ncase "$*" in *stuck*) exit 1;; esac\necho "$*"\n')
     (tmp_path / program).chmod(0o755)
 
-    def calls(**finding):
+    def outcome(**finding):
         env = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
-        return output_of(
-            EXAMPLES / example, input=json.dumps(DRAIN | finding), env=env
-        ).splitlines()
+        done = run(EXAMPLES / example, input=json.dumps(DRAIN | finding), env=env)
+        return done.returncode == 0, [it[: len(arguments)] for it in done.stdout.splitlines()]
 
-    (call,) = calls(nodes=["n1", "n[1-999]", "--all", "n2\nn3"])
-    assert call.startswith(arguments) and not calls(nodes=["n1"], action="restart")
+    assert outcome(nodes=["n1", "n[1-999]", "--all", "n2\nn3"]) == (True, [arguments])
+    assert outcome(nodes=["n1"], action="restart") == (True, [])
+    assert outcome(nodes=["stuck", "n1"]) == (False, [arguments])
 
 
 @pytest.mark.slow

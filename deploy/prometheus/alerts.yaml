@@ -82,7 +82,7 @@ groups:
         annotations:
           summary: '{{ $labels.node }} should be drained: {{ or $labels.kind $labels.cause }}'
       - alert: ClusterJobSlow
-        expr: systrace_watch_finding{cause!~"hang|rank_exit|leak"} == 1
+        expr: systrace_watch_finding{cause!~"hang|rank_exit|leak"} == 1 and on (run, cause) systrace_watch_finding_lost_seconds
         for: 5m
         labels:
           severity: warning

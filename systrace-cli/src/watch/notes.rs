@@ -102,7 +102,7 @@ impl Notes {
         path.parent().map(fs::create_dir_all).transpose()?;
         let lock = File::create(path.with_extension("lock"))?;
         lock.try_lock().ok().context("another watcher has them")?;
-        let notes: Self = match fs::read(path) {
+        let mut notes: Self = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Self::default(),
             bytes => serde_json::from_slice(&bytes?).unwrap_or_else(|error| {
                 say(
@@ -115,6 +115,12 @@ impl Notes {
                 Self::default()
             }),
         };
+        // What happened while the watcher was away for days is history.
+        let oldest_ns = unix_ns(SystemTime::now() - MAX_DELAY);
+        if notes.watched_ns.is_some_and(|it| it < oldest_ns) {
+            notes.watched_ns = Some(oldest_ns);
+            notes.undelivered.clear();
+        }
         Ok(Self { file: Some((path.into(), lock)), opened_ns: unix_ns(SystemTime::now()), ..notes })
     }
 
@@ -223,5 +229,22 @@ mod tests {
         assert!(is_new(hang(7, None, None), named(), 50));
         assert!(is_new(named(), hang(7, Some("n1"), Some("n1")), 50));
         assert!(is_new(named(), hang(8, Some("n1"), None), 50) && is_new(named(), named(), 101));
+    }
+
+    #[test]
+    fn a_watcher_that_was_away_for_a_week_acts_on_only_the_last_day() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, now) = (folder.path().join("notes.json"), SystemTime::now());
+        let after_hours = |hours: u64| {
+            let mut notes = Notes::load(&path).unwrap();
+            notes.watched_ns = Some(unix_ns(now - Duration::from_hours(hours)));
+            notes.undelivered = [Delivery { message: "drain".into(), failures: 0 }].into();
+            notes.save();
+            drop(notes);
+            let notes = Notes::load(&path).unwrap();
+            let caught_up = now.duration_since(notes.watched_until().unwrap()).unwrap();
+            (caught_up.as_secs() / 3600, notes.undelivered.len())
+        };
+        assert_eq!([after_hours(3), after_hours(7 * 24)], [(3, 1), (24, 0)]);
     }
 }
