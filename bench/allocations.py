@@ -76,7 +76,7 @@ def cost(job: Allocator, folders: Iterator[Path]) -> None:
     row("An allocation: empty probes, over none", over("empty", "untraced"))
     frames = f"{python} Python and {len(stack) - python} native frames"
     label = f"systrace with {frames} ({whole / recorded:.0%} whole), over empty probes"
-    row(label, over("systrace", "empty"), "5 µs")
+    row(label, over("systrace", "empty"), "3 µs")
     row("bpftrace with `ustack`, over empty probes", over("bpftrace", "empty"))
 
 

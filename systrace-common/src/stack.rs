@@ -10,7 +10,7 @@ use crate::{
     python::{HEAD_WORDS, RawFrame},
 };
 
-/// The size and alignment of a piece of native stack.
+/// A piece of native stack lies within one page of this size, so it is mapped in or not as a whole.
 pub const PAGE_BYTES: usize = 4096;
 /// Pages that are copied of one stack.
 pub const MAX_PAGES: usize = 128;
@@ -56,8 +56,13 @@ pub fn extent(stack_pointer: u64, thread_pointer: u64, main_stack: u64) -> core:
     let depth =
         thread_pointer.wrapping_sub(stack_pointer).min(main_stack.wrapping_sub(stack_pointer));
     let depth = if depth > MAX_DEPTH_BYTES { UNKNOWN_DEPTH_BYTES } else { depth };
-    let start = stack_pointer.wrapping_sub(RED_ZONE_BYTES) & !(PAGE_BYTES as u64 - 1);
-    start..stack_pointer.wrapping_add(depth)
+    stack_pointer.wrapping_sub(RED_ZONE_BYTES)..stack_pointer.wrapping_add(depth)
+}
+
+/// Where the piece of native stack that begins at `address` ends, unless the stack does before.
+#[inline(always)]
+pub fn end_of_page(address: u64) -> u64 {
+    (address | (PAGE_BYTES as u64 - 1)).wrapping_add(1)
 }
 
 /// The piece that native frames start from.
@@ -80,7 +85,7 @@ pub struct StackPage {
     pub address: u64,
     /// 1, or 0 if it was not mapped in, which eBPF cannot change.
     pub is_read: u64,
-    /// What it held.
+    /// What it held. Only as much is written as the piece is long.
     pub bytes: [u8; PAGE_BYTES],
 }
 

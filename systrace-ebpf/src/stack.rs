@@ -11,7 +11,7 @@ use systrace_common::{
     process::{MAX_PROCESSES, STACKS_COUNTER},
     python::{Interpreter, MAX_FRAMES, MAX_THREADS, RawFrame},
     stack::{
-        FRAMES_PER_PIECE, MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState,
+        FRAMES_PER_PIECE, MAX_PAGES, PythonFrames, StackPage, StackStart, UserState, end_of_page,
         extent,
     },
     torchscript::{self, Locator, ScriptFrames},
@@ -223,9 +223,11 @@ verified_once! {
         let frame_head = layout.frame_head();
         let is_sent = ring::send_piece(|piece: &mut PythonFrames| {
             piece.header = Header { time_ns, pid, tid, kind: Kind::PYTHON_FRAMES, drops };
+            // The ring's memory is in the daemon's cache. This fetches it all at once, where each
+            // read below would wait for one line.
+            piece.frames.iter_mut().for_each(|slot| slot.address = 0);
             for slot in &mut piece.frames {
                 if next == 0 {
-                    slot.address = 0;
                     break;
                 }
                 let head = sys::copy_user_head(&mut piece.head, next, frame_head);
@@ -289,21 +291,25 @@ verified_once! {
             let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
             addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
         });
+        let (ids, mut address) = (u64::from(pid) << 32 | u64::from(tid), addresses.start);
         for page in 0..MAX_PAGES {
-            let address = addresses.start.wrapping_add((page * PAGE_BYTES) as u64);
-            if address >= addresses.end || send_page(time_ns, pid, tid, drops, address) == 0 {
+            if address >= addresses.end || send_page(time_ns, ids, drops, address, addresses.end) == 0 {
                 return page as u64;
             }
+            address = end_of_page(address);
         }
         MAX_PAGES as u64
     }
 
-    /// Returns 1 if there was room.
-    fn send_page(time_ns: u64, pid: u32, tid: u32, drops: u32, address: u64) -> u64 {
+    /// Sends from `address` to the end of its page, or to `end`. The pid and the tid share `ids`, as
+    /// there can be only five arguments. Returns 1 if there was room.
+    fn send_page(time_ns: u64, ids: u64, drops: u32, address: u64, end: u64) -> u64 {
+        let (pid, tid) = ((ids >> 32) as u32, ids as u32);
+        let length = end_of_page(address).min(end).wrapping_sub(address);
         let fill = |piece: &mut StackPage| {
             piece.header = Header { time_ns, pid, tid, kind: Kind::STACK_PAGE, drops };
             piece.address = address;
-            piece.is_read = sys::copy_user(&mut piece.bytes, address).into();
+            piece.is_read = sys::copy_user_part(&mut piece.bytes, address, length).into();
         };
         ring::send_piece(fill).into()
     }

@@ -137,6 +137,15 @@ pub fn copy_user_bytes<const N: usize>(into: &mut [u8; N], address: u64, bytes: 
     bytes
 }
 
+/// Fills the first `bytes` of `into` from the current process's memory. Returns whether it could read.
+#[inline(always)]
+pub fn copy_user_part<const N: usize>(into: &mut [u8; N], address: u64, bytes: u64) -> bool {
+    // Otherwise the bound is optimised away where the verifier cannot see why it holds.
+    let (into, bytes) = (into.as_mut_ptr().cast(), core::hint::black_box(bytes).min(N as u64));
+    // SAFETY: as in `copy_kernel`.
+    unsafe { generated::bpf_probe_read_user(into, bytes as u32, address as *const _) == 0 }
+}
+
 /// Copies a string of the current process's, and returns its length with the NUL, or zero.
 #[inline(always)]
 pub fn copy_user_text<const N: usize>(into: &mut [u8; N], address: u64) -> u32 {

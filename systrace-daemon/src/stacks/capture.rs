@@ -4,7 +4,9 @@ use systrace_common::{
     event::Kind,
     incident::CodeCopy,
     probe::REGISTERS,
-    stack::{MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState, extent},
+    stack::{
+        MAX_PAGES, PAGE_BYTES, PythonFrames, StackPage, StackStart, UserState, end_of_page, extent,
+    },
     torchscript::{ScriptFrame, ScriptFrames},
 };
 
@@ -41,7 +43,8 @@ impl NativeStack {
         let stack_pointer = user.registers[usize::from(REGISTERS.stack)];
         let addresses = extent(stack_pointer, user.thread_pointer, user.main_stack);
         let length = addresses.end.wrapping_sub(addresses.start) as usize;
-        let bytes = vec![0; length.min(MAX_PAGES * PAGE_BYTES)];
+        let most = MAX_PAGES * PAGE_BYTES - addresses.start as usize % PAGE_BYTES;
+        let bytes = vec![0; length.min(most)];
         Self { user, start: addresses.start, bytes, holes: Vec::new() }
     }
 
@@ -62,7 +65,8 @@ impl NativeStack {
 
     fn page(&mut self, address: u64) -> &mut [u8] {
         let rest = self.bytes.get_mut(address.wrapping_sub(self.start) as usize..);
-        rest.and_then(|rest| rest.chunks_mut(PAGE_BYTES).next()).unwrap_or_default()
+        let length = end_of_page(address).wrapping_sub(address) as usize;
+        rest.and_then(|rest| rest.chunks_mut(length).next()).unwrap_or_default()
     }
 
     pub fn pointer(&self) -> u64 {
@@ -139,18 +143,19 @@ mod tests {
         start.header.kind = Kind::STACK_START;
         let mut unread = StackPage { address: address + 4096, ..StackPage::zeroed() };
         unread.header.kind = Kind::STACK_PAGE;
-        let read = StackPage { address, is_read: 1, bytes: [1; _], ..unread };
+        let read = StackPage { address: address + 384, is_read: 1, bytes: [1; _], ..unread };
         let mut capture = Capture::default();
         for piece in [bytes_of(&start), bytes_of(&read), bytes_of(&unread)] {
             capture.add(&KernelEvent::parse(piece).unwrap());
         }
 
         let mut native = capture.native.unwrap();
-        let read =
-            |native: &NativeStack| [0, 4992, 5000].map(|offset| native.word(address + offset));
+        let read = |native: &NativeStack| {
+            [376, 4088, 4992, 5000].map(|offset| native.word(address + offset))
+        };
         let ones = Some(u64::MAX / 255);
-        assert_eq!(read(&native), [ones, Some(0), None]);
+        assert_eq!(read(&native), [None, ones, Some(0), None]);
         assert!(native.fill_holes(&Target::open(std::process::id()).unwrap().memory()));
-        assert_eq!(read(&native), [ones, Some(7), None]);
+        assert_eq!(read(&native), [None, ones, Some(7), None]);
     }
 }
