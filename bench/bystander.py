@@ -73,4 +73,4 @@ def measure(folders: Iterator[Path]) -> None:
     row("The same, in an `io-calls` window", added("io-calls", 0))
     row("Two untraced processes: a wake-up and a switch through a pipe", added("one", 1))
     row(f"The same, while the service traces {JOBS} jobs", added("service", 1), "5%")
-    row("The same, with an empty program on each of the two", added("empty", 1))
+    row("The same, with empty programs on `sched_switch` and `sched_wakeup`", added("empty", 1))

@@ -16,7 +16,7 @@ pub const UNEXPECTED_REPLY: &str = "the daemon sent an unexpected reply";
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Daemon {
-    /// Only this job of the service's: a Slurm id, a pod, or a name from `systrace jobs`
+    /// Only this job of the service's: a Slurm id, a pod, or an id from `systrace jobs`
     #[arg(long, value_name = "ID")]
     pub job: Option<String>,
     /// The daemon's socket, or its --output. It is needed only if several daemons run

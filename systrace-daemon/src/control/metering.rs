@@ -59,7 +59,7 @@ impl CollectorControl {
         let is_needed =
             number == usize::from(SCHED_COUNTER) && self.collectors.iter().any(needs_sched);
         let collector = &self.collectors[number];
-        collector.is_on() && !(collector.is_asked_for || is_needed || collector.is_in_window())
+        collector.is_on() && !(collector.is_asked_for || is_needed || collector.is_taking_turn())
     }
 
     fn bills(&self, Metering { usages, displaced_ns, .. }: &Metering) -> Vec<Bill> {

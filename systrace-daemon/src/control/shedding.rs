@@ -31,10 +31,11 @@ impl CollectorControl {
 
     pub(super) fn toggle_sampling(&mut self, number: usize) {
         let collector = &mut self.collectors[number];
-        let (is_open, (paid_ns, elapsed_ns)) = (collector.is_in_window(), collector.spent_ns);
-        let Some(shed @ Shed { mode, window, .. }) = collector.shed else { return };
-        if !is_open {
-            let due = Instant::now() + window;
+        let (is_taking_turn, (paid_ns, elapsed_ns)) =
+            (collector.is_taking_turn(), collector.spent_ns);
+        let Some(shed @ Shed { mode, turn, .. }) = collector.shed else { return };
+        if !is_taking_turn {
+            let due = Instant::now() + turn;
             return self.restore(number, Some(Shed { due, ..shed }));
         }
         let share = paid_ns / elapsed_ns.max(1.0);
@@ -96,13 +97,13 @@ impl CollectorControl {
             "it cost {:.1}% of a CPU, and the budget is {budget}% for all collectors together",
             100.0 * share
         );
-        let Schedule { window_s, period_s } = collector.shed_to(mode, overshoot, self.step);
+        let Schedule { turn_s, period_s } = collector.shed_to(mode, overshoot, self.step);
         if mode == Mode::Off {
-            collector.note += &format!(", so it records for {window_s} s in every {period_s}");
+            collector.note += &format!(", so it records for {turn_s} s in every {period_s}");
         } else if mode == Mode::WithoutRanges {
             (collector.has_shed_ranges, collector.storm) = (true, Storm::default());
         }
-        // A job goes on opening as many ranges, and each window would cost it a step's record.
+        // A job goes on opening as many ranges, and each turn would cost it a step's record.
         collector.shed.take_if(|_| collector.has_shed_ranges);
         log::debug!("{} is now {mode:?}: {}", collector.name, collector.note);
         self.apply();

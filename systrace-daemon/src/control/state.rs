@@ -25,13 +25,13 @@ const MIN_WAITS_PER_COST: f64 = 5.0;
 /// The weight of the latest reading in the cost that is shown.
 const SMOOTHING: f64 = 0.2;
 
-/// A collector that the guard has shed takes turns between its lesser mode and windows of being on.
+/// A collector that the guard has shed is in a lesser mode, but for turns of being fully on.
 #[derive(Clone, Copy)]
 pub struct Shed {
     pub mode: Mode,
-    /// When the next window opens, or the present one closes.
+    /// When the next turn begins, or the present one ends.
     pub due: Instant,
-    pub window: Duration,
+    pub turn: Duration,
 }
 
 pub struct CollectorState {
@@ -113,6 +113,10 @@ impl CollectorState {
         modes.find(|&&mode| mode == now).and(modes.next().copied())
     }
 
+    fn has_stacks_to_lose(&self) -> bool {
+        self.row.shedding.contains(&Mode::Stackless)
+    }
+
     pub fn forget_finished(&mut self) {
         for finished in self.closing.extract_if(.., |closing| closing.is_finished()) {
             (self.events, self.lost) =
@@ -120,21 +124,21 @@ impl CollectorState {
         }
     }
 
-    /// Whether it is on only for a window, after which the guard judges it.
-    pub fn is_in_window(&self) -> bool {
+    /// Whether it is on only for a turn, after which the guard judges it.
+    pub fn is_taking_turn(&self) -> bool {
         self.shed.is_some() && self.mode == Mode::On
     }
 
     /// Puts it in a lesser `mode`. When it is fully on, it costs `overshoot` times what it may.
     pub fn shed_to(&mut self, mode: Mode, overshoot: f64, step: Duration) -> Schedule {
-        self.times_shed += u32::from(self.is_in_window());
-        // Nothing needs a window of one that goes on recording, so those only become rarer.
+        self.times_shed += u32::from(self.is_taking_turn());
+        // Nothing needs a turn of one that goes on recording, so those only become rarer.
         let overshoot = if mode == Mode::Off { overshoot } else { f64::INFINITY };
         let schedule = Schedule::new(overshoot, step, self.times_shed);
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let due = Instant::now() + schedule.until_next_window(now);
-        let window = Duration::from_secs(schedule.window_s);
-        (self.mode, self.shed) = (mode, Some(Shed { mode, due, window }));
+        let due = Instant::now() + schedule.until_next_turn(now);
+        let turn = Duration::from_secs(schedule.turn_s);
+        (self.mode, self.shed) = (mode, Some(Shed { mode, due, turn }));
         schedule
     }
 
@@ -172,6 +176,7 @@ impl CollectorState {
         let threads = || self.thread.iter().chain(&self.closing);
         let state = match self.mode {
             _ if lacks_sched => State::Off,
+            Mode::OverBudget if self.has_stacks_to_lose() => State::Stackless,
             Mode::On | Mode::Brief | Mode::OverBudget | Mode::WithoutRanges => State::On,
             Mode::Stackless => State::Stackless,
             Mode::Off if self.is_broken => State::Broken,

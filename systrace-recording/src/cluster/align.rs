@@ -65,7 +65,7 @@ pub fn align(nodes: &mut [NodeRecording], parts: &[Part], rows: &mut [StepSummar
     fits
 }
 
-/// Those of the rank that has most, in Unix time. A node's ranks are lined up already.
+/// The anchors of the part's rank with the most whole steps, in Unix time. A node's ranks are lined up already.
 fn anchors(node: &NodeRecording, part: &Part, rows: &StepSummaries) -> Vec<Anchor> {
     let ranks = part.processes.iter().filter_map(|process| rows.get(&process.id));
     let best = ranks.rev().max_by_key(|rows| rows.whole().count()).unwrap_or(Steps::none());

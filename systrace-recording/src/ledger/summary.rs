@@ -1,4 +1,4 @@
-//! A rank's ledger by columns, so that a hundred million rows fit in memory.
+//! A rank's ledger by field, so that a hundred million rows fit in memory.
 
 use std::{array, ops::Range};
 
@@ -17,7 +17,7 @@ const NEVER: f32 = f32::INFINITY;
 pub struct Steps {
     starts_ns: Vec<u64>,
     lengths_ns: Vec<f32>,
-    /// Each number is less its row's position, so that steps in a row repeat one value.
+    /// Each step's number minus its position, so that consecutive steps form one run.
     numberings: Series<Numbering>,
     synchronised_ns: Series<f32>,
     enqueued: Series<[u16; 2]>,
@@ -32,7 +32,7 @@ pub struct StepSummary<'a> {
     position: usize,
 }
 
-/// A row on its way into the columns.
+/// A row on its way into a [`Steps`].
 struct Cells {
     start_ns: u64,
     length_ns: f32,
@@ -73,7 +73,7 @@ impl Steps {
         &NONE
     }
 
-    /// None of `rows` must end before it starts.
+    /// No row may end before it starts.
     pub fn of(rows: &[LedgerRow]) -> Self {
         Self::of_cells(&Vec::from_iter(rows.iter().map(Cells::of)))
     }

@@ -26,7 +26,7 @@ pub struct Grid<'a> {
 
 struct RankRows<'a> {
     rows: &'a Steps,
-    /// By slot, how much greater the row's position is. That seldom changes.
+    /// For each slot, the row's position minus the slot, which seldom changes. `None` if the rank lacks that step.
     offsets: Series<Option<i32>>,
 }
 
