@@ -143,7 +143,7 @@ def test_a_rollout_worker_that_its_job_dismisses_has_not_failed(rig, job):
 
 
 @pytest.mark.slow
-def test_rays_workers_are_one_recording_and_its_trainers_one_job(rig, node, public_folder):
+def test_rays_trainers_are_one_job_that_may_wait_for_other_nodes(rig, node, public_folder):
     service = rig.discover(node)
     stop, prepare = rig.folder / "stop", lambda: (enter_private_network(), node.enter())
     env = {"HOME": str(rig.folder), "RAY_USAGE_STATS_ENABLED": "0"}
@@ -155,9 +155,13 @@ def test_rays_workers_are_one_recording_and_its_trainers_one_job(rig, node, publ
         return [None] in ranks and [0, 1] in ranks
 
     wait_for(stepping, "both roles to step")
+    stop.with_suffix(".away").touch()
+    time.sleep(STALL_S + 2)
     service.stop()
     stop.touch()
     job.finish()
     (recording,) = service.recordings()
-    roles = [(rank["rank"], rank["role"]) for rank in report(recording)["ranks"]]
+    found = report(recording)
+    assert found["status"] != "hung" and "work on another node" in " ".join(found["unseen"])
+    roles = [(rank["rank"], rank["role"]) for rank in found["ranks"]]
     assert sorted(roles, key=str) == [(0, "training"), (1, "training"), (None, "inference")]

@@ -77,6 +77,8 @@ pub struct Labels {
     pub is_data_worker: bool,
     pub is_thread_pool: bool,
     pub is_in_memory_driver: bool,
+    pub is_server_request: bool,
+    pub is_task_wait: bool,
     pub activity: Option<Activity>,
     pub wait: Option<Wait>,
     /// An index into [`mistakes`].
@@ -94,6 +96,8 @@ struct Frames {
     data_worker: Vec<FramePattern>,
     thread_pool: Vec<FramePattern>,
     memory_driver: Vec<FramePattern>,
+    server_request: Vec<FramePattern>,
+    task_wait: Vec<FramePattern>,
     activity: BTreeMap<Activity, Vec<FramePattern>>,
     wait: BTreeMap<Wait, Vec<FramePattern>>,
 }
@@ -159,6 +163,8 @@ impl Labels {
             is_data_worker: self.is_data_worker || other.is_data_worker,
             is_thread_pool: self.is_thread_pool || other.is_thread_pool,
             is_in_memory_driver: self.is_in_memory_driver || other.is_in_memory_driver,
+            is_server_request: self.is_server_request || other.is_server_request,
+            is_task_wait: self.is_task_wait || other.is_task_wait,
             activity: self.activity.max(other.activity),
             wait: self.wait.into_iter().chain(other.wait).min(),
             mistake: self.mistake.into_iter().chain(other.mistake).min(),
@@ -169,13 +175,14 @@ impl Labels {
 impl Catalog {
     fn labels(&self, frame: &Frame) -> Labels {
         let has = |patterns: &[FramePattern]| patterns.iter().any(|it| it.matches(frame));
-        let Frames { forward, data_worker, thread_pool, memory_driver, activity, wait } =
-            &self.frames;
+        let frames @ Frames { activity, wait, .. } = &self.frames;
         Labels {
-            is_forward: has(forward),
-            is_data_worker: has(data_worker),
-            is_thread_pool: has(thread_pool),
-            is_in_memory_driver: has(memory_driver),
+            is_forward: has(&frames.forward),
+            is_data_worker: has(&frames.data_worker),
+            is_thread_pool: has(&frames.thread_pool),
+            is_in_memory_driver: has(&frames.memory_driver),
+            is_server_request: has(&frames.server_request),
+            is_task_wait: has(&frames.task_wait),
             activity: activity.iter().rfind(|(_, it)| has(it)).map(|(activity, _)| *activity),
             wait: wait.iter().find(|(_, it)| has(it)).map(|(wait, _)| *wait),
             mistake: self.mistakes.iter().position(|it| has(&it.frames)),

@@ -1,6 +1,7 @@
 """Two trainers and a rollout worker as Ray's actors, which run until the given file exists.
 
 As under Ray Train, each trainer is told its rank well after it has imported PyTorch.
+Once that file exists with the suffix `.away`, rank 0 waits for a task that shows no work here.
 """
 
 import os
@@ -11,6 +12,12 @@ from pathlib import Path
 import ray
 
 stop = Path(sys.argv[1])
+away = stop.with_suffix(".away")
+
+
+@ray.remote(num_cpus=0)
+def roll_out_elsewhere():
+    time.sleep(1000)
 
 
 @ray.remote(num_cpus=0)
@@ -33,6 +40,8 @@ class Actor:
             model(torch.ones(8, 256)).mean().backward()
             optimizer.step()
             time.sleep(0.05)
+            if rank == 0 and away.exists():
+                ray.get(roll_out_elsewhere.remote())
 
     def roll_out(self):
         import torch
@@ -40,7 +49,7 @@ class Actor:
         while True:
             with torch.no_grad():
                 self.model(torch.ones(2048, 256))
-            time.sleep(0.02)
+            time.sleep(1000 if away.exists() else 0.02)
 
 
 ray.init(num_cpus=1, include_dashboard=False, object_store_memory=80 << 20, _temp_dir=sys.argv[2])

@@ -100,11 +100,11 @@ impl Suspects<'_> {
         }
         let is_suspect = |it: usize| narrowings.iter().any(|is_likelier| is_likelier(it));
         is_suspect(found[0]).then_some(())?;
-        let has_entered = found.iter().all(|&it| self.most_entered[it] > 0 && !self.is_behind(it));
-        let why = if has_entered {
-            "is not waiting with the others"
-        } else {
-            "never entered the collective"
+        let is_missed =
+            |&it: &usize| self.is_behind(it) || self.most_entered[it] == 0 && awaited.contains(&it);
+        let why = match found.iter().any(is_missed) {
+            true => "never entered the collective",
+            false => "is not waiting with the others",
         };
         Some(self.stuck(found, why))
     }

@@ -112,6 +112,18 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
     };
     (is_hung && !blame.culprits.iter().any(is_on_its_way_out)).then_some(())?;
 
+    let is_asking = |&index: &usize| inference::waits_for_remote_work(&states[index]);
+    if let Some(&first) =
+        blame.culprits.first().filter(|_| may_wait && blame.culprits.iter().all(is_asking))
+    {
+        let (who, at) = (names(&[states[first].rank]), place(states[first].stack.as_ref()));
+        verdict.waits_for_rollout = true;
+        verdict.unseen.push(format!(
+            "no step for {}, but {who} may be waiting for work on another node, at {at}",
+            lasted(&stall)
+        ));
+        return None;
+    }
     let may_be_at_work = job.absent() > 0
         && !has_silent
         && !is_overdue

@@ -6,7 +6,8 @@
 //! before its collective, in milliseconds: `running`, `sleep`, or a span's role. `network` is the
 //! collective's own time, `slow_cpu` a factor, and `grow` kilobytes. After the last step, `stuck`
 //! is a time and `exit` a delay. `rank`, `from`, `until`, `every` and `moving` say where a line
-//! applies. `at` and `holder` are stacks, and other words are a span's arguments.
+//! applies. `at` and `holder` are stacks, whose frames are `function:line`, or `function@file:line`
+//! in a package. Other words are a span's arguments.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -61,7 +62,11 @@ impl Line<'_> {
 fn stack(text: &str) -> Stack {
     let frame = |text: &str| {
         let (function, line) = text.split_once(':').unwrap();
-        let (function, file) = (Some(function.into()), Some("/job/train.py".into()));
+        let (function, file) = match function.split_once('@') {
+            Some((function, file)) => (function, format!("/venv/site-packages/{file}")),
+            None => (function, "/job/train.py".into()),
+        };
+        let (function, file) = (Some(function.into()), Some(file.into()));
         Frame {
             function,
             file,
