@@ -162,6 +162,6 @@ def test_rays_trainers_are_one_job_that_may_wait_for_other_nodes(rig, node, publ
     job.finish()
     (recording,) = service.recordings()
     found = report(recording)
-    assert found["status"] != "hung" and "work on another node" in " ".join(found["unseen"])
+    assert found["status"] != "hung" and "or on another node" in " ".join(found["unseen"])
     roles = [(rank["rank"], rank["role"]) for rank in found["ranks"]]
     assert sorted(roles, key=str) == [(0, "training"), (1, "training"), (None, "inference")]

@@ -394,7 +394,7 @@ pub struct Verdict {
     pub is_conclusive: bool,
     /// It makes no steps, and only ranks that are not in the recording could tell why.
     pub waits_for_absent: bool,
-    /// It makes no steps, while another of its processes runs a model.
+    /// It makes no steps, but may be waiting for a rollout, here or on another node.
     pub waits_for_rollout: bool,
     /// How hard its speed was looked at, if it was.
     pub sensitivity: Option<Sensitivity>,

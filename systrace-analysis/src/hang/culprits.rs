@@ -100,9 +100,9 @@ impl Suspects<'_> {
         }
         let is_suspect = |it: usize| narrowings.iter().any(|is_likelier| is_likelier(it));
         is_suspect(found[0]).then_some(())?;
-        let is_missed =
+        let has_not_entered =
             |&it: &usize| self.is_behind(it) || self.most_entered[it] == 0 && awaited.contains(&it);
-        let why = match found.iter().any(is_missed) {
+        let why = match found.iter().any(has_not_entered) {
             true => "never entered the collective",
             false => "is not waiting with the others",
         };

@@ -20,8 +20,8 @@ const WORKING_SHARE: f64 = 0.2;
 /// The ranks of a server wait in these for the one that gets the requests.
 const IDLE_COLLECTIVES: [&str; 2] = ["broadcast", "recv"];
 const MAX_EXAMINED: usize = 16;
-/// An event loop waits one frame down, in a selector.
-const INNERMOST_FRAMES: usize = 2;
+/// An event loop waits one frame down, in this file.
+const SELECTORS: &str = "/selectors.py";
 
 /// When the oldest call of a model began that one of its ranks is still in.
 pub fn busy_since_ns(job: &JobView<'_>, times: Range<u64>) -> Option<u64> {
@@ -49,8 +49,10 @@ pub fn are_idle(states: &[State<'_>]) -> bool {
 /// Whether it has asked for work that any node may be doing, or waits to be given its next task.
 pub fn waits_for_remote_work(state: &State<'_>) -> bool {
     let (stack, mut labeller) = (state.stack.as_deref().unwrap_or_default(), Labeller::default());
+    let innermost =
+        stack.iter().find(|it| !it.file.as_ref().is_some_and(|file| file.ends_with(SELECTORS)));
     labeller.of_stack(stack).is_server_request
-        || state.is_blocked && labeller.of_stack(stack.iter().take(INNERMOST_FRAMES)).is_task_wait
+        || state.is_blocked && labeller.of_stack(innermost).is_task_wait
 }
 
 /// A process on one of the job's nodes that runs a model in `window`, and trains nothing.

@@ -112,15 +112,18 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
     };
     (is_hung && !blame.culprits.iter().any(is_on_its_way_out)).then_some(())?;
 
-    let is_asking = |&index: &usize| inference::waits_for_remote_work(&states[index]);
-    if let Some(&first) =
-        blame.culprits.first().filter(|_| may_wait && blame.culprits.iter().all(is_asking))
-    {
-        let (who, at) = (names(&[states[first].rank]), place(states[first].stack.as_ref()));
+    let may_wait_for_task = may_wait
+        && pending_ns.is_none_or(|ns| ns < MAX_LONG_TASK_NS)
+        && !blame.culprits.is_empty()
+        && blame.culprits.iter().all(|&index| inference::waits_for_remote_work(&states[index]));
+    if may_wait_for_task && !job.scope.is_dump {
+        let state = &states[blame.culprits[0]];
         verdict.waits_for_rollout = true;
         verdict.unseen.push(format!(
-            "no step for {}, but {who} may be waiting for work on another node, at {at}",
-            lasted(&stall)
+            "no step for {}, but {} may be waiting for work here or on another node, at {}",
+            lasted(&stall),
+            names(&[state.rank]),
+            place(state.stack.as_ref())
         ));
         return None;
     }
@@ -153,7 +156,7 @@ pub fn find(job: &JobView<'_>, has_silent: bool, verdict: &mut Verdict) -> Optio
         blame.explanation.evidence.push(sentence);
     }
     let mut finding = to_finding(job, &stall, &states, blame);
-    if job.scope.is_dump && pending_ns.is_none_or(|ns| ns < MIN_STALL_NS) {
+    if job.scope.is_dump && (may_wait_for_task || pending_ns.is_none_or(|ns| ns < MIN_STALL_NS)) {
         finding.headline = format!(
             "HUNG, or in a long wait: no progress in the {} it was watched",
             lasted(&stall)
