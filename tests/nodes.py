@@ -41,6 +41,7 @@ class Node:
         ip(pair, f"link set {self.name} master switch up")
         ip(f"addr add 10.77.0.{10 + number}/24 dev eth0", "link set eth0 up", before=self.inside)
         self.output = rig.folder / "outputs" / self.name
+        self.shipper_log = rig.folder / f"shipper-{self.name}.log"
 
     def start_rank(self, size, orders):
         seat = {"RANK": str(self.number), "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "eth0"}
@@ -54,7 +55,8 @@ class Node:
 
     def start_shipper(self):
         command = [*self.inside, SYSTRACE, "ship", self.output, URL]
-        self.shipper = self.rig.start(*command, env=self.store.env)
+        with self.shipper_log.open("w") as log:
+            self.shipper = self.rig.start(*command, env=self.store.env, stderr=log)
 
     def unplug(self):
         ip(f"link set {self.name} nomaster")

@@ -63,6 +63,9 @@ def test_neither_a_dead_shipper_nor_an_outage_is_taken_for_a_fault_of_the_job(cl
     assert not watcher.series("node_silent")
     job.store.start()
     wait_for(lambda: watcher.series("source_up{.*} 1"), "the store")
+    # The store answers reads well before it takes writes.
+    logs = [node.shipper_log for node in job.nodes]
+    wait_for(lambda: all("has caught up" in it.read_text() for it in logs), "the shippers")
     assert not watcher.findings(cause="hang") + watcher.findings(action="drain_node")
 
 
