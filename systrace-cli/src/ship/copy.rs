@@ -164,9 +164,8 @@ impl RemoteCopy {
                 let piece = start..start + bytes.len() as u64;
                 size += bytes.len() as u64;
                 if !bytes.is_empty() {
-                    let is_whole = piece == (0..segment.length) && segment.is_sealed();
-                    let to = if is_whole { key.clone() } else { pieces::key(&key, piece.clone()) };
-                    objects.push((to, bytes));
+                    let is_last = piece.end == segment.length && segment.is_sealed();
+                    objects.push((shipped.pieces.key_of_next(&key, piece.clone(), is_last), bytes));
                     shipped.sent = Some(Instant::now());
                 }
                 done.push((key, piece, segment.length));

@@ -119,10 +119,16 @@ impl Pieces {
         let first = self.ranges.range(block..).next().map(|(&start, _)| start);
         first.filter(|_| is_scattered && end >= block + BLOCK_BYTES).unwrap_or(self.length())
     }
+
+    /// Where those `bytes` go. Only a segment that comes all at once gets its own key, since a
+    /// reader that has seen a piece lists nothing but pieces.
+    pub fn key_of_next(&self, segment: &str, bytes: Range<u64>, is_last: bool) -> String {
+        if is_last && self.length() == 0 { segment.into() } else { key(segment, bytes) }
+    }
 }
 
 /// Keys sort by their ends, so that one listing gives only the new ones.
-pub fn key(segment: &str, bytes: Range<u64>) -> String {
+fn key(segment: &str, bytes: Range<u64>) -> String {
     format!("{segment}{SUFFIX}/{:010}-{:010}", bytes.end, bytes.start)
 }
 
@@ -181,6 +187,17 @@ mod tests {
             }
             prop_assert_eq!(position, pieces.length());
         }
+    }
+
+    #[test]
+    fn a_reader_finds_a_last_piece_that_repeats_all_the_others() {
+        let pieces = listed(&ship(0, &[1000; 65]));
+        let bytes = pieces.start_of_next(66_000)..66_000;
+        assert_eq!(bytes.start, 0);
+        let (key, (start, after)) =
+            (pieces.key_of_next(SEGMENT, bytes.clone(), true), pieces.listing(SEGMENT));
+        assert!(key.starts_with(&start) && Some(key) > after);
+        assert_eq!(Pieces::default().key_of_next(SEGMENT, bytes, true), SEGMENT);
     }
 
     #[test]
