@@ -108,6 +108,8 @@ impl Inside {
 const BLOCKED: &str = "blocked";
 const PERIOD: &str = "period_ns";
 const COUNT: &str = "count";
+/// A daemon writes a wait in parts of seconds. This is six hours at the default rate.
+const MAX_SPLIT_SAMPLES: u64 = 1 << 20;
 
 /// The value of one of an event's `args`.
 #[derive(Clone, Debug, From, JsonSchema, PartialEq, Serialize)]
@@ -194,7 +196,7 @@ impl Event {
     }
 
     /// Calls `visit` with the event, or with each of the samples that it stands for. A count that
-    /// runs past `end_ns` is not believed.
+    /// runs past `end_ns` is not believed, and an absurd one is left in the event.
     pub fn each_sample<E>(
         &self,
         end_ns: u64,
@@ -203,10 +205,14 @@ impl Event {
         let Some(sample) = self.as_sample().filter(|sample| sample.count != 1) else {
             return visit(self);
         };
+        let room = end_ns.saturating_sub(self.start_ns).checked_div(sample.period_ns).unwrap_or(0);
+        let count = sample.count.min(room.saturating_add(2));
+        if count > MAX_SPLIT_SAMPLES {
+            return visit(self);
+        }
         let mut single = self.clone();
         single.args.retain(|(name, _)| &**name != COUNT);
-        let room = end_ns.saturating_sub(self.start_ns).checked_div(sample.period_ns).unwrap_or(0);
-        (0..sample.count.min(room.saturating_add(2))).try_for_each(|index| {
+        (0..count).try_for_each(|index| {
             single.start_ns = self.start_ns.saturating_add(index.saturating_mul(sample.period_ns));
             visit(&single)
         })
@@ -275,5 +281,30 @@ impl Event {
             Kind::Span { end_ns, .. } => end_ns,
             _ => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use super::*;
+
+    fn counts_after_splitting(count: u64, end_ns: u64) -> Vec<u64> {
+        let event = Event::sample(1, 1, 0, Sample { is_blocked: true, period_ns: 10, count });
+        let mut counts = Vec::new();
+        let Ok(()) = event.each_sample(end_ns, |it| {
+            counts.push(it.as_sample().unwrap().count);
+            assert!(counts.len() < 10);
+            Ok::<_, Infallible>(())
+        });
+        counts
+    }
+
+    #[test]
+    fn a_corrupt_count_does_not_split_into_endless_samples() {
+        assert_eq!(counts_after_splitting(3, u64::MAX), [1, 1, 1]);
+        assert_eq!(counts_after_splitting(1 << 31, 10), [1, 1, 1]);
+        assert_eq!(counts_after_splitting(1 << 31, u64::MAX), [1 << 31]);
     }
 }
