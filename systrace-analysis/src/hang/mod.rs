@@ -244,7 +244,7 @@ fn to_finding(job: &JobView<'_>, stall: &Stall, states: &[State<'_>], blame: Bla
     );
 
     let (clock, lasted) = (job.clock(stall.times.start), lasted(stall));
-    let collective = others.first().and_then(|state| state.entered.1.clone());
+    let collective = others.first().and_then(|state| state.collective());
     let finding = Finding {
         headline: match stall.step {
             Some(step) => format!("HUNG in step {step} ({clock}), for {lasted}"),
@@ -252,7 +252,8 @@ fn to_finding(job: &JobView<'_>, stall: &Stall, states: &[State<'_>], blame: Bla
         },
         waiting_ranks: numbers(&Vec::from_iter(others.iter().map(|state| state.rank))),
         waiting_in: collective
-            .filter(|name| others.iter().all(|it| it.entered.1.as_ref() == Some(name))),
+            .filter(|&name| others.iter().all(|it| it.collective() == Some(name)))
+            .map(String::from),
         since_step: stall.step,
         since_ns: job.unix_ns(stall.times.start),
         ..job.finding(Cause::Hang, &blamed, &explanation.what)

@@ -45,6 +45,8 @@ pub struct State<'a> {
     pub blocked_in: Option<String>,
     /// The collectives that it has asked for since the job's last step, and the last one's name.
     pub entered: (usize, Option<String>),
+    /// It waits for peers, but is not seen in a collective. It may be in a store or a rendezvous.
+    may_be_past_collective: bool,
     /// How many of those its device is known to have finished, as a later sync has returned.
     pub completed: Option<usize>,
     /// It waits for its device to finish, and not for room in its queue.
@@ -142,6 +144,15 @@ impl<'a> State<'a> {
             .max()
             .filter(|&ns| Some(ns) >= earlier_ns);
         let stack = heaviest(samples().map(|(event, ns)| (event.stack.as_ref(), ns)));
+        let is_awaited = |(it, ns): &(&Evidence, u64)| {
+            (it.is(Role::Collective) || it.is(Role::PeerWait)) && share(*ns) > 0.5
+        };
+        // A barrier on a device has a span only for its enqueueing.
+        let called_at = last.and_then(|it| own_line(it.stack.as_ref()?));
+        let is_at_call = called_at.is_some() && called_at == stack.as_deref().and_then(own_line);
+        let may_be_past_collective = activity == Activity::Waiting(Role::PeerWait)
+            && !is_at_call
+            && !all.iter().any(is_awaited);
         let earlier =
             events.iter().filter(|it| it.tid == tid && it.is_sample() && it.times.start < since_ns);
         let mut lines = earlier.filter_map(|event| own_line(event.stack.as_ref()?));
@@ -153,6 +164,7 @@ impl<'a> State<'a> {
             activity,
             stack,
             has_strayed,
+            may_be_past_collective,
             inside,
             is_blocked,
             blocked_in: blocked_in.as_deref().map(String::from),
@@ -167,13 +179,17 @@ impl<'a> State<'a> {
         matches!(self.activity, Activity::Waiting(_))
     }
 
+    /// The collective that it has last asked for, unless it may be waiting for something else.
+    pub fn collective(&self) -> Option<&str> {
+        self.entered.1.as_deref().filter(|_| !self.may_be_past_collective)
+    }
+
     /// Such as `blocked in read`.
     pub fn how(&self) -> String {
         match (self.activity, self.inside, &self.blocked_in) {
             (Activity::Waiting(Role::DeviceWait), ..) => "waiting for its device".into(),
-            (Activity::Waiting(_), ..) => match &self.entered.1 {
+            (Activity::Waiting(_), ..) => match self.collective() {
                 Some(collective) => format!("waiting in {collective}"),
-                // It may also be in a rendezvous or a store.
                 None => "waiting for other ranks".into(),
             },
             (Activity::Unseen, ..) => "not sampled".into(),
