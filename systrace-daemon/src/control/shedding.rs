@@ -100,6 +100,8 @@ impl CollectorControl {
         let Schedule { turn_s, period_s } = collector.shed_to(mode, overshoot, self.step);
         if mode == Mode::Off {
             collector.note += &format!(", so it records for {turn_s} s in every {period_s}");
+        } else if mode == Mode::OverBudget && collector.has_stacks_to_lose() {
+            collector.note += ", so it records no stacks";
         } else if mode == Mode::WithoutRanges {
             (collector.has_shed_ranges, collector.storm) = (true, Storm::default());
         }

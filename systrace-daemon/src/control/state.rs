@@ -113,7 +113,7 @@ impl CollectorState {
         modes.find(|&&mode| mode == now).and(modes.next().copied())
     }
 
-    fn has_stacks_to_lose(&self) -> bool {
+    pub fn has_stacks_to_lose(&self) -> bool {
         self.row.shedding.contains(&Mode::Stackless)
     }
 
