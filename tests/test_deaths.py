@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from faults import line_to_blame
@@ -82,6 +83,33 @@ def test_the_first_exception_is_the_cause_and_the_other_ranks_end_a_consequence(
 @pytest.mark.slow
 def test_a_rank_that_finishes_early_is_to_blame_for_the_others_errors(rig):
     assert died(rig, "leaves")["kind"] == "early_exit"
+
+
+@pytest.mark.parametrize("is_peer_traced", [True, slow(False)])
+def test_a_rank_that_loses_its_peer_in_an_unrecorded_collective_is_not_blamed(rig, is_peer_traced):
+    job = rig.torchrun("mishaps.py", "leaves")
+    job.answer()
+    rank_0 = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[0]
+    pid = job.pid if is_peer_traced else rank_0
+    daemon = rig.daemon("--pid", pid, "--disable=collectives").wait_until_tracing()
+    job.tell()
+    daemon.wait()
+    finding = report(daemon.output)["findings"][0]
+    expected = ("early_exit", [1]) if is_peer_traced else ("exception", [])
+    assert (finding["kind"], finding["ranks"]) == expected, finding
+
+
+@pytest.mark.parametrize("how", ["raises", "fails_in_collective", "leaves"])
+@pytest.mark.slow
+def test_the_rank_that_ends_first_is_named_after_collectives_were_turned_off(rig, how):
+    job = rig.torchrun("mishaps.py", how)
+    job.answer()
+    daemon = rig.trace(job)
+    daemon.switch("disable", "collectives")
+    job.tell()
+    daemon.wait()
+    finding = report(daemon.output)["findings"][0]
+    assert finding["ranks"] == [1], finding
 
 
 @pytest.mark.slow

@@ -92,6 +92,8 @@ def main():
             kept.extend(batch)
         if strikes("raises", step):
             raise ValueError("a secret")  # blame: raises
+        if strikes("fails_in_collective", step):
+            dist.all_gather([torch.ones(1)], torch.ones(1))
         if strikes("leaves", step):
             return
         if strikes("leaks", step):

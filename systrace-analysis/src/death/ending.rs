@@ -31,6 +31,7 @@ const NOT_ERRORS: [&str; 6] = [
 ];
 /// The libraries through which a process aborts itself.
 const RUNTIMES: [&str; 4] = ["libc.so", "libpthread", "libstdc++", "libgcc_s"];
+const GLOO_SIZE_CHECK: &str = "gloo::transport::tcp::Pair::prepareRead";
 const LISTED_FRAMES: usize = 6;
 
 /// Senders of signals by the start of their names, and what to make of each.
@@ -146,6 +147,15 @@ impl<'a> Ending<'a> {
 
     pub fn exception(&self) -> Option<&str> {
         self.note.as_ref()?.exception()
+    }
+
+    /// Whether gloo has aborted it for a message that was longer than its tensor.
+    pub fn was_sent_too_much(&self) -> bool {
+        let is_reading = |frame: &Frame| {
+            frame.function.as_deref().is_some_and(|it| it.starts_with(GLOO_SIZE_CHECK))
+        };
+        let mut frames = self.note.iter().flat_map(|it| it.stack.as_deref()).flatten();
+        self.signal() == Some(SIGABRT) && frames.any(is_reading)
     }
 
     pub fn sender_name(&self) -> Option<&Arc<str>> {

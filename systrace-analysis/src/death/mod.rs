@@ -2,22 +2,25 @@
 
 mod ending;
 mod shortage;
+mod victim;
 
 use std::{ops::Range, ptr};
 
 use itertools::Itertools as _;
 use systrace_recording::{
-    End, Role,
     proto::{Process, process::Part},
     words,
 };
 
-use self::ending::Ending;
 pub use self::ending::explain_exception;
+use self::{
+    ending::Ending,
+    victim::{LAST_MOMENTS_NS, has_error_of_victim, is_victim},
+};
 use super::{
     Cause, FailureKind, Finding, Verdict,
     collectives::Comparison,
-    evidence::{Evidence, EvidenceKind, EvidenceSet},
+    evidence::EvidenceSet,
     explanation::Explanation,
     job_view::{JobView, names, numbers},
 };
@@ -35,8 +38,6 @@ pub const STOPPING_SIGNALS: Range<u32> = 19..23;
 /// Ranks that were signalled together exit within this time. Python takes longer over SIGINT.
 const TOGETHER_NS: u64 = 100_000_000;
 const SIGINT_TOGETHER_NS: u64 = 3_000_000_000;
-/// A rank that waited for longer than this before its exit waited for a dead peer.
-const LAST_MOMENTS_NS: u64 = 10_000_000_000;
 /// This much time before the first exit is examined.
 const EXAMINED_NS: u64 = 60_000_000_000;
 /// A signal is followed back through this many launchers and shells.
@@ -75,6 +76,8 @@ struct Casualty<'a> {
     ending: Ending<'a>,
     /// It failed in a collective, as one does that has lost a peer.
     is_victim: bool,
+    /// Only its exception makes it a victim, as its last collective was not recorded.
+    is_inferred: bool,
 }
 
 pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
@@ -161,9 +164,23 @@ pub fn find(job: &JobView<'_>, verdict: &mut Verdict) -> Option<Finding> {
             names(&[subject.rank]),
             explanation.what
         )]);
+    } else if subject.ending.was_sent_too_much() {
+        // The rank that aborts is the one with the smaller tensor, whichever is wrong.
+        let who = names(&[subject.rank]);
+        culprits.clear();
+        explanation.evidence.insert(0, format!("as a result, {who} {}", explanation.what));
+        explanation.kind = FailureKind::Mismatch;
+        explanation.what = format!(
+            "the ranks' collectives differ, as {who} received a larger tensor than its own"
+        );
+        explanation.advice =
+            "make all ranks call the same collective, on tensors of one size and type".into();
     } else if culprit.is_none() {
-        explanation.what =
-            format!("after a collective failed, {} {}", names(&[subject.rank]), explanation.what);
+        let failure = format!("{} {}", names(&[subject.rank]), explanation.what);
+        explanation.what = match subject.is_inferred {
+            true => format!("{failure}, probably because a collective failed"),
+            false => format!("after a collective failed, {failure}"),
+        };
         explanation.advice = "look for a rank that died on another node, or at the network. This rank's log has the error".into();
     } else if is_at_once && signal == Some(SIGKILL) && spread_ns < TOGETHER_NS / 10 {
         culprits = exited;
@@ -196,7 +213,15 @@ impl<'a> Casualty<'a> {
         });
         let of_worker = of_worker.flatten();
         let is_victim = of_worker.is_none() && is_victim(job, rank, first, &events);
-        Self { rank, ending: of_worker.unwrap_or(own), is_victim }
+        let is_inferred = of_worker.is_none()
+            && !is_victim
+            && has_error_of_victim(job, &own, &events, stepped_ns);
+        Self {
+            rank,
+            ending: of_worker.unwrap_or(own),
+            is_victim: is_victim || is_inferred,
+            is_inferred,
+        }
     }
 
     fn explain(&self, job: &JobView<'_>) -> Explanation {
@@ -211,24 +236,6 @@ impl<'a> Casualty<'a> {
         }
         .with([own])
     }
-}
-
-/// `first` is the first rank to have exited.
-fn is_victim(job: &JobView<'_>, rank: &Process, first: &Process, events: &EvidenceSet) -> bool {
-    let since_ns = rank.exit_ns.unwrap_or(job.end_ns).saturating_sub(LAST_MOMENTS_NS);
-    let is_relevant = |event: &Evidence| match event.kind {
-        EvidenceKind::Span(Role::Collective | Role::PeerWait, End::Unwound) => {
-            event.times.end > since_ns
-        }
-        EvidenceKind::Span(Role::PeerWait | Role::DeviceWait, End::Open | End::Exited) => {
-            // A watchdog aborts a rank whose peer on another node is gone.
-            let is_aborted =
-                job.absent() > 0 && rank.exit.is_some_and(|it| it.signal == Some(SIGABRT));
-            is_aborted || event.times.start <= since_ns && first.exit_ns <= Some(since_ns)
-        }
-        _ => false,
-    };
-    events.iter().any(|it| it.process == rank.id && is_relevant(it))
 }
 
 /// Some libraries abort on a mismatch, and do not hang.
