@@ -37,8 +37,8 @@ def main() -> None:
         return accuracy.plan(arguments.repeats, arguments.seed)
 
     parts: dict[str, Callable[[], None]] = {
-        "steps": lambda: steps.measure(max(arguments.rounds, 5), folders),
-        "incidents": lambda: incidents.measure(max(arguments.rounds, 5), folders),
+        "steps": lambda: steps.measure(folders),
+        "incidents": lambda: incidents.measure(folders),
         "footprint": lambda: footprint.measure(folders),
         "burdens": lambda: burdens.measure(folders),
         "throughput": lambda: throughput.measure(folders),
@@ -65,7 +65,6 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(prog="cargo xtask bench --", description=__doc__)
     parser.add_argument("--only", choices=parts, help="run one part")
-    parser.add_argument("--rounds", type=int, default=10, help="for `steps`")
     parser.add_argument("--minutes", type=float, default=30, help="for `soak`")
     parser.add_argument("--daemons", type=int, default=1000, help="for `harass`")
     parser.add_argument("--seed", type=int, default=1, help="for the parts that use chance")

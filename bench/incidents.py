@@ -4,14 +4,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rig import Daemon, row
-from steps import between_twins, in_words
+from twins import slowdown_by, step_seconds, twins
+
+# These steps are so short that a turn needs several.
+TURN_STEPS = 16
 
 
-def measure(rounds: int, folders: Iterator[Path]) -> None:
+def measure(folders: Iterator[Path]) -> None:
     """Everything else is off, so that its cost and its noise are not there to subtract."""
     others = "sched,stacks,python,gc,gil,locks,io,paging,stages,collectives,sync,memory"
     for size, title in [("tiny", "A healthy step"), ("raising", "With caught exceptions")]:
-        step_s, added = between_twins(
-            size, rounds, {"on": lambda job: Daemon(job.pid, next(folders), f"--disable={others}")}
-        )
-        row(f"{title}, on {1e3 * step_s:.1f} ms steps", in_words(added["on"]), "0.02%")
+        with twins(size) as jobs:
+            step_us = 1e6 * step_seconds(jobs[0])
+            mean, margin = slowdown_by(
+                lambda job: Daemon(job.pid, next(folders), f"--disable={others}"), jobs, TURN_STEPS
+            )
+        result = f"{mean * step_us:+.1f} ± {margin * step_us:.1f} µs"
+        row(f"{title}, of {step_us:.0f} µs", result, "10 µs")

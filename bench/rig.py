@@ -17,7 +17,6 @@ RANKS = 2
 SAMPLE_RATE = 49
 # After this long the guard has acted, and the recording of a steady job is brief.
 SETTLING_S = 12
-ONLY_PROBES = ("--disable=stacks", "--disable=sched")
 # torch.profiler would otherwise log each start and stop amid the table.
 JOB_SETTINGS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
 
@@ -92,7 +91,7 @@ class Daemon:
     """Starts tracing `pid`, and returns once the probes are attached."""
 
     tolerated: tuple[str, ...] = ()
-    # The guard would shed what is magnified to be measured.
+    # The guard would shed what a benchmark means to measure.
     budget: tuple[str, ...] = ("--budget=off",)
 
     def __init__(
@@ -138,11 +137,6 @@ class Daemon:
         """Resident now, with each page counted once however often they map it."""
         totals = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in self.family()]
         return sum(int(text.partition("\nPss:")[2].split()[0]) for text in totals) * 1024 / 1e6
-
-    def cost_percent(self) -> float:
-        command = [f"{BINARIES}/systrace", "status", f"--socket={self.output}", "--json"]
-        collectors = json.loads(subprocess.check_output(command))["collectors"]
-        return float(sum(collector["cost_percent"] or 0 for collector in collectors))
 
     def estimated_seconds(self) -> float:
         """What the report says that tracing has taken from a rank so far."""
