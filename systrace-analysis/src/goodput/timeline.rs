@@ -147,7 +147,9 @@ impl Timeline {
                 let longest = longest.filter(|(_, seconds)| *seconds > usual_work);
                 // An evaluation fetches batches too.
                 let data = if longest.is_some() { usual_data } else { data(step) }.min(rest);
-                let excess = (rest - data - usual_work).max(0.0);
+                let excess = rest - data - usual_work;
+                // Samples make a pause too long as often as too short, so it also gives time back.
+                let excess = if longest.is_some() { excess } else { excess.max(0.0) };
                 let odd = match longest {
                     // Samples miss a pause's edges, and the ranks meet again after it.
                     Some((activity, seconds)) if excess < seconds => activity,
@@ -188,4 +190,29 @@ fn seconds(times: &Range<u64>) -> f64 {
 fn data_ns(row: &LedgerRow) -> u64 {
     let is_ahead = row.full_queue_ns() as f64 >= AHEAD_SHARE * (row.end_ns - row.start_ns) as f64;
     if is_ahead { 0 } else { row.ns(Column::Data) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    #[test]
+    fn a_pause_has_its_length_whether_samples_make_it_longer_or_shorter() {
+        for sampled_ms in [41, 50, 59] {
+            let (mut timeline, mut start_ns) = (Timeline::default(), 0);
+            for number in 0..30 {
+                let pause_ms = if number % 3 == 1 { 50 } else { 0 };
+                let times = start_ns..start_ns + (20 + pause_ms) * MS;
+                let pauses = timeline.pauses.entry(Activity::Generation).or_default();
+                pauses.extend((pause_ms > 0).then_some(start_ns..start_ns + sampled_ms * MS));
+                start_ns = times.end;
+                timeline.steps.push(Step { number, times, data_ns: 0, device_wait_ns: 0 });
+            }
+            timeline.times = timeline.stepping_times();
+            let seconds = timeline.goodput(false).unwrap().by_activity[&Activity::Generation];
+            assert!((seconds - 0.5).abs() < 1e-9, "{seconds} s from {sampled_ms} ms");
+        }
+    }
 }
