@@ -46,13 +46,24 @@ class Samples:
     def __getitem__(self, _):
         if self.mistake in ("few_workers", "more_workers"):
             time.sleep(0.008)  # blame: few_workers
-        if self.mistake in ("costly_batches", "many_workers"):
+        if self.mistake == "costly_batches":
             spin(0.006)
         if self.mistake == "slow_storage":
             descriptor = os.open("shard", os.O_RDONLY | os.O_DIRECT)
             os.readv(descriptor, [mmap.mmap(-1, 1 << 16)])  # blame: slow_storage
             os.close(descriptor)
         return torch.ones(BATCH, WIDTH)
+
+
+def start_background_work(_):
+    """Each worker takes a third of a CPU, however few batches it makes."""
+
+    def work():
+        while True:
+            spin(0.002)
+            time.sleep(0.004)
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 def epochs(loader):
@@ -70,7 +81,8 @@ def batches(has):
     elif MISTAKE == "few_workers" and not name:
         name, options["num_workers"] = "more_workers", 4
     elif MISTAKE == "many_workers":
-        name, options["num_workers"] = MISTAKE, 8 if name else 1
+        options["num_workers"] = 4 * os.cpu_count() if name else 1
+        options["worker_init_fn"] = start_background_work
     return epochs(DataLoader(Samples(name), batch_size=None, **options))
 
 
