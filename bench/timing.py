@@ -19,7 +19,19 @@ def measure(folders: Iterator[Path]) -> None:
         start_and_stop(job, folders, "")
         start_and_stop(job, folders, ", `--classic-uprobes`", "--classic-uprobes")
         first_stack(job, next(folders))
+    exit_after_the_job(next(folders))
     span_edges(next(folders))
+
+
+def exit_after_the_job(folder: Path) -> None:
+    with contextlib.closing(Job("transformer")) as job:
+        daemon = Daemon(job.pid, folder, "--classic-uprobes")
+        job.train(20)
+    ended = time.monotonic()
+    daemon.process.wait()
+    row(
+        "A job's end to the daemon's exit, `--classic-uprobes`", f"{time.monotonic() - ended:.2f} s"
+    )
 
 
 def first_stack(job: Job, folder: Path) -> None:

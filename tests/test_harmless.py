@@ -92,6 +92,17 @@ def test_the_code_is_as_it_was_after_a_kill_and_others_are_never_touched(
     assert puppet.ask("throw") == "backward failed"
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_helper_detaches_classic_uprobes_only_from_a_job_that_has_ended(rig, puppet, has_ended):
+    daemon = rig.trace(puppet, "--classic-uprobes", env={"SYSTRACE_LOG": "systrace=info"})
+    if has_ended:
+        puppet.finish()
+        daemon.wait()
+    else:
+        daemon.stop()
+    assert ("detached in the background" in daemon.messages()) == has_ended
+
+
 @pytest.fixture(scope="module")
 def opaque_folder(tmp_path_factory):
     return stand_ins.build(tmp_path_factory.mktemp("opaque"), stand_ins.OPAQUE)

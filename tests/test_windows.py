@@ -83,7 +83,7 @@ def tracefs(command):
 
 
 def instances_of(daemon):
-    return [name for name in tracefs("ls instances").split() if f"_{daemon.process.pid}_" in name]
+    return [name for name in tracefs("ls instances").split() if f"-{daemon.process.pid}-" in name]
 
 
 def test_ftrace_puts_the_jobs_kernel_events_on_its_timeline(rig, stalling):
@@ -142,18 +142,12 @@ def test_a_killed_daemon_leaves_no_instance(rig, puppet):
     wait_for(lambda: not instances_of(daemon), "the instance to go")
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_classic_uprobes_share_events_that_go_with_the_daemon(rig, puppet, how):
-    def events_of_probes():
-        lines = tracefs("cat uprobe_events").splitlines()
-        return [line.split()[0] for line in lines if f"_{daemon.process.pid}_" in line]
-
+def test_classic_uprobes_make_no_tracefs_events(rig, puppet):
+    """Most kernels crash if an event with several probes is removed while it is in use."""
     daemon = rig.trace(puppet, "--classic-uprobes")
-    rig.trace(puppet).stop()
     daemon.repeat_until_seen(lambda: puppet.ask("train 3"), role="step")
-    assert len(probes := events_of_probes()) > len(set(probes))
-    daemon.stop(how)
-    wait_for(lambda: not events_of_probes(), "the events to go")
+    assert "systrace" not in tracefs("cat uprobe_events")
+    daemon.stop(signal.SIGKILL)
 
 
 def test_an_instance_whose_cleaner_is_killed_too_stops_and_goes_at_the_next_start(rig, puppet):

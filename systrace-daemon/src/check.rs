@@ -142,10 +142,10 @@ fn probe_myself(kernel: &mut Kernel) -> Result<String> {
         saw(kernel, |it| it.header.kind == Kind::ENTER),
         "a probe attached but did not fire. {BTF_HINT}"
     );
-    Ok(if kernel.uprobes.traps_per_link() > 1 {
+    Ok(if kernel.uprobes.detaches_quickly() {
         "a probe fires".into()
     } else {
-        "a probe fires. Detaching takes seconds for each rank, as this kernel cannot group probes"
+        "a probe fires. Detaching from a running job takes many seconds for each rank, without uprobe_multi (Linux 6.10)"
             .into()
     })
 }

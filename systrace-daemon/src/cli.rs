@@ -36,7 +36,7 @@ pub fn main() -> ExitCode {
         let outcome = runtime.block_on(start());
         // A read of a stuck process may never return, and must not hold up the exit.
         runtime.shutdown_background();
-        crate::kernel::stop_detaching();
+        crate::kernel::detaching::stop_detaching();
         outcome
     });
     outcome.unwrap_or_else(|error| {
@@ -55,6 +55,10 @@ async fn start() -> Result<ExitCode> {
     }
     if let Some(name) = &options.tracefs_cleaner {
         crate::kernel::tracefs::clean_up(name)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if options.detacher {
+        crate::kernel::detaching::outlive_the_daemon()?;
         return Ok(ExitCode::SUCCESS);
     }
     logging::init();

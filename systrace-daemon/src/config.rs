@@ -45,7 +45,7 @@ pub fn load() -> Result<Options> {
         bail!("--{} is for the service. Add --discover, or leave it out", long(arg));
     }
     let is_helper = flags.telemetry_reader.is_some() || flags.tracefs_cleaner.is_some();
-    if is_helper || flags.recorder || flags.symbol_server {
+    if is_helper || flags.recorder || flags.symbol_server || flags.detacher {
         return Ok(flags);
     }
 

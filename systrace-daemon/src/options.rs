@@ -18,7 +18,7 @@ use systrace_recording::{MIN_DISK_CAP, Role};
 use crate::{
     catalog::{API, Catalog, Entry, Function, Pattern},
     collectors::{self, CollectorSettings, FTRACE, PYTHON, telemetry},
-    kernel::{KERNEL_BTF, Settings, tracefs},
+    kernel::{KERNEL_BTF, Settings, detaching, tracefs},
     stacks::symbol_server,
     sys_trace,
 };
@@ -71,6 +71,9 @@ pub struct Options {
 
     #[arg(long = tracefs::CLEANER_OPTION, group = "target", hide = true)]
     pub tracefs_cleaner: Option<String>,
+
+    #[arg(long = detaching::DETACHER_OPTION, group = "target", hide = true)]
+    pub detacher: bool,
 
     #[arg(long = symbol_server::OPTION, group = "target", hide = true)]
     pub symbol_server: bool,

@@ -1,13 +1,12 @@
-//! What the daemon learns about probes by setting them on itself.
+//! What a probe costs the thread that hits it, which the probe's own program cannot see.
 
 use std::{arch::naked_asm, hint::black_box, time::Instant};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 
-use super::{Attachment, Trap, Uprobes};
+use super::{Trap, Uprobes};
 use crate::{
     binary::Libraries,
-    remote::Remote,
     target::{Target, mapping_at},
 };
 
@@ -47,28 +46,13 @@ impl TrapCosts {
     }
 }
 
-pub(super) fn check_that_all_traps_are_set(uprobes: &Uprobes) -> Result<()> {
-    let function: extern "C" fn() = typical_function::<2>;
-    let read = |offset| Remote::new(std::process::id()).bytes(function as usize as u64 + offset, 1);
-    let before = OFFSETS.map(read);
-    let link = attach(uprobes, function, &OFFSETS)?;
-    let after = OFFSETS.map(read);
-    uprobes.in_background(|| drop(link));
-    ensure!(before.iter().zip(&after).all(|(one, other)| one != other), "some traps are not set");
-    Ok(())
-}
-
-fn attach(uprobes: &Uprobes, function: extern "C" fn(), offsets: &[u64]) -> Result<Attachment> {
+fn trap_ns(uprobes: &Uprobes, function: extern "C" fn(), offset: u64) -> Result<u64> {
     let myself = Target::open(std::process::id())?;
-    let (address, code) = (function as usize as u64, myself.refresh_code());
+    let (address, code) = (function as *const () as u64, myself.refresh_code());
     let mapping = mapping_at(&code, address).context("/proc does not show this program")?;
     let program = myself.library(mapping, &Libraries::default())?;
-    let trap = |offset| Trap { offset: mapping.offset_of(address) + offset, ..Trap::default() };
-    uprobes.attach(&program.path(), &Vec::from_iter(offsets.iter().map(trap)), myself.pid)
-}
-
-fn trap_ns(uprobes: &Uprobes, function: extern "C" fn(), offset: u64) -> Result<u64> {
-    let link = attach(uprobes, function, &[offset])?;
+    let trap = Trap { offset: mapping.offset_of(address) + offset, ..Trap::default() };
+    let link = uprobes.attach(&program.path(), &[trap], myself.pid)?;
     let mut times = [(); CALLS].map(|()| {
         let before = Instant::now();
         black_box(function)();

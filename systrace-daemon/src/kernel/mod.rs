@@ -14,6 +14,7 @@ macro_rules! loaded {
 
 mod btf;
 mod calibrate;
+pub mod detaching;
 mod dispatcher;
 mod focus;
 mod hooks;
@@ -54,7 +55,7 @@ use systrace_common::{
 };
 pub use table::{Interpreters, ProcessTable};
 pub use tasks::Tasks;
-pub use uprobes::{Attachment, Trap, Uprobes, stop_detaching};
+pub use uprobes::{Attachment, Trap, Uprobes};
 pub use watchpoints::{WATCHPOINTS, WatchEvent, Watchpoints};
 
 pub use crate::binary::until_nul;

@@ -8,10 +8,7 @@ use std::{
     os::fd::{AsRawFd as _, BorrowedFd, FromRawFd as _, OwnedFd},
 };
 
-use aya_obj::generated::{
-    bpf_attr, bpf_cmd, perf_event_attr,
-    perf_type_id::{PERF_TYPE_BREAKPOINT, PERF_TYPE_TRACEPOINT},
-};
+use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr, perf_type_id::PERF_TYPE_BREAKPOINT};
 use nix::errno::Errno;
 
 use super::Trap;
@@ -82,14 +79,6 @@ pub fn uprobe(program: BorrowedFd<'_>, pid: u32, file: &CStr, trap: Trap) -> io:
     attributes.__bindgen_anon_3.uprobe_path = file.as_ptr() as u64;
     attributes.__bindgen_anon_4.probe_offset = trap.offset;
     // SAFETY: the path outlives the call.
-    set_program(unsafe { perf_event_open(&mut attributes, pid, None) }?, program)
-}
-
-/// Runs `program` whenever process `pid` reaches any probe of the tracefs event `id`.
-pub fn probe_event(program: BorrowedFd<'_>, pid: u32, id: u64) -> io::Result<OwnedFd> {
-    let mut attributes = event_attributes(PERF_TYPE_TRACEPOINT as u32);
-    attributes.config = id;
-    // SAFETY: the attributes hold no pointer.
     set_program(unsafe { perf_event_open(&mut attributes, pid, None) }?, program)
 }
 

@@ -1,12 +1,11 @@
-//! Instances and probe events in tracefs. Unlike all else that the daemon makes in the kernel, these
-//! outlive it, so each has a cleaner.
+//! Instances in tracefs. Unlike all else that the daemon makes in the kernel, these outlive it, so
+//! each has a cleaner.
 
 use std::{
-    collections::BTreeSet,
-    fs::{self, File, OpenOptions},
+    fs::{self, OpenOptions},
     io::{self, Write as _},
     os::fd::{AsRawFd as _, OwnedFd},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::{Child, Stdio},
     thread,
     time::{Duration, Instant},
@@ -14,20 +13,18 @@ use std::{
 
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
-use super::Trap;
 use crate::{clock, helper};
 
 /// The hidden option that makes this program a cleaner.
 pub const CLEANER_OPTION: &str = "tracefs-cleaner";
-/// The names of all that any daemon makes begin with this.
-pub const PREFIX: &str = "systrace_";
+/// The names of any daemon's instances begin with this.
+const PREFIX: &str = "systrace-";
 const CLEANER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A mount that is attached nowhere, so the host's own stay as they are.
 struct Mount(OwnedFd);
 
-/// A name for an instance or a group of events. What bears it is removed when this is dropped, or
-/// the daemon is killed.
+/// A name for an instance, which is removed when this is dropped or the daemon is killed.
 pub struct Reservation {
     mount: Mount,
     name: String,
@@ -45,12 +42,6 @@ impl Mount {
         format!("/proc/self/fd/{}/{file}", self.0.as_raw_fd()).into()
     }
 
-    /// The lock keeps other daemons from taking a new event for a leftover before it is in use.
-    fn lock_probe_events(&self) -> io::Result<File> {
-        let file = OpenOptions::new().append(true).open(self.path("uprobe_events"))?;
-        file.lock().map(|()| file)
-    }
-
     /// Removes all whose name begins with `prefix`. The kernel refuses to remove what is in use.
     fn remove(&self, prefix: &str) -> io::Result<()> {
         let is_its = |name: &&str| name.starts_with(prefix);
@@ -60,13 +51,6 @@ impl Mount {
                 outcome = outcome.and(fs::remove_dir(entry.path()));
             }
         }
-        let (mut commands, probes) =
-            (self.lock_probe_events()?, fs::read(self.path("uprobe_events"))?);
-        let probes = String::from_utf8_lossy(&probes);
-        let events = probes.lines().filter_map(|it| it.strip_prefix("p:")?.split(' ').next());
-        for event in BTreeSet::from_iter(events.filter(is_its)) {
-            outcome = outcome.and(commands.write_all(format!("-:{event}\n").as_bytes()));
-        }
         outcome
     }
 }
@@ -74,7 +58,7 @@ impl Mount {
 impl Reservation {
     pub fn new() -> io::Result<Self> {
         let (mount, name) =
-            (Mount::new()?, format!("{PREFIX}{}_{}", std::process::id(), clock::now_ns()));
+            (Mount::new()?, format!("{PREFIX}{}-{}", std::process::id(), clock::now_ns()));
         let cleaner = helper::command(CLEANER_OPTION).arg(&name).stdin(Stdio::piped()).spawn()?;
         Ok(Self { mount, name, cleaner })
     }
@@ -82,30 +66,6 @@ impl Reservation {
     /// The folder that is its instance, once that is made.
     pub fn instance(&self) -> PathBuf {
         self.mount.path(&format!("instances/{}", self.name))
-    }
-
-    /// Defines one `event` for all the `traps` in `file`, and has `open` use it by its id.
-    pub fn add_probe_event<T>(
-        &self,
-        event: u64,
-        (file, traps): (&Path, &[Trap]),
-        open: impl FnOnce(u64) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let (mut commands, name) = (self.mount.lock_probe_events()?, self.event_name(event));
-        let define = |Trap { offset, semaphore }: &Trap| {
-            format!("p:{name} {}:{offset:#x}({semaphore:#x})\n", file.display())
-        };
-        commands.write_all(String::from_iter(traps.iter().map(define)).as_bytes())?;
-        let id = fs::read_to_string(self.mount.path(&format!("events/{name}/id")))?;
-        open(id.trim().parse().map_err(io::Error::other)?)
-    }
-
-    pub fn remove_probe_event(&self, event: u64) -> io::Result<()> {
-        append(self.mount.path("uprobe_events"), &format!("-:{}\n", self.event_name(event)))
-    }
-
-    fn event_name(&self, event: u64) -> String {
-        format!("{}/calls_{event}", self.name)
     }
 }
 

@@ -5,12 +5,9 @@
 
 use std::{
     ffi::CString,
-    os::{
-        fd::{AsFd as _, OwnedFd},
-        unix::ffi::OsStrExt as _,
-    },
+    os::{fd::AsFd as _, unix::ffi::OsStrExt as _},
     path::Path,
-    sync::{Arc, RwLock, mpsc},
+    sync::{Arc, mpsc},
     thread,
 };
 
@@ -24,20 +21,16 @@ use bytemuck::cast;
 use nix::sys::resource::{Resource, getrlimit};
 use systrace_common::probe::{Site, SiteKey};
 
-use super::{OBJECT, calibrate, multi::MultiProgram, site_key, sys, tracefs::Reservation};
-use crate::clock;
+use super::{OBJECT, detaching::Descriptor, multi::MultiProgram, site_key, sys};
 
 const PROGRAM: &str = "call";
 const MAX_LINKS: u64 = 16384;
 
-/// Each thread holds this for reading while it detaches a link.
-static DETACHING: RwLock<()> = RwLock::new(());
-
 /// Detaching waits for a grace period for each link, so the more traps one holds the better.
 pub enum Method {
     Multi(MultiProgram),
-    /// Classic uprobes that share an event in tracefs.
-    Grouped(ProgramFd, Arc<Reservation>),
+    /// Classic uprobes, each with a link of its own. They must not share an event in tracefs: before
+    /// a fix of 2026 (f1d9b7a3fe99), Linux crashes if anyone removes such an event while it is in use.
     OneByOne(ProgramFd),
 }
 
@@ -51,33 +44,8 @@ pub struct Trap {
 
 /// Probes that are attached until this is dropped, which is slow: see [`Uprobes::in_background`].
 pub struct Attachment {
-    descriptor: Option<OwnedFd>,
-    _event: Option<ProbeEvent>,
+    _descriptor: Descriptor,
     _counted: Arc<()>,
-}
-
-/// It is removed from tracefs when this is dropped.
-struct ProbeEvent(Arc<Reservation>, u64);
-
-impl Drop for ProbeEvent {
-    fn drop(&mut self) {
-        let _ = self.0.remove_probe_event(self.1);
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        let _detaching = DETACHING.read();
-        self.descriptor = None;
-    }
-}
-
-/// Waits for the links that are being detached, and leaves the rest to the process's exit.
-///
-/// An exit kills the other threads. One that is detaching then cannot write to the job's memory,
-/// and the kernel leaves the breakpoint there for good.
-pub fn stop_detaching() {
-    std::mem::forget(DETACHING.write());
 }
 
 pub struct Uprobes {
@@ -92,7 +60,7 @@ pub(super) fn load(ebpf: &mut Ebpf, classic_only: bool) -> Result<Method> {
     if !classic_only {
         match MultiProgram::load(OBJECT, PROGRAM, ebpf) {
             Ok(program) => return Ok(Method::Multi(program)),
-            Err(error) => log::debug!("attaching classic uprobes: {error:#}"),
+            Err(error) => log::debug!("attaching uprobes one by one: {error:#}"),
         }
     }
     Ok(Method::OneByOne(loaded!(ebpf, PROGRAM, UProbe).fd()?.try_clone()?))
@@ -109,21 +77,7 @@ impl Uprobes {
                 backlog.extend(jobs.try_iter());
             }
         })?;
-        let mut uprobes =
-            Self { method, sites: sites.try_into()?, links: Arc::default(), detacher };
-        if let Err(error) = uprobes.group_if_classic() {
-            log::debug!("attaching uprobes one by one: {error:#}");
-        }
-        Ok(uprobes)
-    }
-
-    /// Before Linux 5.4 an event had one probe, and before 5.10.83 and 5.15.6 only its first was set
-    /// in the process. So this tries it.
-    fn group_if_classic(&mut self) -> Result<()> {
-        let Method::OneByOne(program) = &self.method else { return Ok(()) };
-        let grouped = Method::Grouped(program.try_clone()?, Reservation::new()?.into());
-        let one_by_one = std::mem::replace(&mut self.method, grouped);
-        calibrate::check_that_all_traps_are_set(self).inspect_err(|_| self.method = one_by_one)
+        Ok(Self { method, sites: sites.try_into()?, links: Arc::default(), detacher })
     }
 
     pub fn detaches_quickly(&self) -> bool {
@@ -131,7 +85,7 @@ impl Uprobes {
     }
 
     pub fn traps_per_link(&self) -> usize {
-        if matches!(self.method, Method::OneByOne(_)) { 1 } else { usize::MAX }
+        if self.detaches_quickly() { usize::MAX } else { 1 }
     }
 
     /// Sets `traps` in `file`, for process `pid` alone. They must be sorted, and fit in one link.
@@ -142,18 +96,14 @@ impl Uprobes {
         let limit = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / 2).min(MAX_LINKS) as usize;
         let has_room = Arc::strong_count(&self.links) < limit;
         ensure!(has_room, "{limit} probes are attached or still detaching, which is the limit");
-        let (name, mut _event) = (CString::new(file.as_os_str().as_bytes())?, None);
-        let descriptor = match &self.method {
-            Method::Multi(program) => program.link(&name, traps, pid)?,
-            Method::Grouped(program, tracefs) => {
-                let ProbeEvent(_, event) =
-                    _event.insert(ProbeEvent(tracefs.clone(), clock::now_ns()));
-                let open = |id| sys::probe_event(program.as_fd(), pid, id);
-                tracefs.add_probe_event(*event, (file, traps), open)?
+        let file = CString::new(file.as_os_str().as_bytes())?;
+        let _descriptor = match &self.method {
+            Method::Multi(program) => Descriptor::multi(program.link(&file, traps, pid)?),
+            Method::OneByOne(program) => {
+                Descriptor::classic(sys::uprobe(program.as_fd(), pid, &file, traps[0])?, pid)
             }
-            Method::OneByOne(program) => sys::uprobe(program.as_fd(), pid, &name, traps[0])?,
         };
-        Ok(Attachment { descriptor: Some(descriptor), _event, _counted: self.links.clone() })
+        Ok(Attachment { _descriptor, _counted: self.links.clone() })
     }
 
     /// Runs a job that drops attachments on another thread, since each waits for a grace period.

@@ -15,7 +15,7 @@ use crate::{
     catalog::Pattern,
     kernel::{
         host,
-        tracefs::{self, Reservation, append},
+        tracefs::{Reservation, append},
     },
 };
 
@@ -109,9 +109,7 @@ impl Instance {
         for text in patterns {
             let pattern = Pattern::new(text);
             let is_wanted = |event: &&str| {
-                let mut names = event.split(':').chain([*event]);
-                !event.starts_with(tracefs::PREFIX)
-                    && names.any(|name| pattern.matches(name.as_bytes()))
+                event.split(':').chain([*event]).any(|name| pattern.matches(name.as_bytes()))
             };
             let mut chosen = available.lines().filter(is_wanted).peekable();
             ensure!(
