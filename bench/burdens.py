@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rig import SETTLING_S, GuardedDaemon, row
-from twins import BLOCK_S, HALF_BUDGET, mean_slowdown, slowdowns, step_seconds, twins
+from twins import HALF_BUDGET, mean_slowdown, settle, slowdowns, step_seconds, twins
 
 # Each job's label, and the targets for what is added to its step and for the daemon's CPU.
 JOBS = {
-    "transformer": ("A transformer", "0.4%", ""),
+    "transformer": ("A transformer", "0.2 ms", ""),
     "threads": ("500 threads that each wake once a second", "", "1%"),
     "ranges": ("1,000 ranges in each step", "1%", ""),
     "collectives": ("135 collectives in each step", "1%", ""),
@@ -23,15 +23,15 @@ EPOCH_STEPS = 64
 
 
 def compare(burden: str, folders: Iterator[Path]) -> None:
-    turn = EPOCH_STEPS if burden == "workers" else 1
+    turn_steps = EPOCH_STEPS if burden == "workers" else 1
     halves, estimated = [], []
     with twins(burden) as jobs:
         step_s = step_seconds(jobs[0])
         for traced, other in (jobs, jobs[::-1]):
             daemon = GuardedDaemon(traced.pid, next(folders), HALF_BUDGET)
-            slowdowns(traced, other, turn, SETTLING_S)
+            settle(traced, other, turn_steps, SETTLING_S)
             began, estimate_s = time.monotonic(), daemon.estimated_seconds()
-            halves.append(slowdowns(traced, other, turn, BLOCK_S))
+            halves.append(slowdowns(traced, other, turn_steps))
             # The traced job has run for half of that time.
             estimated.append(
                 2 * (daemon.estimated_seconds() - estimate_s) / (time.monotonic() - began)
