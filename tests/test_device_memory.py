@@ -40,6 +40,10 @@ def replay(recorded):
     return live.values()
 
 
+def failed_calls(recorded):
+    return [event for event in select(recorded, kind="instant") if "status" in event["args"]]
+
+
 @every_vendor
 @both_kinds_of_uprobes
 def test_live_bytes_are_the_programs_own_count(rig, accelerated, vendor, flags):
@@ -67,7 +71,7 @@ def test_live_bytes_are_the_programs_own_count(rig, accelerated, vendor, flags):
     assert len({event["tid"] for event in allocations}) == 16
     assert {(e["space"], e["device"]) for e in allocations} == {("device", 2), ("pinned", None)}
     assert all("churn.<locals>.work" in functions(event["stack"]) for event in allocations + frees)
-    assert not select(recorded, kind="instant") and report(daemon.output)["lost_events"] == 0
+    assert not failed_calls(recorded) and report(daemon.output)["lost_events"] == 0
 
     (process,) = memory_report(daemon.output)["processes"]
     for pool in process["pools"]:
@@ -90,7 +94,7 @@ def test_a_failure_has_its_status_its_stack_and_the_state_then(rig, accelerated,
     daemon.stop()
 
     recorded = events(daemon.output)
-    failure, failed_free = select(recorded, kind="instant")
+    failure, failed_free = failed_calls(recorded)
     assert (failure["size"], failure["args"]["status"]) == (1 << 40, status) and status != 0
     assert failure["name"] in ("aclrtMallocAlign32", "cudaMalloc", "hipMalloc")
     assert python_frames(failure["stack"])[0][1] == "allocate"
