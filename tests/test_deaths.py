@@ -99,17 +99,27 @@ def test_a_rank_that_loses_its_peer_in_an_unrecorded_collective_is_not_blamed(ri
     assert (finding["kind"], finding["ranks"]) == expected, finding
 
 
-@pytest.mark.parametrize("how", ["raises", "fails_in_collective", "leaves"])
-@pytest.mark.slow
-def test_the_rank_that_ends_first_is_named_after_collectives_were_turned_off(rig, how):
+def died_with_collectives_turned_off(rig, how):
     job = rig.torchrun("mishaps.py", how)
     job.answer()
     daemon = rig.trace(job)
     daemon.switch("disable", "collectives")
     job.tell()
     daemon.wait()
-    finding = report(daemon.output)["findings"][0]
+    return report(daemon.output)["findings"][0]
+
+
+@pytest.mark.parametrize("how", ["raises", "fails_in_collective", "leaves"])
+@pytest.mark.slow
+def test_the_rank_that_ends_first_is_named_after_collectives_were_turned_off(rig, how):
+    finding = died_with_collectives_turned_off(rig, how)
     assert finding["ranks"] == [1], finding
+
+
+def test_the_rank_that_gloo_aborts_for_an_unrecorded_mismatch_is_not_blamed(rig):
+    finding = died_with_collectives_turned_off(rig, "type_mismatch")
+    assert (finding["kind"], finding["ranks"]) == ("mismatch", []), finding
+    assert "rank 0 received a larger tensor" in finding["summary"]
 
 
 @pytest.mark.slow

@@ -41,7 +41,8 @@ def replay(recorded):
 
 
 def failed_calls(recorded):
-    return [event for event in select(recorded, kind="instant") if "status" in event["args"]]
+    """The only other instant that these jobs may have is for idling a second."""
+    return [event for event in select(recorded, kind="instant") if event["name"] != "long wait"]
 
 
 @every_vendor

@@ -77,18 +77,6 @@ def test_a_mismatch_is_found_also_in_a_step_whose_collectives_were_not_recorded(
     assert finding["kind"] in (kind, "mismatch") and finding["ranks"] == [1], finding
 
 
-def test_the_rank_that_gloo_aborts_for_an_unrecorded_mismatch_is_not_blamed(rig):
-    job = rig.torchrun("mishaps.py", "type_mismatch")
-    job.answer()
-    daemon = rig.trace(job)
-    daemon.switch("disable", "collectives")
-    job.tell()
-    daemon.wait()
-    finding = report(daemon.output)["findings"][0]
-    assert (finding["kind"], finding["ranks"]) == ("mismatch", []), finding
-    assert "rank 0 received a larger tensor" in finding["summary"]
-
-
 def test_a_job_that_was_hung_before_the_attach_is_dumped_and_nothing_is_left(rig, tmp_path):
     job, scratch = rig.torchrun("mishaps.py", "sleeps"), tmp_path / "scratch"
     job.answer()
